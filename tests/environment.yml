@@ -1,0 +1,19 @@
+# What the Python tests and the linters need. It is apart from the build environment because
+# PyTorch brings a Protobuf of its own.
+name: opfuse-test
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - pip
+  - pytorch-cpu=2.10
+  - clang-format=22
+  - clang-tools=22
+  - pip:
+      - mypy==1.19.1
+      - onnx==1.21.0
+      - onnxruntime==1.24.4
+      - onnxscript==0.6.2
+      - pytest==9.0.2
+      - pytest-xdist==3.8.0
+      - ruff==0.15.0
