@@ -1,0 +1,29 @@
+// What the compiler knows of a GPU. It is plain data, so compiling needs no device.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "ir/dtype.h"
+
+namespace opf {
+
+struct DeviceDescription {
+  std::string name;
+  int capability = 0;  // 90 for compute capability 9.0.
+  int multiprocessors = 0;
+  int64_t memory_bytes = 0;
+  // Datasheet rates.
+  double bytes_per_us = 0;
+  double clock_mhz = 0;
+
+  bool has_clusters() const { return capability >= 90; }
+  double instructions_per_us() const;
+  double product_flops_per_us(DType operands, bool tf32) const;
+};
+
+// "h100", "h200", "a100", "l40s" or "rtx5090".
+DeviceDescription DescribeTarget(std::string_view target);
+
+}  // namespace opf

@@ -1,0 +1,35 @@
+#include "ir/onnx/lowering.h"
+
+#include "ir/onnx/lowerings/families.h"
+
+namespace opf {
+
+const LoweringTable& LoweringTable::Get() {
+  static const LoweringTable kTable = [] {
+    LoweringTable table;
+    AddActivations(table);
+    AddArithmetic(table);
+    AddConstants(table);
+    AddIndexing(table);
+    AddMovement(table);
+    AddNormalizations(table);
+    AddPools(table);
+    AddProducts(table);
+    AddReductions(table);
+    return table;
+  }();
+  return kTable;
+}
+
+void LoweringTable::Add(const std::string& name, Form form, std::function<Results(OnnxOp&)> lower) {
+  if (!lowerings_.emplace(name, Lowering{form, std::move(lower)}).second) {
+    throw InternalError(name, " has two lowerings");
+  }
+}
+
+const Lowering* LoweringTable::Find(const std::string& name) const {
+  const auto found = lowerings_.find(name);
+  return found == lowerings_.end() ? nullptr : &found->second;
+}
+
+}  // namespace opf

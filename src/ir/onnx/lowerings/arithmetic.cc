@@ -1,0 +1,87 @@
+#include <cmath>
+#include <limits>
+
+#include "ir/onnx/lowerings/families.h"
+
+namespace opf {
+namespace {
+
+Expr Accumulate(Op op, const std::vector<Expr>& values) {
+  Expr total = values.at(0);
+  for (size_t i = 1; i < values.size(); ++i) total = Apply(op, total, values[i]);
+  return total;
+}
+
+Expr Pow(OnnxOp& op) {
+  const Expr base = op.input(0);
+  const Expr exponent = op.input(1);
+  if (const Tensor* known = exponent->constant(); known != nullptr && known->elements() == 1) {
+    const auto power = known->At<double>(0);
+    const Shape shape = Broadcast(base.shape(), exponent.shape());
+    if (power == 1) return Reshape(base, shape);
+    if (power == 2) return Reshape(base * base, shape);
+    if (power == 3) return Reshape(base * base * base, shape);
+  }
+  if (IsFloat(exponent.dtype()) && !IsFloat(base.dtype())) {
+    return Cast(Apply(Op::kPow, Cast(base, DType::kF64), Cast(exponent, DType::kF64)),
+                base.dtype());
+  }
+  return Apply(Op::kPow, base, Cast(exponent, base.dtype()));
+}
+
+Expr Mod(OnnxOp& op) {
+  const bool truncates = op.Flag("fmod");
+  return Apply(truncates ? Op::kFMod : Op::kMod, op.input(0), op.input(1));
+}
+
+Expr IsInf(OnnxOp& op) {
+  const Expr x = op.input();
+  const double infinity = std::numeric_limits<double>::infinity();
+  const double never = std::numeric_limits<double>::quiet_NaN();
+  return Apply(Op::kOr, Apply(Op::kEqual, x, op.Flag("detect_positive", true) ? infinity : never),
+               Apply(Op::kEqual, x, op.Flag("detect_negative", true) ? -infinity : never));
+}
+
+Expr Clip(OnnxOp& op) {
+  Expr x = op.input();
+  if (op.Has("min")) x = Apply(Op::kMax, x, op.Float("min", 0));
+  if (op.Has("max")) x = Apply(Op::kMin, x, op.Float("max", 0));
+  if (op.has_input(1)) x = Apply(Op::kMax, x, Reshape(op.input(1), {}));
+  if (op.has_input(2)) x = Apply(Op::kMin, x, Reshape(op.input(2), {}));
+  return x;
+}
+
+}  // namespace
+
+Expr Clamp(Expr x, double low, double high) {
+  return Apply(Op::kMin, Apply(Op::kMax, x, low), high);
+}
+
+void AddArithmetic(LoweringTable& table) {
+  for (const OpInfo& info : AllOps()) {
+    if (!info.onnx) continue;
+    table.Add(std::string(info.name), Form::kPrimitive, [&info](OnnxOp& op) {
+      const std::vector<Expr> operands = op.inputs();
+      return op.builder().Emit(info.op, {operands.begin(), operands.end()});
+    });
+  }
+  table.Add("Cast", Form::kPrimitive,
+            [](OnnxOp& op) { return Cast(op.input(), static_cast<DType>(op.Int("to"))); });
+  table.Add("CastLike", Form::kPrimitive,
+            [](OnnxOp& op) { return Cast(op.input(0), op.input(1).dtype()); });
+  table.Add("Max", Form::kComposite, [](OnnxOp& op) { return Accumulate(Op::kMax, op.inputs()); });
+  table.Add("Min", Form::kComposite, [](OnnxOp& op) { return Accumulate(Op::kMin, op.inputs()); });
+  table.Add("Sum", Form::kWidened, [](OnnxOp& op) { return Accumulate(Op::kAdd, op.inputs()); });
+  table.Add("Mean", Form::kWidened,
+            [](OnnxOp& op) { return Accumulate(Op::kAdd, op.inputs()) / op.input_count(); });
+  table.Add("BitShift", Form::kComposite, [](OnnxOp& op) {
+    const bool left = op.String("direction", "") == "LEFT";
+    return Apply(left ? Op::kShiftLeft : Op::kShiftRight, op.input(0), op.input(1));
+  });
+  table.Add("Pow", Form::kWidened, Pow);
+  table.Add("Mod", Form::kComposite, Mod);
+  table.Add("IsInf", Form::kComposite, IsInf);
+  table.Add("Clip", Form::kComposite, Clip);
+}
+
+}  // namespace opf

@@ -1,0 +1,75 @@
+// Spells IR nodes as ONNX nodes of the source's opset, and names their values.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "ir/onnx/proto.h"
+#include "ir/onnx/source_model.h"
+#include "ir/onnx/tensor_proto.h"
+
+namespace opf {
+
+using NodeList = google::protobuf::RepeatedPtrField<pb::NodeProto>;
+
+class NodeWriter {
+ public:
+  // Nodes go to `main`, except those of fusions.
+  NodeWriter(const Graph& graph, const SourceModel& source, NodeList& main);
+
+  void Write(const Node& node);
+  // Writes the body of a fusion to `nodes`, under the names that the main graph uses.
+  void WriteBody(const Node& fusion, NodeList& nodes);
+
+  const std::string& NameOf(const Value* value);
+  // The initializers that the written nodes read.
+  const std::vector<NamedTensor>& constants() const { return constants_; }
+
+ private:
+  using Names = std::vector<std::string>;
+
+  void Require(const std::string& name, const Value* value);
+  std::string FreshName(const std::string& stem);
+  Names NamesOf(const std::vector<Value*>& values);
+  std::string Constant(const Tensor& tensor);
+
+  pb::NodeProto& Add(const std::string& op_type, const Names& inputs, std::string output = {});
+  std::string Compute(const std::string& op_type, const Names& inputs);
+  void Provide(const std::string& name, const Value* value);
+
+  void WriteAsImported(const Node& node);
+  pb::NodeProto& WritePrimitive(const Node& node);
+  pb::NodeProto& WriteMatMul(const Node& node);
+  pb::NodeProto& WriteReshape(const Node& node);
+  pb::NodeProto& WriteAxes(const std::string& op_type, const std::string& input, const Ints& axes,
+                           const std::string& output);
+
+  // Each returns the name of an i64 vector that is computed in the main graph.
+  std::string SizesVector(const Shape& dims);
+  std::string Size(const Dim& dim);
+  std::string Size(const Dim::Factor& factor);
+  std::string SymbolSize(const std::string& symbol);
+
+  const Graph& graph_;
+  const SourceModel& source_;
+  NodeList& main_;
+  NodeList* nodes_;
+  absl::flat_hash_map<const Value*, std::string> required_;
+  std::map<const Value*, std::string> names_;
+  absl::flat_hash_set<std::string> reserved_;  // Fresh names avoid these.
+  absl::flat_hash_set<std::string> claimed_;   // Values' own names avoid these.
+  absl::flat_hash_set<std::string> defined_;
+  absl::flat_hash_set<std::string> node_names_;
+  absl::flat_hash_map<std::string, int> next_suffix_;
+  absl::flat_hash_map<std::string, std::string> small_constants_;
+  absl::flat_hash_map<std::string, std::string> sizes_;
+  std::vector<NamedTensor> constants_;
+};
+
+pb::AttributeProto& SetAttribute(pb::NodeProto& node, const std::string& name, int64_t value);
+pb::AttributeProto& SetAttribute(pb::NodeProto& node, const std::string& name, const Ints& values);
+
+}  // namespace opf

@@ -1,0 +1,88 @@
+#include "ir/onnx/onnx_op.h"
+
+#include "ir/onnx/proto.h"
+#include "ir/onnx/tensor_proto.h"
+
+namespace opf {
+
+Expr OnnxOp::input(int index) const {
+  if (!has_input(index)) throw InvalidInput("its input ", index, " is missing");
+  return builder_.Wrap(inputs_[index]);
+}
+
+std::vector<Expr> OnnxOp::inputs() const {
+  std::vector<Expr> all;
+  all.reserve(inputs_.size());
+  for (int i = 0; i < input_count(); ++i) all.push_back(input(i));
+  return all;
+}
+
+int OnnxOp::output_count() const { return proto_.output_size(); }
+
+bool OnnxOp::has_output(int index) const {
+  return index < output_count() && !proto_.output(index).empty();
+}
+
+Tensor OnnxOp::InputTensor(int index) const {
+  const Tensor* tensor = input(index)->constant();
+  if (tensor == nullptr) throw UnknownOperand(index);
+  return *tensor;
+}
+
+Shape OnnxOp::InputDims(int index) const {
+  const std::optional<Shape> dims = KnownDims(input(index));
+  return dims ? *dims : ToShape(InputInts(index));
+}
+
+const pb::AttributeProto* OnnxOp::Find(std::string_view name) const {
+  for (const pb::AttributeProto& attribute : proto_.attribute()) {
+    if (attribute.name() == name) return &attribute;
+  }
+  return nullptr;
+}
+
+const pb::AttributeProto& OnnxOp::Required(std::string_view name) const {
+  const pb::AttributeProto* attribute = Find(name);
+  if (attribute == nullptr) throw InvalidInput("its attribute ", Quoted(name), " is missing");
+  return *attribute;
+}
+
+int64_t OnnxOp::Int(std::string_view name) const { return Required(name).i(); }
+
+int64_t OnnxOp::Int(std::string_view name, int64_t fallback) const {
+  return Has(name) ? Int(name) : fallback;
+}
+
+bool OnnxOp::Flag(std::string_view name, bool fallback) const {
+  return Has(name) ? Int(name) != 0 : fallback;
+}
+
+double OnnxOp::Float(std::string_view name, float fallback) const {
+  return Has(name) ? Required(name).f() : fallback;
+}
+
+std::string OnnxOp::String(std::string_view name, std::string_view fallback) const {
+  return Has(name) ? Required(name).s() : std::string(fallback);
+}
+
+Ints OnnxOp::IntList(std::string_view name, Ints fallback) const {
+  if (!Has(name)) return fallback;
+  const auto& values = Required(name).ints();
+  return {values.begin(), values.end()};
+}
+
+std::vector<double> OnnxOp::FloatList(std::string_view name) const {
+  if (!Has(name)) return {};
+  const auto& values = Required(name).floats();
+  return {values.begin(), values.end()};
+}
+
+Tensor OnnxOp::TensorAttribute(std::string_view name) const {
+  return ReadTensor(Required(name).t());
+}
+
+Ints OnnxOp::IntListOrInput(std::string_view name, int index) const {
+  return has_input(index) ? InputInts(index) : IntList(name);
+}
+
+}  // namespace opf

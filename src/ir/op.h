@@ -1,0 +1,128 @@
+// The operations of the IR, and their traits.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+
+namespace opf {
+
+enum class Op {
+  // Sources and the sink.
+  kInput,
+  kConstant,
+  kDims,  // Integers that are known in terms of symbolic sizes.
+  kIota,  // 0, 1, 2, ... in row-major order.
+  kReturn,
+
+  // Elementwise, with NumPy's broadcasting.
+  kAdd,
+  kSub,
+  kMul,
+  kDiv,
+  kPow,
+  kMax,
+  kMin,
+  kMod,
+  kFMod,
+  kNeg,
+  kAbs,
+  kSign,
+  kRelu,
+  kReciprocal,
+  kSqrt,
+  kExp,
+  kExpm1,
+  kLog,
+  kLog1p,
+  kSin,
+  kCos,
+  kTan,
+  kAsin,
+  kAcos,
+  kAtan,
+  kSinh,
+  kCosh,
+  kTanh,
+  kAsinh,
+  kAcosh,
+  kAtanh,
+  kErf,
+  kSigmoid,
+  kGeluTanh,
+  kFloor,
+  kCeil,
+  kRound,
+  kIsNaN,
+  kEqual,
+  kLess,
+  kLessOrEqual,
+  kGreater,
+  kGreaterOrEqual,
+  kNot,
+  kAnd,
+  kOr,
+  kXor,
+  kBitwiseNot,
+  kBitwiseAnd,
+  kBitwiseOr,
+  kBitwiseXor,
+  kShiftLeft,
+  kShiftRight,
+  kWhere,
+  kCast,     // Always rounds.
+  kConvert,  // Changes the float type that is stored; inside a fusion it need not round.
+
+  // Views: each result element is one operand element, found by an IndexMap.
+  kReshape,
+  kTranspose,
+  kExpand,
+  kSlice,
+  kWindow,  // Sliding windows over `axes`; the position in the window becomes trailing axes.
+
+  // Other movement.
+  kConcat,
+  kPad,   // (data, scalar fill)
+  kTake,  // (data, i, j, ...) is NumPy's data[i, j, ...]. An index out of range is an error.
+
+  // The reduced axes stay, with size 1.
+  kReduceSum,
+  kReduceProd,
+  kReduceMax,
+  kReduceMin,
+
+  kMatMul,  // (a, b[, addend]) is alpha * a @ b + addend, with broadcast batch axes.
+
+  kHost,       // Computed on the CPU by a function.
+  kComposite,  // An ONNX operator kept by name, with a body of primitives.
+  kFusion,     // A body that one kernel or library call computes.
+  kOpaque,     // An ONNX operator that survives `optimize` but cannot run.
+};
+
+enum class OpKind { kSource, kElementwise, kView, kMovement, kReduce, kProduct, kOther };
+
+// The element types that an elementwise op takes.
+enum class Domain { kAny, kNumber, kFloat, kInteger, kBool };
+
+struct OpInfo {
+  Op op;
+  std::string_view name;  // Also the name of its function in generated kernels.
+  OpKind kind;
+  int arity = 0;  // Of an elementwise op.
+  Domain domain = Domain::kAny;
+  int cost = 1;  // GPU instructions for one element, roughly.
+  bool commutative = false;
+  bool predicate = false;  // Gives bool.
+  bool onnx = false;       // ONNX has an operator of this name and meaning, with no attributes.
+};
+
+std::span<const OpInfo> AllOps();
+const OpInfo& Info(Op op);
+inline bool IsElementwise(Op op) { return Info(op).kind == OpKind::kElementwise; }
+inline bool IsView(Op op) { return Info(op).kind == OpKind::kView; }
+inline bool IsReduce(Op op) { return Info(op).kind == OpKind::kReduce; }
+
+// The elementwise op with which a reduction combines two values.
+Op Combiner(Op reduce);
+
+}  // namespace opf

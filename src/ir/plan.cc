@@ -1,0 +1,43 @@
+#include "ir/plan.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace opf {
+namespace {
+
+std::string LayoutText(const MatrixLayout& layout, bool batched) {
+  std::string text = absl::StrCat(layout.transposed ? "T" : "N", layout.pitch);
+  if (batched) absl::StrAppend(&text, "/", layout.batch_stride);
+  if (layout.offset != 0) absl::StrAppend(&text, "+", layout.offset);
+  return text;
+}
+
+}  // namespace
+
+std::string ProductCall::ToString() const {
+  std::string text = absl::StrCat("cuBLASLt ", tf32 ? "tf32" : Name(operand_type));
+  if (result_type != operand_type) absl::StrAppend(&text, " to ", result_type);
+  absl::StrAppend(&text, " ", batch > 1 ? absl::StrCat(batch, "x") : "", m, "x", n, "x", k,
+                  " a=", LayoutText(a, batch > 1), " b=", LayoutText(b, batch > 1));
+  if (alpha != 1) absl::StrAppend(&text, " alpha=", alpha);
+  if (addend != Addend::kNone) text += addend == Addend::kBias ? " +bias" : " +matrix";
+  if (activation != Activation::kNone) text += activation == Activation::kRelu ? " relu" : " gelu";
+  return text;
+}
+
+std::vector<const Launch*> Plan::launches() const {
+  std::vector<const Launch*> all;
+  for (const Step& step : steps) {
+    if (const auto* segment = std::get_if<Segment>(&step)) {
+      for (const Launch& launch : segment->launches) all.push_back(&launch);
+    }
+  }
+  return all;
+}
+
+std::string ToString(const Guard& guard) {
+  if (guard.kind == Guard::Kind::kExtentAtMost) return absl::StrCat("extent <= ", guard.value);
+  return absl::StrCat("argument ", guard.argument, " aligned to ", guard.value, " bytes");
+}
+
+}  // namespace opf
