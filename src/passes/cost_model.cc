@@ -1,0 +1,90 @@
+#include "passes/cost_model.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_map.h"
+#include "passes/scalarize.h"
+
+namespace opf {
+namespace {
+
+constexpr double kLaunchUs = 2;
+// The shares of the datasheet's rates that good kernels reach.
+constexpr double kMemoryEfficiency = 0.88;
+constexpr double kArithmeticEfficiency = 0.72;
+
+int InstructionCost(const Instruction& instruction) {
+  using Kind = Instruction::Kind;
+  switch (instruction.kind) {
+    case Kind::kVariable:
+    case Kind::kLiteral: return 0;
+    case Kind::kCompute: return Info(instruction.op).cost;
+    case Kind::kRowReduce: return 20;
+    case Kind::kCheckedIndex: return 4;
+    default: return 1;  // A vector's lanes share their loads, stores and index arithmetic.
+  }
+}
+
+// A slice or a gather reads only as much of its operand as it gives.
+int64_t BytesMoved(const Region& region) {
+  absl::flat_hash_map<const Value*, int64_t> read;
+  int64_t bytes = 0;
+  for (const Value* output : region.outputs) {
+    read[output] = output->type.elements();
+    bytes += output->type.bytes();
+  }
+  for (auto node = region.nodes.rbegin(); node != region.nodes.rend(); ++node) {
+    const bool selects = IsView((*node)->op) || (*node)->op == Op::kTake;
+    const int64_t given = read[(*node)->result()];
+    for (const Value* operand : (*node)->operands) {
+      const int64_t all = operand->type.elements();
+      read[operand] = selects ? std::min(all, read[operand] + given) : all;
+    }
+  }
+  for (const Value* input : region.inputs) bytes += read[input] * ByteWidth(input->dtype());
+  return bytes;
+}
+
+Cost Bytes(const Region& region, const DeviceDescription& device) {
+  Cost cost{.bytes = BytesMoved(region)};
+  cost.time_us = static_cast<double>(cost.bytes) / (device.bytes_per_us * kMemoryEfficiency);
+  for (const Node* node : region.nodes) {
+    if (node->op != Op::kMatMul) continue;
+    cost.flops += 2 * static_cast<double>(ReductionLength(*node)) *
+                  static_cast<double>(node->result()->type.elements());
+  }
+  return cost;
+}
+
+}  // namespace
+
+Work CountWork(const ScalarProgram& program) {
+  const std::vector<bool> live = program.Live();
+  Work work;
+  for (Scalar scalar = 0; scalar < program.size(); ++scalar) {
+    if (!live[scalar]) continue;
+    (program[scalar].per_column ? work.per_column : work.per_row) +=
+        InstructionCost(program[scalar]);
+  }
+  return work;
+}
+
+Cost KernelCost(const Region& region, double instructions, double blocks,
+                const DeviceDescription& device) {
+  Cost cost = Bytes(region, device);
+  const double arithmetic_us =
+      instructions / (device.instructions_per_us() * kArithmeticEfficiency);
+  const double busy_share = std::min(1.0, std::max(blocks, 1.0) / device.multiprocessors);
+  cost.time_us = kLaunchUs + std::max(cost.time_us, arithmetic_us) / busy_share;
+  return cost;
+}
+
+Cost ProductCost(const Region& region, const ProductCall& call, const DeviceDescription& device) {
+  Cost cost = Bytes(region, device);
+  const double rate =
+      device.product_flops_per_us(call.operand_type, call.tf32) * kArithmeticEfficiency;
+  cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate);
+  return cost;
+}
+
+}  // namespace opf

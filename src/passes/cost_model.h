@@ -1,0 +1,23 @@
+// Predicted times: a launch, plus the longer of moving the bytes and doing the arithmetic.
+#pragma once
+
+#include "ir/device_description.h"
+#include "ir/plan.h"
+#include "passes/region.h"
+#include "passes/scalar_program.h"
+
+namespace opf {
+
+// GPU instructions for one run of a scalar program.
+struct Work {
+  int per_column = 0;
+  int per_row = 0;  // All of it, in a program that has no columns.
+};
+Work CountWork(const ScalarProgram& program);
+
+// `blocks` is how many parts the work can be spread into.
+Cost KernelCost(const Region& region, double instructions, double blocks,
+                const DeviceDescription& device);
+Cost ProductCost(const Region& region, const ProductCall& call, const DeviceDescription& device);
+
+}  // namespace opf

@@ -1,0 +1,148 @@
+// Merges neighbouring clusters while Classify allows it and the cost model gains by it.
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "ir/error.h"
+#include "passes/clusters.h"
+
+namespace opf {
+namespace {
+
+constexpr size_t kMaxClusterNodes = 256;
+
+class Fuser {
+ public:
+  Fuser(Graph& graph, PassContext& context)
+      : graph_(graph), context_(context), clusters_(graph, context.options) {}
+
+  void Run() {
+    for (bool changed = true; changed;) {
+      changed = false;
+      for (Cluster* cluster : clusters_.InOrder()) {
+        while (MergeBestProducer(*cluster)) changed = true;
+      }
+    }
+    if (context_.options.fuse) RecordRefusals();
+    OutlineClusters();
+  }
+
+ private:
+  // Why the two can never share a launch, or nothing.
+  std::string Obstacle(const Cluster& producer, const Cluster& consumer) const {
+    using enum Cluster::Kind;
+    if (producer.kind == kHost || consumer.kind == kHost) return "one of them runs on the host";
+    if (consumer.kind == kLibrary) return "cuBLASLt reads its operands from memory";
+    if (producer.kind == kLibrary) {
+      return "cuBLASLt's epilogue takes only a scale, a bias and ReLU (or a 16-bit tanh GELU), on "
+             "a "
+             "product that nothing else reads";
+    }
+    if (producer.kind == kAlias || consumer.kind == kAlias)
+      return "a reshape between them is stored";
+    if (producer.from_constants != consumer.from_constants) return "constants are prepared once";
+    if (!context_.options.fuse && producer.home != consumer.home) return "fusion is off";
+    if (producer.nodes.size() + consumer.nodes.size() > kMaxClusterNodes) {
+      return absl::StrCat("a kernel holds at most ", kMaxClusterNodes, " operations");
+    }
+    return {};
+  }
+
+  Decision Weigh(Cluster& producer, Cluster& consumer) const {
+    if (std::string obstacle = Obstacle(producer, consumer); !obstacle.empty()) {
+      return {std::nullopt, std::move(obstacle)};
+    }
+    if (const Cluster* between = clusters_.Between(producer, consumer)) {
+      return {std::nullopt, absl::StrCat(Describe(between->home), " must run between them")};
+    }
+    const Region merged =
+        Region::Of(clusters_.Union(producer, consumer), Region::Literals::kInside);
+    Decision decision = Classify(merged, context_.options);
+    const double apart = producer.schedule.cost.time_us + consumer.schedule.cost.time_us;
+    if (decision.schedule && decision.schedule->cost.time_us >= apart) {
+      return {std::nullopt, absl::StrFormat("one kernel would take %.1f us, and two take %.1f us",
+                                            decision.schedule->cost.time_us, apart)};
+    }
+    return decision;
+  }
+
+  bool MergeBestProducer(Cluster& consumer) {
+    Cluster* best = nullptr;
+    Schedule best_schedule;
+    double best_gain = 0;
+    for (Cluster* producer : clusters_.Producers(consumer)) {
+      const std::pair versions(producer->version, consumer.version);
+      if (refusals_.contains(versions)) continue;
+      Decision decision = Weigh(*producer, consumer);
+      if (!decision.schedule) {
+        refusals_[versions] = std::move(decision.reason);
+        continue;
+      }
+      const double gain = producer->schedule.cost.time_us - decision.schedule->cost.time_us;
+      if (best == nullptr || gain > best_gain) {
+        best = producer;
+        best_schedule = *decision.schedule;
+        best_gain = gain;
+      }
+    }
+    if (best != nullptr) clusters_.Merge(*best, consumer, std::move(best_schedule));
+    return best != nullptr;
+  }
+
+  void RecordRefusals() {
+    for (const Cluster* consumer : clusters_.InOrder()) {
+      if (consumer->kind == Cluster::Kind::kAlias) continue;
+      std::vector<const Cluster*> recorded;
+      for (const Node* node : consumer->nodes) {
+        for (const Value* operand : node->operands)
+          RecordRefusal(operand, *node, *consumer, recorded);
+      }
+    }
+  }
+
+  void RecordRefusal(const Value* value, const Node& reader, const Cluster& consumer,
+                     std::vector<const Cluster*>& recorded) {
+    const Cluster* producer = clusters_.Of(value->producer);
+    while (producer != nullptr && producer->kind == Cluster::Kind::kAlias) {
+      value = value->producer->operands[0];
+      producer = clusters_.Of(value->producer);
+    }
+    if (producer == nullptr || producer == &consumer || producer->from_constants ||
+        std::ranges::count(recorded, producer) > 0) {
+      return;
+    }
+    recorded.push_back(producer);
+    Origins origins = value->producer->origins;
+    Merge(origins, reader.origins);
+    const auto refusal = refusals_.find(std::pair(producer->version, consumer.version));
+    context_.remarks.push_back(
+        {Remark::Kind::kRefused, "fuse", std::move(origins),
+         refusal == refusals_.end() ? Obstacle(*producer, consumer) : refusal->second});
+  }
+
+  // Each cluster moves to the end in turn, so the graph takes the clusters' order.
+  void OutlineClusters() {
+    const std::vector<Cluster*> ordered = clusters_.InOrder();
+    for (const Cluster* cluster : ordered) {
+      if (cluster->kind == Cluster::Kind::kHost || cluster->kind == Cluster::Kind::kAlias) {
+        graph_.nodes().splice(graph_.return_node().position, graph_.nodes(),
+                              cluster->nodes[0]->position);
+      } else {
+        Outline(graph_, cluster->region(), graph_.return_node(), cluster->schedule.emitter());
+      }
+    }
+    graph_.EraseDeadNodes();
+  }
+
+  Graph& graph_;
+  PassContext& context_;
+  Clusters clusters_;
+  absl::flat_hash_map<std::pair<int, int>, std::string> refusals_;
+};
+
+}  // namespace
+
+Pass FusePass() {
+  return {"fuse", [](Graph& graph, PassContext& context) { Fuser(graph, context).Run(); }};
+}
+
+}  // namespace opf

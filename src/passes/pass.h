@@ -1,0 +1,67 @@
+// Passes, what they are told, and what they record.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "ir/device_description.h"
+#include "ir/graph.h"
+
+namespace opf {
+
+// What the products of an fp32 model may round their operands to.
+enum class Precision { kModel, kTf32, kFp16, kBf16 };
+enum class Products { kAuto, kLibrary, kGenerated };
+
+struct PassOptions {
+  bool strict = false;    // No rewrite may reorder rounding.
+  bool portable = false;  // The graph will be written as ONNX.
+  bool fuse = true;       // Otherwise only the parts of one ONNX node share a kernel.
+  Precision precision = Precision::kModel;
+  Products products = Products::kAuto;
+  DeviceDescription device;
+};
+
+struct Remark {
+  enum class Kind {
+    kRewritten,
+    kDeclined,  // A rule's pattern matched, and its guard did not hold.
+    kRefused,   // Two neighbours stay in different kernels.
+  };
+  Kind kind;
+  std::string rule;
+  Origins origins;
+  std::string reason;
+};
+
+struct PassContext {
+  PassOptions options;
+  std::vector<Remark> remarks;
+};
+
+struct Pass {
+  std::string name;
+  std::function<void(Graph&, PassContext&)> run;
+};
+
+using PassObserver = std::function<void(const std::string& pass, const Graph&)>;
+
+// Verifies the graph after each pass, so that an error names the one that broke it.
+void RunPasses(const std::vector<Pass>& passes, Graph& graph, PassContext& context,
+               const PassObserver& observer = {});
+
+// Rewrites that only remove work.
+Pass SimplifyPass();
+// Constant folding alone: all that the unfused baseline gets.
+Pass FoldPass();
+// Replaces each composite by its body. A node that cannot run is an error.
+Pass LowerPass();
+// Brings primitives into the forms that the emitters and the library take.
+Pass LegalizePass();
+// Makes each kernel a fusion node. What stays outside is constants, host ops and free reshapes.
+Pass FusePass();
+// Makes runs of nodes that a compiler would fuse into fusion nodes, knowing no device.
+Pass GroupPass();
+
+}  // namespace opf

@@ -1,0 +1,31 @@
+// A set of nodes that may become one fusion.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace opf {
+
+struct Region {
+  std::vector<const Node*> nodes;  // In the graph's order.
+  std::vector<Value*> inputs;
+  std::vector<Value*> outputs;
+
+  // A generated kernel holds literals in its source; a library call reads them like any input.
+  enum class Literals { kInside, kInputs };
+  static Region Of(std::vector<const Node*> nodes, Literals literals);
+  static Region OfBody(const Graph& body);
+
+  int InputIndex(const Value* value) const;  // -1 if it is no input.
+  Origins origins() const;
+};
+
+// A constant with one element.
+bool IsLiteral(const Value* value);
+
+// Replaces the region by one fusion node, which is placed before `before`.
+Node& Outline(Graph& graph, const Region& region, Node& before, std::string emitter);
+
+}  // namespace opf

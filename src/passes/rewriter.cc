@@ -1,0 +1,89 @@
+#include "passes/rewriter.h"
+
+#include <algorithm>
+
+#include "ir/error.h"
+
+namespace opf {
+namespace {
+
+bool IsTriedOn(const Rule& rule, const Node& node, const PassOptions& options) {
+  if (options.strict && rule.numerics == Numerics::kReorders) return false;
+  return rule.roots.empty() || std::ranges::count(rule.roots, node.op) > 0;
+}
+
+void Replace(Node& node, const Replacement& replacement, const Rule& rule) {
+  for (size_t i = 0; i < node.results.size(); ++i) {
+    Value* result = node.results[i].get();
+    if (replacement.at(i)->type != result->type) {
+      throw InternalError("the rule ", Quoted(rule.name), " turns ", result->type, " from ",
+                          Describe(node.origins), " into ", replacement[i]->type);
+    }
+    Graph::ReplaceUses(result, replacement[i]);
+  }
+}
+
+bool ApplyFirstMatch(Graph& graph, Node& node, const std::vector<Rule>& rules,
+                     PassContext& context) {
+  for (const Rule& rule : rules) {
+    if (!IsTriedOn(rule, node, context.options)) continue;
+    Rewriter rewriter(graph, node, context.options);
+    const Replacement replacement = rule.apply(rewriter);
+    if (!replacement.empty()) {
+      Replace(node, replacement, rule);
+      context.remarks.push_back({Remark::Kind::kRewritten, rule.name, rewriter.origins(), {}});
+      return true;
+    }
+    if (!rewriter.declined().empty()) {
+      context.remarks.push_back(
+          {Remark::Kind::kDeclined, rule.name, rewriter.origins(), rewriter.declined()});
+    }
+  }
+  return false;
+}
+
+// Visits nodes in order, and the new ones at once, so that a chain collapses in one sweep.
+bool Sweep(Graph& graph, const std::vector<Rule>& rules, PassContext& context) {
+  bool changed = false;
+  for (auto next = graph.nodes().begin(); next->op != Op::kReturn;) {
+    Node& node = *next++;
+    const int first_new_id = graph.next_id();
+    if (node.op == Op::kInput || !ApplyFirstMatch(graph, node, rules, context)) continue;
+    changed = true;
+    graph.EraseIfDead(node);
+    while (next != graph.nodes().begin() && std::prev(next)->id >= first_new_id) --next;
+  }
+  graph.EraseDeadNodes();
+  return changed;
+}
+
+}  // namespace
+
+void Rewriter::Absorb(const Value* value) {
+  Merge(origins_, value->producer->origins);
+  set_origins(origins_);
+}
+
+Replacement Rewriter::Decline(std::string reason) {
+  declined_ = std::move(reason);
+  return {};
+}
+
+void Rewrite(Graph& graph, const std::vector<Rule>& rules, PassContext& context) {
+  // Only the last sweep's refusals still stand.
+  const auto is_outdated = [&](const Remark& remark) {
+    return remark.kind == Remark::Kind::kDeclined &&
+           std::ranges::count(rules, remark.rule, &Rule::name) > 0;
+  };
+  do {
+    std::erase_if(context.remarks, is_outdated);
+  } while (Sweep(graph, rules, context));
+}
+
+Pass RewritePass(std::string name, std::vector<Rule> rules) {
+  return {std::move(name), [rules = std::move(rules)](Graph& graph, PassContext& context) {
+            Rewrite(graph, rules, context);
+          }};
+}
+
+}  // namespace opf

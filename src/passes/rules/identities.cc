@@ -1,0 +1,116 @@
+#include <algorithm>
+#include <cmath>
+
+#include "passes/pattern.h"
+#include "passes/rules/rules.h"
+
+namespace opf {
+namespace {
+
+using namespace pattern;
+
+// x op neutral is x, unless the constant widens it.
+Rule NeutralOperand(std::string name, Op op, double neutral, Numerics numerics = Numerics::kExact) {
+  const auto apply = [=](Rewriter& r) -> Replacement {
+    Value* x = nullptr;
+    if (!Is(op, Any(x), Exactly(neutral))(r.root()) || x->type != r.root()->type) return {};
+    return x;
+  };
+  return {std::move(name), {op}, apply, numerics};
+}
+
+Replacement CancelInvolution(Rewriter& r) {
+  Value* x = nullptr;
+  const Op op = r.node().op;
+  return Is(op, Is(op, Any(x)))(r.root()) ? x : Replacement();
+}
+
+Replacement DropRepeat(Rewriter& r) {
+  Value* inner = nullptr;
+  const Op op = r.node().op;
+  return Is(op, From(op, inner))(r.root()) ? inner : Replacement();
+}
+
+Replacement MergeReshapes(Rewriter& r) {
+  Value* x = nullptr;
+  if (!Is(Op::kReshape, Is(Op::kReshape, Any(x)))(r.root())) return {};
+  r.Absorb(r.operand(0));
+  return Reshape(r.Wrap(x), r.root().shape());
+}
+
+Replacement MergeTransposes(Rewriter& r) {
+  Value* x = nullptr;
+  if (!Is(Op::kTranspose, Is(Op::kTranspose, Any(x)))(r.root())) return {};
+  Ints order = r.node().attributes.axes;
+  for (int64_t& axis : order) axis = r.operand(0)->producer->attributes.axes[axis];
+  r.Absorb(r.operand(0));
+  return Transpose(r.Wrap(x), order);
+}
+
+Replacement TransposeAsReshape(Rewriter& r) {
+  Ints moved = r.node().attributes.axes;
+  std::erase_if(moved, [&](int64_t axis) { return r.operand(0).dim(axis) == 1; });
+  if (!std::ranges::is_sorted(moved) || !r.root()->type.is_static()) return {};
+  return Reshape(r.operand(0), r.root().shape());
+}
+
+bool HoldsEveryValueOf(DType wide, DType narrow) {
+  if (narrow == DType::kBool) return true;
+  if (IsFloat(narrow)) return IsFloat(wide) && BitWidth(wide) > BitWidth(narrow);
+  return IsInteger(wide) && BitWidth(wide) > BitWidth(narrow) &&
+         (IsSigned(wide) || !IsSigned(narrow));
+}
+
+Replacement MergeCasts(Rewriter& r) {
+  Value* x = nullptr;
+  if (!Is(Op::kCast, Is(Op::kCast, Any(x)))(r.root())) return {};
+  if (!HoldsEveryValueOf(r.operand(0).dtype(), x->dtype())) return {};
+  r.Absorb(r.operand(0));
+  return Cast(r.Wrap(x), r.root().dtype());
+}
+
+// Lets a library's epilogue take a Clip that is a ReLU.
+Replacement MaxAsRelu(Rewriter& r) {
+  Value* x = nullptr;
+  if (!Is(Op::kMax, Any(x), Exactly(0))(r.root()) || x->type != r.root()->type) return {};
+  return IsFloat(x->dtype()) ? Apply(Op::kRelu, r.Wrap(x)) : Replacement();
+}
+
+// Only a power of two has an exact reciprocal.
+Replacement DivAsMul(Rewriter& r) {
+  Value* x = nullptr;
+  double divisor = 0;
+  if (r.options().portable || !Is(Op::kDiv, Any(x), Number(divisor))(r.root())) return {};
+  const DType dtype = x->dtype();
+  int exponent = 0;
+  if (!IsFloat(dtype) || x->type != r.root()->type ||
+      std::abs(std::frexp(divisor, &exponent)) != 0.5 || !std::isfinite(1 / divisor) ||
+      RoundTo(dtype, 1 / divisor) != 1 / divisor) {
+    return {};
+  }
+  return r.Wrap(x) * (1 / divisor);
+}
+
+}  // namespace
+
+std::vector<Rule> IdentityRules() {
+  return {
+      NeutralOperand("mul-by-one", Op::kMul, 1),
+      NeutralOperand("div-by-one", Op::kDiv, 1),
+      // These two can change the sign of a zero.
+      NeutralOperand("add-zero", Op::kAdd, 0, Numerics::kReorders),
+      NeutralOperand("sub-zero", Op::kSub, 0, Numerics::kReorders),
+      NeutralOperand("and-true", Op::kAnd, 1),
+      NeutralOperand("or-false", Op::kOr, 0),
+      {"cancel-involution", {Op::kNeg, Op::kNot, Op::kBitwiseNot}, CancelInvolution},
+      {"drop-repeat", {Op::kRelu, Op::kAbs, Op::kFloor, Op::kCeil, Op::kRound}, DropRepeat},
+      {"merge-reshapes", {Op::kReshape}, MergeReshapes},
+      {"merge-transposes", {Op::kTranspose}, MergeTransposes},
+      {"transpose-as-reshape", {Op::kTranspose}, TransposeAsReshape},
+      {"merge-casts", {Op::kCast}, MergeCasts},
+      {"max-as-relu", {Op::kMax}, MaxAsRelu},
+      {"div-as-mul", {Op::kDiv}, DivAsMul},
+  };
+}
+
+}  // namespace opf

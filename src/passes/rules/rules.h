@@ -1,0 +1,18 @@
+// The families of rewrite rules.
+#pragma once
+
+#include <vector>
+
+#include "passes/rewriter.h"
+
+namespace opf {
+
+Rule FoldConstantsRule();
+// Operations that cancel or change nothing.
+std::vector<Rule> IdentityRules();
+// Transposes, scales and biases that become part of a MatMul.
+std::vector<Rule> ProductRules();
+// Not for export: these leave primitives that ONNX cannot spell.
+std::vector<Rule> LegalizingRules();
+
+}  // namespace opf

@@ -1,0 +1,362 @@
+#include "passes/scalarize.h"
+
+#include <algorithm>
+
+#include "ir/error.h"
+#include "ir/eval/evaluator.h"
+#include "ir/infer.h"
+
+namespace opf {
+namespace {
+
+using Kind = Instruction::Kind;
+
+// Values read at several positions can multiply a program's length at every step.
+constexpr int kMaxInstructionsPerElement = 3000;
+
+class Scalarizer {
+ public:
+  Scalarizer(const Region& region, const RowShare* share, size_t elements, ScalarProgram& program)
+      : region_(region),
+        share_(share),
+        program_(program),
+        budget_(kMaxInstructionsPerElement * elements) {}
+
+  void Store(size_t output, const Value* source, const Index& from, const Index& to, Scalar mask) {
+    const Scalar value = Element(source, from, kAlways);
+    program_.Add({.kind = Kind::kStore,
+                  .dtype = source->dtype(),
+                  .operands = {value},
+                  .index = to,
+                  .number = static_cast<int64_t>(output),
+                  .mask = mask});
+  }
+
+ private:
+  // The element at a row-major position. Where `mask` fails, the position may be out of range and
+  // the result is not used.
+  Scalar Element(const Value* value, Index position, Scalar mask) {
+    if (IsLiteral(value)) return program_.Literal(*value->constant());
+    if (value->type.elements() == 1) {
+      position = {};
+      mask = kAlways;
+    }
+    const auto key = std::make_tuple(value, position, mask);
+    if (const auto found = known_.find(key); found != known_.end()) return found->second;
+    if (known_.size() > 2 * budget_ || static_cast<size_t>(program_.size()) > budget_) {
+      throw Refusal("it would compute the same values too many times");
+    }
+    const int input = region_.InputIndex(value);
+    const Scalar scalar = input < 0 ? Compute(*value->producer, position, mask)
+                                    : program_.Add({.kind = Kind::kLoad,
+                                                    .dtype = value->dtype(),
+                                                    .index = position,
+                                                    .number = input,
+                                                    .mask = mask});
+    known_.emplace(key, scalar);
+    return scalar;
+  }
+
+  Scalar Broadcasted(const Value* value, const Ints& sizes, const Index& position, Scalar mask) {
+    return Element(value, program_.Apply(BroadcastMap(value->type.sizes(), sizes), position), mask);
+  }
+
+  Scalar Compute(const Node& node, const Index& position, Scalar mask) {
+    if (IsElementwise(node.op)) return Elementwise(node, position, mask);
+    if (IsView(node.op))
+      return Element(node.operands[0], program_.Apply(ViewMap(node), position), mask);
+    if (IsReduce(node.op)) return Reduction(node, position, mask);
+    switch (node.op) {
+      case Op::kIota:
+        return program_.Add({.kind = Kind::kFromIndex, .dtype = DType::kI64, .index = position});
+      case Op::kConcat: return Concat(node, position, mask);
+      case Op::kPad: return Pad(node, position, mask);
+      case Op::kTake: return Take(node, position, mask);
+      case Op::kMatMul: return MatMul(node, position, mask);
+      default: throw InternalError(Info(node.op).name, " cannot be part of a kernel");
+    }
+  }
+
+  Scalar Elementwise(const Node& node, const Index& position, Scalar mask) {
+    const Type& type = node.result()->type;
+    const Ints sizes = type.sizes();
+    absl::InlinedVector<Scalar, 3> operands;
+    for (const Value* operand : node.operands) {
+      operands.push_back(Broadcasted(operand, sizes, position, mask));
+    }
+    if (node.op != Op::kConvert) return program_.Compute(node.op, type.dtype, std::move(operands));
+    if (Widened(type.dtype) == Widened(node.operands[0]->dtype())) return operands[0];
+    return program_.Compute(Op::kCast, Widened(type.dtype), std::move(operands));
+  }
+
+  // A position as (what lies before an axis, the index on it, what lies after it).
+  struct Around {
+    Index outer, on_axis, inner;
+    int64_t inner_count;
+
+    Index Position(int64_t first, int64_t extent) const {
+      return (outer * extent + on_axis + -first) * inner_count + inner;
+    }
+  };
+
+  Around SplitAround(const Index& position, const Ints& sizes, size_t axis) {
+    const int64_t inner = Product(std::span(sizes).subspan(axis + 1));
+    const Index leading = program_.Divide(position, inner);
+    const bool outermost = Product(std::span(sizes).first(axis)) == 1;
+    return {outermost ? Index{} : program_.Divide(leading, sizes[axis]),
+            outermost ? leading : program_.Remainder(leading, sizes[axis]),
+            program_.Remainder(position, inner), inner};
+  }
+
+  Scalar Between(const Index& index, int64_t first, int64_t last, int64_t extent) {
+    const Scalar below_last = last == extent ? kAlways : program_.Below(index, last);
+    return program_.Both(below_last, program_.Not(program_.Below(index, first)));
+  }
+
+  Scalar Concat(const Node& node, const Index& position, Scalar mask) {
+    const size_t axis = node.attributes.axes[0];
+    const Ints sizes = node.result()->type.sizes();
+    const Around around = SplitAround(position, sizes, axis);
+    std::optional<Scalar> result;
+    int64_t last = 0;
+    for (const Value* part : node.operands) {
+      const int64_t extent = part->shape()[axis].constant();
+      const int64_t first = std::exchange(last, last + extent);
+      const Scalar inside = Between(around.on_axis, first, last, sizes[axis]);
+      if (extent == 0 || program_.Is(inside, false)) continue;
+      const Scalar value =
+          Element(part, around.Position(first, extent), program_.Both(mask, inside));
+      result = result ? program_.Select(inside, value, *result) : value;
+    }
+    return result ? *result : Zero(node);
+  }
+
+  Scalar Pad(const Node& node, const Index& position, Scalar mask) {
+    const Ints sizes = node.result()->type.sizes();
+    const Ints unpadded = node.operands[0]->type.sizes();
+    Scalar inside = kAlways;
+    Index source;
+    const Ints strides = RowMajorStrides(unpadded);
+    IndexMap unchanged;
+    for (size_t axis = 0; axis < sizes.size(); ++axis) {
+      const bool padded = sizes[axis] != unpadded[axis];
+      unchanged.axes.push_back({sizes[axis], padded ? 0 : strides[axis]});
+      if (!padded) continue;
+      const Index index = SplitAround(position, sizes, axis).on_axis;
+      const int64_t first = node.attributes.offsets[axis].constant();
+      inside = program_.Both(inside, Between(index, first, first + unpadded[axis], sizes[axis]));
+      source = source + (index + -first) * strides[axis];
+    }
+    const Scalar fill = Element(node.operands[1], {}, kAlways);
+    if (program_.Is(inside, false)) return fill;
+    source = source + program_.Apply(unchanged.Coalesced(), position);
+    return program_.Select(inside, Element(node.operands[0], source, program_.Both(mask, inside)),
+                           fill);
+  }
+
+  Index CheckedIndex(Scalar value, int64_t extent, Scalar mask) {
+    const Scalar checked = program_.Add({.kind = Kind::kCheckedIndex,
+                                         .operands = {value},
+                                         .number = extent,
+                                         .mask = mask,
+                                         .highest = extent - 1});
+    return {0, {{checked, 1}}};
+  }
+
+  Scalar Take(const Node& node, const Index& position, Scalar mask) {
+    const Value* data = node.operands[0];
+    if (data->type.elements() == 0) {
+      throw InvalidInput(Describe(node.origins), " indexes the empty tensor ", data->type);
+    }
+    const Ints sizes = data->type.sizes();
+    const Ints strides = RowMajorStrides(sizes);
+    const size_t indexed = node.operands.size() - 1;
+    Ints index_sizes = node.result()->type.sizes();
+    index_sizes.resize(index_sizes.size() - (sizes.size() - indexed));
+    const Index which = program_.Divide(position, strides[indexed - 1]);
+    Index source = program_.Remainder(position, strides[indexed - 1]);
+    for (size_t axis = 0; axis < indexed; ++axis) {
+      const Value* indices = node.operands[axis + 1];
+      const Scalar value = Broadcasted(indices, index_sizes, which, mask);
+      const bool counts = indices->producer->op == Op::kIota &&
+                          program_[value].kind == Kind::kFromIndex &&
+                          indices->type.elements() <= sizes[axis];
+      const Index index = counts ? program_[value].index : CheckedIndex(value, sizes[axis], mask);
+      source = source + index * strides[axis];
+    }
+    return Element(data, source, mask);
+  }
+
+  Scalar Zero(const Node& node) {
+    return program_.Literal(Tensor::Scalar(node.result()->dtype(), 0));
+  }
+
+  using Term = std::function<Scalar(const Index& step)>;
+
+  Scalar Combine(Op op, DType dtype, std::optional<Scalar> total, Scalar term) {
+    return total ? program_.Compute(op, dtype, {*total, term}) : term;
+  }
+
+  Scalar Fold(const Node& node, Op reduce, const Index& position, Scalar mask, const Term& term) {
+    const int64_t length = ReductionLength(node);
+    const DType dtype = node.result()->dtype();
+    const bool is_shared = share_ != nullptr && !program_.IsPerColumn(position) &&
+                           (mask == kAlways || !program_[mask].per_column);
+    if (is_shared && (length > kMaxUnrolledReduction || length == share_->maps.reduced.extent())) {
+      return FoldAcrossThreads(reduce, dtype, share_->columns(length), term);
+    }
+    if (length > kMaxUnrolledReduction) {
+      throw Refusal(absl::StrCat("the reduction in ", Describe(node.origins),
+                                 " does not run along the kernel's rows"));
+    }
+    Scalar total = term({});
+    for (int64_t step = 1; step < length; ++step)
+      total = Combine(Combiner(reduce), dtype, total, term({step, {}}));
+    return total;
+  }
+
+  Scalar FoldAcrossThreads(Op reduce, DType dtype, const std::vector<Column>& columns,
+                           const Term& term) {
+    const Op op = Combiner(reduce);
+    const Scalar identity = program_.Literal(ReduceIdentity(reduce, dtype));
+    std::optional<Scalar> total;
+    for (auto column = columns.begin(); column != columns.end();) {
+      // The lanes of a vector are valid together, so one selection serves them all.
+      const Scalar valid = column->valid;
+      Scalar run = term(column++->index);
+      for (; column != columns.end() && column->valid == valid; ++column) {
+        run = Combine(op, dtype, run, term(column->index));
+      }
+      total = Combine(op, dtype, total, program_.Select(valid, run, identity));
+    }
+    return program_.Add({.kind = Kind::kRowReduce,
+                         .dtype = Widened(dtype),
+                         .op = op,
+                         .operands = {total.value_or(identity)}});
+  }
+
+  Scalar Reduction(const Node& node, const Index& position, Scalar mask) {
+    const ReduceMaps maps = SplitAxes(node.operands[0]->type.sizes(), node.attributes.axes);
+    const Index first = program_.Apply(maps.kept, position);
+    return Fold(node, node.op, position, mask, [&](const Index& step) {
+      return Element(node.operands[0], first + program_.Apply(maps.reduced, step), mask);
+    });
+  }
+
+  Scalar MatMul(const Node& node, const Index& position, Scalar mask) {
+    const Type& type = node.result()->type;
+    const Ints sizes = type.sizes();
+    const auto factor = [&](int side, const Index& step) {
+      const Ints own = node.operands[side]->type.sizes();
+      const bool k_is_last = side == 0 ? !node.attributes.transpose_a : node.attributes.transpose_b;
+      const Ints strides = RowMajorStrides(own);
+      IndexMap map;
+      for (int64_t from_end = -std::ssize(sizes); from_end < -2; ++from_end) {
+        const bool has_axis = -from_end <= std::ssize(own) && own.end()[from_end] > 1;
+        map.axes.push_back({sizes.end()[from_end], has_axis ? strides.end()[from_end] : 0});
+      }
+      const int64_t free_stride = k_is_last ? own.back() : 1;
+      map.axes.push_back({sizes.end()[-2], side == 0 ? free_stride : 0});
+      map.axes.push_back({sizes.back(), side == 0 ? 0 : free_stride});
+      const Index start = program_.Apply(map.Coalesced(), position);
+      return Element(node.operands[side], start + step * (k_is_last ? 1 : own.back()), mask);
+    };
+    Scalar sum = Fold(node, Op::kReduceSum, position, mask, [&](const Index& step) {
+      return program_.Compute(Op::kMul, type.dtype, {factor(0, step), factor(1, step)});
+    });
+    if (node.attributes.alpha != 1) {
+      const Scalar alpha =
+          program_.Literal(Tensor::Scalar(Widened(type.dtype), node.attributes.alpha));
+      sum = program_.Compute(Op::kMul, type.dtype, {sum, alpha});
+    }
+    if (node.operands.size() < 3) return sum;
+    return program_.Compute(Op::kAdd, type.dtype,
+                            {sum, Broadcasted(node.operands[2], sizes, position, mask)});
+  }
+
+  const Region& region_;
+  const RowShare* share_;
+  ScalarProgram& program_;
+  size_t budget_;
+  absl::flat_hash_map<std::tuple<const Value*, Index, Scalar>, Scalar> known_;
+};
+
+// An output that only permutes a value is stored from that value, at the permuted position.
+struct Permuted {
+  const Value* source;
+  std::vector<IndexMap> to_output;
+};
+
+Permuted LookThroughPermutations(const Region& region, const Value* output) {
+  Permuted permuted{output, {}};
+  for (;;) {
+    const Node& node = *permuted.source->producer;
+    if (region.InputIndex(permuted.source) >= 0 ||
+        (node.op != Op::kReshape && node.op != Op::kTranspose)) {
+      return permuted;
+    }
+    if (node.op == Op::kTranspose) {
+      Ints inverse(node.attributes.axes.size());
+      for (int64_t axis = 0; axis < std::ssize(inverse); ++axis)
+        inverse[node.attributes.axes[axis]] = axis;
+      permuted.to_output.insert(
+          permuted.to_output.begin(),
+          ViewMap(Op::kTranspose, {.axes = inverse}, permuted.source->type.sizes(),
+                  node.operands[0]->type.sizes()));
+    }
+    permuted.source = node.operands[0];
+  }
+}
+
+}  // namespace
+
+int64_t ReductionLength(const Node& node) {
+  if (node.op == Op::kMatMul) return MeasureProduct(node).k.constant();
+  if (!IsReduce(node.op)) return 0;
+  return node.operands[0]->type.elements() / node.result()->type.elements();
+}
+
+void ScalarizeElements(const Region& region, const std::vector<Index>& positions,
+                       ScalarProgram& program) {
+  Scalarizer scalarizer(region, nullptr, positions.size(), program);
+  for (const Index& position : positions) {
+    for (size_t i = 0; i < region.outputs.size(); ++i) {
+      scalarizer.Store(i, region.outputs[i], position, position, kAlways);
+    }
+  }
+}
+
+void ScalarizeRow(const Region& region, const RowShare& share, ScalarProgram& program) {
+  const int64_t rows = share.maps.kept.extent();
+  const int64_t length = share.maps.reduced.extent();
+  size_t elements = share.columns(length).size();
+  for (const Value* output : region.outputs) {
+    if (output->type.elements() % rows != 0) {
+      throw Refusal(
+          absl::StrCat("the result ", output->type, " does not have the kernel's ", rows, " rows"));
+    }
+    elements = std::max(elements, share.columns(output->type.elements() / rows).size());
+  }
+  Scalarizer scalarizer(region, &share, elements, program);
+  for (size_t i = 0; i < region.outputs.size(); ++i) {
+    const Permuted permuted = LookThroughPermutations(region, region.outputs[i]);
+    const auto store = [&](const Index& from, Scalar mask) {
+      Index to = from;
+      for (const IndexMap& map : permuted.to_output) to = program.Apply(map, to);
+      scalarizer.Store(i, permuted.source, from, to, program.Both(share.has_row, mask));
+    };
+    const int64_t width = permuted.source->type.elements() / rows;
+    if (width == 1) {
+      store(share.row, share.leads);
+      continue;
+    }
+    for (const Column& column : share.columns(width)) {
+      store(width == length ? program.Apply(share.maps.kept, share.row) +
+                                  program.Apply(share.maps.reduced, column.index)
+                            : share.row * width + column.index,
+            column.valid);
+    }
+  }
+}
+
+}  // namespace opf

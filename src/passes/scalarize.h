@@ -1,0 +1,46 @@
+// Turns a region into the scalar program of one thread, by asking each output for the elements
+// that the thread stores. Classify does this for one element to learn whether a fusion is legal
+// and what it costs; the emitters do it for all of a thread's elements.
+#pragma once
+
+#include <functional>
+#include <stdexcept>
+#include <vector>
+
+#include "passes/region.h"
+#include "passes/scalar_program.h"
+
+namespace opf {
+
+// The region cannot be one kernel of this kind, for the reason that it carries.
+class Refusal : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// A reduction of at most this many elements may be repeated by each thread that needs it.
+inline constexpr int64_t kMaxUnrolledReduction = 32;
+
+// Stores every output at each of `positions`.
+void ScalarizeElements(const Region& region, const std::vector<Index>& positions,
+                       ScalarProgram& program);
+
+struct Column {
+  Index index;  // Always in range.
+  Scalar valid = kAlways;
+};
+
+// The share of one row that a thread holds.
+struct RowShare {
+  ReduceMaps maps;  // Where the rows and columns of the longest reduction lie.
+  Index row;
+  Scalar has_row = kAlways;
+  Scalar leads = kAlways;  // Holds in one thread of each row.
+  std::function<std::vector<Column>(int64_t length)> columns;
+};
+void ScalarizeRow(const Region& region, const RowShare& share, ScalarProgram& program);
+
+// How many elements a reduction or a MatMul combines into one, and zero for other nodes.
+int64_t ReductionLength(const Node& node);
+
+}  // namespace opf
