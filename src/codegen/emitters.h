@@ -1,0 +1,22 @@
+// From a scheduled region to candidate launches, the cost model's choice first.
+#pragma once
+
+#include <vector>
+
+#include "passes/classify.h"
+
+namespace opf {
+
+std::vector<KernelCall> EmitLoop(const Region& region, const Schedule& schedule,
+                                 const PassOptions& options);
+std::vector<KernelCall> EmitTransposed(const Region& region, const Schedule& schedule,
+                                       const PassOptions& options);
+std::vector<KernelCall> EmitRows(const Region& region, const Schedule& schedule,
+                                 const PassOptions& options);
+
+// Below this, a kernel's time is its launch, and there is nothing to tune.
+inline constexpr int64_t kMinTunedBytes = int64_t{1} << 22;
+// For one thread. Longer programs compile slowly and overflow the instruction cache.
+inline constexpr int kMaxUnrolledInstructions = 4096;
+
+}  // namespace opf

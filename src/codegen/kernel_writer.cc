@@ -1,0 +1,110 @@
+#include "codegen/kernel_writer.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/substitute.h"
+#include "codegen/statement_writer.h"
+
+namespace opf {
+namespace {
+
+// Half the range of an int, which leaves room for partial sums and a last, partly idle block.
+constexpr int64_t kMaxNarrowIndex = int64_t{1} << 30;
+
+int64_t LargestValue(const Region& region) {
+  int64_t largest = 1;
+  for (const Node* node : region.nodes)
+    largest = std::max(largest, node->result()->type.elements());
+  for (const Value* input : region.inputs) largest = std::max(largest, input->type.elements());
+  return largest;
+}
+
+// Made of op names alone, because no text from a model may reach the source.
+std::string KernelName(std::string_view emitter, const Region& region) {
+  constexpr size_t kMaxParts = 5;
+  std::vector<std::string> parts = {std::string(emitter)};
+  for (const Node* node : region.nodes) {
+    std::string part = absl::AsciiStrToLower(Info(node->op).name);
+    const bool is_plumbing = node->op == Op::kReshape || node->op == Op::kConvert;
+    if (!is_plumbing && parts.size() < kMaxParts && std::ranges::count(parts, part) == 0) {
+      parts.push_back(std::move(part));
+    }
+  }
+  if (parts.size() == 1) parts.emplace_back("copy");
+  return absl::StrJoin(parts, "_");
+}
+
+}  // namespace
+
+KernelWriter::KernelWriter(const Region& region, const PassOptions& options)
+    : region_(region),
+      options_(options),
+      alignments_(region.inputs.size() + region.outputs.size(), 1) {}
+
+int KernelWriter::vector_lanes() const {
+  std::vector<Value*> arguments = region_.inputs;
+  arguments.insert(arguments.end(), region_.outputs.begin(), region_.outputs.end());
+  int64_t most_bytes = 0;
+  for (const Value* value : arguments) most_bytes = std::max(most_bytes, value->type.bytes());
+  int width = 2;  // More than 8 lanes would only lengthen the code.
+  for (const Value* value : arguments) {
+    if (value->type.bytes() * 4 >= most_bytes) width = std::max(width, ByteWidth(value->dtype()));
+  }
+  return kVectorBytes / width;
+}
+
+std::string KernelWriter::Write(const ScalarProgram& program, int indent) {
+  const Statements statements = WriteStatements(program, region_, options_.strict);
+  std::ranges::transform(alignments_, statements.alignments, alignments_.begin(), std::ranges::max);
+  checks_indices_ |= statements.checks_indices;
+  relies_on_extent_ |= program.relies_on_extent();
+  std::string text;
+  for (const std::string& line : statements.lines)
+    absl::StrAppend(&text, std::string(indent, ' '), line, "\n");
+  return text;
+}
+
+KernelCall KernelWriter::Finish(KernelCall call, std::string_view emitter,
+                                const std::string& body) {
+  std::vector<std::string> parameters;
+  for (size_t i = 0; i < region_.inputs.size(); ++i) {
+    parameters.push_back(
+        absl::StrCat("const ", region_.inputs[i]->dtype(), "* __restrict__ in", i));
+  }
+  for (size_t i = 0; i < region_.outputs.size(); ++i) {
+    parameters.push_back(absl::StrCat(region_.outputs[i]->dtype(), "* __restrict__ out", i));
+  }
+  parameters.emplace_back("i64 wide_extent");
+  if (checks_indices_) parameters.emplace_back("i64* fault");
+
+  const int64_t largest = std::max(LargestValue(region_), call.blocks * call.threads);
+  const bool narrow = largest <= kMaxNarrowIndex;
+  call.name = KernelName(emitter, region_);
+  call.checks_indices = checks_indices_;
+  call.source = absl::Substitute(R"(#include "math.cuh"
+#include "rows.cuh"
+
+using Index = i$0;
+using Unsigned = u$0;
+
+extern "C" __global__ void __launch_bounds__($1) $2(
+    $3) {
+  const Index extent = wide_extent;
+$4}
+)",
+                                 narrow ? 32 : 64, call.threads, call.name,
+                                 absl::StrJoin(parameters, ",\n    "), body);
+  if (relies_on_extent_) {
+    call.guards.push_back({Guard::Kind::kExtentAtMost, call.extent});
+  } else if (narrow) {
+    call.guards.push_back({Guard::Kind::kExtentAtMost, call.extent * kMaxNarrowIndex / largest});
+  }
+  for (int i = 0; i < std::ssize(alignments_); ++i) {
+    if (alignments_[i] > 1) call.guards.push_back({Guard::Kind::kAligned, alignments_[i], i});
+  }
+  return call;
+}
+
+}  // namespace opf

@@ -1,0 +1,154 @@
+#include "codegen/plan_builder.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_map.h"
+#include "codegen/emitters.h"
+#include "ir/error.h"
+
+namespace opf {
+namespace {
+
+std::vector<Call> Candidates(const Region& region, const Schedule& schedule,
+                             const PassOptions& options) {
+  if (const auto* product = std::get_if<ProductCall>(&schedule.form)) {
+    // The library may have no algorithm for a problem, so a plain kernel stands behind it.
+    PassOptions without_library = options;
+    without_library.products = Products::kGenerated;
+    std::vector<Call> calls = {*product};
+    if (Decision plain = Classify(region, without_library); plain.schedule) {
+      plain.schedule->cost.bytes = 0;  // One variant is enough.
+      calls.push_back(Candidates(region, *plain.schedule, without_library).front());
+    }
+    return calls;
+  }
+  const auto* loop = std::get_if<LoopSchedule>(&schedule.form);
+  const auto emit = loop == nullptr ? EmitRows : loop->transposed ? EmitTransposed : EmitLoop;
+  const std::vector<KernelCall> kernels = emit(region, schedule, options);
+  return {kernels.begin(), kernels.end()};
+}
+
+Launch EmitLaunch(const Graph& body, const PassOptions& options) {
+  const Region region = Region::OfBody(body);
+  const Decision decision = Classify(region, options);
+  if (!decision.schedule) throw InternalError("a fusion has no schedule: ", decision.reason);
+  return {.emitter = decision.schedule->emitter(),
+          .origins = region.origins(),
+          .cost = decision.schedule->cost,
+          .candidates = Candidates(region, *decision.schedule, options)};
+}
+
+const Value* Stored(const Value* value) {
+  while (value->producer->op == Op::kReshape) value = value->producer->operands[0];
+  return value;
+}
+
+class PlanBuilder {
+ public:
+  PlanBuilder(const Graph& graph, const PassOptions& options) : graph_(graph), options_(options) {}
+
+  Plan Build() && {
+    for (const Value* input : graph_.inputs()) {
+      Define(input, Buffer::Kind::kInput).port = static_cast<int>(plan_.input_types.size());
+      plan_.input_types.push_back(input->type);
+    }
+    for (const Node& node : graph_.nodes()) {
+      if (node.op == Op::kConstant)
+        Define(node.result(), Buffer::Kind::kConstant).constant = node.attributes.tensor;
+      if (node.op == Op::kFusion) AddFusion(node);
+      if (node.op == Op::kHost) AddHostStep(node);
+    }
+    for (const Value* output : graph_.outputs()) AddOutput(output);
+    return std::move(plan_);
+  }
+
+ private:
+  Buffer& Define(const Value* value, Buffer::Kind kind) {
+    buffer_of_[value] = static_cast<int>(plan_.buffers.size());
+    return plan_.buffers.emplace_back(Buffer{.kind = kind,
+                                             .dtype = value->dtype(),
+                                             .bytes = value->type.bytes(),
+                                             .origins = value->producer->origins});
+  }
+
+  std::vector<int> BuffersOf(const std::vector<Value*>& values) const {
+    std::vector<int> buffers;
+    buffers.reserve(values.size());
+    for (const Value* value : values) buffers.push_back(buffer_of_.at(Stored(value)));
+    return buffers;
+  }
+
+  std::vector<int> DefineResults(const Node& node, Buffer::Kind kind) {
+    for (const Value* result : node.result_values()) Define(result, kind);
+    return BuffersOf(node.result_values());
+  }
+
+  void AddToSegment(Launch launch) {
+    if (plan_.steps.empty() || !std::holds_alternative<Segment>(plan_.steps.back())) {
+      plan_.steps.emplace_back(Segment{});
+    }
+    std::get<Segment>(plan_.steps.back()).launches.push_back(std::move(launch));
+  }
+
+  void AddFusion(const Node& node) {
+    Launch launch = EmitLaunch(*node.attributes.body, options_);
+    launch.inputs = BuffersOf(node.operands);
+    const bool prepared = std::ranges::all_of(launch.inputs, [&](int buffer) {
+      const Buffer::Kind kind = plan_.buffers[buffer].kind;
+      return kind == Buffer::Kind::kConstant || kind == Buffer::Kind::kPrepared;
+    });
+    launch.outputs =
+        DefineResults(node, prepared ? Buffer::Kind::kPrepared : Buffer::Kind::kTemporary);
+    if (prepared) {
+      plan_.preparation.push_back(std::move(launch));
+    } else {
+      AddToSegment(std::move(launch));
+    }
+  }
+
+  void AddHostStep(const Node& node) {
+    HostStep step{.name = node.attributes.text,
+                  .origins = node.origins,
+                  .inputs = BuffersOf(node.operands),
+                  .outputs = DefineResults(node, Buffer::Kind::kTemporary),
+                  .function = node.attributes.host};
+    for (const Value* operand : node.operands) step.input_types.push_back(operand->type);
+    plan_.steps.emplace_back(std::move(step));
+  }
+
+  // A value is written straight to the caller's buffer where it can be, and otherwise copied.
+  void AddOutput(const Value* output) {
+    int buffer = buffer_of_.at(Stored(output));
+    const int port = static_cast<int>(plan_.output_types.size());
+    plan_.output_types.push_back(output->type);
+    if (output->type.elements() == 0) return;
+    if (plan_.buffers[buffer].kind != Buffer::Kind::kTemporary) {
+      if (!IsComputable(output->dtype()))
+        throw Unsupported("the type ", output->dtype(), " is not supported");
+      Graph identity;
+      identity.AddOutput(identity.AddInput(output->type));
+      Launch copy = EmitLaunch(identity, options_);
+      copy.origins = output->producer->origins;
+      copy.inputs = {std::exchange(buffer, static_cast<int>(plan_.buffers.size()))};
+      copy.outputs = {buffer};
+      plan_.buffers.push_back(
+          {.dtype = output->dtype(), .bytes = output->type.bytes(), .origins = copy.origins});
+      AddToSegment(std::move(copy));
+    }
+    plan_.buffers[buffer].kind = Buffer::Kind::kOutput;
+    plan_.buffers[buffer].port = port;
+  }
+
+  const Graph& graph_;
+  const PassOptions& options_;
+  Plan plan_;
+  absl::flat_hash_map<const Value*, int> buffer_of_;
+};
+
+}  // namespace
+
+Plan BuildPlan(const Graph& fused, const PassOptions& options) {
+  return PlanBuilder(fused, options).Build();
+}
+
+}  // namespace opf

@@ -1,0 +1,11 @@
+// From a fused graph to a plan: buffers for its values, and candidate launches for its fusions.
+#pragma once
+
+#include "ir/plan.h"
+#include "passes/pass.h"
+
+namespace opf {
+
+Plan BuildPlan(const Graph& fused, const PassOptions& options);
+
+}  // namespace opf

@@ -1,0 +1,189 @@
+// One function for each elementwise op, under the op's name.
+#pragma once
+
+#include "storage.cuh"
+
+template <class T>
+inline constexpr bool kIsSigned = T(-1) < T(0);
+
+// Integers wrap, so their arithmetic is done unsigned.
+template <class T>
+inline auto Wrapping(T value) {
+  if constexpr (kIsFloat<T>) {
+    return value;
+  } else if constexpr (sizeof(T) == 8) {
+    return static_cast<u64>(value);
+  } else {
+    return static_cast<u32>(value);
+  }
+}
+
+// clang-format off
+template <class T> inline T Add(T a, T b) { return static_cast<T>(Wrapping(a) + Wrapping(b)); }
+template <class T> inline T Sub(T a, T b) { return static_cast<T>(Wrapping(a) - Wrapping(b)); }
+template <class T> inline T Mul(T a, T b) { return static_cast<T>(Wrapping(a) * Wrapping(b)); }
+template <class T> inline T Neg(T x) { return static_cast<T>(-Wrapping(x)); }
+template <class T> inline T MulAdd(T a, T b, T c) { return fma(a, b, c); }
+template <class T> inline T Reciprocal(T x) { return 1 / x; }
+template <class T> inline T Sqrt(T x) { return sqrt(x); }
+template <class T> inline T Exp(T x) { return exp(x); }
+template <class T> inline T Expm1(T x) { return expm1(x); }
+template <class T> inline T Log(T x) { return log(x); }
+template <class T> inline T Log1p(T x) { return log1p(x); }
+template <class T> inline T Sin(T x) { return sin(x); }
+template <class T> inline T Cos(T x) { return cos(x); }
+template <class T> inline T Tan(T x) { return tan(x); }
+template <class T> inline T Asin(T x) { return asin(x); }
+template <class T> inline T Acos(T x) { return acos(x); }
+template <class T> inline T Atan(T x) { return atan(x); }
+template <class T> inline T Sinh(T x) { return sinh(x); }
+template <class T> inline T Cosh(T x) { return cosh(x); }
+template <class T> inline T Tanh(T x) { return tanh(x); }
+template <class T> inline T Asinh(T x) { return asinh(x); }
+template <class T> inline T Acosh(T x) { return acosh(x); }
+template <class T> inline T Atanh(T x) { return atanh(x); }
+template <class T> inline T Erf(T x) { return erf(x); }
+template <class T> inline T Floor(T x) { return floor(x); }
+template <class T> inline T Ceil(T x) { return ceil(x); }
+template <class T> inline T Round(T x) { return rint(x); }
+template <class T> inline T Sign(T x) { return x > 0 ? T(1) : x == 0 || x != x ? x : T(-1); }
+template <class T> inline bool IsNaN(T x) { return x != x; }
+template <class T> inline bool Equal(T a, T b) { return a == b; }
+template <class T> inline bool Less(T a, T b) { return a < b; }
+template <class T> inline bool LessOrEqual(T a, T b) { return a <= b; }
+template <class T> inline bool Greater(T a, T b) { return a > b; }
+template <class T> inline bool GreaterOrEqual(T a, T b) { return a >= b; }
+inline bool Not(bool x) { return !x; }
+inline bool And(bool a, bool b) { return a && b; }
+inline bool Or(bool a, bool b) { return a || b; }
+inline bool Xor(bool a, bool b) { return a != b; }
+template <class T> inline T BitwiseNot(T x) { return static_cast<T>(~x); }
+template <class T> inline T BitwiseAnd(T a, T b) { return a & b; }
+template <class T> inline T BitwiseOr(T a, T b) { return a | b; }
+template <class T> inline T BitwiseXor(T a, T b) { return a ^ b; }
+template <class T> inline T ShiftLeft(T a, T b) { return u64(b) < 8 * sizeof(T) ? T(a << b) : T(0); }
+template <class T> inline T ShiftRight(T a, T b) { return u64(b) < 8 * sizeof(T) ? T(a >> b) : T(0); }
+template <class T> inline T Where(bool condition, T a, T b) { return condition ? a : b; }
+
+// Max and Min propagate NaN, which fmaxf and fminf do not.
+template <class T> inline T Max(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> inline T Min(T a, T b) { return a < b || a != a ? a : b; }
+// clang-format on
+
+#if __CUDA_ARCH__ >= 800
+inline f32 Max(f32 a, f32 b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+inline f32 Min(f32 a, f32 b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+template <class T>
+inline T Relu(T x) {
+  return Max(x, T(0));
+}
+
+template <class T>
+inline T Abs(T x) {
+  if constexpr (kIsFloat<T>) {
+    return fabs(x);
+  } else {
+    return x > 0 ? x : Neg(x);
+  }
+}
+
+// ONNX leaves an integer division by zero undefined. Here and in the evaluator it gives zero.
+template <class T>
+inline T Div(T a, T b) {
+  if constexpr (!kIsFloat<T>) {
+    if (b == 0) return 0;
+    if (kIsSigned<T> && b == T(-1)) return Neg(a);
+  }
+  return a / b;
+}
+
+template <class T>
+inline T FMod(T a, T b) {
+  if constexpr (kIsFloat<T>) {
+    return fmod(a, b);
+  } else {
+    return b == 0 || (kIsSigned<T> && b == T(-1)) ? 0 : a % b;
+  }
+}
+
+template <class T>
+inline T Mod(T a, T b) {
+  const T rest = FMod(a, b);
+  return rest != 0 && (rest > 0) != (b > 0) ? Add(rest, b) : rest;
+}
+
+template <class T>
+inline T Pow(T base, T exponent) {
+  if constexpr (kIsFloat<T>) {
+    return pow(base, exponent);
+  } else {
+    if (exponent != 0 && !(exponent > 0)) {
+      if (base == T(-1)) return exponent % 2 == 0 ? 1 : base;
+      return base == 1 ? 1 : 0;
+    }
+    T result = 1;
+    for (; exponent != 0; exponent /= 2, base = Mul(base, base)) {
+      if (exponent % 2 != 0) result = Mul(result, base);
+    }
+    return result;
+  }
+}
+
+// A 16-bit result is rounded, and held as f32. Floats saturate and NaN gives zero.
+template <class To, class From>
+inline auto Cast(From value) {
+  if constexpr (kIsHalf<To>) {
+    return Widen(Narrow<To>(static_cast<f32>(value)));
+  } else if constexpr (!kIsFloat<From> || kIsFloat<To> || kIsSame<To, bool>) {
+    return static_cast<To>(value);
+  } else if constexpr (sizeof(To) < 4) {
+    return static_cast<To>(Cast<i32>(value));
+  } else {
+    constexpr To kLowest = kIsSigned<To> ? To(u64{1} << (8 * sizeof(To) - 1)) : To(0);
+    constexpr To kHighest = To(~kLowest);
+    if (!(value > static_cast<From>(kLowest))) return value != value ? To(0) : kLowest;
+    return value >= static_cast<From>(kHighest) ? kHighest : static_cast<To>(value);
+  }
+}
+
+// The special function unit's forms, within a few f32 ulps. A kernel uses those named Fast only on
+// the way to a 16-bit result.
+#ifdef __CUDA_ARCH__
+inline f32 FastReciprocal(f32 x) {
+  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+inline f32 FastDiv(f32 a, f32 b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+inline f32 FastExp(f32 x) { return __expf(x); }
+#else
+inline f32 FastReciprocal(f32 x) { return 1 / x; }
+inline f32 FastDiv(f32 a, f32 b) { return a / b; }
+inline f32 FastExp(f32 x) { return exp(x); }
+#endif
+
+inline f32 FastSigmoid(f32 x) { return FastReciprocal(1 + FastExp(-x)); }
+inline f32 Sigmoid(f32 x) { return FastReciprocal(1 + exp(-x)); }
+inline f64 Sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
+template <class T>
+inline T GeluTanhArgument(T x) {
+  constexpr T kScale = 1.5957691216057308;
+  return x * fma(x * x, T(kScale * 0.044715), kScale);
+}
+template <class T>
+inline T GeluTanh(T x) {
+  return x * Sigmoid(GeluTanhArgument(x));
+}
+inline f32 FastGeluTanh(f32 x) { return x * FastSigmoid(GeluTanhArgument(x)); }

@@ -1,0 +1,88 @@
+#include "runtime/cuda.h"
+
+#include "ir/error.h"
+
+namespace opf {
+
+void Check(cudaError_t status, std::string_view doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw DeviceError(doing, " failed: ", cudaGetErrorString(status));
+}
+
+DeviceMemory Allocate(int64_t bytes, std::string_view purpose) {
+  void* memory = nullptr;
+  if (bytes > 0) {
+    Check(cudaMalloc(&memory, bytes),
+          absl::StrCat("allocating ", bytes, " bytes of GPU memory for ", purpose));
+  }
+  return DeviceMemory(memory);
+}
+
+Stream MakeStream() {
+  cudaStream_t stream = nullptr;
+  Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return Stream(stream);
+}
+
+Event MakeEvent(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  Check(cudaEventCreateWithFlags(&event, flags), "creating an event");
+  return Event(event);
+}
+
+void Copy(void* to, const void* from, int64_t bytes, cudaStream_t stream) {
+  if (bytes > 0)
+    Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copying a tensor");
+}
+
+void FillWithNaN(void* memory, int64_t bytes, cudaStream_t stream) {
+  if (bytes > 0) Check(cudaMemsetAsync(memory, 0xff, bytes, stream), "filling a buffer");
+}
+
+void Synchronize(cudaStream_t stream) {
+  Check(cudaStreamSynchronize(stream), "running on the GPU");
+}
+
+Tensor Download(const void* from, const Type& type, cudaStream_t stream) {
+  Tensor tensor(type.dtype, type.sizes());
+  Copy(tensor.mutable_data(), from, tensor.bytes(), stream);
+  Synchronize(stream);
+  return tensor;
+}
+
+DeviceScope::DeviceScope(int ordinal) : current_(ordinal) {
+  Check(cudaGetDevice(&previous_), "finding the current GPU");
+  Check(cudaSetDevice(ordinal), "choosing the GPU");
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != current_) cudaSetDevice(previous_);
+}
+
+void CudaGraph::Record(cudaStream_t stream, const std::function<void()>& enqueue) {
+  using Recording = std::unique_ptr<CUgraph_st, Destroyer<cudaGraphDestroy>>;
+  cudaGraph_t graph = nullptr;
+  Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "recording a CUDA graph");
+  try {
+    enqueue();
+  } catch (...) {
+    cudaStreamEndCapture(stream, &graph);
+    const Recording abandoned(graph);
+    throw;
+  }
+  Check(cudaStreamEndCapture(stream, &graph), "recording a CUDA graph");
+  const Recording recording(graph);
+  cudaGraphExecUpdateResultInfo outcome{};
+  if (executable_ && cudaGraphExecUpdate(executable_.get(), graph, &outcome) == cudaSuccess) return;
+  cudaGetLastError();
+  cudaGraphExec_t executable = nullptr;
+  Check(cudaGraphInstantiate(&executable, graph), "instantiating a CUDA graph");
+  executable_.reset(executable);
+}
+
+void CudaGraph::Launch(cudaStream_t stream) const {
+  Check(cudaGraphLaunch(executable_.get(), stream), "launching a CUDA graph");
+}
+
+}  // namespace opf

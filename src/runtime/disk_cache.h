@@ -1,0 +1,16 @@
+// A cache by content, in $OPFUSE_CACHE_DIR or else the user's cache folder. An entry holds its
+// whole key and a checksum, so a stale or damaged one is a miss. Processes may share it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace opf {
+
+// `kind` is a subfolder.
+std::optional<std::string> ReadCache(std::string_view kind, std::string_view key);
+// A cache that cannot be written is no error.
+void WriteCache(std::string_view kind, std::string_view key, std::string_view value);
+
+}  // namespace opf

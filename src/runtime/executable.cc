@@ -1,0 +1,181 @@
+#include "runtime/executable.h"
+
+#include <algorithm>
+
+#include "ir/error.h"
+#include "runtime/memory_plan.h"
+
+namespace opf {
+namespace {
+
+const KernelCall* FirstKernel(const Launch& launch) {
+  return std::get_if<KernelCall>(&launch.candidates.front());
+}
+
+bool ChecksIndices(const Launch& launch) {
+  return FirstKernel(launch) != nullptr && FirstKernel(launch)->checks_indices;
+}
+
+}  // namespace
+
+Executable::Executable(Plan plan, Gpu& gpu)
+    : plan_(std::move(plan)),
+      gpu_(gpu),
+      weights_(plan_.buffers.size()),
+      addresses_(plan_.buffers.size()),
+      segments_(plan_.steps.size()) {
+  std::vector<const KernelCall*> kernels;
+  for (const Launch* launch : plan_.launches()) kernels.push_back(FirstKernel(*launch));
+  for (const Launch& launch : plan_.preparation) kernels.push_back(FirstKernel(launch));
+  std::erase(kernels, nullptr);
+  gpu_.kernels().Load(kernels);
+
+  AllocateArena();
+  for (size_t i = 0; i < plan_.buffers.size(); ++i) {
+    if (plan_.buffers[i].kind != Buffer::Kind::kConstant) continue;
+    weights_[i] = gpu_.Upload(plan_.buffers[i].constant);
+    addresses_[i] = weights_[i]->memory.get();
+  }
+  for (const Launch& launch : plan_.preparation) Prepare(launch);
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
+    if (segment == nullptr) continue;
+    for (const Launch& launch : segment->launches) {
+      segments_[i].launchers.push_back(gpu_.LaunchersFor(launch, 1).front());
+      if (ChecksIndices(launch)) Merge(index_readers_, launch.origins);
+    }
+  }
+  Synchronize(gpu_.stream());
+}
+
+void Executable::AllocateArena() {
+  const MemoryPlan memory = PlanMemory(plan_);
+  if (memory.bytes == 0) return;
+  const auto largest = std::ranges::max_element(plan_.buffers, {}, [](const Buffer& buffer) {
+    return buffer.kind == Buffer::Kind::kTemporary ? buffer.bytes : -1;
+  });
+  arena_ = Allocate(memory.bytes, absl::StrCat("intermediate values, the largest from ",
+                                               Describe(largest->origins)));
+  for (size_t i = 0; i < addresses_.size(); ++i) {
+    addresses_[i] = static_cast<std::byte*>(arena_.get()) + memory.offsets[i];
+  }
+}
+
+void Executable::Prepare(const Launch& launch) {
+  const KernelCall* kernel = FirstKernel(launch);
+  std::string key = kernel != nullptr ? absl::StrCat(kernel->source, kernel->extent)
+                                      : std::get<ProductCall>(launch.candidates.front()).ToString();
+  for (const int input : launch.inputs) absl::StrAppend(&key, " ", weights_[input]->serial);
+  bool filled = true;
+  for (const int output : launch.outputs) {
+    key += "+";
+    weights_[output] =
+        gpu_.FindOrAllocate(key, plan_.buffers[output].bytes, Describe(launch.origins));
+    addresses_[output] = weights_[output]->memory.get();
+    filled = filled && weights_[output]->filled;
+  }
+  if (filled) return;
+  const Launchers launchers = gpu_.LaunchersFor(launch, 1);
+  launchers.front()->Enqueue(ArgumentsOf(launch), gpu_.stream());
+  if (ChecksIndices(launch)) AwaitFaults(launch.origins, gpu_.stream());
+  for (const int output : launch.outputs) weights_[output]->filled = true;
+}
+
+void Executable::Bind(const PortBuffers& ports) {
+  for (size_t i = 0; i < addresses_.size(); ++i) {
+    const Buffer& buffer = plan_.buffers[i];
+    if (buffer.kind == Buffer::Kind::kInput) addresses_[i] = ports.inputs[buffer.port];
+    if (buffer.kind == Buffer::Kind::kOutput) addresses_[i] = ports.outputs[buffer.port];
+  }
+}
+
+Arguments Executable::ArgumentsOf(const Launch& launch) const {
+  std::vector<void*> buffers;
+  buffers.reserve(launch.inputs.size() + launch.outputs.size());
+  for (const int input : launch.inputs) buffers.push_back(addresses_[input]);
+  for (const int output : launch.outputs) buffers.push_back(addresses_[output]);
+  return gpu_.ArgumentsFor(std::move(buffers));
+}
+
+void Executable::Enqueue(const PortBuffers& ports, cudaStream_t stream) {
+  Bind(ports);
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    if (const auto* segment = std::get_if<Segment>(&plan_.steps[i])) {
+      RunSegment(*segment, segments_[i], ports, stream);
+    } else {
+      RunHostStep(std::get<HostStep>(plan_.steps[i]), stream);
+    }
+  }
+}
+
+void Executable::CheckIndices(cudaStream_t stream) { AwaitFaults(index_readers_, stream); }
+
+void Executable::RunSegment(const Segment& segment, LoadedSegment& loaded, const PortBuffers& ports,
+                            cudaStream_t stream) {
+  if (loaded.recorded_for != ports) {
+    loaded.recorded_for.reset();
+    loaded.graph.Record(gpu_.stream(), [&] {
+      for (size_t i = 0; i < segment.launches.size(); ++i) {
+        loaded.launchers[i]->Enqueue(ArgumentsOf(segment.launches[i]), gpu_.stream());
+      }
+    });
+    loaded.recorded_for = ports;
+  }
+  loaded.graph.Launch(stream);
+}
+
+void Executable::RunHostStep(const HostStep& step, cudaStream_t stream) {
+  std::vector<Tensor> operands;
+  operands.reserve(step.inputs.size());
+  for (size_t i = 0; i < step.inputs.size(); ++i) {
+    operands.push_back(Download(addresses_[step.inputs[i]], step.input_types[i], stream));
+  }
+  try {
+    const std::vector<Tensor> results = step.function(operands);
+    for (size_t i = 0; i < results.size(); ++i) {
+      Copy(addresses_[step.outputs[i]], results[i].data(), results[i].bytes(), stream);
+    }
+    Synchronize(stream);
+  } catch (const Error& error) {
+    throw error.Within(Describe(step.origins));
+  }
+}
+
+void Executable::AwaitFaults(const Origins& index_readers, cudaStream_t stream) {
+  if (index_readers.empty()) return;
+  Synchronize(stream);
+  gpu_.CheckFault(index_readers);
+}
+
+void Executable::Poison(const PortBuffers& ports) {
+  Bind(ports);
+  for (size_t i = 0; i < addresses_.size(); ++i) {
+    const Buffer& buffer = plan_.buffers[i];
+    if (buffer.kind == Buffer::Kind::kTemporary || buffer.kind == Buffer::Kind::kOutput) {
+      FillWithNaN(addresses_[i], buffer.bytes, gpu_.stream());
+    }
+  }
+}
+
+void Executable::Tune(const PortBuffers& ports, const Chooser& choose) {
+  Bind(ports);
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
+    if (segment == nullptr) {
+      RunHostStep(std::get<HostStep>(plan_.steps[i]), gpu_.stream());
+      continue;
+    }
+    LoadedSegment& loaded = segments_[i];
+    loaded.recorded_for.reset();
+    for (size_t j = 0; j < segment->launches.size(); ++j) {
+      const Arguments arguments = ArgumentsOf(segment->launches[j]);
+      if (auto chosen = choose(segment->launches[j], arguments))
+        loaded.launchers[j] = std::move(chosen);
+      loaded.launchers[j]->Enqueue(arguments, gpu_.stream());
+    }
+  }
+  Synchronize(gpu_.stream());
+  gpu_.ClearFault();
+}
+
+}  // namespace opf

@@ -1,0 +1,64 @@
+// A plan that is loaded on a GPU. Like the Gpu that it uses, it is not thread-safe.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "ir/plan.h"
+#include "runtime/gpu.h"
+
+namespace opf {
+
+// Device memory for each input and each output, aligned to kBufferAlignment.
+struct PortBuffers {
+  std::vector<void*> inputs, outputs;
+  bool operator==(const PortBuffers&) const = default;
+};
+
+class Executable {
+ public:
+  // Uploads the weights, runs the preparation, and takes the first candidate of each launch.
+  Executable(Plan plan, Gpu& gpu);
+
+  const Plan& plan() const { return plan_; }
+
+  // Waits for the stream only if the plan has host steps.
+  void Enqueue(const PortBuffers& ports, cudaStream_t stream);
+  // If kernels read at computed indices, waits for them and throws if one was out of range.
+  void CheckIndices(cudaStream_t stream);
+
+  // Fills the arena and the outputs with NaN, so that a value that no kernel writes shows.
+  void Poison(const PortBuffers& ports);
+
+  // Runs once on the Gpu's stream. Before each launch, with its inputs computed, `choose` may name
+  // another launcher to use from now on.
+  using Chooser = std::function<std::shared_ptr<const Launcher>(const Launch&, const Arguments&)>;
+  void Tune(const PortBuffers& ports, const Chooser& choose);
+
+ private:
+  struct LoadedSegment {
+    Launchers launchers;
+    CudaGraph graph;
+    std::optional<PortBuffers> recorded_for;
+  };
+
+  void AllocateArena();
+  void Prepare(const Launch& launch);
+  void Bind(const PortBuffers& ports);
+  Arguments ArgumentsOf(const Launch& launch) const;
+  void RunSegment(const Segment& segment, LoadedSegment& loaded, const PortBuffers& ports,
+                  cudaStream_t stream);
+  void RunHostStep(const HostStep& step, cudaStream_t stream);
+  void AwaitFaults(const Origins& index_readers, cudaStream_t stream);
+
+  Plan plan_;
+  Gpu& gpu_;
+  DeviceMemory arena_;
+  std::vector<std::shared_ptr<Weight>> weights_;  // For each buffer; null unless it is a weight.
+  std::vector<void*> addresses_;
+  std::vector<LoadedSegment> segments_;  // For each step.
+  Origins index_readers_;
+};
+
+}  // namespace opf

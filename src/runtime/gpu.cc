@@ -1,0 +1,89 @@
+#include "runtime/gpu.h"
+
+#include <bit>
+
+#include "ir/error.h"
+#include "runtime/devices.h"
+
+namespace opf {
+namespace {
+
+// Folding makes such tensors anew for each plan, so they are known by their bytes.
+constexpr int64_t kMaxBytesKnownByContent = int64_t{1} << 19;
+
+}  // namespace
+
+Gpu::Gpu(int ordinal)
+    : ordinal_(ordinal),
+      description_(FindGpus().gpus.at(ordinal)),
+      stream_(MakeStream()),
+      kernels_(description_.capability) {
+  void* fault = nullptr;
+  Check(cudaHostAlloc(&fault, sizeof(int64_t), cudaHostAllocMapped), "allocating the fault flag");
+  fault_.reset(static_cast<int64_t*>(fault));
+  *fault_ = 0;
+}
+
+Launchers Gpu::LaunchersFor(const Launch& launch, int most) {
+  if (const auto* product = std::get_if<ProductCall>(&launch.candidates.front())) {
+    if (!library_) {
+      workspace_ = Allocate(kWorkspaceBytes, "cuBLASLt's workspace");
+      library_.emplace();
+    }
+    if (Launchers algorithms = library_->Propose(*product, most); !algorithms.empty())
+      return algorithms;
+  }
+  std::vector<const KernelCall*> calls;
+  for (const Call& call : launch.candidates) {
+    const auto* kernel = std::get_if<KernelCall>(&call);
+    if (kernel != nullptr && std::ssize(calls) < most) calls.push_back(kernel);
+  }
+  if (calls.empty())
+    throw Unsupported(Describe(launch.origins), ": cuBLASLt has no algorithm for it");
+  kernels_.Load(calls);
+  Launchers launchers;
+  for (const KernelCall* call : calls) launchers.push_back(kernels_.LauncherFor(*call));
+  return launchers;
+}
+
+Arguments Gpu::ArgumentsFor(std::vector<void*> buffers) const {
+  return {std::move(buffers), workspace_.get(), fault_.get()};
+}
+
+void Gpu::CheckFault(const Origins& suspects) {
+  if (const int64_t extent = std::exchange(*fault_, 0); extent != 0) {
+    throw InvalidInput(Describe(suspects), ": an index is out of range for an axis of size ",
+                       extent);
+  }
+}
+
+std::shared_ptr<Weight> Gpu::FindOrAllocate(const std::string& key, int64_t bytes,
+                                            std::string_view purpose) {
+  if (const auto found = weights_.find(key); found != weights_.end() && !found->second.expired()) {
+    return found->second.lock();
+  }
+  constexpr int64_t kSweepInterval = 1024;
+  if (++serials_ % kSweepInterval == 0) {
+    std::erase_if(weights_, [](const auto& entry) { return entry.second.expired(); });
+  }
+  auto weight =
+      std::make_shared<Weight>(Weight{.memory = Allocate(bytes, purpose), .serial = serials_});
+  weights_[key] = weight;
+  return weight;
+}
+
+std::shared_ptr<Weight> Gpu::Upload(const Tensor& constant) {
+  const std::string key =
+      constant.bytes() <= kMaxBytesKnownByContent
+          ? absl::StrCat("bytes ", constant.view())
+          : absl::StrCat("at ", std::bit_cast<uintptr_t>(constant.data()), " ", constant.bytes());
+  std::shared_ptr<Weight> weight = FindOrAllocate(key, constant.bytes(), "a weight");
+  if (!weight->filled) {
+    weight->source = constant;
+    Copy(weight->memory.get(), constant.data(), constant.bytes(), stream());
+    weight->filled = true;
+  }
+  return weight;
+}
+
+}  // namespace opf

@@ -1,0 +1,57 @@
+// What the plans of one engine share on a GPU: kernels, weights, scratch memory and a stream.
+// It is not thread-safe, and its GPU must be current while it is used.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "ir/device_description.h"
+#include "runtime/cublaslt.h"
+#include "runtime/kernel_launcher.h"
+
+namespace opf {
+
+// Device memory that plans share for as long as one of them lives.
+struct Weight {
+  DeviceMemory memory;
+  Tensor source;  // Keeps the host address that identifies it from being reused.
+  int64_t serial = 0;
+  bool filled = false;
+};
+
+class Gpu {
+ public:
+  explicit Gpu(int ordinal);
+
+  int ordinal() const { return ordinal_; }
+  const DeviceDescription& description() const { return description_; }
+  cudaStream_t stream() const { return stream_.get(); }
+  KernelStore& kernels() { return kernels_; }
+
+  // The ways to run a launch, the cost model's choice first.
+  Launchers LaunchersFor(const Launch& launch, int most);
+  Arguments ArgumentsFor(std::vector<void*> buffers) const;
+  // Throws if a kernel met an index out of range since the last call. The kernels must be done.
+  void CheckFault(const Origins& suspects);
+  void ClearFault() { *fault_ = 0; }
+
+  std::shared_ptr<Weight> Upload(const Tensor& constant);
+  // The caller fills it, unless a plan has done so under the same key.
+  std::shared_ptr<Weight> FindOrAllocate(const std::string& key, int64_t bytes,
+                                         std::string_view purpose);
+
+ private:
+  int ordinal_;
+  DeviceDescription description_;
+  Stream stream_;
+  KernelStore kernels_;
+  std::optional<CublasLt> library_;
+  DeviceMemory workspace_;
+  std::unique_ptr<int64_t, Destroyer<cudaFreeHost>> fault_;
+  std::map<std::string, std::weak_ptr<Weight>> weights_;
+  int64_t serials_ = 0;
+};
+
+}  // namespace opf

@@ -1,0 +1,87 @@
+#include "runtime/kernel_launcher.h"
+
+#include <bit>
+#include <limits>
+#include <set>
+
+#include "ir/error.h"
+#include "ir/parallel.h"
+#include "runtime/nvrtc.h"
+
+namespace opf {
+namespace {
+
+class KernelLauncher : public Launcher {
+ public:
+  KernelLauncher(KernelCall call, std::shared_ptr<CUlib_st> library)
+      : call_(std::move(call)), library_(std::move(library)) {
+    if (call_.blocks > std::numeric_limits<int32_t>::max()) {
+      throw Unsupported("the kernel ", call_.name, " needs ", call_.blocks,
+                        " blocks, more than a GPU takes");
+    }
+    Check(cudaLibraryGetKernel(&kernel_, library_.get(), call_.name.c_str()), "finding a kernel");
+    // Loading is lazy, and must not happen while a graph is recorded or a run is timed.
+    cudaFuncAttributes attributes{};
+    Check(cudaFuncGetAttributes(&attributes, kernel_), "loading a kernel");
+    call_.source.clear();
+  }
+
+  void Enqueue(const Arguments& arguments, cudaStream_t stream) const override {
+    for (const Guard& guard : call_.guards) {
+      if (!Holds(guard, arguments)) throw InternalError(call_.name, " needs ", ToString(guard));
+    }
+    Arguments values = arguments;
+    int64_t extent = call_.extent;
+    std::vector<void*> parameters;
+    parameters.reserve(values.buffers.size() + 2);
+    for (void*& buffer : values.buffers) parameters.push_back(static_cast<void*>(&buffer));
+    parameters.push_back(&extent);
+    parameters.push_back(static_cast<void*>(&values.fault));
+
+    cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+    cluster.val.clusterDim = {static_cast<unsigned>(call_.cluster), 1, 1};
+    const cudaLaunchConfig_t config{.gridDim = dim3(call_.blocks),
+                                    .blockDim = dim3(call_.threads),
+                                    .stream = stream,
+                                    .attrs = &cluster,
+                                    .numAttrs = call_.cluster > 1 ? 1U : 0U};
+    Check(cudaLaunchKernelExC(&config, kernel_, parameters.data()),
+          absl::StrCat("launching ", call_.name));
+  }
+
+ private:
+  bool Holds(const Guard& guard, const Arguments& arguments) const {
+    if (guard.kind == Guard::Kind::kExtentAtMost) return call_.extent <= guard.value;
+    return std::bit_cast<intptr_t>(arguments.buffers[guard.argument]) % guard.value == 0;
+  }
+
+  KernelCall call_;
+  std::shared_ptr<CUlib_st> library_;
+  cudaKernel_t kernel_ = nullptr;
+};
+
+}  // namespace
+
+void KernelStore::Load(const std::vector<const KernelCall*>& calls) {
+  std::set<std::string> distinct;
+  for (const KernelCall* call : calls) {
+    if (!libraries_.contains(call->source)) distinct.insert(call->source);
+  }
+  const std::vector<std::string> sources(distinct.begin(), distinct.end());
+  std::vector<std::string> cubins(sources.size());
+  ParallelFor(std::ssize(sources),
+              [&](int64_t i) { cubins[i] = CompileKernel(sources[i], capability_); });
+  for (size_t i = 0; i < sources.size(); ++i) {
+    cudaLibrary_t library = nullptr;
+    Check(cudaLibraryLoadData(&library, cubins[i].data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+          "loading a kernel");
+    libraries_[sources[i]] = std::shared_ptr<CUlib_st>(library, cudaLibraryUnload);
+  }
+}
+
+std::shared_ptr<const Launcher> KernelStore::LauncherFor(const KernelCall& call) {
+  Load({&call});
+  return std::make_shared<KernelLauncher>(call, libraries_.at(call.source));
+}
+
+}  // namespace opf

@@ -1,0 +1,30 @@
+// A call of a plan, made ready to launch.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/cuda.h"
+
+namespace opf {
+
+struct Arguments {
+  std::vector<void*> buffers;  // The launch's inputs, then its outputs.
+  void* workspace = nullptr;   // Of kWorkspaceBytes, for the library.
+  int64_t* fault = nullptr;
+};
+
+inline constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;
+// What every buffer that a launcher sees is aligned to, at least.
+inline constexpr int64_t kBufferAlignment = 16;
+
+class Launcher {
+ public:
+  virtual ~Launcher() = default;
+  virtual void Enqueue(const Arguments& arguments, cudaStream_t stream) const = 0;
+};
+
+using Launchers = std::vector<std::shared_ptr<const Launcher>>;
+
+}  // namespace opf

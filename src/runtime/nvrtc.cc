@@ -1,0 +1,95 @@
+#include "runtime/nvrtc.h"
+
+#include <nvrtc.h>
+
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_join.h"
+#include "ir/error.h"
+#include "kernels/headers.h"
+#include "runtime/cuda_library.h"
+#include "runtime/disk_cache.h"
+
+namespace opf {
+namespace {
+
+struct Nvrtc {
+  CudaLibrary library{"libnvrtc.so.13"};
+  OPFUSE_CUDA_FUNCTION(library, nvrtcCompileProgram);
+  OPFUSE_CUDA_FUNCTION(library, nvrtcCreateProgram);
+  OPFUSE_CUDA_FUNCTION(library, nvrtcDestroyProgram);
+  OPFUSE_CUDA_FUNCTION(library, nvrtcGetCUBIN);
+  OPFUSE_CUDA_FUNCTION(library, nvrtcGetCUBINSize);
+  OPFUSE_CUDA_FUNCTION(library, nvrtcGetErrorString);
+  OPFUSE_CUDA_FUNCTION(library, nvrtcGetProgramLog);
+  OPFUSE_CUDA_FUNCTION(library, nvrtcGetProgramLogSize);
+  OPFUSE_CUDA_FUNCTION(library, nvrtcVersion);
+};
+
+const Nvrtc& Api() {
+  static const Nvrtc kApi;
+  return kApi;
+}
+
+void Check(nvrtcResult result) {
+  if (result != NVRTC_SUCCESS)
+    throw DeviceError("NVRTC failed: ", Api().nvrtcGetErrorString(result));
+}
+
+std::string Compile(const std::string& source, const std::vector<const char*>& flags) {
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const KernelHeader& header : KernelHeaders()) {
+    names.push_back(header.name);
+    texts.push_back(header.text);
+  }
+  nvrtcProgram program = nullptr;
+  Check(Api().nvrtcCreateProgram(&program, source.c_str(), "kernel.cu",
+                                 static_cast<int>(names.size()), texts.data(), names.data()));
+  const absl::Cleanup destroy = [&] { Api().nvrtcDestroyProgram(&program); };
+  size_t size = 0;
+  if (Api().nvrtcCompileProgram(program, static_cast<int>(flags.size()), flags.data()) !=
+      NVRTC_SUCCESS) {
+    Check(Api().nvrtcGetProgramLogSize(program, &size));
+    std::string log(size, '\0');
+    Check(Api().nvrtcGetProgramLog(program, log.data()));
+    log.pop_back();
+    throw DeviceError("NVRTC cannot compile a generated kernel:\n", log);
+  }
+  Check(Api().nvrtcGetCUBINSize(program, &size));
+  std::string cubin(size, '\0');
+  Check(Api().nvrtcGetCUBIN(program, cubin.data()));
+  return cubin;
+}
+
+// Everything besides a kernel's own source and flags that decides its cubin.
+std::string Toolchain() {
+  int major = 0;
+  int minor = 0;
+  Check(Api().nvrtcVersion(&major, &minor));
+  std::string text = absl::StrCat("// NVRTC ", major, ".", minor, "\n");
+  for (const KernelHeader& header : KernelHeaders()) {
+    absl::StrAppend(&text, "// ", header.name, " ", std::hash<std::string_view>()(header.text),
+                    "\n");
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string CompileKernel(const std::string& source, int capability) {
+  static const std::string kToolchain = Toolchain();
+  const std::string architecture =
+      absl::StrCat("-arch=sm_", capability, capability == 90 ? "a" : "");
+  // Codegen decides where a product and a sum may share one rounding.
+  const std::vector<const char*> flags = {architecture.c_str(), "-std=c++20", "-default-device",
+                                          "-fmad=false", "-w"};
+  const std::string key = absl::StrCat(kToolchain, "// ", absl::StrJoin(flags, " "), "\n", source);
+  if (auto cached = ReadCache("kernels", key)) return std::move(*cached);
+  std::string cubin = Compile(source, flags);
+  WriteCache("kernels", key, cubin);
+  return cubin;
+}
+
+}  // namespace opf
