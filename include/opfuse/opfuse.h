@@ -1,0 +1,165 @@
+/* The C API of opfuse, which is its stable ABI. opfuse.hpp wraps it for C++.
+ *
+ * A function that can fail returns null on success, and otherwise an error that the caller frees.
+ * None aborts or throws. Results come back through the last argument, which a failure leaves
+ * untouched. Each object is freed by its own function, which also takes null.
+ *
+ * Models never change, and threads may share models and engines. Other objects belong to one
+ * thread at a time. */
+#ifndef OPFUSE_OPFUSE_H_
+#define OPFUSE_OPFUSE_H_
+
+/* NOLINTBEGIN(modernize-*, readability-identifier-naming, performance-enum-size) */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define OPFUSE_API __attribute__((visibility("default")))
+
+typedef struct opfuse_error opfuse_error;
+typedef struct opfuse_options opfuse_options;
+typedef struct opfuse_model opfuse_model;
+typedef struct opfuse_engine opfuse_engine;
+typedef struct opfuse_tensors opfuse_tensors;
+typedef struct opfuse_report opfuse_report;
+
+typedef enum opfuse_code {
+  OPFUSE_INVALID_INPUT = 1,
+  OPFUSE_UNSUPPORTED = 2,
+  OPFUSE_DEVICE_FAILURE = 3,
+  OPFUSE_INTERNAL_FAILURE = 4
+} opfuse_code;
+
+/* The numbers are ONNX's. */
+typedef enum opfuse_dtype {
+  OPFUSE_F32 = 1,
+  OPFUSE_U8 = 2,
+  OPFUSE_I8 = 3,
+  OPFUSE_U16 = 4,
+  OPFUSE_I16 = 5,
+  OPFUSE_I32 = 6,
+  OPFUSE_I64 = 7,
+  OPFUSE_BOOL = 9,
+  OPFUSE_F16 = 10,
+  OPFUSE_F64 = 11,
+  OPFUSE_U32 = 12,
+  OPFUSE_U64 = 13,
+  OPFUSE_BF16 = 16
+} opfuse_dtype;
+
+typedef enum opfuse_memory { OPFUSE_HOST = 0, OPFUSE_DEVICE = 1 } opfuse_memory;
+
+/* A dense row-major tensor. It owns nothing. Device memory that is not aligned to 16 bytes costs
+ * a copy. */
+typedef struct opfuse_tensor {
+  const char* name; /* Null or empty to go by position. */
+  void* data;
+  const int64_t* shape;
+  int32_t rank;
+  int32_t dtype;  /* An opfuse_dtype. */
+  int32_t memory; /* An opfuse_memory. */
+} opfuse_tensor;
+
+OPFUSE_API const char* opfuse_version(void);
+
+OPFUSE_API opfuse_code opfuse_error_code(const opfuse_error* error);
+OPFUSE_API const char* opfuse_error_message(const opfuse_error* error);
+OPFUSE_API void opfuse_error_free(opfuse_error* error);
+
+/* A report is one JSON object, the same as the command line prints with --json. */
+OPFUSE_API const char* opfuse_report_json(const opfuse_report* report);
+OPFUSE_API void opfuse_report_free(opfuse_report* report);
+
+/* Options have the names and values of the command line's flags:
+ *   device     auto, cpu, cuda or cuda:N       dim     NAME=SIZE or NAME=LEAST:TYPICAL:MOST
+ *   precision  fp32, tf32, fp16 or bf16        shape   INPUT=SIZE,SIZE,...
+ *   products   auto, library or generated      target  h100, a100, ...
+ *   seed       a whole number                  strict, fuse, tune, inline, source  true or false
+ * Wherever options are taken, null means the defaults. */
+OPFUSE_API opfuse_error* opfuse_options_create(opfuse_options** options);
+OPFUSE_API opfuse_error* opfuse_options_set(opfuse_options* options, const char* name,
+                                            const char* value);
+OPFUSE_API void opfuse_options_free(opfuse_options* options);
+
+/* External data is mapped, not copied: its files must not be overwritten in place while the model
+ * or an engine made from it lives. */
+OPFUSE_API opfuse_error* opfuse_model_load(const char* path, opfuse_model** model);
+OPFUSE_API opfuse_error* opfuse_model_load_bytes(const void* bytes, size_t size,
+                                                 opfuse_model** model);
+/* Names, types and shapes, with no data. A free size is -1, and so is a rank that is not known. */
+OPFUSE_API opfuse_error* opfuse_model_inputs(const opfuse_model* model, opfuse_tensors** inputs);
+OPFUSE_API opfuse_error* opfuse_model_outputs(const opfuse_model* model, opfuse_tensors** outputs);
+OPFUSE_API void opfuse_model_free(opfuse_model* model);
+
+/* Writes a standard ONNX file. A failure leaves an existing file at `path` whole. */
+OPFUSE_API opfuse_error* opfuse_optimize(const opfuse_model* model, const opfuse_options* options,
+                                         const char* path, opfuse_report** report);
+/* The kernels, and why the rest did not fuse. Needs no GPU. Inputs are optional, in host memory. */
+OPFUSE_API opfuse_error* opfuse_explain(const opfuse_model* model, const opfuse_options* options,
+                                        const opfuse_tensor* inputs, size_t input_count,
+                                        opfuse_report** report);
+/* Unfused against fused. Inputs not given are random. A mismatch is in the report, not an error. */
+OPFUSE_API opfuse_error* opfuse_compare(const opfuse_model* model, const opfuse_options* options,
+                                        const opfuse_tensor* inputs, size_t input_count,
+                                        opfuse_report** report);
+OPFUSE_API opfuse_error* opfuse_devices(opfuse_report** report);
+
+/* Compiles and tunes for the shapes that the model, the options and the optional example inputs
+ * fix. Other shapes are compiled, but not tuned, when they first run. The engine may outlive the
+ * model and the options. */
+OPFUSE_API opfuse_error* opfuse_compile(const opfuse_model* model, const opfuse_options* options,
+                                        const opfuse_tensor* examples, size_t example_count,
+                                        opfuse_engine** engine);
+OPFUSE_API opfuse_error* opfuse_engine_describe(const opfuse_engine* engine,
+                                                opfuse_report** report);
+
+/* In the next three, `stream` is a cudaStream_t, or null for the default stream. Device inputs are
+ * read in its order. */
+
+/* The outputs' types and shapes for these inputs, with no data. */
+OPFUSE_API opfuse_error* opfuse_engine_output_shapes(opfuse_engine* engine,
+                                                     const opfuse_tensor* inputs,
+                                                     size_t input_count, void* stream,
+                                                     opfuse_tensors** outputs);
+/* Runs, waits, and returns the outputs in host memory. */
+OPFUSE_API opfuse_error* opfuse_engine_run(opfuse_engine* engine, const opfuse_tensor* inputs,
+                                           size_t input_count, void* stream,
+                                           opfuse_tensors** outputs);
+/* Runs into the caller's buffers. If all buffers are on the GPU it returns once the work is
+ * enqueued, unless the model has host steps or reads at indices that must be checked. */
+OPFUSE_API opfuse_error* opfuse_engine_run_into(opfuse_engine* engine, const opfuse_tensor* inputs,
+                                                size_t input_count, const opfuse_tensor* outputs,
+                                                size_t output_count, void* stream);
+OPFUSE_API void opfuse_engine_free(opfuse_engine* engine);
+
+/* A list of named tensors that owns their host memory. */
+OPFUSE_API opfuse_error* opfuse_tensors_create(opfuse_tensors** tensors);
+OPFUSE_API size_t opfuse_tensors_count(const opfuse_tensors* tensors);
+/* Valid until the list changes. */
+OPFUSE_API const opfuse_tensor* opfuse_tensors_data(const opfuse_tensors* tensors);
+/* Adds a .npy or .pb file as `name`, in place of any tensor of that name. */
+OPFUSE_API opfuse_error* opfuse_tensors_read_file(opfuse_tensors* tensors, const char* name,
+                                                  const char* path);
+/* Adds a folder's input_N.pb files, matched to the model's inputs by name, else by position. */
+OPFUSE_API opfuse_error* opfuse_tensors_read_folder(opfuse_tensors* tensors,
+                                                    const opfuse_model* model, const char* folder);
+/* Adds seeded random values for the model's inputs that are missing and have no default. */
+OPFUSE_API opfuse_error* opfuse_tensors_fill_random(opfuse_tensors* tensors,
+                                                    const opfuse_model* model,
+                                                    const opfuse_options* options);
+/* Writes output_N.pb or output_N.npy; `format` is "pb" or "npy". */
+OPFUSE_API opfuse_error* opfuse_tensors_write_folder(const opfuse_tensors* tensors,
+                                                     const char* folder, const char* format);
+OPFUSE_API opfuse_error* opfuse_tensors_describe(const opfuse_tensors* tensors,
+                                                 opfuse_report** report);
+OPFUSE_API void opfuse_tensors_free(opfuse_tensors* tensors);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*, readability-identifier-naming, performance-enum-size) */
+
+#endif /* OPFUSE_OPFUSE_H_ */

@@ -1,0 +1,54 @@
+# One target for each folder, so that a use against the layering fails to link.
+function(opfuse_add_layer name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${name}/*.cc")
+  add_library(opfuse_${name} STATIC ${sources})
+  target_include_directories(opfuse_${name} PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+  target_link_libraries(opfuse_${name} ${ARGN})
+  target_precompile_headers(opfuse_${name} PRIVATE <algorithm> <filesystem> <functional> <list>
+    <map> <memory> <optional> <set> <variant> <absl/container/flat_hash_map.h>
+    <absl/strings/str_cat.h> <absl/strings/str_join.h>)
+endfunction()
+
+opfuse_add_layer(ir
+  PUBLIC absl::strings absl::flat_hash_map absl::flat_hash_set absl::cleanup Threads::Threads
+  PRIVATE onnx_static Eigen3::Eigen)
+opfuse_add_layer(passes PUBLIC opfuse_ir PRIVATE absl::str_format)
+
+file(GLOB kernel_headers CONFIGURE_DEPENDS kernels/*.cuh)
+set(embed_script "${PROJECT_SOURCE_DIR}/cmake/EmbedKernels.cmake")
+add_custom_command(OUTPUT kernel_headers.cc DEPENDS ${kernel_headers} "${embed_script}"
+  COMMAND "${CMAKE_COMMAND}" "-DFOLDER=${CMAKE_CURRENT_SOURCE_DIR}/kernels"
+    -DOUTPUT=kernel_headers.cc -P "${embed_script}")
+add_library(opfuse_kernels STATIC kernel_headers.cc)
+target_include_directories(opfuse_kernels PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+
+opfuse_add_layer(codegen PUBLIC opfuse_passes PRIVATE absl::str_format)
+opfuse_add_layer(runtime
+  PUBLIC opfuse_ir CUDA::cudart_static PRIVATE opfuse_kernels ${CMAKE_DL_LIBS})
+set_source_files_properties(runtime/cuda_library.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_DEFINITIONS "OPFUSE_CUDA_LIBRARY_DIR=\"${CUDAToolkit_LIBRARY_DIR}\"")
+opfuse_add_layer(compiler PUBLIC opfuse_codegen opfuse_runtime PRIVATE absl::str_format)
+
+# A second shared C++ runtime crashes beside PyTorch's, so both binaries carry their own.
+set(own_runtime -static-libstdc++ -static-libgcc)
+set(exports "${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map")
+
+add_library(opfuse SHARED api/c_api.cc api/reports.cc)
+add_library(opfuse::opfuse ALIAS opfuse)
+set_target_properties(opfuse PROPERTIES SOVERSION 0 LINK_DEPENDS "${exports}")
+target_include_directories(opfuse PUBLIC "${PROJECT_SOURCE_DIR}/include")
+target_compile_definitions(opfuse PRIVATE "OPFUSE_VERSION=\"${PROJECT_VERSION}\"")
+target_link_libraries(opfuse PRIVATE opfuse_compiler nlohmann_json::nlohmann_json)
+target_link_options(opfuse PRIVATE ${own_runtime} "LINKER:--version-script=${exports}"
+  LINKER:--as-needed LINKER:--no-undefined)
+# A conda linker does not follow a library's run path to Abseil.
+target_link_options(opfuse INTERFACE "LINKER:-rpath-link,$<TARGET_FILE_DIR:absl::strings>")
+
+add_executable(opfuse_cli cli/main.cc cli/tables.cc)
+set_target_properties(opfuse_cli PROPERTIES OUTPUT_NAME opfuse)
+target_include_directories(opfuse_cli PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(opfuse_cli PRIVATE opfuse CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_options(opfuse_cli PRIVATE ${own_runtime} LINKER:--exclude-libs,ALL)
+
+install(TARGETS opfuse opfuse_cli RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
+install(DIRECTORY "${PROJECT_SOURCE_DIR}/include/" DESTINATION include)

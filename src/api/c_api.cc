@@ -1,0 +1,337 @@
+#include <algorithm>
+
+#include "api/reports.h"
+#include "compiler/tensor_files.h"
+#include "ir/error.h"
+#include "opfuse/opfuse.h"
+
+// NOLINTBEGIN(readability-identifier-naming)
+struct opfuse_error {
+  opfuse_code code;
+  std::string message;
+};
+
+struct opfuse_report {
+  std::string json;
+};
+
+struct opfuse_options {
+  opf::Options options;
+};
+
+struct opfuse_model {
+  std::shared_ptr<const opf::SourceModel> source;
+};
+
+struct opfuse_engine : opf::Engine {
+  using Engine::Engine;
+};
+
+struct opfuse_tensors {
+  std::vector<opf::NamedTensor> owned;
+  std::vector<opfuse_tensor> views;
+
+  // Replaces a tensor of the same name.
+  void Put(opf::NamedTensor named) {
+    std::erase_if(owned, [&](const auto& old) { return old.name == named.name; });
+    owned.push_back(std::move(named));
+    Refresh();
+  }
+
+  void Refresh() {
+    views.clear();
+    for (const auto& [name, tensor] : owned) {
+      views.push_back({name.c_str(), const_cast<std::byte*>(tensor.data()), tensor.sizes().data(),
+                       static_cast<int32_t>(tensor.sizes().size()),
+                       static_cast<int32_t>(tensor.dtype()), OPFUSE_HOST});
+    }
+  }
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace {
+
+using namespace opf;
+
+static_assert(static_cast<int>(ErrorCode::kInvalidInput) == OPFUSE_INVALID_INPUT &&
+              static_cast<int>(ErrorCode::kInternal) == OPFUSE_INTERNAL_FAILURE);
+
+// Reporting this must not need memory.
+opfuse_error out_of_memory{OPFUSE_DEVICE_FAILURE, "out of memory"};
+
+template <class Body>
+opfuse_error* Guarded(const Body& body) noexcept {
+  try {
+    try {
+      body();
+      return nullptr;
+    } catch (const Error& error) {
+      return new opfuse_error{static_cast<opfuse_code>(error.code()), error.what()};
+    } catch (const std::filesystem::filesystem_error& error) {
+      return new opfuse_error{OPFUSE_INVALID_INPUT, error.what()};
+    } catch (const std::bad_alloc&) {
+      return &out_of_memory;
+    } catch (const std::exception& error) {
+      return new opfuse_error{OPFUSE_INTERNAL_FAILURE, error.what()};
+    }
+  } catch (...) {
+    return &out_of_memory;
+  }
+}
+
+template <class Pointer>
+Pointer NonNull(Pointer pointer, std::string_view name) {
+  if (pointer == nullptr) throw InvalidInput("the argument '", name, "' is null");
+  return pointer;
+}
+#define OPFUSE_ARGUMENT(name) NonNull(name, #name)
+
+template <class Handle, class Make>
+opfuse_error* Produce(Handle** result, const Make& make) {
+  return Guarded([&] {
+    Handle*& slot = *OPFUSE_ARGUMENT(result);
+    slot = make();
+  });
+}
+
+template <class Make>
+opfuse_error* ProduceReport(opfuse_report** report, const Make& make) {
+  return Produce(report, [&] { return new opfuse_report{make()}; });
+}
+
+const SourceModel& SourceOf(const opfuse_model* model) { return *OPFUSE_ARGUMENT(model)->source; }
+
+Options OptionsOf(const opfuse_options* options) {
+  return options == nullptr ? Options() : options->options;
+}
+
+std::vector<TensorView> Views(const opfuse_tensor* tensors, size_t count) {
+  std::vector<TensorView> views;
+  for (size_t i = 0; i < count; ++i) {
+    const opfuse_tensor& tensor = OPFUSE_ARGUMENT(tensors)[i];
+    const std::string name = tensor.name == nullptr ? "" : tensor.name;
+    if (tensor.rank < 0 || tensor.rank > kMaxRank || (tensor.rank > 0 && tensor.shape == nullptr)) {
+      throw InvalidInput("tensor ", i, " (", Quoted(name), ") has no valid shape");
+    }
+    if (tensor.memory != OPFUSE_HOST && tensor.memory != OPFUSE_DEVICE) {
+      throw InvalidInput("tensor ", i, " (", Quoted(name), ") is in an unknown kind of memory");
+    }
+    views.push_back({name, static_cast<DType>(tensor.dtype),
+                     Ints(tensor.shape, tensor.shape + tensor.rank), tensor.data,
+                     tensor.memory == OPFUSE_DEVICE});
+  }
+  return views;
+}
+
+opfuse_tensors* NewTensors(std::vector<NamedTensor> tensors) {
+  auto list = std::make_unique<opfuse_tensors>(std::move(tensors));
+  list->Refresh();
+  return list.release();
+}
+
+opfuse_tensors* DescribePorts(const std::vector<Port>& ports) {
+  std::vector<NamedTensor> described;
+  for (const Port& port : ports) {
+    Ints sizes;
+    for (const Dim& dim : port.type.shape) sizes.push_back(dim.is_constant() ? dim.constant() : -1);
+    described.push_back({port.name, Tensor(port.type.dtype, sizes, nullptr)});
+  }
+  opfuse_tensors* list = NewTensors(std::move(described));
+  for (size_t i = 0; i < ports.size(); ++i) {
+    if (!ports[i].type.has_shape) list->views[i].rank = -1;
+  }
+  return list;
+}
+
+}  // namespace
+
+const char* opfuse_version() { return OPFUSE_VERSION; }
+
+opfuse_code opfuse_error_code(const opfuse_error* error) {
+  return error == nullptr ? opfuse_code{} : error->code;
+}
+
+const char* opfuse_error_message(const opfuse_error* error) {
+  return error == nullptr ? "" : error->message.c_str();
+}
+
+void opfuse_error_free(opfuse_error* error) {
+  if (error != &out_of_memory) delete error;
+}
+
+const char* opfuse_report_json(const opfuse_report* report) {
+  return report == nullptr ? "" : report->json.c_str();
+}
+
+void opfuse_report_free(opfuse_report* report) { delete report; }
+
+opfuse_error* opfuse_options_create(opfuse_options** options) {
+  return Produce(options, [] { return new opfuse_options; });
+}
+
+opfuse_error* opfuse_options_set(opfuse_options* options, const char* name, const char* value) {
+  return Guarded([&] {
+    OPFUSE_ARGUMENT(options)->options.Set(OPFUSE_ARGUMENT(name), OPFUSE_ARGUMENT(value));
+  });
+}
+
+void opfuse_options_free(opfuse_options* options) { delete options; }
+
+opfuse_error* opfuse_model_load(const char* path, opfuse_model** model) {
+  return Produce(model, [&] { return new opfuse_model{SourceModel::Load(OPFUSE_ARGUMENT(path))}; });
+}
+
+opfuse_error* opfuse_model_load_bytes(const void* bytes, size_t size, opfuse_model** model) {
+  return Produce(model, [&] {
+    return new opfuse_model{
+        SourceModel::FromBytes({static_cast<const char*>(OPFUSE_ARGUMENT(bytes)), size})};
+  });
+}
+
+opfuse_error* opfuse_model_inputs(const opfuse_model* model, opfuse_tensors** inputs) {
+  return Produce(inputs, [&] { return DescribePorts(SourceOf(model).inputs()); });
+}
+
+opfuse_error* opfuse_model_outputs(const opfuse_model* model, opfuse_tensors** outputs) {
+  return Produce(outputs, [&] { return DescribePorts(SourceOf(model).outputs()); });
+}
+
+void opfuse_model_free(opfuse_model* model) { delete model; }
+
+opfuse_error* opfuse_optimize(const opfuse_model* model, const opfuse_options* options,
+                              const char* path, opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    const Path output = OPFUSE_ARGUMENT(path);
+    return OptimizeReport(SourceOf(model), Optimize(SourceOf(model), OptionsOf(options), output),
+                          output);
+  });
+}
+
+opfuse_error* opfuse_explain(const opfuse_model* model, const opfuse_options* options,
+                             const opfuse_tensor* inputs, size_t input_count,
+                             opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    const Options chosen = OptionsOf(options);
+    const DeviceDescription target = ChooseTarget(chosen);
+    return ExplainReport(
+        Compile(ImportFor(SourceOf(model), chosen, Views(inputs, input_count)), chosen, target),
+        target, chosen);
+  });
+}
+
+opfuse_error* opfuse_compare(const opfuse_model* model, const opfuse_options* options,
+                             const opfuse_tensor* inputs, size_t input_count,
+                             opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    return CompareReport(Compare(SourceOf(model), OptionsOf(options), Views(inputs, input_count)));
+  });
+}
+
+opfuse_error* opfuse_devices(opfuse_report** report) {
+  return ProduceReport(report, DevicesReport);
+}
+
+opfuse_error* opfuse_compile(const opfuse_model* model, const opfuse_options* options,
+                             const opfuse_tensor* examples, size_t example_count,
+                             opfuse_engine** engine) {
+  return Produce(engine, [&] {
+    return new opfuse_engine(OPFUSE_ARGUMENT(model)->source, OptionsOf(options),
+                             Views(examples, example_count));
+  });
+}
+
+opfuse_error* opfuse_engine_describe(const opfuse_engine* engine, opfuse_report** report) {
+  return ProduceReport(report, [&] { return EngineReport(*OPFUSE_ARGUMENT(engine)); });
+}
+
+opfuse_error* opfuse_engine_output_shapes(opfuse_engine* engine, const opfuse_tensor* inputs,
+                                          size_t input_count, void* stream,
+                                          opfuse_tensors** outputs) {
+  return Produce(outputs, [&] {
+    std::vector<Port> ports = OPFUSE_ARGUMENT(engine)->model().outputs();
+    const std::vector<Type> types =
+        engine->OutputTypes(Views(inputs, input_count), static_cast<cudaStream_t>(stream));
+    for (size_t i = 0; i < ports.size(); ++i) ports[i].type = types[i];
+    return DescribePorts(ports);
+  });
+}
+
+opfuse_error* opfuse_engine_run(opfuse_engine* engine, const opfuse_tensor* inputs,
+                                size_t input_count, void* stream, opfuse_tensors** outputs) {
+  return Produce(outputs, [&] {
+    return NewTensors(OPFUSE_ARGUMENT(engine)->Run(Views(inputs, input_count),
+                                                   static_cast<cudaStream_t>(stream)));
+  });
+}
+
+opfuse_error* opfuse_engine_run_into(opfuse_engine* engine, const opfuse_tensor* inputs,
+                                     size_t input_count, const opfuse_tensor* outputs,
+                                     size_t output_count, void* stream) {
+  return Guarded([&] {
+    OPFUSE_ARGUMENT(engine)->Run(Views(inputs, input_count), Views(outputs, output_count),
+                                 static_cast<cudaStream_t>(stream));
+  });
+}
+
+void opfuse_engine_free(opfuse_engine* engine) { delete engine; }
+
+opfuse_error* opfuse_tensors_create(opfuse_tensors** tensors) {
+  return Produce(tensors, [] { return new opfuse_tensors; });
+}
+
+size_t opfuse_tensors_count(const opfuse_tensors* tensors) {
+  return tensors == nullptr ? 0 : tensors->views.size();
+}
+
+const opfuse_tensor* opfuse_tensors_data(const opfuse_tensors* tensors) {
+  return tensors == nullptr ? nullptr : tensors->views.data();
+}
+
+opfuse_error* opfuse_tensors_read_file(opfuse_tensors* tensors, const char* name,
+                                       const char* path) {
+  return Guarded([&] {
+    const std::string input = OPFUSE_ARGUMENT(name);
+    try {
+      OPFUSE_ARGUMENT(tensors)->Put({input, ReadTensorByExtension(OPFUSE_ARGUMENT(path))});
+    } catch (const Error& error) {
+      throw error.Within("input ", Quoted(input));
+    }
+  });
+}
+
+opfuse_error* opfuse_tensors_read_folder(opfuse_tensors* tensors, const opfuse_model* model,
+                                         const char* folder) {
+  return Guarded([&] {
+    const std::vector<NamedTensor> inputs =
+        ReadInputFolder(SourceOf(model), OPFUSE_ARGUMENT(folder));
+    MatchPorts(SourceOf(model).inputs(), ViewsOf(inputs), "input");
+    for (const NamedTensor& input : inputs) OPFUSE_ARGUMENT(tensors)->Put(input);
+  });
+}
+
+opfuse_error* opfuse_tensors_fill_random(opfuse_tensors* tensors, const opfuse_model* model,
+                                         const opfuse_options* options) {
+  return Guarded([&] {
+    const std::vector<NamedTensor> given = OPFUSE_ARGUMENT(tensors)->owned;
+    for (const NamedTensor& input :
+         CompleteInputs(SourceOf(model), OptionsOf(options), ViewsOf(given))) {
+      if (std::ranges::count(given, input.name, &NamedTensor::name) == 0) tensors->Put(input);
+    }
+  });
+}
+
+opfuse_error* opfuse_tensors_write_folder(const opfuse_tensors* tensors, const char* folder,
+                                          const char* format) {
+  return Guarded([&] {
+    for (const auto& [name, tensor] : OPFUSE_ARGUMENT(tensors)->owned) {
+      if (tensor.data() == nullptr) throw InvalidInput(Quoted(name), " has no data");
+    }
+    WriteOutputFolder(tensors->owned, OPFUSE_ARGUMENT(folder), OPFUSE_ARGUMENT(format));
+  });
+}
+
+opfuse_error* opfuse_tensors_describe(const opfuse_tensors* tensors, opfuse_report** report) {
+  return ProduceReport(report, [&] { return TensorsReport(OPFUSE_ARGUMENT(tensors)->owned); });
+}
+
+void opfuse_tensors_free(opfuse_tensors* tensors) { delete tensors; }

@@ -1,0 +1,36 @@
+#include "compiler/backend.h"
+
+#include "ir/error.h"
+#include "runtime/devices.h"
+
+namespace opf {
+
+std::optional<int> ChooseGpu(const Options& options) {
+  if (options.device == Options::Device::kCpu) return std::nullopt;
+  const GpuList& list = FindGpus();
+  if (options.ordinal < std::ssize(list.gpus)) return options.ordinal;
+  if (options.device == Options::Device::kAuto) return std::nullopt;
+  if (list.gpus.empty()) throw DeviceError("there is no CUDA GPU: ", list.why_none);
+  throw DeviceError("there is no GPU cuda:", options.ordinal, "; this machine has ",
+                    list.gpus.size());
+}
+
+DeviceDescription ChooseTarget(const Options& options) {
+  if (!options.target.empty()) return DescribeTarget(options.target);
+  const std::optional<int> ordinal = ChooseGpu(options);
+  return ordinal ? FindGpus().gpus[*ordinal] : DescribeTarget("h100");
+}
+
+Backend::Backend(const Options& options) {
+  if (const std::optional<int> ordinal = ChooseGpu(options)) {
+    const DeviceScope scope(*ordinal);
+    gpu_ = std::make_unique<Gpu>(*ordinal);
+  }
+  target_ = gpu_ ? gpu_->description() : ChooseTarget(options);
+}
+
+std::unique_ptr<DeviceScope> Backend::Enter() const {
+  return gpu_ ? std::make_unique<DeviceScope>(gpu_->ordinal()) : nullptr;
+}
+
+}  // namespace opf

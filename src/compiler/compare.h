@@ -1,0 +1,39 @@
+// Runs a model unfused, fused and in fp64, and judges the first two by the third.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "compiler/inputs.h"
+#include "compiler/judge.h"
+
+namespace opf {
+
+struct Comparison {
+  struct Side {
+    std::optional<double> time_us;  // On a GPU.
+    int kernels = 0;
+    int host_steps = 0;
+    int64_t bytes = 0;
+    double flops = 0;
+    double error = 0;  // Of the worst output.
+  };
+  struct Output {
+    std::string name;
+    Judgement judgement;
+  };
+
+  std::string device;
+  std::string precision;
+  double compile_seconds = 0;
+  Side unfused, fused;
+  std::vector<Output> outputs;
+  Verdict verdict = Verdict::kPassed;
+};
+
+// Inputs that are not given are random.
+Comparison Compare(const SourceModel& model, const Options& options,
+                   const std::vector<TensorView>& given);
+
+}  // namespace opf

@@ -1,0 +1,41 @@
+// What a user can ask for. The command line and the library both set options by name.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/onnx/importer.h"
+#include "passes/pass.h"
+
+namespace opf {
+
+struct DimRange {
+  int64_t least, typical, most;
+};
+
+struct Options {
+  enum class Device { kAuto, kCpu, kCuda };
+
+  Device device = Device::kAuto;
+  int ordinal = 0;
+  std::string target;  // Compile for this GPU instead of the one that is present.
+  PassOptions passes;
+  bool tune = true;
+  bool inline_functions = false;
+  bool with_source = false;
+  uint64_t seed = 0;
+  Bindings pinned;
+  std::map<std::string, DimRange> ranges;
+  // These run on the fused side, after the built-in rewrites.
+  std::vector<Pass> extra_passes;
+
+  // The names and values are the command line's, as in Set("dim", "batch=8").
+  void Set(std::string_view name, std::string_view value);
+};
+
+std::string_view Name(Precision precision);
+
+}  // namespace opf

@@ -1,0 +1,66 @@
+#include "compiler/pipelines.h"
+
+#include "codegen/plan_builder.h"
+#include "ir/error.h"
+
+namespace opf {
+namespace {
+
+void ExpectStatic(const Port& port, const Type& type) {
+  const std::string input = Quoted(port.name);
+  if (!IsComputable(type.dtype)) {
+    throw Unsupported("input ", input, " is not a tensor of numbers (its type is ", type.dtype,
+                      "), which is not supported");
+  }
+  if (!type.has_shape) {
+    throw InvalidInput("the shape of input ", input, " is not known; give it with --shape ",
+                       port.name, "=...");
+  }
+  for (const Dim& dim : type.shape) {
+    if (dim.is_constant()) continue;
+    throw InvalidInput("the dimension ", Quoted(dim.ToString()), " of input ", input,
+                       " has no size; give it with --dim ", dim, "=N or --shape ", port.name,
+                       "=...");
+  }
+}
+
+}  // namespace
+
+Optimized Optimize(const SourceModel& model, const Options& options, const Path& path) {
+  if (options.passes.precision != Precision::kModel) {
+    throw InvalidInput("an optimized file keeps the model's types, so it takes no precision");
+  }
+  Graph graph = Import(model, options.pinned).graph;
+  PassContext context{options.passes};
+  context.options.portable = true;
+  std::vector<Pass> passes = {SimplifyPass()};
+  passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
+  if (!options.inline_functions) passes.push_back(GroupPass());
+  RunPasses(passes, graph, context);
+  return {Export(graph, model, path), std::move(context.remarks)};
+}
+
+Graph ImportBound(const SourceModel& model, Bindings& bindings, const InputReader& read_input,
+                  FloatTypes floats) {
+  const std::vector<Type> types = BindInputTypes(model, bindings);
+  for (size_t i = 0; i < types.size(); ++i) ExpectStatic(model.inputs()[i], types[i]);
+  for (;;) {
+    Imported imported = Import(model, bindings, floats);
+    if (imported.shape_inputs.empty()) return std::move(imported.graph);
+    for (const std::string& name : imported.shape_inputs) bindings.values[name] = read_input(name);
+  }
+}
+
+Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device) {
+  PassContext context{options.passes};
+  context.options.device = device;
+  std::vector<Pass> passes = {LowerPass(), options.passes.fuse ? SimplifyPass() : FoldPass()};
+  if (options.passes.fuse)
+    passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
+  passes.insert(passes.end(), {LegalizePass(), FusePass()});
+  RunPasses(passes, graph, context);
+  Plan plan = BuildPlan(graph, context.options);
+  return {std::move(graph), std::move(plan), std::move(context.remarks)};
+}
+
+}  // namespace opf

@@ -1,0 +1,119 @@
+#include "compiler/program.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "compiler/tuner.h"
+#include "ir/error.h"
+#include "ir/eval/evaluator.h"
+
+namespace opf {
+namespace {
+
+int64_t BytesOf(const TensorView& view) { return ByteSize(view.dtype, view.sizes); }
+
+// Kernels' guards ask for aligned buffers.
+bool IsUsableInPlace(const TensorView& view) {
+  return view.on_device && std::bit_cast<intptr_t>(view.data) % kBufferAlignment == 0;
+}
+
+bool Overlap(const TensorView& a, const TensorView& b) {
+  const auto start_a = std::bit_cast<intptr_t>(a.data);
+  const auto start_b = std::bit_cast<intptr_t>(b.data);
+  return start_a < start_b + BytesOf(b) && start_b < start_a + BytesOf(a);
+}
+
+void* Staging(DeviceMemory& memory, const Type& type) {
+  if (!memory) memory = Allocate(type.bytes(), absl::StrCat("an input or output ", type));
+  return memory.get();
+}
+
+}  // namespace
+
+Program::Program(Graph graph, const Options& options, const Backend& backend)
+    : compiled_(Compile(std::move(graph), options, backend.target())),
+      gpu_(backend.gpu()),
+      staged_inputs_(compiled_.plan.input_types.size()),
+      staged_outputs_(compiled_.plan.output_types.size()) {
+  if (gpu_ != nullptr) executable_.emplace(std::move(compiled_.plan), *gpu_);
+}
+
+void Program::RunOnCpu(const std::vector<TensorView>& inputs,
+                       const std::vector<TensorView>& outputs) const {
+  std::vector<Tensor> tensors;
+  tensors.reserve(inputs.size());
+  for (const TensorView& input : inputs)
+    tensors.push_back(input.is_given() ? input.AsTensor() : Tensor());
+  const std::vector<Tensor> results = Evaluate(compiled_.graph, tensors);
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (outputs[i].on_device)
+      throw InvalidInput("output ", Quoted(outputs[i].name),
+                         " is in GPU memory, and the device is the CPU");
+    std::copy_n(results[i].data(), results[i].bytes(), static_cast<std::byte*>(outputs[i].data));
+  }
+}
+
+PortBuffers Program::Stage(const std::vector<TensorView>& inputs,
+                           const std::vector<TensorView>& outputs, cudaStream_t stream) {
+  PortBuffers ports;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const bool in_place = !inputs[i].is_given() || IsUsableInPlace(inputs[i]);
+    ports.inputs.push_back(in_place ? inputs[i].data
+                                    : Staging(staged_inputs_[i], plan().input_types[i]));
+    if (!in_place) Copy(ports.inputs[i], inputs[i].data, BytesOf(inputs[i]), stream);
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const auto overlaps = [&](const TensorView& input) { return Overlap(input, outputs[i]); };
+    const bool in_place = IsUsableInPlace(outputs[i]) && std::ranges::none_of(inputs, overlaps);
+    ports.outputs.push_back(in_place ? outputs[i].data
+                                     : Staging(staged_outputs_[i], plan().output_types[i]));
+  }
+  return ports;
+}
+
+PortBuffers Program::StagedPorts() {
+  PortBuffers ports = Stage({}, std::vector<TensorView>(staged_outputs_.size()), gpu_->stream());
+  for (const DeviceMemory& input : staged_inputs_) ports.inputs.push_back(input.get());
+  return ports;
+}
+
+void Program::Run(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
+                  cudaStream_t stream) {
+  if (!executable_) return RunOnCpu(inputs, outputs);
+  const PortBuffers ports = Stage(inputs, outputs, stream);
+  executable_->Enqueue(ports, stream);
+  executable_->CheckIndices(stream);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (ports.outputs[i] != outputs[i].data)
+      Copy(outputs[i].data, ports.outputs[i], BytesOf(outputs[i]), stream);
+  }
+  const auto on_host = [](const TensorView& view) { return view.is_given() && !view.on_device; };
+  if (std::ranges::any_of(inputs, on_host) || std::ranges::any_of(outputs, on_host))
+    Synchronize(stream);
+}
+
+std::vector<Tensor> Program::Run(const std::vector<TensorView>& inputs, cudaStream_t stream) {
+  std::vector<Tensor> results;
+  std::vector<TensorView> views;
+  for (const Type& type : plan().output_types) {
+    views.push_back(TensorView::Of({"", results.emplace_back(type.dtype, type.sizes())}));
+  }
+  Run(inputs, views, stream);
+  return results;
+}
+
+void Program::Tune(const std::vector<TensorView>& inputs) {
+  if (!executable_) return;
+  opf::Tune(*executable_,
+            Stage(inputs, std::vector<TensorView>(staged_outputs_.size()), gpu_->stream()), *gpu_);
+}
+
+void Program::Poison() {
+  if (executable_) executable_->Poison(StagedPorts());
+}
+
+void Program::Replay() {
+  if (executable_) executable_->Enqueue(StagedPorts(), gpu_->stream());
+}
+
+}  // namespace opf

@@ -1,0 +1,46 @@
+// A model compiled for one set of input shapes, ready to run on a backend.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "compiler/backend.h"
+#include "compiler/inputs.h"
+#include "compiler/pipelines.h"
+#include "runtime/executable.h"
+
+namespace opf {
+
+// Views come one for each port, as MatchPorts gives them. The backend's GPU must be current.
+class Program {
+ public:
+  Program(Graph graph, const Options& options, const Backend& backend);
+
+  const Plan& plan() const { return executable_ ? executable_->plan() : compiled_.plan; }
+
+  // Waits for the GPU only if a host buffer takes part, or if the plan checks indices.
+  void Run(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
+           cudaStream_t stream);
+  std::vector<Tensor> Run(const std::vector<TensorView>& inputs, cudaStream_t stream);
+
+  // These do nothing on the CPU, and use the backend's stream.
+  void Tune(const std::vector<TensorView>& inputs);
+  void Poison();
+  // Enqueues the plan again on the host inputs of the last run, which are still on the GPU.
+  void Replay();
+
+ private:
+  void RunOnCpu(const std::vector<TensorView>& inputs,
+                const std::vector<TensorView>& outputs) const;
+  PortBuffers Stage(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
+                    cudaStream_t stream);
+  PortBuffers StagedPorts();
+
+  Compiled compiled_;
+  Gpu* gpu_;
+  std::optional<Executable> executable_;
+  // For buffers that are on the host, or misaligned. Allocated when first needed.
+  std::vector<DeviceMemory> staged_inputs_, staged_outputs_;
+};
+
+}  // namespace opf

@@ -1,0 +1,91 @@
+#include "compiler/tensor_files.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "ir/error.h"
+#include "ir/npy.h"
+
+namespace opf {
+namespace {
+
+bool HasExtension(const Path& path, std::string_view extension) {
+  return absl::EqualsIgnoreCase(path.extension().string(), extension);
+}
+
+NamedTensor Read(const Path& path) {
+  return HasExtension(path, ".npy") ? NamedTensor{"", ReadNpy(path)} : ReadTensorFile(path);
+}
+
+std::map<size_t, Path> NumberedInputs(const Path& folder) {
+  std::map<size_t, Path> files;
+  std::error_code failure;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, failure)) {
+    const std::string stem = entry.path().stem().string();
+    std::string_view number = stem;
+    size_t position = 0;
+    if (!absl::ConsumePrefix(&number, "input_") || !absl::SimpleAtoi(number, &position) ||
+        (!HasExtension(entry.path(), ".pb") && !HasExtension(entry.path(), ".npy"))) {
+      continue;
+    }
+    if (!files.emplace(position, entry.path()).second) {
+      throw InvalidInput(Quoted(folder.string()), " has two files for input ", position);
+    }
+  }
+  if (failure) throw InvalidInput("cannot read ", Quoted(folder.string()), ": ", failure.message());
+  return files;
+}
+
+}  // namespace
+
+Tensor ReadTensorByExtension(const Path& path) { return Read(path).tensor; }
+
+std::vector<NamedTensor> ReadInputFolder(const SourceModel& model, const Path& folder) {
+  // As in ONNX's test data, positions count the inputs that have no default first.
+  std::vector<Port> ports = model.inputs();
+  std::ranges::stable_partition(ports,
+                                [](const Port& port) { return !port.default_value.has_value(); });
+  const std::map<size_t, Path> files = NumberedInputs(folder);
+  if (files.empty() && !ports.empty() && !ports[0].default_value.has_value()) {
+    throw InvalidInput(Quoted(folder.string()), " holds no file such as input_0.pb");
+  }
+  std::vector<NamedTensor> inputs;
+  for (const auto& [position, path] : files) {
+    NamedTensor& input = inputs.emplace_back();
+    try {
+      input = Read(path);
+    } catch (const Error& error) {
+      if (position >= ports.size()) throw;
+      throw error.Within("input ", Quoted(ports[position].name));
+    }
+    if (std::ranges::count(ports, input.name, &Port::name) > 0) continue;
+    if (position >= ports.size()) {
+      throw InvalidInput(Quoted(path.string()), " matches none of the model's ", ports.size(),
+                         " inputs");
+    }
+    input.name = ports[position].name;
+  }
+  return inputs;
+}
+
+void WriteOutputFolder(const std::vector<NamedTensor>& outputs, const Path& folder,
+                       std::string_view format) {
+  if (format != "pb" && format != "npy")
+    throw InvalidInput("the format ", Quoted(format), " is neither pb nor npy");
+  std::error_code failure;
+  std::filesystem::create_directories(folder, failure);
+  if (failure)
+    throw InvalidInput("cannot create ", Quoted(folder.string()), ": ", failure.message());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Path path = folder / absl::StrCat("output_", i, ".", format);
+    if (format == "npy") {
+      WriteNpy(outputs[i].tensor, path);
+    } else {
+      WriteTensorFile(outputs[i], path);
+    }
+  }
+}
+
+}  // namespace opf

@@ -1,0 +1,20 @@
+// Inputs and outputs as files: .pb as in ONNX's test data, or .npy.
+#pragma once
+
+#include <vector>
+
+#include "ir/onnx/source_model.h"
+#include "ir/onnx/tensor_proto.h"
+
+namespace opf {
+
+Tensor ReadTensorByExtension(const Path& path);
+
+// The files input_N.pb or input_N.npy. A tensor whose name the model lacks goes by position.
+std::vector<NamedTensor> ReadInputFolder(const SourceModel& model, const Path& folder);
+
+// As output_N.pb or output_N.npy; `format` is "pb" or "npy".
+void WriteOutputFolder(const std::vector<NamedTensor>& outputs, const Path& folder,
+                       std::string_view format);
+
+}  // namespace opf

@@ -1,0 +1,121 @@
+#include "compiler/tuner.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/numbers.h"
+#include "compiler/judge.h"
+#include "runtime/disk_cache.h"
+#include "runtime/timing.h"
+
+namespace opf {
+namespace {
+
+constexpr int kMaxCandidates = 8;
+// Shorter launches take as long as launching does, whichever candidate runs.
+constexpr double kMinTunedUs = 2.5;
+// A smaller gain is noise.
+constexpr double kMinGain = 0.005;
+constexpr int64_t kSampleElements = int64_t{1} << 15;
+
+class Tuner {
+ public:
+  Tuner(const Plan& plan, Gpu& gpu) : plan_(plan), gpu_(gpu) {}
+
+  std::shared_ptr<const Launcher> Choose(const Launch& launch, const Arguments& arguments) {
+    if (launch.cost.time_us < kMinTunedUs) return nullptr;
+    const Launchers launchers = gpu_.LaunchersFor(launch, kMaxCandidates);
+    if (launchers.size() == 1) return nullptr;
+    const std::string key = KeyOf(launch);
+    size_t choice = 0;
+    if (!absl::SimpleAtoi(ReadCache("tuning", key).value_or(""), &choice) ||
+        choice >= launchers.size()) {
+      choice = Race(launch, launchers, arguments);
+      WriteCache("tuning", key, absl::StrCat(choice));
+    }
+    return launchers[choice];
+  }
+
+ private:
+  std::string KeyOf(const Launch& launch) const {
+    std::string key = gpu_.description().name + "\n";
+    for (const Call& call : launch.candidates) {
+      if (const auto* kernel = std::get_if<KernelCall>(&call)) {
+        absl::StrAppend(&key, kernel->name, " ", kernel->extent, " ",
+                        std::hash<std::string>()(kernel->source), "\n");
+      } else {
+        absl::StrAppend(&key, CublasLt::Version(), " ", std::get<ProductCall>(call).ToString(),
+                        "\n");
+      }
+    }
+    return key;
+  }
+
+  // The start, the middle and the end of each output, computed afresh.
+  std::vector<Tensor> Sample(const Launch& launch, const Launcher& launcher,
+                             const Arguments& arguments) {
+    const std::span<void* const> outputs = std::span(arguments.buffers).last(launch.outputs.size());
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      FillWithNaN(outputs[i], plan_.buffers[launch.outputs[i]].bytes, gpu_.stream());
+    }
+    launcher.Enqueue(arguments, gpu_.stream());
+    std::vector<Tensor> samples;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const Buffer& buffer = plan_.buffers[launch.outputs[i]];
+      const int64_t elements = buffer.bytes / ByteWidth(buffer.dtype);
+      const int64_t count = std::min(elements, kSampleElements);
+      for (const int64_t first : {int64_t{0}, (elements - count) / 2, elements - count}) {
+        const std::byte* start =
+            static_cast<std::byte*>(outputs[i]) + first * ByteWidth(buffer.dtype);
+        samples.push_back(Download(start, {buffer.dtype, {count}}, gpu_.stream()));
+      }
+    }
+    return samples;
+  }
+
+  static bool Agree(const Launch& launch, const std::vector<Tensor>& expected,
+                    const std::vector<Tensor>& actual) {
+    const auto* product = std::get_if<ProductCall>(&launch.candidates.front());
+    const Precision precision =
+        product != nullptr && product->tf32 ? Precision::kTf32 : Precision::kModel;
+    return std::ranges::equal(expected, actual, [&](const Tensor& first, const Tensor& other) {
+      // Each is about a floor away from the truth.
+      const double floor = 4 * ErrorFloor(first.dtype(), precision);
+      return Judge({first, first, other}, floor).verdict == Verdict::kPassed;
+    });
+  }
+
+  size_t Race(const Launch& launch, const Launchers& launchers, const Arguments& arguments) {
+    std::vector<std::function<void()>> contenders;
+    for (const auto& launcher : launchers) {
+      contenders.emplace_back([&] { launcher->Enqueue(arguments, gpu_.stream()); });
+    }
+    if (!stopwatch_) stopwatch_.emplace(gpu_.stream());
+    const std::vector<Tensor> expected = Sample(launch, *launchers[0], arguments);
+    const std::vector<double> times =
+        stopwatch_->MedianUs(contenders, {.least = 3, .most = 11, .budget_us = 3e3});
+    Ints ranking = Range(0, std::ssize(times));
+    std::ranges::sort(ranking, {}, [&](int64_t i) { return times[i]; });
+    for (const int64_t candidate : ranking) {
+      if (times[candidate] > times[0] * (1 - kMinGain)) break;
+      if (Agree(launch, expected, Sample(launch, *launchers[candidate], arguments)))
+        return candidate;
+    }
+    return 0;
+  }
+
+  const Plan& plan_;
+  Gpu& gpu_;
+  std::optional<Stopwatch> stopwatch_;
+};
+
+}  // namespace
+
+void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu) {
+  Tuner tuner(executable.plan(), gpu);
+  executable.Tune(ports, [&](const Launch& launch, const Arguments& arguments) {
+    return tuner.Choose(launch, arguments);
+  });
+}
+
+}  // namespace opf
