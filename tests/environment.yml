@@ -9,6 +9,7 @@ dependencies:
   - pytorch-cpu=2.10
   - clang-format=22
   - clang-tools=22
+  - clang-22 # It has the built-in headers that clang-tidy needs.
   - pip:
       - mypy==1.19.1
       - onnx==1.21.0
