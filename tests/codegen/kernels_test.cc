@@ -1,0 +1,57 @@
+// Generated kernels with no GPU: run on the CPU, and assembled for three generations of GPU.
+#include <gmock/gmock.h>
+
+#include "ir/parallel.h"
+#include "runtime/nvrtc.h"
+#include "support/host_machine.h"
+#include "support/kernel_cases.h"
+
+namespace opf {
+namespace {
+
+using HostKernels = testing::TestWithParam<Family>;
+
+TEST_P(HostKernels, MatchTheEvaluator) {
+  HostMachine machine;
+  CheckCases(GetParam().cases(), machine);
+}
+
+INSTANTIATE_TEST_SUITE_P(Small, HostKernels, testing::ValuesIn(SmallFamilies()),
+                         testing::PrintToStringParamName());
+// These take minutes on a CPU, and run with --gtest_also_run_disabled_tests.
+INSTANTIATE_TEST_SUITE_P(DISABLED_Large, HostKernels, testing::ValuesIn(LargeFamilies()),
+                         testing::PrintToStringParamName());
+
+TEST(HostClusters, ALongRowIsRightWithAndWithoutThem) {
+  const Case test = Softmax("f32[2,20001]", 1);
+  for (const char* target : {"h100", "a100"}) {
+    HostMachine machine(target);
+    const Plan plan = PlanFor(test, machine.description());
+    EXPECT_EQ(KernelsOf(plan.launches())[0]->cluster > 1, machine.description().has_clusters());
+    CheckCases({test}, machine);
+  }
+}
+
+using Assembly = testing::TestWithParam<const char*>;
+
+// Each target takes other cases from every family.
+TEST_P(Assembly, KernelsCompileToCubins) {
+  constexpr size_t kCasesPerFamily = 4;
+  const DeviceDescription device = DescribeTarget(GetParam());
+  std::vector<Case> sample = {Softmax("f16[600,32768]", 1), Softmax("f64[2,20001]", 1)};
+  std::mt19937 random(device.capability);
+  for (const Family& family : SmallFamilies()) {
+    std::ranges::sample(family.cases(), std::back_inserter(sample), kCasesPerFamily, random);
+  }
+  ParallelFor(std::ssize(sample), [&](int64_t i) {
+    const Plan plan = PlanFor(sample[i], device);
+    for (const KernelCall* call : KernelsOf(AllLaunches(plan))) {
+      EXPECT_THAT(CompileKernel(call->source, device.capability), testing::StartsWith("\177ELF"));
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Targets, Assembly, testing::Values("a100", "h100", "rtx5090"));
+
+}  // namespace
+}  // namespace opf
