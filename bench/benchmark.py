@@ -1,0 +1,257 @@
+"""Runs opfuse and the PyTorch peer side by side on the operator chains. Method: README.md."""
+
+import argparse
+import csv
+import gc
+import json
+import logging
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+import peers
+import results
+from locks import Lock
+from results import Json
+
+# isort: split
+import chains  # Importing peers puts its folder on the path.
+
+ROOT = Path(__file__).resolve().parent.parent
+OPFUSE = Path(os.environ.get("OPFUSE_BIN", ROOT / "build" / "bin" / "opfuse"))
+COMPARE_TIMEOUT_S = 120
+# What an H100 sustains. fp32 counts as three fp16 products.
+FLOPS_PER_US = {"fp32": 800e6 / 3, "tf32": 413e6, "fp16": 800e6}
+BYTES_PER_US = 3.0e6
+# The reference of one can cancel, and the other overflows fp16.
+ILL_CONDITIONED = (23, 65)
+
+
+@dataclass(frozen=True)
+class Settings:
+    precisions: list[str]
+    models: Path | None
+    output: Path
+    run: Json
+
+
+def floor_us(chain: chains.Chain, precision: str) -> float:
+    work = chains.work(chain)
+    least_bytes = work.elements * (2 if precision == "fp16" else 4)
+    return max(work.flops / FLOPS_PER_US[precision], least_bytes / BYTES_PER_US)
+
+
+def stored_peer(chain: chains.Chain, precision: str) -> Json:
+    with Path(__file__).with_name("h100.tsv").open() as table:
+        rows = {(r["case"], r["precision"]): r for r in csv.DictReader(table, delimiter="\t")}
+    row = rows[chain.stem, precision]
+    return {name: float(row[name]) for name in ("eager_us", "compile_us", "best_us") if row[name]}
+
+
+def is_linear_relu_scale(chain: chains.Chain) -> bool:
+    return bool(re.fullmatch(r"linear \d+;relu;(mul|div) [\d.]+", ";".join(chain.steps)))
+
+
+def exported(chain: chains.Chain, dtype: str, folder: Path) -> Path:
+    """The chain's file in `folder`, exported unless it is there."""
+    path = folder / f"{chain.stem}.onnx"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as draft:
+            chains.export(chain, Path(draft), dtype)
+            # The model comes after its data, so that an interrupted export is never reused.
+            for file in sorted(Path(draft).iterdir(), key=lambda file: file.name == path.name):
+                file.replace(folder / file.name)
+    return path
+
+
+def compare(model: Path, precision: str) -> Json:
+    flags = ["--precision", "tf32"] if precision == "tf32" else []
+    with Lock("gpu"):
+        began = time.monotonic()
+        done = subprocess.run(
+            [str(OPFUSE), "compare", str(model), "--json", *flags],
+            capture_output=True,
+            text=True,
+            timeout=COMPARE_TIMEOUT_S,
+            check=False,
+        )
+        wall_s = time.monotonic() - began
+    if done.returncode not in (0, 1):
+        raise RuntimeError(f"exit {done.returncode}: {done.stderr.strip()}")
+    report = json.loads(done.stdout)
+    row = {"verdict": report["verdict"]}
+    if reasons := [output["reason"] for output in report["outputs"] if output["reason"]]:
+        row["reason"] = "; ".join(reasons)
+    fused, unfused = report["fused"], report["unfused"]
+    return row | {
+        "kernels": fused["kernels"],
+        "time_us": fused["time_us"] and round(fused["time_us"], 1),
+        "error": fused["error"],
+        "unfused_kernels": unfused["kernels"],
+        "unfused_us": unfused["time_us"] and round(unfused["time_us"], 1),
+        "unfused_error": unfused["error"],
+        "compile_s": round(report["compile_s"], 2),
+        "compare_s": round(wall_s, 1),
+    }
+
+
+def run_opfuse(chain: chains.Chain, precision: str, models: Path, small: bool) -> Json:
+    dtype = "fp16" if precision == "fp16" else "fp32"
+    row = {
+        "chain": chain.stem,
+        "class": chain.cls,
+        "precision": precision,
+        "may_be_inconclusive": chain.cls == "degenerate" or chain.id in ILL_CONDITIONED,
+        "floor_us": round(floor_us(chain, precision), 3),
+    }
+    try:
+        model = exported(chain, dtype, models / (f"{dtype}-small" if small else dtype))
+        return row | compare(model, precision)
+    except Exception as error:  # One failing case must not end the sweep.
+        return row | {"verdict": "error", "reason": str(error)[:400]}
+
+
+def peer_fields(times: Json) -> Json:
+    bare = {"bias_relu_us": times.pop("bias_relu_us")} if "bias_relu_us" in times else {}
+    return {"peer_us": times.pop("best_us"), **bare, "peer": times}
+
+
+def run_chain(chain: chains.Chain, settings: Settings) -> list[Json]:
+    """Records each row as soon as opfuse has run, and again with the peer's time."""
+    run, rows = settings.run, []
+    on_gpu = None
+    with tempfile.TemporaryDirectory() as scratch:
+        for precision in settings.precisions:
+            row = run_opfuse(chain, precision, settings.models or Path(scratch), run["small"])
+            results.record(settings.output, run, row)
+            try:
+                if run["peer"] == "stored":
+                    row |= peer_fields(stored_peer(chain, precision))
+                elif run["peer"] == "measured":
+                    on_gpu = on_gpu or peers.upload(chains.build(chain), chains.make_inputs(chain))
+                    times = peers.measure(*on_gpu, precision, is_linear_relu_scale(chain))
+                    row |= peer_fields(times)
+            except Exception as error:  # As above.
+                row["peer_failure"] = repr(error)[:400]
+            results.record(settings.output, run, row)
+            print(results.line(row), flush=True)
+            rows.append(results.with_ratios(row))
+    del on_gpu
+    gc.collect()  # Traced modules are in reference cycles, and hold gigabytes.
+    return rows
+
+
+def start_worker(peer: str) -> None:
+    warnings.simplefilter("ignore")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    torch.set_num_threads(2)
+    if peer == "measured":
+        peers.warm_up()
+
+
+def describe_run(small: bool, use_stored_peer: bool) -> Json:
+    def ask(*flags: str) -> str:
+        return subprocess.check_output([str(OPFUSE), *flags], text=True)
+
+    device = json.loads(ask("devices", "--json"))["devices"][0]
+    on_cpu = device["device"] == "cpu"
+    return {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "device": "cpu" if on_cpu else device["name"],
+        "small": small,
+        "peer": "stored" if use_stored_peer else "none" if on_cpu else "measured",
+        "versions": {
+            "opfuse": ask("--version").split()[-1],
+            "torch": str(torch.__version__),
+            "torch_cuda": torch.version.cuda,
+            "onnx": version("onnx"),
+            "onnxscript": version("onnxscript"),
+        },
+        "environment": {
+            name: value
+            for name, value in sorted(os.environ.items())
+            if "TF32" in name or "CUBLAS" in name
+        },
+    }
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--ids", nargs="+", help="chain ids, as 63,9 (default: all that contain `linear`)")
+    add(
+        "--precisions", nargs="+", default=peers.PRECISIONS, help="of fp32,tf32,fp16 (default: all)"
+    )
+    add("--jobs", type=int, default=max(len(os.sched_getaffinity(0)) // 2, 1), help="processes")
+    add("--models", type=Path, metavar="DIR", help="keep the exports here, and reuse them")
+    add("--output", type=Path, default=results.DEFAULT_PATH, help="the results file to merge into")
+    sizes = parser.add_mutually_exclusive_group().add_argument
+    sizes("--stored-peer", action="store_true", help="read h100.tsv instead of running PyTorch")
+    sizes("--small", action="store_true", help="small sizes, to try the benchmark itself")
+    return parser
+
+
+def choose(words: list[str], known: list[str], what: str) -> list[str]:
+    chosen = list(dict.fromkeys(re.findall(r"[^,\s]+", ",".join(words))))
+    if not chosen or not set(chosen) <= set(known):
+        raise ValueError(f"{' '.join(words)!r} is not a list of {what}")
+    return chosen
+
+
+def prepare(args: argparse.Namespace) -> tuple[list[chains.Chain], Settings]:
+    table = {str(chain.id): chain for chain in chains.load()}
+    linear = [i for i, chain in table.items() if any("linear" in step for step in chain.steps)]
+    ids = choose(args.ids or linear, list(table), f"chain ids from 1 to {len(table)}")
+    precisions = choose(args.precisions, list(peers.PRECISIONS), "fp32, tf32 and fp16")
+    if args.jobs < 1:
+        raise ValueError("--jobs is at least 1")
+    if not OPFUSE.exists():
+        raise ValueError(f"{OPFUSE} is missing: run ./dev build, or set OPFUSE_BIN")
+    run = describe_run(args.small, args.stored_peer)
+    for old in results.load(args.output)["runs"].values():
+        if (old["device"], old["small"]) != (run["device"], run["small"]):
+            raise ValueError(f"{args.output} is of another device or size: choose an --output")
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    chosen = [chains.small(table[i]) if args.small else table[i] for i in ids]
+    # The largest take longest to export, so they start while the others keep the GPU busy.
+    chosen.sort(key=lambda chain: -chains.work(chain).elements)
+    return chosen, Settings(precisions, args.models, args.output, run)
+
+
+def main() -> int:
+    began = time.monotonic()
+    parser = make_parser()
+    args = parser.parse_args()
+    try:
+        chosen, settings = prepare(args)
+    except ValueError as error:
+        parser.error(str(error))
+    print(f"{settings.run['device']}, peer: {settings.run['peer']}", results.header(), sep="\n")
+    sys.stdout.flush()
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(args.jobs, spawn, start_worker, (settings.run["peer"],)) as pool:
+        jobs = [pool.submit(run_chain, chain, settings) for chain in chosen]
+        rows = [row for job in as_completed(jobs) for row in job.result()]
+    failures = [f"{row['chain']} {row['precision']}" for row in rows if results.is_failure(row)]
+    print("", results.summary(rows), "", sep="\n")
+    print(f"{len(rows)} cases in {time.monotonic() - began:.0f} s, written to {args.output}")
+    if failures:
+        print("Failed:", ", ".join(sorted(failures)))
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
