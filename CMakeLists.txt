@@ -17,7 +17,11 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+# The build tree is laid out like an installation, so one run path serves both. To rewrite it when
+# installing, CMake would pad it with empty entries, which search the current folder.
 set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 if(OPFUSE_SANITIZE)
   add_compile_options(-fsanitize=${OPFUSE_SANITIZE} -fno-sanitize-recover=all)
