@@ -90,3 +90,43 @@ def assert_same_tensors(actual, expected, rtol=None, atol=None):
             atol=usual_atol if atol is None else atol,
             err_msg=name,
         )
+
+
+def optimize_and_check(opfuse, source, target, *flags):
+    """Optimizes `source`, and asserts that the result is valid and has the same interface."""
+    report = opfuse.json("optimize", source, "-o", target, *flags)
+    onnx.checker.check_model(target, full_check=True)
+    before, after = (onnx.load(path, load_external_data=False).graph for path in (source, target))
+    for old, new in ((before.input, after.input), (before.output, after.output)):
+        assert [(port.name, port.type) for port in new] == [(port.name, port.type) for port in old]
+    return report
+
+
+def save_linear_relu_div(path, divisor=2.0, batch=5, width=24, **save_options):
+    """Writes relu(x @ w.T + b) / divisor, and returns a function that computes it in fp64."""
+    rng = np.random.default_rng(0)
+    weights = {
+        "w": rng.standard_normal((width, width), np.float32) * np.float32(width**-0.5),
+        "b": rng.standard_normal(width, np.float32),
+        "d": np.asarray(divisor, np.float32),
+    }
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 20]>
+        graph (float[{batch}, {width}] x) => (float[{batch}, {width}] y) {{
+            [linear] product = Gemm <transB = 1> (x, w, b)
+            [relu] positive = Relu(product)
+            [div] y = Div(positive, d)
+        }}""")
+    model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in weights.items())
+    onnx.save(model, path, **save_options)
+
+    def expected(x):
+        product = x.astype(np.float64) @ weights["w"].T + weights["b"]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return {"y": (np.maximum(product, 0) / weights["d"]).astype(np.float32)}
+
+    return expected
+
+
+def normal(*shape):
+    return np.random.default_rng(1).standard_normal(shape, np.float32)

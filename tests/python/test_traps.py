@@ -1,0 +1,46 @@
+"""Models on which a plausible rewrite is wrong. They are described in tests/data/traps."""
+
+import pytest
+
+from harness import DATA, assert_same_tensors, optimize_and_check, read_tensors, run_onnxruntime
+
+TRAPS = sorted(path.parent for path in (DATA / "traps").glob("*/model.onnx"))
+# The operator that each of these needs, and that opfuse cannot run.
+UNSUPPORTED = {
+    "convtranspose_batchnorm": "ConvTranspose",
+    "if_branch_reads_intermediate": "If",
+    "pad_averagepool_own_pads": "Pad",
+    "pad_conv_valid_two_consumers": "Pad",
+    "pad_zero_maxpool": "Pad",
+}
+# ONNX Runtime merges its casts even with optimizations off.
+WRONG_IN_ONNXRUNTIME = "cast_through_integer"
+
+pytestmark = pytest.mark.parametrize("trap", TRAPS, ids=lambda path: path.name)
+
+
+def assert_runs_right(opfuse, trap, model, *flags):
+    if trap.name in UNSUPPORTED:
+        pytest.skip(f"needs {UNSUPPORTED[trap.name]}")
+    data = trap / "test_data_set_0"
+    outputs = opfuse.run(model, read_tensors(data, "input"), *flags)
+    assert_same_tensors(outputs, read_tensors(data, "output"))
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-fuse"]], ids=["fused", "unfused"])
+def test_run(opfuse, device, trap, flags):
+    assert_runs_right(opfuse, trap, trap / "model.onnx", "--device", device, *flags)
+
+
+def test_run_after_optimize(opfuse, device, trap, tmp_path):
+    opfuse("optimize", trap / "model.onnx", "-o", tmp_path / "out.onnx")
+    assert_runs_right(opfuse, trap, tmp_path / "out.onnx", "--device", device)
+
+
+@pytest.mark.parametrize("flags", [[], ["--inline"]], ids=["functions", "inline"])
+def test_optimized_file_is_valid_and_right_in_onnxruntime(opfuse, trap, flags, tmp_path):
+    optimized, data = tmp_path / "out.onnx", trap / "test_data_set_0"
+    optimize_and_check(opfuse, trap / "model.onnx", optimized, *flags)
+    if trap.name != WRONG_IN_ONNXRUNTIME:
+        outputs = run_onnxruntime(optimized, read_tensors(data, "input"))
+        assert_same_tensors(outputs, read_tensors(data, "output"))
