@@ -10,12 +10,15 @@ const LoweringTable& LoweringTable::Get() {
     AddActivations(table);
     AddArithmetic(table);
     AddConstants(table);
+    AddConvolutions(table);
     AddIndexing(table);
     AddMovement(table);
     AddNormalizations(table);
+    AddPadding(table);
     AddPools(table);
     AddProducts(table);
     AddReductions(table);
+    AddScans(table);
     return table;
   }();
   return kTable;

@@ -40,6 +40,10 @@ class OnnxOp {
   int input_count() const { return static_cast<int>(inputs_.size()); }
   bool has_input(int index) const { return index < input_count() && inputs_[index] != nullptr; }
   Expr input(int index = 0) const;
+  // An input that must have this shape, as far as the sizes are known.
+  Expr input(int index, const Shape& shape) const;
+  // An input that must have this many axes.
+  Expr InputOfRank(int index, int rank) const;
   std::vector<Expr> inputs() const;
   int output_count() const;
   bool has_output(int index) const;
@@ -48,13 +52,21 @@ class OnnxOp {
   Tensor InputTensor(int index) const;
   Shape InputDims(int index) const;
   Ints InputInts(int index) const { return InputTensor(index).ToVector<int64_t>(); }
+  std::vector<double> InputFloats(int index) const { return InputTensor(index).ToVector<double>(); }
+  // For an input of one element.
+  Dim InputDim(int index) const;
 
   bool Has(std::string_view name) const { return Find(name) != nullptr; }
   int64_t Int(std::string_view name) const;
   int64_t Int(std::string_view name, int64_t fallback) const;
+  // A size or a count, which must be 1 or more.
+  int64_t Positive(std::string_view name, std::optional<int64_t> fallback = {}) const;
   bool Flag(std::string_view name, bool fallback = false) const;
   double Float(std::string_view name, float fallback) const;
   std::string String(std::string_view name, std::string_view fallback) const;
+  // A string that must be one of `choices`. The first is the default.
+  std::string Choice(std::string_view name, std::initializer_list<std::string_view> choices) const;
+  std::vector<std::string> StringList(std::string_view name) const;
   Ints IntList(std::string_view name, Ints fallback = {}) const;
   std::vector<double> FloatList(std::string_view name) const;
   Tensor TensorAttribute(std::string_view name) const;

@@ -1,4 +1,4 @@
-// Operators whose results follow from attributes and shapes.
+// Operators whose results follow from attributes, shapes and positions.
 #include <algorithm>
 #include <cmath>
 
@@ -69,6 +69,34 @@ Results Dropout(OnnxOp& op) {
   return {x, Expand(op.builder().Scalar(op.opset() < 10 ? x.dtype() : DType::kBool, 1), x.shape())};
 }
 
+// For each element of a matrix, which diagonal it lies on: 0 is the main one, 1 the next above.
+Expr Diagonals(Expr x) { return Positions(x, -1) - Positions(x, -2); }
+
+Expr EyeLike(OnnxOp& op) {
+  const Expr x = op.InputOfRank(0, 2);
+  const Expr ones = Apply(Op::kEqual, Diagonals(x), op.builder().Size(op.Int("k", 0)));
+  return Cast(ones, op.Has("dtype") ? static_cast<DType>(op.Int("dtype")) : x.dtype());
+}
+
+Expr Trilu(OnnxOp& op) {
+  const Expr x = op.input();
+  const Expr k = op.has_input(1) ? Reshape(op.input(1), {}) : op.builder().Size(0);
+  const Op keeps = op.Flag("upper", true) ? Op::kGreaterOrEqual : Op::kLessOrEqual;
+  return Where(Apply(keeps, Diagonals(x), k), x, x.Literal(0));
+}
+
+Expr OneHot(OnnxOp& op) {
+  const int64_t axis = op.Int("axis", -1);
+  const Expr given = Unsqueeze(Cast(op.input(0), DType::kI64), {axis});
+  const Dim depth = op.InputDim(1);
+  const Expr indices =
+      op.opset() < 11 ? given
+                      : Where(Apply(Op::kLess, given, 0), given + op.builder().Size(depth), given);
+  const Expr classes = AlongAxis(op.builder().Iota({depth}), given.Axis(axis), given.rank());
+  const Expr values = op.input(2, {2});
+  return Where(Apply(Op::kEqual, indices, classes), Select(values, 0, 1), Select(values, 0, 0));
+}
+
 }  // namespace
 
 void AddConstants(LoweringTable& table) {
@@ -81,6 +109,9 @@ void AddConstants(LoweringTable& table) {
             [](OnnxOp& op) { return op.builder().Size(Product(op.input().shape())); });
   table.Add("ConstantOfShape", Form::kComposite, ConstantOfShape);
   table.Add("Range", Form::kWidened, RangeOp);
+  table.Add("EyeLike", Form::kComposite, EyeLike);
+  table.Add("Trilu", Form::kComposite, Trilu);
+  table.Add("OneHot", Form::kComposite, OneHot);
 }
 
 }  // namespace opf

@@ -8,17 +8,21 @@ namespace opf {
 void AddActivations(LoweringTable& table);
 void AddArithmetic(LoweringTable& table);
 void AddConstants(LoweringTable& table);
+void AddConvolutions(LoweringTable& table);
 void AddIndexing(LoweringTable& table);
 void AddMovement(LoweringTable& table);
 void AddNormalizations(LoweringTable& table);
+void AddPadding(LoweringTable& table);
 void AddPools(LoweringTable& table);
 void AddProducts(LoweringTable& table);
 void AddReductions(LoweringTable& table);
+void AddScans(LoweringTable& table);
 
 Expr Gelu(Expr x);
 Expr Clamp(Expr x, double low, double high);
 
 // These keep the reduced axes, with size 1.
+Expr Sum(Expr x, const Ints& axes);
 Expr Mean(Expr x, const Ints& axes);
 Expr Softmax(Expr x, const Ints& axes);
 Expr Standardize(Expr x, const Ints& axes, double epsilon);
@@ -29,8 +33,25 @@ Expr Squeeze(Expr x, const Ints& axes);
 Expr AlongAxis(Expr vector, int64_t axis, int rank);
 // 0, 1, 2, ... along `axis` of `like`, shaped to broadcast with it.
 Expr Positions(Expr like, int64_t axis);
+Expr MoveAxis(Expr x, int64_t from, int64_t to);
+Expr Flip(Expr x, int64_t axis);
+// The slice at `index`, without that axis.
+Expr Select(Expr x, int64_t axis, const Dim& index);
+// ONNX's Gather: the axes of `indices` take the place of `axis`.
+Expr GatherAlong(Expr data, int64_t axis, Expr indices);
+// A negative amount crops.
+Expr PadAxis(Expr x, int64_t axis, const Dim& before, const Dim& after, Expr fill);
+
+// The sizes of the axes from `first` on, or from `first` up to `last`.
+Shape DimsOf(Expr x, int64_t first);
+Shape DimsOf(Expr x, int64_t first, int64_t last);
+Shape Join(Shape front, const Shape& back);
+// The size of each of `parts` equal parts of `whole`. `what` names the whole in an error.
+Dim DivideEvenly(const Dim& whole, const Dim& parts, std::string_view what);
 
 // NumPy's matmul, which also takes vectors.
 Expr MatrixProduct(Expr a, Expr b);
+// The convolution that the attributes of `op` describe, plus its input `bias` if that is given.
+Expr Convolve(OnnxOp& op, Expr x, Expr weights, std::optional<int> bias);
 
 }  // namespace opf

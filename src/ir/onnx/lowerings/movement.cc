@@ -120,7 +120,64 @@ Expr Tile(OnnxOp& op) {
   return Reshape(Expand(Reshape(x, spaced), expanded), result);
 }
 
+// Both operators split an image into blocks, reorder the six axes and merge them again.
+Expr DepthToSpace(OnnxOp& op) {
+  const Expr x = op.InputOfRank(0, 4);
+  const Dim block = op.Positive("blocksize");
+  const Dim depth = DivideEvenly(x.dim(1), block * block, "channels");
+  const bool depth_last = op.Choice("mode", {"DCR", "CRD"}) == "DCR";
+  const Shape channels = depth_last ? Shape{block, block, depth} : Shape{depth, block, block};
+  const Expr split = Reshape(x, Join(Join({x.dim(0)}, channels), DimsOf(x, 2)));
+  return Reshape(Transpose(split, depth_last ? Ints{0, 3, 4, 1, 5, 2} : Ints{0, 1, 4, 2, 5, 3}),
+                 {x.dim(0), depth, x.dim(2) * block, x.dim(3) * block});
+}
+
+Expr SpaceToDepth(OnnxOp& op) {
+  const Expr x = op.InputOfRank(0, 4);
+  const Dim block = op.Positive("blocksize");
+  const Dim height = DivideEvenly(x.dim(2), block, "rows");
+  const Dim width = DivideEvenly(x.dim(3), block, "columns");
+  const bool depth_last = op.Choice("mode", {"DCR", "CRD"}) == "DCR";
+  const Expr split = Reshape(x, {x.dim(0), x.dim(1), height, block, width, block});
+  return Reshape(Transpose(split, depth_last ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4}),
+                 {x.dim(0), x.dim(1) * block * block, height, width});
+}
+
 }  // namespace
+
+Shape DimsOf(Expr x, int64_t first) { return DimsOf(x, first, x.rank()); }
+
+Shape DimsOf(Expr x, int64_t first, int64_t last) {
+  if (first < 0 || first > last || last > x.rank())
+    throw InvalidInput(x->type, " has too few axes");
+  return {x.shape().begin() + first, x.shape().begin() + last};
+}
+
+Shape Join(Shape front, const Shape& back) {
+  front.insert(front.end(), back.begin(), back.end());
+  return front;
+}
+
+Dim DivideEvenly(const Dim& whole, const Dim& parts, std::string_view what) {
+  Dim size = FloorDiv(whole, parts);
+  if (size.is_constant() && size * parts != whole) {
+    throw InvalidInput(whole, " ", what, " do not divide by ", parts);
+  }
+  return size;
+}
+
+Expr MoveAxis(Expr x, int64_t from, int64_t to) {
+  Ints order = Range(0, x.rank());
+  order.erase(order.begin() + x.Axis(from));
+  order.insert(order.begin() + x.Axis(to), x.Axis(from));
+  return Transpose(x, order);
+}
+
+Expr Flip(Expr x, int64_t axis) { return Slice(x, axis, x.dim(axis) - 1, x.dim(axis), -1); }
+
+Expr Select(Expr x, int64_t axis, const Dim& index) {
+  return Squeeze(Slice(x, axis, index, 1), {axis});
+}
 
 Expr Unsqueeze(Expr x, const Ints& axes) {
   const int64_t rank = x.rank() + std::ssize(axes);
@@ -179,6 +236,8 @@ void AddMovement(LoweringTable& table) {
   table.Add("Slice", Form::kComposite, SliceOp);
   table.Add("Split", Form::kComposite, Split);
   table.Add("Tile", Form::kComposite, Tile);
+  table.Add("DepthToSpace", Form::kComposite, DepthToSpace);
+  table.Add("SpaceToDepth", Form::kComposite, SpaceToDepth);
 }
 
 }  // namespace opf

@@ -2,83 +2,54 @@
 
 #include "ir/eval/evaluator.h"
 #include "ir/onnx/lowerings/families.h"
+#include "ir/onnx/lowerings/windows.h"
 
 namespace opf {
 namespace {
 
-// Where the windows of a pool lie. Pads are given for every axis of the input.
-struct PoolGeometry {
-  std::vector<WindowAxis> windows;
-  Shape before, after;
-  Shape overhang;  // What `ceil_mode` adds beyond `after`.
-};
-
-Ints PerAxis(OnnxOp& op, std::string_view name, size_t count, int64_t least) {
-  Ints values = op.IntList(name, Ints(count, least));
-  if (values.size() != count || std::ranges::any_of(values, [&](int64_t v) { return v < least; })) {
-    throw InvalidInput("its ", name, " ", ToString(values), " do not fit ", op.input()->type);
-  }
-  return values;
-}
-
-PoolGeometry MeasurePool(OnnxOp& op) {
+WindowGeometry MeasurePool(OnnxOp& op) {
   const Expr x = op.input();
-  if (x.rank() < 3) throw InvalidInput(x->type, " has no spatial axes");
-  const size_t spatial = x.rank() - 2;
-  const Ints sizes = PerAxis(op, "kernel_shape", spatial, 1);
-  const Ints strides = PerAxis(op, "strides", spatial, 1);
-  const Ints dilations = PerAxis(op, "dilations", spatial, 1);
-  const Ints pads = PerAxis(op, "pads", 2 * spatial, 0);
-  const std::string auto_pad = op.String("auto_pad", "NOTSET");
-  PoolGeometry geometry{{}, {0, 0}, {0, 0}, {0, 0}};
-  for (size_t i = 0; i < spatial; ++i) {
-    const auto axis = static_cast<int64_t>(i + 2);
-    const Dim& extent = x.dim(axis);
-    const int64_t stride = strides[i];
-    const Dim span = Dim(sizes[i] - 1) * dilations[i] + 1;
-    Dim before = auto_pad == "VALID" ? 0 : pads[i];
-    Dim after = auto_pad == "VALID" ? 0 : pads[spatial + i];
-    if (auto_pad.starts_with("SAME")) {
-      const Dim total =
-          Max((FloorDiv(extent + (stride - 1), stride) - 1) * stride + span - extent, 0);
-      before = FloorDiv(auto_pad == "SAME_UPPER" ? total : total + 1, 2);
-      after = total - before;
-    }
-    const Dim room = before + extent + after - span;
-    Dim count = FloorDiv(room, stride) + 1;
-    if (op.Flag("ceil_mode") && !auto_pad.starts_with("SAME")) {
-      // A window that would start beyond the input is dropped.
-      count = FloorDiv(room + (stride - 1), stride) + 1;
-      if (((count - 1) * stride - before - extent).constant() >= 0) count = count - 1;
-      geometry.overhang.push_back(Max((count - 1) * stride - room, 0));
-    } else {
-      geometry.overhang.emplace_back(0);
-    }
-    geometry.windows.push_back({axis, count, sizes[i], stride, dilations[i]});
-    geometry.before.push_back(before);
-    geometry.after.push_back(after);
-  }
-  return geometry;
+  const Kernel kernel = ReadKernel(op, PerAxis(op, "kernel_shape", SpatialRank(x), 1));
+  return PlaceWindows(kernel, x.shape(), op.Flag("ceil_mode"));
 }
 
-Expr PoolWindows(Op reduce, Expr x, const PoolGeometry& geometry, Expr fill) {
+Expr PoolWindows(Op reduce, Expr x, const WindowGeometry& geometry, Expr fill) {
   const Expr identity = x.builder().Constant(ReduceIdentity(reduce, x.dtype()));
-  const Expr padded = Pad(Pad(x, geometry.before, geometry.after, fill), Shape(x.rank(), 0),
-                          geometry.overhang, identity);
-  const Expr windows = Window(padded, geometry.windows);
+  const Expr windows = SlidingWindows(x, geometry, fill, identity);
   const Ints axes = Range(x.rank(), windows.rank());
   return Squeeze(Reduce(reduce, windows, axes), axes);
 }
 
-Expr MaxPool(OnnxOp& op) {
+// For each element of `x`, its number when the spatial axes count in column-major order.
+Expr ColumnMajorNumbers(Expr x) {
+  Shape shape = x.shape();
+  Ints order = Range(0, x.rank());
+  std::reverse(shape.begin() + 2, shape.end());
+  std::reverse(order.begin() + 2, order.end());
+  return Transpose(x.builder().Iota(shape), order);
+}
+
+Results MaxPool(OnnxOp& op) {
   const Expr x = op.input();
+  const WindowGeometry geometry = MeasurePool(op);
   const Expr lowest = op.builder().Constant(ReduceIdentity(Op::kReduceMax, x.dtype()));
-  return PoolWindows(Op::kReduceMax, x, MeasurePool(op), lowest);
+  const Expr largest = PoolWindows(Op::kReduceMax, x, geometry, lowest);
+  if (!op.has_output(1)) return largest;
+
+  const Expr windows = SlidingWindows(x, geometry, lowest, lowest);
+  const Ints axes = Range(x.rank(), windows.rank());
+  Expr is_largest = Apply(Op::kEqual, windows, Unsqueeze(largest, axes));
+  if (IsFloat(x.dtype())) is_largest = Apply(Op::kOr, is_largest, Apply(Op::kIsNaN, windows));
+  const Expr never = op.builder().Size(Product(x.shape()));
+  const Expr numbers = SlidingWindows(op.builder().Iota(x.shape()), geometry, never, never);
+  const Expr first = Squeeze(Reduce(Op::kReduceMin, Where(is_largest, numbers, never), axes), axes);
+  if (!op.Flag("storage_order")) return {largest, first};
+  return {largest, Take(Reshape(ColumnMajorNumbers(x), {Product(x.shape())}), {first})};
 }
 
 Expr AveragePool(OnnxOp& op) {
   const Expr x = op.input();
-  const PoolGeometry geometry = MeasurePool(op);
+  const WindowGeometry geometry = MeasurePool(op);
   const Expr sum = PoolWindows(Op::kReduceSum, x, geometry, x.Literal(0));
   const Shape none(x.rank(), 0);
   const bool counts_pads = op.Flag("count_include_pad");
@@ -92,16 +63,33 @@ Expr AveragePool(OnnxOp& op) {
   return sum / PoolWindows(Op::kReduceSum, ones, geometry, x.Literal(counts_pads ? 1 : 0));
 }
 
+// The p-norm of the elements that `sum` adds up.
+Expr Norm(OnnxOp& op, const std::function<Expr(Expr)>& sum) {
+  const Expr x = op.input();
+  const auto p = static_cast<double>(op.Positive("p", 2));
+  if (p == 1) return sum(Apply(Op::kAbs, x));
+  if (p == 2) return Apply(Op::kSqrt, sum(x * x));
+  return Apply(Op::kPow, sum(Apply(Op::kPow, Apply(Op::kAbs, x), p)), 1 / p);
+}
+
+Expr LpPool(OnnxOp& op) {
+  return Norm(
+      op, [&](Expr x) { return PoolWindows(Op::kReduceSum, x, MeasurePool(op), x.Literal(0)); });
+}
+
 }  // namespace
 
 void AddPools(LoweringTable& table) {
   table.Add("MaxPool", Form::kComposite, MaxPool);
   table.Add("AveragePool", Form::kWidened, AveragePool);
+  table.Add("LpPool", Form::kWidened, LpPool);
   table.Add("GlobalAveragePool", Form::kWidened,
             [](OnnxOp& op) { return Mean(op.input(), Range(2, op.input().rank())); });
   table.Add("GlobalMaxPool", Form::kComposite, [](OnnxOp& op) {
     return Reduce(Op::kReduceMax, op.input(), Range(2, op.input().rank()));
   });
+  table.Add("GlobalLpPool", Form::kWidened,
+            [](OnnxOp& op) { return Norm(op, [](Expr x) { return Sum(x, Range(2, x.rank())); }); });
 }
 
 }  // namespace opf

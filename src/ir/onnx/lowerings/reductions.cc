@@ -6,8 +6,6 @@
 namespace opf {
 namespace {
 
-Expr Sum(Expr x, const Ints& axes) { return Reduce(Op::kReduceSum, x, axes); }
-
 // Integers take part in a logarithm or a root as doubles.
 Expr InFloats(Expr x, const std::function<Expr(Expr)>& function) {
   return IsFloat(x.dtype()) ? function(x) : Cast(function(Cast(x, DType::kF64)), x.dtype());
@@ -74,6 +72,8 @@ Expr Hardmax(OnnxOp& op) {
 }
 
 }  // namespace
+
+Expr Sum(Expr x, const Ints& axes) { return Reduce(Op::kReduceSum, x, axes); }
 
 Expr Mean(Expr x, const Ints& axes) {
   Dim count = 1;
