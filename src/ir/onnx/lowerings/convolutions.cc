@@ -99,10 +99,7 @@ Expr Col2Im(OnnxOp& op) {
   const Ints block = op.InputInts(2);
   if (block.size() != image.size()) throw InvalidInput("its image and block differ in rank");
   const Kernel kernel = ReadKernel(op, block);
-  Shape counts;
-  for (const WindowAxis& window : PlaceWindows(kernel, Join({1, 1}, image)).windows) {
-    counts.push_back(window.count);
-  }
+  const Shape counts = PlaceWindows(kernel, Join({1, 1}, image)).Counts();
   const Expr x = op.input(0, {op.input().dim(0), op.input().dim(1), Product(counts)});
   const Dim channels = DivideEvenly(x.dim(1), Product(block), "rows");
   const Expr columns = Reshape(x, Join(Join({x.dim(0) * channels}, ToShape(block)), counts));

@@ -1,5 +1,6 @@
 // Operators that read at computed positions.
 #include "ir/onnx/lowerings/families.h"
+#include "ir/onnx/lowerings/host/steps.h"
 
 namespace opf {
 namespace {
@@ -19,15 +20,22 @@ Expr Gather(OnnxOp& op) {
 
 Expr GatherElements(OnnxOp& op) {
   const Expr data = op.input(0);
-  const Expr indices = op.input(1);
-  const int64_t chosen = data.Axis(op.Int("axis", 0));
-  if (indices.rank() != data.rank()) throw InvalidInput("its inputs differ in rank");
-  std::vector<Expr> coordinates;
-  coordinates.reserve(data.rank());
-  for (int axis = 0; axis < data.rank(); ++axis) {
-    coordinates.push_back(axis == chosen ? indices : Positions(indices, axis));
+  return Take(data, ElementCoordinates(op.InputOfRank(1, data.rank()), op.Int("axis", 0)));
+}
+
+Results TopK(OnnxOp& op) {
+  const int64_t axis = op.Int("axis", -1);
+  const Expr rows = MoveAxis(op.input(), axis, -1);
+  const int64_t k = op.has_input(1) ? op.InputDim(1).constant() : op.Int("k");
+  if (k < 0 || (rows.dim(-1).is_constant() && k > rows.dim(-1).constant())) {
+    throw InvalidInput("cannot take ", k, " of ", rows.dim(-1), " elements");
   }
-  return Take(data, coordinates);
+  const auto step = [k, largest = op.Flag("largest", true)](const std::vector<Tensor>& operands) {
+    return std::vector{TopPositions(operands[0], k, largest)};
+  };
+  const Type type{DType::kI64, Join(DimsOf(rows, 0, rows.rank() - 1), {k})};
+  const Expr indices = MoveAxis(op.builder().Host("TopK", {rows}, {type}, step)[0], -1, axis);
+  return {Take(op.input(), ElementCoordinates(indices, axis)), indices};
 }
 
 Expr GatherNd(OnnxOp& op) {
@@ -66,6 +74,13 @@ Expr ReverseSequence(OnnxOp& op) {
 
 }  // namespace
 
+std::vector<Expr> ElementCoordinates(Expr indices, int64_t axis) {
+  std::vector<Expr> coordinates;
+  for (const int64_t i : Range(0, indices.rank())) coordinates.push_back(Positions(indices, i));
+  coordinates[indices.Axis(axis)] = indices;
+  return coordinates;
+}
+
 Expr GatherAlong(Expr data, int64_t axis, Expr indices) {
   axis = data.Axis(axis);
   if (axis == 0) return Take(data, {indices});
@@ -79,6 +94,7 @@ void AddIndexing(LoweringTable& table) {
   table.Add("Gather", Form::kComposite, Gather);
   table.Add("GatherElements", Form::kComposite, GatherElements);
   table.Add("GatherND", Form::kComposite, GatherNd);
+  table.Add("TopK", Form::kComposite, TopK);
   table.Add("ReverseSequence", Form::kComposite, ReverseSequence);
 }
 

@@ -179,6 +179,17 @@ Expr Select(Expr x, int64_t axis, const Dim& index) {
   return Squeeze(Slice(x, axis, index, 1), {axis});
 }
 
+Expr Stack(std::vector<Expr> parts, int64_t axis) {
+  for (Expr& part : parts) part = Unsqueeze(part, {axis});
+  return Concat(parts, axis);
+}
+
+std::vector<Expr> Unstack(Expr x, int64_t axis) {
+  std::vector<Expr> parts;
+  for (const int64_t i : Range(0, x.dim(axis).constant())) parts.push_back(Select(x, axis, i));
+  return parts;
+}
+
 Expr Unsqueeze(Expr x, const Ints& axes) {
   const int64_t rank = x.rank() + std::ssize(axes);
   Ints sorted;

@@ -34,6 +34,12 @@ Expr OverlapAddLast(Expr x, const KernelAxis& axis, const Dim& size) {
 
 }  // namespace
 
+Shape WindowGeometry::Counts() const {
+  Shape counts;
+  for (const WindowAxis& window : windows) counts.push_back(window.count);
+  return counts;
+}
+
 size_t SpatialRank(Expr x) {
   if (x.rank() < 3) throw InvalidInput(x->type, " has no spatial axes");
   return x.rank() - 2;

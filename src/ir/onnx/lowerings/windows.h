@@ -33,6 +33,9 @@ struct WindowGeometry {
   std::vector<WindowAxis> windows;
   Shape before, after;
   Shape overhang;  // What `ceil_mode` adds beyond `after`.
+
+  // The number of windows on each spatial axis.
+  Shape Counts() const;
 };
 
 WindowGeometry PlaceWindows(const Kernel& kernel, const Shape& input, bool ceil_mode = false);
