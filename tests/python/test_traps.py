@@ -7,11 +7,7 @@ from harness import DATA, assert_same_tensors, optimize_and_check, read_tensors,
 TRAPS = sorted(path.parent for path in (DATA / "traps").glob("*/model.onnx"))
 # The operator that each of these needs, and that opfuse cannot run.
 UNSUPPORTED = {
-    "convtranspose_batchnorm": "ConvTranspose",
     "if_branch_reads_intermediate": "If",
-    "pad_averagepool_own_pads": "Pad",
-    "pad_conv_valid_two_consumers": "Pad",
-    "pad_zero_maxpool": "Pad",
 }
 # ONNX Runtime merges its casts even with optimizations off.
 WRONG_IN_ONNXRUNTIME = "cast_through_integer"
