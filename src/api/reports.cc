@@ -34,14 +34,15 @@ Json LaunchJson(const Launch& launch, bool with_source) {
   for (const auto& origin : launch.origins) json["operators"].push_back(origin->op_type);
   if (const auto* kernel = std::get_if<KernelCall>(&launch.candidates.front())) {
     json["name"] = kernel->name;
-    json["detail"] = kernel->variant;
+
     json["guards"] = Json::array();
     for (const Guard& guard : kernel->guards) json["guards"].push_back(ToString(guard));
     if (with_source) json["source"] = kernel->source;
   } else {
-    json["name"] = "cublaslt";
-    json["detail"] = std::get<ProductCall>(launch.candidates.front()).ToString();
+    json["name"] =
+        std::holds_alternative<ConvCall>(launch.candidates.front()) ? "cudnn" : "cublaslt";
   }
+  json["detail"] = Describe(launch.candidates.front());
   json["bytes"] = launch.cost.bytes;
   json["flops"] = launch.cost.flops;
   json["predicted_us"] = launch.cost.time_us;

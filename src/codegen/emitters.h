@@ -11,6 +11,9 @@ std::vector<KernelCall> EmitLoop(const Region& region, const Schedule& schedule,
                                  const PassOptions& options);
 std::vector<KernelCall> EmitTransposed(const Region& region, const Schedule& schedule,
                                        const PassOptions& options);
+// None if the matrices are smaller than a tile.
+std::vector<KernelCall> EmitStaged(const Region& region, const Schedule& schedule,
+                                   const PassOptions& options);
 std::vector<KernelCall> EmitRows(const Region& region, const Schedule& schedule,
                                  const PassOptions& options);
 

@@ -69,7 +69,7 @@ std::vector<KernelCall> EmitLoop(const Region& region, const Schedule& schedule,
   if (schedule.cost.bytes < kMinTunedBytes)
     return {Emit(region, elements, {128, lanes, 1}, options)};
   std::vector<KernelCall> candidates;
-  for (const LoopTiling tiling : {LoopTiling{256, lanes, 2}, {256, lanes, 1}, {128, lanes, 4}}) {
+  for (const LoopTiling tiling : {LoopTiling{256, lanes, 1}, {256, lanes, 2}, {128, lanes, 4}}) {
     if (tiling.vectors > 1 &&
         tiling.vectors * lanes * schedule.instructions > kMaxUnrolledInstructions)
       continue;

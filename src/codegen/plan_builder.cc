@@ -11,11 +11,13 @@ namespace {
 
 std::vector<Call> Candidates(const Region& region, const Schedule& schedule,
                              const PassOptions& options) {
-  if (const auto* product = std::get_if<ProductCall>(&schedule.form)) {
+  const auto* product = std::get_if<ProductCall>(&schedule.form);
+  const auto* conv = std::get_if<ConvCall>(&schedule.form);
+  if (product != nullptr || conv != nullptr) {
     // The library may have no algorithm for a problem, so a plain kernel stands behind it.
     PassOptions without_library = options;
     without_library.products = Products::kGenerated;
-    std::vector<Call> calls = {*product};
+    std::vector<Call> calls = {product != nullptr ? Call(*product) : Call(*conv)};
     if (Decision plain = Classify(region, without_library); plain.schedule) {
       plain.schedule->cost.bytes = 0;  // One variant is enough.
       calls.push_back(Candidates(region, *plain.schedule, without_library).front());

@@ -149,14 +149,12 @@ std::vector<RowTiling> ChooseTilings(const Schedule& schedule, int64_t lanes,
                                  : TileContiguous(length, lanes, values, block_limit, device);
     if (std::ranges::count(tilings, tiling) == 0) tilings.push_back(tiling);
   };
-  add(per_thread, 512);
-  if (schedule.cost.bytes < kMinTunedBytes) return tilings;
-  add(per_thread / 2, 512);
-  add(per_thread, 256);
+  // A cluster's barrier costs more than a block's, so it pays only for rows that need one.
   add(per_thread, kMaxThreads);
-  add(per_thread / 4, 512);
-  add(per_thread * 2, 256);
+  if (schedule.cost.bytes < kMinTunedBytes) return tilings;
+  add(per_thread / 2, kMaxThreads);
   add(per_thread * 2, 512);
+  add(per_thread, 256);
   return tilings;
 }
 

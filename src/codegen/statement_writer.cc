@@ -72,8 +72,9 @@ class StatementWriter {
       }
       for (Scalar scalar = first; scalar < last; ++scalar) {
         if (!live_[scalar]) continue;
-        if (program_[scalar].kind == Kind::kStore) WriteStore(scalar);
-        if (program_[scalar].kind == Kind::kRowReduce) Text(scalar);
+        const Kind kind = program_[scalar].kind;
+        if (kind == Kind::kStore) WriteStore(scalar);
+        if (kind == Kind::kRowReduce || kind == Kind::kCheckedIndex) Text(scalar);
       }
     }
     return std::move(result_);

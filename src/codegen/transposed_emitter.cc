@@ -75,10 +75,13 @@ std::vector<KernelCall> EmitTransposed(const Region& region, const Schedule& sch
                                        const PassOptions& options) {
   const auto& loop = std::get<LoopSchedule>(schedule.form);
   int lanes = KernelWriter(region, options).vector_lanes();
+  const bool ragged = loop.transposed->width % lanes != 0 || loop.transposed->height % lanes != 0;
+  if (ragged && schedule.cost.bytes >= kMinTunedBytes) {
+    if (auto staged = EmitStaged(region, schedule, options); !staged.empty()) return staged;
+  }
   while (lanes > 1 && lanes * lanes * schedule.instructions > kMaxUnrolledInstructions) lanes /= 2;
   std::vector<KernelCall> candidates;
-  for (const BlockShape block :
-       {BlockShape{16, 16, 8}, {8, 16, 8}, {16, 16, 4}, {32, 8, 16}, {8, 32, 8}}) {
+  for (const BlockShape block : {BlockShape{16, 16, 4}, {16, 16, 8}, {32, 8, 16}}) {
     candidates.push_back(Emit(region, loop, lanes, block, options));
     if (schedule.cost.bytes < kMinTunedBytes) break;
   }

@@ -1,7 +1,10 @@
 #include "compiler/pipelines.h"
 
+#include <algorithm>
+
 #include "codegen/plan_builder.h"
 #include "ir/error.h"
+#include "runtime/cudnn.h"
 
 namespace opf {
 namespace {
@@ -22,6 +25,12 @@ void ExpectStatic(const Port& port, const Type& type) {
                        " has no size; give it with --dim ", dim, "=N or --shape ", port.name,
                        "=...");
   }
+}
+
+bool Convolves(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes(), [](const Node& node) {
+    return IsConv(node.op) || (node.attributes.body && Convolves(*node.attributes.body));
+  });
 }
 
 }  // namespace
@@ -54,6 +63,8 @@ Graph ImportBound(const SourceModel& model, Bindings& bindings, const InputReade
 Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device) {
   PassContext context{options.passes};
   context.options.device = device;
+  if (!device.cudnn_version && Convolves(graph))
+    context.options.device.cudnn_version = Cudnn::Version();
   std::vector<Pass> passes = {LowerPass(), options.passes.fuse ? SimplifyPass() : FoldPass()};
   if (options.passes.fuse)
     passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());

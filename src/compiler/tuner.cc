@@ -1,9 +1,10 @@
 #include "compiler/tuner.h"
 
 #include <algorithm>
-#include <cmath>
+#include <cstdlib>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "compiler/judge.h"
 #include "runtime/disk_cache.h"
 #include "runtime/timing.h"
@@ -17,6 +18,14 @@ constexpr double kMinTunedUs = 2.5;
 // A smaller gain is noise.
 constexpr double kMinGain = 0.005;
 constexpr int64_t kSampleElements = int64_t{1} << 15;
+
+void Log(const Launch& launch, const std::vector<double>& times) {
+  const bool generated = std::holds_alternative<KernelCall>(launch.candidates.front());
+  for (size_t i = 0; i < times.size(); ++i) {
+    absl::FPrintF(stderr, "opfuse: %9.1f us  candidate %d: %s\n", times[i], i,
+                  Describe(launch.candidates[generated ? i : 0]));
+  }
+}
 
 class Tuner {
  public:
@@ -44,8 +53,9 @@ class Tuner {
         absl::StrAppend(&key, kernel->name, " ", kernel->extent, " ",
                         std::hash<std::string>()(kernel->source), "\n");
       } else {
-        absl::StrAppend(&key, CublasLt::Version(), " ", std::get<ProductCall>(call).ToString(),
-                        "\n");
+        const bool convolves = std::holds_alternative<ConvCall>(call);
+        absl::StrAppend(&key, convolves ? Cudnn::Version() : CublasLt::Version(), " ",
+                        Describe(call), "\n");
       }
     }
     return key;
@@ -75,9 +85,8 @@ class Tuner {
 
   static bool Agree(const Launch& launch, const std::vector<Tensor>& expected,
                     const std::vector<Tensor>& actual) {
-    const auto* product = std::get_if<ProductCall>(&launch.candidates.front());
     const Precision precision =
-        product != nullptr && product->tf32 ? Precision::kTf32 : Precision::kModel;
+        UsesTf32(launch.candidates.front()) ? Precision::kTf32 : Precision::kModel;
     return std::ranges::equal(expected, actual, [&](const Tensor& first, const Tensor& other) {
       // Each is about a floor away from the truth.
       const double floor = 4 * ErrorFloor(first.dtype(), precision);
@@ -94,6 +103,7 @@ class Tuner {
     const std::vector<Tensor> expected = Sample(launch, *launchers[0], arguments);
     const std::vector<double> times =
         stopwatch_->MedianUs(contenders, {.least = 3, .most = 11, .budget_us = 3e3});
+    if (std::getenv("OPFUSE_LOG_TUNING") != nullptr) Log(launch, times);
     Ints ranking = Range(0, std::ssize(times));
     std::ranges::sort(ranking, {}, [&](int64_t i) { return times[i]; });
     for (const int64_t candidate : ranking) {

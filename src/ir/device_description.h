@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -17,6 +18,9 @@ struct DeviceDescription {
   // Datasheet rates.
   double bytes_per_us = 0;
   double clock_mhz = 0;
+  // Such as 91400, or 0 without cuDNN. A named target is taken to have a recent one. For a GPU
+  // that is present it is unset until a model needs it, because asking loads the library.
+  std::optional<int64_t> cudnn_version = 91900;
 
   bool has_clusters() const { return capability >= 90; }
   double instructions_per_us() const;

@@ -40,10 +40,10 @@ std::string Describe(const Origins& origins);
 using HostFunction = std::function<std::vector<Tensor>(const std::vector<Tensor>&)>;
 
 struct Attributes {
-  Ints axes;       // Transpose's order; the axes of a reduction, a Window or a Concat.
-  Shape offsets;   // Slice's first indices; Pad's leading amounts; the values of Dims.
-  Ints steps;      // Of a Slice or a Window.
-  Ints dilations;  // Of a Window.
+  Ints axes;      // Transpose's order; the axes of a reduction, a Window or a Concat.
+  Shape offsets;  // Slice's first indices; the leading pads of a Pad or a Conv; the values of Dims.
+  Ints steps;     // Of a Slice, a Window or a Conv.
+  Ints dilations;  // Of a Window or a Conv.
   double alpha = 1;
   bool transpose_a = false;
   bool transpose_b = false;

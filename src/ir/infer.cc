@@ -185,6 +185,36 @@ Type InferMatMul(const Operands& operands, const Attributes& attributes, DType d
   return type;
 }
 
+Type InferConv(Op op, const Operands& operands, const Attributes& attributes, const Shape& shape) {
+  ExpectCount(operands, 2, 2);
+  const Type& x = operands[0]->type;
+  const Type& weights = operands[1]->type;
+  ExpectDType(operands, 1, x.dtype);
+  const auto misfit = [&] {
+    return InvalidInput("the weights ", weights, " do not turn ", x, " into ", ToString(shape));
+  };
+  if (x.rank() < 3 || weights.rank() != x.rank() || std::ssize(shape) != x.rank()) throw misfit();
+  for (const size_t count :
+       {attributes.offsets.size(), attributes.steps.size(), attributes.dilations.size()}) {
+    ExpectPerAxis(count, x.rank() - 2, "pads, strides or dilations");
+  }
+  const auto is_positive = [](int64_t value) { return value > 0; };
+  if (std::ranges::any_of(attributes.offsets, IsNegative) ||
+      !std::ranges::all_of(attributes.steps, is_positive) ||
+      !std::ranges::all_of(attributes.dilations, is_positive)) {
+    throw InvalidInput("a pad is negative, or a stride or a dilation is not positive");
+  }
+  const int64_t wide = (op == Op::kConv ? x.shape : shape)[1].constant();
+  const int64_t narrow = (op == Op::kConv ? shape : x.shape)[1].constant();
+  const int64_t per_group = weights.shape[1].constant();
+  const int64_t groups = per_group == 0 ? 1 : wide / per_group;
+  if (Differ(shape[0], x.shape[0]) || Differ(weights.shape[0], narrow) || groups == 0 ||
+      groups * per_group != wide || narrow % groups != 0) {
+    throw misfit();
+  }
+  return {x.dtype, shape};
+}
+
 Type InferUnchecked(Op op, const Operands& operands, const Attributes& attributes,
                     const Type& declared) {
   if (IsElementwise(op)) return InferElementwise(Info(op), operands, declared.dtype);
@@ -202,6 +232,8 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
     case Op::kConcat: return InferConcat(operands, attributes.axes);
     case Op::kPad: return InferPad(operands, attributes.offsets, declared.shape);
     case Op::kTake: return InferTake(operands);
+    case Op::kConv:
+    case Op::kConvTranspose: return InferConv(op, operands, attributes, declared.shape);
     case Op::kMatMul: return InferMatMul(operands, attributes, declared.dtype);
     default: throw InternalError(Info(op).name, " is not a primitive");
   }

@@ -108,6 +108,8 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {kReduceMax, "ReduceMax", OpKind::kReduce},
     {kReduceMin, "ReduceMin", OpKind::kReduce},
     {kMatMul, "MatMul", OpKind::kProduct},
+    {kConv, "Conv", OpKind::kProduct},
+    {kConvTranspose, "ConvTranspose", OpKind::kProduct},
     {kHost, "Host", OpKind::kOther},
     {kComposite, "Composite", OpKind::kOther},
     {kFusion, "Fusion", OpKind::kOther},

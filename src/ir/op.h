@@ -92,6 +92,9 @@ enum class Op {
   kReduceMin,
 
   kMatMul,  // (a, b[, addend]) is alpha * a @ b + addend, with broadcast batch axes.
+  // (image, weights), channels first, with no bias. See ConvShape.
+  kConv,
+  kConvTranspose,
 
   kHost,       // Computed on the CPU by a function.
   kComposite,  // An ONNX operator kept by name, with a body of primitives.

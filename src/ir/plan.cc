@@ -25,6 +25,22 @@ std::string ProductCall::ToString() const {
   return text;
 }
 
+std::string ConvCall::ToString() const {
+  return absl::StrCat("cuDNN ", tf32 ? "tf32" : Name(dtype), " ", shape.ToString());
+}
+
+std::string Describe(const Call& call) {
+  if (const auto* kernel = std::get_if<KernelCall>(&call)) return kernel->variant;
+  const auto* conv = std::get_if<ConvCall>(&call);
+  return conv != nullptr ? conv->ToString() : std::get<ProductCall>(call).ToString();
+}
+
+bool UsesTf32(const Call& call) {
+  const auto* product = std::get_if<ProductCall>(&call);
+  const auto* conv = std::get_if<ConvCall>(&call);
+  return (product != nullptr && product->tf32) || (conv != nullptr && conv->tf32);
+}
+
 std::vector<const Launch*> Plan::launches() const {
   std::vector<const Launch*> all;
   for (const Step& step : steps) {

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "ir/convolution.h"
 #include "ir/graph.h"
 
 namespace opf {
@@ -62,7 +63,21 @@ struct ProductCall {
   std::string ToString() const;
 };
 
-using Call = std::variant<KernelCall, ProductCall>;
+// A convolution with symmetric padding, by cuDNN.
+struct ConvCall {
+  ConvShape shape;
+  DType dtype = DType::kF32;
+  bool tf32 = false;
+  int image_argument = 0, weights_argument = 0;
+
+  std::string ToString() const;
+};
+
+using Call = std::variant<KernelCall, ProductCall, ConvCall>;
+
+// A kernel's variant, or a library's whole problem.
+std::string Describe(const Call& call);
+bool UsesTf32(const Call& call);
 
 // What a launch is expected to cost.
 struct Cost {

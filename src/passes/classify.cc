@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "passes/cost_model.h"
+#include "passes/library_conv.h"
 #include "passes/library_product.h"
 #include "passes/scalarize.h"
 
@@ -171,21 +172,30 @@ Decision Attempt(const std::function<Schedule()>& schedule) {
 }  // namespace
 
 std::string Schedule::emitter() const {
-  if (std::holds_alternative<ProductCall>(form)) return "library";
-  return std::holds_alternative<LoopSchedule>(form) ? "loop" : "row";
+  if (std::holds_alternative<LoopSchedule>(form)) return "loop";
+  return std::holds_alternative<RowSchedule>(form) ? "row" : "library";
 }
 
 int64_t RowCapacity(const DeviceDescription& device) {
   return device.has_clusters() ? int64_t{1} << 17 : int64_t{1} << 15;
 }
 
+bool UsesLibrary(const Node& node, const PassOptions& options) {
+  return SuitsCublasLt(node, options) || SuitsCudnn(node, options);
+}
+
 Decision Classify(const Region& region, const PassOptions& options) {
   const Node* longest = nullptr;
   int64_t length = 0;
   for (const Node* node : region.nodes) {
-    if (UsesLibrary(*node, options)) {
+    if (SuitsCublasLt(*node, options)) {
       const ProductCall call = DescribeProduct(region, *node, options);
-      return {Schedule{call, ProductCost(region, call, options.device)}, {}};
+      return {Schedule{call, LibraryCost(region, call.operand_type, call.tf32, options.device)},
+              {}};
+    }
+    if (SuitsCudnn(*node, options)) {
+      const ConvCall call = DescribeConv(region, *node, options);
+      return {Schedule{call, LibraryCost(region, call.dtype, call.tf32, options.device)}, {}};
     }
     if (const int64_t own = ReductionLength(*node); own > length) {
       longest = node;

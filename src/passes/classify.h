@@ -30,7 +30,7 @@ struct RowSchedule {
 };
 
 struct Schedule {
-  std::variant<LoopSchedule, RowSchedule, ProductCall> form;
+  std::variant<LoopSchedule, RowSchedule, ProductCall, ConvCall> form;
   Cost cost;
   // For each element of a generated kernel.
   int instructions = 0;
@@ -43,6 +43,9 @@ struct Decision {
   std::optional<Schedule> schedule;
   std::string reason;  // Why there is none.
 };
+
+// Whether cuBLASLt or cuDNN computes `node`.
+bool UsesLibrary(const Node& node, const PassOptions& options);
 
 Decision Classify(const Region& region, const PassOptions& options);
 

@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "ir/error.h"
+#include "passes/library_conv.h"
 #include "passes/library_product.h"
 
 namespace opf {
@@ -25,7 +26,7 @@ void CopyViews(Graph& graph, Node& user, size_t operand, int limit,
 
 bool IsEpilogue(const Node& node, const PassOptions& options) {
   return options.fuse && IsLibraryActivation(node) && node.operands[0]->users.size() == 1 &&
-         UsesLibrary(*node.operands[0]->producer, options);
+         SuitsCublasLt(*node.operands[0]->producer, options);
 }
 
 void AddOnce(std::vector<Cluster*>& clusters, Cluster* cluster, const Cluster& self) {
@@ -76,7 +77,9 @@ void Clusters::Seed(Graph& graph, Node& node, const PassOptions& options) {
     cluster.kind = Cluster::Kind::kHost;
   } else if (node.op == Op::kReshape) {
     cluster.kind = Cluster::Kind::kAlias;
-  } else if (UsesLibrary(core, options)) {
+  } else if (SuitsCudnn(node, options)) {
+    cluster.kind = Cluster::Kind::kLibrary;
+  } else if (SuitsCublasLt(core, options)) {
     cluster.kind = Cluster::Kind::kLibrary;
     for (const int side : {0, 1})
       CopyViews(graph, core, side, ReadableViews(core, side), cluster.nodes);

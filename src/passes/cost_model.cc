@@ -49,6 +49,7 @@ Cost Bytes(const Region& region, const DeviceDescription& device) {
   Cost cost{.bytes = BytesMoved(region)};
   cost.time_us = static_cast<double>(cost.bytes) / (device.bytes_per_us * kMemoryEfficiency);
   for (const Node* node : region.nodes) {
+    if (IsConv(node->op)) cost.flops += ConvShape::Of(*node).flops();
     if (node->op != Op::kMatMul) continue;
     cost.flops += 2 * static_cast<double>(ReductionLength(*node)) *
                   static_cast<double>(node->result()->type.elements());
@@ -79,10 +80,9 @@ Cost KernelCost(const Region& region, double instructions, double blocks,
   return cost;
 }
 
-Cost ProductCost(const Region& region, const ProductCall& call, const DeviceDescription& device) {
+Cost LibraryCost(const Region& region, DType operands, bool tf32, const DeviceDescription& device) {
   Cost cost = Bytes(region, device);
-  const double rate =
-      device.product_flops_per_us(call.operand_type, call.tf32) * kArithmeticEfficiency;
+  const double rate = device.product_flops_per_us(operands, tf32) * kArithmeticEfficiency;
   cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate);
   return cost;
 }

@@ -18,6 +18,6 @@ Work CountWork(const ScalarProgram& program);
 // `blocks` is how many parts the work can be spread into.
 Cost KernelCost(const Region& region, double instructions, double blocks,
                 const DeviceDescription& device);
-Cost ProductCost(const Region& region, const ProductCall& call, const DeviceDescription& device);
+Cost LibraryCost(const Region& region, DType operands, bool tf32, const DeviceDescription& device);
 
 }  // namespace opf

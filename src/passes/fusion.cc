@@ -31,7 +31,8 @@ class Fuser {
   std::string Obstacle(const Cluster& producer, const Cluster& consumer) const {
     using enum Cluster::Kind;
     if (producer.kind == kHost || consumer.kind == kHost) return "one of them runs on the host";
-    if (consumer.kind == kLibrary) return "cuBLASLt reads its operands from memory";
+    if (consumer.kind == kLibrary) return "a library call reads its operands from memory";
+    if (std::holds_alternative<ConvCall>(producer.schedule.form)) return "cuDNN takes no epilogue";
     if (producer.kind == kLibrary) {
       return "cuBLASLt's epilogue takes only a scale, a bias and ReLU (or a 16-bit tanh GELU), on "
              "a "

@@ -83,7 +83,7 @@ bool IsBias(const Shape& addend, const Shape& shape) {
   return addend.empty() || (Product(addend) == addend.back() && BroadcastsTo(addend, shape));
 }
 
-bool UsesLibrary(const Node& node, const PassOptions& options) {
+bool SuitsCublasLt(const Node& node, const PassOptions& options) {
   if (node.op != Op::kMatMul || !IsFloat(node.result()->dtype())) return false;
   const ProductShape shape = MeasureProduct(node);
   return options.products != Products::kGenerated &&

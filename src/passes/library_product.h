@@ -12,7 +12,7 @@ namespace opf {
 // Whether `addend` is one row, or one number, that a product of `shape` adds to each row.
 bool IsBias(const Shape& addend, const Shape& shape);
 
-bool UsesLibrary(const Node& node, const PassOptions& options);
+bool SuitsCublasLt(const Node& node, const PassOptions& options);
 
 // How many of the views in front of an operand the library can read through.
 int ReadableViews(const Node& matmul, int side);

@@ -22,14 +22,15 @@ void OpenComposites(Graph& graph, PassContext& /*context*/) {
   graph.EraseDeadNodes();
 }
 
+std::vector<Rule> AfterFolding(std::initializer_list<std::vector<Rule>> families) {
+  std::vector<Rule> rules = {FoldConstantsRule()};
+  for (const std::vector<Rule>& family : families)
+    rules.insert(rules.end(), family.begin(), family.end());
+  return rules;
+}
+
 void Simplify(Graph& graph, PassContext& context) {
-  static const std::vector<Rule> kRules = [] {
-    std::vector<Rule> rules = {FoldConstantsRule()};
-    for (const std::vector<Rule>& family : {IdentityRules(), ProductRules()}) {
-      rules.insert(rules.end(), family.begin(), family.end());
-    }
-    return rules;
-  }();
+  static const std::vector<Rule> kRules = AfterFolding({IdentityRules(), ProductRules()});
   MergeDuplicates(graph, context);
   do {
     Rewrite(graph, kRules, context);
@@ -58,9 +59,7 @@ Pass FoldPass() { return RewritePass("fold", {FoldConstantsRule()}); }
 Pass LowerPass() { return {"lower", OpenComposites}; }
 
 Pass LegalizePass() {
-  std::vector<Rule> rules = LegalizingRules();
-  rules.insert(rules.begin(), FoldConstantsRule());
-  return RewritePass("legalize", std::move(rules));
+  return RewritePass("legalize", AfterFolding({LegalizingRules(), ConvLegalizingRules()}));
 }
 
 }  // namespace opf

@@ -67,7 +67,8 @@ Scalar ScalarProgram::Add(Instruction instruction) {
 std::vector<bool> ScalarProgram::Live() const {
   std::vector<bool> live(instructions_.size());
   for (Scalar scalar = size(); scalar-- > 0;) {
-    if (!live[scalar] && (*this)[scalar].kind != Kind::kStore) continue;
+    const Kind kind = (*this)[scalar].kind;
+    if (!live[scalar] && kind != Kind::kStore && kind != Kind::kCheckedIndex) continue;
     live[scalar] = true;
     for (const Scalar used : (*this)[scalar].dependencies()) live[used] = true;
   }

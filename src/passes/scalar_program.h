@@ -85,7 +85,7 @@ class ScalarProgram {
   const Instruction& operator[](Scalar scalar) const { return instructions_[scalar]; }
   Scalar size() const { return static_cast<Scalar>(instructions_.size()); }
   Scalar Add(Instruction instruction);
-  // For each instruction, whether a store needs it.
+  // For each instruction, whether a store or the check of an index needs it.
   std::vector<bool> Live() const;
 
   // A variable in [0, count).

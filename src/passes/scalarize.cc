@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/convolution.h"
 #include "ir/error.h"
 #include "ir/eval/evaluator.h"
 #include "ir/infer.h"
@@ -73,6 +74,8 @@ class Scalarizer {
       case Op::kPad: return Pad(node, position, mask);
       case Op::kTake: return Take(node, position, mask);
       case Op::kMatMul: return MatMul(node, position, mask);
+      case Op::kConv:
+      case Op::kConvTranspose: return Conv(node, position, mask);
       default: throw InternalError(Info(node.op).name, " cannot be part of a kernel");
     }
   }
@@ -274,6 +277,63 @@ class Scalarizer {
                             {sum, Broadcasted(node.operands[2], sizes, position, mask)});
   }
 
+  // The index that an output position and a tap read on one axis, and whether there is one.
+  std::pair<Index, Scalar> ConvSource(const ConvShape& conv, size_t axis, const Index& position,
+                                      const Index& tap) {
+    const int64_t stride = conv.strides[axis];
+    const int64_t pad = conv.pads[axis];
+    if (!conv.transposed) {
+      const Index padded = position * stride + tap * conv.dilations[axis];
+      const int64_t reach = (conv.narrow[axis] - 1) * stride + conv.span(axis);
+      return {padded + -pad, Between(padded, pad, std::min(pad + conv.wide[axis], reach), reach)};
+    }
+    // The margin keeps the dividend from being negative.
+    const int64_t margin = CeilDiv(conv.span(axis), stride);
+    const Index shifted = position + tap * -conv.dilations[axis] + (pad + margin * stride);
+    const Index index = program_.Divide(shifted, stride);
+    const Scalar on_grid = program_.Below(program_.Remainder(shifted, stride), 1);
+    return {index + -margin,
+            program_.Both(Between(index, margin, margin + conv.narrow[axis], -1), on_grid)};
+  }
+
+  Scalar Conv(const Node& node, const Index& position, Scalar mask) {
+    const ConvShape conv = ConvShape::Of(node);
+    const DType dtype = node.result()->dtype();
+    const Ints sizes = node.result()->type.sizes();
+    const Ints image_strides = RowMajorStrides(node.operands[0]->type.sizes());
+    const int64_t taps = Product(conv.kernel);
+    const Around filter = SplitAround(position, sizes, 1);
+    const Index group = program_.Divide(filter.on_axis, conv.output_channels());
+    return Fold(node, Op::kReduceSum, position, mask, [&](const Index& step) {
+      const Index in_group = program_.Divide(step, taps);
+      const Index tap = program_.Remainder(step, taps);
+      const Index channel = group * conv.input_channels() + in_group;
+      Index source = filter.outer * image_strides[0] + channel * image_strides[1];
+      Scalar inside = kAlways;
+      for (size_t axis = 0; axis < conv.kernel.size(); ++axis) {
+        const auto [index, valid] =
+            ConvSource(conv, axis, SplitAround(position, sizes, axis + 2).on_axis,
+                       SplitAround(tap, conv.kernel, axis).on_axis);
+        source = source + index * image_strides[axis + 2];
+        inside = program_.Both(inside, valid);
+      }
+      const Index pair = conv.transposed
+                             ? channel * conv.output_channels() +
+                                   program_.Remainder(filter.on_axis, conv.output_channels())
+                             : filter.on_axis * conv.input_channels() + in_group;
+      const Scalar weight = Element(node.operands[1], pair * taps + tap, mask);
+      const Scalar pixel = program_.Is(inside, false)
+                               ? Zero(node)
+                               : Element(node.operands[0], source, program_.Both(mask, inside));
+      // A pad is a zero that gets multiplied; a gap in a transposed convolution is no term at all.
+      if (conv.transposed)
+        return program_.Select(inside, program_.Compute(Op::kMul, dtype, {pixel, weight}),
+                               Zero(node));
+      return program_.Compute(Op::kMul, dtype,
+                              {program_.Select(inside, pixel, Zero(node)), weight});
+    });
+  }
+
   const Region& region_;
   const RowShare* share_;
   ScalarProgram& program_;
@@ -312,16 +372,20 @@ Permuted LookThroughPermutations(const Region& region, const Value* output) {
 
 int64_t ReductionLength(const Node& node) {
   if (node.op == Op::kMatMul) return MeasureProduct(node).k.constant();
+  if (IsConv(node.op)) {
+    const ConvShape conv = ConvShape::Of(node);
+    return conv.input_channels() * Product(conv.kernel);
+  }
   if (!IsReduce(node.op)) return 0;
   return node.operands[0]->type.elements() / node.result()->type.elements();
 }
 
 void ScalarizeElements(const Region& region, const std::vector<Index>& positions,
-                       ScalarProgram& program) {
+                       const std::vector<Index>& places, ScalarProgram& program) {
   Scalarizer scalarizer(region, nullptr, positions.size(), program);
-  for (const Index& position : positions) {
+  for (size_t element = 0; element < positions.size(); ++element) {
     for (size_t i = 0; i < region.outputs.size(); ++i) {
-      scalarizer.Store(i, region.outputs[i], position, position, kAlways);
+      scalarizer.Store(i, region.outputs[i], positions[element], places[element], kAlways);
     }
   }
 }

@@ -21,9 +21,13 @@ class Refusal : public std::runtime_error {
 // A reduction of at most this many elements may be repeated by each thread that needs it.
 inline constexpr int64_t kMaxUnrolledReduction = 32;
 
-// Stores every output at each of `positions`.
+// Computes every output at each of `positions`, and stores it at the matching one of `places`.
 void ScalarizeElements(const Region& region, const std::vector<Index>& positions,
-                       ScalarProgram& program);
+                       const std::vector<Index>& places, ScalarProgram& program);
+inline void ScalarizeElements(const Region& region, const std::vector<Index>& positions,
+                              ScalarProgram& program) {
+  ScalarizeElements(region, positions, positions, program);
+}
 
 struct Column {
   Index index;  // Always in range.
@@ -40,7 +44,7 @@ struct RowShare {
 };
 void ScalarizeRow(const Region& region, const RowShare& share, ScalarProgram& program);
 
-// How many elements a reduction or a MatMul combines into one, and zero for other nodes.
+// How many elements a reduction or a product combines into one, and zero for other nodes.
 int64_t ReductionLength(const Node& node);
 
 }  // namespace opf

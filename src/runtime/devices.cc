@@ -20,7 +20,8 @@ DeviceDescription Describe(int ordinal) {
           .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
           .bytes_per_us = kTransfersPerCycle * megahertz(cudaDevAttrMemoryClockRate) *
                           properties.memoryBusWidth / 8,
-          .clock_mhz = megahertz(cudaDevAttrClockRate)};
+          .clock_mhz = megahertz(cudaDevAttrClockRate),
+          .cudnn_version = std::nullopt};
 }
 
 GpuList Find() {

@@ -64,7 +64,7 @@ void Executable::AllocateArena() {
 void Executable::Prepare(const Launch& launch) {
   const KernelCall* kernel = FirstKernel(launch);
   std::string key = kernel != nullptr ? absl::StrCat(kernel->source, kernel->extent)
-                                      : std::get<ProductCall>(launch.candidates.front()).ToString();
+                                      : Describe(launch.candidates.front());
   for (const int input : launch.inputs) absl::StrAppend(&key, " ", weights_[input]->serial);
   bool filled = true;
   for (const int output : launch.outputs) {

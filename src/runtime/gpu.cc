@@ -24,14 +24,20 @@ Gpu::Gpu(int ordinal)
   *fault_ = 0;
 }
 
+Launchers Gpu::LibraryLaunchers(const Call& call, int most) {
+  if (const auto* conv = std::get_if<ConvCall>(&call)) {
+    return (cudnn_ ? *cudnn_ : cudnn_.emplace()).Propose(*conv, most);
+  }
+  const auto* product = std::get_if<ProductCall>(&call);
+  if (product == nullptr) return {};
+  if (!workspace_) workspace_ = Allocate(kWorkspaceBytes, "cuBLASLt's workspace");
+  return (cublaslt_ ? *cublaslt_ : cublaslt_.emplace()).Propose(*product, most);
+}
+
 Launchers Gpu::LaunchersFor(const Launch& launch, int most) {
-  if (const auto* product = std::get_if<ProductCall>(&launch.candidates.front())) {
-    if (!library_) {
-      workspace_ = Allocate(kWorkspaceBytes, "cuBLASLt's workspace");
-      library_.emplace();
-    }
-    if (Launchers algorithms = library_->Propose(*product, most); !algorithms.empty())
-      return algorithms;
+  if (Launchers algorithms = LibraryLaunchers(launch.candidates.front(), most);
+      !algorithms.empty()) {
+    return algorithms;
   }
   std::vector<const KernelCall*> calls;
   for (const Call& call : launch.candidates) {
@@ -39,7 +45,7 @@ Launchers Gpu::LaunchersFor(const Launch& launch, int most) {
     if (kernel != nullptr && std::ssize(calls) < most) calls.push_back(kernel);
   }
   if (calls.empty())
-    throw Unsupported(Describe(launch.origins), ": cuBLASLt has no algorithm for it");
+    throw Unsupported(Describe(launch.origins), ": the library has no algorithm for it");
   kernels_.Load(calls);
   Launchers launchers;
   for (const KernelCall* call : calls) launchers.push_back(kernels_.LauncherFor(*call));

@@ -9,6 +9,7 @@
 
 #include "ir/device_description.h"
 #include "runtime/cublaslt.h"
+#include "runtime/cudnn.h"
 #include "runtime/kernel_launcher.h"
 
 namespace opf {
@@ -43,11 +44,14 @@ class Gpu {
                                          std::string_view purpose);
 
  private:
+  Launchers LibraryLaunchers(const Call& call, int most);
+
   int ordinal_;
   DeviceDescription description_;
   Stream stream_;
   KernelStore kernels_;
-  std::optional<CublasLt> library_;
+  std::optional<CublasLt> cublaslt_;
+  std::optional<Cudnn> cudnn_;
   DeviceMemory workspace_;
   std::unique_ptr<int64_t, Destroyer<cudaFreeHost>> fault_;
   std::map<std::string, std::weak_ptr<Weight>> weights_;

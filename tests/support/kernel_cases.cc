@@ -186,6 +186,7 @@ Cases Movement() {
          "%k = constant() values=[10] : i64[] %a = abs(%i) %b = neg(%a) %j = add(%b, %k) "
          "%n = neg(%j) %t = take(%x, %n) %y = pad(%t, %v) offsets=[5] : f32[620]"),
       OutOfRange(Of("%x: f32[9,64], %i: i64[200]", "%y = take(%x, %i)")),
+      OutOfRange(Of("%x: f32[1], %i: i64[200]", "%y = take(%x, %i)")),
       OutOfRange(
           Of("%x: f32[5,64], %i: i64[200]", "%t = take(%x, %i) %y = reducesum(%t) axes=[1]")),
   };
@@ -356,6 +357,38 @@ Cases GeneratedProducts() {
   return cases;
 }
 
+Case Convolution(std::string_view op, std::string_view dtype, std::string_view x,
+                 std::string_view weights, std::string_view geometry, std::string_view result) {
+  return Of(Substitute("%x: $0[$1], %w: $0[$2]", dtype, x, weights),
+            Substitute("%y = $0(%x, %w) $1 : $2[$3]", op, geometry, dtype, result));
+}
+
+Cases Convolutions() {
+  const std::string_view plain = "offsets=[1,1] steps=[1,1] dilations=[1,1]";
+  const std::string_view strided = "offsets=[1,0] steps=[2,3] dilations=[1,2]";
+  const std::string_view volume = "offsets=[1,0,1] steps=[2,1,1] dilations=[1,1,1]";
+  const Cases forms = {
+      Convolution("conv", "f32", "2,5,7,9", "6,5,3,3", plain, "2,6,7,9"),
+      Convolution("conv", "f16", "2,8,7,9", "8,4,3,3", plain, "2,8,7,9"),
+      Convolution("conv", "f32", "2,4,7,8", "8,1,3,3", plain, "2,8,7,8"),
+      Convolution("conv", "f64", "1,3,9,12", "2,3,3,2", strided, "1,2,5,4"),
+      Convolution("conv", "f32", "1,3,9,12", "2,3,3,2", strided, "1,2,4,6"),
+      Convolution("conv", "bf16", "2,3,17", "4,3,4", "offsets=[2] steps=[2] dilations=[1]",
+                  "2,4,9"),
+      Convolution("conv", "f16", "2,3,5,4,6", "4,3,3,2,3", volume, "2,4,3,3,6"),
+      Convolution("conv", "i32", "1,4,5,5", "3,4,3,3", plain, "1,3,5,5"),
+      Convolution("convtranspose", "f32", "2,6,5,4", "6,2,3,2", strided, "2,4,9,12"),
+      Convolution("convtranspose", "f32", "2,2,5,4", "2,3,3,2", strided, "2,3,12,10"),
+      Convolution("convtranspose", "f16", "1,4,3,3,4", "4,3,3,2,3", volume, "1,3,6,4,4"),
+  };
+  Cases cases;
+  for (const Case& form : forms) {
+    cases.push_back(With(form, {.products = Products::kLibrary}));
+    cases.push_back(With(form, {.products = Products::kGenerated}));
+  }
+  return cases;
+}
+
 Cases RandomGraphs() {
   constexpr int kGraphs = 100;
   Cases cases;
@@ -369,6 +402,7 @@ Cases TunedLoops() {
       Chain("f16", "1031,1021", "1021", "1031,1"),
       Transposed("f32[728,724]", "1,0"),
       Transposed("f16[1027,1031]", "1,0"),
+      Transposed("f32[3,401,450]", "0,2,1"),
       Transposed("f16[9,344,352]", "0,2,1"),
       Of("%a: f32[600,500], %b: f32[600,401]", "%y = concat(%a, %b) axes=[1]"),
       Of("%x: f16[10,1024], %i: i64[2100]", "%y = take(%x, %i)"),
@@ -433,6 +467,7 @@ std::vector<Family> SmallFamilies() {
           {"Reductions", Reductions},
           {"LibraryProducts", LibraryProducts},
           {"GeneratedProducts", GeneratedProducts},
+          {"Convolutions", Convolutions},
           {"RandomGraphs", RandomGraphs}};
 }
 

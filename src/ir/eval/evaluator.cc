@@ -81,6 +81,12 @@ Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<
   if (IsView(op)) {
     return Pick(operands[0], ViewMap(op, attributes, operands[0].sizes(), sizes), sizes);
   }
+  if (IsConv(op)) {
+    if (operands[1].elements() == 0) return BroadcastTo(Tensor::Scalar(type.dtype, 0), sizes);
+    const ConvShape shape =
+        ConvShape::Of(op, attributes, operands[0].sizes(), operands[1].sizes(), sizes);
+    return EvaluateConv(shape, operands[0], operands[1], type);
+  }
   switch (op) {
     case Op::kDims: return Tensor::Of(DType::kI64, sizes, ToInts(attributes.offsets));
     case Op::kIota: {

@@ -50,16 +50,10 @@ Tensor Multiply(const Tensor& a, const Tensor& b, const Attributes& attributes, 
 
 Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const Attributes& attributes,
                       const Type& type) {
-  // Integers wrap, so the low bits of an unsigned product are right for every integer type.
-  const DType wide = IsFloat(type.dtype) ? Widened(type.dtype) : DType::kU64;
-  const Tensor a = operands[0].As(wide);
-  const Tensor b = operands[1].As(wide);
-  Tensor result;
-  switch (wide) {
-    case DType::kF32: result = Multiply<float>(a, b, attributes, type.sizes()); break;
-    case DType::kF64: result = Multiply<double>(a, b, attributes, type.sizes()); break;
-    default: result = Multiply<uint64_t>(a, b, attributes, type.sizes());
-  }
+  Tensor result = WithProductScalar(type.dtype, [&]<class Scalar>(Scalar, DType wide) {
+    return Multiply<Scalar>(operands[0].As(wide), operands[1].As(wide), attributes, type.sizes());
+  });
+  const DType wide = result.dtype();
   const Type wide_type{wide, type.shape};
   if (attributes.alpha != 1) {
     result =

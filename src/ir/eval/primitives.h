@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "ir/convolution.h"
 #include "ir/graph.h"
 #include "ir/index_map.h"
 
@@ -19,6 +20,17 @@ Tensor EvaluateTake(const std::vector<Tensor>& operands, const Ints& sizes);
 Tensor EvaluateReduce(Op op, const Tensor& data, const Ints& axes, const Ints& sizes);
 Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const Attributes& attributes,
                       const Type& type);
+
+Tensor EvaluateConv(const ConvShape& shape, const Tensor& x, const Tensor& weights,
+                    const Type& type);
+
+// Calls `visit` with a value of the type in which products of `dtype` are summed, and its DType.
+// Integers wrap, so the low bits of an unsigned product are right for every integer type.
+template <class Visitor>
+Tensor WithProductScalar(DType dtype, const Visitor& visit) {
+  if (dtype == DType::kF64) return visit(double{}, dtype);
+  return IsFloat(dtype) ? visit(float{}, DType::kF32) : visit(uint64_t{}, DType::kU64);
+}
 
 // Max and Min propagate NaN.
 template <class Lane>

@@ -21,6 +21,10 @@ Replacement RemoveEmpty(Rewriter& r) {
   if (node.op == Op::kConstant || node.op == Op::kHost) return {};
   const Type& type = r.root()->type;
   if (type.elements() == 0) return r.Constant(Tensor(type.dtype, type.sizes()));
+  if (IsConv(node.op) &&
+      std::min(r.operand(0)->type.elements(), r.operand(1)->type.elements()) == 0) {
+    return Expand(r.root().Literal(0), type.shape);
+  }
   if (node.operands.empty() || r.operand(0)->type.elements() != 0) return {};
   if (IsReduce(node.op)) return Expand(r.Constant(ReduceIdentity(node.op, type.dtype)), type.shape);
   if (node.op == Op::kPad) return Expand(r.operand(1), type.shape);

@@ -14,5 +14,6 @@ std::vector<Rule> IdentityRules();
 std::vector<Rule> ProductRules();
 // Not for export: these leave primitives that ONNX cannot spell.
 std::vector<Rule> LegalizingRules();
+std::vector<Rule> ConvLegalizingRules();
 
 }  // namespace opf
