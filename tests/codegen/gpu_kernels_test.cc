@@ -51,7 +51,7 @@ class GpuMachine : public Machine {
   Launchers EveryLauncher(const Launch& launch) {
     Launchers all;
     const bool has_library = std::ranges::any_of(launch.candidates, [](const Call& call) {
-      return std::holds_alternative<ProductCall>(call);
+      return !std::holds_alternative<KernelCall>(call);
     });
     if (has_library) all = gpu_.LaunchersFor(launch, kMostCandidates);
     for (const KernelCall* call : KernelsOf({&launch})) {

@@ -81,6 +81,28 @@ void RunProduct(const ProductCall& call, const std::vector<GuardedBytes*>& argum
   std::copy_n(result.data(), result.bytes(), arguments.back()->data());
 }
 
+void RunConv(const ConvCall& call, const std::vector<GuardedBytes*>& arguments) {
+  const ConvShape& shape = call.shape;
+  ASSERT_TRUE(shape.is_symmetric());
+  const auto sizes = [](Ints leading, const Ints& spatial) {
+    leading.insert(leading.end(), spatial.begin(), spatial.end());
+    return leading;
+  };
+  Ints from = sizes({shape.batch, shape.wide_channels}, shape.wide);
+  Ints to = sizes({shape.batch, shape.narrow_channels}, shape.narrow);
+  if (shape.transposed) std::swap(from, to);
+  const Ints weights =
+      sizes({shape.narrow_channels, shape.wide_channels / shape.groups}, shape.kernel);
+  const Tensor result = EvaluatePrimitive(
+      shape.transposed ? Op::kConvTranspose : Op::kConv,
+      {.offsets = ToShape(shape.pads), .steps = shape.strides, .dilations = shape.dilations},
+      {Tensor::CopyOf(call.dtype, from, arguments[call.image_argument]->data()),
+       Tensor::CopyOf(call.dtype, weights, arguments[call.weights_argument]->data())},
+      {call.dtype, ToShape(to)});
+  ASSERT_EQ(arguments.back()->size(), result.bytes());
+  std::copy_n(result.data(), result.bytes(), arguments.back()->data());
+}
+
 }  // namespace
 
 void HostMachine::Load(const std::vector<const Launch*>& launches) {
@@ -117,7 +139,11 @@ bool HostMachine::Run(const Launch& launch, int candidate,
   if (const auto* kernel = std::get_if<KernelCall>(&call)) {
     return RunKernel(*kernel, static_cast<int>(launch.inputs.size()), arguments);
   }
-  RunProduct(std::get<ProductCall>(call), arguments);
+  if (const auto* conv = std::get_if<ConvCall>(&call)) {
+    RunConv(*conv, arguments);
+  } else {
+    RunProduct(std::get<ProductCall>(call), arguments);
+  }
   return true;
 }
 

@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "ir/onnx/lowerings/families.h"
 #include "ir/onnx/lowerings/windows.h"
 
@@ -28,25 +26,17 @@ Expr AddBias(OnnxOp& op, Expr y, std::optional<int> bias) {
   return y + AlongAxis(Convert(op.input(*bias, {y.dim(1)}), y.dtype()), 1, y.rank());
 }
 
-// Each filter reads one channel, so its sum is too short for a matrix product to pay.
-Expr DepthwiseProduct(Expr windows, Expr weights, const Dim& filters_per_group) {
-  const DType wide = Widened(weights.dtype());
-  const Shape kernel = DimsOf(weights, 2);
-  const Shape spaced = Join({windows.dim(1), filters_per_group}, Shape(kernel.size(), 1));
-  const Expr terms = Convert(Unsqueeze(windows, {2}), wide) *
-                     Convert(Reshape(weights, Join(spaced, kernel)), wide);
-  return Sum(terms, Range(terms.rank() - std::ssize(kernel), terms.rank()));
-}
-
-// The filters of each group times its windows, which are laid out as columns.
-Expr GroupedProduct(Expr windows, Expr weights, const Dim& filters_per_group, int64_t groups) {
-  const int rank = weights.rank();
-  const Dim depth = Product(DimsOf(weights, 1));
-  Ints order = Range(0, windows.rank());
-  std::rotate(order.begin() + 2, order.begin() + rank, order.end());
-  const Expr columns = Reshape(Transpose(windows, order),
-                               {windows.dim(0), groups, depth, Product(DimsOf(windows, 2, rank))});
-  return MatMul(Reshape(weights, {groups, filters_per_group, depth}), columns);
+// The sums and the bias. `pads` are those in front of each spatial axis.
+Expr Filter(OnnxOp& op, Op convolution, Expr x, Expr weights, const Kernel& kernel, Shape pads,
+            const Shape& shape, std::optional<int> bias) {
+  Attributes attributes{.offsets = std::move(pads)};
+  for (const KernelAxis& axis : kernel.axes) {
+    attributes.steps.push_back(axis.stride);
+    attributes.dilations.push_back(axis.dilation);
+  }
+  return AddBias(
+      op, op.builder().Emit(convolution, {x, weights}, std::move(attributes), {x.dtype(), shape}),
+      bias);
 }
 
 // The spatial sizes of a transposed convolution. Sets the pads in front, if they follow from those.
@@ -75,23 +65,17 @@ Shape PlaceTransposed(OnnxOp& op, Expr x, Kernel& kernel) {
   return sizes;
 }
 
-// One product gives what each input position adds to its window of the result.
 Expr ConvTranspose(OnnxOp& op) {
   const Expr x = op.input(0);
   const Expr weights = op.input(1);
   Kernel kernel = KernelOfWeights(op, x, weights);
   ExpectChannels(x, weights.dim(0));
   const int64_t groups = op.Positive("group", 1);
-  const Dim depth = DivideEvenly(weights.dim(0), groups, "channels");
-  const Dim filters = weights.dim(1) * groups;
-  const Shape sizes = PlaceTransposed(op, x, kernel);
-  const Expr matrices = Reshape(weights, {groups, depth, Product(DimsOf(weights, 1))});
-  const Expr product = MatMul(Transpose(matrices, {0, 2, 1}),
-                              Reshape(x, {x.dim(0), groups, depth, Product(DimsOf(x, 2))}));
-  const Expr columns =
-      Reshape(product, Join(Join({x.dim(0) * filters}, DimsOf(weights, 2)), DimsOf(x, 2)));
-  const Expr y = OverlapAdd(Convert(columns, Widened(x.dtype())), kernel, sizes);
-  return Convert(AddBias(op, Reshape(y, Join({x.dim(0), filters}, sizes)), 2), x.dtype());
+  DivideEvenly(weights.dim(0), groups, "channels");
+  const Shape shape = Join({x.dim(0), weights.dim(1) * groups}, PlaceTransposed(op, x, kernel));
+  Shape pads;
+  for (const KernelAxis& axis : kernel.axes) pads.push_back(axis.before);
+  return Filter(op, Op::kConvTranspose, x, weights, kernel, std::move(pads), shape, 2);
 }
 
 Expr Col2Im(OnnxOp& op) {
@@ -112,14 +96,11 @@ Expr Convolve(OnnxOp& op, Expr x, Expr weights, std::optional<int> bias) {
   const Kernel kernel = KernelOfWeights(op, x, weights);
   const int64_t groups = op.Positive("group", 1);
   ExpectChannels(x, weights.dim(1) * groups);
-  const Dim filters_per_group = DivideEvenly(weights.dim(0), groups, "filters");
-  const Expr zero = x.Literal(0);
-  const Expr windows = SlidingWindows(x, PlaceWindows(kernel, x.shape()), zero, zero);
-  const Expr sums = groups > 1 && weights.dim(1) == 1
-                        ? DepthwiseProduct(windows, weights, filters_per_group)
-                        : GroupedProduct(windows, weights, filters_per_group, groups);
-  const Expr y = Reshape(sums, Join({x.dim(0), weights.dim(0)}, DimsOf(windows, 2, x.rank())));
-  return Convert(AddBias(op, y, bias), x.dtype());
+  DivideEvenly(weights.dim(0), groups, "filters");
+  const WindowGeometry geometry = PlaceWindows(kernel, x.shape());
+  return Filter(op, Op::kConv, x, weights, kernel,
+                {geometry.before.begin() + 2, geometry.before.end()},
+                Join({x.dim(0), weights.dim(0)}, geometry.Counts()), bias);
 }
 
 void AddConvolutions(LoweringTable& table) {
