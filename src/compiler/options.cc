@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "ir/error.h"
 
 namespace opf {
@@ -43,13 +44,20 @@ int64_t ParseCount(std::string_view text) {
   return count;
 }
 
+// Takes the brackets off a list as Python prints it: [2, 3], (2, 3) or (2,).
+std::string_view WithoutBrackets(std::string_view list) {
+  if (list.starts_with('[') && list.ends_with(']')) return list.substr(1, list.size() - 2);
+  if (!list.starts_with('(') || !list.ends_with(')')) return list;
+  return absl::StripSuffix(list.substr(1, list.size() - 2), ",");
+}
+
 // NAME=a,b,c. The name may itself hold '='.
 std::pair<std::string, Ints> ParseAssignment(std::string_view text, std::string_view separators,
                                              std::string_view form) {
   const size_t equals = text.rfind('=');
   if (equals == std::string_view::npos || equals == 0) throw InvalidInput("expected ", form);
-  std::string_view list = absl::StripAsciiWhitespace(text.substr(equals + 1));
-  if (list.starts_with('[') && list.ends_with(']')) list = list.substr(1, list.size() - 2);
+  const std::string_view list =
+      WithoutBrackets(absl::StripAsciiWhitespace(text.substr(equals + 1)));
   Ints numbers;
   if (!list.empty()) {
     for (const std::string_view word : absl::StrSplit(list, absl::ByAnyChar(separators))) {

@@ -213,6 +213,7 @@ def test_inputs_not_given_are_seeded_and_announced(opfuse, model):
         ["--shape", "a=7,4"],
         ["--shape", "b=7x4"],
         ["--shape", "a=[7, 4]"],
+        ["--shape", "a=(7, 4)"],
     ],
     ids=lambda flags: repr(flags[-1]),
 )
@@ -232,7 +233,7 @@ def test_a_free_dimension_is_fixed(opfuse, model, flags):
         (["--dim", "batch=99999999999999999999"], ["99999999999999999999"]),
         (["--shape", "c=7,4"], ["'c'"]),
         (["--shape", "a=7,5"], ["'a'", "[7,5]"]),
-        (["--shape", "a=7"], ["'a'", "[7]"]),
+        (["--shape", "a=(7,)"], ["'a'", "[7]"]),
         (["--shape", "a=7,4", "--shape", "b=8,4"], ["batch", "7", "8"]),
         (["--shape", "a=7,4", "--dim", "batch=8"], ["batch", "7", "8"]),
     ],
