@@ -22,7 +22,7 @@ require_gpu() {
 
 # Each C++ program runs as a few shards beside pytest. A shard's log is shown whole if it fails.
 run_tests() {
-  local -r shards=4
+  local -r shards=6
   local status=0 program shard name
   local -A pids
   scratch="$(mktemp -d)"
