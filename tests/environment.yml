@@ -3,6 +3,7 @@
 name: opfuse-test
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   - python=3.12
   - pip
