@@ -88,7 +88,9 @@ void WriteInterface(const Graph& graph, const SourceModel& source, pb::GraphProt
   }
   proto.clear_value_info();
   for (const pb::ValueInfoProto& info : source.proto().graph().value_info()) {
-    if (computed.contains(info.name())) *proto.add_value_info() = info;
+    if (computed.contains(info.name()) && !info.name().starts_with(kMadeUpPrefix)) {
+      *proto.add_value_info() = info;
+    }
   }
 }
 

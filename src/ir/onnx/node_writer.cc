@@ -44,8 +44,12 @@ pb::AttributeProto& SetAttribute(pb::NodeProto& node, const std::string& name, c
 
 NodeWriter::NodeWriter(const Graph& graph, const SourceModel& source, NodeList& main)
     : graph_(graph), source_(source), main_(main), nodes_(&main) {
-  ForEachDefinedName(source.proto().graph(),
-                     [&](const std::string& name) { reserved_.insert(name); });
+  for (const pb::TensorProto& tensor : source.proto().graph().initializer()) {
+    if (!source.initializers().contains(tensor.name())) claimed_.insert(tensor.name());
+  }
+  for (const auto& tensor : source.proto().graph().sparse_initializer()) {
+    claimed_.insert(tensor.values().name());
+  }
   for (const Value* input : graph.inputs()) {
     Require(input->name, input);
     defined_.insert(input->name);
@@ -66,22 +70,26 @@ NodeWriter::NodeWriter(const Graph& graph, const SourceModel& source, NodeList& 
 }
 
 void NodeWriter::Require(const std::string& name, const Value* value) {
-  if (claimed_.insert(name).second && !IsKeptInitializer(value)) required_.emplace(value, name);
+  if (!claimed_.insert(name).second || IsKeptInitializer(value)) return;
+  if (value->producer->op != Op::kDims) required_.emplace(value, name);
 }
 
 std::string NodeWriter::FreshName(const std::string& stem) {
-  std::string name = absl::StrCat(stem, "_", next_suffix_[stem]++);
-  return reserved_.insert(name).second ? name : FreshName(stem);
+  for (;;) {
+    std::string name = absl::StrCat(kMadeUpPrefix, stem, "_", next_suffix_[stem]++);
+    if (!claimed_.contains(name)) return name;
+  }
 }
 
 const std::string& NodeWriter::NameOf(const Value* value) {
   std::string& name = names_[value];
   if (!name.empty()) return name;
   const Node& producer = *value->producer;
+  if (producer.op == Op::kDims) return name = Sizes(producer);
+  const bool has_own_name = !value->name.empty() && !value->name.starts_with(kMadeUpPrefix);
   if (required_.contains(value)) {
     name = required_.at(value);
-  } else if (IsKeptInitializer(value) ||
-             (!value->name.empty() && claimed_.insert(value->name).second)) {
+  } else if (IsKeptInitializer(value) || (has_own_name && claimed_.insert(value->name).second)) {
     name = value->name;
   } else if (producer.op == Op::kConstant) {
     return name = Constant(producer.attributes.tensor);
@@ -131,7 +139,7 @@ void NodeWriter::Provide(const std::string& name, const Value* value) {
 }
 
 void NodeWriter::Write(const Node& node) {
-  if (node.op == Op::kInput || node.op == Op::kConstant) return;
+  if (node.op == Op::kInput || node.op == Op::kConstant || node.op == Op::kDims) return;
   if (node.op == Op::kReturn) {
     for (size_t i = 0; i < node.operands.size(); ++i) {
       Provide(source_.outputs()[i].name, node.operands[i]);
@@ -191,11 +199,6 @@ pb::NodeProto& NodeWriter::WritePrimitive(const Node& node) {
   if (node.op == Op::kMatMul) return WriteMatMul(node);
   if (node.op == Op::kReshape) return WriteReshape(node);
   const Value* result = node.result();
-  if (node.op == Op::kDims) {
-    const std::string vector = SizesVector(node.attributes.offsets);
-    if (result->type.rank() == 1) return Add("Identity", {vector}, NameOf(result));
-    return Add("Reshape", {vector, Constant(Tensor::Vector(result->type.sizes()))}, NameOf(result));
-  }
   const bool casts = node.op == Op::kCast || node.op == Op::kConvert;
   if (!Info(node.op).onnx && !casts && node.op != Op::kTranspose) {
     throw InternalError(Info(node.op).name, " has no ONNX spelling");

@@ -15,6 +15,10 @@ namespace opf {
 
 using NodeList = google::protobuf::RepeatedPtrField<pb::NodeProto>;
 
+// Names that we make up begin so. They are never kept, but numbered anew in the order of writing,
+// so that optimizing an optimized file gives the same names.
+inline constexpr std::string_view kMadeUpPrefix = "opfuse_";
+
 class NodeWriter {
  public:
   // Nodes go to `main`, except those of fusions.
@@ -47,6 +51,8 @@ class NodeWriter {
   pb::NodeProto& WriteAxes(const std::string& op_type, const std::string& input, const Ints& axes,
                            const std::string& output);
 
+  // Sizes are computed where they are first read, wherever the source computed them.
+  std::string Sizes(const Node& dims);
   // Each returns the name of an i64 vector that is computed in the main graph.
   std::string SizesVector(const Shape& dims);
   std::string Size(const Dim& dim);
@@ -59,8 +65,7 @@ class NodeWriter {
   NodeList* nodes_;
   absl::flat_hash_map<const Value*, std::string> required_;
   std::map<const Value*, std::string> names_;
-  absl::flat_hash_set<std::string> reserved_;  // Fresh names avoid these.
-  absl::flat_hash_set<std::string> claimed_;   // Values' own names avoid these.
+  absl::flat_hash_set<std::string> claimed_;  // No other value may take these.
   absl::flat_hash_set<std::string> defined_;
   absl::flat_hash_set<std::string> node_names_;
   absl::flat_hash_map<std::string, int> next_suffix_;

@@ -27,11 +27,16 @@ std::optional<Ints> UnitAxesBetween(const Shape& longer, const Shape& shorter) {
 
 // `to` with Reshape's 0 for each size that it keeps, and its -1 for one that it can work out.
 Shape AbbreviatedTarget(const Shape& from, Shape to) {
+  const Shape full = to;
   for (size_t axis = 0; axis < std::min(from.size(), to.size()); ++axis) {
     if (!to[axis].is_constant() && to[axis] == from[axis]) to[axis] = 0;
   }
   const auto is_symbolic = [](const Dim& dim) { return !dim.is_constant(); };
-  if (std::ranges::count_if(to, is_symbolic) == 1) *std::ranges::find_if(to, is_symbolic) = -1;
+  if (std::ranges::count_if(to, is_symbolic) != 1) return to;
+  const auto axis = std::ranges::find_if(to, is_symbolic) - to.begin();
+  Shape rest = full;
+  rest[axis] = 1;
+  if (FloorDiv(Product(from), Product(rest)) == to[axis]) to[axis] = -1;
   return to;
 }
 
@@ -67,6 +72,13 @@ pb::NodeProto& NodeWriter::WriteReshape(const Node& node) {
   Ints sizes;
   for (const Dim& dim : to) sizes.push_back(dim.is_constant() ? dim.constant() : 1);
   return Add("Expand", {Constant(Tensor(node.result()->dtype(), sizes)), SizesVector(to)}, output);
+}
+
+std::string NodeWriter::Sizes(const Node& dims) {
+  std::string vector = SizesVector(dims.attributes.offsets);
+  const Type& type = dims.result()->type;
+  if (type.rank() == 1) return vector;
+  return Compute("Reshape", {vector, Constant(Tensor::Vector(type.sizes()))});
 }
 
 std::string NodeWriter::SizesVector(const Shape& dims) {
