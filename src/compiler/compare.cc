@@ -100,6 +100,11 @@ class Comparer {
     return ImportFor(model_, options_, ViewsOf(samples_[0]), floats);
   }
 
+  // Then the programs hold for the first sample alone.
+  bool DependsOnData() const {
+    return opf::Import(model_, BindInputs(model_, options_, Matched(samples_[0]))).depends_on_data;
+  }
+
   Program Build(bool fuse) const {
     Options options = options_;
     options.passes.fuse = fuse;
@@ -110,7 +115,7 @@ class Comparer {
   }
 
   void AddSeeds(const Plan& plan) {
-    if (samples_[0].size() == given_.size()) return;
+    if (samples_[0].size() == given_.size() || DependsOnData()) return;
     int64_t seeds = 1;
     for (const Type& type : plan.output_types) {
       if (type.elements() > 0) seeds = std::max(seeds, CeilDiv(kMinPooledValues, type.elements()));
@@ -168,11 +173,15 @@ class Comparer {
     const std::vector<Tensor> reference = RunPooled(program, samples_);
     std::vector<Sensitivity> sensitivities;
     for (size_t i = 0; i < reference.size(); ++i) {
+      if (reference[i].sizes() != fused[i].sizes() || unfused[i].sizes() != fused[i].sizes()) {
+        throw Unsupported("rounding changes the size of output ", Quoted(model_.outputs()[i].name),
+                          " on these inputs, so there is nothing to compare; try others");
+      }
       const Contest contest{reference[i], unfused[i], fused[i]};
       const double own_floor = ErrorFloor(fused[i].dtype(), options_.passes.precision);
       const double floor = own_floor == 0 ? 0 : std::max(own_floor, model_floor);
       Judgement judged = Judge(contest, floor);
-      if (judged.verdict != Verdict::kPassed && model_floor > 0) {
+      if (judged.verdict != Verdict::kPassed && model_floor > 0 && !DependsOnData()) {
         if (sensitivities.empty()) sensitivities = Probe(program, 4 * model_floor);
         judged = Judge(contest, floor, sensitivities[i]);
       }

@@ -22,58 +22,61 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
   const Bindings bindings =
       BindInputs(*model_, options_, MatchPorts(model_->inputs(), examples, "input"));
   if (!std::ranges::all_of(BindInputTypes(*model_, bindings), &Type::is_static)) return;
-  if (examples.empty() && !Import(*model_, bindings).shape_inputs.empty()) return;
   // Examples on the GPU may not be ready yet, so only their shapes are used.
   Options sized = options_;
   sized.pinned.shapes = bindings.shapes;
   std::vector<TensorView> on_host = examples;
   std::erase_if(on_host, std::mem_fn(&TensorView::on_device));
+  // Made-up inputs would lead such a model down a path that no run takes.
+  if (on_host.size() < model_->inputs().size() && Import(*model_, bindings).depends_on_data) return;
   const std::vector<NamedTensor> inputs = CompleteInputs(*model_, sized, on_host);
-  WithProgram(ViewsOf(inputs), nullptr,
-              [&](Program& program, const std::vector<TensorView>& matched) {
-                if (options_.tune) program.Tune(matched);
-              });
+  WithProgram(ViewsOf(inputs), nullptr, [](Program&, const auto&) {}, options_.tune);
 }
 
-Tensor Engine::ReadInput(const TensorView& input, cudaStream_t stream) const {
-  if (input.on_device && backend_.gpu() != nullptr)
-    return Download(input.data, input.type(), stream);
-  return Tensor::CopyOf(input.dtype, input.sizes, input.AsTensor().data());
+// Imports the model again. The stages that `run` has been through answer the first questions.
+Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run,
+                             bool tune) const {
+  const auto compile = [&](StageGraph part, bool computes) {
+    const auto stage = std::make_shared<Stage>(std::move(part.wiring));
+    if (!computes) return stage;
+    stage->program = std::make_unique<Program>(std::move(part.graph), options_, backend_);
+    if (tune) stage->program->Tune(run.InputsOf(*stage));
+    return stage;
+  };
+  StageCutter cutter;
+  size_t questions = 0;
+  const Oracle oracle = [&](const Question& question) {
+    StageGraph part = cutter.Cut(question);
+    const bool computes = !part.graph.outputs().empty();
+    if (questions == run.stages().size()) run.Advance(compile(std::move(part), computes));
+    return run.reply(questions++);
+  };
+  Graph graph = ImportBound(*model_, BindInputs(*model_, options_, inputs), oracle);
+  Trace trace{run.key(), run.stages()};
+  trace.stages.push_back(compile(cutter.Finish(std::move(graph)), /*computes=*/true));
+  return trace;
 }
 
-std::string Engine::KeyOf(const std::vector<TensorView>& inputs, cudaStream_t stream) const {
-  std::string key;
-  for (const TensorView& input : inputs) {
-    absl::StrAppend(&key, input.is_given() ? ToString(input.sizes) : "-");
-    if (input.is_given() && shape_inputs_.contains(input.name))
-      key += ReadInput(input, stream).view();
+const Stage& Engine::RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& run,
+                                    bool tune) {
+  for (;;) {
+    const auto trace = std::ranges::find_if(
+        traces_, [&](const Trace& known) { return known.key.starts_with(run.key()); });
+    if (trace == traces_.end()) break;
+    traces_.splice(traces_.begin(), traces_, trace);
+    if (run.stages().size() + 1 == trace->stages.size()) return *trace->stages.back();
+    run.Advance(trace->stages[run.stages().size()]);
   }
-  return key;
-}
-
-Program& Engine::ProgramFor(const std::vector<TensorView>& inputs, cudaStream_t stream) {
-  const auto found = std::ranges::find(programs_, KeyOf(inputs, stream),
-                                       [](auto& entry) -> auto& { return entry.first; });
-  if (found != programs_.end()) {
-    programs_.splice(programs_.begin(), programs_, found);
-    return *found->second;
-  }
-  Bindings bindings = BindInputs(*model_, options_, inputs);
-  Graph graph = ImportBound(*model_, bindings, [&](const std::string& name) {
-    shape_inputs_.insert(name);
-    return ReadInput(*std::ranges::find(inputs, name, &TensorView::name), stream);
-  });
-  auto program = std::make_unique<Program>(std::move(graph), options_, backend_);
-  programs_.emplace_front(KeyOf(inputs, stream), std::move(program));
-  if (programs_.size() > kMaxPrograms) {
+  traces_.push_front(Record(inputs, run, tune));
+  if (traces_.size() > kMaxPrograms) {
     if (last_run_) Check(cudaEventSynchronize(last_run_.get()), "running on the GPU");
-    programs_.pop_back();
+    traces_.pop_back();
   }
-  return *programs_.front().second;
+  return *traces_.front().stages.back();
 }
 
-void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t stream,
-                         const std::function<void(Program&, const std::vector<TensorView>&)>& use) {
+void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t stream, const Use& use,
+                         bool tune) {
   const std::vector<TensorView> matched = MatchPorts(model_->inputs(), inputs, "input");
   for (size_t i = 0; i < matched.size(); ++i) {
     const Port& port = model_->inputs()[i];
@@ -83,10 +86,11 @@ void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t str
   }
   const std::scoped_lock lock(mutex_);
   const auto scope = backend_.Enter();
-  Program& program = ProgramFor(matched, stream);
   // Runs share the arena and the workspace.
   if (last_run_) Check(cudaStreamWaitEvent(stream, last_run_.get()), "ordering runs");
-  use(program, matched);
+  StagedRun run(matched, backend_, stream);
+  const Stage& last = RunToLastStage(matched, run, tune);
+  use(*last.program, run.InputsOf(last));
   if (last_run_) Check(cudaEventRecord(last_run_.get(), stream), "ordering runs");
 }
 

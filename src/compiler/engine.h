@@ -4,10 +4,9 @@
 #include <list>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <string>
 
-#include "compiler/program.h"
+#include "compiler/staged_run.h"
 
 namespace opf {
 
@@ -30,24 +29,31 @@ class Engine {
   std::vector<NamedTensor> Run(const std::vector<TensorView>& inputs, cudaStream_t stream);
 
   // The plans that are kept, the least recently used going first. They share weights and kernels.
+  // There is one for each set of input shapes and of values that decide shapes or branches.
   static constexpr size_t kMaxPrograms = 16;
 
  private:
+  // The stages of one run. Traces that begin alike share their first stages.
+  struct Trace {
+    std::string key;
+    Stages stages;
+  };
+  using Use = std::function<void(Program&, const std::vector<TensorView>&)>;
+
   void CompileAhead(const std::vector<TensorView>& examples);
-  // Calls `use` with the program for these inputs, after all earlier runs on any stream.
-  void WithProgram(const std::vector<TensorView>& inputs, cudaStream_t stream,
-                   const std::function<void(Program&, const std::vector<TensorView>&)>& use);
-  Program& ProgramFor(const std::vector<TensorView>& inputs, cudaStream_t stream);
-  std::string KeyOf(const std::vector<TensorView>& inputs, cudaStream_t stream) const;
-  Tensor ReadInput(const TensorView& input, cudaStream_t stream) const;
+  // Runs all stages but the last, after all earlier runs on any stream, and calls `use` with the
+  // last one and its inputs. Stages that are new are tuned if `tune` is set.
+  void WithProgram(const std::vector<TensorView>& inputs, cudaStream_t stream, const Use& use,
+                   bool tune = false);
+  const Stage& RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& run, bool tune);
+  Trace Record(const std::vector<TensorView>& inputs, StagedRun& run, bool tune) const;
 
   std::shared_ptr<const SourceModel> model_;
   Options options_;
   Backend backend_;
   std::mutex mutex_;
   Event last_run_;
-  std::set<std::string> shape_inputs_;
-  std::list<std::pair<std::string, std::unique_ptr<Program>>> programs_;  // Most recent first.
+  std::list<Trace> traces_;  // Most recent first.
 };
 
 }  // namespace opf

@@ -6,7 +6,9 @@
 #include "absl/strings/str_join.h"
 #include "compiler/pipelines.h"
 #include "compiler/random_inputs.h"
+#include "compiler/stages.h"
 #include "ir/error.h"
+#include "ir/eval/evaluator.h"
 
 namespace opf {
 namespace {
@@ -52,6 +54,59 @@ void BindRanges(const SourceModel& model, const Options& options, Bindings& bind
     bindings.dims[name] = size;
   }
 }
+
+// Answers an import's questions with the CPU evaluator.
+class HostOracle {
+ public:
+  HostOracle(const std::vector<TensorView>& inputs, uint64_t seed) : seed_(seed * inputs.size()) {
+    for (const TensorView& input : inputs) {
+      slots_.push_back(input.is_given() ? input.AsTensor() : Tensor());
+    }
+  }
+
+  std::vector<Tensor> operator()(const Question& question) {
+    StageGraph stage = cutter_.Cut(question);
+    const Wiring& wiring = stage.wiring;
+    PassContext context;
+    RunPasses({LowerPass()}, stage.graph, context);
+    Hold(Evaluate(stage.graph, Read(wiring.inputs, stage.graph.inputs(), question)));
+    const std::vector<Tensor> asked = Read(wiring.asked, question.values, question);
+    return wiring.sizer ? Hold(wiring.sizer(asked)) : asked;
+  }
+
+ private:
+  std::vector<Tensor> Hold(std::vector<Tensor> tensors) {
+    slots_.insert(slots_.end(), tensors.begin(), tensors.end());
+    return tensors;
+  }
+
+  std::vector<Tensor> Read(const Slots& slots, const std::vector<Value*>& values,
+                           const Question& question) {
+    std::vector<Tensor> tensors;
+    for (size_t i = 0; i < slots.size(); ++i) {
+      Tensor& tensor = slots_[slots[i]];
+      if (!tensor.has_value()) tensor = MakeUp(values[i], seed_ + slots[i], question);
+      tensors.push_back(tensor);
+    }
+    return tensors;
+  }
+
+  // Any data can choose a branch or be searched, but random sizes would rarely fit.
+  static Tensor MakeUp(const Value* input, uint64_t seed, const Question& question) {
+    const bool asks_sizes =
+        question.sizer == nullptr && question.values[0]->dtype() != DType::kBool;
+    if (asks_sizes && input->type.rank() <= 1) {
+      throw InvalidInput("input ", Quoted(input->name),
+                         " decides a shape, so it must be given, as with --input ", input->name,
+                         "=FILE");
+    }
+    return RandomValueFor(input, seed);
+  }
+
+  uint64_t seed_;
+  StageCutter cutter_;
+  std::vector<Tensor> slots_;
+};
 
 }  // namespace
 
@@ -114,16 +169,8 @@ Bindings BindInputs(const SourceModel& model, const Options& options,
 Graph ImportFor(const SourceModel& model, const Options& options,
                 const std::vector<TensorView>& inputs, FloatTypes floats) {
   const std::vector<TensorView> matched = MatchPorts(model.inputs(), inputs, "input");
-  Bindings bindings = BindInputs(model, options, matched);
-  const auto read = [&](const std::string& name) {
-    const auto input = std::ranges::find(matched, name, &TensorView::name);
-    if (input == matched.end()) {
-      throw InvalidInput("input ", Quoted(name),
-                         " decides a shape, so it must be given, as with --input ", name, "=FILE");
-    }
-    return input->AsTensor();
-  };
-  return ImportBound(model, bindings, read, floats);
+  return ImportBound(model, BindInputs(model, options, matched), HostOracle(matched, options.seed),
+                     floats);
 }
 
 std::vector<NamedTensor> CompleteInputs(const SourceModel& model, const Options& options,

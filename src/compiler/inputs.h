@@ -35,7 +35,8 @@ std::vector<TensorView> MatchPorts(const std::vector<Port>& ports,
 Bindings BindInputs(const SourceModel& model, const Options& options,
                     const std::vector<TensorView>& inputs);
 
-// Imports for host inputs, of which some may be missing.
+// Imports for host inputs, of which some may be missing. Where data decides a shape or a branch,
+// the CPU evaluator finds out which, and the graph holds for these inputs alone.
 Graph ImportFor(const SourceModel& model, const Options& options,
                 const std::vector<TensorView>& inputs, FloatTypes floats = FloatTypes::kAsWritten);
 

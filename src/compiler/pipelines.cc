@@ -49,15 +49,11 @@ Optimized Optimize(const SourceModel& model, const Options& options, const Path&
   return {Export(graph, model, path), std::move(context.remarks)};
 }
 
-Graph ImportBound(const SourceModel& model, Bindings& bindings, const InputReader& read_input,
+Graph ImportBound(const SourceModel& model, const Bindings& bindings, const Oracle& oracle,
                   FloatTypes floats) {
   const std::vector<Type> types = BindInputTypes(model, bindings);
   for (size_t i = 0; i < types.size(); ++i) ExpectStatic(model.inputs()[i], types[i]);
-  for (;;) {
-    Imported imported = Import(model, bindings, floats);
-    if (imported.shape_inputs.empty()) return std::move(imported.graph);
-    for (const std::string& name : imported.shape_inputs) bindings.values[name] = read_input(name);
-  }
+  return Import(model, bindings, floats, oracle).graph;
 }
 
 Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device) {

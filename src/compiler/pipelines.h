@@ -1,8 +1,6 @@
 // The two pipelines: to an optimized file, and to a plan.
 #pragma once
 
-#include <functional>
-#include <string>
 #include <vector>
 
 #include "compiler/options.h"
@@ -18,10 +16,8 @@ struct Optimized {
 
 Optimized Optimize(const SourceModel& model, const Options& options, const Path& path);
 
-// Imports with every size bound. An input that turns out to decide a shape is read through
-// `read_input` and added to `bindings`. A size that stays free is an error.
-using InputReader = std::function<Tensor(const std::string& name)>;
-Graph ImportBound(const SourceModel& model, Bindings& bindings, const InputReader& read_input,
+// Imports with every size bound. A size that stays free is an error.
+Graph ImportBound(const SourceModel& model, const Bindings& bindings, const Oracle& oracle,
                   FloatTypes floats = FloatTypes::kAsWritten);
 
 struct Compiled {

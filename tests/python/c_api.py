@@ -47,14 +47,16 @@ class Model(ExitStack):
         super().__init__()
         self.model = self._make("model", "model_load", path)
         self.options = self._make("options", "options_create")
+        self.engine = None
         for name, value in options.items():
             call("options_set", self.options, name, value)
 
     def run(self, inputs, outputs):
-        """From one folder of ONNX test data to another."""
+        """From one folder of ONNX test data to another. Later runs share the first's engine."""
         tensors = self._read(inputs)
-        engine = self._make("engine", "compile", self.model, self.options, *tensors)
-        results = self._make("tensors", "engine_run", engine, *tensors, None)
+        if self.engine is None:
+            self.engine = self._make("engine", "compile", self.model, self.options, *tensors)
+        results = self._make("tensors", "engine_run", self.engine, *tensors, None)
         call("tensors_write_folder", results, outputs, "pb")
 
     def explain(self, inputs):

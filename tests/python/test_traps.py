@@ -5,10 +5,6 @@ import pytest
 from harness import DATA, assert_same_tensors, optimize_and_check, read_tensors, run_onnxruntime
 
 TRAPS = sorted(path.parent for path in (DATA / "traps").glob("*/model.onnx"))
-# The operator that each of these needs, and that opfuse cannot run.
-UNSUPPORTED = {
-    "if_branch_reads_intermediate": "If",
-}
 # ONNX Runtime merges its casts even with optimizations off.
 WRONG_IN_ONNXRUNTIME = "cast_through_integer"
 
@@ -16,8 +12,6 @@ pytestmark = pytest.mark.parametrize("trap", TRAPS, ids=lambda path: path.name)
 
 
 def assert_runs_right(opfuse, trap, model, *flags):
-    if trap.name in UNSUPPORTED:
-        pytest.skip(f"needs {UNSUPPORTED[trap.name]}")
     data = trap / "test_data_set_0"
     outputs = opfuse.run(model, read_tensors(data, "input"), *flags)
     assert_same_tensors(outputs, read_tensors(data, "output"))

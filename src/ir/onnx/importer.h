@@ -1,8 +1,8 @@
 // From a source model to a graph. Importing with the inputs' shapes is how sizes are bound.
 #pragma once
 
+#include <functional>
 #include <map>
-#include <set>
 #include <string>
 
 #include "ir/onnx/source_model.h"
@@ -18,17 +18,33 @@ struct Bindings {
 struct Imported {
   // It has every input and output of the model, in order.
   Graph graph;
-  // Inputs whose elements decide shapes: binding their values lowers nodes that are now opaque.
-  std::set<std::string> shape_inputs;
+  // Whether the elements of an input decide a shape, a branch or the length of a loop.
+  bool depends_on_data = false;
 };
+
+// What an import must know of the graph so far, before it can go on.
+struct Question {
+  const Graph& graph;
+  std::vector<Value*> values;
+  // A host node on `values`, whose results have no sizes yet. Null if it asks for `values` alone.
+  const Node* sizer = nullptr;
+  // Whether nodes that are still to come read a value. A hint: it may be wrong either way.
+  std::function<bool(const Value*)> is_read_later;
+};
+
+// Computes the results of the question's sizer if it has one, else its values. Equal bindings and
+// equal replies always lead to the same next question.
+using Oracle = std::function<std::vector<Tensor>(const Question&)>;
 
 enum class FloatTypes {
   kAsWritten,
   kAllF64,  // For a reference. Inputs keep their types, and a Cast still rounds.
 };
 
+// With an oracle, the graph holds only for inputs that lead to the same replies. Without one, a
+// node that would need it stays opaque.
 Imported Import(const SourceModel& model, const Bindings& bindings = {},
-                FloatTypes floats = FloatTypes::kAsWritten);
+                FloatTypes floats = FloatTypes::kAsWritten, const Oracle& oracle = {});
 
 // The inputs' types under `bindings`. A name that the model lacks, and a size that contradicts the
 // model or another size, are errors.

@@ -49,6 +49,19 @@ void Embed(pb::TensorProto& proto, ExternalData& external) {
   }
 }
 
+std::string SignatureOf(const pb::NodeProto& node) {
+  pb::NodeProto bare;
+  bare.set_op_type(node.op_type());
+  bare.set_domain(node.domain());
+  for (const pb::AttributeProto& attribute : node.attribute()) {
+    if (attribute.has_t() || attribute.has_g() || attribute.has_sparse_tensor()) return {};
+    *bare.add_attribute() = attribute;
+  }
+  for (const std::string& name : node.input()) bare.add_input(name.empty() ? "" : "x");
+  for (const std::string& name : node.output()) bare.add_output(name.empty() ? "" : "x");
+  return bare.SerializeAsString();
+}
+
 constexpr int kNoNode = -1;
 
 absl::flat_hash_map<std::string_view, int> FindProducers(const pb::GraphProto& graph) {
@@ -99,6 +112,15 @@ std::vector<std::vector<int>> FindDependencies(const pb::GraphProto& graph) {
 
 std::string DisplayName(const pb::NodeProto& node) {
   return node.name().empty() && node.output_size() > 0 ? node.output(0) : node.name();
+}
+
+std::shared_ptr<const Origin> MakeOrigin(const std::shared_ptr<const pb::NodeProto>& node,
+                                         int position) {
+  return std::make_shared<Origin>(Origin{.position = position,
+                                         .name = DisplayName(*node),
+                                         .op_type = node->op_type(),
+                                         .signature = SignatureOf(*node),
+                                         .proto = node});
 }
 
 void InlineFunctions(pb::ModelProto& model) {

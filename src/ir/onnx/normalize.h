@@ -1,6 +1,7 @@
 // Checks a parsed model, and brings it into the one form that the importer reads.
 #pragma once
 
+#include "ir/graph.h"
 #include "ir/onnx/proto.h"
 #include "ir/onnx/tensor_proto.h"
 
@@ -21,5 +22,8 @@ void CheckAgainstSchema(const pb::NodeProto& node, int opset);
 
 // The node's name, or its first output's when it has none.
 std::string DisplayName(const pb::NodeProto& node);
+
+std::shared_ptr<const Origin> MakeOrigin(const std::shared_ptr<const pb::NodeProto>& node,
+                                         int position);
 
 }  // namespace opf

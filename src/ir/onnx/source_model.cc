@@ -39,19 +39,6 @@ Type TypeOf(const pb::ValueInfoProto& info) {
   return type;
 }
 
-std::string SignatureOf(const pb::NodeProto& node) {
-  pb::NodeProto bare;
-  bare.set_op_type(node.op_type());
-  bare.set_domain(node.domain());
-  for (const pb::AttributeProto& attribute : node.attribute()) {
-    if (attribute.has_t() || attribute.has_g() || attribute.has_sparse_tensor()) return {};
-    *bare.add_attribute() = attribute;
-  }
-  for (const std::string& name : node.input()) bare.add_input(name.empty() ? "" : "x");
-  for (const std::string& name : node.output()) bare.add_output(name.empty() ? "" : "x");
-  return bare.SerializeAsString();
-}
-
 }  // namespace
 
 std::shared_ptr<const SourceModel> SourceModel::Load(const Path& path) {
@@ -87,13 +74,7 @@ SourceModel::SourceModel(std::string_view bytes, std::optional<Path> path)
   data_files_ = external.files();
   DescribePorts();
   for (const pb::NodeProto& node : graph.node()) {
-    const int position = static_cast<int>(nodes_.size());
-    nodes_.push_back(std::make_shared<Origin>(
-        Origin{.position = position,
-               .name = DisplayName(node),
-               .op_type = node.op_type(),
-               .signature = SignatureOf(node),
-               .proto = std::shared_ptr<const pb::NodeProto>(proto_, &node)}));
+    nodes_.push_back(MakeOrigin({proto_, &node}, static_cast<int>(nodes_.size())));
     CheckAgainstSchema(node, opset_);
   }
 }
