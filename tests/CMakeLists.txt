@@ -3,6 +3,10 @@ find_package(GTest CONFIG REQUIRED)
 # The tests spend their time in the library, so optimizing them would only slow the build.
 add_compile_options(-O0)
 
+add_library(opfuse_onnx_text STATIC support/onnx_text.cc)
+target_include_directories(opfuse_onnx_text PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(opfuse_onnx_text PRIVATE onnx_static)
+
 add_library(opfuse_test_support STATIC
   support/kernel_cases.cc support/oracle.cc support/random_graph.cc)
 target_include_directories(opfuse_test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
@@ -13,7 +17,7 @@ target_precompile_headers(opfuse_test_support PRIVATE <filesystem> <list> <map> 
 
 function(opfuse_add_tests name)
   add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE opfuse_test_support)
+  target_link_libraries(${name} PRIVATE opfuse_test_support opfuse_onnx_text)
   target_precompile_headers(${name} REUSE_FROM opfuse_test_support)
   # The precompiled header was built as library code.
   target_compile_options(${name} PRIVATE -fPIC)
@@ -24,10 +28,29 @@ endfunction()
 
 # These need no GPU, but they do need the source tree and the compiler.
 opfuse_add_tests(opfuse_host_tests
-  codegen/kernels_test.cc support/host_machine.cc)
+  codegen/guards_test.cc codegen/kernels_test.cc compiler/compiler_test.cc ir/ir_test.cc
+  passes/fusion_test.cc passes/rules_test.cc runtime/runtime_test.cc support/host_machine.cc)
 set_source_files_properties(support/host_machine.cc PROPERTIES COMPILE_DEFINITIONS
   "OPFUSE_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\";OPFUSE_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 
 # These need neither, so they can be carried to a machine with a GPU.
-opfuse_add_tests(opfuse_gpu_tests codegen/gpu_kernels_test.cc)
-install(TARGETS opfuse_gpu_tests RUNTIME DESTINATION tests COMPONENT tests EXCLUDE_FROM_ALL)
+opfuse_add_tests(opfuse_gpu_tests api/library_test.cc codegen/gpu_kernels_test.cc)
+target_link_libraries(opfuse_gpu_tests PRIVATE opfuse::opfuse)
+install(TARGETS opfuse_gpu_tests opfuse
+  RUNTIME DESTINATION tests COMPONENT tests EXCLUDE_FROM_ALL
+  LIBRARY DESTINATION lib COMPONENT tests EXCLUDE_FROM_ALL)
+
+add_executable(run_model "${PROJECT_SOURCE_DIR}/examples/run_model.cc")
+set_target_properties(run_model PROPERTIES CXX_STANDARD 17)
+target_link_libraries(run_model PRIVATE opfuse::opfuse)
+add_test(NAME example_runs
+  COMMAND run_model "${CMAKE_CURRENT_SOURCE_DIR}/data/traps/gemm_relu_div_beta/model.onnx")
+set_tests_properties(example_runs PROPERTIES PASS_REGULAR_EXPRESSION "\"dtype\": ?\"f32\"")
+
+add_test(NAME header_is_c COMMAND "${CMAKE_CXX_COMPILER}" -x c -std=c99 -pedantic -Wall -Werror
+  -fsyntax-only "${PROJECT_SOURCE_DIR}/include/opfuse/opfuse.h")
+
+add_test(NAME library_exports_only_its_api
+  COMMAND "${CMAKE_NM}" --dynamic --defined-only --format=just-symbols $<TARGET_FILE:opfuse>)
+set_tests_properties(library_exports_only_its_api PROPERTIES
+  PASS_REGULAR_EXPRESSION "^(opfuse_[a-z_]+\n)+$")

@@ -3,10 +3,11 @@
 #include <random>
 
 #include "absl/strings/substitute.h"
-#include "ir/error.h"
+#include "compiler/program.h"
+#include "ir/text.h"
 #include "runtime/devices.h"
-#include "runtime/executable.h"
 #include "support/kernel_cases.h"
+#include "support/random_graph.h"
 
 namespace opf {
 namespace {
@@ -86,6 +87,29 @@ std::vector<Family> AllFamilies() {
 
 INSTANTIATE_TEST_SUITE_P(, GpuKernels, testing::ValuesIn(AllFamilies()),
                          testing::PrintToStringParamName());
+
+using GpuPrograms = NeedsGpu;
+
+// The oracle gives each buffer its own memory. This is the real way: an arena and a CUDA graph.
+TEST_F(GpuPrograms, MatchTheEvaluatorBeforeAndAfterTuning) {
+  std::vector<Case> cases = {Softmax("f32[1400,768]", 1), Softmax("f16[9,300000]", 1)};
+  for (int seed = 0; seed < 20; ++seed) cases.push_back({RandomGraph(seed), Data::kWhole});
+  const Backend backend({.device = Options::Device::kCuda});
+  cudaStream_t stream = backend.gpu()->stream();
+  for (const Case& test : cases) {
+    SCOPED_TRACE(test.graph);
+    const std::vector<Tensor> inputs = InputsFor(test);
+    const std::vector<Tensor> expected = ExpectedOutputs(test, inputs);
+    std::vector<TensorView> views;
+    views.reserve(inputs.size());
+    for (const Tensor& input : inputs) views.push_back(TensorView::Of({"", input}));
+    Program program(ParseGraph(test.graph), {.passes = test.options}, backend);
+    ExpectOutputs(test, program.Run(views, stream), expected);
+    program.Tune(views);
+    program.Poison();
+    ExpectOutputs(test, program.Run(views, stream), expected);
+  }
+}
 
 // One input and one output of over 2^31 bytes each, checked at sampled positions.
 class GpuHugeTensors : public NeedsGpu {

@@ -1,6 +1,6 @@
 // Enough of CUDA for a host compiler to build and run a loop or a row kernel. Threads run one after
-// another. A thread that meets a reduction whose total is not known yet leaves its value and stops;
-// once all have done so, they start again from the top and get one reduction further.
+// another. A thread stops at the first barrier that is still closed; once all have stopped there,
+// it opens, and they start again from the top.
 #pragma once
 
 #include <math.h>
@@ -12,6 +12,7 @@
 #include "host_launch.h"
 
 #define __global__
+#define __shared__ [[gnu::section("shared_memory")]] static
 #define __launch_bounds__(...)
 
 struct uint2 {
@@ -26,8 +27,15 @@ static struct { unsigned x; } threadIdx, blockIdx;
 #include "rows.cuh"
 
 static HostLaunch* launch;
-static int known_reductions;
+static int open_barriers, passed_barriers;
 static jmp_buf stop_thread;
+
+// The linker marks both ends of the section, if a kernel has shared memory.
+extern "C" [[gnu::weak]] char __start_shared_memory[], __stop_shared_memory[];
+
+static void __syncthreads() {
+  if (passed_barriers++ == open_barriers) _longjmp(stop_thread, 1);
+}
 
 static bool MayAccess(const void* address, size_t bytes, int first_buffer, int buffers) {
   if (reinterpret_cast<size_t>(address) % bytes != 0) {
@@ -35,6 +43,7 @@ static bool MayAccess(const void* address, size_t bytes, int first_buffer, int b
     return false;
   }
   const void* end = static_cast<const char*>(address) + bytes;
+  if (address >= __start_shared_memory && end <= __stop_shared_memory) return true;
   for (int i = first_buffer; i < first_buffer + buffers; ++i) {
     if (address >= launch->buffers[i].first && end <= launch->buffers[i].last) return true;
   }
@@ -70,24 +79,26 @@ T RowLayout<kLanes, kRows, kBlocks, kStrided>::Reduce(T value, Combine combine) 
   constexpr int kCount = kLanes * kBlocks;
   static T of_rows[kRows][kCount];
   T* values = of_rows[Row<i64>() % kRows];
-  if (kSite < known_reductions) return values[0];
-  values[Lane()] = value;
-  if (Lane() == kCount - 1) {
+  const bool arrives = passed_barriers == open_barriers;
+  if (arrives) values[Lane()] = value;
+  if (arrives && Lane() == kCount - 1) {
     for (int step = 1; step < kCount; step *= 2) {
       for (int i = 0; i + step < kCount; i += 2 * step) {
         values[i] = combine(values[i], values[i + step]);
       }
     }
   }
-  _longjmp(stop_thread, 1);
+  __syncthreads();
+  return values[0];
 }
 
-// Returns how many threads stopped at a reduction.
+// Returns how many threads stopped at a barrier.
 static unsigned RunCluster(unsigned first_block, void (*thread)()) {
   static unsigned stopped;
   stopped = 0;
   for (blockIdx.x = first_block; blockIdx.x < first_block + launch->cluster; ++blockIdx.x) {
     for (threadIdx.x = 0; threadIdx.x < launch->threads; ++threadIdx.x) {
+      passed_barriers = 0;
       if (_setjmp(stop_thread) == 0) {
         thread();
       } else {
@@ -101,9 +112,9 @@ static unsigned RunCluster(unsigned first_block, void (*thread)()) {
 static void RunGrid(HostLaunch* grid, void (*thread)()) {
   launch = grid;
   for (unsigned block = 0; block < grid->blocks; block += grid->cluster) {
-    for (known_reductions = 0; const unsigned stopped = RunCluster(block, thread);) {
+    for (open_barriers = 0; const unsigned stopped = RunCluster(block, thread);) {
       if (stopped != grid->threads * grid->cluster) grid->violation = "a barrier that some skip";
-      ++known_reductions;
+      ++open_barriers;
     }
   }
 }

@@ -1,5 +1,7 @@
 #include "support/kernel_cases.h"
 
+#include <gtest/gtest.h>
+
 #include "absl/strings/substitute.h"
 #include "ir/error.h"
 #include "ir/text.h"
@@ -389,11 +391,25 @@ Cases Convolutions() {
   return cases;
 }
 
+// --gtest_random_seed=N gives other graphs.
 Cases RandomGraphs() {
   constexpr int kGraphs = 100;
   Cases cases;
-  for (int seed = 0; seed < kGraphs; ++seed) cases.push_back({RandomGraph(seed), Data::kWhole});
+  cases.reserve(kGraphs);
+  for (int i = 0; i < kGraphs; ++i) {
+    cases.push_back({RandomGraph(GTEST_FLAG_GET(random_seed) * kGraphs + i), Data::kWhole});
+  }
   return cases;
+}
+
+// Just large enough for each emitter to offer all its candidates.
+Cases BarelyTuned() {
+  return {
+      Chain("f64", "263,1002", "1002", "263,1"),
+      Transposed("f64[516,514]", "1,0"),
+      Transposed("f32[2,521,509]", "0,2,1"),
+      Softmax("f64[350,770]", 1),
+  };
 }
 
 Cases TunedLoops() {
@@ -468,7 +484,8 @@ std::vector<Family> SmallFamilies() {
           {"LibraryProducts", LibraryProducts},
           {"GeneratedProducts", GeneratedProducts},
           {"Convolutions", Convolutions},
-          {"RandomGraphs", RandomGraphs}};
+          {"RandomGraphs", RandomGraphs},
+          {"BarelyTuned", BarelyTuned}};
 }
 
 std::vector<Family> LargeFamilies() {

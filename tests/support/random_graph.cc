@@ -18,7 +18,7 @@ class GraphMaker {
   explicit GraphMaker(int seed) : random_(seed), dtype_(seed % 2 == 0 ? "i32" : "f32") {}
 
   std::string Make() {
-    Ints sizes(Between(1, 3));
+    Ints sizes(Pick<size_t>({1, 2, 2, 3, 3}));
     for (int64_t& size : sizes) size = Pick<int64_t>({1, 2, 3, 4, 6, 8, 12, 17, 20});
     sizes.back() *= Pick<int64_t>({1, 2, 4});
     values_.push_back(Input(sizes));
@@ -65,7 +65,7 @@ class GraphMaker {
   }
 
   Named Step(const Named& x) {
-    switch (Between(0, 12)) {
+    switch (Between(0, 13)) {
       case 0: return Emit(StrCat(Pick<std::string>({"neg", "abs", "relu"}), "(", x.name, ")"));
       case 1: return Scale(x);
       case 2: return Combine(x, Partner(x));
@@ -77,6 +77,7 @@ class GraphMaker {
       case 8: return Concat(x);
       case 9: return Window(x);
       case 10: return Multiply(x);
+      case 11: return Convolve(x);
       default: return Reshape(x);
     }
   }
@@ -177,6 +178,30 @@ class GraphMaker {
       return Emit(Substitute("matmul($0, $0) transpose_b", x.name));
     }
     return Emit(Substitute("matmul($0, $1)", x.name, Input({x.sizes.back(), Between(1, 9)}).name));
+  }
+
+  Named Convolve(const Named& x) {
+    if (x.sizes.size() < 3) return Reshape(x);
+    const bool transposed = Between(0, 1) == 0;
+    const int64_t groups = x.sizes[1] % 2 == 0 ? Between(1, 2) : 1;
+    const int64_t filters = Between(1, 3);
+    Ints weights =
+        transposed ? Ints{x.sizes[1], filters} : Ints{filters * groups, x.sizes[1] / groups};
+    Ints sizes = {x.sizes[0], filters * groups};
+    Ints pads;
+    Ints steps;
+    Ints dilations;
+    for (const int64_t size : std::span(x.sizes).subspan(2)) {
+      weights.push_back(Between(1, 3));
+      pads.push_back(Between(0, 2));
+      steps.push_back(Between(1, 3));
+      dilations.push_back(Between(1, 2));
+      sizes.push_back((transposed ? size * steps.back() : CeilDiv(size, steps.back())) +
+                      Between(0, 1));
+    }
+    return Emit(Substitute("$0($1, $2) offsets=$3 steps=$4 dilations=$5$6",
+                           transposed ? "convtranspose" : "conv", x.name, Input(weights).name,
+                           ToString(pads), ToString(steps), ToString(dilations), TypeText(sizes)));
   }
 
   std::mt19937 random_;
