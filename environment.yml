@@ -2,7 +2,6 @@
 name: opfuse
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - gxx_linux-64=14
   - sysroot_linux-64=2.28

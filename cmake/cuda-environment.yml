@@ -2,7 +2,6 @@
 name: opfuse-cuda
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - cuda-version=13.0
   - cuda-cudart-dev
