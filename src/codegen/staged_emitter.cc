@@ -13,6 +13,7 @@ namespace {
 
 constexpr int64_t kWarp = 32;
 constexpr int64_t kWarps = 8;
+constexpr int64_t kSectorBytes = 32;
 constexpr int64_t kMaxSharedBytes = 48 << 10;
 
 struct Tile {
@@ -45,39 +46,50 @@ KernelCall Emit(const Region& region, const LoopSchedule& schedule, Tile tile,
   std::string tiles;
   std::string renames;
   std::string stores;
+  int64_t sector = 1;  // In elements.
   for (size_t i = 0; i < region.outputs.size(); ++i) {
-    absl::SubstituteAndAppend(&tiles, "  __shared__ $0 tile$1[$2];\n", region.outputs[i]->dtype(),
-                              i, tile.height * pitch);
+    const DType dtype = region.outputs[i]->dtype();
+    sector = std::max(sector, kSectorBytes / ByteWidth(dtype));
+    absl::SubstituteAndAppend(&tiles, "  __shared__ $0 tile$1[$2];\n", dtype, i,
+                              tile.height * pitch);
     absl::SubstituteAndAppend(&renames, "    auto* const out$0 = tile$0;\n", i);
     absl::SubstituteAndAppend(
-        &stores,
-        "      out$0[corner + (warp + y) * $1 + lane + x] = tile$0[(warp + y) * $2 + lane + x];\n",
-        i, width, pitch);
+        &stores, "      if (owned) out$0[start + x] = tile$0[y * $1 + x - left];\n", i, pitch);
   }
-  const int64_t across = CeilDiv(width, tile.width);
+  // Tiles overlap by a sector, so that each can cut its part of a row at sector boundaries: a
+  // sector that two blocks share is read back from memory.
+  const int64_t step = tile.width - sector;
+  const int64_t across = CeilDiv(width - tile.width, step) + 1;
   const int64_t down = CeilDiv(height, tile.height);
   KernelWriter writer(region, options);
-  // The last tiles overlap their neighbours, and store the same values again.
   std::string body =
       absl::Substitute(R"(  const Index warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Index matrix = blockIdx.x / $0U / $1U;
-  const Index left = Min<Index>(Index(blockIdx.x % $0U) * $2, $4);
+  const Index column = blockIdx.x % $0U;
+  const Index left = Min<Index>(column * $2, $4);
   const Index top = Min<Index>(Index(blockIdx.x / $0U % $1U) * $3, $5);
 $6  {
 $7$8  }
   __syncthreads();
 )",
-                       across, down, tile.width, tile.height, width - tile.width,
-                       height - tile.height, tiles, renames, writer.Write(program, 4));
-  absl::SubstituteAndAppend(&body, R"(  const Index corner = (matrix * $0 + top) * $1 + left;
+                       across, down, step, tile.height, width - tile.width, height - tile.height,
+                       tiles, renames, writer.Write(program, 4));
+  absl::SubstituteAndAppend(&body, R"(#pragma unroll
+  for (Index rows = 0; rows < $2; rows += $3) {
+    const Index y = rows + warp;
+    const Index start = (matrix * $0 + top + y) * $1;
+    const Index cut = column * $4 + (-start & $5);
+    const Index first = column == 0 ? 0 : cut;
+    const Index last = column == $6 ? $1 : cut + $4;
 #pragma unroll
-  for (Index y = 0; y < $2; y += $3) {
-#pragma unroll
-    for (Index x = 0; x < $4; x += 32) {
-$5    }
+    for (Index offset = 0; offset < $7; offset += 32) {
+      const Index x = first + offset + lane;
+      const bool owned = x < last;
+$8    }
   }
 )",
-                            height, width, tile.height, kWarps, tile.width, stores);
+                            height, width, tile.height, kWarps, step, sector - 1, across - 1,
+                            tile.width, stores);
   return writer.Finish({.variant = absl::Substitute("tiles of $0 x $1 through shared memory",
                                                     tile.height, tile.width),
                         .extent = matrices,
@@ -94,7 +106,7 @@ std::vector<KernelCall> EmitStaged(const Region& region, const Schedule& schedul
   int64_t stored_bytes = 0;
   for (const Value* output : region.outputs) stored_bytes += ByteWidth(output->dtype());
   std::vector<KernelCall> candidates;
-  for (const Tile tile : {Tile{64, 128}, {128, 128}, {64, 64}, {128, 64}, {32, 256}, {32, 128}}) {
+  for (const Tile tile : {Tile{32, 256}, {64, 128}, {32, 128}, {32, 512}, {64, 256}, {64, 64}}) {
     if (tile.height <= loop.transposed->height && tile.width <= loop.transposed->width &&
         tile.height * (tile.width + 1) * stored_bytes <= kMaxSharedBytes &&
         tile.height * tile.width / (kWarp * kWarps) * schedule.instructions <=
