@@ -309,7 +309,7 @@ def test_matches_onnxruntime(case, device, tmp_path):
 
 
 @pytest.mark.parametrize("case", CONVOLUTIONS + POSITIONS, ids=name_of)
-def test_optimize_keeps_free_sizes(case, tmp_path):
+def test_survives_optimize_with_free_sizes(case, tmp_path):
     model = case.model()
     for axis, dim in enumerate(model.graph.input[0].type.tensor_type.shape.dim):
         if axis != 1:

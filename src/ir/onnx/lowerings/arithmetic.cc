@@ -30,8 +30,25 @@ Expr Pow(OnnxOp& op) {
 }
 
 Expr Mod(OnnxOp& op) {
-  const bool truncates = op.Flag("fmod");
-  return Apply(truncates ? Op::kFMod : Op::kMod, op.input(0), op.input(1));
+  const Expr divisor = op.input(1);
+  if (op.Flag("fmod")) return Apply(Op::kFMod, op.input(0), divisor);
+  if (!IsFloat(divisor.dtype())) return Apply(Op::kMod, op.input(0), divisor);
+  // The result takes the divisor's sign, even when it is zero.
+  const Expr rest = Apply(Op::kFMod, op.input(0), divisor);
+  const Expr negative = Apply(Op::kLess, divisor, 0);
+  return Where(Apply(Op::kEqual, rest, 0), Where(negative, rest.Literal(-0.0), rest.Literal(0)),
+               Where(Apply(Op::kXor, Apply(Op::kLess, rest, 0), negative), rest + divisor, rest));
+}
+
+Expr BitShift(OnnxOp& op) {
+  const Expr x = op.input(0);
+  const Expr amount = op.input(1);
+  if (op.Choice("direction", {"RIGHT", "LEFT"}) == "LEFT") return Apply(Op::kShiftLeft, x, amount);
+  if (!IsSigned(x.dtype())) return Apply(Op::kShiftRight, x, amount);
+  // An amount out of range leaves only the sign.
+  const Expr most = x.Literal(BitWidth(x.dtype()) - 1);
+  return Apply(Op::kShiftRight, x,
+               Where(Apply(Op::kLess, amount, 0), most, Apply(Op::kMin, amount, most)));
 }
 
 Expr IsInf(OnnxOp& op) {
@@ -86,10 +103,7 @@ void AddArithmetic(LoweringTable& table) {
   table.Add("Sum", Form::kWidened, [](OnnxOp& op) { return Accumulate(Op::kAdd, op.inputs()); });
   table.Add("Mean", Form::kWidened,
             [](OnnxOp& op) { return Accumulate(Op::kAdd, op.inputs()) / op.input_count(); });
-  table.Add("BitShift", Form::kComposite, [](OnnxOp& op) {
-    const bool left = op.String("direction", "") == "LEFT";
-    return Apply(left ? Op::kShiftLeft : Op::kShiftRight, op.input(0), op.input(1));
-  });
+  table.Add("BitShift", Form::kComposite, BitShift);
   table.Add("Pow", Form::kWidened, Pow);
   table.Add("Mod", Form::kComposite, Mod);
   table.Add("IsInf", Form::kComposite, IsInf);

@@ -70,10 +70,10 @@ Expr AddBias(Expr scores, Expr bias) {
 // How far each key lies after each query, when `offset` keys precede the first query.
 Expr Lead(Expr scores, Expr offset) { return Positions(scores, 3) - Positions(scores, 2) - offset; }
 
-// A mask that is shorter than the keys hides the rest.
-Expr ApplyMask(Expr scores, Expr mask) {
+// From opset 24 a mask that is shorter than the keys hides the rest.
+Expr ApplyMask(Expr scores, Expr mask, int opset) {
   const bool boolean = mask.dtype() == DType::kBool;
-  const Dim missing = scores.dim(3) - mask.dim(-1);
+  const Dim missing = opset < 24 || mask.rank() == 0 ? 0 : scores.dim(3) - mask.dim(-1);
   if (missing.is_constant() && missing.constant() > 0) {
     mask = PadAxis(mask, -1, 0, missing, mask.Literal(boolean ? 0 : kMasked));
   }
@@ -82,7 +82,7 @@ Expr ApplyMask(Expr scores, Expr mask) {
 
 Expr ApplyMasks(OnnxOp& op, Expr scores, const Dim& past) {
   Builder& builder = op.builder();
-  if (op.has_input(3)) scores = ApplyMask(scores, op.input(3));
+  if (op.has_input(3)) scores = ApplyMask(scores, op.input(3), op.opset());
   Expr offset = builder.Size(past);
   if (op.has_input(6)) {
     const Expr lengths = AlongAxis(op.input(6, {scores.dim(0)}), 0, 4);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ir/onnx/lowerings/families.h"
+#include "ir/onnx/tensor_proto.h"
 
 namespace opf {
 namespace {
@@ -55,8 +56,12 @@ Dim RangeLength(OnnxOp& op) {
 }
 
 Expr RangeOp(OnnxOp& op) {
-  const Expr steps = Cast(op.builder().Iota({RangeLength(op)}), op.input().dtype());
-  return steps * Reshape(op.input(2), {}) + Reshape(op.input(0), {});
+  const Dim length = RangeLength(op);
+  // A range this short may be a list of axes, which other lowerings must be able to read.
+  const Expr steps = length.is_constant() && length.constant() <= kMaxRank
+                         ? op.builder().Constant(Tensor::Vector(Range(0, length.constant())))
+                         : op.builder().Iota({length});
+  return Cast(steps, op.input().dtype()) * Reshape(op.input(2), {}) + Reshape(op.input(0), {});
 }
 
 Results Dropout(OnnxOp& op) {

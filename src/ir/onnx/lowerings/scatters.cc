@@ -71,11 +71,14 @@ Expr TensorScatter(OnnxOp& op) {
   shape[axis] = op.InputOfRank(1, cache.rank()).dim(axis);
   const Expr update = op.input(1, shape);
   if (shape[axis] == 0) return cache;
+  const Dim room = cache.dim(axis) - shape[axis] + 1;
+  if (room.is_constant() && room.constant() < 1) {
+    throw InvalidInput("the update ", update->type, " is longer than the cache ", cache->type);
+  }
   const bool circular = op.Choice("mode", {"linear", "circular"}) == "circular";
   Expr starts = op.has_input(2) ? op.input(2, {cache.dim(0)}) : builder.Dims({0}, {1});
   if (!circular) {
     // A Take reports a start that leaves no room, and a negative one once that is out of its reach.
-    const Dim room = cache.dim(axis) - shape[axis] + 1;
     starts = Take(builder.Iota({room}),
                   {Where(Apply(Op::kLess, starts, 0), starts - builder.Size(room), starts)});
   }
