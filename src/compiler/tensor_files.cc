@@ -47,6 +47,12 @@ std::vector<NamedTensor> ReadInputFolder(const SourceModel& model, const Path& f
   std::vector<Port> ports = model.inputs();
   std::ranges::stable_partition(ports,
                                 [](const Port& port) { return !port.default_value.has_value(); });
+  const auto other =
+      std::ranges::find(ports, DType::kUnknown, [](const Port& port) { return port.type.dtype; });
+  if (other != ports.end()) {
+    throw Unsupported("input ", Quoted(other->name),
+                      " is a sequence, a map or an optional, which is not supported");
+  }
   const std::map<size_t, Path> files = NumberedInputs(folder);
   if (files.empty() && !ports.empty() && !ports[0].default_value.has_value()) {
     throw InvalidInput(Quoted(folder.string()), " holds no file such as input_0.pb");
