@@ -88,7 +88,7 @@ Term Simplify(Term term) {
   return term;
 }
 
-Term SumOthers(Term term, const Labels& needed) {
+Term SumOthers(const Term& term, const Labels& needed) {
   Ints axes;
   for (const int64_t label : Filter(term.labels, needed, false)) {
     axes.push_back(AxisOf(term.labels, label));

@@ -48,7 +48,7 @@ Expr TransposeOp(OnnxOp& op) {
 Dim ResolveBound(const Dim& bound, const Dim& size, int64_t low, int64_t high_from_size) {
   // Exporters write "to the end" as the largest 32-bit or 64-bit number.
   constexpr int64_t kFar = (int64_t{1} << 31) - 1;
-  const Dim high = size + high_from_size;
+  Dim high = size + high_from_size;
   if (bound.is_constant() && !size.is_constant() && bound.constant() >= kFar) return high;
   if (bound.is_constant() && !size.is_constant() && bound.constant() <= -kFar) return low;
   if (bound.IsNonNegative()) return Min(bound, high);

@@ -30,7 +30,9 @@ std::string CoordinateMode(OnnxOp& op) {
 }
 
 Dim ScaledSize(const Dim& size, double scale) {
-  if (!(scale > 0 && scale < 0x1p31)) throw InvalidInput("its scale ", scale, " is out of range");
+  if (std::isnan(scale) || scale <= 0 || scale >= 0x1p31) {
+    throw InvalidInput("its scale ", scale, " is out of range");
+  }
   if (scale == std::floor(scale)) return size * static_cast<int64_t>(scale);
   // In fp32, like the scale itself, so that 0.7 of 10 is 7.
   const double scaled = RoundTo(DType::kF32, static_cast<double>(size.constant()) * scale);

@@ -11,7 +11,7 @@ constexpr int64_t kBlock = 16;
 // Scans the last axis. An exclusive scan leaves out the element itself.
 Expr Scan(Op reduce, Expr x, bool exclusive) {
   const Expr identity = x.builder().Constant(ReduceIdentity(reduce, x.dtype()));
-  const Dim length = x.dim(-1);
+  const Dim& length = x.dim(-1);
   // A body with a symbolic size only serves `optimize`, and never runs.
   if (!length.is_constant() || length.constant() <= kBlock) {
     const Expr counts = Apply(exclusive ? Op::kLess : Op::kLessOrEqual, x.builder().Iota({length}),
