@@ -266,16 +266,19 @@ class Model {
   }
   Result<Report> Explain(const Options& options = {},
                          const std::vector<Tensor>& inputs = {}) const {
-    return detail::MakeReport([&](auto out) { return Call(opfuse_explain, options, inputs, out); });
+    return detail::MakeReport(
+        [&](auto out) { return this->Call(opfuse_explain, options, inputs, out); });
   }
   Result<Report> Compare(const Options& options = {},
                          const std::vector<Tensor>& inputs = {}) const {
-    return detail::MakeReport([&](auto out) { return Call(opfuse_compare, options, inputs, out); });
+    return detail::MakeReport(
+        [&](auto out) { return this->Call(opfuse_compare, options, inputs, out); });
   }
   Result<Engine> Compile(const Options& options = {},
                          const std::vector<Tensor>& examples = {}) const {
-    return detail::Make<Engine>(
-        opfuse_engine_free, [&](auto out) { return Call(opfuse_compile, options, examples, out); });
+    return detail::Make<Engine>(opfuse_engine_free, [&](auto out) {
+      return this->Call(opfuse_compile, options, examples, out);
+    });
   }
 
  private:

@@ -1,5 +1,6 @@
 // Generated kernels with no GPU: run on the CPU, and assembled for three generations of GPU.
 #include <gmock/gmock.h>
+#include <gtest/gtest-spi.h>
 
 #include "ir/parallel.h"
 #include "runtime/nvrtc.h"
@@ -30,6 +31,33 @@ TEST(HostClusters, ALongRowIsRightWithAndWithoutThem) {
     EXPECT_EQ(KernelsOf(plan.launches())[0]->cluster > 1, machine.description().has_clusters());
     CheckCases({test}, machine);
   }
+}
+
+// Spoils what a right kernel has written.
+class FaultyMachine : public HostMachine {
+ public:
+  bool Run(const Launch& launch, int candidate,
+           const std::vector<GuardedBytes*>& arguments) override {
+    const bool in_range = HostMachine::Run(launch, candidate, arguments);
+    auto* output = reinterpret_cast<float*>(arguments.back()->data());
+    output[position] *= factor;
+    return in_range;
+  }
+
+  int position = 0;
+  float factor = 1;
+};
+
+TEST(Oracle, SeesAWrongElementAndAStrayWrite) {
+  const std::vector<Case> cases = {{"graph(%x: f32[100]) { %y = exp(%x) return %y }"}};
+  FaultyMachine machine;
+  machine.position = 99;
+  for (const float factor : {1.001F, NAN}) {
+    machine.factor = factor;
+    EXPECT_NONFATAL_FAILURE(CheckCases(cases, machine), "element 99 of output 0");
+  }
+  machine.position = 100;
+  EXPECT_NONFATAL_FAILURE(CheckCases(cases, machine), "a stray write");
 }
 
 using Assembly = testing::TestWithParam<const char*>;

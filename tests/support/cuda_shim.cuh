@@ -21,7 +21,9 @@ struct uint2 {
 struct uint4 {
   unsigned x, y, z, w;
 };
-static struct { unsigned x; } threadIdx, blockIdx;
+static struct {
+  unsigned x;
+} threadIdx, blockIdx;
 
 #include "math.cuh"
 #include "rows.cuh"
@@ -123,6 +125,5 @@ template <class... Parameters>
 void CallKernel(void (*kernel)(Parameters...)) {
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
     kernel(*static_cast<Parameters*>(launch->parameters[kIndex])...);
-  }
-  (std::index_sequence_for<Parameters...>());
+  }(std::index_sequence_for<Parameters...>());
 }

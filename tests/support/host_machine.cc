@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <gtest/gtest.h>
 
-#include <bit>
 #include <cstring>
 
 #include "absl/strings/substitute.h"
@@ -37,6 +36,7 @@ void* CompileLibrary(const std::string& source) {
       "'$0' -std=c++20 -O0 -w -ffp-contract=off -fno-exceptions -fvisibility=hidden -shared -fPIC "
       "-pipe -I'$1/src/kernels' -I'$1/tests/support' '$2/kernels.cc' -o '$2/kernels.so'",
       OPFUSE_HOST_COMPILER, OPFUSE_SOURCE_DIR, folder.path());
+  // NOLINTNEXTLINE(bugprone-command-processor): the build gives the command.
   if (std::system(command.c_str()) != 0) throw InternalError("this failed: ", command);
   void* library = dlopen((folder / "kernels.so").c_str(), RTLD_NOW);
   if (library == nullptr) throw InternalError(dlerror());
@@ -122,10 +122,11 @@ extern "C" [[gnu::visibility("default")]] void entry$0(HostLaunch* grid) {
                               added.size(), call->name, call->source);
     added.push_back(call->source);
   }
+  if (added.empty()) return;
   void* library = CompileLibrary(source);
   for (size_t i = 0; i < added.size(); ++i) {
     entries_[added[i]] =
-        std::bit_cast<void (*)(HostLaunch*)>(dlsym(library, absl::StrCat("entry", i).c_str()));
+        reinterpret_cast<void (*)(HostLaunch*)>(dlsym(library, absl::StrCat("entry", i).c_str()));
   }
 }
 
