@@ -7,6 +7,7 @@ dependencies:
   - python=3.12
   - pip
   - pytorch-cpu=2.10
+  - torchvision=0.25
   - clang-format=22
   - clang-tools=22
   - clang-22 # It has the built-in headers that clang-tidy needs.
@@ -18,3 +19,4 @@ dependencies:
       - pytest==9.0.2
       - pytest-xdist==3.8.0
       - ruff==0.15.0
+      - transformers==5.17.0

@@ -27,6 +27,7 @@ typedef struct opfuse_tensors opfuse_tensors;
 typedef struct opfuse_report opfuse_report;
 
 typedef enum opfuse_code {
+  OPFUSE_OK = 0, /* The code of a null error. */
   OPFUSE_INVALID_INPUT = 1,
   OPFUSE_UNSUPPORTED = 2,
   OPFUSE_DEVICE_FAILURE = 3,

@@ -148,7 +148,7 @@ opfuse_tensors* DescribePorts(const std::vector<Port>& ports) {
 const char* opfuse_version() { return OPFUSE_VERSION; }
 
 opfuse_code opfuse_error_code(const opfuse_error* error) {
-  return error == nullptr ? opfuse_code{} : error->code;
+  return error == nullptr ? OPFUSE_OK : error->code;
 }
 
 const char* opfuse_error_message(const opfuse_error* error) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
@@ -34,7 +35,6 @@ Json LaunchJson(const Launch& launch, bool with_source) {
   for (const auto& origin : launch.origins) json["operators"].push_back(origin->op_type);
   if (const auto* kernel = std::get_if<KernelCall>(&launch.candidates.front())) {
     json["name"] = kernel->name;
-
     json["guards"] = Json::array();
     for (const Guard& guard : kernel->guards) json["guards"].push_back(ToString(guard));
     if (with_source) json["source"] = kernel->source;
@@ -59,8 +59,8 @@ Json SideJson(const Comparison::Side& side) {
 }
 
 Json Statistics(const Tensor& tensor) {
-  double least = INFINITY;
-  double most = -INFINITY;
+  double least = std::numeric_limits<double>::infinity();
+  double most = -least;
   double sum = 0;
   int64_t finite = 0;
   std::vector<double> block;

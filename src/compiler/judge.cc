@@ -56,7 +56,7 @@ std::vector<double> ReadChunk(const Tensor& tensor, int64_t chunk) {
 
 // A median, which poles cannot move.
 double TypicalMagnitude(std::vector<double> values) {
-  for (double& value : values) value = std::isnan(value) ? INFINITY : std::abs(value);
+  for (double& value : values) value = std::isnan(value) ? HUGE_VAL : std::abs(value);
   const auto middle = values.begin() + std::ssize(values) / 2;
   std::ranges::nth_element(values, middle);
   return std::isfinite(*middle) ? *middle : 0;
@@ -73,7 +73,7 @@ std::vector<double> Jumps(const Contest& contest, const Sensitivity& sensitivity
     const std::vector<double> moved = ReadChunk(other, chunk);
     for (size_t i = 0; i < jumps.size(); ++i) {
       const double distance = std::abs(moved[i] - reference[i]);
-      if (!SameKind(moved[i], reference[i])) jumps[i] = INFINITY;
+      if (!SameKind(moved[i], reference[i])) jumps[i] = HUGE_VAL;
       if (distance > smooth * std::max(std::abs(reference[i]), typical))
         jumps[i] = std::max(jumps[i], distance);
     }

@@ -11,10 +11,6 @@
 namespace opf {
 namespace {
 
-// Enough for shape arithmetic and index tables. Weights are left to the rewriter, which knows
-// whether folding them pays.
-constexpr int64_t kMaxEagerElements = 1024;
-
 bool IsSmall(const Type& type) { return type.is_static() && type.elements() <= kMaxEagerElements; }
 
 std::optional<std::vector<Tensor>> SmallConstants(const std::vector<Value*>& values) {

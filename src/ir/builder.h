@@ -11,6 +11,10 @@
 
 namespace opf {
 
+// The largest constant that a builder folds: enough for shape arithmetic and index tables. Weights
+// are left to the rewriter, which knows whether folding them pays.
+inline constexpr int64_t kMaxEagerElements = 1024;
+
 class Builder;
 
 // A value, with the builder that adds the operations on it.

@@ -7,6 +7,18 @@
 #include "ir/error.h"
 
 namespace opf {
+namespace {
+
+// Whether `dim` is min(size, c) for a number c above 1, as when a table is sliced to a sequence's
+// length. The two then broadcast only where they are equal.
+bool IsCapped(const Dim& dim, const Dim& size) {
+  if (dim.terms().size() != 1) return false;
+  return std::ranges::any_of(dim.terms().begin()->first[0].operands, [&](const Dim& cap) {
+    return cap.is_constant() && cap.constant() > 1 && dim == Min(size, cap);
+  });
+}
+
+}  // namespace
 
 bool Type::is_static() const { return has_shape && std::ranges::all_of(shape, &Dim::is_constant); }
 
@@ -51,8 +63,8 @@ Shape Broadcast(const Shape& a, const Shape& b) {
   for (size_t i = 0; i < shorter.size(); ++i) {
     Dim& dim = result[result.size() - shorter.size() + i];
     const Dim& other = shorter[i];
-    if (other == dim || other == 1) continue;
-    if (dim == 1 || (!dim.is_constant() && other.is_constant())) {
+    if (other == dim || other == 1 || IsCapped(other, dim)) continue;
+    if (dim == 1 || (!dim.is_constant() && other.is_constant()) || IsCapped(dim, other)) {
       dim = other;
     } else if (other.is_constant()) {
       throw InvalidInput("shapes ", ToString(a), " and ", ToString(b), " do not broadcast");

@@ -35,8 +35,7 @@ class Fuser {
     if (std::holds_alternative<ConvCall>(producer.schedule.form)) return "cuDNN takes no epilogue";
     if (producer.kind == kLibrary) {
       return "cuBLASLt's epilogue takes only a scale, a bias and ReLU (or a 16-bit tanh GELU), on "
-             "a "
-             "product that nothing else reads";
+             "a product that nothing else reads";
     }
     if (producer.kind == kAlias || consumer.kind == kAlias)
       return "a reshape between them is stored";

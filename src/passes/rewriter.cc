@@ -7,6 +7,9 @@
 namespace opf {
 namespace {
 
+// Without a bound, a chain that collapses into one node would take time with its square.
+constexpr std::ptrdiff_t kMaxAbsorbedOrigins = 32;
+
 bool IsTriedOn(const Rule& rule, const Node& node, const PassOptions& options) {
   if (options.strict && rule.numerics == Numerics::kReorders) return false;
   return rule.roots.empty() || std::ranges::count(rule.roots, node.op) > 0;
@@ -61,6 +64,10 @@ bool Sweep(Graph& graph, const std::vector<Rule>& rules, PassContext& context) {
 
 void Rewriter::Absorb(const Value* value) {
   Merge(origins_, value->producer->origins);
+  if (std::ssize(origins_) > kMaxAbsorbedOrigins) {
+    origins_.erase(origins_.begin() + kMaxAbsorbedOrigins / 2,
+                   origins_.end() - kMaxAbsorbedOrigins / 2);
+  }
   set_origins(origins_);
 }
 

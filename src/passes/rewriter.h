@@ -32,7 +32,8 @@ class Rewriter : public Builder {
   Expr operand(size_t index) { return Wrap(node_.operands[index]); }
   const PassOptions& options() const { return options_; }
 
-  // Says that the new nodes also do the work of the node that gives `value`.
+  // Says that the new nodes also do the work of the node that gives `value`. Of a long chain's
+  // origins, the first and the last few are kept.
   void Absorb(const Value* value);
   const Origins& origins() const { return origins_; }
 

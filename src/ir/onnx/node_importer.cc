@@ -40,6 +40,25 @@ std::optional<Tensor> EvaluateConstant(Value* value) {
   return Evaluate(part.graph, {})[0];
 }
 
+// The builder folds small primitives, but not a body that counts positions, as Range's does.
+std::vector<Value*> FoldIfSmall(Builder& builder, const Node& node) {
+  const auto is_small = [](const Value* value) {
+    return value->type.elements() <= kMaxEagerElements;
+  };
+  std::vector<Value*> results = node.result_values();
+  if (!std::ranges::all_of(node.operands, &Value::constant) || !IsCheap(node) ||
+      !std::ranges::all_of(results, is_small)) {
+    return results;
+  }
+  std::vector<Tensor> operands;
+  operands.reserve(node.operands.size());
+  for (const Value* operand : node.operands) operands.push_back(*operand->constant());
+  results.clear();
+  for (const Tensor& tensor : EvaluateNode(node, operands))
+    results.push_back(builder.Constant(tensor));
+  return results;
+}
+
 Lowering FindLowering(const pb::NodeProto& proto, const ImportSettings& settings) {
   const bool standard = IsStandardDomain(proto.domain());
   const Lowering* lowering = LoweringTable::Get().Find(
@@ -285,8 +304,9 @@ std::vector<Value*> NodeImporter::Place(Graph body, Form form, const OriginPtr& 
   Attributes attributes{.text = origin->op_type,
                         .body = std::make_shared<Graph>(std::move(body)),
                         .spelling = origin};
-  return builder_.EmitNode(Op::kComposite, std::move(operands), std::move(attributes), types)
-      .result_values();
+  const Node& node =
+      builder_.EmitNode(Op::kComposite, std::move(operands), std::move(attributes), types);
+  return FoldIfSmall(builder_, node);
 }
 
 bool NodeImporter::HaveInputSizesOnly(const std::vector<Value*>& values) const {

@@ -1,9 +1,11 @@
 #include "ir/onnx/normalize.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/container/flat_hash_map.h"
 #include "ir/error.h"
+#include "onnx/checker.h"
 #include "onnx/defs/schema.h"
 #include "onnx/inliner/inliner.h"
 
@@ -41,6 +43,28 @@ void SpliceFusedFunctions(pb::ModelProto& model) {
   }
   model.mutable_graph()->mutable_node()->Swap(&nodes);
   EraseIf(*model.mutable_functions(), [](const auto& f) { return f.domain() == kFusedDomain; });
+}
+
+// A few functions that each call the next one twice would fill any memory. None may be recursive.
+void CheckInlinedSize(const pb::ModelProto& model) {
+  constexpr int64_t kMaxInlinedNodes = 2'000'000;
+  using Nodes = google::protobuf::RepeatedPtrField<pb::NodeProto>;
+  absl::flat_hash_map<std::array<std::string_view, 3>, const Nodes*> bodies;
+  for (const pb::FunctionProto& function : model.functions()) {
+    bodies[{function.domain(), function.name(), function.overload()}] = &function.node();
+  }
+  int64_t count = -model.graph().node_size();
+  const std::function<void(const Nodes&)> visit = [&](const Nodes& nodes) {
+    for (const pb::NodeProto& node : nodes) {
+      if (++count > kMaxInlinedNodes) {
+        throw InvalidInput("they would add more than ", kMaxInlinedNodes, " nodes");
+      }
+      const auto body = bodies.find({node.domain(), node.op_type(), node.overload()});
+      if (body != bodies.end()) visit(*body->second);
+      ForEachSubgraph(node, [&](const pb::GraphProto& graph) { visit(graph.node()); });
+    }
+  };
+  visit(model.graph().node());
 }
 
 void Embed(pb::TensorProto& proto, ExternalData& external) {
@@ -126,7 +150,11 @@ std::shared_ptr<const Origin> MakeOrigin(const std::shared_ptr<const pb::NodePro
 void InlineFunctions(pb::ModelProto& model) {
   SpliceFusedFunctions(model);
   try {
-    if (model.functions_size() > 0) pb::inliner::InlineLocalFunctions(model);
+    if (model.functions_size() > 0) {
+      pb::checker::check_function_call_cycles(model);
+      CheckInlinedSize(model);
+      pb::inliner::InlineLocalFunctions(model);
+    }
   } catch (const std::exception& error) {
     throw InvalidInput("its local functions cannot be inlined: ", error.what());
   }

@@ -16,7 +16,9 @@ void Parse(std::string_view bytes, pb::ModelProto& model) {
   }
   if (std::ssize(bytes) > kMaxMessageBytes || !model.ParseFromString(bytes) || !model.has_graph() ||
       !model.has_ir_version() || (model.opset_import().empty() && model.ir_version() >= 3)) {
-    throw InvalidInput("the file is truncated or not an ONNX model");
+    // Protobuf parses 100 levels of messages, and a subgraph takes three.
+    throw InvalidInput(
+        "the file is truncated or not an ONNX model, or its subgraphs are nested over 30 deep");
   }
 }
 

@@ -32,7 +32,11 @@ bool KeepsFileSmall(const Node& node) {
 }
 
 bool IsWorthFolding(const Node& node, const PassOptions& options) {
-  if (options.portable) return StaysWithin(node, kMaxElementsForExport) && KeepsFileSmall(node);
+  // Importing the file again would fold what is this small.
+  if (options.portable) {
+    return StaysWithin(node, kMaxEagerElements) ||
+           (StaysWithin(node, kMaxElementsForExport) && KeepsFileSmall(node));
+  }
   if (node.op == Op::kReshape) return true;
   // A kernel reads through a broadcast for free, but a matrix product's bias must be stored.
   const auto feeds_product = [](const Node* user) { return user->op == Op::kMatMul; };

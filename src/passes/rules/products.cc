@@ -41,7 +41,7 @@ Tensor Combine(Op op, const Tensor& a, const Tensor& b) {
 double LargestMagnitude(const Tensor& tensor) {
   double largest = 0;
   for (const double value : tensor.ToVector<double>()) {
-    largest = std::isnan(value) ? INFINITY : std::max(largest, std::abs(value));
+    largest = std::isnan(value) ? HUGE_VAL : std::max(largest, std::abs(value));
   }
   return largest;
 }
