@@ -91,11 +91,9 @@ def main() -> int:
                 write_model(case, element_type, model := Path(folder) / "model.onnx")
                 row = {"case": case.name, "precision": precision, **measure(program, model)}
                 results.append(row)
-                print(
-                    f"{case.name:22} {precision} {row['time_us']:8.1f} us {row['tb_per_s']:5.2f} TB/s",
-                    "" if row["passed"] else "FAILED",
-                    flush=True,
-                )
+                speed = f"{row['time_us']:8.1f} us {row['tb_per_s']:5.2f} TB/s"
+                verdict = "" if row["passed"] else "FAILED"
+                print(f"{case.name:22} {precision} {speed} {verdict}", flush=True)
     if args.output:
         args.output.write_text(json.dumps(results, indent=1) + "\n")
     return int(not all(row["passed"] for row in results))

@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import gc
 import json
 import logging
 import multiprocessing
@@ -144,13 +143,14 @@ def run_chain(chain: chains.Chain, settings: Settings) -> list[Json]:
                     on_gpu = on_gpu or peers.upload(chains.build(chain), chains.make_inputs(chain))
                     times = peers.measure(*on_gpu, precision, is_linear_relu_scale(chain))
                     row |= peer_fields(times)
+                    peers.release_memory()
             except Exception as error:  # As above.
                 row["peer_failure"] = repr(error)[:400]
             results.record(settings.output, run, row)
             print(results.line(row), flush=True)
             rows.append(results.with_ratios(row))
     del on_gpu
-    gc.collect()  # Traced modules are in reference cycles, and hold gigabytes.
+    peers.release_memory()
     return rows
 
 
@@ -183,7 +183,7 @@ def describe_run(small: bool, use_stored_peer: bool) -> Json:
         "environment": {
             name: value
             for name, value in sorted(os.environ.items())
-            if "TF32" in name or "CUBLAS" in name
+            if "TF32" in name or name.startswith("CUBLAS")
         },
     }
 

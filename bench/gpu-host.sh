@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the GPU tests or the benchmark from the bundle that `./dev bundle` leaves in dist/.
-# The host needs CUDA 13, and Python with torch, onnx, onnxruntime, onnxscript and pytest-xdist.
+# The host needs CUDA 13, and Python with the packages of tests/environment.yml.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -20,6 +20,11 @@ require_gpu() {
   [[ "$devices" == *'"cuda:0"'* ]] || fail "this host has no usable GPU: $devices"
 }
 
+run_pytest() {
+  OMP_NUM_THREADS=1 "$python" -m pytest -q -rfEs --tb=short --durations=5 --numprocesses auto \
+    --maxprocesses 16 --dist worksteal "$@"
+}
+
 # Each C++ program runs as a few shards beside pytest. A shard's log is shown whole if it fails.
 run_tests() {
   local -r shards=6
@@ -35,8 +40,7 @@ run_tests() {
       pids[$name]=$!
     done
   done
-  OMP_NUM_THREADS=1 "$python" -m pytest -m gpu -q -rfEs --tb=short --durations=5 \
-    --numprocesses auto --maxprocesses 12 "$@" || status=1
+  run_pytest -m "gpu and not full_size" "$@" || status=1
   for name in $(printf '%s\n' "${!pids[@]}" | sort); do
     if wait "${pids[$name]}"; then
       echo "$name: $(grep -E '^\[(=+|  SKIPPED )\] [0-9]' "$scratch/$name" | xargs)"
@@ -50,6 +54,7 @@ run_tests() {
 
 case "${1:-}" in
   test) require_gpu; run_tests "${@:2}" ;;
+  full) require_gpu; run_pytest -m full_size "${@:2}" ;;
   bench) require_gpu; "$python" bench/benchmark.py "${@:2}" ;;
-  *) fail "usage: bench/gpu-host.sh test [PYTEST_ARG...] | bench [BENCHMARK_ARG...]" ;;
+  *) fail "usage: bench/gpu-host.sh test|full [PYTEST_ARG...] | bench [BENCHMARK_ARG...]" ;;
 esac

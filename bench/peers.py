@@ -1,6 +1,7 @@
 """Times PyTorch eager and torch.compile on the chains and the zoo. Method: README.md."""
 
 import argparse
+import gc
 import json
 import multiprocessing
 import statistics
@@ -110,9 +111,14 @@ def measure(
         row["best_us"] = min(row["eager_us"], row.get("compile_us", row["eager_us"]))
         if with_bias_relu:
             row["bias_relu_us"] = _time_bias_relu(model, inputs[0])
-        torch.compiler.reset()
-        torch.cuda.empty_cache()
     return row
+
+
+def release_memory() -> None:
+    """Traced modules are in reference cycles, and hold gigabytes that other processes need."""
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def upload(model: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[nn.Module, tuple[Tensor, ...]]:
@@ -135,6 +141,7 @@ def run_case(case: str, precisions: list[str], out: Path) -> None:
         model, inputs = upload(zoo.build(name), zoo.make_inputs(name, int(batch)))
     for precision in precisions:
         row = {"case": case, "precision": precision, **measure(model, inputs, precision)}
+        release_memory()
         with out.open("a") as rows:
             print(json.dumps(row), file=rows)
 

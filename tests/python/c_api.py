@@ -4,9 +4,10 @@ import ctypes
 import functools
 import json
 import os
+import tempfile
 from contextlib import ExitStack
 
-from harness import PROGRAM
+from harness import PROGRAM, read_tensors, write_tensors
 
 INVALID_INPUT = 1
 UNSUPPORTED = 2
@@ -49,7 +50,7 @@ class Model(ExitStack):
         self.options = self._make("options", "options_create")
         self.engine = None
         for name, value in options.items():
-            call("options_set", self.options, name, value)
+            call("options_set", self.options, name, str(value).lower())
 
     def run(self, inputs, outputs):
         """From one folder of ONNX test data to another. Later runs share the first's engine."""
@@ -61,6 +62,10 @@ class Model(ExitStack):
 
     def explain(self, inputs):
         report = self._make("report", "explain", self.model, self.options, *self._read(inputs))
+        return json.loads(library().opfuse_report_json(report))
+
+    def compare(self):
+        report = self._make("report", "compare", self.model, self.options, None, ctypes.c_size_t())
         return json.loads(library().opfuse_report_json(report))
 
     def optimize(self, path):
@@ -77,3 +82,11 @@ class Model(ExitStack):
         call(function, *args, ctypes.byref(handle))
         self.callback(getattr(library(), f"opfuse_{kind}_free"), handle)
         return handle
+
+
+def run(path, inputs, **options):
+    """The outputs for a dict of arrays, by name and in graph order."""
+    with tempfile.TemporaryDirectory() as folder, Model(path, **options) as model:
+        write_tensors(folder, inputs)
+        model.run(folder, folder)
+        return read_tensors(folder, "output")

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from c_api import Model
+from c_api import Model, run
 from graphs import count_operators, optimize, parse, save
 from harness import assert_same_tensors, read_tensors, run_onnxruntime, write_tensors
 
@@ -172,10 +172,10 @@ MODELS = {name: text for name, (text, _) in (FOLDED | KEPT).items()}
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_run_matches_onnxruntime(opfuse, device, tmp_path, name):
+def test_run_matches_onnxruntime(device, tmp_path, name):
     path = save(parse(MODELS[name]), tmp_path)
     for x in [X, -X] if name in KEPT else [X]:
-        actual = opfuse.run(path, {"x": x}, "--device", device, "--no-tune")
+        actual = run(path, {"x": x}, device=device, tune=False)
         assert_same_tensors(actual, run_onnxruntime(path, {"x": x}))
 
 

@@ -297,7 +297,7 @@ def name_of(value):
 def run(model, inputs, folder, device):
     onnx.save(model, folder / "model.onnx")
     write_tensors(folder, inputs)
-    with Model(folder / "model.onnx", device=device, tune="false") as loaded:
+    with Model(folder / "model.onnx", device=device, tune=False) as loaded:
         loaded.run(folder, folder)
     return read_tensors(folder, "output")
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from c_api import run
 from harness import DATA, assert_same_tensors, optimize_and_check, read_tensors, run_onnxruntime
 
 TRAPS = sorted(path.parent for path in (DATA / "traps").glob("*/model.onnx"))
@@ -11,20 +12,20 @@ WRONG_IN_ONNXRUNTIME = "cast_through_integer"
 pytestmark = pytest.mark.parametrize("trap", TRAPS, ids=lambda path: path.name)
 
 
-def assert_runs_right(opfuse, trap, model, *flags):
+def assert_runs_right(trap, model, **options):
     data = trap / "test_data_set_0"
-    outputs = opfuse.run(model, read_tensors(data, "input"), *flags)
+    outputs = run(model, read_tensors(data, "input"), **options)
     assert_same_tensors(outputs, read_tensors(data, "output"))
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-fuse"]], ids=["fused", "unfused"])
-def test_run(opfuse, device, trap, flags):
-    assert_runs_right(opfuse, trap, trap / "model.onnx", "--device", device, *flags)
+@pytest.mark.parametrize("fuse", [True, False], ids=["fused", "unfused"])
+def test_run(device, trap, fuse):
+    assert_runs_right(trap, trap / "model.onnx", device=device, fuse=fuse)
 
 
 def test_run_after_optimize(opfuse, device, trap, tmp_path):
     opfuse("optimize", trap / "model.onnx", "-o", tmp_path / "out.onnx")
-    assert_runs_right(opfuse, trap, tmp_path / "out.onnx", "--device", device)
+    assert_runs_right(trap, tmp_path / "out.onnx", device=device)
 
 
 @pytest.mark.parametrize("flags", [[], ["--inline"]], ids=["functions", "inline"])
