@@ -36,6 +36,18 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 include(cmake/Onnx.cmake)
 
+# The sources of one folder are compiled, and linted, as one unit, because parsing headers takes most
+# of the time. So a file's private names must be unique in its folder.
+function(opfuse_unite_folders target)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP "${group}")
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()
+
 add_subdirectory(src)
 if(OPFUSE_BUILD_TESTS)
   enable_testing()

@@ -4,9 +4,7 @@ function(opfuse_add_layer name)
   add_library(opfuse_${name} STATIC ${sources})
   target_include_directories(opfuse_${name} PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
   target_link_libraries(opfuse_${name} ${ARGN})
-  target_precompile_headers(opfuse_${name} PRIVATE <algorithm> <filesystem> <functional> <list>
-    <map> <memory> <optional> <set> <variant> <absl/container/flat_hash_map.h>
-    <absl/strings/str_cat.h> <absl/strings/str_join.h>)
+  opfuse_unite_folders(opfuse_${name})
 endfunction()
 
 opfuse_add_layer(ir
@@ -25,8 +23,8 @@ target_include_directories(opfuse_kernels PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 opfuse_add_layer(codegen PUBLIC opfuse_passes PRIVATE absl::str_format)
 opfuse_add_layer(runtime
   PUBLIC opfuse_ir CUDA::cudart_static PRIVATE opfuse_kernels ${CMAKE_DL_LIBS})
-set_source_files_properties(runtime/cuda_library.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
-  COMPILE_DEFINITIONS "OPFUSE_CUDA_LIBRARY_DIR=\"${CUDAToolkit_LIBRARY_DIR}\"")
+target_compile_definitions(opfuse_runtime
+  PRIVATE "OPFUSE_CUDA_LIBRARY_DIR=\"${CUDAToolkit_LIBRARY_DIR}\"")
 opfuse_add_layer(compiler PUBLIC opfuse_codegen opfuse_runtime PRIVATE absl::str_format)
 
 # A second shared C++ runtime crashes beside PyTorch's, so both binaries carry their own.
@@ -34,6 +32,7 @@ set(own_runtime -static-libstdc++ -static-libgcc)
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map")
 
 add_library(opfuse SHARED api/c_api.cc api/reports.cc)
+opfuse_unite_folders(opfuse)
 add_library(opfuse::opfuse ALIAS opfuse)
 set_target_properties(opfuse PROPERTIES SOVERSION 0 LINK_DEPENDS "${exports}")
 target_include_directories(opfuse PUBLIC "${PROJECT_SOURCE_DIR}/include")
@@ -45,6 +44,9 @@ target_link_options(opfuse PRIVATE ${own_runtime} "LINKER:--version-script=${exp
 target_link_options(opfuse INTERFACE "LINKER:-rpath-link,$<TARGET_FILE_DIR:absl::strings>")
 
 add_executable(opfuse_cli cli/main.cc cli/tables.cc)
+opfuse_unite_folders(opfuse_cli)
+# It spends its time in the library, and optimizing CLI11 takes a minute.
+target_compile_options(opfuse_cli PRIVATE -Og)
 set_target_properties(opfuse_cli PROPERTIES OUTPUT_NAME opfuse)
 target_include_directories(opfuse_cli PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(opfuse_cli PRIVATE opfuse CLI11::CLI11 nlohmann_json::nlohmann_json)

@@ -11,16 +11,12 @@ add_library(opfuse_test_support STATIC
   support/kernel_cases.cc support/oracle.cc support/random_graph.cc)
 target_include_directories(opfuse_test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(opfuse_test_support PUBLIC opfuse_compiler absl::str_format GTest::gmock_main)
-target_precompile_headers(opfuse_test_support PRIVATE <filesystem> <list> <map> <random> <variant>
-  <absl/container/flat_hash_map.h> <absl/strings/str_format.h> <absl/strings/str_join.h>
-  <absl/strings/substitute.h> <gmock/gmock.h>)
+opfuse_unite_folders(opfuse_test_support)
 
 function(opfuse_add_tests name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE opfuse_test_support opfuse_onnx_text)
-  target_precompile_headers(${name} REUSE_FROM opfuse_test_support)
-  # The precompiled header was built as library code.
-  target_compile_options(${name} PRIVATE -fPIC)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES
     ENVIRONMENT "OPFUSE_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache")
@@ -30,8 +26,8 @@ endfunction()
 opfuse_add_tests(opfuse_host_tests
   codegen/guards_test.cc codegen/kernels_test.cc compiler/compiler_test.cc ir/ir_test.cc
   passes/fusion_test.cc passes/rules_test.cc runtime/runtime_test.cc support/host_machine.cc)
-set_source_files_properties(support/host_machine.cc PROPERTIES COMPILE_DEFINITIONS
-  "OPFUSE_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\";OPFUSE_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
+target_compile_definitions(opfuse_host_tests PRIVATE
+  "OPFUSE_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\"" "OPFUSE_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 
 # These need neither, so they can be carried to a machine with a GPU.
 opfuse_add_tests(opfuse_gpu_tests api/library_test.cc codegen/gpu_kernels_test.cc)

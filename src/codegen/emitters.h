@@ -17,6 +17,7 @@ std::vector<KernelCall> EmitStaged(const Region& region, const Schedule& schedul
 std::vector<KernelCall> EmitRows(const Region& region, const Schedule& schedule,
                                  const PassOptions& options);
 
+inline constexpr int64_t kWarp = 32;
 // Below this, a kernel's time is its launch, and there is nothing to tune.
 inline constexpr int64_t kMinTunedBytes = int64_t{1} << 22;
 // For one thread. Longer programs compile slowly and overflow the instruction cache.

@@ -69,6 +69,7 @@ std::string KernelWriter::Write(const ScalarProgram& program, int indent) {
 KernelCall KernelWriter::Finish(KernelCall call, std::string_view emitter,
                                 const std::string& body) {
   std::vector<std::string> parameters;
+  parameters.reserve(alignments_.size());
   for (size_t i = 0; i < region_.inputs.size(); ++i) {
     parameters.push_back(
         absl::StrCat("const ", region_.inputs[i]->dtype(), "* __restrict__ in", i));

@@ -14,8 +14,8 @@ struct LoopTiling {
   int vectors;  // For each thread, a block's width apart.
 };
 
-KernelCall Emit(const Region& region, int64_t elements, LoopTiling tiling,
-                const PassOptions& options) {
+KernelCall LoopKernel(const Region& region, int64_t elements, LoopTiling tiling,
+                      const PassOptions& options) {
   const auto [threads, lanes, vectors] = tiling;
   const int64_t per_block = int64_t{threads} * lanes * vectors;
   const int64_t whole_blocks = elements / per_block;
@@ -67,13 +67,13 @@ std::vector<KernelCall> EmitLoop(const Region& region, const Schedule& schedule,
     lanes /= 2;
   }
   if (schedule.cost.bytes < kMinTunedBytes)
-    return {Emit(region, elements, {128, lanes, 1}, options)};
+    return {LoopKernel(region, elements, {128, lanes, 1}, options)};
   std::vector<KernelCall> candidates;
   for (const LoopTiling tiling : {LoopTiling{256, lanes, 1}, {256, lanes, 2}, {128, lanes, 4}}) {
     if (tiling.vectors > 1 &&
         tiling.vectors * lanes * schedule.instructions > kMaxUnrolledInstructions)
       continue;
-    candidates.push_back(Emit(region, elements, tiling, options));
+    candidates.push_back(LoopKernel(region, elements, tiling, options));
   }
   return candidates;
 }

@@ -13,7 +13,6 @@
 namespace opf {
 namespace {
 
-constexpr int64_t kWarp = 32;
 constexpr int64_t kMaxThreads = 1024;
 constexpr int64_t kMaxCluster = 8;
 constexpr int64_t kSmallBlock = 128;
@@ -65,8 +64,8 @@ class ColumnDealer {
   std::map<int64_t, std::string> definitions_;
 };
 
-KernelCall Emit(const Region& region, const RowSchedule& schedule, const RowTiling& tiling,
-                const PassOptions& options) {
+KernelCall RowKernel(const Region& region, const RowSchedule& schedule, const RowTiling& tiling,
+                     const PassOptions& options) {
   const int64_t rows = schedule.maps.kept.extent();
   ScalarProgram program;
   ColumnDealer dealer(tiling, program);
@@ -166,7 +165,7 @@ std::vector<KernelCall> EmitRows(const Region& region, const Schedule& schedule,
   std::vector<KernelCall> candidates;
   for (RowTiling tiling :
        ChooseTilings(schedule, KernelWriter(region, options).vector_lanes(), options.device)) {
-    candidates.push_back(Emit(region, rows, tiling, options));
+    candidates.push_back(RowKernel(region, rows, tiling, options));
   }
   return candidates;
 }

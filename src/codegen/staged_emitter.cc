@@ -11,7 +11,6 @@
 namespace opf {
 namespace {
 
-constexpr int64_t kWarp = 32;
 constexpr int64_t kWarps = 8;
 constexpr int64_t kSectorBytes = 32;
 constexpr int64_t kMaxSharedBytes = 48 << 10;
@@ -20,8 +19,8 @@ struct Tile {
   int64_t height, width;
 };
 
-KernelCall Emit(const Region& region, const LoopSchedule& schedule, Tile tile,
-                const PassOptions& options) {
+KernelCall StagedKernel(const Region& region, const LoopSchedule& schedule, Tile tile,
+                        const PassOptions& options) {
   const auto [height, width] = *schedule.transposed;
   const int64_t matrices = schedule.elements / (height * width);
   // An odd pitch keeps a column of the tile out of any one bank.
@@ -111,7 +110,7 @@ std::vector<KernelCall> EmitStaged(const Region& region, const Schedule& schedul
         tile.height * (tile.width + 1) * stored_bytes <= kMaxSharedBytes &&
         tile.height * tile.width / (kWarp * kWarps) * schedule.instructions <=
             kMaxUnrolledInstructions) {
-      candidates.push_back(Emit(region, loop, tile, options));
+      candidates.push_back(StagedKernel(region, loop, tile, options));
     }
   }
   return candidates;

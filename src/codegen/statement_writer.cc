@@ -60,8 +60,8 @@ class StatementWriter {
     int64_t largest = 0;
     for (const Value* input : region_.inputs) largest = std::max(largest, input->type.elements());
     for (Scalar first = 0, last = 0; first < program_.size(); first = last) {
-      while (last < program_.size() && program_[last++].kind != Kind::kRowReduce) {
-      }
+      while (last + 1 < program_.size() && program_[last].kind != Kind::kRowReduce) ++last;
+      ++last;
       // Large loads go first between two reductions, so that they are in flight together.
       for (Scalar scalar = first; scalar < last; ++scalar) {
         const Instruction& load = program_[scalar];

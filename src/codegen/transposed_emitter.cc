@@ -17,8 +17,8 @@ struct BlockShape {
   int across, down, warp_across;
 };
 
-KernelCall Emit(const Region& region, const LoopSchedule& schedule, int lanes, BlockShape block,
-                const PassOptions& options) {
+KernelCall TransposedKernel(const Region& region, const LoopSchedule& schedule, int lanes,
+                            BlockShape block, const PassOptions& options) {
   const auto [height, width] = *schedule.transposed;
   const int64_t matrices = schedule.elements / (height * width);
   const int64_t tile_width = std::gcd(width, lanes);
@@ -82,7 +82,7 @@ std::vector<KernelCall> EmitTransposed(const Region& region, const Schedule& sch
   while (lanes > 1 && lanes * lanes * schedule.instructions > kMaxUnrolledInstructions) lanes /= 2;
   std::vector<KernelCall> candidates;
   for (const BlockShape block : {BlockShape{16, 16, 4}, {16, 16, 8}, {32, 8, 16}}) {
-    candidates.push_back(Emit(region, loop, lanes, block, options));
+    candidates.push_back(TransposedKernel(region, loop, lanes, block, options));
     if (schedule.cost.bytes < kMinTunedBytes) break;
   }
   return candidates;

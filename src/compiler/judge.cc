@@ -9,7 +9,7 @@
 namespace opf {
 namespace {
 
-constexpr int64_t kChunk = int64_t{1} << 16;
+constexpr int64_t kJudgedAtOnce = int64_t{1} << 16;
 // An element that moves this many times more than the inputs did is at a jump or a pole.
 constexpr double kDiscontinuousGain = 50;
 
@@ -49,8 +49,8 @@ struct Tally {
 };
 
 std::vector<double> ReadChunk(const Tensor& tensor, int64_t chunk) {
-  std::vector<double> values(std::min(kChunk, tensor.elements() - chunk * kChunk));
-  tensor.Read<double>(chunk * kChunk, values);
+  std::vector<double> values(std::min(kJudgedAtOnce, tensor.elements() - chunk * kJudgedAtOnce));
+  tensor.Read<double>(chunk * kJudgedAtOnce, values);
   return values;
 }
 
@@ -156,7 +156,7 @@ double ErrorFloor(DType dtype, Precision precision) {
 
 Judgement Judge(const Contest& contest, double floor, const Sensitivity& sensitivity) {
   const int64_t elements = contest.reference.elements();
-  std::vector<Tally> chunks(CeilDiv(elements, kChunk));
+  std::vector<Tally> chunks(CeilDiv(elements, kJudgedAtOnce));
   ParallelFor(std::ssize(chunks),
               [&](int64_t chunk) { chunks[chunk] = TallyChunk(contest, sensitivity, chunk); });
   Tally tally;

@@ -39,6 +39,6 @@ struct Sensitivity {
   std::vector<Tensor> references;
 };
 
-Judgement Judge(const Contest& results, double floor, const Sensitivity& sensitivity = {});
+Judgement Judge(const Contest& contest, double floor, const Sensitivity& sensitivity = {});
 
 }  // namespace opf

@@ -27,13 +27,11 @@ std::optional<Dim::Terms> DivideExactly(const Dim& a, const Dim& b) {
   const auto& [factors, scale] = *divisor.begin();
   Dim::Terms quotient;
   for (const auto& [product, coefficient] : AllTerms(a)) {
-    if (coefficient % scale != 0 ||
-        !std::includes(product.begin(), product.end(), factors.begin(), factors.end())) {
+    if (coefficient % scale != 0 || !std::ranges::includes(product, factors, std::less<>())) {
       return std::nullopt;
     }
     Dim::Product rest;
-    std::set_difference(product.begin(), product.end(), factors.begin(), factors.end(),
-                        std::back_inserter(rest));
+    std::ranges::set_difference(product, factors, std::back_inserter(rest), std::less<>());
     quotient[rest] = coefficient / scale;
   }
   return quotient;
@@ -140,7 +138,7 @@ Dim operator*(const Dim& a, const Dim& b) {
   for (const auto& [left, left_scale] : AllTerms(a)) {
     for (const auto& [right, right_scale] : AllTerms(b)) {
       Dim::Product product;
-      std::merge(left.begin(), left.end(), right.begin(), right.end(), std::back_inserter(product));
+      std::ranges::merge(left, right, std::back_inserter(product), std::less<>());
       if (product.size() > kMaxTerms) throw Unsupported("a symbolic size is too complex");
       terms[product] = CheckedAdd(terms[product], CheckedMul(left_scale, right_scale));
     }

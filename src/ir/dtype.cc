@@ -23,16 +23,16 @@ constexpr auto kTypes = std::to_array<TypeInfo>({
     {"u2", 2},           {"i2", 2},
 });
 
-const TypeInfo& Info(DType type) {
+const TypeInfo& TypeInfoOf(DType type) {
   const auto index = static_cast<size_t>(type);
   return kTypes[index < kTypes.size() ? index : 0];
 }
 
 }  // namespace
 
-std::string_view Name(DType type) { return Info(type).name; }
+std::string_view Name(DType type) { return TypeInfoOf(type).name; }
 
-int BitWidth(DType type) { return Info(type).bits; }
+int BitWidth(DType type) { return TypeInfoOf(type).bits; }
 
 std::optional<DType> DTypeNamed(std::string_view name) {
   for (size_t i = 0; i < kTypes.size(); ++i) {

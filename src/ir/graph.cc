@@ -1,6 +1,7 @@
 #include "ir/graph.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/strings/str_join.h"
 #include "ir/error.h"
@@ -10,7 +11,7 @@ namespace {
 
 void DropUse(Value* value, const Node* user) {
   // Nodes die in about the reverse of the order in which they were made.
-  auto use = std::find(value->users.rbegin(), value->users.rend(), user);
+  auto use = std::ranges::find(value->users | std::views::reverse, user);
   *use = value->users.back();
   value->users.pop_back();
 }

@@ -15,16 +15,18 @@ bool IsModest(const Dim& dim) {
 
 std::optional<Dim> FoldPair(Op op, const Dim& a, const Dim& b) {
   if (!IsModest(a) || !IsModest(b)) return std::nullopt;
-  // ONNX's integer Div truncates, which is the floor only for operands that are not negative.
-  const bool divisible = a.IsNonNegative() && b.IsNonNegative() && b != 0;
+  const bool divides = b.IsNonNegative() && b != 0;
   switch (op) {
     case Op::kAdd: return a + b;
     case Op::kSub: return a - b;
     case Op::kMul: return a * b;
     case Op::kMin: return Min(a, b);
     case Op::kMax: return Max(a, b);
-    case Op::kDiv: return divisible ? std::optional(FloorDiv(a, b)) : std::nullopt;
-    case Op::kMod: return divisible ? std::optional(a - FloorDiv(a, b) * b) : std::nullopt;
+    case Op::kDiv:
+      // ONNX's integer Div truncates, which is the floor unless a negative number leaves a rest.
+      if (!divides || (!a.IsNonNegative() && FloorDiv(a, b) * b != a)) return std::nullopt;
+      return FloorDiv(a, b);
+    case Op::kMod: return divides ? std::optional(a - FloorDiv(a, b) * b) : std::nullopt;
     case Op::kEqual:
       if (a == b) return 1;
       if ((a - b - 1).IsNonNegative() || (b - a - 1).IsNonNegative()) return 0;
@@ -99,10 +101,12 @@ std::optional<Expr> FoldShapeArithmetic(Builder& builder, Op op,
     return FoldMovement(builder, op, operands, attributes, type);
   }
   if (Info(op).arity == 2) return FoldBinary(builder, op, operands, type);
-  if (op == Op::kReduceProd && type.elements() == 1) {
-    return builder.Dims({Product(operands[0]->producer->attributes.offsets)}, type.sizes());
-  }
-  return std::nullopt;
+  if (!IsReduce(op) || type.elements() != 1) return std::nullopt;
+  const Shape& terms = operands[0]->producer->attributes.offsets;
+  std::optional<Dim> total = terms[0];
+  for (size_t i = 1; total && i < terms.size(); ++i)
+    total = FoldPair(Combiner(op), *total, terms[i]);
+  return total ? std::optional(builder.Dims({*total}, type.sizes())) : std::nullopt;
 }
 
 }  // namespace opf

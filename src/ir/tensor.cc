@@ -15,7 +15,7 @@ namespace {
 
 // Floats saturate and NaN gives zero, as on the GPU; ONNX leaves both undefined.
 template <class To, class From>
-To Convert(From value) {
+To ConvertElement(From value) {
   if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
                 !std::is_same_v<To, bool>) {
     using Wide = std::conditional_t<(sizeof(To) < 4), int32_t, To>;
@@ -74,14 +74,14 @@ template <class Lane>
 void Tensor::Read(int64_t first, std::span<Lane> values) const {
   if (IsHalf(dtype_)) {
     const auto* bits = reinterpret_cast<const uint16_t*>(data()) + first;
-    for (Lane& value : values) value = Convert<Lane>(FromHalfBits(dtype_, *bits++));
+    for (Lane& value : values) value = ConvertElement<Lane>(FromHalfBits(dtype_, *bits++));
   } else if (dtype_ == DType::kBool) {
     const std::byte* stored = data() + first;
     for (Lane& value : values) value = *stored++ != std::byte{0} ? 1 : 0;
   } else {
     WithStorage(dtype_, [&]<class Stored>(Stored) {
       const auto* stored = reinterpret_cast<const Stored*>(data()) + first;
-      for (Lane& value : values) value = Convert<Lane>(*stored++);
+      for (Lane& value : values) value = ConvertElement<Lane>(*stored++);
     });
   }
 }
@@ -95,7 +95,7 @@ void Tensor::Write(int64_t first, std::span<const Lane> values) {
   }
   WithStorage(dtype_, [&]<class Stored>(Stored) {
     auto* stored = reinterpret_cast<Stored*>(mutable_data()) + first;
-    for (const Lane value : values) *stored++ = Convert<Stored>(value);
+    for (const Lane value : values) *stored++ = ConvertElement<Stored>(value);
   });
 }
 

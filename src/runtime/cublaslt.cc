@@ -15,7 +15,7 @@ namespace {
 
 constexpr int64_t kMaxBatch = 65535;
 
-struct Functions {
+struct LtFunctions {
   CudaLibrary library{"libcublasLt.so.13"};
   OPFUSE_CUDA_FUNCTION(library, cublasLtCreate);
   OPFUSE_CUDA_FUNCTION(library, cublasLtDestroy);
@@ -34,20 +34,20 @@ struct Functions {
   OPFUSE_CUDA_FUNCTION(library, cublasLtMatrixLayoutSetAttribute);
 };
 
-const Functions& Api() {
-  static const Functions kApi;
+const LtFunctions& LtApi() {
+  static const LtFunctions kApi;
   return kApi;
 }
 
-void Check(cublasStatus_t status) {
+void CheckLt(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS)
-    throw DeviceError("cuBLASLt failed: ", Api().cublasLtGetStatusString(status));
+    throw DeviceError("cuBLASLt failed: ", LtApi().cublasLtGetStatusString(status));
 }
 
 template <class Object>
 using Owned = std::unique_ptr<Object, cublasStatus_t (*)(Object*)>;
 
-cudaDataType_t DataType(DType dtype) {
+cudaDataType_t LtType(DType dtype) {
   switch (dtype) {
     case DType::kF16: return CUDA_R_16F;
     case DType::kBF16: return CUDA_R_16BF;
@@ -71,11 +71,12 @@ Owned<cublasLtMatmulDescOpaque_t> DescribeOperation(const ProductCall& call, con
   cublasComputeType_t compute = call.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
   if (call.operand_type == DType::kF64) compute = CUBLAS_COMPUTE_64F;
   cublasLtMatmulDesc_t operation = nullptr;
-  Check(Api().cublasLtMatmulDescCreate(&operation, compute, DataType(Widened(call.operand_type))));
-  Owned<cublasLtMatmulDescOpaque_t> owned(operation, Api().cublasLtMatmulDescDestroy);
+  CheckLt(
+      LtApi().cublasLtMatmulDescCreate(&operation, compute, LtType(Widened(call.operand_type))));
+  Owned<cublasLtMatmulDescOpaque_t> owned(operation, LtApi().cublasLtMatmulDescDestroy);
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
-    Check(Api().cublasLtMatmulDescSetAttribute(operation, attribute, static_cast<void*>(&value),
-                                               sizeof(value)));
+    CheckLt(LtApi().cublasLtMatmulDescSetAttribute(operation, attribute, static_cast<void*>(&value),
+                                                   sizeof(value)));
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, call.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(CUBLASLT_MATMUL_DESC_TRANSB, call.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -88,10 +89,10 @@ Owned<cublasLtMatrixLayoutOpaque_t> DescribeMatrix(DType dtype, int64_t rows, in
                                                    const MatrixLayout& stored, int64_t batch) {
   if (stored.transposed) std::swap(rows, columns);
   cublasLtMatrixLayout_t layout = nullptr;
-  Check(Api().cublasLtMatrixLayoutCreate(&layout, DataType(dtype), columns, rows, stored.pitch));
-  Owned<cublasLtMatrixLayoutOpaque_t> owned(layout, Api().cublasLtMatrixLayoutDestroy);
+  CheckLt(LtApi().cublasLtMatrixLayoutCreate(&layout, LtType(dtype), columns, rows, stored.pitch));
+  Owned<cublasLtMatrixLayoutOpaque_t> owned(layout, LtApi().cublasLtMatrixLayoutDestroy);
   const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
-    Check(Api().cublasLtMatrixLayoutSetAttribute(layout, attribute, &value, sizeof(value)));
+    CheckLt(LtApi().cublasLtMatrixLayoutSetAttribute(layout, attribute, &value, sizeof(value)));
   };
   if (batch > 1) {
     set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
@@ -147,7 +148,7 @@ class ProductLauncher : public Launcher {
       const auto operand = [&](const MatrixLayout& layout) {
         return at(arguments.buffers[layout.argument], layout, call_.operand_type);
       };
-      Check(Api().cublasLtMatmul(
+      CheckLt(LtApi().cublasLtMatmul(
           handle_.get(), operation.get(), &alpha, operand(call_.b), matrices.b.get(),
           operand(call_.a), matrices.a.get(), &beta,
           at(adds_matrix ? addend : result, ResultLayout(call_), call_.result_type),
@@ -163,10 +164,12 @@ class ProductLauncher : public Launcher {
 
 Owned<cublasLtMatmulPreferenceOpaque_t> Preferences() {
   cublasLtMatmulPreference_t preference = nullptr;
-  Check(Api().cublasLtMatmulPreferenceCreate(&preference));
-  Owned<cublasLtMatmulPreferenceOpaque_t> owned(preference, Api().cublasLtMatmulPreferenceDestroy);
+  CheckLt(LtApi().cublasLtMatmulPreferenceCreate(&preference));
+  Owned<cublasLtMatmulPreferenceOpaque_t> owned(preference,
+                                                LtApi().cublasLtMatmulPreferenceDestroy);
   const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
-    Check(Api().cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof(value)));
+    CheckLt(
+        LtApi().cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof(value)));
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
   // The other schemes hold partial sums in the result's type, or add them in no fixed order.
@@ -183,11 +186,11 @@ Owned<cublasLtMatmulPreferenceOpaque_t> Preferences() {
 
 CublasLt::CublasLt() {
   cublasLtHandle_t handle = nullptr;
-  Check(Api().cublasLtCreate(&handle));
-  handle_.reset(handle, Api().cublasLtDestroy);
+  CheckLt(LtApi().cublasLtCreate(&handle));
+  handle_.reset(handle, LtApi().cublasLtDestroy);
 }
 
-int64_t CublasLt::Version() { return static_cast<int64_t>(Api().cublasLtGetVersion()); }
+int64_t CublasLt::Version() { return static_cast<int64_t>(LtApi().cublasLtGetVersion()); }
 
 Launchers CublasLt::Propose(const ProductCall& call, int most) const {
   // The heuristic reads only the alignment of the bias.
@@ -195,11 +198,11 @@ Launchers CublasLt::Propose(const ProductCall& call, int most) const {
   const Matrices matrices(call, BatchPart(call));
   std::vector<cublasLtMatmulHeuristicResult_t> results(most);
   int count = 0;
-  const cublasStatus_t status = Api().cublasLtMatmulAlgoGetHeuristic(
+  const cublasStatus_t status = LtApi().cublasLtMatmulAlgoGetHeuristic(
       handle_.get(), operation.get(), matrices.b.get(), matrices.a.get(), matrices.result.get(),
       matrices.result.get(), Preferences().get(), most, results.data(), &count);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
-  Check(status);
+  CheckLt(status);
   Launchers launchers;
   for (int i = 0; i < count; ++i) {
     if (results[i].state != CUBLAS_STATUS_SUCCESS) continue;

@@ -12,7 +12,7 @@
 namespace opf {
 namespace {
 
-struct Functions {
+struct DnnFunctions {
   CudaLibrary library{"libcudnn.so.9"};
   OPFUSE_CUDA_FUNCTION(library, cudnnConvolutionBackwardData);
   OPFUSE_CUDA_FUNCTION(library, cudnnConvolutionForward);
@@ -38,24 +38,24 @@ struct Functions {
   OPFUSE_CUDA_FUNCTION(library, cudnnSetTensorNdDescriptor);
 };
 
-const Functions& Api() {
-  static const Functions kApi;
+const DnnFunctions& DnnApi() {
+  static const DnnFunctions kApi;
   return kApi;
 }
 
-void Check(int status) {
-  if (status != 0) throw DeviceError("cuDNN failed: ", Api().cudnnGetErrorString(status));
+void CheckDnn(int status) {
+  if (status != 0) throw DeviceError("cuDNN failed: ", DnnApi().cudnnGetErrorString(status));
 }
 
 using Descriptor = std::shared_ptr<cudnnDescriptor>;
 
 Descriptor Create(int (*create)(cudnnDescriptor**), int (*destroy)(cudnnDescriptor*)) {
   cudnnDescriptor* descriptor = nullptr;
-  Check(create(&descriptor));
+  CheckDnn(create(&descriptor));
   return {descriptor, destroy};
 }
 
-int DataType(DType dtype) {
+int DnnType(DType dtype) {
   if (dtype == DType::kF16) return cudnn::kHalf;
   if (dtype == DType::kBF16) return cudnn::kBFloat16;
   return dtype == DType::kF64 ? cudnn::kDouble : cudnn::kFloat;
@@ -72,10 +72,11 @@ std::vector<int> Axes(const Ints& leading, const Ints& spatial, int unit) {
 Descriptor DescribeImages(DType dtype, int64_t batch, int64_t channels, const Ints& spatial) {
   const std::vector<int> sizes = Axes({batch, channels}, spatial, 1);
   const Ints strides = RowMajorStrides({sizes.begin(), sizes.end()});
-  Descriptor tensor = Create(Api().cudnnCreateTensorDescriptor, Api().cudnnDestroyTensorDescriptor);
-  Check(Api().cudnnSetTensorNdDescriptor(tensor.get(), DataType(dtype),
-                                         static_cast<int>(sizes.size()), sizes.data(),
-                                         Axes(strides, {}, 1).data()));
+  Descriptor tensor =
+      Create(DnnApi().cudnnCreateTensorDescriptor, DnnApi().cudnnDestroyTensorDescriptor);
+  CheckDnn(DnnApi().cudnnSetTensorNdDescriptor(tensor.get(), DnnType(dtype),
+                                               static_cast<int>(sizes.size()), sizes.data(),
+                                               Axes(strides, {}, 1).data()));
   return tensor;
 }
 
@@ -87,27 +88,28 @@ struct Problem {
     const Descriptor narrow =
         DescribeImages(call.dtype, batch, shape.narrow_channels, shape.narrow);
     const Descriptor filter =
-        Create(Api().cudnnCreateFilterDescriptor, Api().cudnnDestroyFilterDescriptor);
+        Create(DnnApi().cudnnCreateFilterDescriptor, DnnApi().cudnnDestroyFilterDescriptor);
     const std::vector<int> sizes =
         Axes({shape.narrow_channels, shape.wide_channels / shape.groups}, shape.kernel, 1);
     const int rank = static_cast<int>(sizes.size());
-    Check(Api().cudnnSetFilterNdDescriptor(filter.get(), DataType(call.dtype),
-                                           cudnn::kChannelsFirst, rank, sizes.data()));
+    CheckDnn(DnnApi().cudnnSetFilterNdDescriptor(filter.get(), DnnType(call.dtype),
+                                                 cudnn::kChannelsFirst, rank, sizes.data()));
     first = shape.transposed ? filter : wide;
     second = shape.transposed ? narrow : filter;
     result = shape.transposed ? wide : narrow;
 
-    convolution =
-        Create(Api().cudnnCreateConvolutionDescriptor, Api().cudnnDestroyConvolutionDescriptor);
-    Check(Api().cudnnSetConvolutionNdDescriptor(
+    convolution = Create(DnnApi().cudnnCreateConvolutionDescriptor,
+                         DnnApi().cudnnDestroyConvolutionDescriptor);
+    CheckDnn(DnnApi().cudnnSetConvolutionNdDescriptor(
         convolution.get(), rank - 2, Axes({}, shape.pads, 0).data(),
         Axes({}, shape.strides, 1).data(), Axes({}, shape.dilations, 1).data(),
-        cudnn::kCrossCorrelation, DataType(Widened(call.dtype))));
-    Check(Api().cudnnSetConvolutionGroupCount(convolution.get(), static_cast<int>(shape.groups)));
+        cudnn::kCrossCorrelation, DnnType(Widened(call.dtype))));
+    CheckDnn(
+        DnnApi().cudnnSetConvolutionGroupCount(convolution.get(), static_cast<int>(shape.groups)));
     // Left alone, cuDNN would use tf32 for fp32.
     const bool tensor_cores = call.tf32 || IsHalf(call.dtype);
-    Check(Api().cudnnSetConvolutionMathType(convolution.get(),
-                                            tensor_cores ? cudnn::kTensorOpMath : cudnn::kFmaMath));
+    CheckDnn(DnnApi().cudnnSetConvolutionMathType(
+        convolution.get(), tensor_cores ? cudnn::kTensorOpMath : cudnn::kFmaMath));
   }
 
   Descriptor first, second, convolution, result;
@@ -154,7 +156,7 @@ class ConvLauncher : public Launcher {
         algorithm_(std::move(algorithm)) {}
 
   void Enqueue(const Arguments& arguments, cudaStream_t stream) const override {
-    Check(Api().cudnnSetStream(handle_.get(), stream));
+    CheckDnn(DnnApi().cudnnSetStream(handle_.get(), stream));
     if (call_.dtype == DType::kF64) return EnqueueAs<double>(arguments);
     EnqueueAs<float>(arguments);
   }
@@ -173,11 +175,12 @@ class ConvLauncher : public Launcher {
       const void* x = at(arguments.buffers[call_.image_argument], !transposed);
       const void* weights = arguments.buffers[call_.weights_argument];
       const Problem& problem = part.problem;
-      Check((transposed ? Api().cudnnConvolutionBackwardData : Api().cudnnConvolutionForward)(
-          handle_.get(), &one, problem.first.get(), transposed ? weights : x, problem.second.get(),
-          transposed ? x : weights, problem.convolution.get(), algorithm_.number,
-          algorithm_.workspace.get(), algorithm_.workspace_bytes, &zero, problem.result.get(),
-          at(arguments.buffers.back(), transposed)));
+      CheckDnn(
+          (transposed ? DnnApi().cudnnConvolutionBackwardData : DnnApi().cudnnConvolutionForward)(
+              handle_.get(), &one, problem.first.get(), transposed ? weights : x,
+              problem.second.get(), transposed ? x : weights, problem.convolution.get(),
+              algorithm_.number, algorithm_.workspace.get(), algorithm_.workspace_bytes, &zero,
+              problem.result.get(), at(arguments.buffers.back(), transposed)));
     }
   }
 
@@ -191,8 +194,8 @@ class ConvLauncher : public Launcher {
 std::vector<int> RankAlgorithms(cudnnContext* handle, const Problem& problem, bool transposed) {
   std::vector<cudnnAlgorithmInfo> found(cudnn::kMaxAlgorithms);
   int count = 0;
-  const auto propose = transposed ? Api().cudnnGetConvolutionBackwardDataAlgorithm_v7
-                                  : Api().cudnnGetConvolutionForwardAlgorithm_v7;
+  const auto propose = transposed ? DnnApi().cudnnGetConvolutionBackwardDataAlgorithm_v7
+                                  : DnnApi().cudnnGetConvolutionForwardAlgorithm_v7;
   if (propose(handle, problem.first.get(), problem.second.get(), problem.convolution.get(),
               problem.result.get(), cudnn::kMaxAlgorithms, &count, found.data()) != 0) {
     return {};
@@ -212,8 +215,8 @@ std::vector<int> RankAlgorithms(cudnnContext* handle, const Problem& problem, bo
 std::optional<int64_t> WorkspaceBytes(cudnnContext* handle, const std::vector<Part>& parts,
                                       bool transposed, int algorithm) {
   constexpr size_t kMaxWorkspaceBytes = size_t{6} << 30;
-  const auto measure = transposed ? Api().cudnnGetConvolutionBackwardDataWorkspaceSize
-                                  : Api().cudnnGetConvolutionForwardWorkspaceSize;
+  const auto measure = transposed ? DnnApi().cudnnGetConvolutionBackwardDataWorkspaceSize
+                                  : DnnApi().cudnnGetConvolutionForwardWorkspaceSize;
   size_t most = 0;
   for (const auto& [first_sample, problem] : parts) {
     size_t bytes = 0;
@@ -231,14 +234,14 @@ std::optional<int64_t> WorkspaceBytes(cudnnContext* handle, const std::vector<Pa
 
 Cudnn::Cudnn() {
   cudnnContext* handle = nullptr;
-  Check(Api().cudnnCreate(&handle));
-  handle_.reset(handle, Api().cudnnDestroy);
+  CheckDnn(DnnApi().cudnnCreate(&handle));
+  handle_.reset(handle, DnnApi().cudnnDestroy);
 }
 
 int64_t Cudnn::Version() {
   if (std::getenv("OPFUSE_NO_CUDNN") != nullptr) return 0;
   try {
-    return static_cast<int64_t>(Api().cudnnGetVersion());
+    return static_cast<int64_t>(DnnApi().cudnnGetVersion());
   } catch (const Error&) {
     return 0;
   }

@@ -5,7 +5,7 @@
 namespace opf {
 namespace {
 
-DeviceDescription Describe(int ordinal) {
+DeviceDescription DescribeGpu(int ordinal) {
   cudaDeviceProp properties{};
   Check(cudaGetDeviceProperties(&properties, ordinal), "describing the GPU");
   const auto megahertz = [&](cudaDeviceAttr attribute) {
@@ -33,7 +33,7 @@ GpuList Find() {
     list.why_none = driver == 0 ? "no NVIDIA driver is installed" : cudaGetErrorString(status);
     return list;
   }
-  for (int ordinal = 0; ordinal < count; ++ordinal) list.gpus.push_back(Describe(ordinal));
+  for (int ordinal = 0; ordinal < count; ++ordinal) list.gpus.push_back(DescribeGpu(ordinal));
   return list;
 }
 

@@ -27,14 +27,14 @@ struct Nvrtc {
   OPFUSE_CUDA_FUNCTION(library, nvrtcVersion);
 };
 
-const Nvrtc& Api() {
+const Nvrtc& NvrtcApi() {
   static const Nvrtc kApi;
   return kApi;
 }
 
-void Check(nvrtcResult result) {
+void CheckNvrtc(nvrtcResult result) {
   if (result != NVRTC_SUCCESS)
-    throw DeviceError("NVRTC failed: ", Api().nvrtcGetErrorString(result));
+    throw DeviceError("NVRTC failed: ", NvrtcApi().nvrtcGetErrorString(result));
 }
 
 std::string Compile(const std::string& source, const std::vector<const char*>& flags) {
@@ -45,21 +45,22 @@ std::string Compile(const std::string& source, const std::vector<const char*>& f
     texts.push_back(header.text);
   }
   nvrtcProgram program = nullptr;
-  Check(Api().nvrtcCreateProgram(&program, source.c_str(), "kernel.cu",
-                                 static_cast<int>(names.size()), texts.data(), names.data()));
-  const absl::Cleanup destroy = [&] { Api().nvrtcDestroyProgram(&program); };
+  CheckNvrtc(NvrtcApi().nvrtcCreateProgram(&program, source.c_str(), "kernel.cu",
+                                           static_cast<int>(names.size()), texts.data(),
+                                           names.data()));
+  const absl::Cleanup destroy = [&] { NvrtcApi().nvrtcDestroyProgram(&program); };
   size_t size = 0;
-  if (Api().nvrtcCompileProgram(program, static_cast<int>(flags.size()), flags.data()) !=
+  if (NvrtcApi().nvrtcCompileProgram(program, static_cast<int>(flags.size()), flags.data()) !=
       NVRTC_SUCCESS) {
-    Check(Api().nvrtcGetProgramLogSize(program, &size));
+    CheckNvrtc(NvrtcApi().nvrtcGetProgramLogSize(program, &size));
     std::string log(size, '\0');
-    Check(Api().nvrtcGetProgramLog(program, log.data()));
+    CheckNvrtc(NvrtcApi().nvrtcGetProgramLog(program, log.data()));
     log.pop_back();
     throw DeviceError("NVRTC cannot compile a generated kernel:\n", log);
   }
-  Check(Api().nvrtcGetCUBINSize(program, &size));
+  CheckNvrtc(NvrtcApi().nvrtcGetCUBINSize(program, &size));
   std::string cubin(size, '\0');
-  Check(Api().nvrtcGetCUBIN(program, cubin.data()));
+  CheckNvrtc(NvrtcApi().nvrtcGetCUBIN(program, cubin.data()));
   return cubin;
 }
 
@@ -67,7 +68,7 @@ std::string Compile(const std::string& source, const std::vector<const char*>& f
 std::string Toolchain() {
   int major = 0;
   int minor = 0;
-  Check(Api().nvrtcVersion(&major, &minor));
+  CheckNvrtc(NvrtcApi().nvrtcVersion(&major, &minor));
   std::string text = absl::StrCat("// NVRTC ", major, ".", minor, "\n");
   for (const KernelHeader& header : KernelHeaders()) {
     absl::StrAppend(&text, "// ", header.name, " ", std::hash<std::string_view>()(header.text),

@@ -56,7 +56,7 @@ Floats RunOnHost(const Engine& engine, const std::vector<Tensor>& inputs) {
 }
 
 template <class T>
-std::string InvalidInput(const Result<T>& result) {
+std::string WhyInvalid(const Result<T>& result) {
   if (result.ok()) return "it succeeded";
   return result.error().code() == OPFUSE_INVALID_INPUT ? result.error().what() : "another code";
 }
@@ -130,7 +130,7 @@ TEST_P(Library, BadInputsAreErrorsAndTheEngineLivesOn) {
   const Engine engine = Compile(kLinear, {{"dim", "n=1:2:4"}});
   const Floats x = Numbers(12);
   const auto run = [&](const std::vector<Tensor>& inputs) {
-    return InvalidInput(engine.Run(inputs));
+    return WhyInvalid(engine.Run(inputs));
   };
   const Tensor good = Tensor::OnHost("x", x.data(), {2, 2});
   EXPECT_THAT(run({}), HasSubstr("input 'x' is missing"));
@@ -143,8 +143,8 @@ TEST_P(Library, BadInputsAreErrorsAndTheEngineLivesOn) {
   EXPECT_THAT(run({Tensor::OnHost("x", x.data(), {-2, 2})}), HasSubstr("negative"));
   EXPECT_THAT(run({Tensor::OnHost<float>("x", nullptr, {2, 2})}), HasSubstr("no data"));
   EXPECT_THAT(run({{"x", OPFUSE_I32, x.data(), {2, 2}, OPFUSE_HOST}}), HasSubstr("is i32[2,2]"));
-  EXPECT_THAT(InvalidInput(engine.RunInto({good}, {})), HasSubstr("output 'y' is missing"));
-  EXPECT_THAT(InvalidInput(engine.RunInto({good}, {Rows(x, "y")})), HasSubstr("expected f32[2,2]"));
+  EXPECT_THAT(WhyInvalid(engine.RunInto({good}, {})), HasSubstr("output 'y' is missing"));
+  EXPECT_THAT(WhyInvalid(engine.RunInto({good}, {Rows(x, "y")})), HasSubstr("expected f32[2,2]"));
   EXPECT_EQ(RunOnHost(engine, {good}), Linear(Numbers(4)));
 }
 
@@ -154,7 +154,7 @@ TEST_P(Library, AnIndexOutOfRangeIsAnErrorOfThatRunAlone) {
   std::array<int64_t, 2> indices = {0, 3};
   const std::vector<Tensor> inputs = {Tensor::OnHost("x", x.data(), {3}),
                                       Tensor::OnHost("i", indices.data(), {2})};
-  EXPECT_THAT(InvalidInput(engine.Run(inputs)), HasSubstr("out of range"));
+  EXPECT_THAT(WhyInvalid(engine.Run(inputs)), HasSubstr("out of range"));
   indices[1] = -1;
   EXPECT_THAT(RunOnHost(engine, inputs), ElementsAre(10, 30));
 }
@@ -169,20 +169,20 @@ TEST(LibraryModel, DescribesItsPorts) {
 }
 
 TEST(LibraryModel, BadModelsAndOptionsAreErrors) {
-  EXPECT_THAT(InvalidInput(Model::Load("no-such-model.onnx")), HasSubstr("no-such-model.onnx"));
-  EXPECT_THAT(InvalidInput(Model::FromBytes("text", 4)), HasSubstr("not an ONNX model"));
+  EXPECT_THAT(WhyInvalid(Model::Load("no-such-model.onnx")), HasSubstr("no-such-model.onnx"));
+  EXPECT_THAT(WhyInvalid(Model::FromBytes("text", 4)), HasSubstr("not an ONNX model"));
   EXPECT_THROW(Model::FromBytes("text", 4).value(), Error);
   const Model model = Load(kLinear);
-  EXPECT_THAT(InvalidInput(model.Compile({{"colour", "red"}})), HasSubstr("no such option"));
-  EXPECT_THAT(InvalidInput(model.Compile({{"dim", "m=3"}})), HasSubstr("no dimension 'm'"));
-  EXPECT_THAT(InvalidInput(model.Explain()), HasSubstr("'n' of input 'x' has no size"));
+  EXPECT_THAT(WhyInvalid(model.Compile({{"colour", "red"}})), HasSubstr("no such option"));
+  EXPECT_THAT(WhyInvalid(model.Compile({{"dim", "m=3"}})), HasSubstr("no dimension 'm'"));
+  EXPECT_THAT(WhyInvalid(model.Explain()), HasSubstr("'n' of input 'x' has no size"));
   EXPECT_FALSE(model.Compile({{"device", "cuda:4096"}}).ok());
 }
 
 TEST(LibraryModel, TheCpuRefusesDeviceMemory) {
   const Engine engine = Load(kLinear).Compile({{"device", "cpu"}}).value();
   const Floats x = Numbers(4);
-  EXPECT_THAT(InvalidInput(engine.Run({Tensor::OnDevice("x", x.data(), {2, 2})})),
+  EXPECT_THAT(WhyInvalid(engine.Run({Tensor::OnDevice("x", x.data(), {2, 2})})),
               HasSubstr("GPU memory"));
 }
 

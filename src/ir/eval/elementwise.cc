@@ -83,7 +83,7 @@ Lane Negated(Lane x) {
 
 template <class Lane>
 Lane Sign(Lane x) {
-  if (x == 0 || x != x) return x;
+  if (x == 0 || std::isnan(x)) return x;
   return x > 0 ? 1 : static_cast<Lane>(-1);
 }
 
@@ -125,7 +125,9 @@ Lane Power(Lane base, Lane exponent) {
 
 template <class Lane>
 void ApplyTyped(Op op, Blocks<Lane>& blocks, int bits) {
-  const auto shifts = [bits](Lane count) { return static_cast<uint64_t>(count) < uint64_t(bits); };
+  const auto shifts = [bits](Lane count) {
+    return std::cmp_greater_equal(count, 0) && std::cmp_less(count, bits);
+  };
   switch (op) {
     case Op::kDiv: return Binary(blocks, Quotient<Lane>);
     case Op::kFMod: return Binary(blocks, Remainder<Lane>);

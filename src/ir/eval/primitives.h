@@ -1,6 +1,7 @@
 // The evaluator's families of primitives.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "ir/convolution.h"
@@ -35,11 +36,11 @@ Tensor WithProductScalar(DType dtype, const Visitor& visit) {
 // Max and Min propagate NaN.
 template <class Lane>
 Lane Larger(Lane a, Lane b) {
-  return a > b || a != a ? a : b;
+  return a > b || std::isnan(a) ? a : b;
 }
 template <class Lane>
 Lane Smaller(Lane a, Lane b) {
-  return a < b || a != a ? a : b;
+  return a < b || std::isnan(a) ? a : b;
 }
 
 // Integers wrap, so they add and multiply as unsigned.

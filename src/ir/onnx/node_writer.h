@@ -57,6 +57,7 @@ class NodeWriter {
   std::string SizesVector(const Shape& dims);
   std::string Size(const Dim& dim);
   std::string Size(const Dim::Factor& factor);
+  std::string ComputeFactor(const Dim::Factor& factor);
   std::string SymbolSize(const std::string& symbol);
 
   const Graph& graph_;

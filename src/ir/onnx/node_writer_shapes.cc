@@ -124,16 +124,26 @@ std::string NodeWriter::Size(const Dim& dim) {
 
 std::string NodeWriter::Size(const Dim::Factor& factor) {
   if (factor.kind == Dim::Factor::Kind::kSymbol) return SizesVector({Dim::Symbol(factor.text)});
+  if (!sizes_.contains(factor.text)) {
+    const std::string size = ComputeFactor(factor);
+    sizes_[factor.text] = size;
+  }
+  return sizes_.at(factor.text);
+}
+
+// Importing any of these spellings gives the same factor again.
+std::string NodeWriter::ComputeFactor(const Dim::Factor& factor) {
+  // Min takes integers only from opset 12.
+  if (factor.kind == Dim::Factor::Kind::kMin && source_.opset() < 12) {
+    return Compute("ReduceMin", {SizesVector(factor.operands)});
+  }
   const Names operands = {SizesVector({factor.operands[0]}), SizesVector({factor.operands[1]})};
   if (factor.kind == Dim::Factor::Kind::kFloorDiv) {
     // Div truncates, so a dividend that may be negative first loses its remainder.
     if (factor.operands[0].IsNonNegative() || source_.opset() < 10) return Compute("Div", operands);
     return Compute("Div", {Compute("Sub", {operands[0], Compute("Mod", operands)}), operands[1]});
   }
-  if (source_.opset() >= 12) return Compute("Min", operands);
-  // Min takes integers only from opset 12, and (a + b - |a - b|) / 2 is the same.
-  const std::string gap = Compute("Abs", {Compute("Sub", operands)});
-  return Compute("Div", {Compute("Sub", {Compute("Add", operands), gap}), SizesVector({2})});
+  return Compute("Min", operands);
 }
 
 std::string NodeWriter::SymbolSize(const std::string& symbol) {

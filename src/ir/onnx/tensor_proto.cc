@@ -57,7 +57,7 @@ Tensor FromTypedFields(const pb::TensorProto& proto, DType dtype, const Ints& si
   }
 }
 
-Tensor Take(pb::TensorProto& proto, ExternalData& external) {
+Tensor TakeData(pb::TensorProto& proto, ExternalData& external) {
   const auto dtype = static_cast<DType>(proto.data_type());
   const Ints sizes(proto.dims().begin(), proto.dims().end());
   if (BitWidth(dtype) == 0) throw Unsupported("the type ", dtype, " is not supported");
@@ -124,7 +124,7 @@ std::vector<Path> ExternalData::files() const {
 
 Tensor TakeTensor(pb::TensorProto& proto, ExternalData& external) {
   try {
-    Tensor tensor = Take(proto, external);
+    Tensor tensor = TakeData(proto, external);
     pb::TensorProto description;
     description.set_name(proto.name());
     DescribeTensor(tensor, description);

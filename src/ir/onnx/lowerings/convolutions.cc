@@ -21,7 +21,7 @@ void ExpectChannels(Expr x, const Dim& channels) {
   }
 }
 
-Expr AddBias(OnnxOp& op, Expr y, std::optional<int> bias) {
+Expr AddChannelBias(OnnxOp& op, Expr y, std::optional<int> bias) {
   if (!bias || !op.has_input(*bias)) return y;
   return y + AlongAxis(Convert(op.input(*bias, {y.dim(1)}), y.dtype()), 1, y.rank());
 }
@@ -34,7 +34,7 @@ Expr Filter(OnnxOp& op, Op convolution, Expr x, Expr weights, const Kernel& kern
     attributes.steps.push_back(axis.stride);
     attributes.dilations.push_back(axis.dilation);
   }
-  return AddBias(
+  return AddChannelBias(
       op, op.builder().Emit(convolution, {x, weights}, std::move(attributes), {x.dtype(), shape}),
       bias);
 }

@@ -25,7 +25,7 @@ int64_t AxisOf(const Labels& labels, int64_t label) {
 }
 
 // Those of `labels` that are, or are not, among `others`.
-Labels Filter(Labels labels, const Labels& others, bool among) {
+Labels FilterLabels(Labels labels, const Labels& others, bool among) {
   std::erase_if(labels, [&](int64_t label) { return Has(others, label) != among; });
   return labels;
 }
@@ -90,13 +90,13 @@ Term Simplify(Term term) {
 
 Term SumOthers(const Term& term, const Labels& needed) {
   Ints axes;
-  for (const int64_t label : Filter(term.labels, needed, false)) {
+  for (const int64_t label : FilterLabels(term.labels, needed, false)) {
     axes.push_back(AxisOf(term.labels, label));
   }
-  return {Squeeze(Sum(term.value, axes), axes), Filter(term.labels, needed, true)};
+  return {Squeeze(Sum(term.value, axes), axes), FilterLabels(term.labels, needed, true)};
 }
 
-Shape ShapeOf(const Labels& labels, const Sizes& sizes) {
+Shape ShapeOfLabels(const Labels& labels, const Sizes& sizes) {
   Shape shape;
   for (const int64_t label : labels) shape.push_back(sizes.at(label));
   return shape;
@@ -107,22 +107,22 @@ Expr Arrange(const Term& term, const std::vector<Labels>& groups, const Sizes& s
   Ints order;
   for (const int64_t label : Chain(groups)) order.push_back(AxisOf(term.labels, label));
   Shape shape;
-  for (const Labels& group : groups) shape.push_back(Product(ShapeOf(group, sizes)));
+  for (const Labels& group : groups) shape.push_back(Product(ShapeOfLabels(group, sizes)));
   return Reshape(Transpose(term.value, order), shape);
 }
 
 Term Contract(Term a, Term b, const Labels& needed, const Sizes& sizes) {
   a = SumOthers(a, Chain({needed, b.labels}));
   b = SumOthers(b, Chain({needed, a.labels}));
-  const Labels shared = Filter(a.labels, b.labels, true);
-  const Labels batch = Filter(shared, needed, true);
-  const Labels inner = Filter(shared, needed, false);
-  const Labels rows = Filter(a.labels, shared, false);
-  const Labels columns = Filter(b.labels, shared, false);
+  const Labels shared = FilterLabels(a.labels, b.labels, true);
+  const Labels batch = FilterLabels(shared, needed, true);
+  const Labels inner = FilterLabels(shared, needed, false);
+  const Labels rows = FilterLabels(a.labels, shared, false);
+  const Labels columns = FilterLabels(b.labels, shared, false);
   const Expr left = Arrange(a, {batch, rows, inner}, sizes);
   const Expr right = Arrange(b, {batch, inner, columns}, sizes);
   const Labels labels = Chain({batch, rows, columns});
-  return {Reshape(inner.empty() ? left * right : MatMul(left, right), ShapeOf(labels, sizes)),
+  return {Reshape(inner.empty() ? left * right : MatMul(left, right), ShapeOfLabels(labels, sizes)),
           labels};
 }
 
@@ -165,8 +165,8 @@ Expr Einsum(OnnxOp& op) {
     result = Contract(result, terms[i], needed, sizes);
   }
   result = SumOthers(result, output);
-  return Reshape(Arrange(result, {Filter(output, result.labels, true)}, sizes),
-                 ShapeOf(output, sizes));
+  return Reshape(Arrange(result, {FilterLabels(output, result.labels, true)}, sizes),
+                 ShapeOfLabels(output, sizes));
 }
 
 }  // namespace

@@ -88,14 +88,14 @@ std::vector<ResizedAxis> ReadAxes(OnnxOp& op) {
   return axes;
 }
 
-Expr Real(Builder& builder, const Dim& size) { return Cast(builder.Size(size), DType::kF64); }
+Expr AsReal(Builder& builder, const Dim& size) { return Cast(builder.Size(size), DType::kF64); }
 
 // For each position of the result, where it lies in the input.
 Expr SourcePositions(OnnxOp& op, const ResizedAxis& axis) {
   const std::string mode = CoordinateMode(op);
   const Expr positions = Cast(op.builder().Iota({axis.to}), DType::kF64);
-  const Expr from = Real(op.builder(), axis.from);
-  const Expr to = Real(op.builder(), axis.to);
+  const Expr from = AsReal(op.builder(), axis.from);
+  const Expr to = AsReal(op.builder(), axis.to);
   const Expr length = axis.scale ? from * *axis.scale : to;  // Before it is rounded.
   const auto unscaled = [&](Expr x) { return x * from / length; };
   const auto if_single = [&](Expr single, Expr otherwise) {
