@@ -5,6 +5,18 @@ import pytest
 import fuzz
 
 BATCHES = 4
+FINDINGS = [
+    180,  # A symbolic minimum was written in a form that import did not fold again.
+    1883,  # These three spelled out the division that a Reshape's -1 stands for.
+    4305,
+    8949,
+    20975,  # The zero that an old Gemm needs was written beside an equal constant.
+]
+
+
+@pytest.mark.parametrize("seed", FINDINGS)
+def test_findings(opfuse, device, tmp_path, seed):
+    fuzz.check(opfuse, seed, device, tmp_path)
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))

@@ -23,6 +23,8 @@ size_t ListedOperands(const pb::NodeProto& proto) {
   return std::ranges::count_if(proto.input(), [](const auto& name) { return !name.empty(); });
 }
 
+std::string ContentOf(const Tensor& tensor) { return absl::StrCat(tensor.type(), tensor.view()); }
+
 // A sparse or string initializer, which stays in the file as it is.
 bool IsKeptInitializer(const Value* value) {
   return value->producer->op == Op::kOpaque && !value->producer->attributes.spelling;
@@ -58,6 +60,9 @@ NodeWriter::NodeWriter(const Graph& graph, const SourceModel& source, NodeList& 
     Require(source.outputs()[i].name, graph.outputs()[i]);
   }
   for (const Node& node : graph.nodes()) {
+    if (node.op == Op::kConstant && node.attributes.tensor.bytes() <= kMaxSharedConstantBytes) {
+      graph_constants_.emplace(ContentOf(node.attributes.tensor), node.result());
+    }
     if (node.op != Op::kOpaque || !node.attributes.spelling) continue;
     const pb::NodeProto& proto = *node.attributes.spelling->proto;
     size_t operand = ListedOperands(proto);
@@ -108,15 +113,17 @@ NodeWriter::Names NodeWriter::NamesOf(const std::vector<Value*>& values) {
 }
 
 std::string NodeWriter::Constant(const Tensor& tensor) {
-  std::string unshared;
-  std::string& name = tensor.bytes() > kMaxSharedConstantBytes
-                          ? unshared
-                          : small_constants_[absl::StrCat(tensor.type(), tensor.view())];
-  if (name.empty()) {
-    name = FreshName("constant");
-    constants_.push_back({name, tensor});
+  const auto add = [&] { return constants_.emplace_back(FreshName("constant"), tensor).name; };
+  if (tensor.bytes() > kMaxSharedConstantBytes) return add();
+  const std::string content = ContentOf(tensor);
+  if (!small_constants_.contains(content)) {
+    // Importing the file would merge a new constant with an equal one that the graph has.
+    const auto twin = graph_constants_.extract(content);
+    const std::string name =
+        twin && twin.mapped()->constant() != &tensor ? NameOf(twin.mapped()) : add();
+    small_constants_.emplace(content, name);
   }
-  return name;
+  return small_constants_.at(content);
 }
 
 pb::NodeProto& NodeWriter::Add(const std::string& op_type, const Names& inputs,

@@ -70,7 +70,9 @@ class NodeWriter {
   absl::flat_hash_set<std::string> defined_;
   absl::flat_hash_set<std::string> node_names_;
   absl::flat_hash_map<std::string, int> next_suffix_;
+  // Both by content: the names of those that are written, and those of the graph.
   absl::flat_hash_map<std::string, std::string> small_constants_;
+  absl::flat_hash_map<std::string, const Value*> graph_constants_;
   absl::flat_hash_map<std::string, std::string> sizes_;
   std::vector<NamedTensor> constants_;
 };

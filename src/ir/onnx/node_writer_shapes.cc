@@ -25,6 +25,14 @@ std::optional<Ints> UnitAxesBetween(const Shape& longer, const Shape& shorter) {
   return axes;
 }
 
+bool DividesBySize(const Dim& dim) {
+  return std::ranges::any_of(dim.terms(), [](const auto& term) {
+    return std::ranges::any_of(term.first, [](const Dim::Factor& factor) {
+      return factor.kind == Dim::Factor::Kind::kFloorDiv && !factor.operands[1].is_constant();
+    });
+  });
+}
+
 // `to` with Reshape's 0 for each size that it keeps, and its -1 for one that it can work out.
 Shape AbbreviatedTarget(const Shape& from, Shape to) {
   const Shape full = to;
@@ -32,8 +40,11 @@ Shape AbbreviatedTarget(const Shape& from, Shape to) {
     if (!to[axis].is_constant() && to[axis] == from[axis]) to[axis] = 0;
   }
   const auto is_symbolic = [](const Dim& dim) { return !dim.is_constant(); };
-  if (std::ranges::count_if(to, is_symbolic) != 1) return to;
-  const auto axis = std::ranges::find_if(to, is_symbolic) - to.begin();
+  // Among several free sizes, only one that came from a -1 is worth it.
+  const auto axis = std::ranges::count_if(to, is_symbolic) == 1
+                        ? std::ranges::find_if(to, is_symbolic) - to.begin()
+                        : std::ranges::find_if(to, DividesBySize) - to.begin();
+  if (axis == std::ssize(to)) return to;
   Shape rest = full;
   rest[axis] = 1;
   if (FloorDiv(Product(from), Product(rest)) == to[axis]) to[axis] = -1;
