@@ -25,6 +25,10 @@ set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 if(OPFUSE_SANITIZE)
   add_compile_options(-fsanitize=${OPFUSE_SANITIZE} -fno-sanitize-recover=all)
+  # With GCC, Abseil's tables do not compile under the null checks. They must also keep the layout
+  # that its library was built with.
+  add_compile_options(-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute
+    -DNDEBUG_SANITIZER)
   add_link_options(-fsanitize=${OPFUSE_SANITIZE})
 endif()
 

@@ -78,7 +78,8 @@ OPFUSE_API void opfuse_report_free(opfuse_report* report);
  *   device     auto, cpu, cuda or cuda:N       dim     NAME=SIZE or NAME=LEAST:TYPICAL:MOST
  *   precision  fp32, tf32, fp16 or bf16        shape   INPUT=SIZE,SIZE,...
  *   products   auto, library or generated      target  h100, a100, ...
- *   seed       a whole number                  strict, fuse, tune, inline, source  true or false
+ *   seed       a whole number
+ *   strict, fuse, tune, mma-sync, inline, source     true or false
  * Wherever options are taken, null means the defaults. */
 OPFUSE_API opfuse_error* opfuse_options_create(opfuse_options** options);
 OPFUSE_API opfuse_error* opfuse_options_set(opfuse_options* options, const char* name,

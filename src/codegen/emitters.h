@@ -16,6 +16,8 @@ std::vector<KernelCall> EmitStaged(const Region& region, const Schedule& schedul
                                    const PassOptions& options);
 std::vector<KernelCall> EmitRows(const Region& region, const Schedule& schedule,
                                  const PassOptions& options);
+std::vector<KernelCall> EmitTiles(const Region& region, const Schedule& schedule,
+                                  const PassOptions& options);
 
 inline constexpr int64_t kWarp = 32;
 // Below this, a kernel's time is its launch, and there is nothing to tune.

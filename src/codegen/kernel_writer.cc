@@ -38,8 +38,9 @@ std::string KernelName(std::string_view emitter, const Region& region) {
 
 }  // namespace
 
-KernelWriter::KernelWriter(const Region& region, const PassOptions& options)
+KernelWriter::KernelWriter(const Region& region, const PassOptions& options, Value* on_chip)
     : region_(region),
+      as_read_(on_chip != nullptr ? region.WithInput(on_chip) : region),
       options_(options),
       alignments_(region.inputs.size() + region.outputs.size(), 1) {}
 
@@ -56,7 +57,9 @@ int KernelWriter::vector_lanes() const {
 }
 
 std::string KernelWriter::Write(const ScalarProgram& program, int indent) {
-  const Statements statements = WriteStatements(program, region_, options_.strict);
+  Statements statements = WriteStatements(program, as_read_, options_.strict);
+  statements.alignments.erase(statements.alignments.begin() + std::ssize(region_.inputs),
+                              statements.alignments.begin() + std::ssize(as_read_.inputs));
   std::ranges::transform(alignments_, statements.alignments, alignments_.begin(), std::ranges::max);
   checks_indices_ |= statements.checks_indices;
   relies_on_extent_ |= program.relies_on_extent();
@@ -66,8 +69,8 @@ std::string KernelWriter::Write(const ScalarProgram& program, int indent) {
   return text;
 }
 
-KernelCall KernelWriter::Finish(KernelCall call, std::string_view emitter,
-                                const std::string& body) {
+KernelCall KernelWriter::Finish(KernelCall call, std::string_view emitter, const std::string& body,
+                                const std::string& preamble) {
   std::vector<std::string> parameters;
   parameters.reserve(alignments_.size());
   for (size_t i = 0; i < region_.inputs.size(); ++i) {
@@ -78,15 +81,20 @@ KernelCall KernelWriter::Finish(KernelCall call, std::string_view emitter,
     parameters.push_back(absl::StrCat(region_.outputs[i]->dtype(), "* __restrict__ out", i));
   }
   parameters.emplace_back("i64 wide_extent");
+  for (size_t i = 0; i < call.tensor_maps.size(); ++i) {
+    parameters.push_back(absl::StrCat("const __grid_constant__ TensorMap map", i));
+  }
   if (checks_indices_) parameters.emplace_back("i64* fault");
 
   const int64_t largest = std::max(LargestValue(region_), call.blocks * call.threads);
   const bool narrow = largest <= kMaxNarrowIndex;
   call.name = KernelName(emitter, region_);
+  // setmaxnreg takes effect only where the bounds name the number of blocks.
+  const std::string bounds = absl::StrCat(call.threads, call.tensor_maps.empty() ? "" : ", 1");
   call.checks_indices = checks_indices_;
   call.source = absl::Substitute(R"(#include "math.cuh"
 #include "rows.cuh"
-
+$5
 using Index = i$0;
 using Unsigned = u$0;
 
@@ -95,8 +103,8 @@ extern "C" __global__ void __launch_bounds__($1) $2(
   const Index extent = wide_extent;
 $4}
 )",
-                                 narrow ? 32 : 64, call.threads, call.name,
-                                 absl::StrJoin(parameters, ",\n    "), body);
+                                 narrow ? 32 : 64, bounds, call.name,
+                                 absl::StrJoin(parameters, ",\n    "), body, preamble);
   if (relies_on_extent_) {
     call.guards.push_back({Guard::Kind::kExtentAtMost, call.extent});
   } else if (narrow) {

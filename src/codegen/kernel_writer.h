@@ -13,20 +13,23 @@ namespace opf {
 
 class KernelWriter {
  public:
-  KernelWriter(const Region& region, const PassOptions& options);
+  // Programs may read `on_chip` as one more input, whose pointer the body defines.
+  KernelWriter(const Region& region, const PassOptions& options, Value* on_chip = nullptr);
 
   // The statements of `program`.
   std::string Write(const ScalarProgram& program, int indent);
 
   // Completes `call`, whose geometry is set, around `body`. The body sees the parameters in0...,
-  // out0... and `extent`, and the type `Index`.
-  KernelCall Finish(KernelCall call, std::string_view emitter, const std::string& body);
+  // out0..., `extent` and map0..., the type `Index`, and what `preamble` declares.
+  KernelCall Finish(KernelCall call, std::string_view emitter, const std::string& body,
+                    const std::string& preamble = {});
 
   // How many elements of the widest large tensor fill a vector.
   int vector_lanes() const;
 
  private:
   const Region& region_;
+  const Region as_read_;
   const PassOptions& options_;
   std::vector<int> alignments_;  // In bytes, for each argument.
   bool checks_indices_ = false;

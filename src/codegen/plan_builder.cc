@@ -16,7 +16,7 @@ std::vector<Call> Candidates(const Region& region, const Schedule& schedule,
   if (product != nullptr || conv != nullptr) {
     // The library may have no algorithm for a problem, so a plain kernel stands behind it.
     PassOptions without_library = options;
-    without_library.products = Products::kGenerated;
+    without_library.products = Products::kPlain;
     std::vector<Call> calls = {product != nullptr ? Call(*product) : Call(*conv)};
     if (Decision plain = Classify(region, without_library); plain.schedule) {
       plain.schedule->cost.bytes = 0;  // One variant is enough.
@@ -25,7 +25,8 @@ std::vector<Call> Candidates(const Region& region, const Schedule& schedule,
     return calls;
   }
   const auto* loop = std::get_if<LoopSchedule>(&schedule.form);
-  const auto emit = loop == nullptr ? EmitRows : loop->transposed ? EmitTransposed : EmitLoop;
+  auto emit = std::holds_alternative<TileSchedule>(schedule.form) ? EmitTiles : EmitRows;
+  if (loop != nullptr) emit = loop->transposed ? EmitTransposed : EmitLoop;
   const std::vector<KernelCall> kernels = emit(region, schedule, options);
   return {kernels.begin(), kernels.end()};
 }

@@ -124,8 +124,8 @@ RowTiling TileContiguous(int64_t length, int64_t lanes, int64_t per_thread, int6
   return {threads, cluster > 1 ? 1 : std::max<int64_t>(kSmallBlock / threads, 1), cluster, lanes};
 }
 
-std::vector<RowTiling> ChooseTilings(const Schedule& schedule, int64_t lanes,
-                                     const DeviceDescription& device) {
+std::vector<RowTiling> ChooseRowTilings(const Schedule& schedule, int64_t lanes,
+                                        const DeviceDescription& device) {
   const auto& rows = std::get<RowSchedule>(schedule.form);
   const int64_t length = rows.longest;
   const int64_t loaded = std::max<int64_t>(schedule.loaded_bytes, 1);
@@ -164,7 +164,7 @@ std::vector<KernelCall> EmitRows(const Region& region, const Schedule& schedule,
   const auto& rows = std::get<RowSchedule>(schedule.form);
   std::vector<KernelCall> candidates;
   for (RowTiling tiling :
-       ChooseTilings(schedule, KernelWriter(region, options).vector_lanes(), options.device)) {
+       ChooseRowTilings(schedule, KernelWriter(region, options).vector_lanes(), options.device)) {
     candidates.push_back(RowKernel(region, rows, tiling, options));
   }
   return candidates;

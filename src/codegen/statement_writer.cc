@@ -37,7 +37,7 @@ bool IsDiscontinuous(const Instruction& instruction) {
 
 bool HasFastForm(Op op) {
   return op == Op::kDiv || op == Op::kReciprocal || op == Op::kExp || op == Op::kSigmoid ||
-         op == Op::kGeluTanh;
+         op == Op::kGeluTanh || op == Op::kErf;
 }
 
 class StatementWriter {

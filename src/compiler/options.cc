@@ -114,11 +114,10 @@ void SetOption(Options& options, std::string_view name, std::string_view value) 
   } else if (name == "seed") {
     options.seed = ParseCount(value);
   } else {
-    const std::map<std::string_view, bool*> flags = {{"strict", &options.passes.strict},
-                                                     {"fuse", &options.passes.fuse},
-                                                     {"tune", &options.tune},
-                                                     {"inline", &options.inline_functions},
-                                                     {"source", &options.with_source}};
+    const std::map<std::string_view, bool*> flags = {
+        {"strict", &options.passes.strict},     {"fuse", &options.passes.fuse},
+        {"mma-sync", &options.passes.mma_sync}, {"tune", &options.tune},
+        {"inline", &options.inline_functions},  {"source", &options.with_source}};
     if (!flags.contains(name)) throw InvalidInput("there is no such option");
     *flags.at(name) = ParseFlag(value);
   }

@@ -23,6 +23,13 @@ bool Overlap(const TensorView& a, const TensorView& b) {
   return start_a < start_b + BytesOf(b) && start_b < start_a + BytesOf(a);
 }
 
+// The CPU gains nothing by splitting fp32.
+Options ForBackend(Options options, const Backend& backend) {
+  if (backend.gpu() == nullptr && options.passes.products == Products::kAuto)
+    options.passes.products = Products::kLibrary;
+  return options;
+}
+
 void* Staging(DeviceMemory& memory, const Type& type) {
   if (!memory) memory = Allocate(type.bytes(), absl::StrCat("an input or output ", type));
   return memory.get();
@@ -31,7 +38,7 @@ void* Staging(DeviceMemory& memory, const Type& type) {
 }  // namespace
 
 Program::Program(Graph graph, const Options& options, const Backend& backend)
-    : compiled_(Compile(std::move(graph), options, backend.target())),
+    : compiled_(Compile(std::move(graph), ForBackend(options, backend), backend.target())),
       gpu_(backend.gpu()),
       staged_inputs_(compiled_.plan.input_types.size()),
       staged_outputs_(compiled_.plan.output_types.size()) {

@@ -53,6 +53,7 @@ enum class Op {
   kFloor,
   kCeil,
   kRound,
+  kBinade,  // The largest power of two that is at most |x|.
   kIsNaN,
   kEqual,
   kLess,
@@ -92,6 +93,9 @@ enum class Op {
   kReduceMin,
 
   kMatMul,  // (a, b[, addend]) is alpha * a @ b + addend, with broadcast batch axes.
+  // (a, b, a's halves, b's halves, a's units, b's units) is a @ transpose(b) in fp32. The last four
+  // follow from the first two, and are what tensor cores read. See rules/split_fp32.h.
+  kSplitMatMul,
   // (image, weights), channels first, with no bias. See ConvShape.
   kConv,
   kConvTranspose,

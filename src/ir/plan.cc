@@ -36,9 +36,7 @@ std::string Describe(const Call& call) {
 }
 
 bool UsesTf32(const Call& call) {
-  const auto* product = std::get_if<ProductCall>(&call);
-  const auto* conv = std::get_if<ConvCall>(&call);
-  return (product != nullptr && product->tf32) || (conv != nullptr && conv->tf32);
+  return std::visit([](const auto& any) { return any.tf32; }, call);
 }
 
 std::vector<const Launch*> Plan::launches() const {

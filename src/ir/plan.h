@@ -22,7 +22,18 @@ struct Guard {
   int argument = 0;  // Among the launch's inputs, then its outputs.
 };
 
-// Its parameters are the launch's inputs, its outputs, the extent, and a fault flag if it has one.
+// A stack of matrices with contiguous rows, of which TMA loads 128 bytes of `box_rows` rows at
+// once.
+struct TensorMap {
+  int argument = 0;  // Among the launch's inputs.
+  DType dtype = DType::kF16;
+  int64_t matrices = 1, rows = 0, columns = 0;
+  int64_t offset = 0, matrix_stride = 0, pitch = 0;  // In elements.
+  int box_rows = 0;
+};
+
+// Its parameters are the launch's inputs, its outputs, the extent, its tensor maps, and a fault
+// flag if it has one.
 struct KernelCall {
   std::string name;
   std::string source;
@@ -31,7 +42,10 @@ struct KernelCall {
   int64_t blocks = 0;
   int threads = 0;
   int cluster = 1;
+  int shared_bytes = 0;  // Besides what its source declares.
   bool checks_indices = false;
+  bool tf32 = false;  // It rounds fp32 operands, as its tensor maps then do.
+  std::vector<TensorMap> tensor_maps;
   std::vector<Guard> guards;
 };
 

@@ -9,12 +9,12 @@
 namespace opf {
 namespace {
 
-// Whether `dim` is min(size, c) for a number c above 1, as when a table is sliced to a sequence's
-// length. The two then broadcast only where they are equal.
-bool IsCapped(const Dim& dim, const Dim& size) {
-  if (dim.terms().size() != 1) return false;
-  return std::ranges::any_of(dim.terms().begin()->first[0].operands, [&](const Dim& cap) {
-    return cap.is_constant() && cap.constant() > 1 && dim == Min(size, cap);
+// Whether `capped` is min(size, c) for a number c above 1, as when a table is sliced to a
+// sequence's length. The two then broadcast only where they are equal.
+bool IsCapped(const Dim& capped, const Dim& size) {
+  if (capped.terms().size() != 1) return false;
+  return std::ranges::any_of(capped.terms().begin()->first[0].operands, [&](const Dim& cap) {
+    return cap.is_constant() && cap.constant() > 1 && capped == Min(size, cap);
   });
 }
 

@@ -18,6 +18,20 @@ inline auto Wrapping(T value) {
   }
 }
 
+// ptxas merges two integer maxima or minima into VIMNMX3, and then drops the negation of an operand
+// (pytorch/pytorch#190973). So it must not see one: integers are selected by a mask that is opaque.
+template <class T>
+inline T Extreme(bool is_first, T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (!kIsFloat<T>) {
+    i32 mask = -i32{is_first};
+    asm("" : "+r"(mask));
+    return static_cast<T>(b ^ ((a ^ b) & i64{mask}));
+  }
+#endif
+  return is_first ? a : b;
+}
+
 // clang-format off
 template <class T> inline T Add(T a, T b) { return static_cast<T>(Wrapping(a) + Wrapping(b)); }
 template <class T> inline T Sub(T a, T b) { return static_cast<T>(Wrapping(a) - Wrapping(b)); }
@@ -66,8 +80,8 @@ template <class T> inline T ShiftRight(T a, T b) { return u64(b) < 8 * sizeof(T)
 template <class T> inline T Where(bool condition, T a, T b) { return condition ? a : b; }
 
 // Max and Min propagate NaN, which fmaxf and fminf do not.
-template <class T> inline T Max(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> inline T Min(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> inline T Max(T a, T b) { return Extreme(a > b || a != a, a, b); }
+template <class T> inline T Min(T a, T b) { return Extreme(a < b || a != a, a, b); }
 // clang-format on
 
 #if __CUDA_ARCH__ >= 800
@@ -93,6 +107,11 @@ inline T Abs(T x) {
   } else {
     return x > 0 ? x : Neg(x);
   }
+}
+
+template <class T>
+inline T Binade(T x) {
+  return x == 0 || !isfinite(x) ? fabs(x) : ldexp(T(1), ilogb(x));
 }
 
 // ONNX leaves an integer division by zero undefined. Here and in the evaluator it gives zero.
@@ -166,15 +185,32 @@ inline f32 FastDiv(f32 a, f32 b) {
   return a;
 }
 inline f32 FastExp(f32 x) { return __expf(x); }
+inline f32 FastExp2(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 #else
 inline f32 FastReciprocal(f32 x) { return 1 / x; }
 inline f32 FastDiv(f32 a, f32 b) { return a / b; }
 inline f32 FastExp(f32 x) { return exp(x); }
+inline f32 FastExp2(f32 x) { return exp2(x); }
 #endif
 
 inline f32 FastSigmoid(f32 x) { return FastReciprocal(1 + FastExp(-x)); }
 inline f32 Sigmoid(f32 x) { return FastReciprocal(1 + exp(-x)); }
 inline f64 Sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
+
+// Within 1e-6, and within 4e-5 of its value. The polynomial is a minimax fit of log2(erfc(t)) / t.
+inline f32 FastErf(f32 x) {
+  const f32 t = fabs(x);
+  const f32 fit =
+      fma(fma(fma(fma(-0.00299614832f, t, 0.0297974097f), t, -0.148937086f), t, -0.918376445f), t,
+          -1.62790821f);
+  // Both are computed first, or the choice becomes a branch.
+  const f32 near_zero = t * 1.12837917f;
+  const f32 elsewhere = 1 - FastExp2(fit * t);
+  return copysign(t < 0.01f ? near_zero : elsewhere, x);
+}
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
 template <class T>

@@ -161,6 +161,15 @@ Schedule ScheduleRows(const Region& region, const Node& reduction,
   return {schedule, cost, work.per_column, LoadedBytes(loads)};
 }
 
+Schedule ScheduleProduct(const Region& region, const Node& product,
+                         const DeviceDescription& device) {
+  ScalarProgram epilogue;
+  const TileSchedule schedule = ScheduleTiles(region, product, epilogue);
+  const Work work = CountWork(epilogue);
+  const int64_t per_sum = CeilDiv((work.per_row + work.per_column) * schedule.lanes, schedule.span);
+  return {schedule, TileCost(region, schedule, per_sum, device), static_cast<int>(per_sum)};
+}
+
 Decision Attempt(const std::function<Schedule()>& schedule) {
   try {
     return {schedule(), {}};
@@ -173,6 +182,7 @@ Decision Attempt(const std::function<Schedule()>& schedule) {
 
 std::string Schedule::emitter() const {
   if (std::holds_alternative<LoopSchedule>(form)) return "loop";
+  if (std::holds_alternative<TileSchedule>(form)) return "tile";
   return std::holds_alternative<RowSchedule>(form) ? "row" : "library";
 }
 
@@ -185,9 +195,15 @@ bool UsesLibrary(const Node& node, const PassOptions& options) {
 }
 
 Decision Classify(const Region& region, const PassOptions& options) {
+  if (region.inputs.size() + region.outputs.size() > kMaxArguments) {
+    return {std::nullopt, absl::StrCat("a kernel takes at most ", kMaxArguments, " tensors")};
+  }
   const Node* longest = nullptr;
   int64_t length = 0;
   for (const Node* node : region.nodes) {
+    if (IsTileProduct(*node, options)) {
+      return Attempt([&] { return ScheduleProduct(region, *node, options.device); });
+    }
     if (SuitsCublasLt(*node, options)) {
       const ProductCall call = DescribeProduct(region, *node, options);
       return {Schedule{call, LibraryCost(region, call.operand_type, call.tf32, options.device)},
@@ -201,9 +217,6 @@ Decision Classify(const Region& region, const PassOptions& options) {
       longest = node;
       length = own;
     }
-  }
-  if (region.inputs.size() + region.outputs.size() > kMaxArguments) {
-    return {std::nullopt, absl::StrCat("a kernel takes at most ", kMaxArguments, " tensors")};
   }
   const auto loop = [&] { return ScheduleLoop(region, options.device); };
   if (length <= 1) return Attempt(loop);

@@ -38,8 +38,8 @@ void AddOnce(std::vector<Cluster*>& clusters, Cluster* cluster, const Cluster& s
 }  // namespace
 
 Region Cluster::region() const {
-  return Region::Of(
-      nodes, kind == Kind::kGenerated ? Region::Literals::kInside : Region::Literals::kInputs);
+  const bool is_generated = kind == Kind::kGenerated || kind == Kind::kTile;
+  return Region::Of(nodes, is_generated ? Region::Literals::kInside : Region::Literals::kInputs);
 }
 
 Clusters::Clusters(Graph& graph, const PassOptions& options) {
@@ -77,6 +77,10 @@ void Clusters::Seed(Graph& graph, Node& node, const PassOptions& options) {
     cluster.kind = Cluster::Kind::kHost;
   } else if (node.op == Op::kReshape) {
     cluster.kind = Cluster::Kind::kAlias;
+  } else if (IsTileProduct(node, options)) {
+    cluster.kind = Cluster::Kind::kTile;
+    for (int i = 0; i < std::ssize(node.operands); ++i)
+      CopyViews(graph, node, i, TileReadableViews(node, i), cluster.nodes);
   } else if (SuitsCudnn(node, options)) {
     cluster.kind = Cluster::Kind::kLibrary;
   } else if (SuitsCublasLt(core, options)) {
@@ -174,6 +178,7 @@ void Clusters::Merge(Cluster& producer, Cluster& consumer, Schedule schedule) {
   for (const Node* node : producer.nodes) cluster_of_[node] = &consumer;
   consumer.nodes = Union(producer, consumer);
   producer.nodes.clear();
+  consumer.kind = producer.kind;
   consumer.schedule = std::move(schedule);
   consumer.version = versions_++;
 }

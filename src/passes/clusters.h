@@ -13,6 +13,7 @@ namespace opf {
 struct Cluster {
   enum class Kind {
     kGenerated,
+    kTile,  // Generated too, around a product.
     kLibrary,
     kHost,
     kAlias,  // A Reshape, which shares its operand's buffer.

@@ -1,6 +1,7 @@
 #include "passes/cost_model.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/container/flat_hash_map.h"
 #include "passes/scalarize.h"
@@ -33,10 +34,12 @@ int64_t BytesMoved(const Region& region) {
     read[output] = output->type.elements();
     bytes += output->type.bytes();
   }
-  for (auto node = region.nodes.rbegin(); node != region.nodes.rend(); ++node) {
-    const bool selects = IsView((*node)->op) || (*node)->op == Op::kTake;
-    const int64_t given = read[(*node)->result()];
-    for (const Value* operand : (*node)->operands) {
+  for (const Node* node : region.nodes | std::views::reverse) {
+    const bool selects = IsView(node->op) || node->op == Op::kTake;
+    const int64_t given = read[node->result()];
+    // A split product reads its fp32 operands only if their halves will not do.
+    const size_t unread = node->op == Op::kSplitMatMul ? 2 : 0;
+    for (const Value* operand : std::span(node->operands).subspan(unread)) {
       const int64_t all = operand->type.elements();
       read[operand] = selects ? std::min(all, read[operand] + given) : all;
     }
@@ -50,7 +53,7 @@ Cost Bytes(const Region& region, const DeviceDescription& device) {
   cost.time_us = static_cast<double>(cost.bytes) / (device.bytes_per_us * kMemoryEfficiency);
   for (const Node* node : region.nodes) {
     if (IsConv(node->op)) cost.flops += ConvShape::Of(*node).flops();
-    if (node->op != Op::kMatMul) continue;
+    if (node->op != Op::kMatMul && node->op != Op::kSplitMatMul) continue;
     cost.flops += 2 * static_cast<double>(ReductionLength(*node)) *
                   static_cast<double>(node->result()->type.elements());
   }
@@ -84,6 +87,18 @@ Cost LibraryCost(const Region& region, DType operands, bool tf32, const DeviceDe
   Cost cost = Bytes(region, device);
   const double rate = device.product_flops_per_us(operands, tf32) * kArithmeticEfficiency;
   cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate);
+  return cost;
+}
+
+Cost TileCost(const Region& region, const TileSchedule& schedule, int64_t instructions,
+              const DeviceDescription& device) {
+  Cost cost = Bytes(region, device);
+  const double rate = device.product_flops_per_us(schedule.operands[0].dtype, schedule.is_tf32()) *
+                      kArithmeticEfficiency / (schedule.is_split() ? 3 : 1);
+  const double epilogue_us = static_cast<double>(instructions * schedule.sums->type.elements()) /
+                             (device.instructions_per_us() * kArithmeticEfficiency);
+  // About half of an epilogue overlaps with products.
+  cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate + epilogue_us / 2);
   return cost;
 }
 

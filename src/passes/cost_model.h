@@ -5,6 +5,7 @@
 #include "ir/plan.h"
 #include "passes/region.h"
 #include "passes/scalar_program.h"
+#include "passes/tile_product.h"
 
 namespace opf {
 
@@ -19,5 +20,8 @@ Work CountWork(const ScalarProgram& program);
 Cost KernelCost(const Region& region, double instructions, double blocks,
                 const DeviceDescription& device);
 Cost LibraryCost(const Region& region, DType operands, bool tf32, const DeviceDescription& device);
+// The epilogue takes `instructions` for each sum.
+Cost TileCost(const Region& region, const TileSchedule& schedule, int64_t instructions,
+              const DeviceDescription& device);
 
 }  // namespace opf

@@ -16,22 +16,31 @@ class Fuser {
       : graph_(graph), context_(context), clusters_(graph, context.options) {}
 
   void Run() {
+    MergeAll();
+    // A product goes last, and takes whole kernels. Taking the first few nodes of a kernel that it
+    // cannot take whole would save nothing, and would often store wider values.
+    products_take_kernels_ = true;
+    if (has_postponed_) MergeAll();
+    if (context_.options.fuse) RecordRefusals();
+    OutlineClusters();
+  }
+
+ private:
+  void MergeAll() {
     for (bool changed = true; changed;) {
       changed = false;
       for (Cluster* cluster : clusters_.InOrder()) {
         while (MergeBestProducer(*cluster)) changed = true;
       }
     }
-    if (context_.options.fuse) RecordRefusals();
-    OutlineClusters();
   }
 
- private:
   // Why the two can never share a launch, or nothing.
   std::string Obstacle(const Cluster& producer, const Cluster& consumer) const {
     using enum Cluster::Kind;
     if (producer.kind == kHost || consumer.kind == kHost) return "one of them runs on the host";
     if (consumer.kind == kLibrary) return "a library call reads its operands from memory";
+    if (consumer.kind == kTile) return "a product reads its operands from memory";
     if (std::holds_alternative<ConvCall>(producer.schedule.form)) return "cuDNN takes no epilogue";
     if (producer.kind == kLibrary) {
       return "cuBLASLt's epilogue takes only a scale, a bias and ReLU (or a 16-bit tanh GELU), on "
@@ -72,6 +81,11 @@ class Fuser {
     for (Cluster* producer : clusters_.Producers(consumer)) {
       const std::pair versions(producer->version, consumer.version);
       if (refusals_.contains(versions)) continue;
+      if (producer->kind == Cluster::Kind::kTile && producer->home != consumer.home &&
+          !products_take_kernels_) {
+        has_postponed_ = true;
+        continue;
+      }
       Decision decision = Weigh(*producer, consumer);
       if (!decision.schedule) {
         refusals_[versions] = std::move(decision.reason);
@@ -137,6 +151,8 @@ class Fuser {
   PassContext& context_;
   Clusters clusters_;
   absl::flat_hash_map<std::pair<int, int>, std::string> refusals_;
+  bool products_take_kernels_ = false;
+  bool has_postponed_ = false;
 };
 
 }  // namespace

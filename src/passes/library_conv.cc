@@ -8,7 +8,7 @@ namespace opf {
 
 bool SuitsCudnn(const Node& node, const PassOptions& options) {
   if (!IsConv(node.op) || !IsFloat(node.result()->dtype()) ||
-      options.device.cudnn_version.value_or(0) == 0 || options.products == Products::kGenerated) {
+      options.device.cudnn_version.value_or(0) == 0 || !options.uses_libraries()) {
     return false;
   }
   const ConvShape shape = ConvShape::Of(node);
@@ -20,7 +20,7 @@ bool SuitsCudnn(const Node& node, const PassOptions& options) {
   const bool depthwise = shape.input_channels() == 1 && shape.groups > 1 && !shape.transposed &&
                          Product(shape.kernel) <= kMaxUnrolledReduction;
   return shape.wide.size() <= 3 && largest <= kMaxElements &&
-         !(depthwise && options.products == Products::kAuto);
+         (!depthwise || options.products != Products::kAuto);
 }
 
 bool MayUseTensorCores(const ConvShape& shape, const DeviceDescription& device) {

@@ -5,12 +5,11 @@
 
 #include "ir/error.h"
 #include "ir/infer.h"
-#include "passes/scalar_program.h"
+#include "passes/strided_operand.h"
 
 namespace opf {
 namespace {
 
-constexpr int kMaxViews = 8;
 constexpr int64_t kFastAlignment = 16;
 constexpr int64_t kMaxExtent = std::numeric_limits<int32_t>::max();
 
@@ -19,32 +18,19 @@ std::optional<MatrixLayout> LayoutThrough(const Node& matmul, int side, int view
   const Value* value = matmul.operands[side];
   Ints extents = {Product(BatchOf(value->shape())).constant(), value->shape().end()[-2].constant(),
                   value->shape().back().constant()};
-  ScalarProgram program;
-  std::vector<Index> axes;
-  Index position;
-  for (const int64_t extent : extents) {
-    axes.push_back(program.Variable(absl::StrCat(axes.size()), extent, Varies::kWithinBlock));
-    position = position * extent + axes.back();
-  }
-  for (int i = 0; i < views; ++i, value = value->producer->operands[0]) {
-    position = program.Apply(ViewMap(*value->producer), position);
-  }
-  Ints strides(extents.size());
-  for (const auto& [scalar, coefficient] : position.terms) {
-    const auto axis = std::ranges::find(axes, Index{0, {{scalar, 1}}});
-    if (axis == axes.end() || coefficient < 0) return std::nullopt;
-    strides[axis - axes.begin()] = coefficient;
-  }
+  const std::optional<Strides> found = StridesThrough(value, views);
+  if (!found) return std::nullopt;
+  Ints strides = {found->matrix, found->row, found->column};
   if (side == 0 ? matmul.attributes.transpose_a : matmul.attributes.transpose_b) {
     std::swap(extents[1], extents[2]);
     std::swap(strides[1], strides[2]);
   }
-  if (position.constant * ByteWidth(value->dtype()) % kFastAlignment != 0) return std::nullopt;
+  if (found->offset * ByteWidth(value->dtype()) % kFastAlignment != 0) return std::nullopt;
   for (const auto& [outer, inner] : {std::pair(1, 2), std::pair(2, 1)}) {
     const int64_t pitch = extents[outer] == 1 ? extents[inner] : strides[outer];
     if ((extents[inner] == 1 || strides[inner] == 1) && pitch >= extents[inner] &&
         pitch <= kMaxExtent) {
-      return MatrixLayout{.offset = position.constant,
+      return MatrixLayout{.offset = found->offset,
                           .batch_stride = strides[0],
                           .pitch = pitch,
                           .transposed = outer == 2};
@@ -54,13 +40,11 @@ std::optional<MatrixLayout> LayoutThrough(const Node& matmul, int side, int view
 }
 
 MatrixLayout DescribeOperand(const Region& region, const Node& matmul, int side) {
-  int views = 0;
-  const Value* stored = matmul.operands[side];
-  for (; region.InputIndex(stored) < 0; ++views) stored = stored->producer->operands[0];
+  const auto [argument, views] = FindStored(region, matmul.operands[side]);
   std::optional<MatrixLayout> layout = LayoutThrough(matmul, side, views);
   if (!layout)
     throw InternalError("the library cannot read an operand of ", Describe(matmul.origins));
-  layout->argument = region.InputIndex(stored);
+  layout->argument = argument;
   return *layout;
 }
 
@@ -86,18 +70,14 @@ bool IsBias(const Shape& addend, const Shape& shape) {
 bool SuitsCublasLt(const Node& node, const PassOptions& options) {
   if (node.op != Op::kMatMul || !IsFloat(node.result()->dtype())) return false;
   const ProductShape shape = MeasureProduct(node);
-  return options.products != Products::kGenerated &&
+  return options.uses_libraries() &&
          std::max({shape.m.constant(), shape.n.constant(), shape.k.constant()}) <= kMaxExtent;
 }
 
 int ReadableViews(const Node& matmul, int side) {
-  int views = 0;
-  for (const Value* value = matmul.operands[side]; views < kMaxViews && IsView(value->producer->op);
-       value = value->producer->operands[0]) {
-    ++views;
-  }
-  while (views > 0 && !LayoutThrough(matmul, side, views)) --views;
-  return views;
+  return MostReadableViews(matmul.operands[side], [&](int views) {
+    return LayoutThrough(matmul, side, views).has_value();
+  });
 }
 
 bool IsLibraryActivation(const Node& user) {

@@ -2,6 +2,7 @@
 
 #include "ir/error.h"
 #include "ir/verifier.h"
+#include "passes/gated_products.h"
 #include "passes/merge_duplicates.h"
 #include "passes/rules/rules.h"
 
@@ -37,6 +38,14 @@ void Simplify(Graph& graph, PassContext& context) {
   } while (MergeDuplicates(graph, context));
 }
 
+void Legalize(Graph& graph, PassContext& context) {
+  static const std::vector<Rule> kRules = AfterFolding({LegalizingRules(), ConvLegalizingRules()});
+  if (context.options.fuse) PairGatedProducts(graph, context);
+  Rewrite(graph, kRules, context);
+  // Products that share an operand split it once.
+  if (context.options.fuse) MergeDuplicates(graph, context);
+}
+
 }  // namespace
 
 void RunPasses(const std::vector<Pass>& passes, Graph& graph, PassContext& context,
@@ -58,8 +67,6 @@ Pass FoldPass() { return RewritePass("fold", {FoldConstantsRule()}); }
 
 Pass LowerPass() { return {"lower", OpenComposites}; }
 
-Pass LegalizePass() {
-  return RewritePass("legalize", AfterFolding({LegalizingRules(), ConvLegalizingRules()}));
-}
+Pass LegalizePass() { return {"legalize", Legalize}; }
 
 }  // namespace opf

@@ -12,7 +12,12 @@ namespace opf {
 
 // What the products of an fp32 model may round their operands to.
 enum class Precision { kModel, kTf32, kFp16, kBf16 };
-enum class Products { kAuto, kLibrary, kGenerated };
+enum class Products {
+  kAuto,
+  kLibrary,
+  kGenerated,
+  kPlain,  // Generated as reductions, for a problem that a library turns out to refuse.
+};
 
 struct PassOptions {
   bool strict = false;    // No rewrite may reorder rounding.
@@ -20,7 +25,12 @@ struct PassOptions {
   bool fuse = true;       // Otherwise only the parts of one ONNX node share a kernel.
   Precision precision = Precision::kModel;
   Products products = Products::kAuto;
+  bool mma_sync = false;  // Tiles take sm_80's main loop on any GPU.
   DeviceDescription device;
+
+  bool uses_libraries() const {
+    return products == Products::kAuto || products == Products::kLibrary;
+  }
 };
 
 struct Remark {

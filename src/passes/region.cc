@@ -40,6 +40,12 @@ Region Region::OfBody(const Graph& body) {
   return region;
 }
 
+Region Region::WithInput(Value* value) const {
+  Region region = *this;
+  region.inputs.push_back(value);
+  return region;
+}
+
 int Region::InputIndex(const Value* value) const {
   const auto found = std::ranges::find(inputs, value);
   return found == inputs.end() ? -1 : static_cast<int>(found - inputs.begin());

@@ -18,6 +18,9 @@ struct Region {
   static Region Of(std::vector<const Node*> nodes, Literals literals);
   static Region OfBody(const Graph& body);
 
+  // The same region, but reading `value` rather than computing it.
+  Region WithInput(Value* value) const;
+
   int InputIndex(const Value* value) const;  // -1 if it is no input.
   Origins origins() const;
 };

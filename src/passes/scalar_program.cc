@@ -31,8 +31,10 @@ Index operator+(const Index& a, const Index& b) {
     auto* term = std::ranges::lower_bound(sum.terms, scalar, {}, [](auto& t) { return t.first; });
     if (term == sum.terms.end() || term->first != scalar) {
       sum.terms.emplace(term, scalar, coefficient);
-    } else if ((term->second += coefficient) == 0) {
+    } else if (term->second == -coefficient) {
       sum.terms.erase(term);
+    } else {
+      term->second += coefficient;
     }
   }
   return sum;

@@ -107,6 +107,8 @@ class ScalarProgram {
   Scalar Compute(Op op, DType dtype, absl::InlinedVector<Scalar, 3> operands);
   Scalar Select(Scalar condition, Scalar if_true, Scalar if_false);
 
+  // Whether the ranges of its variables keep `index` in [0, bound).
+  bool IsWithin(const Index& index, int64_t bound);
   bool IsPerColumn(const Index& index) const;
   // Whether a simplification holds only up to the extent that it was built for.
   bool relies_on_extent() const { return relies_on_extent_; }
@@ -120,7 +122,6 @@ class ScalarProgram {
 
   int64_t Lowest(const Index& index) const;
   int64_t Highest(const Index& index) const;
-  bool IsWithin(const Index& index, int64_t bound);
   std::optional<Digits> SplitAtFactorOf(const Index& index, int64_t number);
   const Instruction* Lone(const Index& index, Instruction::Kind kind) const;
   Index AddIndex(Instruction::Kind kind, const Index& index, int64_t number, int64_t highest);

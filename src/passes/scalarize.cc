@@ -1,6 +1,7 @@
 #include "passes/scalarize.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ir/convolution.h"
 #include "ir/error.h"
@@ -42,9 +43,14 @@ class Scalarizer {
       position = {};
       mask = kAlways;
     }
+    // What the whole row shares must not be computed by some of its threads only.
+    if (mask != kAlways && program_[mask].per_column && !program_.IsPerColumn(position) &&
+        program_.IsWithin(position, value->type.elements())) {
+      mask = kAlways;
+    }
     const auto key = std::make_tuple(value, position, mask);
     if (const auto found = known_.find(key); found != known_.end()) return found->second;
-    if (known_.size() > 2 * budget_ || static_cast<size_t>(program_.size()) > budget_) {
+    if (known_.size() > 2 * budget_ || std::cmp_greater(program_.size(), budget_)) {
       throw Refusal("it would compute the same values too many times");
     }
     const int input = region_.InputIndex(value);
@@ -97,8 +103,8 @@ class Scalarizer {
     Index outer, on_axis, inner;
     int64_t inner_count;
 
-    Index Position(int64_t first, int64_t extent) const {
-      return (outer * extent + on_axis + -first) * inner_count + inner;
+    Index Position(int64_t extent) const {
+      return (outer * extent + on_axis) * inner_count + inner;
     }
   };
 
@@ -127,8 +133,12 @@ class Scalarizer {
       const int64_t first = std::exchange(last, last + extent);
       const Scalar inside = Between(around.on_axis, first, last, sizes[axis]);
       if (extent == 0 || program_.Is(inside, false)) continue;
-      const Scalar value =
-          Element(part, around.Position(first, extent), program_.Both(mask, inside));
+      // A remainder shows that the index stays within the part, and so within its row.
+      Around own = around;
+      own.on_axis = first % extent == 0 && sizes[axis] % extent == 0
+                        ? program_.Remainder(around.on_axis, extent)
+                        : around.on_axis + -first;
+      const Scalar value = Element(part, own.Position(extent), program_.Both(mask, inside));
       result = result ? program_.Select(inside, value, *result) : value;
     }
     return result ? *result : Zero(node);
@@ -371,7 +381,8 @@ Permuted LookThroughPermutations(const Region& region, const Value* output) {
 }  // namespace
 
 int64_t ReductionLength(const Node& node) {
-  if (node.op == Op::kMatMul) return MeasureProduct(node).k.constant();
+  if (node.op == Op::kMatMul || node.op == Op::kSplitMatMul)
+    return MeasureProduct(node).k.constant();
   if (IsConv(node.op)) {
     const ConvShape conv = ConvShape::Of(node);
     return conv.input_channels() * Product(conv.kernel);
@@ -399,7 +410,8 @@ void ScalarizeRow(const Region& region, const RowShare& share, ScalarProgram& pr
       throw Refusal(
           absl::StrCat("the result ", output->type, " does not have the kernel's ", rows, " rows"));
     }
-    elements = std::max(elements, share.columns(output->type.elements() / rows).size());
+    const int64_t width = output->type.elements() / rows;
+    if (width > 1) elements = std::max(elements, share.columns(width).size());
   }
   Scalarizer scalarizer(region, &share, elements, program);
   for (size_t i = 0; i < region.outputs.size(); ++i) {

@@ -18,7 +18,9 @@ class CudaLibrary {
 };
 
 // Declares a member with the name and the type of one of `library`'s functions.
+// NOLINTBEGIN(bugprone-macro-parentheses): a declared name takes none.
 #define OPFUSE_CUDA_FUNCTION(library, name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>((library).Find(#name))
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace opf

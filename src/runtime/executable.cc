@@ -4,6 +4,7 @@
 
 #include "ir/error.h"
 #include "runtime/memory_plan.h"
+#include "runtime/weights.h"
 
 namespace opf {
 namespace {
@@ -21,7 +22,6 @@ bool ChecksIndices(const Launch& launch) {
 Executable::Executable(Plan plan, Gpu& gpu)
     : plan_(std::move(plan)),
       gpu_(gpu),
-      weights_(plan_.buffers.size()),
       addresses_(plan_.buffers.size()),
       segments_(plan_.steps.size()) {
   std::vector<const KernelCall*> kernels;
@@ -30,13 +30,11 @@ Executable::Executable(Plan plan, Gpu& gpu)
   std::erase(kernels, nullptr);
   gpu_.kernels().Load(kernels);
 
+  weights_ = LoadWeights(plan_, gpu_);
   AllocateArena();
-  for (size_t i = 0; i < plan_.buffers.size(); ++i) {
-    if (plan_.buffers[i].kind != Buffer::Kind::kConstant) continue;
-    weights_[i] = gpu_.Upload(plan_.buffers[i].constant);
-    addresses_[i] = weights_[i]->memory.get();
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    if (weights_[i]) addresses_[i] = weights_[i]->memory.get();
   }
-  for (const Launch& launch : plan_.preparation) Prepare(launch);
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
     const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
     if (segment == nullptr) continue;
@@ -59,26 +57,6 @@ void Executable::AllocateArena() {
   for (size_t i = 0; i < addresses_.size(); ++i) {
     addresses_[i] = static_cast<std::byte*>(arena_.get()) + memory.offsets[i];
   }
-}
-
-void Executable::Prepare(const Launch& launch) {
-  const KernelCall* kernel = FirstKernel(launch);
-  std::string key = kernel != nullptr ? absl::StrCat(kernel->source, kernel->extent)
-                                      : Describe(launch.candidates.front());
-  for (const int input : launch.inputs) absl::StrAppend(&key, " ", weights_[input]->serial);
-  bool filled = true;
-  for (const int output : launch.outputs) {
-    key += "+";
-    weights_[output] =
-        gpu_.FindOrAllocate(key, plan_.buffers[output].bytes, Describe(launch.origins));
-    addresses_[output] = weights_[output]->memory.get();
-    filled = filled && weights_[output]->filled;
-  }
-  if (filled) return;
-  const Launchers launchers = gpu_.LaunchersFor(launch, 1);
-  launchers.front()->Enqueue(ArgumentsOf(launch), gpu_.stream());
-  if (ChecksIndices(launch)) AwaitFaults(launch.origins, gpu_.stream());
-  for (const int output : launch.outputs) weights_[output]->filled = true;
 }
 
 void Executable::Bind(const PortBuffers& ports) {
@@ -108,7 +86,11 @@ void Executable::Enqueue(const PortBuffers& ports, cudaStream_t stream) {
   }
 }
 
-void Executable::CheckIndices(cudaStream_t stream) { AwaitFaults(index_readers_, stream); }
+void Executable::CheckIndices(cudaStream_t stream) {
+  if (index_readers_.empty()) return;
+  Synchronize(stream);
+  gpu_.CheckFault(index_readers_);
+}
 
 void Executable::RunSegment(const Segment& segment, LoadedSegment& loaded, const PortBuffers& ports,
                             cudaStream_t stream) {
@@ -139,12 +121,6 @@ void Executable::RunHostStep(const HostStep& step, cudaStream_t stream) {
   } catch (const Error& error) {
     throw error.Within(Describe(step.origins));
   }
-}
-
-void Executable::AwaitFaults(const Origins& index_readers, cudaStream_t stream) {
-  if (index_readers.empty()) return;
-  Synchronize(stream);
-  gpu_.CheckFault(index_readers);
 }
 
 void Executable::Poison(const PortBuffers& ports) {

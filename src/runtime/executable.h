@@ -44,13 +44,11 @@ class Executable {
   };
 
   void AllocateArena();
-  void Prepare(const Launch& launch);
   void Bind(const PortBuffers& ports);
   Arguments ArgumentsOf(const Launch& launch) const;
   void RunSegment(const Segment& segment, LoadedSegment& loaded, const PortBuffers& ports,
                   cudaStream_t stream);
   void RunHostStep(const HostStep& step, cudaStream_t stream);
-  void AwaitFaults(const Origins& index_readers, cudaStream_t stream);
 
   Plan plan_;
   Gpu& gpu_;

@@ -1,17 +1,9 @@
 #include "runtime/gpu.h"
 
-#include <bit>
-
 #include "ir/error.h"
 #include "runtime/devices.h"
 
 namespace opf {
-namespace {
-
-// Folding makes such tensors anew for each plan, so they are known by their bytes.
-constexpr int64_t kMaxBytesKnownByContent = int64_t{1} << 19;
-
-}  // namespace
 
 Gpu::Gpu(int ordinal)
     : ordinal_(ordinal),
@@ -63,8 +55,7 @@ void Gpu::CheckFault(const Origins& suspects) {
   }
 }
 
-std::shared_ptr<Weight> Gpu::FindOrAllocate(const std::string& key, int64_t bytes,
-                                            std::string_view purpose) {
+std::shared_ptr<Weight> Gpu::FindWeight(const std::string& key) {
   if (const auto found = weights_.find(key); found != weights_.end() && !found->second.expired()) {
     return found->second.lock();
   }
@@ -72,23 +63,8 @@ std::shared_ptr<Weight> Gpu::FindOrAllocate(const std::string& key, int64_t byte
   if (++serials_ % kSweepInterval == 0) {
     std::erase_if(weights_, [](const auto& entry) { return entry.second.expired(); });
   }
-  auto weight =
-      std::make_shared<Weight>(Weight{.memory = Allocate(bytes, purpose), .serial = serials_});
+  auto weight = std::make_shared<Weight>(Weight{.serial = serials_});
   weights_[key] = weight;
-  return weight;
-}
-
-std::shared_ptr<Weight> Gpu::Upload(const Tensor& constant) {
-  const std::string key =
-      constant.bytes() <= kMaxBytesKnownByContent
-          ? absl::StrCat("bytes ", constant.view())
-          : absl::StrCat("at ", std::bit_cast<uintptr_t>(constant.data()), " ", constant.bytes());
-  std::shared_ptr<Weight> weight = FindOrAllocate(key, constant.bytes(), "a weight");
-  if (!weight->filled) {
-    weight->source = constant;
-    Copy(weight->memory.get(), constant.data(), constant.bytes(), stream());
-    weight->filled = true;
-  }
   return weight;
 }
 

@@ -16,10 +16,10 @@ namespace opf {
 
 // Device memory that plans share for as long as one of them lives.
 struct Weight {
-  DeviceMemory memory;
-  Tensor source;  // Keeps the host address that identifies it from being reused.
+  DeviceMemory memory;  // Null until it is filled, and again once only other weights needed it.
+  Tensor source;        // Keeps the host address that identifies it from being reused.
   int64_t serial = 0;
-  bool filled = false;
+  bool is_read_by_runs = false;
 };
 
 class Gpu {
@@ -38,10 +38,8 @@ class Gpu {
   void CheckFault(const Origins& suspects);
   void ClearFault() { *fault_ = 0; }
 
-  std::shared_ptr<Weight> Upload(const Tensor& constant);
-  // The caller fills it, unless a plan has done so under the same key.
-  std::shared_ptr<Weight> FindOrAllocate(const std::string& key, int64_t bytes,
-                                         std::string_view purpose);
+  // A new one, unless a plan that lives has asked with the same key.
+  std::shared_ptr<Weight> FindWeight(const std::string& key);
 
  private:
   Launchers LibraryLaunchers(const Call& call, int most);

@@ -7,6 +7,7 @@
 #include "ir/error.h"
 #include "ir/parallel.h"
 #include "runtime/nvrtc.h"
+#include "runtime/tensor_map.h"
 
 namespace opf {
 namespace {
@@ -23,6 +24,11 @@ class KernelLauncher : public Launcher {
     // Loading is lazy, and must not happen while a graph is recorded or a run is timed.
     cudaFuncAttributes attributes{};
     Check(cudaFuncGetAttributes(&attributes, kernel_), "loading a kernel");
+    if (call_.shared_bytes > 0) {
+      Check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 call_.shared_bytes),
+            "giving a kernel shared memory");
+    }
     call_.source.clear();
   }
 
@@ -33,15 +39,22 @@ class KernelLauncher : public Launcher {
     Arguments values = arguments;
     int64_t extent = call_.extent;
     std::vector<void*> parameters;
-    parameters.reserve(values.buffers.size() + 2);
+    std::vector<CUtensorMap> maps;
+    maps.reserve(call_.tensor_maps.size());
+    parameters.reserve(values.buffers.size() + call_.tensor_maps.size() + 2);
     for (void*& buffer : values.buffers) parameters.push_back(static_cast<void*>(&buffer));
     parameters.push_back(&extent);
+    for (const TensorMap& map : call_.tensor_maps) {
+      parameters.push_back(
+          &maps.emplace_back(Encode(map, values.buffers[map.argument], call_.tf32)));
+    }
     parameters.push_back(static_cast<void*>(&values.fault));
 
     cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
     cluster.val.clusterDim = {static_cast<unsigned>(call_.cluster), 1, 1};
     const cudaLaunchConfig_t config{.gridDim = dim3(call_.blocks),
                                     .blockDim = dim3(call_.threads),
+                                    .dynamicSmemBytes = static_cast<size_t>(call_.shared_bytes),
                                     .stream = stream,
                                     .attrs = &cluster,
                                     .numAttrs = call_.cluster > 1 ? 1U : 0U};

@@ -8,6 +8,7 @@
 #include "runtime/devices.h"
 #include "support/kernel_cases.h"
 #include "support/random_graph.h"
+#include "support/split_accuracy.h"
 
 namespace opf {
 namespace {
@@ -87,6 +88,17 @@ std::vector<Family> AllFamilies() {
 
 INSTANTIATE_TEST_SUITE_P(, GpuKernels, testing::ValuesIn(AllFamilies()),
                          testing::PrintToStringParamName());
+
+class GpuSplitProducts : public NeedsGpu, public testing::WithParamInterface<bool> {};
+
+TEST_P(GpuSplitProducts, AreAsExactAsFp32InEveryElement) {
+  GpuMachine machine;
+  CheckSplitAccuracy(machine, GetParam(), 130, 200, {16, 200, 1000});
+  // No number of parts divides this depth, so each sum is one tile's.
+  CheckSplitAccuracy(machine, GetParam(), 9, 24, {32768 + 32});
+}
+
+INSTANTIATE_TEST_SUITE_P(MmaSync, GpuSplitProducts, testing::Bool());
 
 using GpuPrograms = NeedsGpu;
 

@@ -2,10 +2,13 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest-spi.h>
 
+#include <random>
+
 #include "ir/parallel.h"
 #include "runtime/nvrtc.h"
 #include "support/host_machine.h"
 #include "support/kernel_cases.h"
+#include "support/split_accuracy.h"
 
 namespace opf {
 namespace {
@@ -31,6 +34,11 @@ TEST(HostClusters, ALongRowIsRightWithAndWithoutThem) {
     EXPECT_EQ(KernelsOf(plan.launches())[0]->cluster > 1, machine.description().has_clusters());
     CheckCases({test}, machine);
   }
+}
+
+TEST(HostSplitProducts, AreAsExactAsFp32InEveryElement) {
+  HostMachine machine;
+  CheckSplitAccuracy(machine, /*mma_sync=*/true, 7, 16, {16, 200});
 }
 
 // Spoils what a right kernel has written.

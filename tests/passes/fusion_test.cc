@@ -24,9 +24,8 @@ struct Fused {
   std::vector<std::string> emitters, refusals;
 };
 
-Fused Fuse(const std::string& text, bool fuse = true) {
-  const Options options{.passes = {.fuse = fuse, .products = Products::kLibrary}};
-  Fused fused{Compile(ParseGraph(text), options, DescribeTarget("h100"))};
+Fused Fuse(const std::string& text, const PassOptions& options = {.products = Products::kLibrary}) {
+  Fused fused{Compile(ParseGraph(text), {.passes = options}, DescribeTarget("h100"))};
   for (const Launch* launch : fused.compiled.plan.launches()) {
     fused.emitters.push_back(launch->emitter);
   }
@@ -45,7 +44,7 @@ TEST(Fusion, ElementwiseWorkAndMovementAreOneKernel) {
   const Launch& launch = *fused.compiled.plan.launches()[0];
   EXPECT_THAT(Names(launch.origins), ElementsAre("e", "t", "s", "y"));
   EXPECT_EQ(launch.cost.bytes, (3 * 64 * 32 + 64) * 4);
-  EXPECT_EQ(Fuse(text, /*fuse=*/false).emitters.size(), 3);  // A view is free.
+  EXPECT_EQ(Fuse(text, {.fuse = false}).emitters.size(), 3);  // A view is free.
 }
 
 TEST(Fusion, SoftmaxIsOneKernelWhileARowFitsOnChip) {
@@ -103,6 +102,54 @@ TEST(Fusion, TheLibraryReadsThroughViews) {
               ElementsAre("library"));
 }
 
+Fused OnTensorCores(std::string_view after) {
+  return Fuse(Substitute(R"(graph(%x: f16[512,256]) {
+    %w = constant() : f16[256,1024] %b = constant() : f16[1024] %p = matmul(%x, %w, %b) $0
+    return %y })",
+                         after),
+              {.products = Products::kGenerated});
+}
+
+TEST(Tiles, AnEpilogueTakesWhatNeedsFewColumns) {
+  for (const char* after :
+       {"%e = erf(%p) %y = mul(%p, %e)",
+        "%g = reshape(%p) : f16[512,32,32] %m = reducemax(%g) axes=[2] %y = sub(%g, %m)",
+        "%g = reshape(%p) : f16[512,16,64] %y = transpose(%g) axes=[1,0,2]",
+        "%v = constant() : f16[256,1024] %c = constant() : f16[1024] %u = matmul(%x, %v, %c) "
+        "%s = sigmoid(%p) %y = mul(%s, %u)"}) {
+    EXPECT_THAT(OnTensorCores(after).emitters, ElementsAre("tile")) << after;
+  }
+}
+
+TEST(Tiles, ASumOverWholeRowsNeverStoresTheProduct) {
+  const Fused fused = OnTensorCores("%s = sigmoid(%p) %y = reducesum(%s) axes=[1]");
+  ASSERT_EQ(fused.emitters.size(), 2);
+  EXPECT_EQ(fused.compiled.plan.launches()[1]->cost.bytes, 512 * (1024 / 64 * 4 + 2));
+}
+
+TEST(Tiles, WhatNeedsWholeRowsTwiceIsAKernelOfItsOwn) {
+  const Fused fused = OnTensorCores("%m = reducemax(%p) axes=[1] %y = sub(%p, %m)");
+  EXPECT_THAT(fused.emitters, ElementsAre("tile", "row"));
+  EXPECT_THAT(fused.refusals, ElementsAre(HasSubstr("epilogue")));
+}
+
+TEST(Tiles, Fp32IsSplitWhereThatPaysAndIsAllowed) {
+  const auto emitters = [](int rows, const PassOptions& options) {
+    return Fuse(Substitute(R"(graph(%x: f32[$0,1024]) {
+      %v = constant() : f32[1024,1024] %w = constant() : f32[1024,1024]
+      %q = matmul(%x, %v) %k = matmul(%x, %w) return %q, %k })",
+                           rows),
+                options)
+        .emitters;
+  };
+  EXPECT_THAT(emitters(4096, {}), ElementsAre("row", "tile", "tile"));
+  for (const auto& plain :
+       {emitters(4, {}), emitters(4096, {.strict = true}), emitters(4096, {.fuse = false}),
+        emitters(4096, {.products = Products::kLibrary})}) {
+    EXPECT_THAT(plain, ElementsAre("library", "library"));
+  }
+}
+
 TEST(Fusion, NoMergeMakesACycle) {
   const Fused fused = Fuse(R"(graph(%x: f32[64,64], %w: f32[64,64]) {
     %e = exp(%x) %p = matmul(%e, %w) %y = mul(%p, %e) return %y })");
@@ -149,7 +196,11 @@ TEST(RandomGraphs, FusedAndUnfusedMeanTheSame) {
     const std::vector<Tensor> inputs = InputsFor(test);
     const std::vector<Tensor> expected = ExpectedOutputs(test, inputs);
     for (const bool fuse : {false, true}) {
-      ExpectOutputs(test, Evaluate(Fuse(test.graph, fuse).compiled.graph, inputs), expected);
+      ExpectOutputs(
+          test,
+          Evaluate(Fuse(test.graph, {.fuse = fuse, .products = Products::kLibrary}).compiled.graph,
+                   inputs),
+          expected);
     }
   }
 }

@@ -11,8 +11,8 @@ from test_zoo import NAMES, input_names
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full_size, pytest.mark.filterwarnings("ignore")]
 
-# A chain with its reference takes up to 20 GB of GPU memory.
-CHAINS_AT_ONCE = 4
+# A chain with its reference takes many gigabytes of GPU memory.
+CHAINS_AT_ONCE = 5
 
 
 @pytest.fixture
@@ -29,7 +29,9 @@ def test_zoo_matches_pytorch(opfuse, folder, name):
     tensors = zoo.make_inputs(name, 2)
     expected = zoo.build(name)(*tensors).numpy()
     inputs = dict(zip(input_names(name), (tensor.numpy() for tensor in tensors), strict=False))
-    (actual,) = opfuse.run(zoo.export(name, folder, batch=2), inputs, "--device", "cuda").values()
+    path = zoo.export(name, folder, batch=2)
+    with Lock("gpu", shared=True):  # A benchmark may be running.
+        (actual,) = opfuse.run(path, inputs, "--device", "cuda").values()
     error = np.abs(actual - expected).max() / np.abs(expected).max()
     print(f"{name}: largest error over largest value {error:.1e}")
     assert error <= 1e-4
@@ -41,7 +43,7 @@ def test_chain_passes_compare(opfuse, folder, chain):
 
     path = chains.export(chains.load()[chain["id"] - 1], folder)
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    with Lock(f"gpu-memory-{worker % CHAINS_AT_ONCE}"):
+    with Lock(f"gpu-memory-{worker % CHAINS_AT_ONCE}"), Lock("gpu", shared=True):
         report = opfuse.json("compare", path, "--device", "cuda", status=None)
     print(f"chain {chain['id']}: {report.get('verdict')}")
     assert_acceptable(chain, report)

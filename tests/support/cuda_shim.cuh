@@ -1,4 +1,4 @@
-// Enough of CUDA for a host compiler to build and run a loop or a row kernel. Threads run one after
+// Enough of CUDA for a host compiler to build and run a generated kernel. Threads run one after
 // another. A thread stops at the first barrier that is still closed; once all have stopped there,
 // it opens, and they start again from the top.
 #pragma once
@@ -26,11 +26,13 @@ static struct {
 } threadIdx, blockIdx;
 
 #include "math.cuh"
+#include "portable_product.cuh"
 #include "rows.cuh"
 
 static HostLaunch* launch;
 static int open_barriers, passed_barriers;
 static jmp_buf stop_thread;
+__shared__ f32 span_sums alignas(16)[64];
 
 // The linker marks both ends of the section, if a kernel has shared memory.
 extern "C" [[gnu::weak]] char __start_shared_memory[], __stop_shared_memory[];
@@ -120,6 +122,68 @@ static void RunGrid(HostLaunch* grid, void (*thread)()) {
     }
   }
 }
+
+// In place of a main loop: one thread calls this, and it runs each span as a block of its own.
+template <class Tile>
+class PortableProduct {
+ public:
+  template <class Epilogue>
+  static void Run(const Problem& problem, OperandMatrices operands, OperandMatrices plain,
+                  Epilogue epilogue) {
+    bool is_plain = false;
+    for (int row = 0; kIsSplit && row < problem.m * (problem.a_has_batch ? problem.batch : 1);
+         ++row)
+      is_plain |= isnan(problem.a_units[row]);
+    static const Epilogue* finish;
+    static int row, span;
+    finish = &epilogue;
+    HostLaunch* outer = launch;
+    HostLaunch one = *outer;
+    one.threads = Tile::kLanes;
+    for (row = 0; row < problem.batch * problem.m; ++row) {
+      for (span = 0; span < problem.n / Tile::kSpan; ++span) {
+        for (int i = 0; i < Tile::kSpan; ++i) {
+          span_sums[i] = Sum(problem, is_plain ? plain : operands, is_plain, row / problem.m,
+                             row % problem.m, span * Tile::kSpan + i);
+        }
+        RunGrid(&one, [] { (*finish)(span_sums, row, span, threadIdx.x, true); });
+      }
+    }
+    if (one.violation != nullptr) outer->violation = one.violation;
+  }
+
+ private:
+  static constexpr bool kIsSplit = Tile::kOperands == Operands::kSplit;
+
+  template <class T>
+  static f64 Dot(const u8* a, const u8* b, int bytes, int a_flip = 0, int b_flip = 0) {
+    f64 sum = 0;
+    for (int k = 0; k < bytes / sizeof(T); ++k) {
+      sum += f64{Widen(reinterpret_cast<const T*>(a)[k ^ a_flip])} *
+             Widen(reinterpret_cast<const T*>(b)[k ^ b_flip]) *
+             (!(kIsSplit && kIsHalf<T>) || k % 64 < 32);
+    }
+    return sum;
+  }
+
+  static f32 Sum(const Problem& problem, OperandMatrices operands, bool is_plain, int batch,
+                 int row, int column) {
+    const u8* a = operands.a.data + batch * operands.a.batch_stride + row * operands.a.pitch;
+    const u8* b = operands.b.data + batch * operands.b.batch_stride + column * operands.b.pitch;
+    const int bytes = operands.a.row_bytes;
+    if (!MayAccess(a + bytes - 16, 16, 0, launch->inputs) ||
+        !MayAccess(b + bytes - 16, 16, 0, launch->inputs)) {
+      return NAN;
+    }
+    if (is_plain || Tile::kOperands == Operands::kTf32) return Dot<f32>(a, b, bytes);
+    if (Tile::kOperands == Operands::kBf16) return Dot<bf16>(a, b, bytes);
+    if (!kIsSplit) return Dot<f16>(a, b, bytes);
+    const f32 sum =
+        Dot<f16>(a, b, bytes) + Dot<f16>(a, b, bytes, 32) + Dot<f16>(a, b, bytes, 0, 32);
+    return sum * problem.a_units[problem.a_has_batch * batch * problem.m + row] *
+           problem.b_units[problem.b_has_batch * batch * problem.n + column];
+  }
+};
 
 template <class... Parameters>
 void CallKernel(void (*kernel)(Parameters...)) {

@@ -14,10 +14,8 @@
 namespace opf {
 namespace {
 
-// Other kernels are built on templates that only a GPU runs.
-bool IsPlainCpp(const KernelCall& call) {
-  return call.name.starts_with("loop_") || call.name.starts_with("row_");
-}
+// Only a GPU has TMA.
+bool IsPlainCpp(const KernelCall& call) { return call.tensor_maps.empty(); }
 
 std::vector<const Call*> RunnableCalls(const Launch& launch) {
   std::vector<const Call*> calls;
@@ -173,6 +171,7 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
                     .blocks = static_cast<unsigned>(call.blocks),
                     .threads = static_cast<unsigned>(call.threads),
                     .cluster = static_cast<unsigned>(call.cluster)};
+  if (call.name.starts_with("tile_")) launch.blocks = launch.threads = 1;
   entries_.at(call.source)(&launch);
   EXPECT_STREQ(launch.violation, nullptr) << call.name << ", " << call.variant;
   return fault == 0;

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
+
 #include "absl/strings/substitute.h"
 #include "ir/error.h"
 #include "ir/text.h"
@@ -92,6 +94,17 @@ Cases Loops() {
          "%i = iota() : i64[30,41] %j = iota() : i64[41] %s = add(%x, %i) "
          "%y = mul(%s, %j)"),
       Of("", "%y = iota() : i64[3,401]"),
+      // ptxas has dropped these negations.
+      Of("%a: i32[600], %b: i32[600], %c: i32[600], %r: i32[600]",
+         "%na = neg(%a) %nb = neg(%b) %nc = neg(%c) %x = max(%na, %r) %z = max(%nb, %r) "
+         "%u = max(%nc, %r) %v = max(%x, %z) %y = max(%v, %u)"),
+      // The fast erf, from 2e-5 to 9 in magnitude, each value against its own size.
+      Of("%x: f16[1]",
+         "%i = iota() : i64[2601] %f = cast(%i) : f32[2601] %m = constant() values=[1300] : f32[] "
+         "%c = constant() values=[0.01] : f32[] %s = constant() values=[4e-5] : f32[] "
+         "%d = sub(%f, %m) %e = mul(%d, %c) %h = sinh(%e) %t = mul(%h, %s) %g = erf(%t) "
+         "%y = convert(%g) : f16[2601]",
+         Data::kSpecial),
       Of("%x: i32[600]", "%c = constant() values=[-2147483648] : i32[] %y = add(%x, %c)"),
       Of("%x: f32[600], %m: bool[600]",
          "%c = constant() values=[-inf] : f32[] %y = where(%m, %x, %c)"),
@@ -296,22 +309,22 @@ Case Linear(std::string_view dtype, int m, int n, int k, std::string_view activa
             Substitute("%p = matmul(%x, %w, %b) alpha=0.25 transpose_b %y = $0(%p)", activation));
 }
 
-Case Product(std::string_view a, std::string_view b, std::string_view attributes = "") {
+Case ProductCase(std::string_view a, std::string_view b, std::string_view attributes = "") {
   return Of(Substitute("%a: $0, %b: $1", a, b), Substitute("%y = matmul(%a, %b) $0", attributes));
 }
 
 Cases ProductForms() {
   return {
-      Product("f32[17,23]", "f32[23,9]"),
-      Product("f32[1,40]", "f32[40,1]"),
-      Product("f32[5,1]", "f32[1,7]"),
-      Product("f32[23,17]", "f32[9,23]", "transpose_a transpose_b"),
-      Product("f16[24,16]", "f16[24,8]", "alpha=-1.5 transpose_a"),
-      Product("f16[3,7,13]", "f16[3,13,5]"),
-      Product("f32[3,7,12]", "f32[12,5]"),
-      Product("f32[7,12]", "f32[3,12,5]"),
-      Product("bf16[2,1,7,16]", "bf16[3,16,8]"),
-      Product("f64[3,1,12]", "f64[1,12,5]"),
+      ProductCase("f32[17,23]", "f32[23,9]"),
+      ProductCase("f32[1,40]", "f32[40,1]"),
+      ProductCase("f32[5,1]", "f32[1,7]"),
+      ProductCase("f32[23,17]", "f32[9,23]", "transpose_a transpose_b"),
+      ProductCase("f16[24,16]", "f16[24,8]", "alpha=-1.5 transpose_a"),
+      ProductCase("f16[3,7,13]", "f16[3,13,5]"),
+      ProductCase("f32[3,7,12]", "f32[12,5]"),
+      ProductCase("f32[7,12]", "f32[3,12,5]"),
+      ProductCase("bf16[2,1,7,16]", "bf16[3,16,8]"),
+      ProductCase("f64[3,1,12]", "f64[1,12,5]"),
       Linear("f32", 19, 24, 40, "relu"),
       Linear("f32", 19, 24, 40, "gelutanh"),
       Linear("f16", 16, 24, 40, "gelutanh"),
@@ -351,13 +364,93 @@ Cases LibraryProducts() {
   return cases;
 }
 
-Cases GeneratedProducts() {
+Cases PlainProducts() {
   Cases cases = ProductForms();
-  cases.insert(cases.end(), {Product("i32[9,50]", "i32[50,7]"), Product("i64[2,3,4]", "i64[4,5]"),
-                             Product("u8[5,33]", "u8[6,33]", "transpose_b")});
-  for (Case& test : cases) test.options.products = Products::kGenerated;
+  cases.insert(cases.end(),
+               {ProductCase("i32[9,50]", "i32[50,7]"), ProductCase("i64[2,3,4]", "i64[4,5]"),
+                ProductCase("u8[5,33]", "u8[6,33]", "transpose_b")});
+  for (Case& test : cases) test.options.products = Products::kPlain;
   return cases;
 }
+
+// %p is the product, with values of about 1.
+Case WithEpilogue(std::string_view dtype, int m, int n, int k, std::string_view epilogue) {
+  return Of(Substitute("%x: $0[$1,$3], %w: $0[$2,$3], %c: $0[$2], %z: $0[$1,$2]", dtype, m, n, k),
+            Substitute("%p = matmul(%x, %w, %c) transpose_b alpha=$0 $1", 1 / std::sqrt(k),
+                       Substitute(epilogue, dtype, m)));
+}
+
+Cases Epilogues(std::string_view dtype, int m, int n, int k) {
+  const auto in_groups = [&](int size, std::string_view rest) {
+    return Substitute("%g = reshape(%p) : $$0[$$1,$0,$1] $2", n / size, size, rest);
+  };
+  Cases cases;
+  for (const std::string& epilogue : std::vector<std::string>{
+           "%t = tanh(%p) %y = mul(%t, %z) return %y, %t",
+           in_groups(2, "%y = reducemax(%g) axes=[2]"),
+           in_groups(32,
+                     "%s = reducemax(%g) axes=[2] %d = sub(%g, %s) %e = exp(%d) "
+                     "%t = reducesum(%e) axes=[2] %y = div(%e, %t)"),
+           in_groups(16, "%y = transpose(%g) axes=[1,0,2]"),
+           "%s = sigmoid(%p) %y = reducesum(%s) axes=[1]", "%y = reducemax(%p) axes=[0]"}) {
+    cases.push_back(WithEpilogue(dtype, m, n, k, epilogue));
+  }
+  return cases;
+}
+
+// Both main loops, of which a CPU runs neither. It runs the operands and the epilogue of the
+// second.
+Cases OnTiles(const Cases& forms) {
+  Cases cases;
+  for (Case test : forms) {
+    test.options.products = Products::kGenerated;
+    for (const bool mma_sync : {false, true}) {
+      test.options.mma_sync = mma_sync;
+      cases.push_back(test);
+    }
+  }
+  return cases;
+}
+
+Case Gated(std::string_view dtype, int m, int n, int k) {
+  return Of(Substitute("%x: $0[$1,$2]", dtype, m, k),
+            Substitute("%v = constant() : $0[$2,$1] %w = constant() : $0[$2,$1] "
+                       "%b = constant() : $0[$1] %c = constant() values=[2] : $0[] "
+                       "%g = matmul(%x, %v, %b) alpha=$3 %s = sigmoid(%g) %a = mul(%g, %s) "
+                       "%u = matmul(%x, %w, %c) alpha=$3 %y = mul(%a, %u)",
+                       dtype, n, k, 1 / std::sqrt(k)));
+}
+
+Cases TileProducts() {
+  Cases forms = ProductForms();
+  std::ranges::copy(Epilogues("f16", 5, 128, 40), std::back_inserter(forms));
+  forms.insert(
+      forms.end(),
+      {Gated("f16", 5, 24, 32), Gated("f32", 5, 9, 20), Linear("f32", 9, 13, 37, "relu"),
+       Linear("bf16", 3, 18, 70, "neg"),
+       With(Linear("f32", 7, 12, 21, "neg"), {.precision = Precision::kTf32}),
+       With(Linear("f32", 7, 12, 21, "neg"), {.precision = Precision::kFp16}),
+       ProductCase("f32[2,1,5,20]", "f32[3,20,9]"), ProductCase("f32[5,20]", "f32[3,20,9]"),
+       ProductCase("f16[2,20,5]", "f16[2,20,9]", "transpose_a"),
+       ProductCase("f32[2,1024]", "f32[1024,8]"), ProductCase("f16[1,1536]", "f16[1536,8]")});
+  return OnTiles(forms);
+}
+
+// Ragged sizes, several tiles for each multiprocessor, and more steps than stages.
+Cases TunedTiles() {
+  Cases forms = {
+      WithEpilogue("f16", 2500, 3016, 328, "%y = relu(%p)"),
+      WithEpilogue("f32", 2300, 2001, 330, "%y = add(%p, %z)"),
+      WithEpilogue("bf16", 100, 2048, 1100, "%y = neg(%p)"),
+      With(WithEpilogue("f32", 1000, 1030, 500, "%y = relu(%p)"), {.precision = Precision::kTf32}),
+      Gated("f16", 1000, 1200, 520),
+      ProductCase("f16[70,130,64]", "f16[70,64,200]"),
+      ProductCase("f32[40,130,48]", "f32[40,150,48]", "transpose_b"),
+  };
+  return OnTiles(forms);
+}
+
+Cases TunedEpilogues() { return OnTiles(Epilogues("f32", 700, 1088, 900)); }
 
 Case Convolution(std::string_view op, std::string_view dtype, std::string_view x,
                  std::string_view weights, std::string_view geometry, std::string_view result) {
@@ -445,9 +538,9 @@ Cases TunedRows() {
 
 Cases LargeProducts() {
   Cases cases = {
-      Product("f32[66000,2,3]", "f32[66000,3,2]"),
-      Product("f16[66000,2,8]", "f16[66000,8,8]"),
-      Product("i32[2,140000]", "i32[140000,3]"),
+      ProductCase("f32[66000,2,3]", "f32[66000,3,2]"),
+      ProductCase("f16[66000,2,8]", "f16[66000,8,8]"),
+      ProductCase("i32[2,140000]", "i32[140000,3]"),
   };
   for (const Products products : {Products::kLibrary, Products::kAuto}) {
     for (const Case& test :
@@ -482,14 +575,19 @@ std::vector<Family> SmallFamilies() {
           {"Rows", Rows},
           {"Reductions", Reductions},
           {"LibraryProducts", LibraryProducts},
-          {"GeneratedProducts", GeneratedProducts},
+          {"PlainProducts", PlainProducts},
+          {"TileProducts", TileProducts},
           {"Convolutions", Convolutions},
           {"RandomGraphs", RandomGraphs},
           {"BarelyTuned", BarelyTuned}};
 }
 
 std::vector<Family> LargeFamilies() {
-  return {{"TunedLoops", TunedLoops}, {"TunedRows", TunedRows}, {"LargeProducts", LargeProducts}};
+  return {{"TunedLoops", TunedLoops},
+          {"TunedRows", TunedRows},
+          {"LargeProducts", LargeProducts},
+          {"TunedTiles", TunedTiles},
+          {"TunedEpilogues", TunedEpilogues}};
 }
 
 }  // namespace opf

@@ -136,6 +136,12 @@ class PlanRun {
     return outputs;
   }
 
+  Tensor Contents(int buffer) {
+    const DType dtype = plan_.buffers[buffer].dtype;
+    return Tensor::CopyOf(dtype, {memory_[buffer].size() / ByteWidth(dtype)},
+                          memory_[buffer].data());
+  }
+
  private:
   const Plan& plan_;
   std::vector<GuardedBytes> memory_;
@@ -236,6 +242,15 @@ void ExpectOutputs(const Case& test, const std::vector<Tensor>& actual,
     ADD_FAILURE() << absl::StrFormat("element %d of output %d is %.17g, expected %.17g", at, port,
                                      actual[port].At<double>(at), expected[port].At<double>(at));
   }
+}
+
+std::vector<Tensor> RunPlan(const Plan& plan, const std::vector<Tensor>& inputs, Machine& machine,
+                            const std::vector<int>& also) {
+  PlanRun run(plan, inputs);
+  for (const Launch* launch : AllLaunches(plan)) run.Execute(*launch, 0, machine);
+  std::vector<Tensor> results = run.Outputs();
+  for (const int buffer : also) results.push_back(run.Contents(buffer));
+  return results;
 }
 
 void CheckCases(const std::vector<Case>& cases, Machine& machine) {

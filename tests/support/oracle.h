@@ -69,6 +69,10 @@ std::vector<Tensor> ExpectedOutputs(const Case& test, const std::vector<Tensor>&
 void ExpectOutputs(const Case& test, const std::vector<Tensor>& actual,
                    const std::vector<Tensor>& expected);
 
+// Runs the first candidate of each launch. Returns the outputs, and then the `also` buffers.
+std::vector<Tensor> RunPlan(const Plan& plan, const std::vector<Tensor>& inputs, Machine& machine,
+                            const std::vector<int>& also);
+
 void CheckCases(const std::vector<Case>& cases, Machine& machine);
 
 }  // namespace opf

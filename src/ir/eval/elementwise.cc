@@ -33,6 +33,8 @@ double GeluTanh(double x) {
   return x * Sigmoid(2 * scale * (x + 0.044715 * x * x * x));
 }
 
+double Binade(double x) { return std::exp2(std::logb(x)); }
+
 using RealFunction = double (*)(double);
 
 RealFunction FunctionOf(Op op) {
@@ -60,6 +62,7 @@ RealFunction FunctionOf(Op op) {
     case Op::kFloor: return std::floor;
     case Op::kCeil: return std::ceil;
     case Op::kRound: return std::nearbyint;
+    case Op::kBinade: return Binade;
     case Op::kAbs: return std::fabs;
     default: throw InternalError(Info(op).name, " has no float form");
   }

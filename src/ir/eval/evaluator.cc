@@ -98,6 +98,7 @@ Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<
     case Op::kPad: return EvaluatePad(operands[0], operands[1], ToInts(attributes.offsets), sizes);
     case Op::kTake: return EvaluateTake(operands, sizes);
     case Op::kMatMul: return EvaluateMatMul(operands, attributes, type);
+    case Op::kSplitMatMul: return EvaluateMatMul({operands[0], operands[1]}, attributes, type);
     default: throw InternalError(Info(op).name, " is not a primitive");
   }
 }

@@ -79,7 +79,8 @@ Replacement FitAddend(Rewriter& r) {
 Replacement ProductAsReduction(Rewriter& r) {
   const Node& node = r.node();
   const ProductShape shape = MeasureProduct(node);
-  if (UsesLibrary(node, r.options()) || shape.k.constant() <= RowCapacity(r.options().device)) {
+  if (UsesLibrary(node, r.options()) || IsTileProduct(node, r.options()) ||
+      shape.k.constant() <= RowCapacity(r.options().device)) {
     return {};
   }
   const auto factor = [&](int side, bool k_is_last) {
@@ -142,6 +143,8 @@ std::vector<Rule> LegalizingRules() {
       {"remove-empty", {}, RemoveEmpty},
       {"narrow-product", {Op::kMatMul}, NarrowProduct},
       {"expand-batch", {Op::kMatMul}, ExpandBatch},
+      ProductAsTilesRule(),
+      ReduceInTilesRule(),
       {"fit-addend", {Op::kMatMul}, FitAddend},
       {"product-as-reduction", {Op::kMatMul}, ProductAsReduction},
       {"split-reduction",

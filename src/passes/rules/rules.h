@@ -15,5 +15,8 @@ std::vector<Rule> ProductRules();
 // Not for export: these leave primitives that ONNX cannot spell.
 std::vector<Rule> LegalizingRules();
 std::vector<Rule> ConvLegalizingRules();
+// Two of the legalizing rules.
+Rule ProductAsTilesRule();
+Rule ReduceInTilesRule();
 
 }  // namespace opf

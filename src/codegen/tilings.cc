@@ -1,0 +1,124 @@
+#include "codegen/tilings.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace opf {
+namespace {
+
+using enum Tiling::Pairing;
+
+constexpr int kHopperSharedBytes = 227 << 10;
+// For the sums on their way to the epilogue, and for barriers.
+constexpr int kHopperReservedBytes = 8 * 2304 + 384;
+constexpr int kHopperMostStages = 16;
+// All that some GPUs after sm_80 have.
+constexpr int kPortableSharedBytes = 96 << 10;
+constexpr int kPortableMostStages = 4;
+
+int StageBytes(const Tiling& tiling) {
+  return (tiling.rows + tiling.columns) * static_cast<int>(kStepBytes);
+}
+
+double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multiprocessors) {
+  constexpr double kSharedBytesPerCycle = 128;
+  constexpr double kL2BytesPerCycle = 36;
+  constexpr double kInstructionsPerCycle = 80;
+  const auto& product = std::get<TileSchedule>(schedule.form);
+  const double rows = tiling.rows;
+  const double columns = tiling.columns;
+  const double wgmmas = rows / 64 * (product.is_split() ? 6 : 4);
+  const double loaded_rows = (tiling.pairing == kSideBySide ? rows / 2 : rows) +
+                             (tiling.pairing == kStacked ? columns / 2 : columns);
+  const double step =
+      std::max({wgmmas * columns / 2,
+                (wgmmas * (64 + columns) * 32 + StageBytes(tiling)) / kSharedBytesPerCycle,
+                loaded_rows * kStepBytes / kL2BytesPerCycle});
+  const double loop = step * static_cast<double>(CountSteps(product));
+  const double epilogue = rows * columns * (schedule.instructions + 4) / kInstructionsPerCycle;
+  const auto waves = static_cast<double>(CeilDiv(CountTiles(product, tiling), multiprocessors));
+  if (tiling.groups == 2) return waves * (loop + epilogue);
+  // One group alone has half the threads for its epilogue.
+  return (waves - 1) * std::max(loop, loop / 2 + epilogue) + loop + 2 * epilogue;
+}
+
+// Tiles come in pairs unless that leaves one of a pair idle.
+Tiling Paired(Tiling tiling, const TileSchedule& product) {
+  if (CeilDiv(product.n, tiling.columns) % 2 == 0) tiling.pairing = kSideBySide;
+  if (CeilDiv(product.m, tiling.rows) % 2 == 0 &&
+      (tiling.pairing == kNone || tiling.columns >= tiling.rows)) {
+    tiling.pairing = kStacked;
+  }
+  return tiling;
+}
+
+std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors) {
+  const auto& product = std::get<TileSchedule>(schedule.form);
+  const auto cycles = [&](const Tiling& tiling) {
+    return PredictCycles(schedule, tiling, multiprocessors);
+  };
+  // A thread holds up to 128 sums, or 96 twice over.
+  const std::vector<Tiling> widest =
+      product.is_split()
+          ? std::vector<Tiling>{{true, 128, 192, 2}, {true, 128, 128, 2}}
+          : std::vector<Tiling>{
+                {true, 128, 256, 2}, {true, 256, 128, 2}, {true, 128, 128, 1}, {true, 64, 256, 1}};
+  // Rows of the result start on whole sectors.
+  const int grain = static_cast<int>(std::max<int64_t>(product.span, product.is_split() ? 8 : 16));
+  std::vector<Tiling> tilings;
+  for (Tiling tiling : widest) {
+    std::vector<Tiling> widths;
+    for (; tiling.columns >= 32; tiling.columns -= grain) widths.push_back(Paired(tiling, product));
+    tilings.push_back(std::ranges::min(widths, {}, cycles));
+    tilings.push_back(widths.front());
+  }
+  std::ranges::stable_sort(tilings, {}, cycles);
+  const auto [first, last] = std::ranges::unique(tilings, {}, &Tiling::ToString);
+  tilings.erase(first, last);
+  return tilings;
+}
+
+}  // namespace
+
+int Tiling::stages() const {
+  return wgmma ? std::min((kHopperSharedBytes - kHopperReservedBytes) / StageBytes(*this),
+                          kHopperMostStages)
+               : std::min(kPortableSharedBytes / StageBytes(*this), kPortableMostStages);
+}
+
+int Tiling::shared_bytes() const {
+  return stages() * StageBytes(*this) + (wgmma ? kHopperReservedBytes : 0);
+}
+
+std::string Tiling::ToString() const {
+  return absl::StrCat(
+      wgmma ? "wgmma, " : "mma.sync, ", rows, " x ", columns, " tiles",
+      wgmma && groups == 1 ? " in turns" : "", pairing == kStacked ? ", stacked in pairs" : "",
+      pairing == kSideBySide ? ", side by side in pairs" : "", ", ", stages(), " stages");
+}
+
+int64_t CountTiles(const TileSchedule& product, const Tiling& tiling) {
+  return product.batch *
+         RoundUp(CeilDiv(product.m, tiling.rows), tiling.pairing == kStacked ? 2 : 1) *
+         RoundUp(CeilDiv(product.n, tiling.columns), tiling.pairing == kSideBySide ? 2 : 1);
+}
+
+int64_t CountSteps(const TileSchedule& product) {
+  const TensorMap& a = product.operands[0];
+  return CeilDiv(a.columns * ByteWidth(a.dtype), kStepBytes);
+}
+
+std::vector<Tiling> ChooseTilings(const Schedule& schedule, const PassOptions& options) {
+  if (options.device.capability == 90 && !options.mma_sync) {
+    return HopperTilings(schedule, options.device.multiprocessors);
+  }
+  const auto& product = std::get<TileSchedule>(schedule.form);
+  std::vector<Tiling> tilings = {{false, 128, 128, product.is_split() ? 2 : 1}, {false, 64, 64, 1}};
+  if (CountTiles(product, tilings[0]) < options.device.multiprocessors) {
+    std::ranges::reverse(tilings);
+  }
+  return tilings;
+}
+
+}  // namespace opf

@@ -1,0 +1,313 @@
+// A product by TMA and wgmma. Each block stays on its multiprocessor and takes tile after tile: one
+// thread keeps a ring of stages full, and two groups of four warps multiply.
+//
+// `Tile` also has:
+//   kPairing   Which tiles the two blocks of a cluster take. They load their common operand once.
+//   Wgmma      The instruction for 64 rows of the tile.
+// With kGroups of 1 the groups take tiles in turn, so that one's epilogue overlaps the other's
+// loop.
+#pragma once
+
+#include "tiles.cuh"
+
+enum class Pairing { kNone, kStacked, kSideBySide };
+
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+// An mbarrier. Its phases are counted from 0.
+class Barrier {
+ public:
+  void Init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  void Arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  void ArriveIn(int block_of_cluster) {
+    asm volatile(
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+        "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address()),
+        "r"(block_of_cluster)
+        : "memory");
+  }
+
+  void ArriveExpecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  // Only the parity of `phase` counts, and phase -1 is over from the start.
+  void Wait(u32 phase) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+        "  @!done bra again; }" ::"r"(address()),
+        "r"(phase % 2)
+        : "memory");
+  }
+
+  u32 address() const { return SharedAddress(this); }
+
+ private:
+  u64 state_;
+};
+
+// With `to_both`, the box lands in both blocks of the cluster, and counts on the barrier of each.
+inline void LoadBox(const TensorMap& map, int k, int row, int batch, void* to, Barrier& barrier,
+                    bool to_both) {
+  if (to_both) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(SharedAddress(to)),
+        "l"(&map), "r"(k), "r"(row), "r"(batch), "r"(barrier.address()), "h"(u16{3})
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(to)),
+        "l"(&map), "r"(k), "r"(row), "r"(batch), "r"(barrier.address())
+        : "memory");
+  }
+}
+
+// For wgmma: swizzled rows of 128 bytes, in runs of 8 that lie 1024 bytes apart.
+inline u64 Descriptor(u32 address) {
+  return u64{1} << 62 | u64{1024 / 16} << 32 | u64{1} << 16 | address % (1 << 18) / 16;
+}
+
+template <int kPending>
+inline void AwaitWgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+inline void SyncCluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+struct OperandMaps {
+  const TensorMap& a;
+  const TensorMap& b;
+};
+
+template <class Tile>
+class HopperProduct {
+ public:
+  // `plain` describes the fp32 operands that split ones came from.
+  template <class Epilogue, class Prefetch>
+  static void Run(const Problem& problem, OperandMaps maps, OperandMaps plain, Epilogue epilogue,
+                  Prefetch prefetch) {
+    extern __shared__ __align__(1024) u8 shared[];
+    HopperProduct product(problem, *reinterpret_cast<Memory*>(shared));
+    if (threadIdx.x == 256) {
+      asm volatile("prefetch.tensormap [%0]; prefetch.tensormap [%1];" ::"l"(&maps.a),
+                   "l"(&maps.b));
+    }
+    product.InitBarriers();
+    const bool is_plain = NeedsPlainFp32<Tile>(problem);
+    const int group = __shfl_sync(~0U, threadIdx.x / 128, 0);
+    if (group == 2) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      if (threadIdx.x == 256) product.Produce(is_plain ? plain : maps, is_plain);
+      __syncwarp();
+      // A block must outlive its partner's arrivals on its barriers.
+      if constexpr (kCluster > 1) SyncCluster();
+    } else {
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      product.Consume(group, is_plain, epilogue, prefetch);
+      if constexpr (kCluster > 1) SyncCluster();
+    }
+  }
+
+ private:
+  static constexpr bool kStacked = Tile::kPairing == Pairing::kStacked;
+  static constexpr bool kSideBySide = Tile::kPairing == Pairing::kSideBySide;
+  static constexpr int kCluster = kStacked || kSideBySide ? 2 : 1;
+  static constexpr bool kTakesTurns = Tile::kGroups == 1;
+  static constexpr bool kIsSplit = Tile::kOperands == Operands::kSplit;
+  static constexpr int kPrefetchSteps = 6;
+  using Order = TileOrder<Tile::kRows*(kStacked ? 2 : 1), Tile::kColumns*(kSideBySide ? 2 : 1)>;
+
+  struct Memory {
+    u8 stages[Tile::kStages][kStageBytes<Tile>];
+    f32 pieces[8][kPieceRows * kPiecePitch];
+    Barrier full[Tile::kStages], empty[Tile::kStages], turn[2];
+  };
+  static_assert(sizeof(Memory) <= Tile::kSharedBytes);
+
+  // A place in the ring.
+  struct Slot {
+    u32 stage, lap;
+
+    explicit Slot(u32 step) : stage(step % Tile::kStages), lap(step / Tile::kStages) {}
+    void operator++() {
+      if (++stage < Tile::kStages) return;
+      stage = 0;
+      ++lap;
+    }
+  };
+
+  HopperProduct(const Problem& problem, Memory& memory)
+      : problem_(problem), order_(problem), memory_(memory) {}
+
+  void InitBarriers() {
+    if (threadIdx.x == 0) {
+      for (Barrier& barrier : memory_.full) barrier.Init(1);
+      for (Barrier& barrier : memory_.empty) barrier.Init(4 * Tile::kGroups * kCluster);
+      for (Barrier& barrier : memory_.turn) barrier.Init(4);
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncwarp();
+    if constexpr (kCluster > 1) {
+      SyncCluster();
+    } else {
+      __syncthreads();
+    }
+  }
+
+  static u32 Rank() { return blockIdx.x % kCluster; }
+  // The number, among all, of this block's nth tile.
+  static u32 TileNumber(u32 nth) { return (nth * gridDim.x + blockIdx.x) / kCluster; }
+
+  Corner CornerOf(u32 nth) const {
+    Corner corner = order_[TileNumber(nth)];
+    if constexpr (kStacked) corner.row += Rank() * Tile::kRows;
+    if constexpr (kSideBySide) corner.column += Rank() * Tile::kColumns;
+    return corner;
+  }
+
+  void Produce(OperandMaps maps, bool is_plain) {
+    const int step_elements = kStepBytes / (is_plain || Tile::kOperands == Operands::kTf32 ? 4 : 2);
+    Slot slot(0);
+    for (u32 nth = 0; TileNumber(nth) < order_.count; ++nth) {
+      const Corner corner = CornerOf(nth);
+      for (int step = 0; step < problem_.steps; ++step, ++slot) {
+        memory_.empty[slot.stage].Wait(slot.lap - 1);
+        Barrier& full = memory_.full[slot.stage];
+        full.ArriveExpecting(kStageBytes<Tile>);
+        u8* stage = memory_.stages[slot.stage];
+        const int k = step * step_elements;
+        const bool loads_common = step % kCluster == Rank();
+        if (!kSideBySide || loads_common) {
+          LoadBox(maps.a, k, corner.row, problem_.a_has_batch ? corner.batch : 0, stage, full,
+                  kSideBySide);
+        }
+        if (!kStacked || loads_common) {
+          LoadBox(maps.b, k, corner.column, problem_.b_has_batch ? corner.batch : 0,
+                  stage + Tile::kRows * kStepBytes, full, kStacked);
+        }
+      }
+    }
+  }
+
+  void Release(u32 stage) {
+    const int lane = threadIdx.x % 32;
+    if constexpr (kCluster == 1) {
+      if (lane == 0) memory_.empty[stage].Arrive();
+    } else {
+      if (lane < kCluster) memory_.empty[stage].ArriveIn(lane);
+    }
+  }
+
+  // Keeps the compiler from moving accesses to the sums across a wgmma's start or its wait.
+  static void Pin(Sums<Tile>& sums) {
+    ForEachSum<Tile>([&](int block, int i) { asm volatile("" : "+f"(sums[block][i])::"memory"); });
+  }
+
+  // Sets `sums` to the product over the next `steps` stages. `issued` is called with the number of
+  // steps that are left, each time that the tensor cores have been given one.
+  template <class Issued>
+  void MultiplyStages(int first_row, int steps, Slot& slot, Sums<Tile>& sums, Issued issued) {
+    u32 previous = 0;
+    __builtin_assume(steps > 0);
+    Pin(sums);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ++slot) {
+      memory_.full[slot.stage].Wait(slot.lap);
+      const u32 stage = SharedAddress(memory_.stages[slot.stage]);
+      const u64 a = Descriptor(stage + first_row * kStepBytes);
+      const u64 b = Descriptor(stage + Tile::kRows * kStepBytes);
+      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+      ForEachSlicePair<Tile>([&](int a_slice, int b_slice, bool is_first) {
+#pragma unroll
+        for (int block = 0; block < kBlocks<Tile>; ++block) {
+          Tile::Wgmma(sums[block], a + (block * 64 * kStepBytes + a_slice * kSliceBytes) / 16,
+                      b + b_slice * kSliceBytes / 16, step > 0 || !is_first);
+        }
+      });
+      asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+      issued(steps - 1 - step);
+      AwaitWgmma<1>();
+      if (step > 0) Release(previous);
+      previous = slot.stage;
+    }
+    AwaitWgmma<0>();
+    Pin(sums);
+    Release(previous);
+  }
+
+  template <class Issued>
+  void MultiplySplit(int first_row, bool is_plain, Slot slot, Sums<Tile>& sums, Issued issued) {
+    ForEachSum<Tile>([&](int block, int i) { sums[block][i] = 0; });
+    // The groups are out of step, so that one multiplies while the other adds.
+    int steps = first_row == 0 ? kStepsPerPromotion : kStepsPerPromotion / 2;
+    const auto promote = [&](const auto& multiply) {
+      Sums<Tile> part = {};
+#pragma unroll 1
+      for (int left = problem_.steps; left > 0; left -= steps, steps = kStepsPerPromotion) {
+        multiply(min(steps, left), left, part);
+        ForEachSum<Tile>([&](int block, int i) { sums[block][i] += part[block][i]; });
+      }
+    };
+    if (!is_plain) {
+      promote([&](int count, int left, Sums<Tile>& part) {
+        MultiplyStages(first_row, count, slot, part, [&](int own) { issued(left - count + own); });
+      });
+      return;
+    }
+    promote([&](int count, int /*left*/, Sums<Tile>& part) {
+      ForEachSum<Tile>([&](int block, int i) { part[block][i] = 0; });
+#pragma unroll 1
+      for (; count > 0; --count, ++slot) {
+        memory_.full[slot.stage].Wait(slot.lap);
+        const u8* stage = memory_.stages[slot.stage];
+        MultiplyPlainly<Tile>(stage + (first_row + threadIdx.x / 32 % 4 * 16) * kStepBytes,
+                              stage + Tile::kRows * kStepBytes, part);
+        __syncwarp();
+        Release(slot.stage);
+      }
+    });
+  }
+
+  template <class Epilogue, class Prefetch>
+  void Consume(int group, bool is_plain, Epilogue epilogue, Prefetch prefetch) {
+    static_assert(!(kIsSplit && kTakesTurns), "a group's registers hold no more");
+    const int first_row = kTakesTurns ? 0 : group * kBlocks<Tile> * 64;
+    for (u32 nth = kTakesTurns ? group : 0; TileNumber(nth) < order_.count;
+         nth += kTakesTurns ? 2 : 1) {
+      Corner corner = CornerOf(nth);
+      corner.row += first_row + threadIdx.x / 32 % 4 * 16;
+      Slot slot(nth * problem_.steps);
+      Sums<Tile> sums;
+      const auto issued = [&](int left) {
+        if (left == min(kPrefetchSteps, problem_.steps - 1)) {
+          prefetch(problem_, corner);
+          if constexpr (kIsSplit) PrefetchRow<Tile>(problem_.b_units, problem_, corner);
+        }
+        if (kTakesTurns && left == 0 && threadIdx.x % 32 == 0) memory_.turn[1 - group].Arrive();
+      };
+      if constexpr (kIsSplit) {
+        MultiplySplit(first_row, is_plain, slot, sums, issued);
+        if (!is_plain) Unscale<Tile>(problem_, corner, sums);
+      } else {
+        if constexpr (kTakesTurns) memory_.turn[group].Wait((nth + 1) / 2 - 1);
+        MultiplyStages(first_row, problem_.steps, slot, sums, issued);
+      }
+      Finish<Tile>(problem_, corner, sums, memory_.pieces[threadIdx.x / 32], epilogue);
+    }
+  }
+
+  const Problem& problem_;
+  const Order order_;
+  Memory& memory_;
+};

@@ -1,0 +1,34 @@
+// How a generated kernel describes a product to a main loop.
+#pragma once
+
+#include "storage.cuh"
+
+enum class Operands {
+  kF16,
+  kBf16,
+  kTf32,
+  // Scaled fp32 rows, in which every 32 high fp16 halves are followed by their 32 low halves.
+  kSplit,
+};
+
+// Both operands have K along their rows. One step along K takes this much of each row.
+inline constexpr int kStepBytes = 128;
+
+struct Problem {
+  int batch, m, n, steps;
+  bool a_has_batch, b_has_batch;
+  // What undoes the scaling of each split row. A NaN in `a_units` says that halves will not do.
+  const f32* a_units = nullptr;
+  const f32* b_units = nullptr;
+};
+
+// All in bytes.
+struct Matrix {
+  const u8* data;
+  i64 pitch, batch_stride;
+  int row_bytes;
+};
+
+struct OperandMatrices {
+  Matrix a, b;
+};

@@ -1,0 +1,96 @@
+#include "passes/rules/split_fp32.h"
+
+#include <cmath>
+
+#include "passes/tile_product.h"
+
+namespace opf {
+namespace {
+
+// This many high halves, and then their low halves, are one step of a main loop.
+constexpr int64_t kRun = 32;
+
+// Once scaled, a row's largest magnitude lies in [kTop, 2 * kTop).
+constexpr double kTop = 0x1p14;
+// Below this, a value's low half is subnormal, and is off by up to kLoss.
+constexpr double kLossless = 0x1p-3;
+constexpr double kLoss = 0x1p-25;
+// What those losses may add up to, as a share of the sum of |a| * |b|.
+constexpr double kTolerance = 0x1p-21;
+// That sum is bounded from below by the terms in which B is at least this.
+constexpr double kLarge = 0x1p4;
+
+// A row's unit is a normal number. The sums are multiplied by A's first, which must not overflow or
+// underflow.
+constexpr double kLeastTop = 0x1p-112;
+constexpr double kLeastTopOfA = 0x1p-64;
+constexpr double kMostTopOfA = 0x1p92;
+
+Expr OverRow(Op reduce, Expr x) { return Reduce(reduce, x, {-1}); }
+Expr Count(Expr condition) { return OverRow(Op::kReduceSum, Cast(condition, DType::kF32)); }
+Expr Below(Expr x, double bound) { return Apply(Op::kLess, x, bound); }
+Expr Above(Expr x, double bound) { return Apply(Op::kGreater, x, bound); }
+Expr Both(Expr a, Expr b) { return Apply(Op::kAnd, a, b); }
+
+struct ScaledRows {
+  explicit ScaledRows(Expr x)
+      : values(x),
+        top(OverRow(Op::kReduceMax, Apply(Op::kAbs, x))),
+        unit(Apply(Op::kBinade, Apply(Op::kMax, top, kLeastTop)) * (1 / kTop)),
+        scale(Apply(Op::kReciprocal, unit)),
+        magnitudes(Apply(Op::kAbs, x) * scale),
+        // Scaling may round a value to zero.
+        lossy_count(Count(Both(Below(magnitudes, kLossless), Above(Apply(Op::kAbs, x), 0)))) {}
+
+  Expr Halves() const {
+    const Expr scaled = PadToMultiple(values, kRun) * scale;
+    const Expr high = Cast(scaled, DType::kF16);
+    const Expr low = Cast(scaled - Convert(high, DType::kF32), DType::kF16);
+    const Dim& k = scaled.dim(2);
+    const Expr runs =
+        Reshape(Concat({high, low}, 2), {scaled.dim(0), scaled.dim(1), 2, FloorDiv(k, kRun), kRun});
+    return Reshape(Transpose(runs, {0, 1, 3, 2, 4}), {scaled.dim(0), scaled.dim(1), k * 2});
+  }
+
+  Expr values, top, unit, scale, magnitudes, lossy_count;
+};
+
+// NaN wherever anything in the row of A, or in B, is not finite.
+Expr CheckedUnits(const ScaledRows& a, const ScaledRows& b) {
+  const Expr nan = a.top.Literal(std::nan(""));
+  const auto most = [](Expr x) { return Reduce(Op::kReduceMax, x, {0, 1}); };
+  const Expr b_lossy = most(Where(Below(b.top, HUGE_VAL), b.lossy_count, nan));
+  const Expr b_small = most(Count(Both(Below(b.magnitudes, kLarge), Above(b.top, 0))));
+
+  // Wherever B's small values lie, they take at most `mean` each from this sum.
+  const auto length = static_cast<double>(a.values.dim(2).constant());
+  const Expr mean = OverRow(Op::kReduceSum, a.magnitudes) * (1 / length);
+  const Expr mass = OverRow(Op::kReduceSum, Apply(Op::kMin, a.magnitudes, mean));
+  const Expr least_sum = Apply(Op::kRelu, mass - b_small * mean) * kLarge;
+  const Expr most_loss =
+      (a.lossy_count + b_lossy) * Cast(Above(a.top, 0), DType::kF32) * (kLoss * 2 * kTop);
+
+  const Expr fits = Both(Below(a.top, kMostTopOfA),
+                         Apply(Op::kOr, Above(a.top, kLeastTopOfA), Apply(Op::kEqual, a.top, 0)));
+  return Where(Both(fits, Apply(Op::kLessOrEqual, most_loss, least_sum * kTolerance)), a.unit, nan);
+}
+
+}  // namespace
+
+Expr PadToMultiple(Expr x, int64_t multiple) {
+  Shape after(x.rank(), 0);
+  after.back() = RoundUp(x.dim(-1).constant(), multiple) - x.dim(-1);
+  return Pad(x, Shape(x.rank(), 0), after, x.Literal(0));
+}
+
+Expr SplitMatMul(Expr a, Expr b) {
+  const ScaledRows left(a);
+  const ScaledRows right(b);
+  const int64_t multiple = kTileAlignment / ByteWidth(DType::kF32);
+  return a.builder().Emit(Op::kSplitMatMul,
+                          {PadToMultiple(a, multiple), PadToMultiple(b, multiple), left.Halves(),
+                           right.Halves(), CheckedUnits(left, right), right.unit},
+                          {.transpose_b = true});
+}
+
+}  // namespace opf

@@ -1,0 +1,19 @@
+// fp32 products on fp16 tensor cores. Each row of an operand is scaled by a power of two and split
+// into a high and a low half, and three products of halves give the sum.
+//
+// Halves lose the last bits of values far below their row's largest. So each row of A is checked,
+// as the model runs, against a bound on what that loses. If any row fails, the product runs in
+// plain fp32.
+#pragma once
+
+#include "ir/builder.h"
+
+namespace opf {
+
+// a @ transpose(b), for [batch or 1, m, k] and [batch or 1, n, k].
+Expr SplitMatMul(Expr a, Expr b);
+
+// Pads the last axis with zeros.
+Expr PadToMultiple(Expr x, int64_t multiple);
+
+}  // namespace opf

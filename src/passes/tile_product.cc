@@ -1,0 +1,189 @@
+#include "passes/tile_product.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
+#include "ir/infer.h"
+#include "passes/scalarize.h"
+#include "passes/strided_operand.h"
+
+namespace opf {
+namespace {
+
+// Rows, columns and tiles are counted in 32 bits.
+constexpr int64_t kMaxTileExtent = int64_t{1} << 28;
+
+std::optional<TensorMap> MapThrough(const Value* operand, int views) {
+  const std::optional<Strides> strides = StridesThrough(operand, views);
+  if (!strides || strides->column != 1) return std::nullopt;
+  const Ints sizes = operand->type.sizes();
+  TensorMap map{.dtype = operand->dtype(),
+                .matrices = sizes[0],
+                .rows = sizes[1],
+                .columns = sizes[2],
+                .offset = strides->offset};
+  map.pitch = map.rows == 1 ? map.columns : strides->row;
+  map.matrix_stride = map.matrices == 1 ? map.columns : strides->matrix;
+  const int64_t common = std::gcd(map.offset, std::gcd(map.pitch, map.matrix_stride));
+  const bool aligned = common * ByteWidth(map.dtype) % kTileAlignment == 0;
+  return aligned && map.pitch > 0 && map.matrix_stride > 0 ? std::optional(map) : std::nullopt;
+}
+
+// Each thread stores 16 bytes at once, where the rows allow it.
+int64_t ColumnsPerThread(const Region& region, const TileSchedule& schedule) {
+  int width = 2;
+  for (const Value* output : region.outputs) {
+    if (output->type.elements() == schedule.sums->type.elements())
+      width = std::max(width, ByteWidth(output->dtype()));
+  }
+  return std::gcd(schedule.n, 16 / width);
+}
+
+// The reduction that closes over a span is shared by its threads.
+int64_t SharedLength(const Region& region, int64_t spans, int64_t span) {
+  for (const Node* node : region.nodes) {
+    if (IsReduce(node->op) && node->result()->type.elements() == spans)
+      return ReductionLength(*node);
+  }
+  return span;
+}
+
+void ScalarizeEpilogue(Region region, const TileSchedule& schedule, ScalarProgram& program) {
+  const int64_t across = schedule.n / schedule.span;
+  const int64_t spans = schedule.batch * schedule.m * across;
+  const Index lane = program.Variable("lane", schedule.lanes, Varies::kPerColumn);
+  const auto deal = [&](int64_t length) {
+    if (length > kMaxSpan || length % schedule.lanes != 0) {
+      throw Refusal(absl::StrCat("an epilogue's threads cannot share ", length, " values"));
+    }
+    const int64_t each = length / schedule.lanes;
+    std::vector<Column> columns;
+    columns.reserve(each);
+    for (int64_t i = 0; i < each; ++i) columns.push_back({lane * each + i});
+    return columns;
+  };
+  const RowShare share{
+      .maps = SplitAxes({spans, SharedLength(region, spans, schedule.span)}, {1}),
+      .row = program.Variable("row", schedule.batch * schedule.m, Varies::kWithExtent) * across +
+             program.Variable("span", across, Varies::kWithinBlock),
+      .has_row = program.MaskVariable("in_range", Varies::kWithExtent),
+      .leads = program.MaskVariable("(lane == 0)", Varies::kWithinBlock),
+      .columns = deal};
+  region = region.WithInput(schedule.sums);
+  ScalarizeRow(region, share, program);
+
+  for (Scalar scalar = 0, size = program.size(); scalar < size; ++scalar) {
+    const Instruction step = program[scalar];
+    // Threads beyond the result would check indices that they made up.
+    if (step.kind == Instruction::Kind::kCheckedIndex) throw Refusal("an epilogue cannot gather");
+    if (step.kind == Instruction::Kind::kLoad && step.number == region.InputIndex(schedule.sums) &&
+        !program.IsWithin(step.index + share.row * -schedule.span, schedule.span)) {
+      throw Refusal("it reads the product beyond a span");
+    }
+  }
+}
+
+// For weights, which are split once. The rates are an H100's shares of its datasheet.
+bool PaysToSplit(const Node& matmul, const DeviceDescription& device) {
+  constexpr double kPlainEfficiency = 0.75;
+  constexpr double kSplitEfficiency = 0.72 / 3;
+  constexpr double kExtraUs = 6;  // One more launch, and a deeper pipeline to fill.
+  constexpr int64_t kLeastTileRows = 128;
+  const Value* weights = matmul.operands[1];
+  while (IsView(weights->producer->op) || weights->producer->op == Op::kConcat)
+    weights = weights->producer->operands[0];
+  // Elsewhere, tensor cores with fp32 sums are less than three times as fast, or untried.
+  if (device.capability != 90 || weights->constant() == nullptr) return false;
+  const Type& b = matmul.operands[1]->type;
+  if (Product(BatchOf(b.shape)) != 1) return false;
+  const int64_t rows =
+      matmul.result()->type.elements() / matmul.result()->shape().back().constant();
+  const auto time_us = [&](int64_t of_rows, DType dtype, double efficiency) {
+    const double flops = 2 * static_cast<double>(of_rows) * static_cast<double>(b.elements());
+    return std::max(flops / (device.product_flops_per_us(dtype, false) * efficiency),
+                    static_cast<double>(b.bytes()) / device.bytes_per_us);
+  };
+  const double split_us =
+      2 * static_cast<double>(matmul.operands[0]->type.bytes()) / device.bytes_per_us;
+  return kExtraUs + split_us +
+             time_us(RoundUp(rows, kLeastTileRows), DType::kF16, kSplitEfficiency) <
+         0.8 * time_us(rows, DType::kF32, kPlainEfficiency);
+}
+
+bool IsTilesTurn(const Node& matmul, const PassOptions& options) {
+  if (options.products != Products::kAuto) return options.products == Products::kGenerated;
+  return options.fuse && options.precision == Precision::kModel &&
+         matmul.operands[0]->dtype() == DType::kF32 && matmul.result()->type.elements() > 0 &&
+         PaysToSplit(matmul, options.device);
+}
+
+}  // namespace
+
+bool WantsTiles(const Node& matmul, const PassOptions& options) {
+  if (matmul.op != Op::kMatMul || !IsTilesTurn(matmul, options) || options.device.capability < 80) {
+    return false;
+  }
+  const ProductShape shape = MeasureProduct(matmul);
+  const DType dtype = matmul.operands[0]->dtype();
+  const bool splits = !options.strict && shape.m != 1;
+  if (dtype == DType::kF32 ? options.precision != Precision::kTf32 && !splits : !IsHalf(dtype)) {
+    return false;
+  }
+  // Less would leave most of each instruction idle.
+  return shape.k.constant() >= 16 && shape.n.constant() >= 8 &&
+         Product(shape.batch).constant() * std::max(shape.m.constant(), shape.n.constant()) <=
+             kMaxTileExtent &&
+         shape.k.constant() <= kMaxTileExtent;
+}
+
+bool IsTileProduct(const Node& node, const PassOptions& options) {
+  if (node.op == Op::kSplitMatMul) return true;
+  if (!WantsTiles(node, options)) return false;
+  const Type& a = node.operands[0]->type;
+  const Type& b = node.operands[1]->type;
+  const Attributes& attributes = node.attributes;
+  return (IsHalf(a.dtype) || options.precision == Precision::kTf32) && node.operands.size() == 2 &&
+         attributes.alpha == 1 && !attributes.transpose_a && attributes.transpose_b &&
+         node.result()->dtype() == DType::kF32 && a.rank() == 3 && b.rank() == 3 &&
+         a.shape[2].constant() * ByteWidth(a.dtype) % kTileAlignment == 0;
+}
+
+int TileReadableViews(const Node& product, int operand) {
+  if (operand >= 4) return 0;
+  return MostReadableViews(product.operands[operand], [&](int views) {
+    return MapThrough(product.operands[operand], views).has_value();
+  });
+}
+
+TileSchedule ScheduleTiles(const Region& region, const Node& product, ScalarProgram& epilogue) {
+  const Ints sizes = product.result()->type.sizes();
+  TileSchedule schedule{product.result(), sizes[0], sizes[1], sizes[2]};
+  const bool is_split = product.op == Op::kSplitMatMul;
+  for (const int64_t operand : is_split ? Ints{2, 3, 0, 1} : Ints{0, 1}) {
+    const auto [argument, views] = FindStored(region, product.operands[operand]);
+    schedule.operands.push_back(MapThrough(product.operands[operand], views).value());
+    schedule.operands.back().argument = argument;
+  }
+  if (is_split) {
+    schedule.units = {region.InputIndex(product.operands[4]),
+                      region.InputIndex(product.operands[5])};
+  }
+  const int64_t per_thread = ColumnsPerThread(region, schedule);
+  for (int64_t span = per_thread; span <= kMaxSpan && schedule.n % span == 0; span *= 2) {
+    schedule.span = span;
+    schedule.lanes = span / per_thread;
+    try {
+      ScalarizeEpilogue(region, schedule, epilogue);
+      return schedule;
+    } catch (const Refusal&) {
+      epilogue = {};
+    }
+  }
+  throw Refusal(
+      absl::StrCat("a product's epilogue cannot gather, and combines only aligned runs of "
+                   "2, 4, ... or ",
+                   kMaxSpan, " columns"));
+}
+
+}  // namespace opf

@@ -1,0 +1,45 @@
+// What the tile emitter can take: one product on tensor cores, and as its epilogue whatever needs
+// only a few neighbouring columns of a row at once.
+#pragma once
+
+#include <vector>
+
+#include "ir/plan.h"
+#include "passes/pass.h"
+#include "passes/region.h"
+#include "passes/scalar_program.h"
+
+namespace opf {
+
+// TMA and cp.async read rows that start at multiples of this many bytes.
+inline constexpr int64_t kTileAlignment = 16;
+// The most columns that an epilogue sees at once.
+inline constexpr int64_t kMaxSpan = 64;
+
+// Whether the legalizer should make `matmul` a tile product.
+bool WantsTiles(const Node& matmul, const PassOptions& options);
+
+// A bare fp32 result [batch, m, n] of [batch or 1, m, k] and [batch or 1, n, k], with aligned rows.
+bool IsTileProduct(const Node& node, const PassOptions& options);
+
+// How many of the views in front of an operand the main loop can read through.
+int TileReadableViews(const Node& product, int operand);
+
+struct TileSchedule {
+  Value* sums;  // The product's result.
+  int64_t batch, m, n;
+  // A and B as tensor cores read them, and then the fp32 operands of a split product.
+  std::vector<TensorMap> operands;
+  std::vector<int> units;  // The arguments that hold those of a split product.
+  // The epilogue takes `span` neighbouring sums at once, in `lanes` threads.
+  int64_t span = 1, lanes = 1;
+
+  bool is_split() const { return !units.empty(); }
+  bool is_tf32() const { return operands[0].dtype == DType::kF32; }
+};
+
+// Throws a Refusal if the region has no epilogue. Leaves the one that it has in `epilogue`, over
+// the variables `row`, `span`, `lane` and `in_range`, with the sums as one more input.
+TileSchedule ScheduleTiles(const Region& region, const Node& product, ScalarProgram& epilogue);
+
+}  // namespace opf
