@@ -3,8 +3,6 @@
 import argparse
 import json
 import math
-import os
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -14,10 +12,11 @@ from typing import Any
 import onnx
 import onnx.parser
 
-ROOT = Path(__file__).resolve().parent.parent
+from reports import compare
+
 TYPES = {"fp32": ("float", 4), "fp16": ("float16", 2)}
 TENSOR_BYTES = 256 << 20
-ROW_LENGTHS = (768, 1000, 2048, 4096, 5120, 12288, 16384, 32768)
+ROW_LENGTHS = (768, 1000, 4096, 12288, 32768)
 
 
 @dataclass(frozen=True)
@@ -59,11 +58,8 @@ def write_model(case: Case, element_type: str, path: Path) -> None:
     onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 20]> {graph}'), path)
 
 
-def measure(program: str, model: Path) -> dict[str, Any]:
-    command = [program, "compare", str(model), "--device", "cuda", "--json"]
-    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
-    if "error" in report:
-        sys.exit(report["error"])
+def measure(model: Path) -> dict[str, Any]:
+    report = compare(model, "--device", "cuda")
     fused = report["fused"]
     return {
         "device": report["device"],
@@ -80,7 +76,6 @@ def main() -> int:
     parser.add_argument("--precisions", nargs="+", choices=TYPES, default=list(TYPES))
     parser.add_argument("--output", type=Path, help="also write the rows as JSON")
     args = parser.parse_args()
-    program = os.environ.get("OPFUSE_BIN", str(ROOT / "build/bin/opfuse"))
     results = []
     with tempfile.TemporaryDirectory() as folder:
         for precision in args.precisions:
@@ -89,7 +84,7 @@ def main() -> int:
                 if not any(part in case.name for part in args.only):
                     continue
                 write_model(case, element_type, model := Path(folder) / "model.onnx")
-                row = {"case": case.name, "precision": precision, **measure(program, model)}
+                row = {"case": case.name, "precision": precision, **measure(model)}
                 results.append(row)
                 speed = f"{row['time_us']:8.1f} us {row['tb_per_s']:5.2f} TB/s"
                 verdict = "" if row["passed"] else "FAILED"

@@ -21,16 +21,14 @@ from pathlib import Path
 import torch
 
 import peers
+import reports
 import results
-from locks import Lock
+from reports import OPFUSE
 from results import Json
 
 # isort: split
 import chains  # Importing peers puts its folder on the path.
 
-ROOT = Path(__file__).resolve().parent.parent
-OPFUSE = Path(os.environ.get("OPFUSE_BIN", ROOT / "build" / "bin" / "opfuse"))
-COMPARE_TIMEOUT_S = 120
 # What an H100 sustains. fp32 counts as three fp16 products.
 FLOPS_PER_US = {"fp32": 800e6 / 3, "tf32": 413e6, "fp16": 800e6}
 BYTES_PER_US = 3.0e6
@@ -78,19 +76,7 @@ def exported(chain: chains.Chain, dtype: str, folder: Path) -> Path:
 
 def compare(model: Path, precision: str) -> Json:
     flags = ["--precision", "tf32"] if precision == "tf32" else []
-    with Lock("gpu"):
-        began = time.monotonic()
-        done = subprocess.run(
-            [str(OPFUSE), "compare", str(model), "--json", *flags],
-            capture_output=True,
-            text=True,
-            timeout=COMPARE_TIMEOUT_S,
-            check=False,
-        )
-        wall_s = time.monotonic() - began
-    if done.returncode not in (0, 1):
-        raise RuntimeError(f"exit {done.returncode}: {done.stderr.strip()}")
-    report = json.loads(done.stdout)
+    report = reports.compare(model, *flags)
     row = {"verdict": report["verdict"]}
     if reasons := [output["reason"] for output in report["outputs"] if output["reason"]]:
         row["reason"] = "; ".join(reasons)
@@ -103,7 +89,6 @@ def compare(model: Path, precision: str) -> Json:
         "unfused_us": unfused["time_us"] and round(unfused["time_us"], 1),
         "unfused_error": unfused["error"],
         "compile_s": round(report["compile_s"], 2),
-        "compare_s": round(wall_s, 1),
     }
 
 

@@ -22,39 +22,42 @@ require_gpu() {
 
 run_pytest() {
   OMP_NUM_THREADS=1 "$python" -m pytest -q -rfEs --tb=short --durations=5 --numprocesses auto \
-    --maxprocesses 16 --dist worksteal "$@"
+    --maxprocesses 16 --dist worksteal -p no:benchmark "$@"
 }
 
-# Each C++ program runs as a few shards beside pytest. A shard's log is shown whole if it fails.
-run_tests() {
+# Runs the C++ tests in shards, each under the given command. A shard that fails shows its log.
+run_shards() {
   local -r shards=6
-  local status=0 program shard name
-  local -A pids
+  local status=0 scratch shard pids=()
   scratch="$(mktemp -d)"
-  trap 'rm -rf "$scratch"' EXIT
-  for program in dist/gpu/tests/*; do
-    for ((shard = 0; shard < shards; ++shard)); do
-      name="${program##*/}.$shard"
-      OPFUSE_CACHE_DIR="$scratch/cache" GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard \
-        "$program" --gtest_brief=1 >"$scratch/$name" 2>&1 &
-      pids[$name]=$!
-    done
+  for ((shard = 0; shard < shards; ++shard)); do
+    OPFUSE_CACHE_DIR="$scratch/cache" GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard \
+      "$@" dist/gpu/tests/opfuse_gpu_tests --gtest_brief=1 >"$scratch/$shard" 2>&1 &
+    pids+=($!)
   done
-  run_pytest -m "gpu and not full_size" "$@" || status=1
-  for name in $(printf '%s\n' "${!pids[@]}" | sort); do
-    if wait "${pids[$name]}"; then
-      echo "$name: $(grep -E '^\[(=+|  SKIPPED )\] [0-9]' "$scratch/$name" | xargs)"
+  for shard in "${!pids[@]}"; do
+    if wait "${pids[$shard]}"; then
+      echo "shard $shard: $(grep -E '^\[(=+|  SKIPPED )\] [0-9]|SUMMARY' "$scratch/$shard" | xargs)"
     else
-      echo "$name failed:" && cat "$scratch/$name"
+      echo "shard $shard failed:" && cat "$scratch/$shard"
       status=1
     fi
   done
+  rm -rf "$scratch"
   return "$status"
+}
+
+run_tests() {
+  local status=0
+  run_shards env &
+  run_pytest -m "gpu and not full_size" "$@" || status=1
+  wait $! && return "$status"
 }
 
 case "${1:-}" in
   test) require_gpu; run_tests "${@:2}" ;;
   full) require_gpu; run_pytest -m full_size "${@:2}" ;;
+  sanitize) require_gpu; run_shards compute-sanitizer --report-api-errors no --error-exitcode 1 "${@:2}" ;;
   bench) require_gpu; "$python" bench/benchmark.py "${@:2}" ;;
-  *) fail "usage: bench/gpu-host.sh test|full [PYTEST_ARG...] | bench [BENCHMARK_ARG...]" ;;
+  *) fail "usage: bench/gpu-host.sh test|full|sanitize|bench [ARG...]" ;;
 esac

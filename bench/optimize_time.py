@@ -1,7 +1,6 @@
 """The time of `opfuse optimize` beside ONNX Runtime's optimizer, on MLPs of many nodes."""
 
 import argparse
-import os
 import statistics
 import subprocess
 import tempfile
@@ -15,8 +14,8 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-ROOT = Path(__file__).resolve().parent.parent
-OPFUSE = os.environ.get("OPFUSE_BIN", str(ROOT / "build/bin/opfuse"))
+from reports import OPFUSE
+
 WIDTH = 16
 REPEATS = 5
 
@@ -45,7 +44,7 @@ def mlp(node_count: int) -> onnx.ModelProto:
 
 
 def with_opfuse(source: Path, target: Path) -> None:
-    command = [OPFUSE, "optimize", str(source), "-o", str(target)]
+    command = [str(OPFUSE), "optimize", str(source), "-o", str(target)]
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
 
 

@@ -1,0 +1,24 @@
+"""Runs `opfuse compare` for the benchmarks, with the GPU to itself."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from locks import Lock
+
+ROOT = Path(__file__).resolve().parent.parent
+OPFUSE = Path(os.environ.get("OPFUSE_BIN", ROOT / "build" / "bin" / "opfuse"))
+TIMEOUT_S = 120
+
+
+def compare(model: Path, *flags: str) -> dict[str, Any]:
+    """The report, whatever its verdict."""
+    command = [str(OPFUSE), "compare", str(model), "--json", *flags]
+    with Lock("gpu"):
+        done = subprocess.run(command, stdout=subprocess.PIPE, timeout=TIMEOUT_S, check=False)
+    if done.returncode not in (0, 1):
+        raise RuntimeError(f"exit {done.returncode}: {done.stdout.decode().strip()}")
+    report: dict[str, Any] = json.loads(done.stdout)
+    return report
