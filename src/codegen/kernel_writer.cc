@@ -5,7 +5,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
-#include "codegen/statement_writer.h"
 
 namespace opf {
 namespace {
@@ -36,12 +35,20 @@ std::string KernelName(std::string_view emitter, const Region& region) {
   return absl::StrJoin(parts, "_");
 }
 
+Accuracy AccuracyOf(const PassOptions& options, const Value* product) {
+  if (options.strict) return Accuracy::kStrict;
+  if (product == nullptr) return Accuracy::kLastBit;
+  const bool rounds =
+      options.precision != Precision::kModel || IsHalf(product->producer->operands[0]->dtype());
+  return rounds ? Accuracy::kRounded : Accuracy::kFewUlps;
+}
+
 }  // namespace
 
 KernelWriter::KernelWriter(const Region& region, const PassOptions& options, Value* on_chip)
     : region_(region),
       as_read_(on_chip != nullptr ? region.WithInput(on_chip) : region),
-      options_(options),
+      accuracy_(AccuracyOf(options, on_chip)),
       alignments_(region.inputs.size() + region.outputs.size(), 1) {}
 
 int KernelWriter::vector_lanes() const {
@@ -57,7 +64,7 @@ int KernelWriter::vector_lanes() const {
 }
 
 std::string KernelWriter::Write(const ScalarProgram& program, int indent) {
-  Statements statements = WriteStatements(program, as_read_, options_.strict);
+  Statements statements = WriteStatements(program, as_read_, accuracy_);
   statements.alignments.erase(statements.alignments.begin() + std::ssize(region_.inputs),
                               statements.alignments.begin() + std::ssize(as_read_.inputs));
   std::ranges::transform(alignments_, statements.alignments, alignments_.begin(), std::ranges::max);
@@ -70,7 +77,7 @@ std::string KernelWriter::Write(const ScalarProgram& program, int indent) {
 }
 
 KernelCall KernelWriter::Finish(KernelCall call, std::string_view emitter, const std::string& body,
-                                const std::string& preamble) {
+                                const std::string& preamble, const std::string& finisher) {
   std::vector<std::string> parameters;
   parameters.reserve(alignments_.size());
   for (size_t i = 0; i < region_.inputs.size(); ++i) {
@@ -81,6 +88,7 @@ KernelCall KernelWriter::Finish(KernelCall call, std::string_view emitter, const
     parameters.push_back(absl::StrCat(region_.outputs[i]->dtype(), "* __restrict__ out", i));
   }
   parameters.emplace_back("i64 wide_extent");
+  if (call.scratch_bytes > 0) parameters.emplace_back("float4* scratch");
   for (size_t i = 0; i < call.tensor_maps.size(); ++i) {
     parameters.push_back(absl::StrCat("const __grid_constant__ TensorMap map", i));
   }
@@ -89,8 +97,8 @@ KernelCall KernelWriter::Finish(KernelCall call, std::string_view emitter, const
   const int64_t largest = std::max(LargestValue(region_), call.blocks * call.threads);
   const bool narrow = largest <= kMaxNarrowIndex;
   call.name = KernelName(emitter, region_);
-  // setmaxnreg takes effect only where the bounds name the number of blocks.
-  const std::string bounds = absl::StrCat(call.threads, call.tensor_maps.empty() ? "" : ", 1");
+  std::string bounds = absl::StrCat(call.threads);
+  if (call.resident_blocks > 0) absl::StrAppend(&bounds, ", ", call.resident_blocks);
   call.checks_indices = checks_indices_;
   call.source = absl::Substitute(R"(#include "math.cuh"
 #include "rows.cuh"
@@ -105,6 +113,11 @@ $4}
 )",
                                  narrow ? 32 : 64, bounds, call.name,
                                  absl::StrJoin(parameters, ",\n    "), body, preamble);
+  if (!finisher.empty()) {
+    absl::SubstituteAndAppend(&call.source,
+                              "\nextern \"C\" __global__ void $0(\n    $1) {\n$2}\n",
+                              call.finisher_name(), absl::StrJoin(parameters, ",\n    "), finisher);
+  }
   if (relies_on_extent_) {
     call.guards.push_back({Guard::Kind::kExtentAtMost, call.extent});
   } else if (narrow) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "codegen/statement_writer.h"
 #include "ir/plan.h"
 #include "passes/pass.h"
 #include "passes/region.h"
@@ -13,7 +14,7 @@ namespace opf {
 
 class KernelWriter {
  public:
-  // Programs may read `on_chip` as one more input, whose pointer the body defines.
+  // Programs may read `on_chip`, a product, as one more input, whose pointer the body defines.
   KernelWriter(const Region& region, const PassOptions& options, Value* on_chip = nullptr);
 
   // The statements of `program`.
@@ -21,8 +22,9 @@ class KernelWriter {
 
   // Completes `call`, whose geometry is set, around `body`. The body sees the parameters in0...,
   // out0..., `extent` and map0..., the type `Index`, and what `preamble` declares.
+  // `finisher` is the body of the call's second kernel, if it has one.
   KernelCall Finish(KernelCall call, std::string_view emitter, const std::string& body,
-                    const std::string& preamble = {});
+                    const std::string& preamble = {}, const std::string& finisher = {});
 
   // How many elements of the widest large tensor fill a vector.
   int vector_lanes() const;
@@ -30,7 +32,7 @@ class KernelWriter {
  private:
   const Region& region_;
   const Region as_read_;
-  const PassOptions& options_;
+  Accuracy accuracy_;
   std::vector<int> alignments_;  // In bytes, for each argument.
   bool checks_indices_ = false;
   bool relies_on_extent_ = false;

@@ -35,21 +35,23 @@ bool IsDiscontinuous(const Instruction& instruction) {
          op == Op::kFMod || (op == Op::kCast && !IsFloat(instruction.dtype));
 }
 
-bool HasFastForm(Op op) {
-  return op == Op::kDiv || op == Op::kReciprocal || op == Op::kExp || op == Op::kSigmoid ||
-         op == Op::kGeluTanh || op == Op::kErf;
+bool HasFastForm(Op op, Accuracy needed) {
+  if (op == Op::kDiv || op == Op::kReciprocal) return needed <= Accuracy::kFewUlps;
+  return needed == Accuracy::kRounded &&
+         (op == Op::kExp || op == Op::kSigmoid || op == Op::kTanh || op == Op::kTanhSoftplus ||
+          op == Op::kGeluTanh || op == Op::kErf);
 }
 
 class StatementWriter {
  public:
-  StatementWriter(const ScalarProgram& program, const Region& region, bool strict)
+  StatementWriter(const ScalarProgram& program, const Region& region, Accuracy accuracy)
       : program_(program),
         region_(region),
-        strict_(strict),
+        accuracy_(accuracy),
         live_(program.Live()),
         texts_(program.size()),
         uses_(program.size()),
-        needs_last_bit_(program.size(), strict),
+        needed_(program.size(), accuracy == Accuracy::kStrict ? accuracy : Accuracy::kRounded),
         vector_of_(program.size()) {
     result_.alignments.resize(region.inputs.size() + region.outputs.size(), 1);
     TraceUses();
@@ -74,6 +76,7 @@ class StatementWriter {
         if (!live_[scalar]) continue;
         const Kind kind = program_[scalar].kind;
         if (kind == Kind::kStore) WriteStore(scalar);
+        if (kind == Kind::kHandOver) WriteHandOver(program_[scalar]);
         if (kind == Kind::kRowReduce || kind == Kind::kCheckedIndex) Text(scalar);
       }
     }
@@ -85,11 +88,12 @@ class StatementWriter {
     for (Scalar scalar = program_.size(); scalar-- > 0;) {
       if (!live_[scalar]) continue;
       const Instruction& instruction = program_[scalar];
-      const bool passes_last_bit = needs_last_bit_[scalar] || IsDiscontinuous(instruction) ||
-                                   (instruction.kind == Kind::kStore && !IsHalf(instruction.dtype));
+      Accuracy needed = needed_[scalar];
+      if (IsDiscontinuous(instruction)) needed = std::max(needed, Accuracy::kLastBit);
+      if (instruction.is_result() && !IsHalf(instruction.dtype)) needed = accuracy_;
       for (const Scalar used : instruction.dependencies()) {
         ++uses_[used];
-        if (passes_last_bit) needs_last_bit_[used] = true;
+        needed_[used] = std::max(needed_[used], needed);
       }
     }
   }
@@ -168,6 +172,18 @@ class StatementWriter {
     result_.lines.push_back(absl::StrCat(condition, "Store(", address, ", ", list, ");"));
   }
 
+  // A value that was loaded in the type that is wanted keeps its bits.
+  void WriteHandOver(const Instruction& call) {
+    const std::string list =
+        absl::StrJoin(call.operands, ", ", [&](std::string* out, Scalar value) {
+          std::string text = Text(value);
+          if (program_[value].kind == Kind::kLoad && program_[value].dtype == call.dtype)
+            text.insert(text.find('['), ".lanes");
+          *out += text;
+        });
+    result_.lines.push_back(absl::StrCat(call.name, "(", list, ");"));
+  }
+
   std::string Define(std::string_view type, const std::string& expression) {
     std::string name = absl::StrCat("v", definitions_++);
     result_.lines.push_back(absl::StrCat("const ", type, " ", name, " = ", expression, ";"));
@@ -229,12 +245,24 @@ class StatementWriter {
   // A product with another reader stays rounded. Otherwise x - max(x) could exceed zero.
   bool IsContractible(Scalar scalar) const {
     const Instruction& product = program_[scalar];
-    return !strict_ && product.kind == Kind::kCompute && product.op == Op::kMul &&
+    return accuracy_ != Accuracy::kStrict && product.kind == Kind::kCompute && product.op == Op::kMul &&
            IsFloat(product.dtype) && uses_[scalar] == 1;
+  }
+
+  // The sum in a GELU is cheaper than its erf alone.
+  bool IsErfPlusOne(Scalar scalar) const {
+    const Instruction& sum = program_[scalar];
+    if (sum.op != Op::kAdd || sum.dtype != DType::kF32 || needed_[scalar] != Accuracy::kRounded)
+      return false;
+    const Instruction& one = program_[sum.operands[1]];
+    return program_[sum.operands[0]].op == Op::kErf && one.kind == Kind::kLiteral &&
+           std::bit_cast<double>(one.number) == 1;
   }
 
   std::string Call(Scalar scalar) {
     const Instruction& call = program_[scalar];
+    if (IsErfPlusOne(scalar))
+      return absl::StrCat("FastErfPlusOne(", List(program_[call.operands[0]].operands), ")");
     if (call.op == Op::kCast)
       return absl::StrCat("Cast<", call.dtype, ">(", List(call.operands), ")");
     if (call.op == Op::kAdd &&
@@ -244,17 +272,17 @@ class StatementWriter {
       operands.push_back(call.operands[1 - side]);
       return absl::StrCat("MulAdd(", List(operands), ")");
     }
-    const bool fast = !needs_last_bit_[scalar] && call.dtype == DType::kF32 && HasFastForm(call.op);
+    const bool fast = call.dtype == DType::kF32 && HasFastForm(call.op, needed_[scalar]);
     return absl::StrCat(fast ? "Fast" : "", Info(call.op).name, "(", List(call.operands), ")");
   }
 
   const ScalarProgram& program_;
   const Region& region_;
-  bool strict_;
+  Accuracy accuracy_;
   std::vector<bool> live_;
   std::vector<std::string> texts_;
   std::vector<int> uses_;
-  std::vector<bool> needs_last_bit_;
+  std::vector<Accuracy> needed_;
   std::vector<std::vector<Scalar>> vector_of_;
   int definitions_ = 0;
   int reductions_ = 0;
@@ -263,8 +291,8 @@ class StatementWriter {
 
 }  // namespace
 
-Statements WriteStatements(const ScalarProgram& program, const Region& region, bool strict) {
-  return StatementWriter(program, region, strict).Write();
+Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy) {
+  return StatementWriter(program, region, accuracy).Write();
 }
 
 }  // namespace opf

@@ -17,7 +17,15 @@ struct Statements {
   bool checks_indices = false;
 };
 
-// Neighbouring loads and stores join into vectors. With `strict`, every op rounds by itself.
-Statements WriteStatements(const ScalarProgram& program, const Region& region, bool strict);
+// How exact a value has to be.
+enum class Accuracy {
+  kRounded,  // It becomes a 16-bit number, or follows from a product of such numbers.
+  kFewUlps,  // It follows from an fp32 product.
+  kLastBit,
+  kStrict,  // And every op rounds by itself.
+};
+
+// Neighbouring loads and stores join into vectors. `accuracy` is that of fp32 results.
+Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy);
 
 }  // namespace opf

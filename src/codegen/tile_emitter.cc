@@ -1,43 +1,21 @@
 // A product's kernel is one of two hand-written main loops, given a tile's shape and an epilogue.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <set>
 
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "codegen/emitters.h"
 #include "codegen/kernel_writer.h"
+#include "codegen/tensor_cores.h"
 #include "codegen/tilings.h"
 
 namespace opf {
 namespace {
 
-// PTX lists each sum of a thread as an operand, so the instruction is spelled for each width.
-std::string WgmmaSource(const TileSchedule& product, int columns) {
-  const Ints sums = Range(0, columns / 2);
-  const auto list = [&](std::string_view form) {
-    return absl::StrJoin(sums, ", ", [&](std::string* out, int64_t i) {
-      absl::StrAppend(out, absl::StrReplaceAll(form, {{"#", absl::StrCat(i)}}));
-    });
-  };
-  const bool tf32 = product.is_tf32();
-  return absl::Substitute(R"(  static void Wgmma(f32 (&sums)[$0], u64 a, u64 b, bool adds) {
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %$1, 0;"
-        "wgmma.mma_async.sync.aligned.m64n$2k$3.f32.$4.$4 {$5}, %$0, %$6, adds, 1, 1$7; }"
-        : $8
-        : "l"(a), "l"(b), "r"(int{adds}));
-  }
-)",
-                          sums.size(), sums.size() + 2, columns, tf32 ? 8 : 16,
-                          tf32 ? "tf32" : Name(product.operands[0].dtype), list("%#"),
-                          sums.size() + 1, tf32 ? "" : ", 0, 0", list(R"("+f"(sums[#]))"));
-}
-
-std::string_view OperandsName(const TileSchedule& product) {
-  if (product.is_split()) return "Split";
-  if (product.is_tf32()) return "Tf32";
-  return product.operands[0].dtype == DType::kF16 ? "F16" : "Bf16";
+// Few rows are loaded as such. It is a power of two, so that kernels serve many sizes.
+int RowsOfA(const TileSchedule& product, const Tiling& tiling) {
+  return std::clamp<int>(std::bit_ceil(static_cast<uint64_t>(product.m)), 8, tiling.rows);
 }
 
 std::string TileSource(const TileSchedule& product, const Tiling& tiling) {
@@ -48,23 +26,26 @@ struct Tile {
   static constexpr int kRows = $2, kColumns = $3, kGroups = $4, kStages = $5, kSharedBytes = $6;
   static constexpr int kSpan = $7, kLanes = $8;
 )",
-                                        tiling.wgmma ? "hopper" : "portable", OperandsName(product),
+                                        tiling.wgmma ? "hopper" : "portable",
+ product.is_split() ? "Split" : OperandsName(product.operands[0].dtype),
                                         tiling.rows, tiling.columns, tiling.groups, tiling.stages(),
                                         tiling.shared_bytes(), product.span, product.lanes);
   if (tiling.wgmma) {
     constexpr std::array kPairings = {"None", "Stacked", "SideBySide"};
-    absl::StrAppend(&source, "  static constexpr Pairing kPairing = Pairing::k",
-                    kPairings[static_cast<int>(tiling.pairing)], ";\n",
-                    WgmmaSource(product, tiling.columns));
+    const int64_t rows_at_once = tiling.rows * (tiling.pairing == Tiling::Pairing::kStacked ? 2 : 1);
+    const int64_t columns_at_once =
+        tiling.columns * (tiling.pairing == Tiling::Pairing::kSideBySide ? 2 : 1);
+    absl::SubstituteAndAppend(&source, R"(  static constexpr Pairing kPairing = Pairing::k$0;
+  static constexpr int kRowsOfA = $1, kBoxes = $2;
+  static constexpr bool kStreamsB = $3, kIsRagged = $4;
+  using Result = $5;
+$6)",
+        kPairings[static_cast<int>(tiling.pairing)], RowsOfA(product, tiling), tiling.boxes,
+        product.m <= rows_at_once && product.operands[1].matrices == product.batch,
+        product.n % columns_at_once != 0, product.result ? product.result->dtype : DType::kF32,
+        WgmmaSource(product.operands[0].dtype, tiling.columns));
   }
   return source + "};\n";
-}
-
-std::string MatrixSource(const TensorMap& map) {
-  const int width = ByteWidth(map.dtype);
-  return absl::Substitute("{reinterpret_cast<const u8*>(in$0 + $1), $2, $3, $4}", map.argument,
-                          map.offset, map.pitch * width,
-                          map.matrices > 1 ? map.matrix_stride * width : 0, map.columns * width);
 }
 
 // The extent is the batch, or the rows of a single product.
@@ -107,28 +88,45 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
                   .blocks = tiling.wgmma ? std::min(tiles, resident) : tiles,
                   .threads = tiling.threads(),
                   .cluster = tiling.cluster(),
+                  // setmaxnreg takes effect only where the bounds name the number of blocks.
+                  .resident_blocks = tiling.wgmma ? 1 : 0,
                   .shared_bytes = tiling.shared_bytes(),
                   .tf32 = product.is_tf32()};
   std::vector<std::string> operands;
   for (TensorMap map : product.operands) {
-    map.box_rows = operands.size() % 2 == 0 ? tiling.rows : tiling.columns;
+    map.box_rows = operands.size() % 2 == 0 ? RowsOfA(product, tiling) : tiling.columns;
+    map.rounds_to_tf32 = product.is_tf32();
     if (tiling.wgmma) call.tensor_maps.push_back(map);
     call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, map.argument});
     operands.push_back(tiling.wgmma ? absl::StrCat("map", operands.size()) : MatrixSource(map));
   }
+  if (tiling.wgmma && product.batch == 1 && RowsOfA(product, tiling) < tiling.rows)
+    call.guards.push_back({Guard::Kind::kExtentAtMost, RowsOfA(product, tiling)});
   KernelWriter writer(region, options, product.sums);
-  // The epilogue reads the sums at their positions in the whole product.
-  const std::string body = absl::Substitute(
-      R"(  const auto epilogue = [&](const f32* sums, Index row, Index span, Index lane, bool in_range) {
+  std::string body;
+  if (product.result && tiling.boxes > 0) {
+    body = absl::Substitute(
+        R"(  const BoxEpilogue epilogue{map$0, [&](f32 first, f32 second, Index row, Index pair, auto give) {
+$1  }};
+)",
+        call.tensor_maps.size(), writer.Write(ScalarizePair(region, product), 4));
+    call.tensor_maps.push_back(*product.result);
+    call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, product.result->argument});
+  } else {
+    // The epilogue reads the sums at their positions in the whole product.
+    body = absl::Substitute(
+        R"(  const auto epilogue = [&](const f32* sums, Index row, Index span, Index lane, bool in_range) {
     using Rows = RowLayout<Tile::kLanes, 1, 1, false>;
     const f32* in$0 = sums - (row * $1 + span * Tile::kSpan);
 $2  };
-  $3Product<Tile>::Run(
-      {$4},
-      {$5, $6},
-      {$7, $8}, epilogue$9);
 )",
-      region.inputs.size(), product.n, writer.Write(epilogue, 4),
+        region.inputs.size(), product.n, writer.Write(epilogue, 4));
+  }
+  absl::SubstituteAndAppend(&body, R"(  $0Product<Tile>::Run(
+      {$1},
+      {$2, $3},
+      {$4, $5}, epilogue$6);
+)",
       tiling.wgmma ? "Hopper" : "Portable", ProblemSource(product), operands[0], operands[1],
       operands.end()[-2], operands.back(),
       tiling.wgmma ? PrefetchSource(region, product, epilogue) : "");

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"  // TEMP
+#include "codegen/emitters.h"
 
 namespace opf {
 namespace {
@@ -10,8 +12,9 @@ namespace {
 using enum Tiling::Pairing;
 
 constexpr int kHopperSharedBytes = 227 << 10;
-// For the sums on their way to the epilogue, and for barriers.
-constexpr int kHopperReservedBytes = 8 * 2304 + 384;
+constexpr int kBarrierBytes = 384;
+constexpr int kPieceBytes = 2304;
+constexpr int kBoxBytes = 16 * kStepBytes;
 constexpr int kHopperMostStages = 16;
 // All that some GPUs after sm_80 have.
 constexpr int kPortableSharedBytes = 96 << 10;
@@ -19,6 +22,26 @@ constexpr int kPortableMostStages = 4;
 
 int StageBytes(const Tiling& tiling) {
   return (tiling.rows + tiling.columns) * static_cast<int>(kStepBytes);
+}
+
+// For the sums on their way out of the eight warps, and for barriers.
+int HopperReservedBytes(const Tiling& tiling) {
+  return 8 * (tiling.boxes > 0 ? tiling.boxes * kBoxBytes : kPieceBytes) + kBarrierBytes;
+}
+
+// Two for each warp, or four where that costs no stage which is needed.
+Tiling WithBoxes(Tiling tiling, const Schedule& schedule) {
+  constexpr int kEnoughStages = 5;
+  const std::optional<TensorMap>& result = std::get<TileSchedule>(schedule.form).result;
+  const int sums_per_thread = tiling.rows * tiling.columns / (128 * tiling.groups);
+  if (!result || tiling.columns * ByteWidth(result->dtype) < kStepBytes ||
+      sums_per_thread * schedule.instructions > 2 * kMaxUnrolledInstructions) {
+    return tiling;
+  }
+  Tiling roomy = tiling;
+  tiling.boxes = 2;
+  roomy.boxes = 4;
+  return roomy.stages() >= std::min(tiling.stages(), kEnoughStages) ? roomy : tiling;
 }
 
 double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multiprocessors) {
@@ -36,7 +59,7 @@ double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multipr
                 (wgmmas * (64 + columns) * 32 + StageBytes(tiling)) / kSharedBytesPerCycle,
                 loaded_rows * kStepBytes / kL2BytesPerCycle});
   const double loop = step * static_cast<double>(CountSteps(product));
-  const double epilogue = rows * columns * (schedule.instructions + 4) / kInstructionsPerCycle;
+  const double epilogue = rows * columns * (schedule.instructions + (tiling.boxes > 0 ? 0 : 8)) / kInstructionsPerCycle;
   const auto waves = static_cast<double>(CeilDiv(CountTiles(product, tiling), multiprocessors));
   if (tiling.groups == 2) return waves * (loop + epilogue);
   // One group alone has half the threads for its epilogue.
@@ -69,11 +92,21 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
   std::vector<Tiling> tilings;
   for (Tiling tiling : widest) {
     std::vector<Tiling> widths;
-    for (; tiling.columns >= 32; tiling.columns -= grain) widths.push_back(Paired(tiling, product));
+    for (; tiling.columns >= 32; tiling.columns -= grain) widths.push_back(WithBoxes(Paired(tiling, product), schedule));
     tilings.push_back(std::ranges::min(widths, {}, cycles));
     tilings.push_back(widths.front());
   }
   std::ranges::stable_sort(tilings, {}, cycles);
+  if (const char* wanted = std::getenv("OPFUSE_TRY")) {  // TEMP
+    tilings.resize(1);
+    for (std::string_view one : absl::StrSplit(wanted, ' ')) {
+      Tiling t{true};
+      int pairing = 0;
+      sscanf(std::string(one).c_str(), "%d,%d,%d,%d,%d", &t.rows, &t.columns, &t.groups, &pairing, &t.boxes);
+      t.pairing = Tiling::Pairing(pairing);
+      tilings.push_back(t);
+    }
+  }
   const auto [first, last] = std::ranges::unique(tilings, {}, &Tiling::ToString);
   tilings.erase(first, last);
   return tilings;
@@ -82,20 +115,21 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
 }  // namespace
 
 int Tiling::stages() const {
-  return wgmma ? std::min((kHopperSharedBytes - kHopperReservedBytes) / StageBytes(*this),
+  return wgmma ? std::min((kHopperSharedBytes - HopperReservedBytes(*this)) / StageBytes(*this),
                           kHopperMostStages)
                : std::min(kPortableSharedBytes / StageBytes(*this), kPortableMostStages);
 }
 
 int Tiling::shared_bytes() const {
-  return stages() * StageBytes(*this) + (wgmma ? kHopperReservedBytes : 0);
+  return stages() * StageBytes(*this) + (wgmma ? HopperReservedBytes(*this) : 0);
 }
 
 std::string Tiling::ToString() const {
   return absl::StrCat(
       wgmma ? "wgmma, " : "mma.sync, ", rows, " x ", columns, " tiles",
       wgmma && groups == 1 ? " in turns" : "", pairing == kStacked ? ", stacked in pairs" : "",
-      pairing == kSideBySide ? ", side by side in pairs" : "", ", ", stages(), " stages");
+      pairing == kSideBySide ? ", side by side in pairs" : "", ", ", stages(), " stages",
+      boxes > 0 ? absl::StrCat(", ", boxes, " boxes") : "");
 }
 
 int64_t CountTiles(const TileSchedule& product, const Tiling& tiling) {

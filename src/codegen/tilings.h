@@ -18,6 +18,7 @@ struct Tiling {
   bool wgmma;
   int rows, columns, groups;
   Pairing pairing = Pairing::kNone;
+  int boxes = 0;
 
   int threads() const { return wgmma ? 384 : 128 * groups; }
   int cluster() const { return pairing == Pairing::kNone ? 1 : 2; }

@@ -44,7 +44,7 @@ std::string PrecisionName(DType narrowest, Precision precision) {
 Comparison::Side Summarize(const Plan& plan) {
   Comparison::Side side;
   for (const Launch* launch : plan.launches()) {
-    ++side.kernels;
+    side.kernels += launch->kernels();
     side.bytes += launch->cost.bytes;
     side.flops += launch->cost.flops;
   }

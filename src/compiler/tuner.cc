@@ -12,7 +12,7 @@
 namespace opf {
 namespace {
 
-constexpr int kMaxCandidates = 8;
+constexpr int kMaxCandidates = 32;  // TEMP 8
 // Shorter launches take as long as launching does, whichever candidate runs.
 constexpr double kMinTunedUs = 2.5;
 // A smaller gain is noise.

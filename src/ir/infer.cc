@@ -186,7 +186,7 @@ Type InferMatMul(const Operands& operands, const Attributes& attributes, DType d
 }
 
 Type InferConv(Op op, const Operands& operands, const Attributes& attributes, const Shape& shape) {
-  ExpectCount(operands, 2, 2);
+  ExpectCount(operands, 2, 3);
   const Type& x = operands[0]->type;
   const Type& weights = operands[1]->type;
   ExpectDType(operands, 1, x.dtype);
@@ -212,7 +212,7 @@ Type InferConv(Op op, const Operands& operands, const Attributes& attributes, co
       groups * per_group != wide || narrow % groups != 0) {
     throw misfit();
   }
-  return {x.dtype, shape};
+  return {operands.size() == 3 ? DType::kF32 : x.dtype, shape};
 }
 
 Type InferUnchecked(Op op, const Operands& operands, const Attributes& attributes,

@@ -73,6 +73,7 @@ constexpr auto kOps = std::to_array<OpInfo>({
     Function(kErf, "Erf", 22),
     Function(kSigmoid, "Sigmoid", 12),
     Function(kGeluTanh, "GeluTanh", 17, kPlain),
+    Function(kTanhSoftplus, "TanhSoftplus", 16, kPlain),
     Function(kFloor, "Floor", 1),
     Function(kCeil, "Ceil", 1),
     Function(kRound, "Round", 1),

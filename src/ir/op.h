@@ -50,6 +50,7 @@ enum class Op {
   kErf,
   kSigmoid,
   kGeluTanh,
+  kTanhSoftplus,  // Mish's gate.
   kFloor,
   kCeil,
   kRound,
@@ -96,7 +97,8 @@ enum class Op {
   // (a, b, a's halves, b's halves, a's units, b's units) is a @ transpose(b) in fp32. The last four
   // follow from the first two, and are what tensor cores read. See rules/split_fp32.h.
   kSplitMatMul,
-  // (image, weights), channels first, with no bias. See ConvShape.
+  // (image, weights), channels first, with no bias. See ConvShape. A third operand follows from the
+  // weights, and is what tensor cores read; the result is then fp32. See passes/patch_layout.h.
   kConv,
   kConvTranspose,
 

@@ -39,6 +39,11 @@ bool UsesTf32(const Call& call) {
   return std::visit([](const auto& any) { return any.tf32; }, call);
 }
 
+int Launch::kernels() const {
+  const auto* kernel = std::get_if<KernelCall>(&candidates.front());
+  return kernel != nullptr && kernel->finisher_blocks > 0 ? 2 : 1;
+}
+
 std::vector<const Launch*> Plan::launches() const {
   std::vector<const Launch*> all;
   for (const Step& step : steps) {

@@ -22,31 +22,40 @@ struct Guard {
   int argument = 0;  // Among the launch's inputs, then its outputs.
 };
 
-// A stack of matrices with contiguous rows, of which TMA loads 128 bytes of `box_rows` rows at
+// A stack of matrices with contiguous rows, of which TMA moves 128 bytes of `box_rows` rows at
 // once.
 struct TensorMap {
-  int argument = 0;  // Among the launch's inputs.
+  int argument = 0;  // Among the launch's inputs, then its outputs.
   DType dtype = DType::kF16;
   int64_t matrices = 1, rows = 0, columns = 0;
   int64_t offset = 0, matrix_stride = 0, pitch = 0;  // In elements.
   int box_rows = 0;
+  bool rounds_to_tf32 = false;
 };
 
-// Its parameters are the launch's inputs, its outputs, the extent, its tensor maps, and a fault
-// flag if it has one.
+// Its parameters are the launch's inputs, its outputs, the extent, its scratch memory if it has
+// any, its tensor maps, and a fault flag if it has one.
 struct KernelCall {
+  static constexpr int kFinisherThreads = 128;
+
   std::string name;
   std::string source;
   std::string variant;  // Tells the candidates of one launch apart.
-  int64_t extent = 0;   // Elements, matrices or rows.
+  int64_t extent = 0;   // Elements, matrices, images or rows.
   int64_t blocks = 0;
   int threads = 0;
   int cluster = 1;
-  int shared_bytes = 0;  // Besides what its source declares.
+  int resident_blocks = 0;  // If set, its registers are limited so that this many run together.
+  int shared_bytes = 0;     // Besides what its source declares.
+  // For partial results, which a second kernel with the same parameters finishes.
+  int64_t scratch_bytes = 0;
+  int64_t finisher_blocks = 0;
   bool checks_indices = false;
-  bool tf32 = false;  // It rounds fp32 operands, as its tensor maps then do.
+  bool tf32 = false;  // It rounds fp32 operands.
   std::vector<TensorMap> tensor_maps;
   std::vector<Guard> guards;
+
+  std::string finisher_name() const { return name + "_finish"; }
 };
 
 // Where element [batch, row, column] of a matrix lies in its buffer, in elements.
@@ -107,6 +116,8 @@ struct Launch {
   std::vector<int> inputs, outputs;  // Buffers.
   // They compute the same values. The first is the cost model's choice.
   std::vector<Call> candidates;
+
+  int kernels() const;
 };
 
 // Launches that are replayed as one CUDA graph.

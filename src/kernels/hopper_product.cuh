@@ -3,87 +3,18 @@
 //
 // `Tile` also has:
 //   kPairing   Which tiles the two blocks of a cluster take. They load their common operand once.
+//   kRowsOfA   Those that are loaded. A few rows need no whole tile of zeros.
+//   kStreamsB  No other tile reads the same part of B.
+//   kBoxes     See box_epilogue.cuh. With 0, the sums go through shared memory in pieces.
 //   Wgmma      The instruction for 64 rows of the tile.
 // With kGroups of 1 the groups take tiles in turn, so that one's epilogue overlaps the other's
 // loop.
 #pragma once
 
-#include "tiles.cuh"
+#include "box_epilogue.cuh"
+#include "hopper.cuh"
 
 enum class Pairing { kNone, kStacked, kSideBySide };
-
-struct alignas(128) TensorMap {
-  u64 opaque[16];
-};
-
-// An mbarrier. Its phases are counted from 0.
-class Barrier {
- public:
-  void Init(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
-  }
-
-  void Arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
-
-  void ArriveIn(int block_of_cluster) {
-    asm volatile(
-        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-        "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address()),
-        "r"(block_of_cluster)
-        : "memory");
-  }
-
-  void ArriveExpecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
-                 : "memory");
-  }
-
-  // Only the parity of `phase` counts, and phase -1 is over from the start.
-  void Wait(u32 phase) {
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-        "  @!done bra again; }" ::"r"(address()),
-        "r"(phase % 2)
-        : "memory");
-  }
-
-  u32 address() const { return SharedAddress(this); }
-
- private:
-  u64 state_;
-};
-
-// With `to_both`, the box lands in both blocks of the cluster, and counts on the barrier of each.
-inline void LoadBox(const TensorMap& map, int k, int row, int batch, void* to, Barrier& barrier,
-                    bool to_both) {
-  if (to_both) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(SharedAddress(to)),
-        "l"(&map), "r"(k), "r"(row), "r"(batch), "r"(barrier.address()), "h"(u16{3})
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(to)),
-        "l"(&map), "r"(k), "r"(row), "r"(batch), "r"(barrier.address())
-        : "memory");
-  }
-}
-
-// For wgmma: swizzled rows of 128 bytes, in runs of 8 that lie 1024 bytes apart.
-inline u64 Descriptor(u32 address) {
-  return u64{1} << 62 | u64{1024 / 16} << 32 | u64{1} << 16 | address % (1 << 18) / 16;
-}
-
-template <int kPending>
-inline void AwaitWgmma() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-inline void SyncCluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
 
 struct OperandMaps {
   const TensorMap& a;
@@ -100,8 +31,8 @@ class HopperProduct {
     extern __shared__ __align__(1024) u8 shared[];
     HopperProduct product(problem, *reinterpret_cast<Memory*>(shared));
     if (threadIdx.x == 256) {
-      asm volatile("prefetch.tensormap [%0]; prefetch.tensormap [%1];" ::"l"(&maps.a),
-                   "l"(&maps.b));
+      PrefetchMap(maps.a);
+      PrefetchMap(maps.b);
     }
     product.InitBarriers();
     const bool is_plain = NeedsPlainFp32<Tile>(problem);
@@ -130,7 +61,7 @@ class HopperProduct {
 
   struct Memory {
     u8 stages[Tile::kStages][kStageBytes<Tile>];
-    f32 pieces[8][kPieceRows * kPiecePitch];
+    u8 of_warps[8][Tile::kBoxes > 0 ? Tile::kBoxes * kBoxBytes : kPieceBytes];
     Barrier full[Tile::kStages], empty[Tile::kStages], turn[2];
   };
   static_assert(sizeof(Memory) <= Tile::kSharedBytes);
@@ -184,17 +115,17 @@ class HopperProduct {
       for (int step = 0; step < problem_.steps; ++step, ++slot) {
         memory_.empty[slot.stage].Wait(slot.lap - 1);
         Barrier& full = memory_.full[slot.stage];
-        full.ArriveExpecting(kStageBytes<Tile>);
+        full.ArriveExpecting((Tile::kRowsOfA + Tile::kColumns) * kStepBytes);
         u8* stage = memory_.stages[slot.stage];
         const int k = step * step_elements;
         const bool loads_common = step % kCluster == Rank();
         if (!kSideBySide || loads_common) {
           LoadBox(maps.a, k, corner.row, problem_.a_has_batch ? corner.batch : 0, stage, full,
-                  kSideBySide);
+                  CachePolicy(false), kSideBySide);
         }
         if (!kStacked || loads_common) {
           LoadBox(maps.b, k, corner.column, problem_.b_has_batch ? corner.batch : 0,
-                  stage + Tile::kRows * kStepBytes, full, kStacked);
+                  stage + Tile::kRows * kStepBytes, full, CachePolicy(Tile::kStreamsB), kStacked);
         }
       }
     }
@@ -283,6 +214,8 @@ class HopperProduct {
   void Consume(int group, bool is_plain, Epilogue epilogue, Prefetch prefetch) {
     static_assert(!(kIsSplit && kTakesTurns), "a group's registers hold no more");
     const int first_row = kTakesTurns ? 0 : group * kBlocks<Tile> * 64;
+    u8* own = memory_.of_warps[threadIdx.x / 32];
+    u32 boxes_stored = 0;
     for (u32 nth = kTakesTurns ? group : 0; TileNumber(nth) < order_.count;
          nth += kTakesTurns ? 2 : 1) {
       Corner corner = CornerOf(nth);
@@ -303,8 +236,13 @@ class HopperProduct {
         if constexpr (kTakesTurns) memory_.turn[group].Wait((nth + 1) / 2 - 1);
         MultiplyStages(first_row, problem_.steps, slot, sums, issued);
       }
-      Finish<Tile>(problem_, corner, sums, memory_.pieces[threadIdx.x / 32], epilogue);
+      if constexpr (Tile::kBoxes > 0) {
+        StoreBoxes<Tile>(problem_, corner, sums, own, boxes_stored, epilogue);
+      } else {
+        Finish<Tile>(problem_, corner, sums, reinterpret_cast<f32*>(own), epilogue);
+      }
     }
+    if constexpr (Tile::kBoxes > 0) AwaitBoxes<0>();
   }
 
   const Problem& problem_;

@@ -173,8 +173,8 @@ inline auto Cast(From value) {
   }
 }
 
-// The special function unit's forms, within a few f32 ulps. A kernel uses those named Fast only on
-// the way to a 16-bit result.
+// The special function unit's forms. The first two are within two ulps. A kernel uses the others
+// that are named Fast only where 16 bits, or tf32's 11, are all that a value has.
 #ifdef __CUDA_ARCH__
 inline f32 FastReciprocal(f32 x) {
   asm("rcp.approx.f32 %0, %0;" : "+f"(x));
@@ -185,31 +185,62 @@ inline f32 FastDiv(f32 a, f32 b) {
   return a;
 }
 inline f32 FastExp(f32 x) { return __expf(x); }
-inline f32 FastExp2(f32 x) {
+// These two are one instruction each, since they take subnormal numbers for zero.
+inline f32 NormalExp2(f32 x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+inline f32 NormalReciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 #else
 inline f32 FastReciprocal(f32 x) { return 1 / x; }
 inline f32 FastDiv(f32 a, f32 b) { return a / b; }
 inline f32 FastExp(f32 x) { return exp(x); }
-inline f32 FastExp2(f32 x) { return exp2(x); }
+inline f32 NormalExp2(f32 x) { return exp2(x); }
+inline f32 NormalReciprocal(f32 x) { return 1 / x; }
 #endif
 
-inline f32 FastSigmoid(f32 x) { return FastReciprocal(1 + FastExp(-x)); }
+inline constexpr f32 kLog2OfE = 1.44269504f;
+
+inline f32 FastSigmoid(f32 x) { return NormalReciprocal(1 + NormalExp2(x * -kLog2OfE)); }
 inline f32 Sigmoid(f32 x) { return FastReciprocal(1 + exp(-x)); }
 inline f64 Sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
 
-// Within 1e-6, and within 4e-5 of its value. The polynomial is a minimax fit of log2(erfc(t)) / t.
-inline f32 FastErf(f32 x) {
-  const f32 t = fabs(x);
+// Within 3e-7, and within 4e-5 of its value.
+inline f32 FastTanh(f32 x) {
+  const f32 elsewhere = fma(NormalReciprocal(1 + NormalExp2(x * (2 * kLog2OfE))), -2.0f, 1.0f);
+  return fabs(x) < 0.01f ? x : elsewhere;
+}
+
+// tanh(log(1 + e)) is n / (n + 2) with n = e * (e + 2). From x = 20 it is 1, even in fp64.
+inline f32 GateOfExp(f32 e) {
+  const f32 n = e * (e + 2);
+  return n * NormalReciprocal(n + 2);
+}
+inline f32 FastTanhSoftplus(f32 x) { return GateOfExp(NormalExp2(Min(x, 20.0f) * kLog2OfE)); }
+inline f32 TanhSoftplus(f32 x) { return GateOfExp(exp(Min(x, 20.0f))); }
+inline f64 TanhSoftplus(f64 x) { return tanh(log1p(exp(x))); }
+
+// Within 1e-6, for t >= 0. The polynomial is a minimax fit of log2(erfc(t)) / t.
+inline f32 FastErfc(f32 t) {
   const f32 fit =
       fma(fma(fma(fma(-0.00299614832f, t, 0.0297974097f), t, -0.148937086f), t, -0.918376445f), t,
           -1.62790821f);
-  // Both are computed first, or the choice becomes a branch.
-  const f32 near_zero = t * 1.12837917f;
-  const f32 elsewhere = 1 - FastExp2(fit * t);
-  return copysign(t < 0.01f ? near_zero : elsewhere, x);
+  return NormalExp2(fit * t);
+}
+
+// Also within 4e-5 of its value. Both sides are computed first, or a choice becomes a branch.
+inline f32 FastErf(f32 x) {
+  const f32 near_zero = fabs(x) * 1.12837917f;
+  const f32 elsewhere = 1 - FastErfc(fabs(x));
+  return copysign(fabs(x) < 0.01f ? near_zero : elsewhere, x);
+}
+
+inline f32 FastErfPlusOne(f32 x) {
+  const f32 tail = FastErfc(fabs(x));
+  return x > 0 ? 2 - tail : tail;
 }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.

@@ -69,8 +69,8 @@ Scalar ScalarProgram::Add(Instruction instruction) {
 std::vector<bool> ScalarProgram::Live() const {
   std::vector<bool> live(instructions_.size());
   for (Scalar scalar = size(); scalar-- > 0;) {
-    const Kind kind = (*this)[scalar].kind;
-    if (!live[scalar] && kind != Kind::kStore && kind != Kind::kCheckedIndex) continue;
+    const Instruction& own = (*this)[scalar];
+    if (!live[scalar] && !own.is_result() && own.kind != Kind::kCheckedIndex) continue;
     live[scalar] = true;
     for (const Scalar used : (*this)[scalar].dependencies()) live[used] = true;
   }
@@ -228,6 +228,22 @@ Scalar ScalarProgram::Select(Scalar condition, Scalar if_true, Scalar if_false) 
   if (Is(condition, true) || if_true == if_false) return if_true;
   if (Is(condition, false)) return if_false;
   return Compute(Op::kWhere, (*this)[if_true].dtype, {condition, if_true, if_false});
+}
+
+void ScalarProgram::Store(size_t output, DType dtype, Scalar value, const Index& to, Scalar mask) {
+  Add({.kind = Kind::kStore,
+       .dtype = dtype,
+       .operands = {value},
+       .index = to,
+       .number = static_cast<int64_t>(output),
+       .mask = mask});
+}
+
+void ScalarProgram::HandOver(std::string function, DType dtype, const std::vector<Scalar>& values) {
+  Add({.kind = Kind::kHandOver,
+       .dtype = dtype,
+       .operands = {values.begin(), values.end()},
+       .name = std::move(function)});
 }
 
 bool ScalarProgram::IsPerColumn(const Index& index) const {

@@ -39,7 +39,7 @@ struct Index {
 struct Instruction {
   enum class Kind {
     // These give an index.
-    kVariable,      // Defined by the emitter, under `name`. It may be a mask instead.
+    kVariable,      // Defined by the emitter, under `name`. It may be a mask or a value.
     kQuotient,      // index / number
     kRemainder,     // index % number
     kCheckedIndex,  // operands[0], wrapped if negative; a fault if it is outside [0, number).
@@ -50,8 +50,9 @@ struct Instruction {
     kLoad,       // From input `number` at `index`.
     kCompute,    // op(operands)
     kRowReduce,  // Combines operands[0] over the threads of the row with `op`.
-    // This gives nothing.
-    kStore,  // operands[0] to output `number` at `index`.
+    // These give nothing.
+    kStore,     // operands[0] to output `number` at `index`.
+    kHandOver,  // Calls the emitter's function `name` on the operands, which it keeps as `dtype`.
   };
 
   Kind kind;
@@ -76,6 +77,7 @@ struct Instruction {
   }
 
   std::vector<Scalar> dependencies() const;
+  bool is_result() const { return kind == Kind::kStore || kind == Kind::kHandOver; }
 };
 
 enum class Varies { kWithExtent, kWithinBlock, kPerColumn };
@@ -85,7 +87,7 @@ class ScalarProgram {
   const Instruction& operator[](Scalar scalar) const { return instructions_[scalar]; }
   Scalar size() const { return static_cast<Scalar>(instructions_.size()); }
   Scalar Add(Instruction instruction);
-  // For each instruction, whether a store or the check of an index needs it.
+  // For each instruction, whether a result or the check of an index needs it.
   std::vector<bool> Live() const;
 
   // A variable in [0, count).
@@ -106,6 +108,9 @@ class ScalarProgram {
   Scalar Literal(const Tensor& tensor);
   Scalar Compute(Op op, DType dtype, absl::InlinedVector<Scalar, 3> operands);
   Scalar Select(Scalar condition, Scalar if_true, Scalar if_false);
+
+  void Store(size_t output, DType dtype, Scalar value, const Index& to, Scalar mask = kAlways);
+  void HandOver(std::string function, DType dtype, const std::vector<Scalar>& values);
 
   // Whether the ranges of its variables keep `index` in [0, bound).
   bool IsWithin(const Index& index, int64_t bound);

@@ -18,27 +18,24 @@ constexpr int kMaxInstructionsPerElement = 3000;
 
 class Scalarizer {
  public:
-  Scalarizer(const Region& region, const RowShare* share, size_t elements, ScalarProgram& program)
+  Scalarizer(const Region& region, const RowShare* share, size_t elements, ScalarProgram& program,
+             OnChip on_chip = {})
       : region_(region),
         share_(share),
+        on_chip_(std::move(on_chip)),
         program_(program),
-        budget_(kMaxInstructionsPerElement * elements) {}
+        budget_(kMaxInstructionsPerElement * elements * on_chip_.longest_reduction /
+                kMaxUnrolledReduction) {}
 
   void Store(size_t output, const Value* source, const Index& from, const Index& to, Scalar mask) {
-    const Scalar value = Element(source, from, kAlways);
-    program_.Add({.kind = Kind::kStore,
-                  .dtype = source->dtype(),
-                  .operands = {value},
-                  .index = to,
-                  .number = static_cast<int64_t>(output),
-                  .mask = mask});
+    program_.Store(output, source->dtype(), Element(source, from, kAlways), to, mask);
   }
 
- private:
   // The element at a row-major position. Where `mask` fails, the position may be out of range and
   // the result is not used.
   Scalar Element(const Value* value, Index position, Scalar mask) {
     if (IsLiteral(value)) return program_.Literal(*value->constant());
+    if (value == on_chip_.value) return on_chip_.read(position);
     if (value->type.elements() == 1) {
       position = {};
       mask = kAlways;
@@ -64,6 +61,7 @@ class Scalarizer {
     return scalar;
   }
 
+ private:
   Scalar Broadcasted(const Value* value, const Ints& sizes, const Index& position, Scalar mask) {
     return Element(value, program_.Apply(BroadcastMap(value->type.sizes(), sizes), position), mask);
   }
@@ -218,7 +216,7 @@ class Scalarizer {
     if (is_shared && (length > kMaxUnrolledReduction || length == share_->maps.reduced.extent())) {
       return FoldAcrossThreads(reduce, dtype, share_->columns(length), term);
     }
-    if (length > kMaxUnrolledReduction) {
+    if (length > on_chip_.longest_reduction) {
       throw Refusal(absl::StrCat("the reduction in ", Describe(node.origins),
                                  " does not run along the kernel's rows"));
     }
@@ -346,18 +344,15 @@ class Scalarizer {
 
   const Region& region_;
   const RowShare* share_;
+  OnChip on_chip_;
   ScalarProgram& program_;
   size_t budget_;
   absl::flat_hash_map<std::tuple<const Value*, Index, Scalar>, Scalar> known_;
 };
 
-// An output that only permutes a value is stored from that value, at the permuted position.
-struct Permuted {
-  const Value* source;
-  std::vector<IndexMap> to_output;
-};
+}  // namespace
 
-Permuted LookThroughPermutations(const Region& region, const Value* output) {
+Permuted Permuted::Of(const Region& region, const Value* output) {
   Permuted permuted{output, {}};
   for (;;) {
     const Node& node = *permuted.source->producer;
@@ -378,7 +373,20 @@ Permuted LookThroughPermutations(const Region& region, const Value* output) {
   }
 }
 
-}  // namespace
+Index Permuted::Place(Index position, ScalarProgram& program) const {
+  for (const IndexMap& map : to_output) position = program.Apply(map, position);
+  return position;
+}
+
+std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Element>& elements,
+                                    ScalarProgram& program, const OnChip& on_chip) {
+  Scalarizer scalarizer(region, nullptr, elements.size(), program, on_chip);
+  std::vector<Scalar> scalars;
+  scalars.reserve(elements.size());
+  for (const auto& [value, position, mask] : elements)
+    scalars.push_back(scalarizer.Element(value, position, mask));
+  return scalars;
+}
 
 int64_t ReductionLength(const Node& node) {
   if (node.op == Op::kMatMul || node.op == Op::kSplitMatMul)
@@ -415,11 +423,10 @@ void ScalarizeRow(const Region& region, const RowShare& share, ScalarProgram& pr
   }
   Scalarizer scalarizer(region, &share, elements, program);
   for (size_t i = 0; i < region.outputs.size(); ++i) {
-    const Permuted permuted = LookThroughPermutations(region, region.outputs[i]);
+    const Permuted permuted = Permuted::Of(region, region.outputs[i]);
     const auto store = [&](const Index& from, Scalar mask) {
-      Index to = from;
-      for (const IndexMap& map : permuted.to_output) to = program.Apply(map, to);
-      scalarizer.Store(i, permuted.source, from, to, program.Both(share.has_row, mask));
+      scalarizer.Store(i, permuted.source, from, permuted.Place(from, program),
+                       program.Both(share.has_row, mask));
     };
     const int64_t width = permuted.source->type.elements() / rows;
     if (width == 1) {

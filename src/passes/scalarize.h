@@ -29,6 +29,31 @@ inline void ScalarizeElements(const Region& region, const std::vector<Index>& po
   ScalarizeElements(region, positions, positions, program);
 }
 
+struct Element {
+  const Value* value;
+  Index position;
+  Scalar mask = kAlways;  // Where it fails, nothing is read, and the result is of no use.
+};
+
+// A value that a hand-written kernel has already computed.
+struct OnChip {
+  const Value* value = nullptr;
+  std::function<Scalar(const Index& position)> read;
+  int64_t longest_reduction = kMaxUnrolledReduction;  // That one thread may do alone.
+};
+
+std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Element>& elements,
+                                    ScalarProgram& program, const OnChip& on_chip = {});
+
+// An output that only permutes a value is stored from that value, at the permuted position.
+struct Permuted {
+  const Value* source;
+  std::vector<IndexMap> to_output;
+
+  static Permuted Of(const Region& region, const Value* output);
+  Index Place(Index position, ScalarProgram& program) const;
+};
+
 struct Column {
   Index index;  // Always in range.
   Scalar valid = kAlways;

@@ -84,6 +84,28 @@ void ScalarizeEpilogue(Region region, const TileSchedule& schedule, ScalarProgra
   }
 }
 
+std::optional<TensorMap> MapResult(const Region& region, const TileSchedule& schedule) {
+  const Type& type = region.outputs[0]->type;
+  if (region.outputs.size() != 1 || type.elements() != schedule.sums->type.elements() ||
+      Widened(type.dtype) != DType::kF32 ||
+      schedule.n * ByteWidth(type.dtype) % kTileAlignment != 0) {
+    return std::nullopt;
+  }
+  try {
+    ScalarizePair(region, schedule);
+  } catch (const Refusal&) {
+    return std::nullopt;
+  }
+  return TensorMap{.argument = static_cast<int>(region.inputs.size()),
+                   .dtype = type.dtype,
+                   .matrices = schedule.batch,
+                   .rows = schedule.m,
+                   .columns = schedule.n,
+                   .matrix_stride = schedule.m * schedule.n,
+                   .pitch = schedule.n,
+                   .box_rows = 16};
+}
+
 // For weights, which are split once. The rates are an H100's shares of its datasheet.
 bool PaysToSplit(const Node& matmul, const DeviceDescription& device) {
   constexpr double kPlainEfficiency = 0.75;
@@ -156,6 +178,24 @@ int TileReadableViews(const Node& product, int operand) {
   });
 }
 
+ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule) {
+  ScalarProgram program;
+  const Index first =
+      program.Variable("row", schedule.batch * schedule.m, Varies::kWithExtent) * schedule.n +
+      program.Variable("pair", schedule.n / 2, Varies::kWithinBlock) * 2;
+  const auto read = [&](const Index& position) {
+    if (position != first && position != first + 1) throw Refusal("it reads beyond its pair");
+    return program.Add({.kind = Instruction::Kind::kVariable,
+                        .dtype = DType::kF32,
+                        .name = position == first ? "first" : "second"});
+  };
+  const Value* result = region.outputs[0];
+  program.HandOver("give", result->dtype(),
+                   ScalarizeValues(region, {{result, first}, {result, first + 1}}, program,
+                                   {schedule.sums, read}));
+  return program;
+}
+
 TileSchedule ScheduleTiles(const Region& region, const Node& product, ScalarProgram& epilogue) {
   const Ints sizes = product.result()->type.sizes();
   TileSchedule schedule{product.result(), sizes[0], sizes[1], sizes[2]};
@@ -175,6 +215,7 @@ TileSchedule ScheduleTiles(const Region& region, const Node& product, ScalarProg
     schedule.lanes = span / per_thread;
     try {
       ScalarizeEpilogue(region, schedule, epilogue);
+      schedule.result = MapResult(region, schedule);
       return schedule;
     } catch (const Refusal&) {
       epilogue = {};

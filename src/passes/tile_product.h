@@ -2,6 +2,7 @@
 // only a few neighbouring columns of a row at once.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "ir/plan.h"
@@ -33,6 +34,8 @@ struct TileSchedule {
   std::vector<int> units;  // The arguments that hold those of a split product.
   // The epilogue takes `span` neighbouring sums at once, in `lanes` threads.
   int64_t span = 1, lanes = 1;
+  // If there is one result, element for element, and TMA can store it.
+  std::optional<TensorMap> result;
 
   bool is_split() const { return !units.empty(); }
   bool is_tf32() const { return operands[0].dtype == DType::kF32; }
@@ -41,5 +44,9 @@ struct TileSchedule {
 // Throws a Refusal if the region has no epilogue. Leaves the one that it has in `epilogue`, over
 // the variables `row`, `span`, `lane` and `in_range`, with the sums as one more input.
 TileSchedule ScheduleTiles(const Region& region, const Node& product, ScalarProgram& epilogue);
+
+// The epilogue of a schedule with a `result`. It takes the sums `first` and `second` at `row` and
+// `pair`, and hands two elements to `give`.
+ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule);
 
 }  // namespace opf

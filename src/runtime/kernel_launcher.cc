@@ -20,10 +20,11 @@ class KernelLauncher : public Launcher {
       throw Unsupported("the kernel ", call_.name, " needs ", call_.blocks,
                         " blocks, more than a GPU takes");
     }
-    Check(cudaLibraryGetKernel(&kernel_, library_.get(), call_.name.c_str()), "finding a kernel");
-    // Loading is lazy, and must not happen while a graph is recorded or a run is timed.
-    cudaFuncAttributes attributes{};
-    Check(cudaFuncGetAttributes(&attributes, kernel_), "loading a kernel");
+    kernel_ = Find(call_.name);
+    if (call_.finisher_blocks > 0) {
+      finisher_ = Find(call_.finisher_name());
+      scratch_ = Allocate(call_.scratch_bytes, "partial sums");
+    }
     if (call_.shared_bytes > 0) {
       Check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  call_.shared_bytes),
@@ -38,16 +39,16 @@ class KernelLauncher : public Launcher {
     }
     Arguments values = arguments;
     int64_t extent = call_.extent;
+    void* scratch = scratch_.get();
     std::vector<void*> parameters;
     std::vector<CUtensorMap> maps;
     maps.reserve(call_.tensor_maps.size());
-    parameters.reserve(values.buffers.size() + call_.tensor_maps.size() + 2);
+    parameters.reserve(values.buffers.size() + call_.tensor_maps.size() + 3);
     for (void*& buffer : values.buffers) parameters.push_back(static_cast<void*>(&buffer));
     parameters.push_back(&extent);
-    for (const TensorMap& map : call_.tensor_maps) {
-      parameters.push_back(
-          &maps.emplace_back(Encode(map, values.buffers[map.argument], call_.tf32)));
-    }
+    if (scratch != nullptr) parameters.push_back(static_cast<void*>(&scratch));
+    for (const TensorMap& map : call_.tensor_maps)
+      parameters.push_back(&maps.emplace_back(Encode(map, values.buffers[map.argument])));
     parameters.push_back(static_cast<void*>(&values.fault));
 
     cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
@@ -60,9 +61,22 @@ class KernelLauncher : public Launcher {
                                     .numAttrs = call_.cluster > 1 ? 1U : 0U};
     Check(cudaLaunchKernelExC(&config, kernel_, parameters.data()),
           absl::StrCat("launching ", call_.name));
+    if (finisher_ == nullptr) return;
+    Check(cudaLaunchKernel(finisher_, dim3(call_.finisher_blocks),
+                           dim3(KernelCall::kFinisherThreads), parameters.data(), 0, stream),
+          absl::StrCat("launching ", call_.finisher_name()));
   }
 
  private:
+  cudaKernel_t Find(const std::string& name) const {
+    cudaKernel_t kernel = nullptr;
+    Check(cudaLibraryGetKernel(&kernel, library_.get(), name.c_str()), "finding a kernel");
+    // Loading is lazy, and must not happen while a graph is recorded or a run is timed.
+    cudaFuncAttributes attributes{};
+    Check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    return kernel;
+  }
+
   bool Holds(const Guard& guard, const Arguments& arguments) const {
     if (guard.kind == Guard::Kind::kExtentAtMost) return call_.extent <= guard.value;
     return std::bit_cast<intptr_t>(arguments.buffers[guard.argument]) % guard.value == 0;
@@ -70,7 +84,8 @@ class KernelLauncher : public Launcher {
 
   KernelCall call_;
   std::shared_ptr<CUlib_st> library_;
-  cudaKernel_t kernel_ = nullptr;
+  cudaKernel_t kernel_ = nullptr, finisher_ = nullptr;
+  DeviceMemory scratch_;
 };
 
 }  // namespace

@@ -19,7 +19,7 @@ auto* FindEncoder() {
 
 }  // namespace
 
-CUtensorMap Encode(const TensorMap& map, void* buffer, bool tf32) {
+CUtensorMap Encode(const TensorMap& map, void* buffer) {
   static auto* const kEncode = FindEncoder();
   const int64_t width = ByteWidth(map.dtype);
   const std::array<int64_t, 3> sizes = {map.columns, map.rows, map.matrices};
@@ -27,7 +27,7 @@ CUtensorMap Encode(const TensorMap& map, void* buffer, bool tf32) {
   const std::array<int, 3> box = {128 / ByteWidth(map.dtype), map.box_rows, 1};
   const std::array<cuuint32_t, 3> steps = {1, 1, 1};
   const CUtensorMapDataType wide =
-      tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+      map.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   CUtensorMap encoded;
   const CUresult result =
       kEncode(&encoded, IsHalf(map.dtype) ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : wide, sizes.size(),

@@ -6,7 +6,7 @@
 
 namespace opf {
 
-// What a kernel hands to TMA. With `tf32`, fp32 values are rounded as they are loaded.
-CUtensorMap Encode(const TensorMap& map, void* buffer, bool tf32);
+// What a kernel hands to TMA.
+CUtensorMap Encode(const TensorMap& map, void* buffer);
 
 }  // namespace opf

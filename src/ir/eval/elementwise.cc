@@ -28,6 +28,8 @@ void Binary(Blocks<Lane>& blocks, Function function) {
 
 double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
+double TanhSoftplus(double x) { return std::tanh(std::log1p(std::exp(x))); }
+
 double GeluTanh(double x) {
   const double scale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   return x * Sigmoid(2 * scale * (x + 0.044715 * x * x * x));
@@ -59,6 +61,7 @@ RealFunction FunctionOf(Op op) {
     case Op::kErf: return std::erf;
     case Op::kSigmoid: return Sigmoid;
     case Op::kGeluTanh: return GeluTanh;
+    case Op::kTanhSoftplus: return TanhSoftplus;
     case Op::kFloor: return std::floor;
     case Op::kCeil: return std::ceil;
     case Op::kRound: return std::nearbyint;

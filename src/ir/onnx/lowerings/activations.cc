@@ -27,13 +27,6 @@ Expr Softplus(Expr x) {
   return Apply(Op::kRelu, x) + Apply(Op::kLog1p, Apply(Op::kExp, -Apply(Op::kAbs, x)));
 }
 
-// tanh(log(1 + e)) is n / (n + 2) with n = e * (e + 2). From x = 20 it is 1, even in fp64.
-Expr Mish(Expr x) {
-  const Expr e = Apply(Op::kExp, Apply(Op::kMin, x, 20));
-  const Expr n = e * (e + 2);
-  return x * (n * Apply(Op::kReciprocal, n + 2));
-}
-
 Expr Shrink(OnnxOp& op) {
   const Expr x = Cast(op.input(), IsFloat(op.input().dtype()) ? op.input().dtype() : DType::kF64);
   const double bias = op.Float("bias", 0);
@@ -110,7 +103,7 @@ void AddActivations(LoweringTable& table) {
       [](OnnxOp& op, Expr x) { return x * Apply(Op::kSigmoid, x * op.Float("alpha", 1)); });
   add("Softplus", [](OnnxOp&, Expr x) { return Softplus(x); });
   add("Softsign", [](OnnxOp&, Expr x) { return Softsign(x); });
-  add("Mish", [](OnnxOp&, Expr x) { return Mish(x); });
+  add("Mish", [](OnnxOp&, Expr x) { return x * Apply(Op::kTanhSoftplus, x); });
   table.Add("Shrink", Form::kWidened, Shrink);
   table.Add("Gelu", Form::kComposite, GeluOp);
 }
