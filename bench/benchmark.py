@@ -20,20 +20,25 @@ from pathlib import Path
 
 import torch
 
+import in_process
 import peers
 import reports
 import results
+from locks import Lock
 from reports import OPFUSE
 from results import Json
 
 # isort: split
 import chains  # Importing peers puts its folder on the path.
+from random_chains import FIRST_ID, random_chain
 
 # What an H100 sustains. fp32 counts as three fp16 products.
 FLOPS_PER_US = {"fp32": 800e6 / 3, "tf32": 413e6, "fp16": 800e6}
 BYTES_PER_US = 3.0e6
 # The reference of one can cancel, and the other overflows fp16.
 ILL_CONDITIONED = (23, 65)
+REFERENCE_ELEMENTS = 1 << 28
+RANDOM_CHAINS = 12
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,12 @@ def stored_peer(chain: chains.Chain, precision: str) -> Json:
     return {name: float(row[name]) for name in ("eager_us", "compile_us", "best_us") if row[name]}
 
 
+def family(chain: chains.Chain) -> str:
+    if chain.id >= FIRST_ID:
+        return "random"
+    return "linear" if any("linear" in step for step in chain.steps) else "conv"
+
+
 def is_linear_relu_scale(chain: chains.Chain) -> bool:
     return bool(re.fullmatch(r"linear \d+;relu;(mul|div) [\d.]+", ";".join(chain.steps)))
 
@@ -74,9 +85,27 @@ def exported(chain: chains.Chain, dtype: str, folder: Path) -> Path:
     return path
 
 
+def flags_for(precision: str) -> list[str]:
+    return ["--precision", "tf32"] if precision == "tf32" else []
+
+
+def check_with_pytorch(chain: chains.Chain, model: Path, precision: str) -> Json:
+    reports.assemble(model, *flags_for(precision))
+    module = chains.build(chain)
+    # fp64 takes much memory, so the reference takes a few samples at a time where a chain lets it.
+    step = chain.inputs[0][0]
+    if family(chain) != "linear" and "reshape_as a" not in chain.steps:
+        step = max(REFERENCE_ELEMENTS * step // chains.work(chain).largest, 1)
+    with Lock("gpu"):
+        inputs = chains.make_inputs(chain, device="cuda")
+        row = in_process.measure(model, module.cuda(), inputs, precision, step)
+        del module, inputs
+        torch.cuda.empty_cache()
+    return row
+
+
 def compare(model: Path, precision: str) -> Json:
-    flags = ["--precision", "tf32"] if precision == "tf32" else []
-    report = reports.compare(model, *flags)
+    report = reports.compare(model, *flags_for(precision))
     row = {"verdict": report["verdict"]}
     if reasons := [output["reason"] for output in report["outputs"] if output["reason"]]:
         row["reason"] = "; ".join(reasons)
@@ -92,17 +121,20 @@ def compare(model: Path, precision: str) -> Json:
     }
 
 
-def run_opfuse(chain: chains.Chain, precision: str, models: Path, small: bool) -> Json:
+def run_opfuse(chain: chains.Chain, precision: str, models: Path, run: Json) -> Json:
     dtype = "fp16" if precision == "fp16" else "fp32"
     row = {
         "chain": chain.stem,
+        "family": family(chain),
         "class": chain.cls,
         "precision": precision,
         "may_be_inconclusive": chain.cls == "degenerate" or chain.id in ILL_CONDITIONED,
         "floor_us": round(floor_us(chain, precision), 3),
     }
     try:
-        model = exported(chain, dtype, models / (f"{dtype}-small" if small else dtype))
+        model = exported(chain, dtype, models / (f"{dtype}-small" if run["small"] else dtype))
+        if run["check"] == "pytorch":
+            return row | check_with_pytorch(chain, model, precision)
         return row | compare(model, precision)
     except Exception as error:  # One failing case must not end the sweep.
         return row | {"verdict": "error", "reason": str(error)[:400]}
@@ -119,7 +151,7 @@ def run_chain(chain: chains.Chain, settings: Settings) -> list[Json]:
     on_gpu = None
     with tempfile.TemporaryDirectory() as scratch:
         for precision in settings.precisions:
-            row = run_opfuse(chain, precision, settings.models or Path(scratch), run["small"])
+            row = run_opfuse(chain, precision, settings.models or Path(scratch), run)
             results.record(settings.output, run, row)
             try:
                 if run["peer"] == "stored":
@@ -139,15 +171,15 @@ def run_chain(chain: chains.Chain, settings: Settings) -> list[Json]:
     return rows
 
 
-def start_worker(peer: str) -> None:
+def start_worker(run: Json) -> None:
     warnings.simplefilter("ignore")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.set_num_threads(2)
-    if peer == "measured":
+    if run["peer"] == "measured" or run["check"] == "pytorch":
         peers.warm_up()
 
 
-def describe_run(small: bool, use_stored_peer: bool) -> Json:
+def describe_run(small: bool, use_stored_peer: bool, check: str) -> Json:
     def ask(*flags: str) -> str:
         return subprocess.check_output([str(OPFUSE), *flags], text=True)
 
@@ -157,6 +189,7 @@ def describe_run(small: bool, use_stored_peer: bool) -> Json:
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "device": "cpu" if on_cpu else device["name"],
         "small": small,
+        "check": check,
         "peer": "stored" if use_stored_peer else "none" if on_cpu else "measured",
         "versions": {
             "opfuse": ask("--version").split()[-1],
@@ -176,7 +209,8 @@ def describe_run(small: bool, use_stored_peer: bool) -> Json:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--ids", nargs="+", help="chain ids, as 63,9 (default: all that contain `linear`)")
+    add("--ids", nargs="+", default=["linear"], help="as 63,9, or linear, conv or random")
+    add("--check", choices=["compare", "pytorch"], default="compare", help="see README.md")
     add(
         "--precisions", nargs="+", default=peers.PRECISIONS, help="of fp32,tf32,fp16 (default: all)"
     )
@@ -197,20 +231,23 @@ def choose(words: list[str], known: list[str], what: str) -> list[str]:
 
 
 def prepare(args: argparse.Namespace) -> tuple[list[chains.Chain], Settings]:
-    table = {str(chain.id): chain for chain in chains.load()}
-    linear = [i for i, chain in table.items() if any("linear" in step for step in chain.steps)]
-    ids = choose(args.ids or linear, list(table), f"chain ids from 1 to {len(table)}")
+    known = chains.load() + [random_chain(seed) for seed in range(RANDOM_CHAINS)]
+    table = {str(chain.id): [chain] for chain in known}
+    for chain in known:
+        table.setdefault(family(chain), []).append(chain)
+    names = choose(args.ids, list(table), "chain ids from 1 to 100, linear, conv or random")
+    chosen = list(dict.fromkeys(chain for name in names for chain in table[name]))
     precisions = choose(args.precisions, list(peers.PRECISIONS), "fp32, tf32 and fp16")
     if args.jobs < 1:
         raise ValueError("--jobs is at least 1")
     if not OPFUSE.exists():
         raise ValueError(f"{OPFUSE} is missing: run ./dev build, or set OPFUSE_BIN")
-    run = describe_run(args.small, args.stored_peer)
+    run = describe_run(args.small, args.stored_peer, args.check)
     for old in results.load(args.output)["runs"].values():
         if (old["device"], old["small"]) != (run["device"], run["small"]):
             raise ValueError(f"{args.output} is of another device or size: choose an --output")
     args.output.parent.mkdir(parents=True, exist_ok=True)
-    chosen = [chains.small(table[i]) if args.small else table[i] for i in ids]
+    chosen = [chains.small(chain) if args.small else chain for chain in chosen]
     # The largest take longest to export, so they start while the others keep the GPU busy.
     chosen.sort(key=lambda chain: -chains.work(chain).elements)
     return chosen, Settings(precisions, args.models, args.output, run)
@@ -227,7 +264,7 @@ def main() -> int:
     print(f"{settings.run['device']}, peer: {settings.run['peer']}", results.header(), sep="\n")
     sys.stdout.flush()
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(args.jobs, spawn, start_worker, (settings.run["peer"],)) as pool:
+    with ProcessPoolExecutor(args.jobs, spawn, start_worker, (settings.run,)) as pool:
         jobs = [pool.submit(run_chain, chain, settings) for chain in chosen]
         rows = [row for job in as_completed(jobs) for row in job.result()]
     failures = [f"{row['chain']} {row['precision']}" for row in rows if results.is_failure(row)]

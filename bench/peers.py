@@ -43,13 +43,17 @@ def median_us(call: Callable[[], Tensor]) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call()
+    return replay_us(graph.replay)
+
+
+def replay_us(replay: Callable[[], None]) -> float:
     flush = torch.empty(L2_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     times: list[float] = []
     while len(times) < 7 or (len(times) < 25 and sum(times) < 60):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         flush.zero_()
         start.record()
-        graph.replay()
+        replay()
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end))

@@ -22,3 +22,9 @@ def compare(model: Path, *flags: str) -> dict[str, Any]:
         raise RuntimeError(f"exit {done.returncode}: {done.stdout.decode().strip()}")
     report: dict[str, Any] = json.loads(done.stdout)
     return report
+
+
+def assemble(model: Path, *flags: str) -> None:
+    """Compiles the model's kernels into the cache. That needs no GPU, so others may use it."""
+    command = [str(OPFUSE), "explain", str(model), "--assemble", "--target", "h100", *flags]
+    subprocess.run(command, stdout=subprocess.DEVNULL, timeout=TIMEOUT_S, check=True)

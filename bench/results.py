@@ -46,14 +46,15 @@ def with_ratios(row: Json) -> Json:
 
 
 def geometric_means(rows: list[Json]) -> list[Json]:
-    groups: dict[tuple[str, str], list[Json]] = defaultdict(list)
+    groups: dict[tuple[str, str, str], list[Json]] = defaultdict(list)
     for row in rows:
         if row["class"] != "degenerate":
-            groups[row["class"], row["precision"]].append(row)
+            groups[row["family"], row["class"], row["precision"]].append(row)
     means = []
-    for (cls, precision), group in sorted(groups.items()):
+    for (family, cls, precision), group in sorted(groups.items()):
         scored = list(filter(is_scored, group))
-        mean = {"class": cls, "precision": precision, "chains": len(group), "scored": len(scored)}
+        mean: Json = {"family": family, "class": cls, "precision": precision}
+        mean |= {"chains": len(group), "scored": len(scored)}
         for ratio in RATIOS:
             # A mean over only some of the scored chains would pass for that of all.
             if scored and all(ratio in row for row in scored):
@@ -102,7 +103,7 @@ def summary(rows: list[Json]) -> str:
     for mean in geometric_means(rows):
         counts = f"{mean['scored']}/{mean['chains']}"
         cells = "".join(_cell(mean, name, ".3f") for name in RATIOS)
-        lines.append(f"{mean['class']:32}{mean['precision']}{counts:>8}{cells}")
+        lines.append(f"{mean['family']:8}{mean['class']:24}{mean['precision']}{counts:>8}{cells}")
     return "\n".join(lines)
 
 

@@ -79,7 +79,7 @@ OPFUSE_API void opfuse_report_free(opfuse_report* report);
  *   precision  fp32, tf32, fp16 or bf16        shape   INPUT=SIZE,SIZE,...
  *   products   auto, library or generated      target  h100, a100, ...
  *   seed       a whole number
- *   strict, fuse, tune, mma-sync, inline, source     true or false
+ *   strict, fuse, tune, mma-sync, inline, source, assemble     true or false
  * Wherever options are taken, null means the defaults. */
 OPFUSE_API opfuse_error* opfuse_options_create(opfuse_options** options);
 OPFUSE_API opfuse_error* opfuse_options_set(opfuse_options* options, const char* name,
@@ -110,7 +110,8 @@ OPFUSE_API opfuse_error* opfuse_compare(const opfuse_model* model, const opfuse_
 OPFUSE_API opfuse_error* opfuse_devices(opfuse_report** report);
 
 /* Compiles and tunes for the shapes that the model, the options and the optional example inputs
- * fix. Other shapes are compiled, but not tuned, when they first run. The engine may outlive the
+ * fix. Other shapes are compiled, but not tuned, when they first run. Examples for all inputs are
+ * tuned on, once the GPU is idle, so they should hold typical values. The engine may outlive the
  * model and the options. */
 OPFUSE_API opfuse_error* opfuse_compile(const opfuse_model* model, const opfuse_options* options,
                                         const opfuse_tensor* examples, size_t example_count,

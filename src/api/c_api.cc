@@ -213,9 +213,9 @@ opfuse_error* opfuse_explain(const opfuse_model* model, const opfuse_options* op
   return ProduceReport(report, [&] {
     const Options chosen = OptionsOf(options);
     const DeviceDescription target = ChooseTarget(chosen);
-    return ExplainReport(
-        Compile(ImportFor(SourceOf(model), chosen, Views(inputs, input_count)), chosen, target),
-        target, chosen);
+    const Compiled compiled = Compile(ImportFor(SourceOf(model), chosen, Views(inputs, input_count)), chosen, target);
+    if (chosen.assemble) Assemble(compiled.plan, target);
+    return ExplainReport(compiled, target, chosen);
   });
 }
 

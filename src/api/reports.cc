@@ -141,6 +141,7 @@ std::string CompareReport(const Comparison& comparison) {
                {"compile_s", comparison.compile_seconds},
                {"unfused", SideJson(comparison.unfused)},
                {"fused", SideJson(comparison.fused)},
+               {"unfused_split_us", comparison.unfused_split_us ? Json(*comparison.unfused_split_us) : Json()},
                {"outputs", outputs}});
 }
 
@@ -161,7 +162,7 @@ std::string DevicesReport() {
 }
 
 std::string EngineReport(const Engine& engine) {
-  return Dump({{"device", engine.backend().name()}});
+  return Dump({{"device", engine.backend().name()}, {"kernels", engine.CountKernels()}});
 }
 
 std::string TensorsReport(const std::vector<NamedTensor>& tensors) {

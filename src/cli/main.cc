@@ -153,6 +153,7 @@ void DefineCommands(CLI::App& app, Request& request) {
   Forward(explain, request, "target", "GPU", "Compile for a100, h100, h200, l40s or rtx5090");
   ForwardSwitch(explain, request, "no-fuse", "Explain the unfused plan");
   ForwardSwitch(explain, request, "source", "Print each kernel's source, and the fused IR");
+  ForwardSwitch(explain, request, "assemble", "Compile every candidate kernel into the cache");
 
   CLI::App& devices = *app.add_subcommand("devices", "List the devices");
   devices.footer("Example:\n  opfuse devices --json");

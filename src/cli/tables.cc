@@ -150,6 +150,11 @@ std::string CompareText(const Json& report) {
     text +=
         std::format(", at {:.2f}x the unfused speed", report["unfused"]["time_us"].get<double>() /
                                                           report["fused"]["time_us"].get<double>());
+    if (const Json& split = report["unfused_split_us"]; !split.is_null()) {
+      text += std::format(": {:.2f}x from fp32 on tensor cores, and {:.2f}x from fusion",
+                          report["unfused"]["time_us"].get<double>() / split.get<double>(),
+                          split.get<double>() / report["fused"]["time_us"].get<double>());
+    }
   }
   return text + "\n";
 }

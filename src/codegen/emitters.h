@@ -11,6 +11,9 @@ std::vector<KernelCall> EmitLoop(const Region& region, const Schedule& schedule,
                                  const PassOptions& options);
 std::vector<KernelCall> EmitTransposed(const Region& region, const Schedule& schedule,
                                        const PassOptions& options);
+// None if neighbouring rows share no loads.
+std::vector<KernelCall> EmitStencils(const Region& region, const Schedule& schedule,
+ const PassOptions& options);
 // None if the matrices are smaller than a tile.
 std::vector<KernelCall> EmitStaged(const Region& region, const Schedule& schedule,
                                    const PassOptions& options);
@@ -18,6 +21,8 @@ std::vector<KernelCall> EmitRows(const Region& region, const Schedule& schedule,
                                  const PassOptions& options);
 std::vector<KernelCall> EmitTiles(const Region& region, const Schedule& schedule,
                                   const PassOptions& options);
+std::vector<KernelCall> EmitConv(const Region& region, const Schedule& schedule,
+ const PassOptions& options);
 
 inline constexpr int64_t kWarp = 32;
 // Below this, a kernel's time is its launch, and there is nothing to tune.

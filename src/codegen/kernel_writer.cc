@@ -26,7 +26,7 @@ std::string KernelName(std::string_view emitter, const Region& region) {
   std::vector<std::string> parts = {std::string(emitter)};
   for (const Node* node : region.nodes) {
     std::string part = absl::AsciiStrToLower(Info(node->op).name);
-    const bool is_plumbing = node->op == Op::kReshape || node->op == Op::kConvert;
+    const bool is_plumbing = node->op == Op::kReshape || node->op == Op::kConvert || node->op == Op::kComposite;
     if (!is_plumbing && parts.size() < kMaxParts && std::ranges::count(parts, part) == 0) {
       parts.push_back(std::move(part));
     }

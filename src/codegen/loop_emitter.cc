@@ -68,7 +68,8 @@ std::vector<KernelCall> EmitLoop(const Region& region, const Schedule& schedule,
   }
   if (schedule.cost.bytes < kMinTunedBytes)
     return {LoopKernel(region, elements, {128, lanes, 1}, options)};
-  std::vector<KernelCall> candidates;
+  std::vector<KernelCall> candidates = EmitStencils(region, schedule, options);
+  if (candidates.size() > 1) return candidates;
   for (const LoopTiling tiling : {LoopTiling{256, lanes, 1}, {256, lanes, 2}, {128, lanes, 4}}) {
     if (tiling.vectors > 1 &&
         tiling.vectors * lanes * schedule.instructions > kMaxUnrolledInstructions)

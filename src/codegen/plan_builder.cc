@@ -26,6 +26,7 @@ std::vector<Call> Candidates(const Region& region, const Schedule& schedule,
   }
   const auto* loop = std::get_if<LoopSchedule>(&schedule.form);
   auto emit = std::holds_alternative<TileSchedule>(schedule.form) ? EmitTiles : EmitRows;
+  if (std::holds_alternative<ConvSchedule>(schedule.form)) emit = EmitConv;
   if (loop != nullptr) emit = loop->transposed ? EmitTransposed : EmitLoop;
   const std::vector<KernelCall> kernels = emit(region, schedule, options);
   return {kernels.begin(), kernels.end()};

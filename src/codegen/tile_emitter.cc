@@ -18,7 +18,17 @@ int RowsOfA(const TileSchedule& product, const Tiling& tiling) {
   return std::clamp<int>(std::bit_ceil(static_cast<uint64_t>(product.m)), 8, tiling.rows);
 }
 
-std::string TileSource(const TileSchedule& product, const Tiling& tiling) {
+std::string WindowsSource(const TensorMap& a) {
+  if (!a.windows) return {};
+  const auto& [image, counts, taps, strides, dilations, pads] = *a.windows;
+  return absl::StrCat(
+      absl::Substitute(R"(  static WindowCorner Window(u32 row, u32 k) {
+    return {int(k % $0), int(row % $1 * $2) - $3, int(row / $1 % $4 * $5) - $6, int(row / $7),
+)", image[3], counts[1], strides[1], pads[1], counts[0], strides[0], pads[0], Product(counts)),
+      absl::Substitute("            u16(k / $0 % $1 * $2), u16(k / $0 / $1 * $3)};\n  }\n", image[3], taps[1], dilations[1], dilations[0]));
+}
+
+std::string TileSource(const TileSchedule& product, const Tiling& tiling, bool is_one_wave) {
   std::string source = absl::Substitute(R"(#include "$0_product.cuh"
 
 struct Tile {
@@ -37,13 +47,15 @@ struct Tile {
         tiling.columns * (tiling.pairing == Tiling::Pairing::kSideBySide ? 2 : 1);
     absl::SubstituteAndAppend(&source, R"(  static constexpr Pairing kPairing = Pairing::k$0;
   static constexpr int kRowsOfA = $1, kBoxes = $2;
-  static constexpr bool kStreamsB = $3, kIsRagged = $4;
+  static constexpr bool kStreamsA = $7, kStreamsB = $3, kIsRagged = $4;
   using Result = $5;
 $6)",
         kPairings[static_cast<int>(tiling.pairing)], RowsOfA(product, tiling), tiling.boxes,
-        product.m <= rows_at_once && product.operands[1].matrices == product.batch,
+        is_one_wave || (product.m <= rows_at_once && product.operands[1].matrices == product.batch),
         product.n % columns_at_once != 0, product.result ? product.result->dtype : DType::kF32,
-        WgmmaSource(product.operands[0].dtype, tiling.columns));
+        WgmmaSource(product.operands[0].dtype, tiling.columns),
+ !product.operands[0].windows && (is_one_wave || (product.n <= columns_at_once && product.operands[0].matrices == product.batch)));
+    source += WindowsSource(product.operands[0]);
   }
   return source + "};\n";
 }
@@ -91,7 +103,8 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
                   // setmaxnreg takes effect only where the bounds name the number of blocks.
                   .resident_blocks = tiling.wgmma ? 1 : 0,
                   .shared_bytes = tiling.shared_bytes(),
-                  .tf32 = product.is_tf32()};
+                  .tf32 = product.is_tf32(),
+ .splits_fp32 = product.is_split()};
   std::vector<std::string> operands;
   for (TensorMap map : product.operands) {
     map.box_rows = operands.size() % 2 == 0 ? RowsOfA(product, tiling) : tiling.columns;
@@ -130,7 +143,7 @@ $2  };
       tiling.wgmma ? "Hopper" : "Portable", ProblemSource(product), operands[0], operands[1],
       operands.end()[-2], operands.back(),
       tiling.wgmma ? PrefetchSource(region, product, epilogue) : "");
-  return writer.Finish(std::move(call), "tile", body, TileSource(product, tiling));
+  return writer.Finish(std::move(call), "tile", body, TileSource(product, tiling, tiles <= resident));
 }
 
 }  // namespace
@@ -139,7 +152,7 @@ std::vector<KernelCall> EmitTiles(const Region& region, const Schedule& schedule
                                   const PassOptions& options) {
   ScalarProgram epilogue;
   const TileSchedule product =
-      ScheduleTiles(region, *std::get<TileSchedule>(schedule.form).sums->producer, epilogue);
+      ScheduleTiles(region, *std::get<TileSchedule>(schedule.form).sums->producer, options, epilogue);
   std::vector<Tiling> tilings = ChooseTilings(schedule, options);
   if (schedule.cost.bytes < kMinTunedBytes) tilings.resize(1);
   std::vector<KernelCall> candidates;

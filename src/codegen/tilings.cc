@@ -46,7 +46,7 @@ Tiling WithBoxes(Tiling tiling, const Schedule& schedule) {
 
 double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multiprocessors) {
   constexpr double kSharedBytesPerCycle = 128;
-  constexpr double kL2BytesPerCycle = 36;
+  constexpr double kL2BytesPerCycle = 33;
   constexpr double kInstructionsPerCycle = 80;
   const auto& product = std::get<TileSchedule>(schedule.form);
   const double rows = tiling.rows;
@@ -81,12 +81,12 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
   const auto cycles = [&](const Tiling& tiling) {
     return PredictCycles(schedule, tiling, multiprocessors);
   };
-  // A thread holds up to 128 sums, or 96 twice over.
-  const std::vector<Tiling> widest =
-      product.is_split()
-          ? std::vector<Tiling>{{true, 128, 192, 2}, {true, 128, 128, 2}}
-          : std::vector<Tiling>{
-                {true, 128, 256, 2}, {true, 256, 128, 2}, {true, 128, 128, 1}, {true, 64, 256, 1}};
+  // A thread holds up to 192 sums, or 96 twice over. Beside 192, only a short epilogue has room.
+  std::vector<Tiling> widest = {{true, 128, 192, 2}, {true, 128, 128, 2}};
+  if (!product.is_split()) {
+    widest = {{true, 128, 256, 2}, {true, 256, 128, 2}, {true, 128, 128, 1}, {true, 64, 256, 1}};
+    if (WithBoxes(widest[0], schedule).boxes > 0) widest.insert(widest.end(), {{true, 128, 192, 1}, {true, 256, 192, 2}});
+  }
   // Rows of the result start on whole sectors.
   const int grain = static_cast<int>(std::max<int64_t>(product.span, product.is_split() ? 8 : 16));
   std::vector<Tiling> tilings;
@@ -94,7 +94,7 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
     std::vector<Tiling> widths;
     for (; tiling.columns >= 32; tiling.columns -= grain) widths.push_back(WithBoxes(Paired(tiling, product), schedule));
     tilings.push_back(std::ranges::min(widths, {}, cycles));
-    tilings.push_back(widths.front());
+    if (cycles(widths.front()) < 1.15 * cycles(tilings.back())) tilings.push_back(widths.front());
   }
   std::ranges::stable_sort(tilings, {}, cycles);
   if (const char* wanted = std::getenv("OPFUSE_TRY")) {  // TEMP
@@ -109,6 +109,9 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
   }
   const auto [first, last] = std::ranges::unique(tilings, {}, &Tiling::ToString);
   tilings.erase(first, last);
+  const double hopeless = 1.4 * cycles(tilings[0]);
+  if (!getenv("OPFUSE_TRY"))  // TEMP
+  std::erase_if(tilings, [&](const Tiling& tiling) { return cycles(tiling) > hopeless; });
   return tilings;
 }
 

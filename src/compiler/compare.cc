@@ -53,6 +53,17 @@ Comparison::Side Summarize(const Plan& plan) {
   return side;
 }
 
+// The ONNX nodes of the kernels that split fp32.
+std::set<int> SplitProducts(const Plan& plan) {
+  std::set<int> positions;
+  for (const Launch* launch : plan.launches()) {
+    const auto* kernel = std::get_if<KernelCall>(&launch->candidates.front());
+    if (kernel == nullptr || !kernel->splits_fp32) continue;
+    for (const auto& origin : launch->origins) positions.insert(origin->position);
+  }
+  return positions;
+}
+
 class Comparer {
  public:
   Comparer(const SourceModel& model, Options options, const std::vector<TensorView>& given)
@@ -80,13 +91,7 @@ class Comparer {
     AddSeeds(fused.plan());
     const std::vector<Tensor> fused_results = RunPooled(fused, samples_);
     const std::vector<Tensor> unfused_results = RunPooled(unfused, samples_);
-    if (backend_.gpu() != nullptr) {
-      const std::vector<double> times =
-          Stopwatch(backend_.gpu()->stream())
-              .MedianUs({[&] { unfused.Replay(); }, [&] { fused.Replay(); }});
-      comparison_.unfused.time_us = times[0];
-      comparison_.fused.time_us = times[1];
-    }
+    if (backend_.gpu() != nullptr) Time(unfused, fused);
     JudgeOutputs(unfused_results, fused_results, ErrorFloor(narrowest, options_.passes.precision));
     return std::move(comparison_);
   }
@@ -105,10 +110,24 @@ class Comparer {
     return opf::Import(model_, BindInputs(model_, options_, Matched(samples_[0]))).depends_on_data;
   }
 
-  Program Build(bool fuse) const {
+  void Time(Program& unfused, Program& fused) {
+    std::vector<std::function<void()>> contenders = {[&] { unfused.Replay(); }, [&] { fused.Replay(); }};
+    std::optional<Program> split;
+    if (const std::set<int> products = SplitProducts(fused.plan()); !products.empty()) {
+      split.emplace(Build(/*fuse=*/false, products)).Upload(Matched(samples_[0]));
+      contenders.emplace_back([&] { split->Replay(); });
+    }
+    const std::vector<double> times = Stopwatch(backend_.gpu()->stream()).MedianUs(contenders);
+    comparison_.unfused.time_us = times[0];
+    comparison_.fused.time_us = times[1];
+    if (split) comparison_.unfused_split_us = times[2];
+  }
+
+  Program Build(bool fuse, const std::set<int>& split = {}) const {
     Options options = options_;
     options.passes.fuse = fuse;
-    if (!fuse) options.passes.products = Products::kLibrary;
+    options.passes.overruled = split;
+    if (!fuse) options.passes.products = split.empty() ? Products::kLibrary : Products::kAuto;
     Program program(Import(FloatTypes::kAsWritten), options, backend_);
     if (options.tune) program.Tune(Matched(samples_[0]));
     return program;

@@ -22,15 +22,23 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
   const Bindings bindings =
       BindInputs(*model_, options_, MatchPorts(model_->inputs(), examples, "input"));
   if (!std::ranges::all_of(BindInputTypes(*model_, bindings), &Type::is_static)) return;
-  // Examples on the GPU may not be ready yet, so only their shapes are used.
   Options sized = options_;
   sized.pinned.shapes = bindings.shapes;
-  std::vector<TensorView> on_host = examples;
-  std::erase_if(on_host, std::mem_fn(&TensorView::on_device));
-  // Made-up inputs would lead such a model down a path that no run takes.
-  if (on_host.size() < model_->inputs().size() && Import(*model_, bindings).depends_on_data) return;
-  const std::vector<NamedTensor> inputs = CompleteInputs(*model_, sized, on_host);
-  WithProgram(ViewsOf(inputs), nullptr, [](Program&, const auto&) {}, options_.tune);
+  std::vector<TensorView> inputs = examples;
+  const bool are_whole = backend_.gpu() != nullptr && examples.size() == model_->inputs().size() &&
+                         std::ranges::none_of(examples, [](const TensorView& view) { return view.data == nullptr; });
+  std::vector<NamedTensor> completed;
+  if (are_whole) {
+    // Any stream may still be writing them.
+    Check(cudaDeviceSynchronize(), "waiting for the example inputs");
+  } else {
+    std::erase_if(inputs, std::mem_fn(&TensorView::on_device));
+    // Made-up inputs would lead such a model down a path that no run takes.
+    if (inputs.size() < model_->inputs().size() && Import(*model_, bindings).depends_on_data) return;
+    completed = CompleteInputs(*model_, sized, inputs);
+    inputs = ViewsOf(completed);
+  }
+  WithProgram(inputs, nullptr, [](Program&, const auto&) {}, options_.tune);
 }
 
 // Imports the model again. The stages that `run` has been through answer the first questions.
@@ -92,6 +100,16 @@ void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t str
   const Stage& last = RunToLastStage(matched, run, tune);
   use(*last.program, run.InputsOf(last));
   if (last_run_) Check(cudaEventRecord(last_run_.get(), stream), "ordering runs");
+}
+
+int Engine::CountKernels() const {
+  const std::scoped_lock lock(mutex_);
+  int kernels = 0;
+  for (const auto& stage : traces_.empty() ? Stages() : traces_.front().stages) {
+    if (!stage->program) continue;
+    for (const Launch* launch : stage->program->plan().launches()) kernels += launch->kernels();
+  }
+  return kernels;
 }
 
 std::vector<Type> Engine::OutputTypes(const std::vector<TensorView>& inputs, cudaStream_t stream) {

@@ -22,6 +22,8 @@ class Engine {
 
   const SourceModel& model() const { return *model_; }
   const Backend& backend() const { return backend_; }
+  // Of the plan that was used last.
+  int CountKernels() const;
 
   std::vector<Type> OutputTypes(const std::vector<TensorView>& inputs, cudaStream_t stream);
   void Run(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
@@ -51,7 +53,7 @@ class Engine {
   std::shared_ptr<const SourceModel> model_;
   Options options_;
   Backend backend_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   Event last_run_;
   std::list<Trace> traces_;  // Most recent first.
 };

@@ -117,7 +117,8 @@ void SetOption(Options& options, std::string_view name, std::string_view value) 
     const std::map<std::string_view, bool*> flags = {
         {"strict", &options.passes.strict},     {"fuse", &options.passes.fuse},
         {"mma-sync", &options.passes.mma_sync}, {"tune", &options.tune},
-        {"inline", &options.inline_functions},  {"source", &options.with_source}};
+        {"inline", &options.inline_functions},  {"source", &options.with_source},
+{"assemble", &options.assemble}};
     if (!flags.contains(name)) throw InvalidInput("there is no such option");
     *flags.at(name) = ParseFlag(value);
   }

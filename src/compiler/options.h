@@ -26,6 +26,7 @@ struct Options {
   bool tune = true;
   bool inline_functions = false;
   bool with_source = false;
+  bool assemble = false;
   uint64_t seed = 0;
   Bindings pinned;
   std::map<std::string, DimRange> ranges;

@@ -4,7 +4,9 @@
 
 #include "codegen/plan_builder.h"
 #include "ir/error.h"
+#include "ir/parallel.h"
 #include "runtime/cudnn.h"
+#include "runtime/nvrtc.h"
 
 namespace opf {
 namespace {
@@ -64,10 +66,22 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
   std::vector<Pass> passes = {LowerPass(), options.passes.fuse ? SimplifyPass() : FoldPass()};
   if (options.passes.fuse)
     passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
-  passes.insert(passes.end(), {LegalizePass(), FusePass()});
+  passes.insert(passes.end(), {TileConvolutionsPass(), LegalizePass(), FusePass()});
   RunPasses(passes, graph, context);
   Plan plan = BuildPlan(graph, context.options);
   return {std::move(graph), std::move(plan), std::move(context.remarks)};
+}
+
+void Assemble(const Plan& plan, const DeviceDescription& device) {
+  std::vector<const Launch*> launches = plan.launches();
+  for (const Launch& launch : plan.preparation) launches.push_back(&launch);
+  std::set<std::string> distinct;
+  for (const Launch* launch : launches) {
+    if (!std::holds_alternative<KernelCall>(launch->candidates.front())) continue;
+    for (const Call& call : launch->candidates) distinct.insert(std::get<KernelCall>(call).source);
+  }
+  const std::vector<std::string> sources(distinct.begin(), distinct.end());
+  ParallelFor(std::ssize(sources), [&](int64_t i) { CompileKernel(sources[i], device.capability); });
 }
 
 }  // namespace opf

@@ -28,4 +28,7 @@ struct Compiled {
 
 Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device);
 
+// Compiles the kernels that loading and tuning the plan would, into the disk cache.
+void Assemble(const Plan& plan, const DeviceDescription& device);
+
 }  // namespace opf

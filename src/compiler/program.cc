@@ -30,6 +30,15 @@ Options ForBackend(Options options, const Backend& backend) {
   return options;
 }
 
+Recompile Recompiler(const Graph& graph, const Options& options, const Backend& backend) {
+  if (backend.gpu() == nullptr || !options.passes.fuse || options.passes.products != Products::kAuto) return {};
+  return [source = std::make_shared<Graph>(graph.Copy()), options, device = backend.target()](const std::set<int>& overruled) {
+    Options other = options;
+    other.passes.overruled = overruled;
+    return Compile(source->Copy(), other, device).plan;
+  };
+}
+
 void* Staging(DeviceMemory& memory, const Type& type) {
   if (!memory) memory = Allocate(type.bytes(), absl::StrCat("an input or output ", type));
   return memory.get();
@@ -38,7 +47,8 @@ void* Staging(DeviceMemory& memory, const Type& type) {
 }  // namespace
 
 Program::Program(Graph graph, const Options& options, const Backend& backend)
-    : compiled_(Compile(std::move(graph), ForBackend(options, backend), backend.target())),
+    : recompile_(Recompiler(graph, options, backend)),
+      compiled_(Compile(std::move(graph), ForBackend(options, backend), backend.target())),
       gpu_(backend.gpu()),
       staged_inputs_(compiled_.plan.input_types.size()),
       staged_outputs_(compiled_.plan.output_types.size()) {
@@ -111,8 +121,13 @@ std::vector<Tensor> Program::Run(const std::vector<TensorView>& inputs, cudaStre
 
 void Program::Tune(const std::vector<TensorView>& inputs) {
   if (!executable_) return;
-  opf::Tune(*executable_,
-            Stage(inputs, std::vector<TensorView>(staged_outputs_.size()), gpu_->stream()), *gpu_);
+  const PortBuffers ports = Stage(inputs, std::vector<TensorView>(staged_outputs_.size()), gpu_->stream());
+  if (recompile_) RaceProducts(executable_, std::exchange(recompile_, {}), ports, *gpu_);
+  opf::Tune(*executable_, ports, *gpu_);
+}
+
+void Program::Upload(const std::vector<TensorView>& inputs) {
+  if (executable_) Stage(inputs, {}, gpu_->stream());
 }
 
 void Program::Poison() {

@@ -7,6 +7,7 @@
 #include "compiler/backend.h"
 #include "compiler/inputs.h"
 #include "compiler/pipelines.h"
+#include "compiler/product_race.h"
 #include "runtime/executable.h"
 
 namespace opf {
@@ -26,7 +27,8 @@ class Program {
   // These do nothing on the CPU, and use the backend's stream.
   void Tune(const std::vector<TensorView>& inputs);
   void Poison();
-  // Enqueues the plan again on the host inputs of the last run, which are still on the GPU.
+  void Upload(const std::vector<TensorView>& inputs);
+  // Enqueues the plan on the host inputs of the last run or upload, which are still on the GPU.
   void Replay();
 
  private:
@@ -36,6 +38,7 @@ class Program {
                     cudaStream_t stream);
   PortBuffers StagedPorts();
 
+  Recompile recompile_;  // Set if the tuner may choose who computes each product.
   Compiled compiled_;
   Gpu* gpu_;
   std::optional<Executable> executable_;

@@ -12,7 +12,7 @@
 namespace opf {
 namespace {
 
-constexpr int kMaxCandidates = 32;  // TEMP 8
+constexpr int kMaxCandidates = 24;  // TEMP 8
 // Shorter launches take as long as launching does, whichever candidate runs.
 constexpr double kMinTunedUs = 2.5;
 // A smaller gain is noise.
@@ -27,6 +27,22 @@ void Log(const Launch& launch, const std::vector<double>& times) {
   }
 }
 
+// The start, the middle and the end of a buffer.
+void AddSamples(const void* buffer, DType dtype, int64_t bytes, const Gpu& gpu, std::vector<Tensor>& samples) {
+  const int64_t elements = bytes / ByteWidth(dtype);
+  const int64_t count = std::min(elements, kSampleElements);
+  for (const int64_t first : {int64_t{0}, (elements - count) / 2, elements - count}) {
+    const std::byte* start = static_cast<const std::byte*>(buffer) + first * ByteWidth(dtype);
+    samples.push_back(Download(start, {dtype, {count}}, gpu.stream()));
+  }
+}
+
+bool Agree(const std::vector<Tensor>& expected, const std::vector<Tensor>& actual, Precision precision, double floors) {
+  return std::ranges::equal(expected, actual, [&](const Tensor& first, const Tensor& other) {
+    return Judge({first, first, other}, floors * ErrorFloor(first.dtype(), precision)).verdict == Verdict::kPassed;
+  });
+}
+
 class Tuner {
  public:
   Tuner(const Plan& plan, Gpu& gpu) : plan_(plan), gpu_(gpu) {}
@@ -35,7 +51,7 @@ class Tuner {
     if (launch.cost.time_us < kMinTunedUs) return nullptr;
     const Launchers launchers = gpu_.LaunchersFor(launch, kMaxCandidates);
     if (launchers.size() == 1) return nullptr;
-    const std::string key = KeyOf(launch);
+    const std::string key = TuningKey(launch, gpu_);
     size_t choice = 0;
     if (!absl::SimpleAtoi(ReadCache("tuning", key).value_or(""), &choice) ||
         choice >= launchers.size()) {
@@ -46,22 +62,7 @@ class Tuner {
   }
 
  private:
-  std::string KeyOf(const Launch& launch) const {
-    std::string key = gpu_.description().name + "\n";
-    for (const Call& call : launch.candidates) {
-      if (const auto* kernel = std::get_if<KernelCall>(&call)) {
-        absl::StrAppend(&key, kernel->name, " ", kernel->extent, " ",
-                        std::hash<std::string>()(kernel->source), "\n");
-      } else {
-        const bool convolves = std::holds_alternative<ConvCall>(call);
-        absl::StrAppend(&key, convolves ? Cudnn::Version() : CublasLt::Version(), " ",
-                        Describe(call), "\n");
-      }
-    }
-    return key;
-  }
-
-  // The start, the middle and the end of each output, computed afresh.
+  // Of each output, computed afresh.
   std::vector<Tensor> Sample(const Launch& launch, const Launcher& launcher,
                              const Arguments& arguments) {
     const std::span<void* const> outputs = std::span(arguments.buffers).last(launch.outputs.size());
@@ -72,26 +73,9 @@ class Tuner {
     std::vector<Tensor> samples;
     for (size_t i = 0; i < outputs.size(); ++i) {
       const Buffer& buffer = plan_.buffers[launch.outputs[i]];
-      const int64_t elements = buffer.bytes / ByteWidth(buffer.dtype);
-      const int64_t count = std::min(elements, kSampleElements);
-      for (const int64_t first : {int64_t{0}, (elements - count) / 2, elements - count}) {
-        const std::byte* start =
-            static_cast<std::byte*>(outputs[i]) + first * ByteWidth(buffer.dtype);
-        samples.push_back(Download(start, {buffer.dtype, {count}}, gpu_.stream()));
-      }
+      AddSamples(outputs[i], buffer.dtype, buffer.bytes, gpu_, samples);
     }
     return samples;
-  }
-
-  static bool Agree(const Launch& launch, const std::vector<Tensor>& expected,
-                    const std::vector<Tensor>& actual) {
-    const Precision precision =
-        UsesTf32(launch.candidates.front()) ? Precision::kTf32 : Precision::kModel;
-    return std::ranges::equal(expected, actual, [&](const Tensor& first, const Tensor& other) {
-      // Each is about a floor away from the truth.
-      const double floor = 4 * ErrorFloor(first.dtype(), precision);
-      return Judge({first, first, other}, floor).verdict == Verdict::kPassed;
-    });
   }
 
   size_t Race(const Launch& launch, const Launchers& launchers, const Arguments& arguments) {
@@ -104,11 +88,14 @@ class Tuner {
     const std::vector<double> times =
         stopwatch_->MedianUs(contenders, {.least = 3, .most = 11, .budget_us = 3e3});
     if (std::getenv("OPFUSE_LOG_TUNING") != nullptr) Log(launch, times);
+    const Precision precision =
+        UsesTf32(launch.candidates.front()) ? Precision::kTf32 : Precision::kModel;
     Ints ranking = Range(0, std::ssize(times));
     std::ranges::sort(ranking, {}, [&](int64_t i) { return times[i]; });
     for (const int64_t candidate : ranking) {
       if (times[candidate] > times[0] * (1 - kMinGain)) break;
-      if (Agree(launch, expected, Sample(launch, *launchers[candidate], arguments)))
+      // Each is about a floor away from the truth.
+      if (Agree(expected, Sample(launch, *launchers[candidate], arguments), precision, 4))
         return candidate;
     }
     return 0;
@@ -120,6 +107,39 @@ class Tuner {
 };
 
 }  // namespace
+
+std::string TuningKey(const Launch& launch, const Gpu& gpu) {
+  std::string key = gpu.description().name + "\n";
+  for (const Call& call : launch.candidates) {
+    if (const auto* kernel = std::get_if<KernelCall>(&call)) {
+      absl::StrAppend(&key, kernel->name, " ", kernel->extent, " ",
+                      std::hash<std::string>()(kernel->source), "\n");
+    } else {
+      const bool convolves = std::holds_alternative<ConvCall>(call);
+      absl::StrAppend(&key, convolves ? Cudnn::Version() : CublasLt::Version(), " ",
+                      Describe(call), "\n");
+    }
+  }
+  return key;
+}
+
+bool GiveTheSame(Executable& a, Executable& b, const PortBuffers& ports, Gpu& gpu) {
+  // Rounding adds up over a whole model, in whatever type its inner values have.
+  constexpr double kFloors = 20;
+  const auto sample = [&](Executable& executable) {
+    executable.Poison(ports);
+    executable.Enqueue(ports, gpu.stream());
+    std::vector<Tensor> samples;
+    for (size_t i = 0; i < ports.outputs.size(); ++i) {
+      const Type& type = executable.plan().output_types[i];
+      if (IsFloat(type.dtype)) AddSamples(ports.outputs[i], type.dtype, type.bytes(), gpu, samples);
+    }
+    return samples;
+  };
+  const bool agree = Agree(sample(a), sample(b), Precision::kFp16, kFloors);
+  gpu.ClearFault();
+  return agree;
+}
 
 void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu) {
   Tuner tuner(executable.plan(), gpu);

@@ -8,4 +8,10 @@ namespace opf {
 // A candidate may win only if it agrees with the first. Choices are kept in the disk cache.
 void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu);
 
+// Everything that the times of a launch's candidates depend on.
+std::string TuningKey(const Launch& launch, const Gpu& gpu);
+
+// Whether two plans of one model give outputs that are near enough for neither to be plainly wrong.
+bool GiveTheSame(Executable& a, Executable& b, const PortBuffers& ports, Gpu& gpu);
+
 }  // namespace opf

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
 #include "ir/error.h"
 
@@ -68,6 +69,21 @@ std::vector<Type> Node::result_types() const {
 Graph::Graph() {
   nodes_.emplace_back().op = Op::kReturn;
   nodes_.back().position = nodes_.begin();
+}
+
+Graph Graph::Copy() const {
+  Graph graph;
+  absl::flat_hash_map<const Value*, Value*> copies;
+  for (const Value* input : inputs_) copies[input] = graph.AddInput(input->type, input->name);
+  for (const Node& node : nodes_) {
+    if (node.op == Op::kInput || node.op == Op::kReturn) continue;
+    std::vector<Value*> operands = node.operands;
+    for (Value*& operand : operands) operand = copies.at(operand);
+    const Node& copy = graph.InsertCopy(graph.return_node(), node, std::move(operands));
+    for (size_t i = 0; i < node.results.size(); ++i) copies[node.results[i].get()] = copy.results[i].get();
+  }
+  for (const Value* output : outputs()) graph.AddOutput(copies.at(output));
+  return graph;
 }
 
 Value* Graph::AddInput(Type type, std::string name) {

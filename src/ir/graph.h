@@ -86,6 +86,8 @@ class Graph {
   Graph(Graph&&) = default;
   Graph& operator=(Graph&&) = default;
 
+  Graph Copy() const;
+
   // The last node is the Return, whose operands are the outputs.
   std::list<Node>& nodes() { return nodes_; }
   const std::list<Node>& nodes() const { return nodes_; }

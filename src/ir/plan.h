@@ -1,6 +1,7 @@
 // A plan: what the runtime needs to run one set of input shapes. Codegen writes it.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -25,12 +26,19 @@ struct Guard {
 // A stack of matrices with contiguous rows, of which TMA moves 128 bytes of `box_rows` rows at
 // once.
 struct TensorMap {
+  // Each row is a window of an image with its channels last, tap after tap. Pairs are height, width.
+  struct Windows {
+    Ints image;  // Its sizes.
+    Ints counts, taps, strides, dilations, pads;
+  };
+
   int argument = 0;  // Among the launch's inputs, then its outputs.
   DType dtype = DType::kF16;
   int64_t matrices = 1, rows = 0, columns = 0;
   int64_t offset = 0, matrix_stride = 0, pitch = 0;  // In elements.
   int box_rows = 0;
   bool rounds_to_tf32 = false;
+  std::optional<Windows> windows;  // In place of the offset and the strides.
 };
 
 // Its parameters are the launch's inputs, its outputs, the extent, its scratch memory if it has
@@ -52,6 +60,7 @@ struct KernelCall {
   int64_t finisher_blocks = 0;
   bool checks_indices = false;
   bool tf32 = false;  // It rounds fp32 operands.
+  bool splits_fp32 = false;  // It adds up several products of their parts.
   std::vector<TensorMap> tensor_maps;
   std::vector<Guard> guards;
 

@@ -73,6 +73,29 @@ inline void LoadBox(const TensorMap& map, int k, int row, int batch, void* to, B
   }
 }
 
+// The first channel and the first pixel of a window, and a tap within it.
+struct WindowCorner {
+  int channel, w, h, image;
+  u16 tap_w, tap_h;
+};
+
+// One tap of the windows from `at` on.
+inline void LoadWindows(const TensorMap& map, WindowCorner at, void* to, Barrier& barrier, bool to_both) {
+  if (to_both) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}, %9;" ::"r"(SharedAddress(to)),
+        "l"(&map), "r"(at.channel), "r"(at.w), "r"(at.h), "r"(at.image), "r"(barrier.address()), "h"(at.tap_w), "h"(at.tap_h), "h"(u16{3})
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(SharedAddress(to)),
+        "l"(&map), "r"(at.channel), "r"(at.w), "r"(at.h), "r"(at.image), "r"(barrier.address()), "h"(at.tap_w), "h"(at.tap_h)
+        : "memory");
+  }
+}
+
 inline void StoreBox(const TensorMap& map, int column, int row, int batch, const void* from) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
@@ -89,6 +112,13 @@ inline void AwaitBoxes() {
 
 // Comes between a thread's stores to shared memory and the barrier after which TMA or wgmma reads.
 inline void PublishShared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Holds in one thread of the warp. Unlike a test of the lane, it tells the compiler so.
+inline bool ElectOne() {
+  u32 is_elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, ~0; selp.u32 %0, 1, 0, one; }" : "=r"(is_elected));
+  return is_elected != 0;
+}
 
 inline void PrefetchMap(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 

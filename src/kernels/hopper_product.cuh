@@ -4,8 +4,9 @@
 // `Tile` also has:
 //   kPairing   Which tiles the two blocks of a cluster take. They load their common operand once.
 //   kRowsOfA   Those that are loaded. A few rows need no whole tile of zeros.
-//   kStreamsB  No other tile reads the same part of B.
+//   kStreamsA, kStreamsB  No later tile reads the same part of that operand.
 //   kBoxes     See box_epilogue.cuh. With 0, the sums go through shared memory in pieces.
+//   Window     If A's rows are windows of an image, where a row and a place along K lie in it.
 //   Wgmma      The instruction for 64 rows of the tile.
 // With kGroups of 1 the groups take tiles in turn, so that one's epilogue overlaps the other's
 // loop.
@@ -120,8 +121,12 @@ class HopperProduct {
         const int k = step * step_elements;
         const bool loads_common = step % kCluster == Rank();
         if (!kSideBySide || loads_common) {
-          LoadBox(maps.a, k, corner.row, problem_.a_has_batch ? corner.batch : 0, stage, full,
-                  CachePolicy(false), kSideBySide);
+          if constexpr (requires { Tile::Window; }) {
+            LoadWindows(maps.a, Tile::Window(corner.row, k), stage, full, kSideBySide);
+          } else {
+            LoadBox(maps.a, k, corner.row, problem_.a_has_batch ? corner.batch : 0, stage, full,
+                    CachePolicy(Tile::kStreamsA), kSideBySide);
+          }
         }
         if (!kStacked || loads_common) {
           LoadBox(maps.b, k, corner.column, problem_.b_has_batch ? corner.batch : 0,

@@ -5,7 +5,7 @@
 
 #ifdef __CUDA_ARCH__
 
-#include "tiles.cuh"
+#include "ampere.cuh"
 
 template <class Tile>
 class PortableProduct {
@@ -43,33 +43,16 @@ class PortableProduct {
   PortableProduct(const Problem& problem, OperandMatrices operands, Corner corner, u8* shared)
       : problem_(problem), operands_(operands), corner_(corner), shared_(shared) {}
 
-  // What lies beyond the matrix becomes zeros.
-  template <int kCount>
-  void LoadRows(const Matrix& matrix, int first, int rows, int step, u8* to) const {
-    const int vector = threadIdx.x % 8;
-    const int offset = step * kStepBytes + vector * 16;
-#pragma unroll
-    for (int pass = 0; pass < kCount * 8 / kThreads; ++pass) {
-      const int row = (pass * kThreads + threadIdx.x) / 8;
-      const bool inside = first + row < rows && offset < matrix.row_bytes;
-      const i64 from = corner_.batch * matrix.batch_stride + (first + row) * matrix.pitch + offset;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                       SharedAddress(to + Swizzled(row, vector))),
-                   "l"(matrix.data + (inside ? from : 0)), "r"(inside ? 16 : 0)
-                   : "memory");
-    }
-  }
-
   u8* Stage(int step) const { return shared_ + u32(step) % Tile::kStages * kStageBytes<Tile>; }
 
   void LoadStage(int step) const {
     if (step < problem_.steps) {
       u8* stage = Stage(step);
-      LoadRows<Tile::kRows>(operands_.a, corner_.row, problem_.m, step, stage);
-      LoadRows<Tile::kColumns>(operands_.b, corner_.column, problem_.n, step,
+      CopyRows<Tile::kRows, kThreads>(operands_.a, corner_.batch, corner_.row, problem_.m, step * kStepBytes, stage);
+      CopyRows<Tile::kColumns, kThreads>(operands_.b, corner_.batch, corner_.column, problem_.n, step * kStepBytes,
                                stage + Tile::kRows * kStepBytes);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    CommitCopies();
   }
 
   template <class Multiply>
@@ -79,7 +62,7 @@ class PortableProduct {
     Sums<Tile> part = {};
 #pragma unroll 1
     for (int step = 0; step < problem_.steps; ++step) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(Tile::kStages - 2) : "memory");
+      AwaitCopies<Tile::kStages - 2>();
       __syncthreads();
       LoadStage(step + Tile::kStages - 1);
       const u8* stage = Stage(step);
@@ -94,52 +77,29 @@ class PortableProduct {
     }
   }
 
-  // One slice of 16 rows. Registers 0 and 2 hold the first 8 rows.
-  static void LoadFragment(const u8* rows, int slice, u32 (&fragment)[4]) {
+  // One slice of 16 rows.
+  static void LoadSlice(const u8* rows, int slice, u32 (&fragment)[4]) {
     const int lane = threadIdx.x % 32;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-                 : "r"(SharedAddress(rows + Swizzled(lane % 16, slice * 2 + lane / 16))));
+    LoadFragment(rows + Swizzled(lane % 16, slice * 2 + lane / 16), fragment);
     if constexpr (Tile::kOperands == Operands::kTf32) {
 #pragma unroll
-      for (u32& bits : fragment)
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(BitCast<f32>(bits)));
+      for (u32& bits : fragment) bits = BitCast<u32>(RoundToTf32(BitCast<f32>(bits)));
     }
   }
-
-#define OPFUSE_MMA(shape, type)                                              \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_first), "r"(b_second))
-
-  static void Mma(const u32 (&a)[4], u32 b_first, u32 b_second, f32* sums) {
-    if constexpr (Tile::kOperands == Operands::kTf32) {
-      OPFUSE_MMA("m16n8k8", "tf32");
-    } else if constexpr (Tile::kOperands == Operands::kBf16) {
-      OPFUSE_MMA("m16n8k16", "bf16");
-    } else {
-      OPFUSE_MMA("m16n8k16", "f16");
-    }
-  }
-
-#undef OPFUSE_MMA
 
   static void MultiplyStage(const u8* a, const u8* b, Sums<Tile>& sums) {
     ForEachSlicePair<Tile>([&](int a_slice, int b_slice, bool /*is_first*/) {
       u32 rows[kBlocks<Tile>][4];
 #pragma unroll
       for (int block = 0; block < kBlocks<Tile>; ++block)
-        LoadFragment(a + block * 64 * kStepBytes, a_slice, rows[block]);
+        LoadSlice(a + block * 64 * kStepBytes, a_slice, rows[block]);
 #pragma unroll
       for (int column = 0; column < Tile::kColumns; column += 16) {
         u32 columns[4];
-        LoadFragment(b + column * kStepBytes, b_slice, columns);
+        LoadSlice(b + column * kStepBytes, b_slice, columns);
 #pragma unroll
-        for (int block = 0; block < kBlocks<Tile>; ++block) {
-          Mma(rows[block], columns[0], columns[2], sums[block] + column / 2);
-          Mma(rows[block], columns[1], columns[3], sums[block] + column / 2 + 4);
-        }
+        for (int block = 0; block < kBlocks<Tile>; ++block)
+          Mma<Tile::kOperands>(rows[block], columns, sums[block] + column / 2);
       }
     });
   }

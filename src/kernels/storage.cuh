@@ -86,6 +86,18 @@ inline u32 NarrowPair(f32 low, f32 high) {
 #endif
 }
 
+inline f32 RoundToTf32(f32 value) {
+  u32 bits;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#elif __CUDA_ARCH__ >= 800
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#else
+  bits = (BitCast<u32>(value) + (isfinite(value) ? 0x1000 : 0)) & ~0x1fff;
+#endif
+  return BitCast<f32>(bits);
+}
+
 // The type that moves this many bytes in one instruction.
 template <int kBytes>
 struct Word;

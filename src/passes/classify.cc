@@ -161,13 +161,18 @@ Schedule ScheduleRows(const Region& region, const Node& reduction,
   return {schedule, cost, work.per_column, LoadedBytes(loads)};
 }
 
-Schedule ScheduleProduct(const Region& region, const Node& product,
-                         const DeviceDescription& device) {
+Schedule ScheduleProduct(const Region& region, const Node& product, const PassOptions& options) {
   ScalarProgram epilogue;
-  const TileSchedule schedule = ScheduleTiles(region, product, epilogue);
+  const TileSchedule schedule = ScheduleTiles(region, product, options, epilogue);
   const Work work = CountWork(epilogue);
   const int64_t per_sum = CeilDiv((work.per_row + work.per_column) * schedule.lanes, schedule.span);
-  return {schedule, TileCost(region, schedule, per_sum, device), static_cast<int>(per_sum)};
+  return {schedule, TileCost(region, schedule, per_sum, options.device), static_cast<int>(per_sum)};
+}
+
+Schedule ScheduleConv(const Region& region, const Node& conv, const PassOptions& options) {
+  ConvSchedule schedule = ScheduleTileConv(region, conv, options);
+  const Cost cost = ConvCost(region, schedule.tilings[0].time_us, options.device);
+  return {std::move(schedule), cost};
 }
 
 Decision Attempt(const std::function<Schedule()>& schedule) {
@@ -182,7 +187,7 @@ Decision Attempt(const std::function<Schedule()>& schedule) {
 
 std::string Schedule::emitter() const {
   if (std::holds_alternative<LoopSchedule>(form)) return "loop";
-  if (std::holds_alternative<TileSchedule>(form)) return "tile";
+  if (std::holds_alternative<TileSchedule>(form) || std::holds_alternative<ConvSchedule>(form)) return "tile";
   return std::holds_alternative<RowSchedule>(form) ? "row" : "library";
 }
 
@@ -201,9 +206,10 @@ Decision Classify(const Region& region, const PassOptions& options) {
   const Node* longest = nullptr;
   int64_t length = 0;
   for (const Node* node : region.nodes) {
-    if (IsTileProduct(*node, options)) {
-      return Attempt([&] { return ScheduleProduct(region, *node, options.device); });
+    if (IsTileProduct(*node)) {
+      return Attempt([&] { return ScheduleProduct(region, *node, options); });
     }
+    if (IsTileConv(*node)) return Attempt([&] { return ScheduleConv(region, *node, options); });
     if (SuitsCublasLt(*node, options)) {
       const ProductCall call = DescribeProduct(region, *node, options);
       return {Schedule{call, LibraryCost(region, call.operand_type, call.tf32, options.device)},
@@ -213,7 +219,7 @@ Decision Classify(const Region& region, const PassOptions& options) {
       const ConvCall call = DescribeConv(region, *node, options);
       return {Schedule{call, LibraryCost(region, call.dtype, call.tf32, options.device)}, {}};
     }
-    if (const int64_t own = ReductionLength(*node); own > length) {
+    if (const int64_t own = ReductionLength(*node); own > length && !IsShortDepthwise(*node)) {
       longest = node;
       length = own;
     }

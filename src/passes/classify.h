@@ -9,6 +9,7 @@
 #include "ir/plan.h"
 #include "passes/pass.h"
 #include "passes/region.h"
+#include "passes/tile_conv.h"
 #include "passes/tile_product.h"
 
 namespace opf {
@@ -31,7 +32,7 @@ struct RowSchedule {
 };
 
 struct Schedule {
-  std::variant<LoopSchedule, RowSchedule, TileSchedule, ProductCall, ConvCall> form;
+  std::variant<LoopSchedule, RowSchedule, TileSchedule, ConvSchedule, ProductCall, ConvCall> form;
   Cost cost;
   // For each element of a generated kernel.
   int instructions = 0;

@@ -16,7 +16,8 @@ constexpr int kMaxCopiedViews = 16;
 void CopyViews(Graph& graph, Node& user, size_t operand, int limit,
                std::vector<const Node*>& copies) {
   Node& view = *user.operands[operand]->producer;
-  if (limit == 0 || (!IsView(view.op) && view.op != Op::kIota)) return;
+  const bool pads_windows = view.op == Op::kPad && user.op == Op::kWindow && limit == 1;
+  if (limit == 0 || (!IsView(view.op) && view.op != Op::kIota && !pads_windows)) return;
   Node& copy = graph.InsertCopy(user, view, view.operands);
   Graph::SetOperand(user, operand, copy.result());
   graph.EraseIfDead(view);
@@ -63,7 +64,7 @@ Clusters::Clusters(Graph& graph, const PassOptions& options) {
     // Without inputs it is cheaper to compute in place than to store.
     if (cluster.kind == Cluster::Kind::kHost || region.inputs.empty())
       cluster.from_constants = false;
-    if (cluster.kind == Cluster::Kind::kHost || cluster.kind == Cluster::Kind::kAlias) continue;
+    if (!cluster.needs_schedule()) continue;
     const Decision decision = Classify(region, options);
     if (!decision.schedule) throw Unsupported(Describe(cluster.home), ": ", decision.reason);
     cluster.schedule = *decision.schedule;
@@ -75,12 +76,14 @@ void Clusters::Seed(Graph& graph, Node& node, const PassOptions& options) {
   Node& core = IsEpilogue(node, options) ? *node.operands[0]->producer : node;
   if (node.op == Op::kHost) {
     cluster.kind = Cluster::Kind::kHost;
+  } else if (node.op == Op::kFusion) {
+    cluster.kind = Cluster::Kind::kFused;
   } else if (node.op == Op::kReshape) {
     cluster.kind = Cluster::Kind::kAlias;
-  } else if (IsTileProduct(node, options)) {
+  } else if (IsTileProduct(node)) {
     cluster.kind = Cluster::Kind::kTile;
     for (int i = 0; i < std::ssize(node.operands); ++i)
-      CopyViews(graph, node, i, TileReadableViews(node, i), cluster.nodes);
+      CopyViews(graph, node, i, TileReadableViews(node, i, options), cluster.nodes);
   } else if (SuitsCudnn(node, options)) {
     cluster.kind = Cluster::Kind::kLibrary;
   } else if (SuitsCublasLt(core, options)) {

@@ -16,6 +16,7 @@ struct Cluster {
     kTile,  // Generated too, around a product.
     kLibrary,
     kHost,
+    kFused,  // A convolution that has chosen its neighbours already.
     kAlias,  // A Reshape, which shares its operand's buffer.
   };
 
@@ -28,6 +29,8 @@ struct Cluster {
   int version = 0;  // Unique to each state of each cluster.
 
   Region region() const;
+  // Otherwise it is one node, which stays as it is.
+  bool needs_schedule() const { return kind != Kind::kHost && kind != Kind::kFused && kind != Kind::kAlias; }
 };
 
 class Clusters {

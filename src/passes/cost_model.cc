@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "passes/scalarize.h"
+#include "passes/tile_conv.h"
 
 namespace opf {
 namespace {
@@ -40,6 +41,7 @@ int64_t BytesMoved(const Region& region) {
     // A split product reads its fp32 operands only if their halves will not do.
     const size_t unread = node->op == Op::kSplitMatMul ? 2 : 0;
     for (const Value* operand : std::span(node->operands).subspan(unread)) {
+      if (IsTileConv(*node) && operand == node->operands[1]) continue;
       const int64_t all = operand->type.elements();
       read[operand] = selects ? std::min(all, read[operand] + given) : all;
     }
@@ -73,6 +75,10 @@ Work CountWork(const ScalarProgram& program) {
   return work;
 }
 
+double StreamingUs(int64_t bytes, const DeviceDescription& device) {
+  return kLaunchUs + static_cast<double>(bytes) / (device.bytes_per_us * kMemoryEfficiency);
+}
+
 Cost KernelCost(const Region& region, double instructions, double blocks,
                 const DeviceDescription& device) {
   Cost cost = Bytes(region, device);
@@ -85,8 +91,16 @@ Cost KernelCost(const Region& region, double instructions, double blocks,
 
 Cost LibraryCost(const Region& region, DType operands, bool tf32, const DeviceDescription& device) {
   Cost cost = Bytes(region, device);
+  // cuDNN's tensor cores want channels last, so it transposes the input and the result.
+  if (IsConv(region.nodes.back()->op) && (tf32 || IsHalf(operands))) cost.time_us *= 3;
   const double rate = device.product_flops_per_us(operands, tf32) * kArithmeticEfficiency;
   cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate);
+  return cost;
+}
+
+Cost ConvCost(const Region& region, double tiles_us, const DeviceDescription& device) {
+  Cost cost = Bytes(region, device);
+  cost.time_us = kLaunchUs + std::max(cost.time_us, tiles_us);
   return cost;
 }
 

@@ -16,10 +16,15 @@ struct Work {
 };
 Work CountWork(const ScalarProgram& program);
 
+// Of a kernel that only moves these bytes.
+double StreamingUs(int64_t bytes, const DeviceDescription& device);
+
 // `blocks` is how many parts the work can be spread into.
 Cost KernelCost(const Region& region, double instructions, double blocks,
                 const DeviceDescription& device);
 Cost LibraryCost(const Region& region, DType operands, bool tf32, const DeviceDescription& device);
+// The tiles of a convolution take `tiles_us`, where memory keeps up with them.
+Cost ConvCost(const Region& region, double tiles_us, const DeviceDescription& device);
 // The epilogue takes `instructions` for each sum.
 Cost TileCost(const Region& region, const TileSchedule& schedule, int64_t instructions,
               const DeviceDescription& device);

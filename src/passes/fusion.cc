@@ -40,7 +40,9 @@ class Fuser {
     using enum Cluster::Kind;
     if (producer.kind == kHost || consumer.kind == kHost) return "one of them runs on the host";
     if (consumer.kind == kLibrary) return "a library call reads its operands from memory";
+    if (consumer.kind == kFused) return "a convolution reads all but cheap work from memory";
     if (consumer.kind == kTile) return "a product reads its operands from memory";
+    if (producer.kind == kFused) return "the convolution's epilogue ends before it";
     if (std::holds_alternative<ConvCall>(producer.schedule.form)) return "cuDNN takes no epilogue";
     if (producer.kind == kLibrary) {
       return "cuBLASLt's epilogue takes only a scale, a bias and ReLU (or a 16-bit tanh GELU), on "
@@ -124,6 +126,9 @@ class Fuser {
         std::ranges::count(recorded, producer) > 0) {
       return;
     }
+    // A convolution has said itself why its epilogue ends.
+    const bool is_generated = consumer.kind == Cluster::Kind::kGenerated;
+    if (producer->kind == Cluster::Kind::kFused && is_generated) return;
     recorded.push_back(producer);
     Origins origins = value->producer->origins;
     Merge(origins, reader.origins);
@@ -137,7 +142,7 @@ class Fuser {
   void OutlineClusters() {
     const std::vector<Cluster*> ordered = clusters_.InOrder();
     for (const Cluster* cluster : ordered) {
-      if (cluster->kind == Cluster::Kind::kHost || cluster->kind == Cluster::Kind::kAlias) {
+      if (!cluster->needs_schedule()) {
         graph_.nodes().splice(graph_.return_node().position, graph_.nodes(),
                               cluster->nodes[0]->position);
       } else {

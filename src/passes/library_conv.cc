@@ -16,11 +16,8 @@ bool SuitsCudnn(const Node& node, const PassOptions& options) {
   const int64_t largest = std::max(
       {shape.wide_channels * Product(shape.wide), shape.narrow_channels * Product(shape.narrow),
        node.operands[1]->type.elements(), Product(shape.strides), Product(shape.dilations)});
-  // A small depthwise window is bound by memory, and a generated kernel also takes what follows it.
-  const bool depthwise = shape.input_channels() == 1 && shape.groups > 1 && !shape.transposed &&
-                         Product(shape.kernel) <= kMaxUnrolledReduction;
   return shape.wide.size() <= 3 && largest <= kMaxElements &&
-         (!depthwise || options.products != Products::kAuto);
+         (!IsShortDepthwise(node) || options.products != Products::kAuto);
 }
 
 bool MayUseTensorCores(const ConvShape& shape, const DeviceDescription& device) {

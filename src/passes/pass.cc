@@ -1,10 +1,16 @@
 #include "passes/pass.h"
 
+#include <algorithm>
+
 #include "ir/error.h"
 #include "ir/verifier.h"
+#include "passes/channels_last.h"
+#include "passes/conv_fusion.h"
 #include "passes/gated_products.h"
 #include "passes/merge_duplicates.h"
 #include "passes/rules/rules.h"
+#include "passes/tile_conv.h"
+#include "passes/totals.h"
 
 namespace opf {
 namespace {
@@ -31,11 +37,27 @@ std::vector<Rule> AfterFolding(std::initializer_list<std::vector<Rule>> families
 }
 
 void Simplify(Graph& graph, PassContext& context) {
-  static const std::vector<Rule> kRules = AfterFolding({IdentityRules(), ProductRules()});
+  static const std::vector<Rule> kRules = AfterFolding({IdentityRules(), ProductRules(), ConvRules(), ActivationRules()});
   MergeDuplicates(graph, context);
   do {
     Rewrite(graph, kRules, context);
   } while (MergeDuplicates(graph, context));
+}
+
+void TileConvolutions(Graph& graph, PassContext& context) {
+  static const std::vector<Rule> kRules = {FoldConstantsRule(), ConvAsTilesRule()};
+  // A library would need its images transposed back.
+  const bool lays_out = context.options.fuse && context.options.PicksTiles({}, context.options.device.capability == 90);
+  if (lays_out && PutChannelsLast(graph, context)) Simplify(graph, context);
+  Rewrite(graph, kRules, context);
+  if (std::ranges::none_of(graph.nodes(), IsTileConv)) return;
+  // An epilogue can then store what a matmul reads.
+  Rewrite(graph, {NarrowProductRule()}, context);
+  if (context.options.fuse) HoistTotals(graph);
+  FuseConvolutions(graph, context);
+  // The totals that no convolution took become what they were.
+  OpenComposites(graph, context);
+  if (context.options.fuse) Simplify(graph, context);
 }
 
 void Legalize(Graph& graph, PassContext& context) {
@@ -47,6 +69,20 @@ void Legalize(Graph& graph, PassContext& context) {
 }
 
 }  // namespace
+
+DType PassOptions::Narrowed(DType operands) const {
+  if (operands != DType::kF32) return operands;
+  if (precision == Precision::kFp16) return DType::kF16;
+  return precision == Precision::kBf16 ? DType::kBF16 : operands;
+}
+
+bool PassOptions::PicksTiles(const Node& product, bool is_predicted_faster) const {
+  if (device.capability < 80) return false;
+  if (products != Products::kAuto) return products == Products::kGenerated;
+  const bool is_overruled = std::ranges::any_of(
+      product.origins, [&](const auto& origin) { return overruled.contains(origin->position); });
+  return (fuse && is_predicted_faster) != is_overruled;
+}
 
 void RunPasses(const std::vector<Pass>& passes, Graph& graph, PassContext& context,
                const PassObserver& observer) {
@@ -66,6 +102,8 @@ Pass SimplifyPass() { return {"simplify", Simplify}; }
 Pass FoldPass() { return RewritePass("fold", {FoldConstantsRule()}); }
 
 Pass LowerPass() { return {"lower", OpenComposites}; }
+
+Pass TileConvolutionsPass() { return {"tile-convolutions", TileConvolutions}; }
 
 Pass LegalizePass() { return {"legalize", Legalize}; }
 

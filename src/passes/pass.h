@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,7 +28,13 @@ struct PassOptions {
   Products products = Products::kAuto;
   bool mma_sync = false;  // Tiles take sm_80's main loop on any GPU.
   DeviceDescription device;
+  // The positions of ONNX nodes whose products go to the side that the cost model did not choose.
+  std::set<int> overruled;
 
+  // The type that the operands of a product are rounded to. fp32 may stand for tf32.
+  DType Narrowed(DType operands) const;
+  // Whether a product or a convolution that tiles could compute should go to them.
+  bool PicksTiles(const Node& product, bool is_predicted_faster) const;
   bool uses_libraries() const {
     return products == Products::kAuto || products == Products::kLibrary;
   }
@@ -67,6 +74,8 @@ Pass SimplifyPass();
 Pass FoldPass();
 // Replaces each composite by its body. A node that cannot run is an error.
 Pass LowerPass();
+// Makes a fusion of each convolution that the tile emitter should take.
+Pass TileConvolutionsPass();
 // Brings primitives into the forms that the emitters and the library take.
 Pass LegalizePass();
 // Makes each kernel a fusion node. What stays outside is constants, host ops and free reshapes.

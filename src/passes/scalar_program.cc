@@ -80,6 +80,7 @@ std::vector<bool> ScalarProgram::Live() const {
 Index ScalarProgram::Variable(std::string name, int64_t count, Varies varies) {
   if (count == 1 && varies != Varies::kWithExtent) return {};
   const Scalar variable = Add({.kind = Kind::kVariable,
+                               .number = count,
                                .name = std::move(name),
                                .highest = count - 1,
                                .per_column = varies == Varies::kPerColumn,
@@ -227,6 +228,10 @@ Scalar ScalarProgram::Compute(Op op, DType dtype, absl::InlinedVector<Scalar, 3>
 Scalar ScalarProgram::Select(Scalar condition, Scalar if_true, Scalar if_false) {
   if (Is(condition, true) || if_true == if_false) return if_true;
   if (Is(condition, false)) return if_false;
+  // A load gives zero where its mask fails.
+  const Instruction& load = (*this)[if_true];
+  const bool is_zero = (*this)[if_false].kind == Kind::kLiteral && (*this)[if_false].number == 0;
+  if (load.kind == Kind::kLoad && load.mask == condition && is_zero) return if_true;
   return Compute(Op::kWhere, (*this)[if_true].dtype, {condition, if_true, if_false});
 }
 

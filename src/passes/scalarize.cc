@@ -213,10 +213,11 @@ class Scalarizer {
     const DType dtype = node.result()->dtype();
     const bool is_shared = share_ != nullptr && !program_.IsPerColumn(position) &&
                            (mask == kAlways || !program_[mask].per_column);
-    if (is_shared && (length > kMaxUnrolledReduction || length == share_->maps.reduced.extent())) {
+    const bool is_depthwise = IsShortDepthwise(node);
+    if (is_shared && !is_depthwise && (length > kMaxUnrolledReduction || length == share_->maps.reduced.extent())) {
       return FoldAcrossThreads(reduce, dtype, share_->columns(length), term);
     }
-    if (length > on_chip_.longest_reduction) {
+    if (length > on_chip_.longest_reduction && !is_depthwise) {
       throw Refusal(absl::StrCat("the reduction in ", Describe(node.origins),
                                  " does not run along the kernel's rows"));
     }
@@ -304,11 +305,22 @@ class Scalarizer {
             program_.Both(Between(index, margin, margin + conv.narrow[axis], -1), on_grid)};
   }
 
+  // What `value` is a permutation of, and the strides of its axes there. A position that may lie in
+  // the padding would not simplify on its way through the view.
+  std::pair<const Value*, Ints> Untransposed(const Value* value) const {
+    const Node& view = *value->producer;
+    if (view.op != Op::kTranspose || region_.InputIndex(value) >= 0) return {value, RowMajorStrides(value->type.sizes())};
+    const auto [source, inner] = Untransposed(view.operands[0]);
+    Ints strides = view.attributes.axes;
+    for (int64_t& stride : strides) stride = inner[stride];
+    return {source, strides};
+  }
+
   Scalar Conv(const Node& node, const Index& position, Scalar mask) {
     const ConvShape conv = ConvShape::Of(node);
     const DType dtype = node.result()->dtype();
     const Ints sizes = node.result()->type.sizes();
-    const Ints image_strides = RowMajorStrides(node.operands[0]->type.sizes());
+    const auto [image, image_strides] = Untransposed(node.operands[0]);
     const int64_t taps = Product(conv.kernel);
     const Around filter = SplitAround(position, sizes, 1);
     const Index group = program_.Divide(filter.on_axis, conv.output_channels());
@@ -332,7 +344,7 @@ class Scalarizer {
       const Scalar weight = Element(node.operands[1], pair * taps + tap, mask);
       const Scalar pixel = program_.Is(inside, false)
                                ? Zero(node)
-                               : Element(node.operands[0], source, program_.Both(mask, inside));
+                               : Element(image, source, program_.Both(mask, inside));
       // A pad is a zero that gets multiplied; a gap in a transposed convolution is no term at all.
       if (conv.transposed)
         return program_.Select(inside, program_.Compute(Op::kMul, dtype, {pixel, weight}),
@@ -386,6 +398,13 @@ std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Elem
   for (const auto& [value, position, mask] : elements)
     scalars.push_back(scalarizer.Element(value, position, mask));
   return scalars;
+}
+
+bool IsShortDepthwise(const Node& node) {
+  constexpr int64_t kMostDepthwiseTaps = 81;
+  if (node.op != Op::kConv) return false;
+  const ConvShape conv = ConvShape::Of(node);
+  return conv.input_channels() == 1 && conv.groups > 1 && Product(conv.kernel) <= kMostDepthwiseTaps;
 }
 
 int64_t ReductionLength(const Node& node) {

@@ -5,8 +5,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "ir/infer.h"
+#include "passes/library_product.h"
 #include "passes/scalarize.h"
 #include "passes/strided_operand.h"
+#include "passes/window_matrix.h"
 
 namespace opf {
 namespace {
@@ -106,17 +108,21 @@ std::optional<TensorMap> MapResult(const Region& region, const TileSchedule& sch
                    .box_rows = 16};
 }
 
+constexpr int kMostStepsFromConstants = 8;
+
+bool IsMadeOfConstants(const Value* value, int steps) {
+  const auto is_made = [&](const Value* operand) { return IsMadeOfConstants(operand, steps - 1); };
+  return value->constant() != nullptr ||
+         (steps > 0 && value->producer->op != Op::kInput && std::ranges::all_of(value->producer->operands, is_made));
+}
+
 // For weights, which are split once. The rates are an H100's shares of its datasheet.
 bool PaysToSplit(const Node& matmul, const DeviceDescription& device) {
   constexpr double kPlainEfficiency = 0.75;
   constexpr double kSplitEfficiency = 0.72 / 3;
   constexpr double kExtraUs = 6;  // One more launch, and a deeper pipeline to fill.
   constexpr int64_t kLeastTileRows = 128;
-  const Value* weights = matmul.operands[1];
-  while (IsView(weights->producer->op) || weights->producer->op == Op::kConcat)
-    weights = weights->producer->operands[0];
-  // Elsewhere, tensor cores with fp32 sums are less than three times as fast, or untried.
-  if (device.capability != 90 || weights->constant() == nullptr) return false;
+  if (!IsMadeOfConstants(matmul.operands[1], kMostStepsFromConstants)) return false;
   const Type& b = matmul.operands[1]->type;
   if (Product(BatchOf(b.shape)) != 1) return false;
   const int64_t rows =
@@ -133,17 +139,26 @@ bool PaysToSplit(const Node& matmul, const DeviceDescription& device) {
          0.8 * time_us(rows, DType::kF32, kPlainEfficiency);
 }
 
-bool IsTilesTurn(const Node& matmul, const PassOptions& options) {
-  if (options.products != Products::kAuto) return options.products == Products::kGenerated;
-  return options.fuse && options.precision == Precision::kModel &&
-         matmul.operands[0]->dtype() == DType::kF32 && matmul.result()->type.elements() > 0 &&
-         PaysToSplit(matmul, options.device);
+// Whether the library would leave elementwise work to a kernel of its own.
+bool HasLongEpilogue(const Node& matmul) {
+  const Node* last = &matmul;
+  const auto next = [&] { return last->result()->users[0]; };
+  if (last->result()->users.size() == 1 && IsLibraryActivation(*next())) last = next();
+  return std::ranges::all_of(last->result()->users, [](const Node* user) { return IsElementwise(user->op) || user->op == Op::kSlice; });
+}
+
+bool AreTilesFaster(const Node& matmul, const PassOptions& options) {
+  // Elsewhere, tensor cores with fp32 sums are less than three times as fast, and tiles are untuned.
+  if (options.device.capability != 90) return false;
+  const bool splits = matmul.operands[0]->dtype() == DType::kF32 && options.precision == Precision::kModel;
+  return splits ? PaysToSplit(matmul, options.device) : HasLongEpilogue(matmul) || ReadsWindows(matmul.operands[0], options);
 }
 
 }  // namespace
 
 bool WantsTiles(const Node& matmul, const PassOptions& options) {
-  if (matmul.op != Op::kMatMul || !IsTilesTurn(matmul, options) || options.device.capability < 80) {
+  if (matmul.op != Op::kMatMul || matmul.result()->type.elements() == 0 ||
+      !options.PicksTiles(matmul, AreTilesFaster(matmul, options))) {
     return false;
   }
   const ProductShape shape = MeasureProduct(matmul);
@@ -159,19 +174,17 @@ bool WantsTiles(const Node& matmul, const PassOptions& options) {
          shape.k.constant() <= kMaxTileExtent;
 }
 
-bool IsTileProduct(const Node& node, const PassOptions& options) {
-  if (node.op == Op::kSplitMatMul) return true;
-  if (!WantsTiles(node, options)) return false;
-  const Type& a = node.operands[0]->type;
-  const Type& b = node.operands[1]->type;
-  const Attributes& attributes = node.attributes;
-  return (IsHalf(a.dtype) || options.precision == Precision::kTf32) && node.operands.size() == 2 &&
-         attributes.alpha == 1 && !attributes.transpose_a && attributes.transpose_b &&
-         node.result()->dtype() == DType::kF32 && a.rank() == 3 && b.rank() == 3 &&
-         a.shape[2].constant() * ByteWidth(a.dtype) % kTileAlignment == 0;
+bool IsTileProduct(const Node& node) {
+  return node.op == Op::kSplitMatMul || (node.op == Op::kMatMul && node.attributes.text == kOnTiles);
 }
 
-int TileReadableViews(const Node& product, int operand) {
+bool ReadsWindows(const Value* a, const PassOptions& options) {
+  const bool splits = a->dtype() == DType::kF32 && options.precision != Precision::kTf32;
+  return options.device.capability == 90 && !options.mma_sync && !splits && AsWindowMatrix(a);
+}
+
+int TileReadableViews(const Node& product, int operand, const PassOptions& options) {
+  if (operand == 0 && ReadsWindows(product.operands[0], options)) return AsWindowMatrix(product.operands[0]).value().nodes;
   if (operand >= 4) return 0;
   return MostReadableViews(product.operands[operand], [&](int views) {
     return MapThrough(product.operands[operand], views).has_value();
@@ -196,13 +209,18 @@ ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule) 
   return program;
 }
 
-TileSchedule ScheduleTiles(const Region& region, const Node& product, ScalarProgram& epilogue) {
+TileSchedule ScheduleTiles(const Region& region, const Node& product, const PassOptions& options, ScalarProgram& epilogue) {
   const Ints sizes = product.result()->type.sizes();
   TileSchedule schedule{product.result(), sizes[0], sizes[1], sizes[2]};
   const bool is_split = product.op == Op::kSplitMatMul;
   for (const int64_t operand : is_split ? Ints{2, 3, 0, 1} : Ints{0, 1}) {
     const auto [argument, views] = FindStored(region, product.operands[operand]);
-    schedule.operands.push_back(MapThrough(product.operands[operand], views).value());
+    const Value* value = product.operands[operand];
+    if (operand == 0 && ReadsWindows(value, options)) {
+      schedule.operands.push_back({.dtype = value->dtype(), .rows = schedule.m, .columns = value->shape()[2].constant(), .windows = AsWindowMatrix(value).value().windows});
+    } else {
+      schedule.operands.push_back(MapThrough(value, views).value());
+    }
     schedule.operands.back().argument = argument;
   }
   if (is_split) {

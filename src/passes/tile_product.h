@@ -20,11 +20,17 @@ inline constexpr int64_t kMaxSpan = 64;
 // Whether the legalizer should make `matmul` a tile product.
 bool WantsTiles(const Node& matmul, const PassOptions& options);
 
-// A bare fp32 result [batch, m, n] of [batch or 1, m, k] and [batch or 1, n, k], with aligned rows.
-bool IsTileProduct(const Node& node, const PassOptions& options);
+// The legalizer marks a MatMul with this text once it has a bare fp32 result [batch, m, n] of
+// [batch or 1, m, k] and [batch or 1, n, k], with aligned rows.
+inline constexpr std::string_view kOnTiles = "tiles";
+bool IsTileProduct(const Node& node);
 
-// How many of the views in front of an operand the main loop can read through.
-int TileReadableViews(const Node& product, int operand);
+// Whether TMA reads `a`, a first operand, as the windows of an image.
+bool ReadsWindows(const Value* a, const PassOptions& options);
+
+// How many of the views in front of an operand, and a Pad before windows, the main loop can read
+// through.
+int TileReadableViews(const Node& product, int operand, const PassOptions& options);
 
 struct TileSchedule {
   Value* sums;  // The product's result.
@@ -43,7 +49,7 @@ struct TileSchedule {
 
 // Throws a Refusal if the region has no epilogue. Leaves the one that it has in `epilogue`, over
 // the variables `row`, `span`, `lane` and `in_range`, with the sums as one more input.
-TileSchedule ScheduleTiles(const Region& region, const Node& product, ScalarProgram& epilogue);
+TileSchedule ScheduleTiles(const Region& region, const Node& product, const PassOptions& options, ScalarProgram& epilogue);
 
 // The epilogue of a schedule with a `result`. It takes the sums `first` and `second` at `row` and
 // `pair`, and hands two elements to `give`.

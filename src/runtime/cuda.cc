@@ -31,6 +31,12 @@ Event MakeEvent(unsigned flags) {
   return Event(event);
 }
 
+double ElapsedUs(const Event& start, const Event& end) {
+  float milliseconds = 0;
+  Check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "timing");
+  return milliseconds * 1e3;
+}
+
 void Copy(void* to, const void* from, int64_t bytes, cudaStream_t stream) {
   if (bytes > 0)
     Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copying a tensor");

@@ -29,6 +29,7 @@ using Event = std::unique_ptr<CUevent_st, Destroyer<cudaEventDestroy>>;
 DeviceMemory Allocate(int64_t bytes, std::string_view purpose);
 Stream MakeStream();
 Event MakeEvent(unsigned flags = cudaEventDefault);
+double ElapsedUs(const Event& start, const Event& end);
 
 // Between any two kinds of memory, in the order of `stream`.
 void Copy(void* to, const void* from, int64_t bytes, cudaStream_t stream);

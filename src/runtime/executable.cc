@@ -154,4 +154,44 @@ void Executable::Tune(const PortBuffers& ports, const Chooser& choose) {
   gpu_.ClearFault();
 }
 
+std::function<std::vector<double>()> Executable::LaunchTimer(const PortBuffers& ports) {
+  struct TimedSegment {
+    CudaGraph graph;
+    std::vector<Event> marks;  // Around each launch.
+  };
+  Bind(ports);
+  const auto timed = std::make_shared<std::vector<TimedSegment>>(plan_.steps.size());
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
+    if (segment == nullptr) continue;
+    const auto mark = [&] {
+      const Event& event = (*timed)[i].marks.emplace_back(MakeEvent());
+      Check(cudaEventRecordWithFlags(event.get(), gpu_.stream(), cudaEventRecordExternal), "timing");
+    };
+    (*timed)[i].graph.Record(gpu_.stream(), [&] {
+      mark();
+      for (size_t j = 0; j < segment->launches.size(); ++j) {
+        segments_[i].launchers[j]->Enqueue(ArgumentsOf(segment->launches[j]), gpu_.stream());
+        mark();
+      }
+    });
+  }
+  return [this, timed] {
+    for (size_t i = 0; i < plan_.steps.size(); ++i) {
+      if (const auto* host = std::get_if<HostStep>(&plan_.steps[i])) {
+        RunHostStep(*host, gpu_.stream());
+      } else {
+        (*timed)[i].graph.Launch(gpu_.stream());
+      }
+    }
+    Synchronize(gpu_.stream());
+    gpu_.ClearFault();
+    std::vector<double> times;
+    for (const auto& [graph, marks] : *timed) {
+      for (size_t j = 1; j < marks.size(); ++j) times.push_back(ElapsedUs(marks[j - 1], marks[j]));
+    }
+    return times;
+  };
+}
+
 }  // namespace opf

@@ -36,6 +36,9 @@ class Executable {
   using Chooser = std::function<std::shared_ptr<const Launcher>(const Launch&, const Arguments&)>;
   void Tune(const PortBuffers& ports, const Chooser& choose);
 
+  // A function that runs the plan on the Gpu's stream, and gives the time of each launch.
+  std::function<std::vector<double>()> LaunchTimer(const PortBuffers& ports);
+
  private:
   struct LoadedSegment {
     Launchers launchers;

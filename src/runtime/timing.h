@@ -23,9 +23,11 @@ class Stopwatch {
   std::vector<double> MedianUs(const std::vector<std::function<void()>>& contenders,
                                Repeats repeats = {});
 
- private:
-  double OnceUs(const std::function<void()>& enqueue);
+  // The same for contenders that time the parts of a run themselves.
+  using Timed = std::function<std::vector<double>()>;
+  std::vector<std::vector<double>> MedianPartsUs(const std::vector<Timed>& contenders, Repeats repeats = {});
 
+ private:
   cudaStream_t stream_;
   DeviceMemory flush_;
   Event start_, end_;

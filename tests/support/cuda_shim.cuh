@@ -12,6 +12,7 @@
 #include "host_launch.h"
 
 #define __global__
+#define __constant__
 #define __shared__ [[gnu::section("shared_memory")]] static
 #define __launch_bounds__(...)
 
@@ -21,18 +22,33 @@ struct uint2 {
 struct uint4 {
   unsigned x, y, z, w;
 };
+struct float4 {
+  float x, y, z, w;
+};
 static struct {
   unsigned x;
 } threadIdx, blockIdx;
 
+static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const unsigned byte = selector >> 4 * i & 7;
+    result |= ((byte < 4 ? a : b) >> 8 * (byte % 4) & 0xff) << 8 * i;
+  }
+  return result;
+}
+
+#include "convolution.cuh"
 #include "math.cuh"
 #include "portable_product.cuh"
 #include "rows.cuh"
+#include "totals.cuh"
 
 static HostLaunch* launch;
 static int open_barriers, passed_barriers;
 static jmp_buf stop_thread;
 __shared__ f32 span_sums alignas(16)[64];
+__shared__ f32 tile_sums alignas(16)[57 << 10];
 
 // The linker marks both ends of the section, if a kernel has shared memory.
 extern "C" [[gnu::weak]] char __start_shared_memory[], __stop_shared_memory[];
@@ -183,6 +199,96 @@ class PortableProduct {
     return sum * problem.a_units[problem.a_has_batch * batch * problem.m + row] *
            problem.b_units[problem.b_has_batch * batch * problem.n + column];
   }
+};
+
+// Threads run in order, so the first leaves its total and the others add theirs.
+template <int kLanes, class Total>
+void Leave(Total total, Total* partial, bool exists) {
+  if (!exists || !MayAccess(partial, sizeof(Total), launch->inputs + launch->outputs, 1)) return;
+  if (threadIdx.x % kLanes == 0) {
+    *partial = total;
+  } else {
+    partial->Merge(total);
+  }
+}
+
+// Each thread stores what it has collected itself, which it knows by all else being poisoned.
+template <int kRuns, int kPitch, int kThreads, class T, class RunAt>
+void StoreRuns(T* collected, T* out, RunAt run_at) {
+  using Bits = typename Word<sizeof(T)>::Type;
+  for (int number = 0; number < kRuns; ++number) {
+    const Run run = run_at(number);
+    Bits* from = reinterpret_cast<Bits*>(collected) + number * kPitch + run.first % (32 / sizeof(T));
+    for (int i = 0; i < run.length; ++i) {
+      if (from[i] != Bits(~0ULL) && MayAccess(out + run.first + i, sizeof(T), launch->inputs, launch->outputs))
+        out[run.first + i] = BitCast<T>(std::exchange(from[i], ~0ULL));
+    }
+  }
+}
+
+// In place of a convolution's main loop: one thread calls this for each block, and it runs the
+// generated code of all threads around a plain reading of the tile's tables.
+template <class Tile, class Weights>
+class Convolution {
+ public:
+  template <class Gather, class Epilogue>
+  static void Run(const Matrix& weights, Gather gather, Epilogue epilogue) {
+    const Place at = Tile::At(blockIdx.x);
+    static uint4 patch[Tile::kPartUnits * 2];
+    memset(tile_sums, 0xff, sizeof(tile_sums));
+    ForEachSum([](f32& sum, auto...) { sum = 0; });
+    for (u32 round = 0; round < Tile::kRounds; ++round) {
+      memset(patch, 0xff, sizeof(patch));
+      for (threadIdx.x = 0; threadIdx.x < 128 * Tile::kGroups; ++threadIdx.x) {
+        for (u32 call = 0; call < Tile::kGathers; ++call) gather(at, round, call, patch);
+      }
+      ForEachSum([&](f32& sum, int phase, int place, u32 channel) {
+        if (at.channel + channel >= Tile::kGroupChannels) return;
+        const u8* row = weights.data + at.group * weights.batch_stride + (at.channel + channel) * weights.pitch;
+        sum += Sum(at.pass, round, phase, patch + place, reinterpret_cast<const Operand*>(row));
+      });
+    }
+    for (threadIdx.x = 0; threadIdx.x < 128 * Tile::kGroups; ++threadIdx.x) epilogue(at, tile_sums);
+  }
+
+ private:
+  using Operand = typename Tile::Operand;
+  static constexpr int kLanes = 16 / sizeof(Operand);
+
+  template <class Visit>
+  static void ForEachSum(Visit visit) {
+    for (int i = 0; i < Tile::kGroups * Tile::kBricks * Tile::kPhases * 64; ++i) {
+      const int cell = i % 64;
+      const int part = i / 64 % (Tile::kBricks * Tile::kPhases);
+      const int group = i / 64 / (Tile::kBricks * Tile::kPhases);
+      const int staged = group * Tile::kStagedGroup + Tile::StagedPlace(part) + cell / 8 * Tile::kStagedRun + cell % 8 * Tile::kStagedCell;
+      const int place = group * Tile::kGroupUnits + Tile::BrickPlace(part / Tile::kPhases) + cell / 8 * Tile::kBrickPitch + cell % 8;
+      for (u32 channel = 0; channel < Tile::kColumns; ++channel) {
+        const int index = staged + channel * Tile::kStagedChannel;
+        if (4 * index >= Tile::kSharedBytes) launch->violation = "a sum beyond shared memory";
+        visit(tile_sums[index], part % Tile::kPhases, place, channel);
+      }
+    }
+  }
+
+  static f64 Sum(u32 pass, u32 round, int phase, const uint4* place, const Operand* row) {
+    f64 sum = 0;
+    const u32 own = pass * Tile::kPhases + phase;
+    const int unused = (Step::kSlices - Tile::Leftover(own)) % Step::kSlices;
+    for (int i = Tile::FirstStep(own) * Step::kSlices; i + unused < Tile::FirstStep(own + 1) * Step::kSlices; ++i) {
+      const Slice slice = Tile::StepAt(i / Step::kSlices).slices[i % Step::kSlices];
+      const AlongK along = Tile::WeightsAt(i / Step::kSlices);
+      const Operand* factors = row + along.first + round * along.per_round + i % Step::kSlices * 2 * kLanes;
+      for (int k = 0; k < (slice.apart() == 0 ? 1 : 2) * kLanes; ++k) {
+        const auto* chunk = reinterpret_cast<const Operand*>(place + slice.place() + k / kLanes * slice.apart());
+        sum += f64{AsMultiplied(chunk[k % kLanes])} * AsMultiplied(factors[k]);
+      }
+    }
+    return sum;
+  }
+
+  static f32 AsMultiplied(f32 value) { return BitCast<f32>(BitCast<u32>(value) & ~0x1fff); }
+  static f32 AsMultiplied(auto half) { return Widen(half); }
 };
 
 template <class... Parameters>

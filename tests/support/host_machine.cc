@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "absl/strings/match.h"
 #include "absl/strings/substitute.h"
 #include "ir/error.h"
 #include "ir/eval/evaluator.h"
@@ -110,21 +111,24 @@ void HostMachine::Load(const std::vector<const Launch*>& launches) {
     if (!IsPlainCpp(*call) || !entries_.emplace(call->source, nullptr).second) continue;
     absl::SubstituteAndAppend(&source, R"(namespace space$0 {
 #define $1 kernel$0
+#define $3 finisher$0
 $2
-extern "C" [[gnu::visibility("default")]] void entry$0(HostLaunch* grid) {
-  RunGrid(grid, [] { CallKernel($1); });
+extern "C" [[gnu::visibility("default")]] void entry$0(HostLaunch* grid, bool finishes) {
+  RunGrid(grid, finishes ? +[] { CallKernel($4); } : +[] { CallKernel($1); });
 }
 #undef $1
+#undef $3
 }
 )",
-                              added.size(), call->name, call->source);
+                              added.size(), call->name, call->source, call->finisher_name(),
+                              call->finisher_blocks > 0 ? call->finisher_name() : call->name);
     added.push_back(call->source);
   }
   if (added.empty()) return;
   void* library = CompileLibrary(source);
   for (size_t i = 0; i < added.size(); ++i) {
     entries_[added[i]] =
-        reinterpret_cast<void (*)(HostLaunch*)>(dlsym(library, absl::StrCat("entry", i).c_str()));
+        reinterpret_cast<void (*)(HostLaunch*, bool)>(dlsym(library, absl::StrCat("entry", i).c_str()));
   }
 }
 
@@ -154,7 +158,9 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
     }
   }
   EXPECT_LE(call.threads, 1024);
+  GuardedBytes scratch(call.scratch_bytes);
   std::vector<HostRange> buffers(arguments.size());
+  buffers.push_back({scratch.data(), scratch.data() + scratch.size()});
   std::vector<void*> parameters;
   for (size_t i = 0; i < arguments.size(); ++i) {
     buffers[i] = {arguments[i]->data(), arguments[i]->data() + arguments[i]->size()};
@@ -163,7 +169,9 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
   int64_t extent = call.extent;
   int64_t fault = 0;
   int64_t* fault_address = &fault;
-  parameters.insert(parameters.end(), {&extent, static_cast<void*>(&fault_address)});
+  parameters.push_back(&extent);
+  if (call.scratch_bytes > 0) parameters.push_back(static_cast<void*>(&buffers.back().first));
+  parameters.push_back(static_cast<void*>(&fault_address));
   HostLaunch launch{.parameters = parameters.data(),
                     .buffers = buffers.data(),
                     .inputs = inputs,
@@ -171,8 +179,13 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
                     .blocks = static_cast<unsigned>(call.blocks),
                     .threads = static_cast<unsigned>(call.threads),
                     .cluster = static_cast<unsigned>(call.cluster)};
-  if (call.name.starts_with("tile_")) launch.blocks = launch.threads = 1;
-  entries_.at(call.source)(&launch);
+  // The stand-ins for the main loops run the threads themselves, and a product's the blocks too.
+  if (call.name.starts_with("tile_")) launch.threads = 1;
+  if (absl::StrContains(call.source, "PortableProduct")) launch.blocks = 1;
+  entries_.at(call.source)(&launch, false);
+  launch.blocks = static_cast<unsigned>(call.finisher_blocks);
+  launch.threads = KernelCall::kFinisherThreads;
+  entries_.at(call.source)(&launch, true);
   EXPECT_STREQ(launch.violation, nullptr) << call.name << ", " << call.variant;
   return fault == 0;
 }

@@ -24,7 +24,7 @@ class HostMachine : public Machine {
   bool RunKernel(const KernelCall& call, int inputs, const std::vector<GuardedBytes*>& arguments);
 
   DeviceDescription device_;
-  std::map<std::string, void (*)(HostLaunch*)> entries_;  // By source.
+  std::map<std::string, void (*)(HostLaunch*, bool)> entries_;  // By source.
 };
 
 }  // namespace opf

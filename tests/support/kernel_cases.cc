@@ -7,6 +7,7 @@
 #include "absl/strings/substitute.h"
 #include "ir/error.h"
 #include "ir/text.h"
+#include "support/conv_cases.h"
 #include "support/random_graph.h"
 
 namespace opf {
@@ -479,10 +480,14 @@ Cases Convolutions() {
   Cases cases;
   for (const Case& form : forms) {
     cases.push_back(With(form, {.products = Products::kLibrary}));
-    cases.push_back(With(form, {.products = Products::kGenerated}));
+    cases.push_back(With(form, {.products = Products::kPlain}));
   }
+  std::ranges::copy(OnTiles(forms), std::back_inserter(cases));
   return cases;
 }
+
+template <int kCount, bool kLarge>
+Cases TileConvolutions() { return RandomConvolutions(GTEST_FLAG_GET(random_seed) * kCount, kCount, kLarge); }
 
 // --gtest_random_seed=N gives other graphs.
 Cases RandomGraphs() {
@@ -578,6 +583,8 @@ std::vector<Family> SmallFamilies() {
           {"PlainProducts", PlainProducts},
           {"TileProducts", TileProducts},
           {"Convolutions", Convolutions},
+          {"TileConvolutions", TileConvolutions<24, false>},
+          {"Networks", [] { return Networks(false); }},
           {"RandomGraphs", RandomGraphs},
           {"BarelyTuned", BarelyTuned}};
 }
@@ -587,7 +594,10 @@ std::vector<Family> LargeFamilies() {
           {"TunedRows", TunedRows},
           {"LargeProducts", LargeProducts},
           {"TunedTiles", TunedTiles},
-          {"TunedEpilogues", TunedEpilogues}};
+          {"TunedEpilogues", TunedEpilogues},
+ {"TunedConvolutions", TileConvolutions<16, true>},
+{"TunedNetworks", [] { return Networks(true); }},
+{"RepeatedConvolutions", RepeatedConvolutions}};
 }
 
 }  // namespace opf

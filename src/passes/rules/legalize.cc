@@ -34,14 +34,10 @@ Replacement RemoveEmpty(Rewriter& r) {
 
 // The operands are rounded. Sums, and everything between products, stay in fp32.
 Replacement NarrowProduct(Rewriter& r) {
-  const Precision precision = r.options().precision;
-  const bool narrows = precision == Precision::kFp16 || precision == Precision::kBf16;
-  if (!narrows || r.operand(0).dtype() != DType::kF32) return {};
+  const DType narrow = r.options().Narrowed(r.operand(0).dtype());
+  if (narrow == r.operand(0).dtype()) return {};
   std::vector<Value*> operands = r.node().operands;
-  for (const int side : {0, 1}) {
-    operands[side] =
-        Convert(r.operand(side), precision == Precision::kFp16 ? DType::kF16 : DType::kBF16);
-  }
+  for (const int side : {0, 1}) operands[side] = Convert(r.operand(side), narrow);
   return WithOperands(r, std::move(operands));
 }
 
@@ -79,7 +75,7 @@ Replacement FitAddend(Rewriter& r) {
 Replacement ProductAsReduction(Rewriter& r) {
   const Node& node = r.node();
   const ProductShape shape = MeasureProduct(node);
-  if (UsesLibrary(node, r.options()) || IsTileProduct(node, r.options()) ||
+  if (UsesLibrary(node, r.options()) || IsTileProduct(node) ||
       shape.k.constant() <= RowCapacity(r.options().device)) {
     return {};
   }
@@ -138,10 +134,12 @@ Replacement SplitReduction(Rewriter& r) {
 
 }  // namespace
 
+Rule NarrowProductRule() { return {"narrow-product", {Op::kMatMul}, NarrowProduct}; }
+
 std::vector<Rule> LegalizingRules() {
   return {
       {"remove-empty", {}, RemoveEmpty},
-      {"narrow-product", {Op::kMatMul}, NarrowProduct},
+      NarrowProductRule(),
       {"expand-batch", {Op::kMatMul}, ExpandBatch},
       ProductAsTilesRule(),
       ReduceInTilesRule(),

@@ -29,19 +29,19 @@ Expr Multiply(Expr a, Expr b, const PassOptions& options) {
   if (a.dtype() == DType::kF32 && options.precision != Precision::kTf32) return SplitMatMul(a, b);
   const int64_t multiple = kTileAlignment / ByteWidth(a.dtype());
   return a.builder().Emit(Op::kMatMul, {PadToMultiple(a, multiple), PadToMultiple(b, multiple)},
-                          {.transpose_b = true}, {DType::kF32});
+                          {.transpose_b = true, .text = std::string(kOnTiles)}, {DType::kF32});
 }
 
 Replacement ProductAsTiles(Rewriter& r) {
   const Node& node = r.node();
-  if (!WantsTiles(node, r.options()) || IsTileProduct(node, r.options())) return {};
+  if (IsTileProduct(node) || !WantsTiles(node, r.options())) return {};
   Expr a = AlongK(r.operand(0), !node.attributes.transpose_a);
   Expr b = AlongK(r.operand(1), node.attributes.transpose_b);
   const int64_t k = a.dim(2).constant();
   int64_t parts = 1;
   if (b.dim(0) == 1) {
     a = Reshape(a, {1, a.dim(0) * a.dim(1), k});
-    parts = CountParts(a.dim(1).constant(), b.dim(1).constant(), k, r.options().device);
+    if (!ReadsWindows(a, r.options())) parts = CountParts(a.dim(1).constant(), b.dim(1).constant(), k, r.options().device);
   }
   const auto cut = [&](Expr x) {
     return parts == 1 ? x : Transpose(Reshape(x, {x.dim(1), parts, k / parts}), {1, 0, 2});
@@ -55,11 +55,11 @@ Replacement ProductAsTiles(Rewriter& r) {
 }
 
 // The tile product that `value` follows from, element by element, and is the only use of.
-const Node* SoleProductBehind(const Value* value, const PassOptions& options) {
+const Node* SoleProductBehind(const Value* value) {
   constexpr int kMaxSteps = 32;
   for (int step = 0; step < kMaxSteps && value->users.size() == 1; ++step) {
     const Node& node = *value->producer;
-    if (IsTileProduct(node, options)) return &node;
+    if (IsTileProduct(node)) return &node;
     if (!IsElementwise(node.op) && node.op != Op::kReshape) break;
     const auto source = std::ranges::find_if(node.operands, [&](const Value* operand) {
       return operand->type.elements() == value->type.elements();
@@ -79,7 +79,7 @@ Replacement ReduceInTiles(Rewriter& r) {
     return {};
   }
   const ReduceMaps maps = SplitAxes(x->type.sizes(), r.node().attributes.axes);
-  const Node* product = SoleProductBehind(x, r.options());
+  const Node* product = SoleProductBehind(x);
   if (product == nullptr || product->result()->shape()[2].constant() % kMaxSpan != 0 ||
       maps.reduced.axes.size() != 1 || maps.reduced.axes[0].stride != 1) {
     return {};

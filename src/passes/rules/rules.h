@@ -12,10 +12,15 @@ Rule FoldConstantsRule();
 std::vector<Rule> IdentityRules();
 // Transposes, scales and biases that become part of a MatMul.
 std::vector<Rule> ProductRules();
+// Padding, scales and biases that become part of a convolution.
+std::vector<Rule> ConvRules();
+std::vector<Rule> ActivationRules();
 // Not for export: these leave primitives that ONNX cannot spell.
 std::vector<Rule> LegalizingRules();
 std::vector<Rule> ConvLegalizingRules();
-// Two of the legalizing rules.
+Rule ConvAsTilesRule();
+// Three of the legalizing rules.
+Rule NarrowProductRule();
 Rule ProductAsTilesRule();
 Rule ReduceInTilesRule();
 

@@ -1,0 +1,26 @@
+// The generated parts of a convolution's kernel. kernels/patch.cuh says how they fit together.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "codegen/kernel_writer.h"
+#include "passes/tile_conv.h"
+
+namespace opf {
+
+struct NamedDigit {
+  std::string name;
+  int64_t count;
+};
+// Declares the digits of `number`, the fastest first. The last has no limit.
+std::string DigitsSource(std::string_view number, const std::vector<NamedDigit>& digits, int indent);
+
+// The lambda `gather`.
+std::string WriteGather(const Region& region, const ConvSchedule& schedule, const ConvTiling& tiling,
+                         KernelWriter& writer);
+
+// The struct `Tile`, and its tables.
+std::string WriteConvTile(const PatchLayout& layout, const ConvTiling& tiling);
+
+}  // namespace opf

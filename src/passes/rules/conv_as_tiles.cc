@@ -1,0 +1,91 @@
+// Packs a convolution's weights for tensor cores. Constant ones are packed once, when the plan loads.
+#include <cmath>
+
+#include "passes/rules/rules.h"
+#include "passes/tile_conv.h"
+
+namespace opf {
+namespace {
+
+// With 11 significant bits. `round` is applied to the magnitude.
+Expr AsTf32(Expr x, Op round) {
+  const Expr magnitude = Apply(Op::kAbs, x);
+  const Expr unit = Apply(Op::kBinade, Apply(Op::kMax, magnitude, 0x1p-126)) * 0x1p-10;
+  const Expr rounded = Apply(Op::kSign, x) * Apply(round, magnitude / unit) * unit;
+  return Where(Apply(Op::kLess, Apply(Op::kAbs, rounded), HUGE_VAL), rounded, x);
+}
+
+// The factors of PatchLayout::Term, in its order. An infinity on either side must meet no zero and
+// no part of the other sign, so the low part has the weight's sign and is never zero.
+std::vector<Expr> Tf32Parts(Expr weights) {
+  const Expr high = AsTf32(weights, Op::kFloor);
+  const Expr rest = AsTf32(weights - high, Op::kRound);
+  const Expr is_finite = Apply(Op::kLess, Apply(Op::kAbs, weights), HUGE_VAL);
+  return {high, Where(is_finite, high, high.Literal(0)),
+          Where(Apply(Op::kGreater, Apply(Op::kAbs, rest), 0), rest, high * 0x1p-30)};
+}
+
+// [input channels * taps, groups * output channels]
+Expr TapsByFilters(Expr weights, const PatchLayout& layout, bool transposed) {
+  const int64_t in = layout.input_channels;
+  const int64_t out = layout.output_channels;
+  const Expr grouped =
+      Reshape(weights, {layout.groups, transposed ? in : out, transposed ? out : in, layout.taps});
+  return Reshape(Transpose(grouped, transposed ? Ints{1, 3, 0, 2} : Ints{2, 3, 0, 1}),
+                 {in * layout.taps, layout.groups * out});
+}
+
+// Where each element of a packed row lies among the parts. A zero comes after them.
+Ints PackingOrder(const PatchLayout& layout, int64_t parts) {
+  const int64_t per_part = layout.input_channels * layout.taps;
+  const int64_t per_block = layout.block_bundles * layout.bundle_channels * layout.taps;
+  Ints order;
+  for (const auto& of_phase : layout.slices) {
+    for (int64_t block = 0; block < layout.blocks; ++block) {
+      for (const auto& [first, second, term] : of_phase) {
+        Ints lanes = first.weights;
+        if (second) lanes.insert(lanes.end(), second->weights.begin(), second->weights.end());
+        lanes.resize(2 * layout.lanes(), PatchLayout::kZero);
+        for (const int64_t lane : lanes) {
+          const int64_t weight = block * per_block + lane;
+          const bool is_zero = lane == PatchLayout::kZero || weight >= per_part;
+          order.push_back(is_zero ? parts * per_part : static_cast<int64_t>(term) * per_part + weight);
+        }
+      }
+    }
+    order.resize(RoundUp(std::ssize(order), PatchLayout::kStepSlices * 2 * layout.lanes()), parts * per_part);
+  }
+  // The last step of a round may begin anywhere.
+  if (layout.blocks > 1) order.resize(order.size() + PatchLayout::kStepSlices * 2 * layout.lanes(), parts * per_part);
+  return order;
+}
+
+// In front of a change of layout, where the kernel that computes the image can do it.
+Expr ConvertImage(Expr image, DType dtype) {
+  const Node& view = *image->producer;
+  if (view.op != Op::kTranspose || image.dtype() == dtype) return Convert(image, dtype);
+  return Transpose(Convert(image.builder().Wrap(view.operands[0]), dtype), view.attributes.axes);
+}
+
+Replacement ConvAsTiles(Rewriter& r) {
+  const Node& conv = r.node();
+  const std::optional<DType> dtype = IsTileConv(conv) ? std::nullopt : TileOperandsOf(conv, r.options());
+  if (!dtype) return {};
+  const PatchLayout layout = PatchLayout::Of(ConvShape::Of(conv), *dtype, r.options());
+  const Expr weights = Convert(r.operand(1), *dtype);
+  const Expr matrix = TapsByFilters(weights, layout, conv.op == Op::kConvTranspose);
+  std::vector<Expr> parts = {matrix};
+  if (*dtype == DType::kF32) parts = layout.is_split ? Tf32Parts(matrix) : std::vector{AsTf32(matrix, Op::kRound)};
+  const Ints order = PackingOrder(layout, std::ssize(parts));
+  const Expr columns = Take(Pad(Concat(parts, 0), {0, 0}, {1, 0}, matrix.Literal(0)),
+                            {r.Constant(Tensor::Of(DType::kI64, {std::ssize(order)}, order))});
+  const Expr sums = r.Emit(conv.op, {ConvertImage(r.operand(0), *dtype), weights, Transpose(columns, {1, 0})},
+                           conv.attributes, r.root()->type);
+  return Convert(sums, r.root().dtype());
+}
+
+}  // namespace
+
+Rule ConvAsTilesRule() { return {"conv-as-tiles", {Op::kConv, Op::kConvTranspose}, ConvAsTiles}; }
+
+}  // namespace opf

@@ -1,0 +1,21 @@
+// Convolutions on tiles, with seeded random geometries and epilogues.
+#pragma once
+
+#include <vector>
+
+#include "support/oracle.h"
+
+namespace opf {
+
+// Each runs by wgmma and by mma.sync. With `large`, there are several tiles along each axis and
+// several rounds, which is slow on a CPU.
+std::vector<Case> RandomConvolutions(int first_seed, int count, bool large);
+
+// Images with their channels last through several layers, as in a residual network. With `large`,
+// there are channels enough for TMA to load windows, and rows enough for stencils.
+std::vector<Case> Networks(bool large);
+
+// Cheap convolutions of large images, which run twice rather than store their result for a norm.
+std::vector<Case> RepeatedConvolutions();
+
+}  // namespace opf
