@@ -76,7 +76,9 @@ class Engine(ExitStack):
         return dict(json.loads(library().opfuse_report_json(report)))
 
     def poisoned_output(self, inputs: Sequence[Tensor]) -> Tensor:
-        shapes = self._make("tensors", "engine_output_shapes", self._engine, *described(inputs), None)
+        shapes = self._make(
+            "tensors", "engine_output_shapes", self._engine, *described(inputs), None
+        )
         first = library().opfuse_tensors_data(shapes).contents
         dtype = next(dtype for dtype, code in DTYPES.items() if code == first.dtype)
         return torch.full(first.shape[: first.rank], math.nan, dtype=dtype, device="cuda")
@@ -134,14 +136,21 @@ def judge(norms: list[float], peaks: list[float], floor: float) -> str:
 
 @torch.no_grad()
 def measure(
-    path: Path, model: nn.Module, inputs: Sequence[Tensor], precision: str, step: int, **options: str
+    path: Path,
+    model: nn.Module,
+    inputs: Sequence[Tensor],
+    precision: str,
+    step: int,
+    **options: str,
 ) -> dict[str, Any]:
-    """`model` is the file's, in fp32, and with its inputs on the GPU, which the caller has locked."""
+    """`model` is the file's, in fp32. It and its inputs are on the GPU, which is locked."""
     dtype = torch.float16 if precision == "fp16" else torch.float32
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
     model, inputs = deepcopy(model).to(dtype), scaled_by_sample(inputs, dtype)
-    with Engine(path, inputs, precision="tf32" if precision == "tf32" else "fp32", **options) as engine:
+    with Engine(
+        path, inputs, precision="tf32" if precision == "tf32" else "fp32", **options
+    ) as engine:
         result = engine.poisoned_output(inputs)
         run = engine.runner(inputs, result)
         run()  # This records its graph.

@@ -1,4 +1,4 @@
-"""Seeded convolution chains that are not in the suite: other channels, sizes, windows and orders."""
+"""Seeded convolution chains beyond the suite: other channels, sizes, windows and orders."""
 
 import math
 import random

@@ -213,7 +213,8 @@ opfuse_error* opfuse_explain(const opfuse_model* model, const opfuse_options* op
   return ProduceReport(report, [&] {
     const Options chosen = OptionsOf(options);
     const DeviceDescription target = ChooseTarget(chosen);
-    const Compiled compiled = Compile(ImportFor(SourceOf(model), chosen, Views(inputs, input_count)), chosen, target);
+    const Compiled compiled =
+        Compile(ImportFor(SourceOf(model), chosen, Views(inputs, input_count)), chosen, target);
     if (chosen.assemble) Assemble(compiled.plan, target);
     return ExplainReport(compiled, target, chosen);
   });

@@ -141,7 +141,8 @@ std::string CompareReport(const Comparison& comparison) {
                {"compile_s", comparison.compile_seconds},
                {"unfused", SideJson(comparison.unfused)},
                {"fused", SideJson(comparison.fused)},
-               {"unfused_split_us", comparison.unfused_split_us ? Json(*comparison.unfused_split_us) : Json()},
+               {"unfused_split_us",
+                comparison.unfused_split_us ? Json(*comparison.unfused_split_us) : Json()},
                {"outputs", outputs}});
 }
 

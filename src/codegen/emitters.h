@@ -13,7 +13,7 @@ std::vector<KernelCall> EmitTransposed(const Region& region, const Schedule& sch
                                        const PassOptions& options);
 // None if neighbouring rows share no loads.
 std::vector<KernelCall> EmitStencils(const Region& region, const Schedule& schedule,
- const PassOptions& options);
+                                     const PassOptions& options);
 // None if the matrices are smaller than a tile.
 std::vector<KernelCall> EmitStaged(const Region& region, const Schedule& schedule,
                                    const PassOptions& options);
@@ -22,7 +22,7 @@ std::vector<KernelCall> EmitRows(const Region& region, const Schedule& schedule,
 std::vector<KernelCall> EmitTiles(const Region& region, const Schedule& schedule,
                                   const PassOptions& options);
 std::vector<KernelCall> EmitConv(const Region& region, const Schedule& schedule,
- const PassOptions& options);
+                                 const PassOptions& options);
 
 inline constexpr int64_t kWarp = 32;
 // Below this, a kernel's time is its launch, and there is nothing to tune.

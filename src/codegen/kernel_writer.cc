@@ -26,7 +26,8 @@ std::string KernelName(std::string_view emitter, const Region& region) {
   std::vector<std::string> parts = {std::string(emitter)};
   for (const Node* node : region.nodes) {
     std::string part = absl::AsciiStrToLower(Info(node->op).name);
-    const bool is_plumbing = node->op == Op::kReshape || node->op == Op::kConvert || node->op == Op::kComposite;
+    const bool is_plumbing =
+        node->op == Op::kReshape || node->op == Op::kConvert || node->op == Op::kComposite;
     if (!is_plumbing && parts.size() < kMaxParts && std::ranges::count(parts, part) == 0) {
       parts.push_back(std::move(part));
     }
@@ -114,8 +115,7 @@ $4}
                                  narrow ? 32 : 64, bounds, call.name,
                                  absl::StrJoin(parameters, ",\n    "), body, preamble);
   if (!finisher.empty()) {
-    absl::SubstituteAndAppend(&call.source,
-                              "\nextern \"C\" __global__ void $0(\n    $1) {\n$2}\n",
+    absl::SubstituteAndAppend(&call.source, "\nextern \"C\" __global__ void $0(\n    $1) {\n$2}\n",
                               call.finisher_name(), absl::StrJoin(parameters, ",\n    "), finisher);
   }
   if (relies_on_extent_) {

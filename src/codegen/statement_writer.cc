@@ -245,8 +245,8 @@ class StatementWriter {
   // A product with another reader stays rounded. Otherwise x - max(x) could exceed zero.
   bool IsContractible(Scalar scalar) const {
     const Instruction& product = program_[scalar];
-    return accuracy_ != Accuracy::kStrict && product.kind == Kind::kCompute && product.op == Op::kMul &&
-           IsFloat(product.dtype) && uses_[scalar] == 1;
+    return accuracy_ != Accuracy::kStrict && product.kind == Kind::kCompute &&
+           product.op == Op::kMul && IsFloat(product.dtype) && uses_[scalar] == 1;
   }
 
   // The sum in a GELU is cheaper than its erf alone.

@@ -24,28 +24,34 @@ std::string WindowsSource(const TensorMap& a) {
   return absl::StrCat(
       absl::Substitute(R"(  static WindowCorner Window(u32 row, u32 k) {
     return {int(k % $0), int(row % $1 * $2) - $3, int(row / $1 % $4 * $5) - $6, int(row / $7),
-)", image[3], counts[1], strides[1], pads[1], counts[0], strides[0], pads[0], Product(counts)),
-      absl::Substitute("            u16(k / $0 % $1 * $2), u16(k / $0 / $1 * $3)};\n  }\n", image[3], taps[1], dilations[1], dilations[0]));
+)",
+                       image[3], counts[1], strides[1], pads[1], counts[0], strides[0], pads[0],
+                       Product(counts)),
+      absl::Substitute("            u16(k / $0 % $1 * $2), u16(k / $0 / $1 * $3)};\n  }\n",
+                       image[3], taps[1], dilations[1], dilations[0]));
 }
 
 std::string TileSource(const TileSchedule& product, const Tiling& tiling, bool is_one_wave) {
-  std::string source = absl::Substitute(R"(#include "$0_product.cuh"
+  std::string source =
+      absl::Substitute(R"(#include "$0_product.cuh"
 
 struct Tile {
   static constexpr Operands kOperands = Operands::k$1;
   static constexpr int kRows = $2, kColumns = $3, kGroups = $4, kStages = $5, kSharedBytes = $6;
   static constexpr int kSpan = $7, kLanes = $8;
 )",
-                                        tiling.wgmma ? "hopper" : "portable",
- product.is_split() ? "Split" : OperandsName(product.operands[0].dtype),
-                                        tiling.rows, tiling.columns, tiling.groups, tiling.stages(),
-                                        tiling.shared_bytes(), product.span, product.lanes);
+                       tiling.wgmma ? "hopper" : "portable",
+                       product.is_split() ? "Split" : OperandsName(product.operands[0].dtype),
+                       tiling.rows, tiling.columns, tiling.groups, tiling.stages(),
+                       tiling.shared_bytes(), product.span, product.lanes);
   if (tiling.wgmma) {
     constexpr std::array kPairings = {"None", "Stacked", "SideBySide"};
-    const int64_t rows_at_once = tiling.rows * (tiling.pairing == Tiling::Pairing::kStacked ? 2 : 1);
+    const int64_t rows_at_once =
+        tiling.rows * (tiling.pairing == Tiling::Pairing::kStacked ? 2 : 1);
     const int64_t columns_at_once =
         tiling.columns * (tiling.pairing == Tiling::Pairing::kSideBySide ? 2 : 1);
-    absl::SubstituteAndAppend(&source, R"(  static constexpr Pairing kPairing = Pairing::k$0;
+    absl::SubstituteAndAppend(
+        &source, R"(  static constexpr Pairing kPairing = Pairing::k$0;
   static constexpr int kRowsOfA = $1, kBoxes = $2;
   static constexpr bool kStreamsA = $7, kStreamsB = $3, kIsRagged = $4;
   using Result = $5;
@@ -54,7 +60,9 @@ $6)",
         is_one_wave || (product.m <= rows_at_once && product.operands[1].matrices == product.batch),
         product.n % columns_at_once != 0, product.result ? product.result->dtype : DType::kF32,
         WgmmaSource(product.operands[0].dtype, tiling.columns),
- !product.operands[0].windows && (is_one_wave || (product.n <= columns_at_once && product.operands[0].matrices == product.batch)));
+        !product.operands[0].windows &&
+            (is_one_wave ||
+             (product.n <= columns_at_once && product.operands[0].matrices == product.batch)));
     source += WindowsSource(product.operands[0]);
   }
   return source + "};\n";
@@ -104,7 +112,7 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
                   .resident_blocks = tiling.wgmma ? 1 : 0,
                   .shared_bytes = tiling.shared_bytes(),
                   .tf32 = product.is_tf32(),
- .splits_fp32 = product.is_split()};
+                  .splits_fp32 = product.is_split()};
   std::vector<std::string> operands;
   for (TensorMap map : product.operands) {
     map.box_rows = operands.size() % 2 == 0 ? RowsOfA(product, tiling) : tiling.columns;
@@ -140,10 +148,11 @@ $2  };
       {$2, $3},
       {$4, $5}, epilogue$6);
 )",
-      tiling.wgmma ? "Hopper" : "Portable", ProblemSource(product), operands[0], operands[1],
-      operands.end()[-2], operands.back(),
-      tiling.wgmma ? PrefetchSource(region, product, epilogue) : "");
-  return writer.Finish(std::move(call), "tile", body, TileSource(product, tiling, tiles <= resident));
+                            tiling.wgmma ? "Hopper" : "Portable", ProblemSource(product),
+                            operands[0], operands[1], operands.end()[-2], operands.back(),
+                            tiling.wgmma ? PrefetchSource(region, product, epilogue) : "");
+  return writer.Finish(std::move(call), "tile", body,
+                       TileSource(product, tiling, tiles <= resident));
 }
 
 }  // namespace
@@ -151,8 +160,8 @@ $2  };
 std::vector<KernelCall> EmitTiles(const Region& region, const Schedule& schedule,
                                   const PassOptions& options) {
   ScalarProgram epilogue;
-  const TileSchedule product =
-      ScheduleTiles(region, *std::get<TileSchedule>(schedule.form).sums->producer, options, epilogue);
+  const TileSchedule product = ScheduleTiles(
+      region, *std::get<TileSchedule>(schedule.form).sums->producer, options, epilogue);
   std::vector<Tiling> tilings = ChooseTilings(schedule, options);
   if (schedule.cost.bytes < kMinTunedBytes) tilings.resize(1);
   std::vector<KernelCall> candidates;

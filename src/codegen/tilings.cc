@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"  // TEMP
 #include "codegen/emitters.h"
 
 namespace opf {
@@ -59,7 +58,8 @@ double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multipr
                 (wgmmas * (64 + columns) * 32 + StageBytes(tiling)) / kSharedBytesPerCycle,
                 loaded_rows * kStepBytes / kL2BytesPerCycle});
   const double loop = step * static_cast<double>(CountSteps(product));
-  const double epilogue = rows * columns * (schedule.instructions + (tiling.boxes > 0 ? 0 : 8)) / kInstructionsPerCycle;
+  const double epilogue =
+      rows * columns * (schedule.instructions + (tiling.boxes > 0 ? 0 : 8)) / kInstructionsPerCycle;
   const auto waves = static_cast<double>(CeilDiv(CountTiles(product, tiling), multiprocessors));
   if (tiling.groups == 2) return waves * (loop + epilogue);
   // One group alone has half the threads for its epilogue.
@@ -85,32 +85,23 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
   std::vector<Tiling> widest = {{true, 128, 192, 2}, {true, 128, 128, 2}};
   if (!product.is_split()) {
     widest = {{true, 128, 256, 2}, {true, 256, 128, 2}, {true, 128, 128, 1}, {true, 64, 256, 1}};
-    if (WithBoxes(widest[0], schedule).boxes > 0) widest.insert(widest.end(), {{true, 128, 192, 1}, {true, 256, 192, 2}});
+    if (WithBoxes(widest[0], schedule).boxes > 0)
+      widest.insert(widest.end(), {{true, 128, 192, 1}, {true, 256, 192, 2}});
   }
   // Rows of the result start on whole sectors.
   const int grain = static_cast<int>(std::max<int64_t>(product.span, product.is_split() ? 8 : 16));
   std::vector<Tiling> tilings;
   for (Tiling tiling : widest) {
     std::vector<Tiling> widths;
-    for (; tiling.columns >= 32; tiling.columns -= grain) widths.push_back(WithBoxes(Paired(tiling, product), schedule));
+    for (; tiling.columns >= 32; tiling.columns -= grain)
+      widths.push_back(WithBoxes(Paired(tiling, product), schedule));
     tilings.push_back(std::ranges::min(widths, {}, cycles));
     if (cycles(widths.front()) < 1.15 * cycles(tilings.back())) tilings.push_back(widths.front());
   }
   std::ranges::stable_sort(tilings, {}, cycles);
-  if (const char* wanted = std::getenv("OPFUSE_TRY")) {  // TEMP
-    tilings.resize(1);
-    for (std::string_view one : absl::StrSplit(wanted, ' ')) {
-      Tiling t{true};
-      int pairing = 0;
-      sscanf(std::string(one).c_str(), "%d,%d,%d,%d,%d", &t.rows, &t.columns, &t.groups, &pairing, &t.boxes);
-      t.pairing = Tiling::Pairing(pairing);
-      tilings.push_back(t);
-    }
-  }
   const auto [first, last] = std::ranges::unique(tilings, {}, &Tiling::ToString);
   tilings.erase(first, last);
   const double hopeless = 1.4 * cycles(tilings[0]);
-  if (!getenv("OPFUSE_TRY"))  // TEMP
   std::erase_if(tilings, [&](const Tiling& tiling) { return cycles(tiling) > hopeless; });
   return tilings;
 }
@@ -128,11 +119,11 @@ int Tiling::shared_bytes() const {
 }
 
 std::string Tiling::ToString() const {
-  return absl::StrCat(
-      wgmma ? "wgmma, " : "mma.sync, ", rows, " x ", columns, " tiles",
-      wgmma && groups == 1 ? " in turns" : "", pairing == kStacked ? ", stacked in pairs" : "",
-      pairing == kSideBySide ? ", side by side in pairs" : "", ", ", stages(), " stages",
-      boxes > 0 ? absl::StrCat(", ", boxes, " boxes") : "");
+  return absl::StrCat(wgmma ? "wgmma, " : "mma.sync, ", rows, " x ", columns, " tiles",
+                      wgmma && groups == 1 ? " in turns" : "",
+                      pairing == kStacked ? ", stacked in pairs" : "",
+                      pairing == kSideBySide ? ", side by side in pairs" : "", ", ", stages(),
+                      " stages", boxes > 0 ? absl::StrCat(", ", boxes, " boxes") : "");
 }
 
 int64_t CountTiles(const TileSchedule& product, const Tiling& tiling) {

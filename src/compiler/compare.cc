@@ -111,7 +111,8 @@ class Comparer {
   }
 
   void Time(Program& unfused, Program& fused) {
-    std::vector<std::function<void()>> contenders = {[&] { unfused.Replay(); }, [&] { fused.Replay(); }};
+    std::vector<std::function<void()>> contenders = {[&] { unfused.Replay(); },
+                                                     [&] { fused.Replay(); }};
     std::optional<Program> split;
     if (const std::set<int> products = SplitProducts(fused.plan()); !products.empty()) {
       split.emplace(Build(/*fuse=*/false, products)).Upload(Matched(samples_[0]));

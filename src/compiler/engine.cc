@@ -25,8 +25,9 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
   Options sized = options_;
   sized.pinned.shapes = bindings.shapes;
   std::vector<TensorView> inputs = examples;
-  const bool are_whole = backend_.gpu() != nullptr && examples.size() == model_->inputs().size() &&
-                         std::ranges::none_of(examples, [](const TensorView& view) { return view.data == nullptr; });
+  const bool are_whole =
+      backend_.gpu() != nullptr && examples.size() == model_->inputs().size() &&
+      std::ranges::none_of(examples, [](const TensorView& view) { return view.data == nullptr; });
   std::vector<NamedTensor> completed;
   if (are_whole) {
     // Any stream may still be writing them.
@@ -34,7 +35,8 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
   } else {
     std::erase_if(inputs, std::mem_fn(&TensorView::on_device));
     // Made-up inputs would lead such a model down a path that no run takes.
-    if (inputs.size() < model_->inputs().size() && Import(*model_, bindings).depends_on_data) return;
+    if (inputs.size() < model_->inputs().size() && Import(*model_, bindings).depends_on_data)
+      return;
     completed = CompleteInputs(*model_, sized, inputs);
     inputs = ViewsOf(completed);
   }

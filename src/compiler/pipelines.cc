@@ -81,7 +81,8 @@ void Assemble(const Plan& plan, const DeviceDescription& device) {
     for (const Call& call : launch->candidates) distinct.insert(std::get<KernelCall>(call).source);
   }
   const std::vector<std::string> sources(distinct.begin(), distinct.end());
-  ParallelFor(std::ssize(sources), [&](int64_t i) { CompileKernel(sources[i], device.capability); });
+  ParallelFor(std::ssize(sources),
+              [&](int64_t i) { CompileKernel(sources[i], device.capability); });
 }
 
 }  // namespace opf

@@ -72,7 +72,8 @@ std::vector<Heat> MatchLaunches(const std::array<const Plan*, 2>& plans,
 std::set<int> Within(std::vector<Heat> heats, double share) {
   std::set<int> products;
   for (Heat& heat : heats) {
-    if (heat.time_us[0] > kMinRacedUs && heat.time_us[1] < share * heat.time_us[0]) products.merge(heat.products);
+    if (heat.time_us[0] > kMinRacedUs && heat.time_us[1] < share * heat.time_us[0])
+      products.merge(heat.products);
   }
   return products;
 }
@@ -91,8 +92,9 @@ std::set<int> Winners(Executable& predicted, Plan other, const PortBuffers& port
     Tune(predicted, ports, gpu);
     Tune(rival, ports, gpu);
     if (!GiveTheSame(predicted, rival, ports, gpu)) return {};
-    const auto times = Stopwatch(gpu.stream()).MedianPartsUs({predicted.LaunchTimer(ports), rival.LaunchTimer(ports)},
-                                                              {.least = 5, .most = 15, .budget_us = 10e3});
+    const auto times = Stopwatch(gpu.stream())
+                           .MedianPartsUs({predicted.LaunchTimer(ports), rival.LaunchTimer(ports)},
+                                          {.least = 5, .most = 15, .budget_us = 10e3});
     return Within(MatchLaunches({&predicted.plan(), &rival.plan()}, times), 1 - kMinRaceGain);
   } catch (const Error& error) {
     // There may be no room for both, or no algorithm in the library.
@@ -114,7 +116,8 @@ void RaceProducts(std::optional<Executable>& executable, const Recompile& recomp
   std::optional<std::string> known = all.empty() ? "" : ReadCache("tuning", key);
   if (!known) {
     const Plan opposite = recompile(all);
-    std::set<int> doubtful = Within(MatchLaunches({&executable->plan(), &opposite}, {}), kClearLead);
+    std::set<int> doubtful =
+        Within(MatchLaunches({&executable->plan(), &opposite}, {}), kClearLead);
     if (!doubtful.empty()) doubtful = Winners(*executable, recompile(doubtful), ports, gpu);
     WriteCache("tuning", key, known.emplace(absl::StrJoin(doubtful, " ")));
   }

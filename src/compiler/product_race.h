@@ -1,5 +1,5 @@
-// Chooses, by their times, between generated tiles and the library for each product and convolution.
-// The choice decides what else fuses, so each side is a whole plan.
+// Chooses, by their times, between generated tiles and the library for each product and
+// convolution. The choice decides what else fuses, so each side is a whole plan.
 #pragma once
 
 #include <functional>

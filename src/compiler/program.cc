@@ -31,8 +31,11 @@ Options ForBackend(Options options, const Backend& backend) {
 }
 
 Recompile Recompiler(const Graph& graph, const Options& options, const Backend& backend) {
-  if (backend.gpu() == nullptr || !options.passes.fuse || options.passes.products != Products::kAuto) return {};
-  return [source = std::make_shared<Graph>(graph.Copy()), options, device = backend.target()](const std::set<int>& overruled) {
+  if (backend.gpu() == nullptr || !options.passes.fuse ||
+      options.passes.products != Products::kAuto)
+    return {};
+  return [source = std::make_shared<Graph>(graph.Copy()), options,
+          device = backend.target()](const std::set<int>& overruled) {
     Options other = options;
     other.passes.overruled = overruled;
     return Compile(source->Copy(), other, device).plan;
@@ -121,7 +124,8 @@ std::vector<Tensor> Program::Run(const std::vector<TensorView>& inputs, cudaStre
 
 void Program::Tune(const std::vector<TensorView>& inputs) {
   if (!executable_) return;
-  const PortBuffers ports = Stage(inputs, std::vector<TensorView>(staged_outputs_.size()), gpu_->stream());
+  const PortBuffers ports =
+      Stage(inputs, std::vector<TensorView>(staged_outputs_.size()), gpu_->stream());
   if (recompile_) RaceProducts(executable_, std::exchange(recompile_, {}), ports, *gpu_);
   opf::Tune(*executable_, ports, *gpu_);
 }

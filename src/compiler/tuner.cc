@@ -12,7 +12,7 @@
 namespace opf {
 namespace {
 
-constexpr int kMaxCandidates = 24;  // TEMP 8
+constexpr int kMaxCandidates = 8;
 // Shorter launches take as long as launching does, whichever candidate runs.
 constexpr double kMinTunedUs = 2.5;
 // A smaller gain is noise.
@@ -28,7 +28,8 @@ void Log(const Launch& launch, const std::vector<double>& times) {
 }
 
 // The start, the middle and the end of a buffer.
-void AddSamples(const void* buffer, DType dtype, int64_t bytes, const Gpu& gpu, std::vector<Tensor>& samples) {
+void AddSamples(const void* buffer, DType dtype, int64_t bytes, const Gpu& gpu,
+                std::vector<Tensor>& samples) {
   const int64_t elements = bytes / ByteWidth(dtype);
   const int64_t count = std::min(elements, kSampleElements);
   for (const int64_t first : {int64_t{0}, (elements - count) / 2, elements - count}) {
@@ -37,9 +38,11 @@ void AddSamples(const void* buffer, DType dtype, int64_t bytes, const Gpu& gpu, 
   }
 }
 
-bool Agree(const std::vector<Tensor>& expected, const std::vector<Tensor>& actual, Precision precision, double floors) {
+bool Agree(const std::vector<Tensor>& expected, const std::vector<Tensor>& actual,
+           Precision precision, double floors) {
   return std::ranges::equal(expected, actual, [&](const Tensor& first, const Tensor& other) {
-    return Judge({first, first, other}, floors * ErrorFloor(first.dtype(), precision)).verdict == Verdict::kPassed;
+    return Judge({first, first, other}, floors * ErrorFloor(first.dtype(), precision)).verdict ==
+           Verdict::kPassed;
   });
 }
 
@@ -116,8 +119,8 @@ std::string TuningKey(const Launch& launch, const Gpu& gpu) {
                       std::hash<std::string>()(kernel->source), "\n");
     } else {
       const bool convolves = std::holds_alternative<ConvCall>(call);
-      absl::StrAppend(&key, convolves ? Cudnn::Version() : CublasLt::Version(), " ",
-                      Describe(call), "\n");
+      absl::StrAppend(&key, convolves ? Cudnn::Version() : CublasLt::Version(), " ", Describe(call),
+                      "\n");
     }
   }
   return key;

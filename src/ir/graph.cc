@@ -80,7 +80,8 @@ Graph Graph::Copy() const {
     std::vector<Value*> operands = node.operands;
     for (Value*& operand : operands) operand = copies.at(operand);
     const Node& copy = graph.InsertCopy(graph.return_node(), node, std::move(operands));
-    for (size_t i = 0; i < node.results.size(); ++i) copies[node.results[i].get()] = copy.results[i].get();
+    for (size_t i = 0; i < node.results.size(); ++i)
+      copies[node.results[i].get()] = copy.results[i].get();
   }
   for (const Value* output : outputs()) graph.AddOutput(copies.at(output));
   return graph;

@@ -26,7 +26,8 @@ struct Guard {
 // A stack of matrices with contiguous rows, of which TMA moves 128 bytes of `box_rows` rows at
 // once.
 struct TensorMap {
-  // Each row is a window of an image with its channels last, tap after tap. Pairs are height, width.
+  // Each row is a window of an image with its channels last, tap after tap. Pairs are height,
+  // width.
   struct Windows {
     Ints image;  // Its sizes.
     Ints counts, taps, strides, dilations, pads;
@@ -59,7 +60,7 @@ struct KernelCall {
   int64_t scratch_bytes = 0;
   int64_t finisher_blocks = 0;
   bool checks_indices = false;
-  bool tf32 = false;  // It rounds fp32 operands.
+  bool tf32 = false;         // It rounds fp32 operands.
   bool splits_fp32 = false;  // It adds up several products of their parts.
   std::vector<TensorMap> tensor_maps;
   std::vector<Guard> guards;

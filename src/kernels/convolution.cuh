@@ -14,9 +14,9 @@
 template <class Tile, class Weights>
 class Convolution {
  public:
-  // gather(place, round, call, patch) and epilogue(place, sums).
-  template <class Gather, class Epilogue>
-  static void Run(const Weights& weights, Gather gather, Epilogue epilogue) {
+  // gather(place, round, call, patch), prefetch(place) and epilogue(place, sums).
+  template <class Gather, class Prefetch, class Epilogue>
+  static void Run(const Weights& weights, Gather gather, Prefetch prefetch, Epilogue epilogue) {
     extern __shared__ __align__(1024) u8 shared[];
     Convolution tile(weights, shared);
     tile.Start();
@@ -30,6 +30,7 @@ class Convolution {
       tile.MultiplyRound(sums);
       __syncthreads();
     }
+    prefetch(tile.at_);
     tile.Stage(sums);
     __syncthreads();
     epilogue(tile.at_, reinterpret_cast<f32*>(shared));
@@ -72,7 +73,8 @@ class Convolution {
                                            k * sizeof(typename Tile::Operand), stage(number));
       } else if (warp_ == 0 && ElectOne()) {
         full(number).ArriveExpecting(kWeightsBytes);
-        LoadBox(weights_, k, at_.channel, at_.group, stage(number), full(number), CachePolicy(false));
+        LoadBox(weights_, k, at_.channel, at_.group, stage(number), full(number),
+                CachePolicy(false));
       }
       if (++next_step_ == FirstStep(Tile::kPhases)) {
         next_step_ = FirstStep(0);
@@ -135,7 +137,8 @@ class Convolution {
       const bool is_last = first + kStepsPerPromotion >= end;
       Sums part = {};
       if constexpr (kWgmma) Pin(part);
-      MultiplySteps(first, is_last ? end : first + kStepsPerPromotion, is_last ? leftover : 0, part);
+      MultiplySteps(first, is_last ? end : first + kStepsPerPromotion, is_last ? leftover : 0,
+                    part);
       if constexpr (kWgmma) {
         AwaitWgmma<0>();
         Pin(part);
@@ -146,7 +149,8 @@ class Convolution {
 
   void MultiplySteps(u32 first, u32 end, u32 leftover, Sums& sums) {
 #pragma unroll Tile::kUnrolledSteps
-    for (u32 number = first; number + (leftover > 0) < end; ++number) MultiplyStep<true>(number, Step::kSlices, sums);
+    for (u32 number = first; number + (leftover > 0) < end; ++number)
+      MultiplyStep<true>(number, Step::kSlices, sums);
     if (leftover > 0) MultiplyStep<false>(end - 1, leftover, sums);
   }
 
@@ -176,7 +180,8 @@ class Convolution {
         // No branch may lie between a fence and its commit.
         if (i == 0 || !kIsWhole) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
         IssueWgmmas(step.slices[i], i, sums);
-        if (i == Step::kSlices - 1 || !kIsWhole) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        if (i == Step::kSlices - 1 || !kIsWhole)
+          asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
       } else {
         MultiplyInWarp(step.slices[i], i, sums);
       }
@@ -190,13 +195,16 @@ class Convolution {
   // The patch is not swizzled, so a brick can begin at any place.
   void IssueWgmmas(Slice slice, int in_stage, Sums& sums) const {
     const u32 origin = SharedAddress(patch()) % (1 << 18) / 16;
-    const u64 b = Descriptor(0) | u32(Descriptor(SharedAddress(shared_))) + stage_ * (kWeightsBytes / 16) + in_stage * (kSliceBytes / 16);
+    const u64 b = Descriptor(0) | u32(Descriptor(SharedAddress(shared_))) +
+                                      stage_ * (kWeightsBytes / 16) + in_stage * (kSliceBytes / 16);
     const bool has_zeros = Tile::kZeroUnits > 0 && slice.apart() == 0;
 #pragma unroll
     for (int brick = 0; brick < Tile::kBricks; ++brick) {
       const u32 corner = group() * Tile::kGroupUnits + Tile::BrickPlace(brick);
       const u32 to_zeros = has_zeros ? kZeros - corner - slice.place() << 16 : 0;
-      Tile::Wgmma(sums[brick], u64{Tile::kBrickPitch} << 32 | origin + corner + slice.place_and_apart + to_zeros, b, true);
+      Tile::Wgmma(sums[brick],
+                  u64{Tile::kBrickPitch} << 32 | origin + corner + slice.place_and_apart + to_zeros,
+                  b, true);
     }
   }
 
@@ -208,7 +216,8 @@ class Convolution {
     u32 cells[Tile::kBricks][4];
 #pragma unroll
     for (int brick = 0; brick < Tile::kBricks; ++brick)
-      LoadFragment(patch() + cell + (reads_zeros ? kZeros : place + Tile::BrickPlace(brick)), cells[brick]);
+      LoadFragment(patch() + cell + (reads_zeros ? kZeros : place + Tile::BrickPlace(brick)),
+                   cells[brick]);
 #pragma unroll
     for (int column = 0; column < Tile::kColumns; column += 16) {
       u32 columns[4];
@@ -239,7 +248,7 @@ class Convolution {
   u8* const shared_;
   const Place at_;
   const u32 warp_;
-  u32 stage_ = kNoStage, lap_ = 0;   // Of the step that is being multiplied.
+  u32 stage_ = kNoStage, lap_ = 0;  // Of the step that is being multiplied.
   u32 next_step_, next_round_ = 0;  // To be loaded.
 };
 

@@ -61,7 +61,8 @@ inline void LoadBox(const TensorMap& map, int k, int row, int batch, void* to, B
   if (to_both) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(SharedAddress(to)),
+        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
+            SharedAddress(to)),
         "l"(&map), "r"(k), "r"(row), "r"(batch), "r"(barrier.address()), "h"(u16{3}), "l"(policy)
         : "memory");
   } else {
@@ -80,18 +81,22 @@ struct WindowCorner {
 };
 
 // One tap of the windows from `at` on.
-inline void LoadWindows(const TensorMap& map, WindowCorner at, void* to, Barrier& barrier, bool to_both) {
+inline void LoadWindows(const TensorMap& map, WindowCorner at, void* to, Barrier& barrier,
+                        bool to_both) {
   if (to_both) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-        ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}, %9;" ::"r"(SharedAddress(to)),
-        "l"(&map), "r"(at.channel), "r"(at.w), "r"(at.h), "r"(at.image), "r"(barrier.address()), "h"(at.tap_w), "h"(at.tap_h), "h"(u16{3})
+        ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}, %9;" ::"r"(
+            SharedAddress(to)),
+        "l"(&map), "r"(at.channel), "r"(at.w), "r"(at.h), "r"(at.image), "r"(barrier.address()),
+        "h"(at.tap_w), "h"(at.tap_h), "h"(u16{3})
         : "memory");
   } else {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(SharedAddress(to)),
-        "l"(&map), "r"(at.channel), "r"(at.w), "r"(at.h), "r"(at.image), "r"(barrier.address()), "h"(at.tap_w), "h"(at.tap_h)
+        "l"(&map), "r"(at.channel), "r"(at.w), "r"(at.h), "r"(at.image), "r"(barrier.address()),
+        "h"(at.tap_w), "h"(at.tap_h)
         : "memory");
   }
 }
@@ -116,11 +121,14 @@ inline void PublishShared() { asm volatile("fence.proxy.async.shared::cta;" ::: 
 // Holds in one thread of the warp. Unlike a test of the lane, it tells the compiler so.
 inline bool ElectOne() {
   u32 is_elected;
-  asm volatile("{ .reg .pred one; elect.sync _|one, ~0; selp.u32 %0, 1, 0, one; }" : "=r"(is_elected));
+  asm volatile("{ .reg .pred one; elect.sync _|one, ~0; selp.u32 %0, 1, 0, one; }"
+               : "=r"(is_elected));
   return is_elected != 0;
 }
 
-inline void PrefetchMap(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+inline void PrefetchMap(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 
 // For wgmma: swizzled rows of 128 bytes, in runs of 8 that lie 1024 bytes apart.
 inline u64 Descriptor(u32 address) {

@@ -62,7 +62,7 @@ class HopperProduct {
 
   struct Memory {
     u8 stages[Tile::kStages][kStageBytes<Tile>];
-    u8 of_warps[8][Tile::kBoxes > 0 ? Tile::kBoxes * kBoxBytes : kPieceBytes];
+    u8 of_warps[8][Tile::kBoxes > 0 ? Tile::kBoxes* kBoxBytes : kPieceBytes];
     Barrier full[Tile::kStages], empty[Tile::kStages], turn[2];
   };
   static_assert(sizeof(Memory) <= Tile::kSharedBytes);

@@ -9,12 +9,11 @@
 //   kRounds, kGathers      How often the patch is filled, and the calls of `gather` that fill it.
 //   kBrickPitch            From one run of 8 cells in a brick to the next.
 //   BrickPlace             Where a group's bricks begin. Groups lie kGroupUnits apart.
-//   kStages, kRefills      The steps of weights that shared memory holds, and whether there are more.
-//   StepAt, WeightsAt      The products of a round, and their weights. Phase p of all passes has
-//   FirstStep, Leftover    the steps from FirstStep(p) on. The last has Leftover(p) slices, if not 0.
-//   kUnrolledSteps         1, unless there are few.
-//   kStaged..., StagedPlace  Where each sum lies in shared memory for the epilogue.
-//   At(block)              The tile that a block takes.
+//   kStages, kRefills      The steps of weights that shared memory holds, and whether there are
+//   more. StepAt, WeightsAt      The products of a round, and their weights. Phase p of all passes
+//   has FirstStep, Leftover    the steps from FirstStep(p) on. The last has Leftover(p) slices, if
+//   not 0. kUnrolledSteps         1, unless there are few. kStaged..., StagedPlace  Where each sum
+//   lies in shared memory for the epilogue. At(block)              The tile that a block takes.
 #pragma once
 
 #include "product.cuh"
@@ -60,7 +59,8 @@ struct Put {
 
   void operator()(auto a, auto b, auto c, auto d, auto e, auto f, auto g, auto h) const {
     using Half = typename Tile::Operand;
-    const uint4 unit = {PairOf<Half>(a, b), PairOf<Half>(c, d), PairOf<Half>(e, f), PairOf<Half>(g, h)};
+    const uint4 unit = {PairOf<Half>(a, b), PairOf<Half>(c, d), PairOf<Half>(e, f),
+                        PairOf<Half>(g, h)};
     if (exists) *place = unit;
   }
 
@@ -106,6 +106,33 @@ inline void ForEach(u32 first, Body body) {
     body(first + offset, kEnd % kStep == 0 || first + offset < kEnd);
 }
 
+// L1 holds too few loads in flight to hide the latency of memory. So each block has L2 fetch what a
+// later one will read, taking that to be an equal share of each plane of its images.
+template <int kImages, int kPlanes, i64 kPlaneBytes, int kBlocks, int kThreads>
+inline void PrefetchShare(const void* images, u32 block, i64 count) {
+#ifdef __CUDA_ARCH__
+  constexpr int kLines = (kPlaneBytes / kBlocks + 127) / 128;
+  const i64 share = block % kBlocks * kPlaneBytes / kBlocks;
+  ForEach<kImages * kPlanes * kLines, kThreads, 1>(threadIdx.x, [&](u32 line, bool exists) {
+    const i64 at = (i64{block / kBlocks} * kImages * kPlanes + line / kLines) * kPlaneBytes +
+                   share + line % kLines * 128;
+    if (exists && at < count * kPlanes * kPlaneBytes)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(images) + at));
+  });
+#endif
+}
+
+// An epilogue's first instructions would otherwise wait for the numbers of their channels.
+template <class Tile, class T>
+inline void PrefetchChannels(const T* numbers, const Place& at) {
+#ifdef __CUDA_ARCH__
+  const u32 column = threadIdx.x * (32 / sizeof(T));
+  if (column < Tile::kColumns && at.channel + column < Tile::kGroupChannels)
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(numbers + at.group * Tile::kGroupChannels +
+                                                  at.channel + column));
+#endif
+}
+
 // Neighbouring elements of an output.
 struct Run {
   i64 first;
@@ -125,23 +152,25 @@ inline void StoreRuns(T* collected, T* out, RunAt run_at) {
   constexpr int kVector = kSector / 2;
   const int lane = threadIdx.x % 32;
   __syncthreads();
-  ForEach<kRuns, kThreads / 32, 2>(__shfl_sync(~0U, threadIdx.x / 32, 0), [&](u32 number, bool exists) {
-    const Run run = run_at(number);
-    const int begin = u32(run.first) % kSector;
-    const int end = exists ? begin + run.length : 0;
-    const int whole_begin = begin == 0 ? 0 : kSector;
-    const int whole_end = max(end & -kSector, whole_begin);
-    const T* from = collected + number * kPitch;
-    T* to = out + (run.first - begin);
+  ForEach<kRuns, kThreads / 32, 2>(
+      __shfl_sync(~0U, threadIdx.x / 32, 0), [&](u32 number, bool exists) {
+        const Run run = run_at(number);
+        const int begin = u32(run.first) % kSector;
+        const int end = exists ? begin + run.length : 0;
+        const int whole_begin = begin == 0 ? 0 : kSector;
+        const int whole_end = max(end & -kSector, whole_begin);
+        const T* from = collected + number * kPitch;
+        T* to = out + (run.first - begin);
 #pragma unroll
-    for (int first = 0; first < kPitch - kSector; first += 32 * kVector) {
-      const int at = whole_begin + first + lane * kVector;
-      if (at < whole_end) *reinterpret_cast<uint4*>(to + at) = *reinterpret_cast<const uint4*>(from + at);
-    }
-    const bool is_head = lane < kSector;
-    const int at = is_head ? lane : whole_end + lane - kSector;
-    if (at >= begin && at < end && (!is_head || begin > 0)) to[at] = from[at];
-  });
+        for (int first = 0; first < kPitch - kSector; first += 32 * kVector) {
+          const int at = whole_begin + first + lane * kVector;
+          if (at < whole_end)
+            *reinterpret_cast<uint4*>(to + at) = *reinterpret_cast<const uint4*>(from + at);
+        }
+        const bool is_head = lane < kSector;
+        const int at = is_head ? lane : whole_end + lane - kSector;
+        if (at >= begin && at < end && (!is_head || begin > 0)) to[at] = from[at];
+      });
   __syncthreads();
 }
 #endif

@@ -48,9 +48,10 @@ class PortableProduct {
   void LoadStage(int step) const {
     if (step < problem_.steps) {
       u8* stage = Stage(step);
-      CopyRows<Tile::kRows, kThreads>(operands_.a, corner_.batch, corner_.row, problem_.m, step * kStepBytes, stage);
-      CopyRows<Tile::kColumns, kThreads>(operands_.b, corner_.batch, corner_.column, problem_.n, step * kStepBytes,
-                               stage + Tile::kRows * kStepBytes);
+      CopyRows<Tile::kRows, kThreads>(operands_.a, corner_.batch, corner_.row, problem_.m,
+                                      step * kStepBytes, stage);
+      CopyRows<Tile::kColumns, kThreads>(operands_.b, corner_.batch, corner_.column, problem_.n,
+                                         step * kStepBytes, stage + Tile::kRows * kStepBytes);
     }
     CommitCopies();
   }

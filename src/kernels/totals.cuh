@@ -21,7 +21,9 @@ inline void Leave(Total total, Total* partial, bool exists) {
 
 template <Combining kHow>
 struct Total {
-  f32 value = BitCast<f32>(kHow == Combining::kAdd ? 0 : kHow == Combining::kMax ? 0xff800000 : 0x7f800000);
+  f32 value = BitCast<f32>(kHow == Combining::kAdd   ? 0
+                           : kHow == Combining::kMax ? 0xff800000
+                                                     : 0x7f800000);
 
   static f32 Combine(f32 a, f32 b) {
     return kHow == Combining::kAdd ? a + b : kHow == Combining::kMax ? Max(a, b) : Min(a, b);

@@ -43,16 +43,18 @@ bool TakesAnyLayout(const Node& node) {
     // A pool drops the axes of its window.
     const Shape& shape = node.result()->shape();
     const Shape& before = node.operands[0]->shape();
-    return shape.size() >= 3 && shape.size() < before.size() && std::equal(shape.begin(), shape.end(), before.begin());
+    return shape.size() >= 3 && shape.size() < before.size() &&
+           std::equal(shape.begin(), shape.end(), before.begin());
   }
-  return IsElementwise(node.op) || IsReduce(node.op) || node.op == Op::kPad || node.op == Op::kConcat ||
-         node.op == Op::kSlice || node.op == Op::kWindow;
+  return IsElementwise(node.op) || IsReduce(node.op) || node.op == Op::kPad ||
+         node.op == Op::kConcat || node.op == Op::kSlice || node.op == Op::kWindow;
 }
 
 bool IsPointwise(const Node& conv) {
   const ConvShape shape = ConvShape::Of(conv);
-  return !shape.transposed && shape.groups == 1 && Product(shape.kernel) == 1 && Product(shape.strides) == 1 &&
-         shape.wide == shape.narrow && shape.pads == Ints(shape.pads.size());
+  return !shape.transposed && shape.groups == 1 && Product(shape.kernel) == 1 &&
+         Product(shape.strides) == 1 && shape.wide == shape.narrow &&
+         shape.pads == Ints(shape.pads.size());
 }
 
 class LayoutChanger {
@@ -61,7 +63,8 @@ class LayoutChanger {
     for (const Node& node : graph.nodes() | std::views::reverse) {
       const bool passes_on = TakesAnyLayout(node);
       if (IsConv(node.op) || IsTranspose(node, ToLast)) wanted_.insert(node.operands[0]);
-      if (passes_on && wanted_.contains(node.result())) wanted_.insert(node.operands.begin(), node.operands.end());
+      if (passes_on && wanted_.contains(node.result()))
+        wanted_.insert(node.operands.begin(), node.operands.end());
       if (IsReduce(node.op) || (passes_on && reduced_.contains(node.result())))
         reduced_.insert(node.operands.begin(), node.operands.end());
     }
@@ -73,8 +76,10 @@ class LayoutChanger {
       Builder builder(graph_, node, node.origins);
       if (IsTranspose(node, ToFirst) && wanted_.contains(node.result())) {
         twins_[node.result()] = {node.operands[0], node.result()->type.rank()};
-      } else if (const std::optional<Twin> twin = IsConv(node.op) ? Convolve(builder, node) : Follow(builder, node)) {
-        Value* back = Transpose(builder.Wrap(twin->value), ToFirst(twin->image_rank, twin->value->type.rank()));
+      } else if (const std::optional<Twin> twin =
+                     IsConv(node.op) ? Convolve(builder, node) : Follow(builder, node)) {
+        Value* back = Transpose(builder.Wrap(twin->value),
+                                ToFirst(twin->image_rank, twin->value->type.rank()));
         Graph::ReplaceUses(node.result(), back);
         twins_[back] = *twin;
         changed_ = true;
@@ -94,21 +99,33 @@ class LayoutChanger {
   std::optional<Twin> Convolve(Builder& builder, const Node& conv) {
     const int64_t rank = conv.result()->type.rank();
     const auto image = twins_.find(conv.operands[0]);
-    const bool is_matmul = image != twins_.end() && image->second.image_rank == rank && (IsPointwise(conv) || SuitsWindowMatrix(conv, context_.options));
-    if (!IsFloat(conv.result()->dtype()) || !(wanted_.contains(conv.result()) || (is_matmul && reduced_.contains(conv.result()))))
+    const bool is_matmul = image != twins_.end() && image->second.image_rank == rank &&
+                           (IsPointwise(conv) || SuitsWindowMatrix(conv, context_.options));
+    if (!IsFloat(conv.result()->dtype()) ||
+        !(wanted_.contains(conv.result()) || (is_matmul && reduced_.contains(conv.result()))))
       return std::nullopt;
     context_.remarks.push_back({Remark::Kind::kRewritten, "channels-last", conv.origins, {}});
-    if (!is_matmul) return Twin{Transpose(builder.Emit(conv.op, conv.operands, conv.attributes, conv.result()->type), ToLast(rank, rank)), rank};
-    if (!IsPointwise(conv)) return Twin{MultiplyWindows(conv, builder.Wrap(image->second.value), context_.options), rank};
+    if (!is_matmul)
+      return Twin{
+          Transpose(builder.Emit(conv.op, conv.operands, conv.attributes, conv.result()->type),
+                    ToLast(rank, rank)),
+          rank};
+    if (!IsPointwise(conv))
+      return Twin{MultiplyWindows(conv, builder.Wrap(image->second.value), context_.options), rank};
     const Expr weights = builder.Wrap(conv.operands[1]);
-    return Twin{builder.Emit(Op::kMatMul, {image->second.value, Reshape(weights, {weights.dim(0), weights.dim(1)})}, {.transpose_b = true}), rank};
+    return Twin{
+        builder.Emit(Op::kMatMul,
+                     {image->second.value, Reshape(weights, {weights.dim(0), weights.dim(1)})},
+                     {.transpose_b = true}),
+        rank};
   }
 
   std::optional<Twin> Follow(Builder& builder, const Node& node) {
     if (!TakesAnyLayout(node)) return std::nullopt;
     const Type& type = node.result()->type;
     const auto leads = [&](const Value* operand) {
-      return twins_.contains(operand) && (!IsElementwise(node.op) || operand->shape() == type.shape);
+      return twins_.contains(operand) &&
+             (!IsElementwise(node.op) || operand->shape() == type.shape);
     };
     const auto leader = std::ranges::find_if(node.operands, leads);
     if (leader == node.operands.end()) return std::nullopt;
@@ -125,9 +142,12 @@ class LayoutChanger {
     Attributes attributes = node.attributes;
     for (int64_t& axis : attributes.axes) axis = ToFirst(image_rank, rank)[axis];
     if (IsReduce(node.op)) std::ranges::sort(attributes.axes);
-    if (node.op == Op::kPad || node.op == Op::kSlice) attributes.offsets = Reordered(attributes.offsets, ToLast(image_rank, rank));
-    if (node.op == Op::kSlice) attributes.steps = Reordered(attributes.steps, ToLast(image_rank, rank));
-    return Twin{builder.Emit(node.op, std::move(operands), std::move(attributes), {type.dtype, Reordered(type.shape, ToLast(image_rank, type.rank()))}),
+    if (node.op == Op::kPad || node.op == Op::kSlice)
+      attributes.offsets = Reordered(attributes.offsets, ToLast(image_rank, rank));
+    if (node.op == Op::kSlice)
+      attributes.steps = Reordered(attributes.steps, ToLast(image_rank, rank));
+    return Twin{builder.Emit(node.op, std::move(operands), std::move(attributes),
+                             {type.dtype, Reordered(type.shape, ToLast(image_rank, type.rank()))}),
                 image_rank};
   }
 

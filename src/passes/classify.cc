@@ -187,7 +187,8 @@ Decision Attempt(const std::function<Schedule()>& schedule) {
 
 std::string Schedule::emitter() const {
   if (std::holds_alternative<LoopSchedule>(form)) return "loop";
-  if (std::holds_alternative<TileSchedule>(form) || std::holds_alternative<ConvSchedule>(form)) return "tile";
+  if (std::holds_alternative<TileSchedule>(form) || std::holds_alternative<ConvSchedule>(form))
+    return "tile";
   return std::holds_alternative<RowSchedule>(form) ? "row" : "library";
 }
 

@@ -30,7 +30,9 @@ struct Cluster {
 
   Region region() const;
   // Otherwise it is one node, which stays as it is.
-  bool needs_schedule() const { return kind != Kind::kHost && kind != Kind::kFused && kind != Kind::kAlias; }
+  bool needs_schedule() const {
+    return kind != Kind::kHost && kind != Kind::kFused && kind != Kind::kAlias;
+  }
 };
 
 class Clusters {

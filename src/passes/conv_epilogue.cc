@@ -69,7 +69,8 @@ Sink FitSink(const Region& region, Sink sink, ConvEpilogue alone) {
       if (sink.total != nullptr) {
         const Box sizes = alone.SizesOf(sink);
         const int64_t length = elements / sink.total->result()->type.elements();
-        if (channels_last || length % (Volume(sizes) / sizes[0]) != 0 || Volume(sizes) % length != 0)
+        if (channels_last || length % (Volume(sizes) / sizes[0]) != 0 ||
+            Volume(sizes) % length != 0)
           continue;
       }
       alone.sinks = {sink};
@@ -113,7 +114,9 @@ ConvEpilogue ConvEpilogue::Of(const Region& region, const Node& conv, const Patc
   int reductions = 0;
   for (const Node* node : region.nodes) {
     reductions += IsReduce(node->op) && !IsTotal(*node) ? 1 : 0;
-    const auto is_inside = [&](const Node* user) { return std::ranges::count(region.nodes, user) > 0; };
+    const auto is_inside = [&](const Node* user) {
+      return std::ranges::count(region.nodes, user) > 0;
+    };
     if (IsTotal(*node) && std::ranges::any_of(node->result()->users, is_inside))
       throw Refusal("it needs a reduction over many tiles to be finished");
   }
@@ -121,7 +124,8 @@ ConvEpilogue ConvEpilogue::Of(const Region& region, const Node& conv, const Patc
     Sink sink{Permuted::Of(region, output)};
     if (IsTotal(*output->producer)) sink = {{output->producer->operands[0]}, output->producer};
     const Box own = FirstWindow(region, sink.stored.source, epilogue);
-    std::ranges::transform(epilogue.window, own, epilogue.window.begin(), std::lcm<int64_t, int64_t>);
+    std::ranges::transform(epilogue.window, own, epilogue.window.begin(),
+                           std::lcm<int64_t, int64_t>);
     epilogue.sinks.push_back(std::move(sink));
   }
   if (Volume(epilogue.window) > kMaxWindow || layout.output_channels % epilogue.window[0] != 0 ||
@@ -129,6 +133,14 @@ ConvEpilogue ConvEpilogue::Of(const Region& region, const Node& conv, const Patc
     throw Refusal(absl::StrCat("a thread takes at most ", kMaxWindow,
                                " sums of a convolution, all of one group"));
   }
+  // A softmax would subtract it from values that were rounded since, and might then overflow.
+  const auto is_extreme = [](const Sink& sink) {
+    return sink.total != nullptr &&
+           (sink.total->op == Op::kReduceMax || sink.total->op == Op::kReduceMin);
+  };
+  if (std::ranges::any_of(epilogue.sinks, is_extreme) &&
+      !std::ranges::all_of(epilogue.sinks, &Sink::total))
+    throw Refusal("a maximum or minimum over many tiles is taken only if nothing else is stored");
   for (Sink& sink : epilogue.sinks) {
     sink = FitSink(region, sink, epilogue);
     epilogue.stores_channels_last |= StoresChannelsLast(sink, epilogue);
@@ -152,7 +164,8 @@ Box ConvEpilogue::SizesOf(const Sink& sink) const {
 }
 
 ScalarProgram ConvEpilogue::Scalarize(const Region& region, const Box& repeats,
-                                      const std::array<int64_t, 5>& strides, const Collected& collected) const {
+                                      const std::array<int64_t, 5>& strides,
+                                      const Collected& collected) const {
   ScalarProgram program;
   const Index image = program.Variable("image", batch, Varies::kWithExtent);
   const Index in_tile_image = program.Variable("in_tile_image", batch, Varies::kWithinBlock);
@@ -204,12 +217,18 @@ ScalarProgram ConvEpilogue::Scalarize(const Region& region, const Box& repeats,
       start[axis] = number[axis] * share[axis] + offset[axis];
       local[axis] = in_tile[axis] * share[axis] + offset[axis];
     }
-    start[3] = collected.joins_rows ? Index{} : program.Variable("first_w", own[3], Varies::kWithinBlock) * share[3];
-    if (collected.joins_rows) start[2] = program.Variable("first_h", own[2], Varies::kWithinBlock) * share[2];
-    Index run = (in_tile_image + offset[0] * collected.extents[0]) * collected.extents[1] + local[1];
+    start[3] = collected.joins_rows
+                   ? Index{}
+                   : program.Variable("first_w", own[3], Varies::kWithinBlock) * share[3];
+    if (collected.joins_rows)
+      start[2] = program.Variable("first_h", own[2], Varies::kWithinBlock) * share[2];
+    Index run =
+        (in_tile_image + offset[0] * collected.extents[0]) * collected.extents[1] + local[1];
     if (!collected.joins_rows) run = run * collected.extents[2] + local[2];
-    const Index in_sector = program.Remainder(Position(image, start, own, false), 32 / ByteWidth(sink.stored.source->dtype()));
-    return run * collected.pitch + in_sector + local[2] * (collected.joins_rows ? own[3] : 0) + local[3];
+    const Index in_sector = program.Remainder(Position(image, start, own, false),
+                                              32 / ByteWidth(sink.stored.source->dtype()));
+    return run * collected.pitch + in_sector + local[2] * (collected.joins_rows ? own[3] : 0) +
+           local[3];
   };
 
   int64_t next = 0;
@@ -223,9 +242,11 @@ ScalarProgram ConvEpilogue::Scalarize(const Region& region, const Box& repeats,
         continue;
       }
       for (int64_t j = 0; j < per_channel; ++j) {
-        program.Store(i, dtype, values[next + j],
-                      std::cmp_equal(i, collected.sink) ? among_runs(sinks[i], shares[i], Coordinates(channel * per_channel + j, shares[i]))
-                                          : sinks[i].stored.Place(elements[next + j].position, program));
+        program.Store(
+            i, dtype, values[next + j],
+            std::cmp_equal(i, collected.sink)
+                ? among_runs(sinks[i], shares[i], Coordinates(channel * per_channel + j, shares[i]))
+                : sinks[i].stored.Place(elements[next + j].position, program));
       }
     }
   }

@@ -60,7 +60,8 @@ struct ConvEpilogue {
   // total goes to `total<i>[j]`. A collected output is stored among the thread's runs, in which
   // the tile's first boxes are `first_h` and `first_w`.
   ScalarProgram Scalarize(const Region& region, const Box& repeats,
-                          const std::array<int64_t, 5>& strides, const Collected& collected = {}) const;
+                          const std::array<int64_t, 5>& strides,
+                          const Collected& collected = {}) const;
 };
 
 // Whether `node` reduces runs of neighbouring elements that are too long for one thread.

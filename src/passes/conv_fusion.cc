@@ -25,8 +25,11 @@ bool MayFollowConv(const Node& node) {
 
 bool FollowsMatMul(const Value* value, int steps) {
   const Node& node = *value->producer;
-  const auto follows = [&](const Value* operand) { return operand->type.elements() == value->type.elements() && FollowsMatMul(operand, steps - 1); };
-  return node.op == Op::kMatMul || (steps > 0 && IsElementwise(node.op) && std::ranges::any_of(node.operands, follows));
+  const auto follows = [&](const Value* operand) {
+    return operand->type.elements() == value->type.elements() && FollowsMatMul(operand, steps - 1);
+  };
+  return node.op == Op::kMatMul ||
+         (steps > 0 && IsElementwise(node.op) && std::ranges::any_of(node.operands, follows));
 }
 
 // Whether the gather, which reads most elements more than once, should compute `value` itself.
@@ -42,9 +45,7 @@ bool IsCheapToRepeat(const Value* value) {
 
 class ConvFuser {
  public:
-  ConvFuser(Graph& graph, PassContext& context) : graph_(graph), context_(context) {
-    Number();
-  }
+  ConvFuser(Graph& graph, PassContext& context) : graph_(graph), context_(context) { Number(); }
 
   void Fuse(Node& conv, bool may_repeat = true) {
     std::vector<const Node*> members;
@@ -57,7 +58,8 @@ class ConvFuser {
       for (size_t i = 0; node != &conv && i < node->operands.size(); ++i) {
         const auto is_outside_view = [&](const Value* value) {
           const Op op = value->producer->op;
-          return (IsView(op) || (op == Op::kConvert && !IsHalf(value->dtype()))) && std::ranges::count(followers, value->producer) == 0;
+          return (IsView(op) || (op == Op::kConvert && !IsHalf(value->dtype()))) &&
+                 std::ranges::count(followers, value->producer) == 0;
         };
         CopyProducers(*node, i, is_outside_view, budget = kMostPrologueNodes, members);
       }
@@ -81,24 +83,36 @@ class ConvFuser {
     members.insert(members.end(), followers.begin(), followers.end());
     Region region = Region::Of(members, Region::Literals::kInside);
     const auto is_stored = [](const Value* output) { return !IsTotal(*output->producer); };
-    if (region.outputs.size() < 2 || std::ranges::count_if(region.outputs, is_stored) != 1) return nullptr;
+    if (region.outputs.size() < 2 || std::ranges::count_if(region.outputs, is_stored) != 1)
+      return nullptr;
     Value* stored = *std::ranges::find_if(region.outputs, is_stored);
     std::vector<Node*> readers = stored->users;
     std::erase_if(readers, [&](const Node* user) { return std::ranges::count(members, user) > 0; });
-    if (!std::ranges::all_of(readers, [](const Node* reader) { return MayFollowConv(*reader); })) return nullptr;
-    const auto time_us = [&] { return ScheduleTileConv(region, *followers[0], context_.options).tilings[0].time_us; };
-    const double storing_us = time_us() + StreamingUs(2 * stored->type.bytes(), context_.options.device);
+    if (!std::ranges::all_of(readers, [](const Node* reader) { return MayFollowConv(*reader); }))
+      return nullptr;
+    const auto time_us = [&] {
+      return ScheduleTileConv(region, *followers[0], context_.options).tilings[0].time_us;
+    };
+    const double storing_us =
+        time_us() + StreamingUs(2 * stored->type.bytes(), context_.options.device);
     std::erase(region.outputs, stored);
-    if (2 * time_us() + StreamingUs(stored->type.bytes() / 2, context_.options.device) >= storing_us) return nullptr;
+    if (2 * time_us() + StreamingUs(stored->type.bytes() / 2, context_.options.device) >=
+        storing_us)
+      return nullptr;
 
-    Node& first_reader = *std::ranges::min(readers, {}, [&](const Node* reader) { return order_.at(reader); });
+    Node& first_reader =
+        *std::ranges::min(readers, {}, [&](const Node* reader) { return order_.at(reader); });
     absl::flat_hash_map<const Value*, Value*> copies;
     for (const Node* node : members) {
       std::vector<Value*> operands = node->operands;
-      for (Value*& operand : operands) operand = copies.contains(operand) ? copies[operand] : operand;
+      for (Value*& operand : operands)
+        operand = copies.contains(operand) ? copies[operand] : operand;
       copies[node->result()] = graph_.InsertCopy(first_reader, *node, std::move(operands)).result();
     }
-    for (Node* reader : readers) Graph::SetOperand(*reader, std::ranges::find(reader->operands, stored) - reader->operands.begin(), copies[stored]);
+    for (Node* reader : readers)
+      Graph::SetOperand(*reader,
+                        std::ranges::find(reader->operands, stored) - reader->operands.begin(),
+                        copies[stored]);
     Node* second = copies[followers[0]->result()]->producer;
     Number();
     context_.remarks.push_back({Remark::Kind::kRewritten, "convolve-twice", second->origins, {}});
@@ -115,7 +129,8 @@ class ConvFuser {
     Graph::SetOperand(user, operand, copy.result());
     graph_.EraseIfDead(producer);
     order_[&copy] = order_.at(&user);
-    for (size_t i = 0; i < copy.operands.size(); ++i) CopyProducers(copy, i, accepts, budget, copies);
+    for (size_t i = 0; i < copy.operands.size(); ++i)
+      CopyProducers(copy, i, accepts, budget, copies);
     copies.push_back(&copy);
   }
 
@@ -125,7 +140,8 @@ class ConvFuser {
     std::vector<Node*> followers = {&conv};
     std::map<std::pair<int, int>, Node*> pending;
     while (followers.size() < kMostFollowers) {
-      for (Node* user : followers.back()->result()->users) pending[{order_.at(user), -user->id}] = user;
+      for (Node* user : followers.back()->result()->users)
+        pending[{order_.at(user), -user->id}] = user;
       Node* next = pending.extract(pending.begin()).mapped();
       const bool is_own = next->origins == conv.origins;
       if (!MayFollowConv(*next) || !(context_.options.fuse || is_own)) break;
@@ -139,10 +155,12 @@ class ConvFuser {
     if (cut == followers.size()) return 0;
     int64_t bytes = stored + followers.back()->result()->type.bytes();
     for (const Node* node : std::span(followers).subspan(cut)) {
-      if (IsTotal(*node) && node->operands[0]->type.elements() > kLongRow * node->result()->type.elements())
+      if (IsTotal(*node) &&
+          node->operands[0]->type.elements() > kLongRow * node->result()->type.elements())
         bytes += stored / 2;
     }
-    return StreamingUs(bytes, context_.options.device);
+    // Pools and strided rows reach about two thirds of the speed of memory.
+    return StreamingUs(bytes * 3 / 2, context_.options.device);
   }
 
   // A kernel's arithmetic is left out, since it has to be done in one kernel or another.
@@ -150,7 +168,8 @@ class ConvFuser {
     const int64_t stored = std::exchange(problem.stored_bytes, 0);
     problem.epilogue.instructions = problem.epilogue.held = 0;
     const bool totals = problem.epilogue.has_totals();
-    const auto [known, is_new] = times_.try_emplace({problem.epilogue.window, totals, problem.epilogue.stores_channels_last});
+    const auto [known, is_new] = times_.try_emplace(
+        {problem.epilogue.window, totals, problem.epilogue.stores_channels_last});
     if (is_new) {
       const std::vector<ConvTiling> tilings = ChooseConvTilings(problem, context_.options);
       known->second = tilings.empty() ? HUGE_VAL : tilings[0].time_us;
@@ -186,8 +205,9 @@ class ConvFuser {
     if (best < followers.size() && context_.options.fuse) {
       Origins origins = followers[best - 1]->origins;
       Merge(origins, followers[best]->origins);
-      context_.remarks.push_back({Remark::Kind::kRefused, "fuse", std::move(origins),
-                                  reason.empty() ? "tiles that hold its windows would be slower" : reason});
+      context_.remarks.push_back(
+          {Remark::Kind::kRefused, "fuse", std::move(origins),
+           reason.empty() ? "tiles that hold its windows would be slower" : reason});
     }
     return best;
   }

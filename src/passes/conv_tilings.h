@@ -9,12 +9,18 @@
 namespace opf {
 
 // One block of threads gathers a patch, multiplies, and runs the epilogue. Several blocks share a
-// multiprocessor, so that these steps overlap. Arrays of four run over images, depth, height, width.
+// multiprocessor, so that these steps overlap. Arrays of four run over images, depth, height,
+// width.
 struct ConvTiling {
   bool wgmma = true;
   int64_t columns = 0;  // Output channels.
-  // One instruction takes a brick of 64 cells: 8 rows of 8, or one row.
-  bool flat_bricks = false;
+  // One instruction takes a brick of 64 cells.
+  enum class Brick {
+    kSquare,   // 8 rows of 8.
+    kRow,      // Part of one row.
+    kWrapped,  // It goes on into the next row, and wastes the places of the halo between them.
+  };
+  Brick brick = Brick::kSquare;
   Box bricks = {1, 1, 1, 1};
   // Groups of four warps share out the bricks along one axis.
   int64_t groups = 1;
@@ -28,15 +34,15 @@ struct ConvTiling {
   Box tiles = {};
   int64_t column_tiles = 1;
 
-  int64_t run = 1, run_bundles = 1;   // The neighbouring places and bundles that a thread gathers.
-  int64_t lead = 0;  // Unused places in front of each row, which align the runs.
+  int64_t run = 1, run_bundles = 1;  // The neighbouring places and bundles that a thread gathers.
+  int64_t lead = 0;                  // Unused places in front of each row, which align the runs.
   Box patch = {};
-  int64_t round_blocks = 1;                         // The blocks of channels that the patch holds.
+  int64_t round_blocks = 1;  // The blocks of channels that the patch holds.
   int64_t bundle_units = 0, part_units = 0, zero_units = 0;  // Of 16 bytes.
-  int64_t gathered = 0;  // Runs in a round.
+  int64_t gathered = 0;                                      // Runs in a round.
   int64_t gather_calls = 0, runs_per_call = 0;  // The loads of one call are in flight together.
-  int64_t steps = 0, stages = 0;                               // Of weights: in the longest pass, and held at once.
-  bool promotes = false;  // Sums move to ordinary registers now and then.
+  int64_t steps = 0, stages = 0;  // Of weights: in the longest pass, and held at once.
+  bool promotes = false;          // Sums move to ordinary registers now and then.
 
   Box repeats = {1, 1, 1, 1};           // A thread's windows along channels, depth, height, width.
   std::array<int64_t, 5> strides = {};  // Of the sums in shared memory: images, channels, space.
@@ -47,10 +53,10 @@ struct ConvTiling {
 
   int64_t shared_bytes = 0, resident_blocks = 0;
   double time_us = 0;
-  std::array<double, 17> terms;  // TEMP
 
   int64_t threads() const { return 128 * groups; }
-  int64_t brick_pitch() const { return flat_bricks ? 8 : patch[3]; }
+  Box brick_cells() const { return brick == Brick::kSquare ? Box{1, 1, 8, 8} : Box{1, 1, 1, 64}; }
+  int64_t brick_pitch() const { return brick == Brick::kSquare ? patch[3] : 8; }
   int64_t blocks(const PatchLayout& layout) const {
     return Volume(tiles) * column_tiles * layout.groups * passes;
   }
@@ -62,6 +68,7 @@ struct ConvProblem {
   ConvEpilogue epilogue;
   bool loads_channels_last = false;
   int64_t loaded_bytes = 2;  // For each element of the input.
+  int image_input = -1;      // The region's, if one has the image's size.
   int64_t stored_bytes = 0;  // In all.
 };
 
@@ -69,7 +76,8 @@ struct ConvProblem {
 Collected RunsOf(const ConvProblem& problem, const ConvTiling& tiling);
 // The sectors that one tile stores only a part of.
 double PartialSectors(const ConvProblem& problem, const ConvTiling& tiling);
-double PredictUs(const ConvProblem& problem, const ConvTiling& tiling, const DeviceDescription& device);
+double PredictUs(const ConvProblem& problem, const ConvTiling& tiling,
+                 const DeviceDescription& device);
 
 // The fastest by a model of one multiprocessor come first. None if no tile fits.
 std::vector<ConvTiling> ChooseConvTilings(const ConvProblem& problem, const PassOptions& options);

@@ -37,7 +37,8 @@ std::vector<Rule> AfterFolding(std::initializer_list<std::vector<Rule>> families
 }
 
 void Simplify(Graph& graph, PassContext& context) {
-  static const std::vector<Rule> kRules = AfterFolding({IdentityRules(), ProductRules(), ConvRules(), ActivationRules()});
+  static const std::vector<Rule> kRules =
+      AfterFolding({IdentityRules(), ProductRules(), ConvRules(), ActivationRules()});
   MergeDuplicates(graph, context);
   do {
     Rewrite(graph, kRules, context);
@@ -47,7 +48,8 @@ void Simplify(Graph& graph, PassContext& context) {
 void TileConvolutions(Graph& graph, PassContext& context) {
   static const std::vector<Rule> kRules = {FoldConstantsRule(), ConvAsTilesRule()};
   // A library would need its images transposed back.
-  const bool lays_out = context.options.fuse && context.options.PicksTiles({}, context.options.device.capability == 90);
+  const bool lays_out = context.options.fuse &&
+                        context.options.PicksTiles({}, context.options.device.capability == 90);
   if (lays_out && PutChannelsLast(graph, context)) Simplify(graph, context);
   Rewrite(graph, kRules, context);
   if (std::ranges::none_of(graph.nodes(), IsTileConv)) return;

@@ -83,10 +83,12 @@ std::vector<RowChunk> PackTaps(const ConvShape& conv, PatchLayout& layout) {
 
 std::vector<PatchLayout::Slice> PairUp(std::vector<Chunk> chunks, bool is_split) {
   using enum PatchLayout::Term;
-  std::ranges::sort(chunks, {}, [](const Chunk& c) { return std::tie(c.bundle, c.plane, c.shift); });
+  std::ranges::sort(chunks, {},
+                    [](const Chunk& c) { return std::tie(c.bundle, c.plane, c.shift); });
   std::vector<PatchLayout::Slice> slices;
   // The small terms come first, while there is little in the sums for tensor cores to truncate.
-  for (const auto term : is_split ? std::vector{kLowImage, kLowWeights, kHigh} : std::vector{kHigh}) {
+  for (const auto term :
+       is_split ? std::vector{kLowImage, kLowWeights, kHigh} : std::vector{kHigh}) {
     for (size_t i = 0; i < chunks.size(); i += 2) {
       slices.push_back({chunks[i], std::nullopt, term});
       if (i + 1 < chunks.size()) slices.back().second = chunks[i + 1];
@@ -112,8 +114,10 @@ PatchLayout PatchLayout::Of(const ConvShape& conv, DType dtype, const PassOption
 
   const int64_t packed = CeilDiv(layout.input_channels * conv.kernel.back(), layout.lanes());
   const int64_t unpacked = CeilDiv(layout.input_channels, layout.lanes()) * conv.kernel.back();
-  const bool packs = layout.axes[2].phases == 1 && packed <= kMostPackedPlanes && packed * 4 <= unpacked * 3;
-  const std::vector<RowChunk> row = packs ? PackTaps(conv, layout) : OneTapInEachChunk(taps[2], layout);
+  const bool packs =
+      layout.axes[2].phases == 1 && packed <= kMostPackedPlanes && packed * 4 <= unpacked * 3;
+  const std::vector<RowChunk> row =
+      packs ? PackTaps(conv, layout) : OneTapInEachChunk(taps[2], layout);
   for (auto& plane : layout.planes) plane.resize(layout.lanes(), {kZero, 0});
 
   const int64_t bundles = CeilDiv(layout.input_channels, layout.bundle_channels);
@@ -139,7 +143,8 @@ PatchLayout PatchLayout::Of(const ConvShape& conv, DType dtype, const PassOption
       chunks[(d.phase * height.phases + h.phase) * width.phases + w.phase].push_back(chunk);
     }
   }
-  for (auto& of_phase : chunks) layout.slices.push_back(PairUp(std::move(of_phase), layout.is_split));
+  for (auto& of_phase : chunks)
+    layout.slices.push_back(PairUp(std::move(of_phase), layout.is_split));
   return layout;
 }
 

@@ -214,7 +214,8 @@ class Scalarizer {
     const bool is_shared = share_ != nullptr && !program_.IsPerColumn(position) &&
                            (mask == kAlways || !program_[mask].per_column);
     const bool is_depthwise = IsShortDepthwise(node);
-    if (is_shared && !is_depthwise && (length > kMaxUnrolledReduction || length == share_->maps.reduced.extent())) {
+    if (is_shared && !is_depthwise &&
+        (length > kMaxUnrolledReduction || length == share_->maps.reduced.extent())) {
       return FoldAcrossThreads(reduce, dtype, share_->columns(length), term);
     }
     if (length > on_chip_.longest_reduction && !is_depthwise) {
@@ -309,7 +310,8 @@ class Scalarizer {
   // the padding would not simplify on its way through the view.
   std::pair<const Value*, Ints> Untransposed(const Value* value) const {
     const Node& view = *value->producer;
-    if (view.op != Op::kTranspose || region_.InputIndex(value) >= 0) return {value, RowMajorStrides(value->type.sizes())};
+    if (view.op != Op::kTranspose || region_.InputIndex(value) >= 0)
+      return {value, RowMajorStrides(value->type.sizes())};
     const auto [source, inner] = Untransposed(view.operands[0]);
     Ints strides = view.attributes.axes;
     for (int64_t& stride : strides) stride = inner[stride];
@@ -404,7 +406,8 @@ bool IsShortDepthwise(const Node& node) {
   constexpr int64_t kMostDepthwiseTaps = 81;
   if (node.op != Op::kConv) return false;
   const ConvShape conv = ConvShape::Of(node);
-  return conv.input_channels() == 1 && conv.groups > 1 && Product(conv.kernel) <= kMostDepthwiseTaps;
+  return conv.input_channels() == 1 && conv.groups > 1 &&
+         Product(conv.kernel) <= kMostDepthwiseTaps;
 }
 
 int64_t ReductionLength(const Node& node) {

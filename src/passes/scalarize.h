@@ -21,8 +21,8 @@ class Refusal : public std::runtime_error {
 // A reduction of at most this many elements may be repeated by each thread that needs it.
 inline constexpr int64_t kMaxUnrolledReduction = 32;
 
-// A convolution with no sums over channels and few taps. It is bound by memory, so a thread does all
-// of its taps, and shares their loads between neighbouring results.
+// A convolution with no sums over channels and few taps. It is bound by memory, so a thread does
+// all of its taps, and shares their loads between neighbouring results.
 bool IsShortDepthwise(const Node& node);
 
 // Computes every output at each of `positions`, and stores it at the matching one of `places`.

@@ -23,9 +23,11 @@ void DescribeLoads(const Region& region, const Value* image, ConvProblem& proble
   int64_t largest = 0;
   for (Scalar scalar = 0; scalar < program.size(); ++scalar) {
     const Instruction& load = program[scalar];
-    if (load.kind != Instruction::Kind::kLoad || region.inputs[load.number]->type.elements() <= largest)
+    if (load.kind != Instruction::Kind::kLoad ||
+        region.inputs[load.number]->type.elements() <= largest)
       continue;
     largest = region.inputs[load.number]->type.elements();
+    problem.image_input = largest == image->type.elements() ? static_cast<int>(load.number) : -1;
     problem.loaded_bytes = ByteWidth(load.dtype);
     problem.loads_channels_last =
         channels > 1 && std::ranges::count(load.index.terms, channel.terms[0]) > 0;
@@ -46,7 +48,8 @@ std::optional<DType> TileOperandsOf(const Node& conv, const PassOptions& options
       (shape.input_channels() == 1 && shape.groups > 1) || taps > kMostTaps ||
       taps * shape.input_channels() > kMostWeightsInRow ||
       (shape.transposed && Product(shape.strides) > kMostPhases) ||
-      std::max(std::ranges::max(shape.wide), std::ranges::max(shape.pads)) > kMostWeightsInRow << 8 ||
+      std::max(std::ranges::max(shape.wide), std::ranges::max(shape.pads)) > kMostWeightsInRow
+                                                                                 << 8 ||
       std::max(std::ranges::max(shape.strides), std::ranges::max(shape.dilations)) > kMostTaps) {
     return std::nullopt;
   }

@@ -112,8 +112,8 @@ constexpr int kMostStepsFromConstants = 8;
 
 bool IsMadeOfConstants(const Value* value, int steps) {
   const auto is_made = [&](const Value* operand) { return IsMadeOfConstants(operand, steps - 1); };
-  return value->constant() != nullptr ||
-         (steps > 0 && value->producer->op != Op::kInput && std::ranges::all_of(value->producer->operands, is_made));
+  return value->constant() != nullptr || (steps > 0 && value->producer->op != Op::kInput &&
+                                          std::ranges::all_of(value->producer->operands, is_made));
 }
 
 // For weights, which are split once. The rates are an H100's shares of its datasheet.
@@ -144,14 +144,19 @@ bool HasLongEpilogue(const Node& matmul) {
   const Node* last = &matmul;
   const auto next = [&] { return last->result()->users[0]; };
   if (last->result()->users.size() == 1 && IsLibraryActivation(*next())) last = next();
-  return std::ranges::all_of(last->result()->users, [](const Node* user) { return IsElementwise(user->op) || user->op == Op::kSlice; });
+  return std::ranges::all_of(last->result()->users, [](const Node* user) {
+    return IsElementwise(user->op) || user->op == Op::kSlice;
+  });
 }
 
 bool AreTilesFaster(const Node& matmul, const PassOptions& options) {
-  // Elsewhere, tensor cores with fp32 sums are less than three times as fast, and tiles are untuned.
+  // Elsewhere, tensor cores with fp32 sums are less than three times as fast, and tiles are
+  // untuned.
   if (options.device.capability != 90) return false;
-  const bool splits = matmul.operands[0]->dtype() == DType::kF32 && options.precision == Precision::kModel;
-  return splits ? PaysToSplit(matmul, options.device) : HasLongEpilogue(matmul) || ReadsWindows(matmul.operands[0], options);
+  const bool splits =
+      matmul.operands[0]->dtype() == DType::kF32 && options.precision == Precision::kModel;
+  return splits ? PaysToSplit(matmul, options.device)
+                : HasLongEpilogue(matmul) || ReadsWindows(matmul.operands[0], options);
 }
 
 }  // namespace
@@ -175,7 +180,8 @@ bool WantsTiles(const Node& matmul, const PassOptions& options) {
 }
 
 bool IsTileProduct(const Node& node) {
-  return node.op == Op::kSplitMatMul || (node.op == Op::kMatMul && node.attributes.text == kOnTiles);
+  return node.op == Op::kSplitMatMul ||
+         (node.op == Op::kMatMul && node.attributes.text == kOnTiles);
 }
 
 bool ReadsWindows(const Value* a, const PassOptions& options) {
@@ -184,7 +190,8 @@ bool ReadsWindows(const Value* a, const PassOptions& options) {
 }
 
 int TileReadableViews(const Node& product, int operand, const PassOptions& options) {
-  if (operand == 0 && ReadsWindows(product.operands[0], options)) return AsWindowMatrix(product.operands[0]).value().nodes;
+  if (operand == 0 && ReadsWindows(product.operands[0], options))
+    return AsWindowMatrix(product.operands[0]).value().nodes;
   if (operand >= 4) return 0;
   return MostReadableViews(product.operands[operand], [&](int views) {
     return MapThrough(product.operands[operand], views).has_value();
@@ -209,7 +216,8 @@ ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule) 
   return program;
 }
 
-TileSchedule ScheduleTiles(const Region& region, const Node& product, const PassOptions& options, ScalarProgram& epilogue) {
+TileSchedule ScheduleTiles(const Region& region, const Node& product, const PassOptions& options,
+                           ScalarProgram& epilogue) {
   const Ints sizes = product.result()->type.sizes();
   TileSchedule schedule{product.result(), sizes[0], sizes[1], sizes[2]};
   const bool is_split = product.op == Op::kSplitMatMul;
@@ -217,7 +225,10 @@ TileSchedule ScheduleTiles(const Region& region, const Node& product, const Pass
     const auto [argument, views] = FindStored(region, product.operands[operand]);
     const Value* value = product.operands[operand];
     if (operand == 0 && ReadsWindows(value, options)) {
-      schedule.operands.push_back({.dtype = value->dtype(), .rows = schedule.m, .columns = value->shape()[2].constant(), .windows = AsWindowMatrix(value).value().windows});
+      schedule.operands.push_back({.dtype = value->dtype(),
+                                   .rows = schedule.m,
+                                   .columns = value->shape()[2].constant(),
+                                   .windows = AsWindowMatrix(value).value().windows});
     } else {
       schedule.operands.push_back(MapThrough(value, views).value());
     }

@@ -49,7 +49,8 @@ struct TileSchedule {
 
 // Throws a Refusal if the region has no epilogue. Leaves the one that it has in `epilogue`, over
 // the variables `row`, `span`, `lane` and `in_range`, with the sums as one more input.
-TileSchedule ScheduleTiles(const Region& region, const Node& product, const PassOptions& options, ScalarProgram& epilogue);
+TileSchedule ScheduleTiles(const Region& region, const Node& product, const PassOptions& options,
+                           ScalarProgram& epilogue);
 
 // The epilogue of a schedule with a `result`. It takes the sums `first` and `second` at `row` and
 // `pair`, and hands two elements to `give`.

@@ -20,7 +20,8 @@ Value* SpreadOperand(const Node& sum) {
     return nullptr;
   const auto is_centered = [&](Op scaling) {
     return Is(Op::kSub, Any(x), Is(scaling, From(Op::kReduceSum, inner), Number(number)))(left) &&
-           inner->producer->operands[0] == x && inner->producer->attributes.axes == sum.attributes.axes;
+           inner->producer->operands[0] == x &&
+           inner->producer->attributes.axes == sum.attributes.axes;
   };
   return (is_centered(Op::kDiv) && number == RoundTo(x->dtype(), length)) ||
                  (is_centered(Op::kMul) && number == 1 / length)
@@ -34,7 +35,9 @@ Value* Spread(Builder& builder, Expr x, const Ints& axes, int64_t length) {
   const Expr own = inner.Wrap(body->AddInput(x->type));
   const Expr centered = own - Reduce(Op::kReduceSum, own, axes) / static_cast<double>(length);
   body->AddOutput(Reduce(Op::kReduceSum, centered * centered, axes));
-  return builder.EmitNode(Op::kComposite, {x}, {.text = std::string(kSpread), .body = body}, {body->outputs()[0]->type})
+  return builder
+      .EmitNode(Op::kComposite, {x}, {.text = std::string(kSpread), .body = body},
+                {body->outputs()[0]->type})
       .result();
 }
 
@@ -51,8 +54,9 @@ void Hoist(Graph& graph, Node& total) {
   Builder builder(graph, *std::next(source->producer->position), total.origins);
   const Expr x = Reshape(Convert(builder.Wrap(source), operand->dtype()), operand->shape());
   const Ints& axes = total.attributes.axes;
-  Graph::ReplaceUses(total.result(), spread_of != nullptr ? Spread(builder, x, axes, ReductionLength(total))
-                                                          : Reduce(total.op, x, axes));
+  Graph::ReplaceUses(total.result(), spread_of != nullptr
+                                         ? Spread(builder, x, axes, ReductionLength(total))
+                                         : Reduce(total.op, x, axes));
 }
 
 }  // namespace
@@ -61,10 +65,12 @@ void HoistTotals(Graph& graph) {
   absl::flat_hash_set<const Node*> after_conv;
   std::vector<Node*> totals;
   for (Node& node : graph.nodes()) {
-    const bool follows = std::ranges::any_of(
-        node.operands, [&](const Value* operand) { return after_conv.contains(operand->producer); });
+    const bool follows = std::ranges::any_of(node.operands, [&](const Value* operand) {
+      return after_conv.contains(operand->producer);
+    });
     if (follows && IsTotal(node)) totals.push_back(&node);
-    if (IsTileConv(node) || (follows && (IsElementwise(node.op) || IsView(node.op) || IsReduce(node.op))))
+    if (IsTileConv(node) ||
+        (follows && (IsElementwise(node.op) || IsView(node.op) || IsReduce(node.op))))
       after_conv.insert(&node);
   }
   // A variance goes first, while its mean still reads the same operand.

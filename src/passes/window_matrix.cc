@@ -28,13 +28,19 @@ bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
   constexpr int64_t kLeastOutputChannels = 128;
   const ConvShape shape = ConvShape::Of(conv);
   const DType dtype = options.Narrowed(conv.operands[0]->dtype());
-  if (options.device.capability != 90 || options.mma_sync || !options.PicksTiles(conv, true) || shape.transposed ||
-      shape.groups != 1 || shape.kernel.size() != 2 || shape.narrow_channels < kLeastOutputChannels ||
-      conv.operands[0]->type.elements() == 0 ||
+  if (options.device.capability != 90 || options.mma_sync || !options.PicksTiles(conv, true) ||
+      shape.transposed || shape.groups != 1 || shape.kernel.size() != 2 ||
+      shape.narrow_channels < kLeastOutputChannels || conv.operands[0]->type.elements() == 0 ||
       !(IsHalf(dtype) || (dtype == DType::kF32 && options.precision == Precision::kTf32))) {
     return false;
   }
-  return FitsTma({{shape.batch, shape.wide[0], shape.wide[1], shape.wide_channels}, shape.narrow, shape.kernel, shape.strides, shape.dilations, shape.pads}, dtype);
+  return FitsTma({{shape.batch, shape.wide[0], shape.wide[1], shape.wide_channels},
+                  shape.narrow,
+                  shape.kernel,
+                  shape.strides,
+                  shape.dilations,
+                  shape.pads},
+                 dtype);
 }
 
 Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options) {
@@ -47,12 +53,17 @@ Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options) {
     const int64_t reach = (shape.narrow[axis] - 1) * shape.strides[axis] + shape.span(axis);
     before[axis + 1] = shape.pads[axis];
     after[axis + 1] = std::max<int64_t>(reach - shape.pads[axis] - shape.wide[axis], 0);
-    axes.push_back({axis + 1, shape.narrow[axis], shape.kernel[axis], shape.strides[axis], shape.dilations[axis]});
+    axes.push_back({axis + 1, shape.narrow[axis], shape.kernel[axis], shape.strides[axis],
+                    shape.dilations[axis]});
   }
   const int64_t k = Product(shape.kernel) * shape.wide_channels;
-  const Expr windows = Transpose(Window(Pad(image, before, after, image.Literal(0)), axes), kTapsBeforeChannels);
-  const Expr weights = Transpose(Convert(image.builder().Wrap(conv.operands[1]), dtype), {0, 2, 3, 1});
-  return image.builder().Emit(Op::kMatMul, {Reshape(windows, {shape.batch, shape.narrow[0], shape.narrow[1], k}), Reshape(weights, {shape.narrow_channels, k})},
+  const Expr windows =
+      Transpose(Window(Pad(image, before, after, image.Literal(0)), axes), kTapsBeforeChannels);
+  const Expr weights =
+      Transpose(Convert(image.builder().Wrap(conv.operands[1]), dtype), {0, 2, 3, 1});
+  return image.builder().Emit(Op::kMatMul,
+                              {Reshape(windows, {shape.batch, shape.narrow[0], shape.narrow[1], k}),
+                               Reshape(weights, {shape.narrow_channels, k})},
                               {.transpose_b = true}, {conv.result()->dtype()});
 }
 
@@ -64,12 +75,16 @@ std::optional<WindowMatrix> AsWindowMatrix(const Value* operand) {
     ++nodes;
   };
   while (node->op == Op::kReshape) step();
-  const bool is_transposed = node->op == Op::kTranspose && node->attributes.axes == kTapsBeforeChannels;
+  const bool is_transposed =
+      node->op == Op::kTranspose && node->attributes.axes == kTapsBeforeChannels;
   if (is_transposed) step();
-  if (node->op != Op::kWindow || node->attributes.axes != Ints{1, 2} || node->result()->type.rank() != 6) return std::nullopt;
+  if (node->op != Op::kWindow || node->attributes.axes != Ints{1, 2} ||
+      node->result()->type.rank() != 6)
+    return std::nullopt;
   const Ints sizes = node->result()->type.sizes();
-  TensorMap::Windows windows{node->operands[0]->type.sizes(), {sizes[1], sizes[2]}, {sizes[4], sizes[5]},
-                             node->attributes.steps, node->attributes.dilations, {0, 0}};
+  TensorMap::Windows windows{
+      node->operands[0]->type.sizes(), {sizes[1], sizes[2]},       {sizes[4], sizes[5]},
+      node->attributes.steps,          node->attributes.dilations, {0, 0}};
   step();
   if (node->op == Op::kPad && pattern::Exactly(0)(node->operands[1])) {
     windows.image = node->operands[0]->type.sizes();
@@ -78,8 +93,10 @@ std::optional<WindowMatrix> AsWindowMatrix(const Value* operand) {
   }
   const int64_t taps = Product(windows.taps);
   const bool is_one_matrix = operand->type.rank() != 3 || operand->shape()[0] == 1;
-  if ((!is_transposed && taps > 1) || !is_one_matrix || operand->shape().back() != taps * sizes[3] || windows.image[0] != sizes[0] ||
-      windows.image[3] != sizes[3] || Product(windows.image) == 0 || !FitsTma(windows, operand->dtype())) {
+  if ((!is_transposed && taps > 1) || !is_one_matrix ||
+      operand->shape().back() != taps * sizes[3] || windows.image[0] != sizes[0] ||
+      windows.image[3] != sizes[3] || Product(windows.image) == 0 ||
+      !FitsTma(windows, operand->dtype())) {
     return std::nullopt;
   }
   return WindowMatrix{std::move(windows), nodes};

@@ -166,7 +166,8 @@ std::function<std::vector<double>()> Executable::LaunchTimer(const PortBuffers& 
     if (segment == nullptr) continue;
     const auto mark = [&] {
       const Event& event = (*timed)[i].marks.emplace_back(MakeEvent());
-      Check(cudaEventRecordWithFlags(event.get(), gpu_.stream(), cudaEventRecordExternal), "timing");
+      Check(cudaEventRecordWithFlags(event.get(), gpu_.stream(), cudaEventRecordExternal),
+            "timing");
     };
     (*timed)[i].graph.Record(gpu_.stream(), [&] {
       mark();

@@ -29,7 +29,8 @@ std::vector<double> Stopwatch::MedianUs(const std::vector<std::function<void()>>
     });
   }
   std::vector<double> medians;
-  for (const std::vector<double>& parts : MedianPartsUs(timed, repeats)) medians.push_back(parts[0]);
+  for (const std::vector<double>& parts : MedianPartsUs(timed, repeats))
+    medians.push_back(parts[0]);
   return medians;
 }
 

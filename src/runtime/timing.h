@@ -25,7 +25,8 @@ class Stopwatch {
 
   // The same for contenders that time the parts of a run themselves.
   using Timed = std::function<std::vector<double>()>;
-  std::vector<std::vector<double>> MedianPartsUs(const std::vector<Timed>& contenders, Repeats repeats = {});
+  std::vector<std::vector<double>> MedianPartsUs(const std::vector<Timed>& contenders,
+                                                 Repeats repeats = {});
 
  private:
   cudaStream_t stream_;

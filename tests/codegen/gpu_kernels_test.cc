@@ -96,6 +96,7 @@ TEST_P(GpuSplitProducts, AreAsExactAsFp32InEveryElement) {
   CheckSplitAccuracy(machine, GetParam(), 130, 200, {16, 200, 1000});
   // No number of parts divides this depth, so each sum is one tile's.
   CheckSplitAccuracy(machine, GetParam(), 9, 24, {32768 + 32});
+  CheckSplitConvAccuracy(machine, GetParam(), 130, 40, {4, 40, 2048});
 }
 
 INSTANTIATE_TEST_SUITE_P(MmaSync, GpuSplitProducts, testing::Bool());

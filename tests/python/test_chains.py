@@ -1,6 +1,7 @@
 """The benchmark's chains at small sizes."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -60,6 +61,28 @@ def test_compare_passes_and_run_matches_onnxruntime(device, chain, exporter):
         assert_acceptable(chain, model.compare())
     inputs = random_inputs(path)
     assert_same_tensors(run(path, inputs, device=device), run_onnxruntime(path, inputs))
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_random_convolution_chains_pass_on_tiles(device, seed, tmp_path):
+    import chains
+    from random_chains import random_chain
+
+    chain = random_chain(seed, elements=3_000_000 if device == "cuda" else 0)
+    chain = replace(chain, inputs=((2, *chain.inputs[0][1:]),))
+    path = chains.export(chain, tmp_path, ("fp32", "fp16")[seed % 2], "torchscript")
+    with Model(path, device=device, products="generated") as model:
+        assert model.compare()["verdict"] == "passed"
+
+
+@pytest.mark.gpu
+def test_compare_shows_what_splitting_gains_apart_from_fusion(opfuse, tmp_path):
+    import chains
+
+    chain = replace(chains.load()[62], inputs=((2048, 1024),), steps=("linear 2048", "tanh"))
+    report = opfuse.json("compare", chains.export(chain, tmp_path, exporter="torchscript"))
+    assert report["passed"]
+    assert report["unfused_split_us"] > 0
 
 
 @over(LINEAR)

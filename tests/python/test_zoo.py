@@ -64,6 +64,13 @@ def test_run(device, name, exporter, dynamic):
         assert_matches(run(path, inputs, device=device, tune=False), expected)
 
 
+@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v3_large", "convnext_tiny"])
+def test_run_with_channels_last(device, name):
+    inputs, expected = examples(name, dynamic=False)[0]
+    path = tiny_model(name, "dynamo", dynamic=False)
+    assert_matches(run(path, inputs, device=device, tune=False, products="generated"), expected)
+
+
 @static_and_dynamic
 def test_optimize(opfuse, tmp_path, name, exporter, dynamic):
     path = tiny_model(name, exporter, dynamic)

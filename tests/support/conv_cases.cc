@@ -21,10 +21,12 @@ class ConvWriter {
     Convolve();
     for (int64_t steps = Pick({0, 1, 2, 3}); steps > 0; --steps) AddStep();
     if (Pick({0, 1, 2}) == 0) AddTotal();
-    Case test{absl::Substitute("graph($0) { $1 return $2$3 }", inputs_, body_, value_, other_outputs_)};
+    Case test{
+        absl::Substitute("graph($0) { $1 return $2$3 }", inputs_, body_, value_, other_outputs_)};
     test.options.products = Products::kGenerated;
     // An fp32 output of a 16-bit model has the errors of its narrowest values.
-    if (narrow_ != "f32") test.options.precision = narrow_ == "f16" ? Precision::kFp16 : Precision::kBf16;
+    if (narrow_ != "f32")
+      test.options.precision = narrow_ == "f16" ? Precision::kFp16 : Precision::kBf16;
     if (narrow_ == "f32" && Pick({0, 1}) == 0)
       test.options.precision = Pick({0, 1}) == 0 ? Precision::kTf32 : Precision::kFp16;
     return test;
@@ -35,7 +37,8 @@ class ConvWriter {
 
   std::string Input(const Ints& sizes) {
     const std::string name = absl::StrCat("%in", names_++);
-    absl::SubstituteAndAppend(&inputs_, "$0$1: $2[$3]", inputs_.empty() ? "" : ", ", name, dtype_, Listed(sizes));
+    absl::SubstituteAndAppend(&inputs_, "$0$1: $2[$3]", inputs_.empty() ? "" : ", ", name, dtype_,
+                              Listed(sizes));
     return name;
   }
 
@@ -45,8 +48,12 @@ class ConvWriter {
     return name;
   }
 
-  std::string Typed(const Ints& sizes) const { return absl::Substitute(" : $0[$1]", dtype_, Listed(sizes)); }
-  std::string Number(double value) { return Define("constant", "", absl::StrCat("values=[", value, "]", Typed({}))); }
+  std::string Typed(const Ints& sizes) const {
+    return absl::Substitute(" : $0[$1]", dtype_, Listed(sizes));
+  }
+  std::string Number(double value) {
+    return Define("constant", "", absl::StrCat("values=[", value, "]", Typed({})));
+  }
 
   // Sometimes it is stored with its channels last.
   std::string Image(Ints sizes) {
@@ -75,16 +82,20 @@ class ConvWriter {
       pads.push_back(Pick({0, span / 2}));
       const int64_t most = (rank == 1 ? 100 : rank == 2 ? 12 : 5) * (large_ ? 3 : 1);
       const int64_t narrow = Pick(Range(2, most));
-      const int64_t wide = std::max<int64_t>((narrow - 1) * strides.back() + span - 2 * pads.back() + Pick({0, 1}), 1);
+      const int64_t wide = std::max<int64_t>(
+          (narrow - 1) * strides.back() + span - 2 * pads.back() + Pick({0, 1}), 1);
       image.push_back(transposed ? narrow : wide);
       sizes_.push_back(transposed ? wide : narrow);
     }
-    const std::string sums = Define(transposed ? "convtranspose" : "conv", Image(image) + ", " + Input(weights),
-        absl::Substitute("offsets=[$0] steps=[$1] dilations=[$2]$3", Listed(pads), Listed(strides), Listed(dilations), Typed(sizes_)));
+    const std::string sums =
+        Define(transposed ? "convtranspose" : "conv", Image(image) + ", " + Input(weights),
+               absl::Substitute("offsets=[$0] steps=[$1] dilations=[$2]$3", Listed(pads),
+                                Listed(strides), Listed(dilations), Typed(sizes_)));
     // In fp32 from here on, as the bodies of ONNX's operators are.
     narrow_ = std::exchange(dtype_, "f32");
     value_ = narrow_ == "f32" ? sums : Define("convert", sums, Typed(sizes_));
-    value_ = Define("mul", value_ + ", " + Number(1 / std::sqrt(Product(weights) / (groups * out))));
+    value_ =
+        Define("mul", value_ + ", " + Number(1 / std::sqrt(Product(weights) / (groups * out))));
   }
 
   void Pool(std::string_view reduce) {
@@ -95,8 +106,12 @@ class ConvWriter {
       windows[axis] = sizes_[axis] /= window.back();
     }
     windows.insert(windows.end(), window.begin(), window.end());
-    value_ = Define("window", value_, absl::Substitute("axes=[$0] steps=[$1] dilations=[$2]$3", Listed(axes), Listed(window), Listed(Ints(axes.size(), 1)), Typed(windows)));
-    value_ = Define(reduce, value_, absl::StrCat("axes=[", Listed(Range(std::ssize(sizes_), std::ssize(windows))), "]"));
+    value_ = Define("window", value_,
+                    absl::Substitute("axes=[$0] steps=[$1] dilations=[$2]$3", Listed(axes),
+                                     Listed(window), Listed(Ints(axes.size(), 1)), Typed(windows)));
+    value_ =
+        Define(reduce, value_,
+               absl::StrCat("axes=[", Listed(Range(std::ssize(sizes_), std::ssize(windows))), "]"));
     value_ = Define("reshape", value_, Typed(sizes_));
   }
 
@@ -116,10 +131,12 @@ class ConvWriter {
   }
 
   std::string Narrowed(std::string value, bool channels_last) {
-    if (narrow_ != "f32") value = Define("convert", value, absl::Substitute(": $0[$1]", narrow_, Listed(sizes_)));
+    if (narrow_ != "f32")
+      value = Define("convert", value, absl::Substitute(": $0[$1]", narrow_, Listed(sizes_)));
     Ints order = Range(0, std::ssize(sizes_));
     std::ranges::rotate(order.begin() + 1, order.begin() + 2, order.end());
-    return channels_last ? Define("transpose", value, absl::StrCat("axes=[", Listed(order), "]")) : value;
+    return channels_last ? Define("transpose", value, absl::StrCat("axes=[", Listed(order), "]"))
+                         : value;
   }
 
   // A mean and a variance over each group of channels, or a global pool.
@@ -131,9 +148,12 @@ class ConvWriter {
       value_ = Define("reducemax", x, "axes=[2]");
       return;
     }
-    const std::string mean = Define("div", Define("reducesum", x, "axes=[2]") + ", " + Number(static_cast<double>(grouped[2])));
+    const std::string mean = Define(
+        "div", Define("reducesum", x, "axes=[2]") + ", " + Number(static_cast<double>(grouped[2])));
     const std::string centered = Define("sub", x + ", " + mean);
-    value_ = Define("add", mean + ", " + Define("reducesum", Define("mul", centered + ", " + centered), "axes=[2]"));
+    value_ = Define(
+        "add",
+        mean + ", " + Define("reducesum", Define("mul", centered + ", " + centered), "axes=[2]"));
   }
 
   std::mt19937 random_;
@@ -159,7 +179,9 @@ std::vector<Case> RandomConvolutions(int first_seed, int count, bool large) {
 
 std::vector<Case> Networks(bool large) {
   // $0 is the type, $1 and $2 the channels, and $3 and $4 the result's height and width.
-  constexpr std::string_view kBlock = R"(graph(%x: $0[3,$5,$6,$1], %u: $0[$2,$1,3,2], %v: $0[$2,$1,1,1], %w: $0[$2,$2,1,1]) {
+  constexpr std::string_view kBlock =
+      R"(graph(%x: $0[3,$5,$6,$1], %v: $0[$2,$1,1,1], %w: $0[$2,$2,1,1]) {
+    %u = constant() : $0[$2,$1,3,2]
     %image = transpose(%x) axes=[0,3,1,2]
     %a = conv(%image, %u) offsets=[1,1] steps=[2,3] dilations=[1,2] : $0[3,$2,$3,$4]
     %b = conv(%image, %v) offsets=[0,0] steps=[2,3] dilations=[1,1] : $0[3,$2,$3,$4]
@@ -173,13 +195,17 @@ std::vector<Case> Networks(bool large) {
     %z = reducemax(%e) axes=[2,3]
     return %y, %z })";
   std::vector<Case> cases;
-  for (const auto& [dtype, precision] : {std::pair("f16", Precision::kModel), {"f32", Precision::kModel},
-                                        {"f32", Precision::kTf32}, {"f32", Precision::kBf16}}) {
+  for (const auto& [dtype, precision] : {std::pair("f16", Precision::kModel),
+                                         {"f32", Precision::kModel},
+                                         {"f32", Precision::kTf32},
+                                         {"f32", Precision::kBf16}}) {
     const int height = large ? 97 : 9;
     const int width = large ? 118 : 10;
-    cases.push_back({.graph = absl::Substitute(kBlock, dtype, large ? 64 : 6, large ? 136 : 20, (height + 1) / 2, (width + 2) / 3, height, width),
-                     .options = {.precision = precision, .products = Products::kGenerated, .mma_sync = !large},
-                     .condition = 3});
+    cases.push_back(
+        {.graph = absl::Substitute(kBlock, dtype, large ? 64 : 6, large ? 136 : 20,
+                                   (height + 1) / 2, (width + 2) / 3, height, width),
+         .options = {.precision = precision, .products = Products::kGenerated, .mma_sync = !large},
+         .condition = 3});
   }
   return cases;
 }
@@ -195,8 +221,9 @@ std::vector<Case> RepeatedConvolutions() {
     %squares = mul(%d, %d) %spread = reducesum(%squares) axes=[2]
     $1 })";
   const PassOptions options = {.products = Products::kGenerated};
-  return {{.graph = absl::Substitute(kNorm, 1, "%y = div(%d, %spread) return %y"), .options = options},
-          {.graph = absl::Substitute(kNorm, 2500, "return %spread"), .options = options}};
+  return {
+      {.graph = absl::Substitute(kNorm, 1, "%y = div(%d, %spread) return %y"), .options = options},
+      {.graph = absl::Substitute(kNorm, 2500, "return %spread"), .options = options}};
 }
 
 }  // namespace opf

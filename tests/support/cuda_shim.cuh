@@ -218,9 +218,11 @@ void StoreRuns(T* collected, T* out, RunAt run_at) {
   using Bits = typename Word<sizeof(T)>::Type;
   for (int number = 0; number < kRuns; ++number) {
     const Run run = run_at(number);
-    Bits* from = reinterpret_cast<Bits*>(collected) + number * kPitch + run.first % (32 / sizeof(T));
+    Bits* from =
+        reinterpret_cast<Bits*>(collected) + number * kPitch + run.first % (32 / sizeof(T));
     for (int i = 0; i < run.length; ++i) {
-      if (from[i] != Bits(~0ULL) && MayAccess(out + run.first + i, sizeof(T), launch->inputs, launch->outputs))
+      if (from[i] != Bits(~0ULL) &&
+          MayAccess(out + run.first + i, sizeof(T), launch->inputs, launch->outputs))
         out[run.first + i] = BitCast<T>(std::exchange(from[i], ~0ULL));
     }
   }
@@ -231,8 +233,8 @@ void StoreRuns(T* collected, T* out, RunAt run_at) {
 template <class Tile, class Weights>
 class Convolution {
  public:
-  template <class Gather, class Epilogue>
-  static void Run(const Matrix& weights, Gather gather, Epilogue epilogue) {
+  template <class Gather, class Prefetch, class Epilogue>
+  static void Run(const Matrix& weights, Gather gather, Prefetch /*prefetch*/, Epilogue epilogue) {
     const Place at = Tile::At(blockIdx.x);
     static uint4 patch[Tile::kPartUnits * 2];
     memset(tile_sums, 0xff, sizeof(tile_sums));
@@ -244,7 +246,8 @@ class Convolution {
       }
       ForEachSum([&](f32& sum, int phase, int place, u32 channel) {
         if (at.channel + channel >= Tile::kGroupChannels) return;
-        const u8* row = weights.data + at.group * weights.batch_stride + (at.channel + channel) * weights.pitch;
+        const u8* row =
+            weights.data + at.group * weights.batch_stride + (at.channel + channel) * weights.pitch;
         sum += Sum(at.pass, round, phase, patch + place, reinterpret_cast<const Operand*>(row));
       });
     }
@@ -261,8 +264,10 @@ class Convolution {
       const int cell = i % 64;
       const int part = i / 64 % (Tile::kBricks * Tile::kPhases);
       const int group = i / 64 / (Tile::kBricks * Tile::kPhases);
-      const int staged = group * Tile::kStagedGroup + Tile::StagedPlace(part) + cell / 8 * Tile::kStagedRun + cell % 8 * Tile::kStagedCell;
-      const int place = group * Tile::kGroupUnits + Tile::BrickPlace(part / Tile::kPhases) + cell / 8 * Tile::kBrickPitch + cell % 8;
+      const int staged = group * Tile::kStagedGroup + Tile::StagedPlace(part) +
+                         cell / 8 * Tile::kStagedRun + cell % 8 * Tile::kStagedCell;
+      const int place = group * Tile::kGroupUnits + Tile::BrickPlace(part / Tile::kPhases) +
+                        cell / 8 * Tile::kBrickPitch + cell % 8;
       for (u32 channel = 0; channel < Tile::kColumns; ++channel) {
         const int index = staged + channel * Tile::kStagedChannel;
         if (4 * index >= Tile::kSharedBytes) launch->violation = "a sum beyond shared memory";
@@ -275,12 +280,15 @@ class Convolution {
     f64 sum = 0;
     const u32 own = pass * Tile::kPhases + phase;
     const int unused = (Step::kSlices - Tile::Leftover(own)) % Step::kSlices;
-    for (int i = Tile::FirstStep(own) * Step::kSlices; i + unused < Tile::FirstStep(own + 1) * Step::kSlices; ++i) {
+    for (int i = Tile::FirstStep(own) * Step::kSlices;
+         i + unused < Tile::FirstStep(own + 1) * Step::kSlices; ++i) {
       const Slice slice = Tile::StepAt(i / Step::kSlices).slices[i % Step::kSlices];
       const AlongK along = Tile::WeightsAt(i / Step::kSlices);
-      const Operand* factors = row + along.first + round * along.per_round + i % Step::kSlices * 2 * kLanes;
+      const Operand* factors =
+          row + along.first + round * along.per_round + i % Step::kSlices * 2 * kLanes;
       for (int k = 0; k < (slice.apart() == 0 ? 1 : 2) * kLanes; ++k) {
-        const auto* chunk = reinterpret_cast<const Operand*>(place + slice.place() + k / kLanes * slice.apart());
+        const auto* chunk =
+            reinterpret_cast<const Operand*>(place + slice.place() + k / kLanes * slice.apart());
         sum += f64{AsMultiplied(chunk[k % kLanes])} * AsMultiplied(factors[k]);
       }
     }

@@ -127,8 +127,8 @@ extern "C" [[gnu::visibility("default")]] void entry$0(HostLaunch* grid, bool fi
   if (added.empty()) return;
   void* library = CompileLibrary(source);
   for (size_t i = 0; i < added.size(); ++i) {
-    entries_[added[i]] =
-        reinterpret_cast<void (*)(HostLaunch*, bool)>(dlsym(library, absl::StrCat("entry", i).c_str()));
+    entries_[added[i]] = reinterpret_cast<void (*)(HostLaunch*, bool)>(
+        dlsym(library, absl::StrCat("entry", i).c_str()));
   }
 }
 

@@ -57,6 +57,23 @@ Cases ElementwiseOps() {
   return cases;
 }
 
+// The forms that are faster than the math library's, over their whole range.
+Cases FastFunctions() {
+  Cases cases;
+  for (const char* op :
+       {"exp", "sigmoid", "tanh", "tanhsoftplus", "gelutanh", "erf", "reciprocal"}) {
+    for (const DType dtype : {kF16, kBF16})
+      cases.push_back(
+          Of(Substitute("%x: $0[65536]", dtype), Substitute("%y = $0(%x)", op), Data::kEvery));
+  }
+  for (const char* op : {"sigmoid", "tanhsoftplus"})
+    cases.push_back(Of("%x: f32[65536]", Substitute("%y = $0(%x)", op), Data::kEvery));
+  cases.push_back(Of("%x: f16[65536]",
+                     "%e = erf(%x) %one = constant() values=[1] : f16[] %y = add(%e, %one)",
+                     Data::kEvery));
+  return cases;
+}
+
 Cases Casts() {
   Cases cases;
   for (const DType from : kAllTypes) {
@@ -487,7 +504,9 @@ Cases Convolutions() {
 }
 
 template <int kCount, bool kLarge>
-Cases TileConvolutions() { return RandomConvolutions(GTEST_FLAG_GET(random_seed) * kCount, kCount, kLarge); }
+Cases TileConvolutions() {
+  return RandomConvolutions(GTEST_FLAG_GET(random_seed) * kCount, kCount, kLarge);
+}
 
 // --gtest_random_seed=N gives other graphs.
 Cases RandomGraphs() {
@@ -572,6 +591,7 @@ Case Softmax(std::string_view type, int axis) {
 
 std::vector<Family> SmallFamilies() {
   return {{"ElementwiseOps", ElementwiseOps},
+          {"FastFunctions", FastFunctions},
           {"Casts", Casts},
           {"Loops", Loops},
           {"Views", Views},
@@ -595,9 +615,9 @@ std::vector<Family> LargeFamilies() {
           {"LargeProducts", LargeProducts},
           {"TunedTiles", TunedTiles},
           {"TunedEpilogues", TunedEpilogues},
- {"TunedConvolutions", TileConvolutions<16, true>},
-{"TunedNetworks", [] { return Networks(true); }},
-{"RepeatedConvolutions", RepeatedConvolutions}};
+          {"TunedConvolutions", TileConvolutions<16, true>},
+          {"TunedNetworks", [] { return Networks(true); }},
+          {"RepeatedConvolutions", RepeatedConvolutions}};
 }
 
 }  // namespace opf

@@ -20,6 +20,8 @@ namespace {
 // As a float it is huge or NaN, so a stray read shows as well as a stray write.
 constexpr int kGuardByte = 0xfe;
 constexpr int kPoisonByte = 0xff;
+// A gate that is subnormal counts as zero, and it multiplies an x of up to about 100.
+constexpr double kFlushed = 0x1p-119;
 
 Tensor EdgeValues(DType dtype) {
   if (IsFloat(dtype)) {
@@ -51,6 +53,14 @@ Tensor SpecialInput(const Type& type, size_t port) {
     std::memcpy(tensor.mutable_data() + i * width, edges.data() + edge * width, width);
   }
   return tensor;
+}
+
+Tensor EveryPattern(const Type& type) {
+  Tensor patterns(DType::kU16, type.sizes());
+  patterns.Write<int64_t>(0, Range(0, type.elements()));
+  return Tensor::CopyOf(type.dtype == DType::kF16 ? DType::kF16 : DType::kBF16, type.sizes(),
+                        patterns.data())
+      .As(type.dtype);
 }
 
 Tensor RandomInput(const Type& type, size_t port, bool whole) {
@@ -86,10 +96,11 @@ int64_t FirstMismatch(const Case& test, const Tensor& actual, const Tensor& expe
   const std::vector<double> got = actual.ToVector<double>();
   const std::vector<double> want = expected.ToVector<double>();
   // A sum may cancel, so its error is measured against the size of its neighbours too.
-  const bool sums = test.data != Data::kSpecial;
+  const bool sums = test.data == Data::kRandom || test.data == Data::kWhole;
   const double relative =
       (sums ? 5 : 1) * test.condition * ErrorFloor(dtype, test.options.precision);
-  const double absolute = SmallestNormal(dtype) + (sums ? relative * RootMeanSquare(want) : 0);
+  const double absolute = SmallestNormal(dtype) + (sums ? relative * RootMeanSquare(want) : 0) +
+                          (test.data == Data::kEvery ? kFlushed : 0);
   for (int64_t i = 0, count = std::ssize(want); i < count; ++i) {
     const double a = got[i];
     const double b = want[i];
@@ -219,6 +230,10 @@ std::vector<Tensor> InputsFor(const Case& test) {
   const Graph graph = ParseGraph(test.graph);
   std::vector<Tensor> inputs;
   for (const Value* input : graph.inputs()) {
+    if (test.data == Data::kEvery) {
+      inputs.push_back(EveryPattern(input->type));
+      continue;
+    }
     const bool whole = test.data == Data::kWhole || !IsFloat(input->dtype());
     inputs.push_back(test.data == Data::kSpecial ? SpecialInput(input->type, inputs.size())
                                                  : RandomInput(input->type, inputs.size(), whole));

@@ -14,6 +14,7 @@ enum class Data {
   kRandom,   // Normal floats, and integers in [-9, 9].
   kWhole,    // Integers in [-9, 9] in every type, so that sums are exact in any order.
   kSpecial,  // The first two inputs hold every pair of edge values.
+  kEvery,    // Every 16-bit pattern, which in fp32 is the upper half.
 };
 
 // Enough elements for every pair of edge values, and for both a whole block and a tail.

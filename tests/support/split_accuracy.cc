@@ -91,6 +91,29 @@ void ExpectEachElement(const Tensor& result, const std::vector<Tensor>& operands
 
 }  // namespace
 
+void CheckSplitConvAccuracy(Machine& machine, bool mma_sync, int64_t m, int64_t n,
+                            const Ints& channels) {
+  std::list<Plan> plans;
+  for (const int64_t in : channels) {
+    // Windows that do not overlap make it the same product.
+    const Case test{.graph = absl::Substitute(R"(graph(%a: f32[$0,$2], %b: f32[$1,$2]) {
+      %rows = reshape(%a) : f32[$0,$3,4] %columns = transpose(%rows) axes=[1,0,2]
+      %x = reshape(%columns) : f32[1,$3,$4] %w = reshape(%b) : f32[$1,$3,4]
+      %c = conv(%x, %w) offsets=[0] steps=[4] dilations=[1] : f32[1,$1,$0]
+      %flat = reshape(%c) : f32[$1,$0] %y = transpose(%flat) axes=[1,0] return %y })",
+                                              m, n, 4 * in, in, 4 * m),
+                    .options = {.products = Products::kGenerated, .mma_sync = mma_sync}};
+    const Plan& plan = plans.emplace_back(PlanFor(test, machine.description()));
+    machine.Load(AllLaunches(plan));
+    ASSERT_TRUE(std::ranges::any_of(KernelsOf(plan.launches()), &KernelCall::splits_fp32));
+    for (const HardData& data : AllHardData()) {
+      SCOPED_TRACE(absl::StrCat(data.name, " at K = ", 4 * in));
+      const std::vector<Tensor> operands = {Shaped(data.a, m, 4 * in), Shaped(data.b, n, 4 * in)};
+      ExpectEachElement(RunPlan(plan, operands, machine, {})[0], operands);
+    }
+  }
+}
+
 void CheckSplitAccuracy(Machine& machine, bool mma_sync, int64_t m, int64_t n, const Ints& depths) {
   std::list<Plan> plans;  // A machine knows launches by their addresses.
   for (const int64_t k : depths) {

@@ -28,8 +28,9 @@ Replacement DropSoftplusThreshold(Rewriter& r) {
   double threshold = 0;
   Value* x = SoftplusOperand(r.operand(2));
   if (x == nullptr || x->dtype() != DType::kF32 || r.operand(2)->type != r.root()->type ||
-      !Is(Op::kGreater, Any(compared), Number(threshold))(r.operand(0)) || !(threshold >= kLeastThreshold) ||
-      compared != r.operand(1) || Unconverted(compared) != Unconverted(x)) {
+      !Is(Op::kGreater, Any(compared), Number(threshold))(r.operand(0)) ||
+      !(threshold >= kLeastThreshold) || compared != r.operand(1) ||
+      Unconverted(compared) != Unconverted(x)) {
     return {};
   }
   r.Absorb(r.operand(0));

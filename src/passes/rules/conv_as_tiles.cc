@@ -1,4 +1,5 @@
-// Packs a convolution's weights for tensor cores. Constant ones are packed once, when the plan loads.
+// Packs a convolution's weights for tensor cores. Constant ones are packed once, when the plan
+// loads.
 #include <cmath>
 
 #include "passes/rules/rules.h"
@@ -49,14 +50,17 @@ Ints PackingOrder(const PatchLayout& layout, int64_t parts) {
         for (const int64_t lane : lanes) {
           const int64_t weight = block * per_block + lane;
           const bool is_zero = lane == PatchLayout::kZero || weight >= per_part;
-          order.push_back(is_zero ? parts * per_part : static_cast<int64_t>(term) * per_part + weight);
+          order.push_back(is_zero ? parts * per_part
+                                  : static_cast<int64_t>(term) * per_part + weight);
         }
       }
     }
-    order.resize(RoundUp(std::ssize(order), PatchLayout::kStepSlices * 2 * layout.lanes()), parts * per_part);
+    order.resize(RoundUp(std::ssize(order), PatchLayout::kStepSlices * 2 * layout.lanes()),
+                 parts * per_part);
   }
   // The last step of a round may begin anywhere.
-  if (layout.blocks > 1) order.resize(order.size() + PatchLayout::kStepSlices * 2 * layout.lanes(), parts * per_part);
+  if (layout.blocks > 1)
+    order.resize(order.size() + PatchLayout::kStepSlices * 2 * layout.lanes(), parts * per_part);
   return order;
 }
 
@@ -69,18 +73,21 @@ Expr ConvertImage(Expr image, DType dtype) {
 
 Replacement ConvAsTiles(Rewriter& r) {
   const Node& conv = r.node();
-  const std::optional<DType> dtype = IsTileConv(conv) ? std::nullopt : TileOperandsOf(conv, r.options());
+  const std::optional<DType> dtype =
+      IsTileConv(conv) ? std::nullopt : TileOperandsOf(conv, r.options());
   if (!dtype) return {};
   const PatchLayout layout = PatchLayout::Of(ConvShape::Of(conv), *dtype, r.options());
   const Expr weights = Convert(r.operand(1), *dtype);
   const Expr matrix = TapsByFilters(weights, layout, conv.op == Op::kConvTranspose);
   std::vector<Expr> parts = {matrix};
-  if (*dtype == DType::kF32) parts = layout.is_split ? Tf32Parts(matrix) : std::vector{AsTf32(matrix, Op::kRound)};
+  if (*dtype == DType::kF32)
+    parts = layout.is_split ? Tf32Parts(matrix) : std::vector{AsTf32(matrix, Op::kRound)};
   const Ints order = PackingOrder(layout, std::ssize(parts));
   const Expr columns = Take(Pad(Concat(parts, 0), {0, 0}, {1, 0}, matrix.Literal(0)),
                             {r.Constant(Tensor::Of(DType::kI64, {std::ssize(order)}, order))});
-  const Expr sums = r.Emit(conv.op, {ConvertImage(r.operand(0), *dtype), weights, Transpose(columns, {1, 0})},
-                           conv.attributes, r.root()->type);
+  const Expr sums =
+      r.Emit(conv.op, {ConvertImage(r.operand(0), *dtype), weights, Transpose(columns, {1, 0})},
+             conv.attributes, r.root()->type);
   return Convert(sums, r.root().dtype());
 }
 

@@ -41,7 +41,8 @@ bool IsWorthFolding(const Node& node, const PassOptions& options) {
   if (node.op == Op::kReshape) return true;
   // Such weights were laid out for the kernel, which reads through this.
   const auto is_depthwise = [](const Node* user) { return IsShortDepthwise(*user); };
-  if (node.op == Op::kTranspose && std::ranges::all_of(node.result()->users, is_depthwise)) return false;
+  if (node.op == Op::kTranspose && std::ranges::all_of(node.result()->users, is_depthwise))
+    return false;
   // A kernel reads through a broadcast for free, but a matrix product's bias must be stored.
   const auto feeds_product = [](const Node* user) { return user->op == Op::kMatMul; };
   if (node.op == Op::kExpand && std::ranges::none_of(node.result()->users, feeds_product))

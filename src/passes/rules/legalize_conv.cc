@@ -51,20 +51,24 @@ Replacement AvoidFaultyKernels(Rewriter& r) {
                  dtype);
 }
 
-// Where the image has its channels last, neighbouring threads want the weights of neighbouring ones.
+// Where the image has its channels last, neighbouring threads want the weights of neighbouring
+// ones.
 Replacement DepthwiseChannelsLast(Rewriter& r) {
   const Node& image = *r.operand(0)->producer;
   const Expr weights = r.operand(1);
-  if (!IsShortDepthwise(r.node()) || SuitsCudnn(r.node(), r.options()) || image.op != Op::kTranspose ||
-      image.attributes.axes[1] != weights.rank() - 1 || weights->constant() == nullptr) {
+  if (!IsShortDepthwise(r.node()) || SuitsCudnn(r.node(), r.options()) ||
+      image.op != Op::kTranspose || image.attributes.axes[1] != weights.rank() - 1 ||
+      weights->constant() == nullptr) {
     return {};
   }
   Ints to_last = Range(0, weights.rank());
   Ints back = to_last;
   std::ranges::rotate(to_last, to_last.begin() + 1);
   std::ranges::rotate(back, back.end() - 1);
-  Node& view = r.EmitNode(Op::kTranspose, {Transpose(weights, to_last)}, {.axes = back}, {weights->type});
-  return Rebuilt(r, r.operand(0), r.Wrap(view.result()), r.node().attributes.offsets, r.root().shape());
+  Node& view =
+      r.EmitNode(Op::kTranspose, {Transpose(weights, to_last)}, {.axes = back}, {weights->type});
+  return Rebuilt(r, r.operand(0), r.Wrap(view.result()), r.node().attributes.offsets,
+                 r.root().shape());
 }
 
 }  // namespace

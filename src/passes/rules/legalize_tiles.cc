@@ -41,7 +41,8 @@ Replacement ProductAsTiles(Rewriter& r) {
   int64_t parts = 1;
   if (b.dim(0) == 1) {
     a = Reshape(a, {1, a.dim(0) * a.dim(1), k});
-    if (!ReadsWindows(a, r.options())) parts = CountParts(a.dim(1).constant(), b.dim(1).constant(), k, r.options().device);
+    if (!ReadsWindows(a, r.options()))
+      parts = CountParts(a.dim(1).constant(), b.dim(1).constant(), k, r.options().device);
   }
   const auto cut = [&](Expr x) {
     return parts == 1 ? x : Transpose(Reshape(x, {x.dim(1), parts, k / parts}), {1, 0, 2});

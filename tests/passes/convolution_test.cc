@@ -1,0 +1,144 @@
+// What becomes part of a convolution: of its weights, and of its kernel.
+#include <gmock/gmock.h>
+
+#include "absl/strings/substitute.h"
+#include "ir/eval/evaluator.h"
+#include "ir/text.h"
+#include "support/conv_cases.h"
+
+namespace opf {
+namespace {
+
+using absl::Substitute;
+using testing::Contains;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Not;
+
+struct ConvPlan {
+  Compiled compiled;
+  std::vector<std::string> kernels, rules, refusals;
+};
+
+ConvPlan PlanConv(const Case& test) {
+  ConvPlan plan{Compile(ParseGraph(test.graph), {.passes = test.options}, DescribeTarget("h100"))};
+  for (const Launch* launch : plan.compiled.plan.launches()) {
+    const auto* kernel = std::get_if<KernelCall>(&launch->candidates.front());
+    plan.kernels.push_back(kernel != nullptr ? kernel->name : "library");
+  }
+  for (const Remark& remark : plan.compiled.remarks) {
+    if (remark.kind == Remark::Kind::kRewritten) plan.rules.push_back(remark.rule);
+    if (remark.kind == Remark::Kind::kRefused) plan.refusals.push_back(remark.reason);
+  }
+  return plan;
+}
+
+// The convolution's result is %c: f16[64,32,60,60].
+ConvPlan AfterConv(std::string_view after, const PassOptions& options = {}) {
+  return PlanConv(
+      {.graph = Substitute(R"(graph(%x: f16[64,64,62,62]) { %w = constant() : f16[32,64,3,3]
+    %c = conv(%x, %w) offsets=[0,0] steps=[1,1] dilations=[1,1] : f16[64,32,60,60] $0 return %y })",
+                           after),
+       .options = options});
+}
+
+std::string MaxPoolText(int size, int step) {
+  return Substitute(
+      "%v = window(%c) axes=[2,3] steps=[$1,$1] dilations=[1,1] : f16[64,32,$2,$2,$0,$0] %y = "
+      "reducemax(%v) axes=[4,5]",
+      size, step, (60 - size) / step + 1);
+}
+
+TEST(ConvTiles, TakeWhatClosesInAWindow) {
+  for (const std::string& after :
+       std::vector<std::string>{"%y = tanh(%c)", MaxPoolText(2, 2), MaxPoolText(3, 3),
+                                "%y = transpose(%c) axes=[0,2,3,1]",
+                                "%m = reducemax(%c) axes=[1] %d = sub(%c, %m) %y = exp(%d)",
+                                "%s = reducesum(%c) axes=[3] %y = sub(%c, %s)",
+                                "%t = tanh(%c) %y = reducesum(%t) axes=[2,3]"}) {
+    EXPECT_THAT(AfterConv(after).kernels, ElementsAre(HasSubstr("tile_conv"))) << after;
+  }
+}
+
+TEST(ConvTiles, LeaveWhatReachesIntoOtherTiles) {
+  const ConvPlan overlapping = AfterConv(MaxPoolText(3, 2));
+  EXPECT_EQ(overlapping.kernels.size(), 2);
+  EXPECT_THAT(overlapping.refusals, ElementsAre(HasSubstr("overlap")));
+  EXPECT_EQ(AfterConv("%y = reducesum(%c) axes=[0]").kernels.size(), 2);
+  // The maximum must be that of the rounded values.
+  EXPECT_THAT(AfterConv("%m = reducemax(%c) axes=[2,3] %y = sub(%c, %m)").kernels,
+              ElementsAre("tile_conv", HasSubstr("row_")));
+}
+
+TEST(ConvTiles, AreNotForTheUnfusedSideOrAnOverruledNode) {
+  for (const PassOptions& options :
+       {PassOptions{.fuse = false}, {.products = Products::kLibrary}, {.overruled = {0, 1, 2}}})
+    EXPECT_THAT(AfterConv("%y = tanh(%c)", options).kernels, ElementsAre("library", "loop_tanh"));
+}
+
+TEST(ConvTiles, ACheapConvolutionRunsTwiceRatherThanStoreForANorm) {
+  const ConvPlan plan = PlanConv(RepeatedConvolutions()[0]);
+  EXPECT_THAT(plan.rules, Contains("convolve-twice"));
+  int64_t bytes = 0;
+  for (const Launch* launch : plan.compiled.plan.launches()) bytes += launch->cost.bytes;
+  EXPECT_LT(bytes, 3 * plan.compiled.plan.output_types[0].bytes() / 2);
+}
+
+TEST(ChannelsLast, NoKernelOnlyTransposes) {
+  const ConvPlan plan = PlanConv(Networks(/*large=*/true)[0]);
+  EXPECT_THAT(plan.kernels, Contains(HasSubstr("tile_pad_window")));
+  EXPECT_THAT(plan.kernels, Not(Contains("loop_transpose")));
+}
+
+// Also checks that the rewritten graph gives the same.
+std::vector<std::string> RulesAround(std::string_view dtype, std::string_view conv,
+                                     std::string_view scale, std::string_view outputs) {
+  const Case test{.graph = Substitute(R"(graph(%x: $0[2,4,5]) {
+    %zero = constant() values=[0] : $0[] %w = constant() values=[1,2,3,4,-1,-2,5,0.5] : $0[4,2,1]
+    %s = constant() values=[$2] : $0[4,1] %b = constant() values=[1,2,3,4] : $0[4,1]
+    $1 %shifted = sub(%c, %b) %scaled = mul(%shifted, %s) %y = add(%scaled, %b) return $3 })",
+                                      dtype, conv, scale, outputs)};
+  const ConvPlan plan = PlanConv(test);
+  const std::vector<Tensor> inputs = InputsFor(test);
+  ExpectOutputs(test, Evaluate(plan.compiled.graph, inputs), ExpectedOutputs(test, inputs));
+  return plan.rules;
+}
+
+TEST(ConvRules, BatchNormAndZeroPaddingFold) {
+  const std::string_view padded =
+      "%p = pad(%x, %zero) offsets=[0,0,2] : f32[2,4,8] %c = conv(%p, %w) offsets=[0] steps=[1] "
+      "dilations=[1] : f32[2,4,8]";
+  EXPECT_THAT(RulesAround("f32", padded, "2,-3,0.5,7", "%y"),
+              testing::IsSupersetOf({"pad-into-conv", "affine-into-conv"}));
+  const std::string_view transposed =
+      "%c = convtranspose(%x, %w) offsets=[0] steps=[2] dilations=[1] : f32[2,4,9]";
+  EXPECT_THAT(RulesAround("f32", transposed, "2,-3,0.5,7", "%y"), Contains("affine-into-conv"));
+  EXPECT_THAT(RulesAround("f32", transposed, "2,-3,0.5,7", "%y, %c"),
+              Not(Contains("affine-into-conv")));
+}
+
+TEST(ConvRules, OtherPaddingAndScalesThatWouldOverflowStay) {
+  const std::string_view ones =
+      "%one = constant() values=[1] : f16[] %p = pad(%x, %one) offsets=[0,0,2] : f16[2,4,8] "
+      "%c = conv(%p, %w) offsets=[0] steps=[1] dilations=[1] : f16[2,4,8]";
+  EXPECT_THAT(RulesAround("f16", ones, "2,-3,0.5,7", "%y"), Not(Contains("pad-into-conv")));
+  const ConvPlan plan = PlanConv(
+      {R"(graph(%x: f16[1,1,5]) { %w = constant() values=[1000] : f16[1,1,1] %s = constant() values=[1000] : f16[]
+    %c = conv(%x, %w) offsets=[0] steps=[1] dilations=[1] : f16[1,1,5] %y = mul(%c, %s) return %y })"});
+  EXPECT_THAT(plan.rules, Not(Contains("affine-into-conv")));
+}
+
+TEST(ActivationRules, MishAsPyTorchSpellsItIsOneFunction) {
+  const auto rules = [](int threshold) {
+    return PlanConv({Substitute(R"(graph(%x: f32[100]) { %t = constant() values=[$0] : f32[]
+      %a = abs(%x) %n = neg(%a) %e = exp(%n) %l = log1p(%e) %r = relu(%x) %s = add(%r, %l)
+      %g = greater(%x, %t) %w = where(%g, %x, %s) %y = tanh(%w) return %y })",
+                                threshold)})
+        .rules;
+  };
+  EXPECT_THAT(rules(20), ElementsAre("drop-softplus-threshold", "merge-tanh-softplus"));
+  EXPECT_THAT(rules(5), testing::IsEmpty());
+}
+
+}  // namespace
+}  // namespace opf
