@@ -44,7 +44,7 @@ class Convolution {
   static constexpr int kZeros = Tile::kPartUnits * (Tile::kIsSplit ? 2 : 1);
   static constexpr int kBarrierBytes = Tile::kStages * sizeof(Barrier);
   // Tensor cores truncate as they add, so fp32 sums move to ordinary registers this often.
-  static constexpr u32 kStepsPerPromotion = 12;
+  static constexpr u32 kStepsPerPromotion = 10;
   static_assert(Tile::kStages * kWeightsBytes + (kZeros + Tile::kZeroUnits) * 16 + kBarrierBytes <=
                 Tile::kSharedBytes);
 

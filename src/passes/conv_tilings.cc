@@ -13,7 +13,7 @@ constexpr int64_t kMostSums = 128;  // In one thread.
 // Their table must fit constant memory.
 constexpr int64_t kMostSlices = 4096;
 // Tensor cores truncate as they add. After this many instructions, fp32 begins to show it.
-constexpr int64_t kMostChainedProducts = 64;
+constexpr int64_t kMostChainedProducts = 40;
 constexpr size_t kMostTilings = 6;
 
 int64_t LongestPhase(const PatchLayout& layout) {
@@ -27,8 +27,9 @@ int64_t WrappedRows(const ConvProblem& problem, const ConvTiling& tiling) {
   const int64_t room = tiling.bricks[3] * 64 - tiling.cells[3];
   if (room < 0 || (height.phases > 1 && tiling.single_phase_axes < 2)) return 0;
   const int64_t rows = std::min(room / tiling.patch[3] + 1, height.cells()) / window * window;
+  // A brick that began beyond the patch would have no zeros behind it.
   const bool needs_all_bricks =
-      (rows - 1) * tiling.patch[3] + tiling.cells[3] > (tiling.bricks[3] - tiling.groups) * 64;
+      (rows - 1) * tiling.patch[3] + tiling.cells[3] > (tiling.bricks[3] - 1) * 64;
   return rows > 1 && needs_all_bricks ? rows : 0;
 }
 
@@ -68,7 +69,7 @@ bool PlaceTile(const ConvProblem& problem, ConvTiling& tiling) {
   // Bundles lie one bank apart, for when neighbouring threads store to neighbouring bundles.
   tiling.bundle_units = RoundUp(layout.bundle_planes() * Volume(tiling.patch) - 1, 8) + 1;
   // The last wrapped brick also reads into these, for sums that nothing uses.
-  tiling.zero_units = wraps ? 64 * tiling.groups : 7 * tiling.brick_pitch() + 8;
+  tiling.zero_units = 7 * tiling.brick_pitch() + 8;
   return tiling.bricks[0] == 1 || !epilogue.has_totals();
 }
 
@@ -221,8 +222,9 @@ class TilingSearch {
       : problem_(problem), device_(options.device) {
     const PatchLayout& layout = problem.layout;
     ConvTiling tiling{.wgmma = device_.capability == 90 && !options.mma_sync};
-    tiling.promotes =
-        layout.is_split && LongestPhase(layout) * layout.blocks > kMostChainedProducts;
+    // In a single block, the small terms are added before the sums are large.
+    const int64_t chained = layout.blocks == 1 ? LongestPhase(layout) / 3 : LongestPhase(layout) * layout.blocks;
+    tiling.promotes = layout.is_split && chained > kMostChainedProducts;
     const int64_t instruction = tiling.wgmma ? 8 : 16;
     for (const int64_t most : {256, 128, 64, 32, 16, 8}) {
       const int64_t parts = CeilDiv(layout.output_channels, most);

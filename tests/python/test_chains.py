@@ -63,6 +63,7 @@ def test_compare_passes_and_run_matches_onnxruntime(device, chain, exporter):
     assert_same_tensors(run(path, inputs, device=device), run_onnxruntime(path, inputs))
 
 
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", range(100, 112))
 def test_random_convolution_chains_pass_on_tiles(device, seed, tmp_path):
     import chains
@@ -70,7 +71,9 @@ def test_random_convolution_chains_pass_on_tiles(device, seed, tmp_path):
 
     chain = random_chain(seed, elements=3_000_000 if device == "cuda" else 0)
     chain = replace(chain, inputs=((2, *chain.inputs[0][1:]),))
-    path = chains.export(chain, tmp_path, ("fp32", "fp16")[seed % 2], "torchscript")
+    # Tracing runs on the CPU, where PyTorch has no 3-D pools in fp16.
+    dtype = "fp16" if seed % 2 and len(chain.inputs[0]) == 4 else "fp32"
+    path = chains.export(chain, tmp_path, dtype, "torchscript")
     with Model(path, device=device, products="generated") as model:
         assert model.compare()["verdict"] == "passed"
 

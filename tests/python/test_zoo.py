@@ -64,10 +64,9 @@ def test_run(device, name, exporter, dynamic):
         assert_matches(run(path, inputs, device=device, tune=False), expected)
 
 
-@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v3_large", "convnext_tiny"])
-def test_run_with_channels_last(device, name):
+def test_run_on_tiles(device, name, exporter):
     inputs, expected = examples(name, dynamic=False)[0]
-    path = tiny_model(name, "dynamo", dynamic=False)
+    path = tiny_model(name, exporter, dynamic=False)
     assert_matches(run(path, inputs, device=device, tune=False, products="generated"), expected)
 
 

@@ -236,6 +236,7 @@ class Convolution {
   template <class Gather, class Prefetch, class Epilogue>
   static void Run(const Matrix& weights, Gather gather, Prefetch /*prefetch*/, Epilogue epilogue) {
     const Place at = Tile::At(blockIdx.x);
+    if (!BricksBeginInThePatch()) launch->violation = "a brick beyond the patch";
     static uint4 patch[Tile::kPartUnits * 2];
     memset(tile_sums, 0xff, sizeof(tile_sums));
     ForEachSum([](f32& sum, auto...) { sum = 0; });
@@ -257,6 +258,16 @@ class Convolution {
  private:
   using Operand = typename Tile::Operand;
   static constexpr int kLanes = 16 / sizeof(Operand);
+
+  static bool BricksBeginInThePatch() {
+    const u32 last = (Tile::kGroups - 1) * Tile::kGroupUnits + Tile::BrickPlace(Tile::kBricks - 1);
+    for (u32 step = 0; step < Tile::FirstStep(Tile::kPhases); ++step) {
+      for (const Slice slice : Tile::StepAt(step).slices) {
+        if (last + slice.place() + slice.apart() >= Tile::kPartUnits * (Tile::kIsSplit ? 2 : 1)) return false;
+      }
+    }
+    return true;
+  }
 
   template <class Visit>
   static void ForEachSum(Visit visit) {
