@@ -69,7 +69,8 @@ CLI::App& WithCompileFlags(CLI::App& command, Request& request) {
       ->type_name("NAME=FILE")
       ->allow_extra_args(false);
   Forward(command, request, "seed", "N", "Seed the random values of the inputs that are not given");
-  Forward(command, request, "products", "auto|library|generated", "Who computes matmuls and convolutions");
+  Forward(command, request, "products", "auto|library|generated",
+          "Who computes matmuls and convolutions");
   ForwardSwitch(command, request, "mma-sync", "Generate products for sm_80, even on Hopper");
   ForwardSwitch(command, request, "no-tune", "Time nothing, and take the cost model's choices");
   return command;

@@ -1,9 +1,9 @@
 // The code that takes a tile's sums from shared memory to the outputs, and that finishes totals.
 #include <algorithm>
-#include <bit>
 
 #include "absl/strings/substitute.h"
 #include "codegen/conv_source.h"
+#include "codegen/emitters.h"
 
 namespace opf {
 namespace {
@@ -89,9 +89,9 @@ $1    ForEach<$2, $3, $4>(first_c, [&](u32 own_c, bool has_c) {
   std::string Finisher(KernelCall& call) const {
     if (partials_.empty()) return {};
     const int64_t rows = std::ranges::max(partials_, {}, &Partials::rows).rows;
-    const int64_t lanes = std::min<int64_t>(
-        std::bit_ceil<uint64_t>(CeilDiv(partials_[0].channels * tiles_, 4 * rows)),
-        KernelCall::kFinisherThreads);
+    const int64_t lanes =
+        std::min<int64_t>(PowerOfTwoAtLeast(CeilDiv(partials_[0].channels * tiles_, 4 * rows)),
+                          KernelCall::kFinisherThreads);
     call.scratch_bytes = 16 * scratch_ * layout_.batch;
     call.finisher_blocks = CeilDiv(rows * layout_.batch, KernelCall::kFinisherThreads / lanes);
     std::string source = absl::Substitute("  using Rows = RowLayout<$0, $1, 1, false>;\n", lanes,

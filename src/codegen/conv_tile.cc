@@ -106,7 +106,11 @@ void AddBricks(const ConvTiling& tiling, TableSources& sources) {
   const auto& [image, channel, depth, height, width] = tiling.strides;
   const Box of_places = {patch[1] * patch[2] * patch[3], patch[2] * patch[3], patch[3], 1};
   const Box of_outputs = {image, depth, height, width};
-  Box bricks = tiling.bricks, phases, of_cells, in_patch, staged;
+  Box bricks = tiling.bricks;
+  Box phases;
+  Box of_cells;
+  Box in_patch;
+  Box staged;
   for (int axis = 0; axis < 4; ++axis) {
     const int64_t brick = tiling.brick_cells()[axis];
     phases[axis] = tiling.outputs[axis] / tiling.cells[axis];

@@ -1,6 +1,7 @@
 // From a scheduled region to candidate launches, the cost model's choice first.
 #pragma once
 
+#include <bit>
 #include <vector>
 
 #include "passes/classify.h"
@@ -23,6 +24,10 @@ std::vector<KernelCall> EmitTiles(const Region& region, const Schedule& schedule
                                   const PassOptions& options);
 std::vector<KernelCall> EmitConv(const Region& region, const Schedule& schedule,
                                  const PassOptions& options);
+
+inline int64_t PowerOfTwoAtLeast(int64_t value) {
+  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(value)));
+}
 
 inline constexpr int64_t kWarp = 32;
 // Below this, a kernel's time is its launch, and there is nothing to tune.

@@ -98,10 +98,6 @@ $4$5)",
       "row", body);
 }
 
-int64_t PowerOfTwoAtLeast(int64_t value) {
-  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(value)));
-}
-
 RowTiling TileStrided(int64_t length, int64_t per_thread) {
   const int64_t threads =
       std::min(PowerOfTwoAtLeast(CeilDiv(length, per_thread)), kMaxThreads / kWarp);

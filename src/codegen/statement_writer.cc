@@ -73,17 +73,21 @@ class StatementWriter {
         }
       }
       for (Scalar scalar = first; scalar < last; ++scalar) {
-        if (!live_[scalar]) continue;
-        const Kind kind = program_[scalar].kind;
-        if (kind == Kind::kStore) WriteStore(scalar);
-        if (kind == Kind::kHandOver) WriteHandOver(program_[scalar]);
-        if (kind == Kind::kRowReduce || kind == Kind::kCheckedIndex) Text(scalar);
+        if (live_[scalar]) WriteEffect(scalar);
       }
     }
     return std::move(result_);
   }
 
  private:
+  // Other instructions are written where they are first used.
+  void WriteEffect(Scalar scalar) {
+    const Kind kind = program_[scalar].kind;
+    if (kind == Kind::kStore) WriteStore(scalar);
+    if (kind == Kind::kHandOver) WriteHandOver(program_[scalar]);
+    if (kind == Kind::kRowReduce || kind == Kind::kCheckedIndex) Text(scalar);
+  }
+
   void TraceUses() {
     for (Scalar scalar = program_.size(); scalar-- > 0;) {
       if (!live_[scalar]) continue;

@@ -26,6 +26,7 @@ ScalarProgram StencilProgram(const Region& region, const Stencil& stencil) {
                                       Varies::kWithExtent);
   const Index vector = program.Variable("vector", width / lanes, Varies::kWithinBlock);
   std::vector<Index> positions;
+  positions.reserve(rows * lanes);
   for (int64_t i = 0; i < rows * lanes; ++i)
     positions.push_back((band * rows + i / lanes) * width + vector * lanes + i % lanes);
   ScalarizeElements(region, positions, program);

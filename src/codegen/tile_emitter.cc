@@ -1,7 +1,6 @@
 // A product's kernel is one of two hand-written main loops, given a tile's shape and an epilogue.
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <set>
 
 #include "absl/strings/substitute.h"
@@ -15,7 +14,7 @@ namespace {
 
 // Few rows are loaded as such. It is a power of two, so that kernels serve many sizes.
 int RowsOfA(const TileSchedule& product, const Tiling& tiling) {
-  return std::clamp<int>(std::bit_ceil(static_cast<uint64_t>(product.m)), 8, tiling.rows);
+  return static_cast<int>(std::clamp<int64_t>(PowerOfTwoAtLeast(product.m), 8, tiling.rows));
 }
 
 std::string WindowsSource(const TensorMap& a) {
@@ -46,9 +45,8 @@ struct Tile {
                        tiling.shared_bytes(), product.span, product.lanes);
   if (tiling.wgmma) {
     constexpr std::array kPairings = {"None", "Stacked", "SideBySide"};
-    const int64_t rows_at_once =
-        tiling.rows * (tiling.pairing == Tiling::Pairing::kStacked ? 2 : 1);
-    const int64_t columns_at_once =
+    const int rows_at_once = tiling.rows * (tiling.pairing == Tiling::Pairing::kStacked ? 2 : 1);
+    const int columns_at_once =
         tiling.columns * (tiling.pairing == Tiling::Pairing::kSideBySide ? 2 : 1);
     absl::SubstituteAndAppend(
         &source, R"(  static constexpr Pairing kPairing = Pairing::k$0;

@@ -33,7 +33,7 @@ Tiling WithBoxes(Tiling tiling, const Schedule& schedule) {
   constexpr int kEnoughStages = 5;
   const std::optional<TensorMap>& result = std::get<TileSchedule>(schedule.form).result;
   const int sums_per_thread = tiling.rows * tiling.columns / (128 * tiling.groups);
-  if (!result || tiling.columns * ByteWidth(result->dtype) < kStepBytes ||
+  if (!result || int64_t{tiling.columns} * ByteWidth(result->dtype) < kStepBytes ||
       sums_per_thread * schedule.instructions > 2 * kMaxUnrolledInstructions) {
     return tiling;
   }

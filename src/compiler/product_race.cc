@@ -34,28 +34,39 @@ std::set<int> ProductsOf(const Launch& launch) {
   return positions;
 }
 
-// Launches belong together if they share an ONNX node. Only those that differ are returned.
-std::vector<Heat> MatchLaunches(const std::array<const Plan*, 2>& plans,
-                                const std::vector<std::vector<double>>& times) {
-  std::map<int, int> joined_to;
-  const auto root = [&](int position) {
-    while (joined_to.contains(position)) position = joined_to[position];
-    return position;
-  };
-  for (const Plan* plan : plans) {
-    for (const Launch* launch : plan->launches()) {
+// Sets of ONNX nodes, joined wherever a launch has several.
+class NodeSets {
+ public:
+  void Join(const Plan& plan) {
+    for (const Launch* launch : plan.launches()) {
       for (const auto& origin : launch->origins) {
-        const int first = root(launch->origins[0]->position);
-        if (root(origin->position) != first) joined_to[root(origin->position)] = first;
+        const int first = Root(launch->origins[0]->position);
+        if (Root(origin->position) != first) joined_to_[Root(origin->position)] = first;
       }
     }
   }
+
+  int Root(int position) const {
+    while (joined_to_.contains(position)) position = joined_to_.at(position);
+    return position;
+  }
+
+ private:
+  std::map<int, int> joined_to_;
+};
+
+// Launches belong together if they share an ONNX node. Only those that differ are returned. Without
+// `times`, they have their predicted ones.
+std::vector<Heat> MatchLaunches(const std::array<const Plan*, 2>& plans,
+                                const std::vector<std::vector<double>>& times) {
+  NodeSets sets;
+  for (const Plan* plan : plans) sets.Join(*plan);
   std::map<int, Heat> by_root;
   for (const int side : {0, 1}) {
     const std::vector<const Launch*> launches = plans[side]->launches();
     for (size_t i = 0; i < launches.size(); ++i) {
       if (launches[i]->origins.empty()) continue;
-      Heat& heat = by_root[root(launches[i]->origins[0]->position)];
+      Heat& heat = by_root[sets.Root(launches[i]->origins[0]->position)];
       if (side == 0) heat.products.merge(ProductsOf(*launches[i]));
       heat.time_us[side] += times.empty() ? launches[i]->cost.time_us : times[side][i];
       heat.emitters[side].insert(launches[i]->emitter);

@@ -9,8 +9,6 @@
 namespace opf {
 namespace {
 
-constexpr int64_t kSectorBytes = 32;
-
 double Real(int64_t number) { return static_cast<double>(number); }
 
 // How much there is of each thing in one tile.

@@ -25,7 +25,7 @@ Box Coordinates(int64_t number, const Box& sizes) {
 
 Index Position(const Index& image, const BoxIndex& at, const Box& sizes, bool channels_last) {
   Index position = image;
-  for (const int axis : channels_last ? Box{1, 2, 3, 0} : Box{0, 1, 2, 3})
+  for (const int64_t axis : channels_last ? Box{1, 2, 3, 0} : Box{0, 1, 2, 3})
     position = position * sizes[axis] + at[axis];
   return position;
 }
@@ -92,6 +92,129 @@ bool StoresChannelsLast(const Sink& sink, const ConvEpilogue& epilogue) {
   const Index second_channel = Position({}, {Index{1, {}}}, sizes, sink.channels_last);
   return sink.stored.Place(second_channel, program).constant == 1;
 }
+
+// The program of one thread's box.
+class BoxProgram {
+ public:
+  BoxProgram(const ConvEpilogue& epilogue, const Box& repeats,
+             const std::array<int64_t, 5>& strides, const Collected& collected)
+      : epilogue_(epilogue),
+        repeats_(repeats),
+        strides_(strides),
+        collected_(collected),
+        image_(program_.Variable("image", epilogue.batch, Varies::kWithExtent)),
+        in_tile_image_(program_.Variable("in_tile_image", epilogue.batch, Varies::kWithinBlock)),
+        staged_(in_tile_image_ * strides[0]),
+        box_(ShareOf(epilogue.window)) {
+    for (int axis = 0; axis < 4; ++axis) {
+      const std::string name(1, "cdhw"[axis]);
+      const int64_t count = epilogue.windows(axis) / repeats[axis];
+      number_[axis] = program_.Variable(name, count, Varies::kWithinBlock);
+      in_tile_[axis] = program_.Variable("in_tile_" + name, count, Varies::kWithinBlock);
+      staged_ = staged_ + in_tile_[axis] * (box_[axis] * strides[axis + 1]);
+    }
+    first_sum_ = Position(image_, Within(number_, box_, {}), epilogue.sizes, false);
+  }
+
+  ScalarProgram Build(const Region& region) && {
+    std::vector<Element> elements;
+    for (const Sink& sink : epilogue_.sinks) {
+      const Box share = ShareOf(sink.per_window);
+      for (int64_t i = 0; i < Volume(share); ++i) {
+        elements.push_back(
+            {sink.stored.source, Position(image_, Within(number_, share, Coordinates(i, share)),
+                                          epilogue_.SizesOf(sink), sink.channels_last)});
+      }
+    }
+    const auto read = [&](const Index& position) {
+      return LoadSum(position, std::ssize(region.inputs));
+    };
+    const std::vector<Scalar> values =
+        ScalarizeValues(region, elements, program_, {epilogue_.sums, read, kMaxWindowReduction});
+    for (size_t output = 0, first = 0; output < epilogue_.sinks.size(); ++output) {
+      const size_t count = Volume(ShareOf(epilogue_.sinks[output].per_window));
+      Deliver(output, std::span(elements).subspan(first, count),
+              std::span(values).subspan(first, count));
+      first += count;
+    }
+    return std::move(program_);
+  }
+
+ private:
+  Box ShareOf(Box per_window) const {
+    std::ranges::transform(per_window, repeats_, per_window.begin(), std::multiplies<>());
+    return per_window;
+  }
+
+  // A place in the box of this number, where boxes have these extents.
+  static BoxIndex Within(BoxIndex number, const Box& extents, const Box& offset) {
+    for (int axis = 0; axis < 4; ++axis) number[axis] = number[axis] * extents[axis] + offset[axis];
+    return number;
+  }
+
+  Scalar LoadSum(const Index& position, int64_t input) {
+    const Index offset = position + first_sum_ * -1;
+    const Box at = Coordinates(offset.constant, epilogue_.sizes);
+    if (!offset.terms.empty() || offset.constant < 0 ||
+        !std::ranges::equal(at, box_, std::less<>()))
+      throw Refusal("it reads beyond its window");
+    return program_.Add({.kind = Instruction::Kind::kLoad,
+                         .dtype = DType::kF32,
+                         .index = staged_ + std::inner_product(at.begin(), at.end(),
+                                                               strides_.begin() + 1, int64_t{0}),
+                         .number = input});
+  }
+
+  void Deliver(size_t output, std::span<const Element> elements, std::span<const Scalar> values) {
+    const Sink& sink = epilogue_.sinks[output];
+    const Box share = ShareOf(sink.per_window);
+    if (sink.total != nullptr) {
+      const int64_t each = Volume(share) / share[0];
+      for (int64_t channel = 0; channel < share[0]; ++channel) {
+        const std::span own = values.subspan(channel * each, each);
+        program_.HandOver(absl::StrCat("total", output, "[", channel, "]"), DType::kF32,
+                          {own.begin(), own.end()});
+      }
+      return;
+    }
+    for (int64_t i = 0; i < Volume(share); ++i) {
+      program_.Store(output, sink.stored.source->dtype(), values[i],
+                     std::cmp_equal(output, collected_.sink)
+                         ? AmongRuns(sink, Coordinates(i, share))
+                         : sink.stored.Place(elements[i].position, program_));
+    }
+  }
+
+  Index AmongRuns(const Sink& sink, const Box& offset) {
+    const Box sizes = epilogue_.SizesOf(sink);
+    const Box share = ShareOf(sink.per_window);
+    const BoxIndex local = Within(in_tile_, share, offset);
+    BoxIndex start = Within(number_, share, offset);
+    Index run =
+        (in_tile_image_ + offset[0] * collected_.extents[0]) * collected_.extents[1] + local[1];
+    Index in_run = local[3];
+    if (collected_.joins_rows) {
+      start[2] = program_.Variable("first_h", sizes[2], Varies::kWithinBlock) * share[2];
+      start[3] = {};
+      in_run = in_run + local[2] * sizes[3];
+    } else {
+      start[3] = program_.Variable("first_w", sizes[3], Varies::kWithinBlock) * share[3];
+      run = run * collected_.extents[2] + local[2];
+    }
+    const int64_t sector = kSectorBytes / ByteWidth(sink.stored.source->dtype());
+    return run * collected_.pitch +
+           program_.Remainder(Position(image_, start, sizes, false), sector) + in_run;
+  }
+
+  const ConvEpilogue& epilogue_;
+  const Box& repeats_;
+  const std::array<int64_t, 5>& strides_;
+  const Collected& collected_;
+  ScalarProgram program_;
+  Index image_, in_tile_image_, staged_, first_sum_;
+  Box box_;
+  BoxIndex number_, in_tile_;
+};
 
 }  // namespace
 
@@ -166,91 +289,7 @@ Box ConvEpilogue::SizesOf(const Sink& sink) const {
 ScalarProgram ConvEpilogue::Scalarize(const Region& region, const Box& repeats,
                                       const std::array<int64_t, 5>& strides,
                                       const Collected& collected) const {
-  ScalarProgram program;
-  const Index image = program.Variable("image", batch, Varies::kWithExtent);
-  const Index in_tile_image = program.Variable("in_tile_image", batch, Varies::kWithinBlock);
-  Index staged = in_tile_image * strides[0];
-  Box box;
-  BoxIndex number, corner, in_tile;
-  for (int axis = 0; axis < 4; ++axis) {
-    const std::string name(1, "cdhw"[axis]);
-    const int64_t count = windows(axis) / repeats[axis];
-    box[axis] = window[axis] * repeats[axis];
-    number[axis] = program.Variable(name, count, Varies::kWithinBlock);
-    corner[axis] = number[axis] * box[axis];
-    in_tile[axis] = program.Variable("in_tile_" + name, count, Varies::kWithinBlock);
-    staged = staged + in_tile[axis] * (box[axis] * strides[axis + 1]);
-  }
-  const Index first = Position(image, corner, sizes, false);
-  const auto read = [&](const Index& position) {
-    const Index offset = position + first * -1;
-    const Box at = Coordinates(offset.constant, sizes);
-    if (!offset.terms.empty() || offset.constant < 0 || !std::ranges::equal(at, box, std::less<>()))
-      throw Refusal("it reads beyond its window");
-    return program.Add({.kind = Instruction::Kind::kLoad,
-                        .dtype = DType::kF32,
-                        .index = staged + std::inner_product(at.begin(), at.end(),
-                                                             strides.begin() + 1, int64_t{0}),
-                        .number = std::ssize(region.inputs)});
-  };
-
-  std::vector<Element> elements;
-  std::vector<Box> shares;
-  for (const Sink& sink : sinks) {
-    Box& share = shares.emplace_back();
-    std::ranges::transform(sink.per_window, repeats, share.begin(), std::multiplies<>());
-    for (int64_t i = 0; i < Volume(share); ++i) {
-      BoxIndex at;
-      for (int axis = 0; axis < 4; ++axis)
-        at[axis] = number[axis] * share[axis] + Coordinates(i, share)[axis];
-      elements.push_back(
-          {sink.stored.source, Position(image, at, SizesOf(sink), sink.channels_last)});
-    }
-  }
-  const std::vector<Scalar> values =
-      ScalarizeValues(region, elements, program, {sums, read, kMaxWindowReduction});
-
-  const auto among_runs = [&](const Sink& sink, const Box& share, const Box& offset) {
-    const Box own = SizesOf(sink);
-    BoxIndex start, local;
-    for (int axis = 0; axis < 4; ++axis) {
-      start[axis] = number[axis] * share[axis] + offset[axis];
-      local[axis] = in_tile[axis] * share[axis] + offset[axis];
-    }
-    start[3] = collected.joins_rows
-                   ? Index{}
-                   : program.Variable("first_w", own[3], Varies::kWithinBlock) * share[3];
-    if (collected.joins_rows)
-      start[2] = program.Variable("first_h", own[2], Varies::kWithinBlock) * share[2];
-    Index run =
-        (in_tile_image + offset[0] * collected.extents[0]) * collected.extents[1] + local[1];
-    if (!collected.joins_rows) run = run * collected.extents[2] + local[2];
-    const Index in_sector = program.Remainder(Position(image, start, own, false),
-                                              32 / ByteWidth(sink.stored.source->dtype()));
-    return run * collected.pitch + in_sector + local[2] * (collected.joins_rows ? own[3] : 0) +
-           local[3];
-  };
-
-  int64_t next = 0;
-  for (size_t i = 0; i < sinks.size(); ++i) {
-    const DType dtype = sinks[i].stored.source->dtype();
-    const int64_t per_channel = Volume(shares[i]) / shares[i][0];
-    for (int64_t channel = 0; channel < shares[i][0]; ++channel, next += per_channel) {
-      if (sinks[i].total != nullptr) {
-        program.HandOver(absl::StrCat("total", i, "[", channel, "]"), DType::kF32,
-                         {values.begin() + next, values.begin() + next + per_channel});
-        continue;
-      }
-      for (int64_t j = 0; j < per_channel; ++j) {
-        program.Store(
-            i, dtype, values[next + j],
-            std::cmp_equal(i, collected.sink)
-                ? among_runs(sinks[i], shares[i], Coordinates(channel * per_channel + j, shares[i]))
-                : sinks[i].stored.Place(elements[next + j].position, program));
-      }
-    }
-  }
-  return program;
+  return BoxProgram(*this, repeats, strides, collected).Build(region);
 }
 
 }  // namespace opf

@@ -19,6 +19,8 @@ inline int64_t Volume(const Box& box) { return box[0] * box[1] * box[2] * box[3]
 // The name of a composite: the sum of squared distances from the mean, over trailing axes.
 inline constexpr std::string_view kSpread = "Spread";
 
+inline constexpr int64_t kSectorBytes = 32;
+
 // An output that is collected in shared memory, so that whole sectors of it can be stored.
 struct Collected {
   int sink = -1;

@@ -74,7 +74,7 @@ bool PlaceTile(const ConvProblem& problem, ConvTiling& tiling) {
 }
 
 // Each thread takes about 16 sums at once, of which some are neighbours in memory.
-void ShareEpilogue(const ConvProblem& problem, ConvTiling& tiling) {
+void SizeBoxes(const ConvProblem& problem, ConvTiling& tiling) {
   const ConvEpilogue& epilogue = problem.epilogue;
   const Box& window = epilogue.window;
   const auto repeat = [&](int axis, int64_t in_tile, int64_t wanted) {
@@ -103,7 +103,10 @@ void ShareEpilogue(const ConvProblem& problem, ConvTiling& tiling) {
   tiling.rows = tiling.columns / (window[0] * tiling.repeats[0]);
   tiling.items = tiling.outputs[0];
   for (int i = 1; i < 4; ++i) tiling.items *= tiling.outputs[i] / (window[i] * tiling.repeats[i]);
+}
 
+// As few turns as can be. Threads lie along the output's rows, or else along its channels.
+void ShareBoxes(const ConvEpilogue& epilogue, ConvTiling& tiling) {
   const auto turns = [&](int64_t item_threads) {
     return CeilDiv(tiling.items, item_threads) *
            CeilDiv(tiling.rows, tiling.threads() / item_threads);
@@ -115,11 +118,13 @@ void ShareEpilogue(const ConvProblem& problem, ConvTiling& tiling) {
     if (turns(count) < turns(tiling.item_threads) + (prefers_many ? 1 : 0))
       tiling.item_threads = count;
   }
+}
 
-  // The padding spreads the threads of a warp over the banks.
+// The padding spreads the threads of a warp over the banks.
+void LayOutSums(const ConvEpilogue& epilogue, ConvTiling& tiling) {
   auto& [image, channel, depth, height, width] = tiling.strides;
   width = epilogue.stores_channels_last ? RoundUp(tiling.columns, 16) + 8 : 1;
-  height = tiling.outputs[3] * width + (window[3] > 8 ? 4 : 0);
+  height = tiling.outputs[3] * width + (epilogue.window[3] > 8 ? 4 : 0);
   depth = tiling.outputs[2] * height;
   if (tiling.brick == ConvTiling::Brick::kWrapped) {
     const int64_t cell = tiling.outputs[3] / tiling.cells[3] * width;
@@ -174,43 +179,46 @@ bool ShareGather(const ConvProblem& problem, int64_t kept, ConvTiling& tiling) {
   return room >= std::min<int64_t>(per_run, 16);
 }
 
+// Whether `held` blocks of channels fit `room` bytes of shared memory, beside enough stages.
+bool FitRound(const ConvProblem& problem, int64_t held, int64_t room, ConvTiling& tiling) {
+  constexpr int64_t kBarrierBytes = 256;
+  const PatchLayout& layout = problem.layout;
+  const int64_t stage = tiling.columns * 128;
+  tiling.round_blocks = held;
+  tiling.steps = CountSteps(layout, tiling, held);
+  tiling.part_units = held * layout.block_bundles * tiling.bundle_units;
+  const int64_t patch = 16 * (tiling.part_units * (layout.is_split ? 2 : 1) + tiling.zero_units);
+  const int64_t most_stages = (room - kBarrierBytes - patch) / stage;
+  const int64_t least_stages =
+      std::min(tiling.steps, std::clamp<int64_t>((24 << 10) / stage, 3, 8));
+  if (most_stages < least_stages || held * layout.block_slices() > kMostSlices) return false;
+  tiling.stages =
+      std::max<int64_t>(std::min({most_stages, tiling.steps, int64_t{tiling.wgmma ? 32 : 8}}), 2);
+  const int64_t staged = 4 * tiling.staged_floats + CollectedBytes(problem, tiling);
+  tiling.shared_bytes =
+      RoundUp(std::max(staged, patch + tiling.stages * stage), 16) + kBarrierBytes;
+  const int64_t sums = Volume(tiling.bricks) / tiling.groups * tiling.phases * tiling.columns / 2;
+  return tiling.shared_bytes <= room &&
+         ShareGather(problem, held == layout.blocks ? 0 : sums, tiling);
+}
+
 // As many blocks as registers allow, or else as shared memory does.
 bool FitMemory(const ConvProblem& problem, const DeviceDescription& device, ConvTiling& tiling) {
-  constexpr int64_t kBarrierBytes = 256;
   constexpr int64_t kSystemBytes = 1024;
   constexpr int64_t kOtherRegisters = 40;
-  const PatchLayout& layout = problem.layout;
-  const int64_t products = Volume(tiling.bricks) / tiling.groups;
-  const int64_t sums = products * (tiling.phases + (tiling.promotes ? 1 : 0)) * tiling.columns / 2;
+  constexpr int64_t kMostResidentBlocks = 8;
+  const int64_t blocks = problem.layout.blocks;
+  const int64_t sums = Volume(tiling.bricks) / tiling.groups *
+                       (tiling.phases + (tiling.promotes ? 1 : 0)) * tiling.columns / 2;
   const int64_t registers =
       RoundUp(std::max(sums, std::min<int64_t>(problem.epilogue.held, 160)) + kOtherRegisters, 8);
-  const int64_t staged = 4 * tiling.staged_floats + CollectedBytes(problem, tiling);
-  const int64_t stage = tiling.columns * 128;
   const int64_t all_shared = (device.capability == 90 ? 228 : 100) << 10;
-  for (int64_t blocks =
-           std::min(65536 / std::max<int64_t>(registers, 64) / tiling.threads(), int64_t{8});
-       blocks > 0; --blocks) {
-    const int64_t room = all_shared / blocks - kSystemBytes - kBarrierBytes;
-    for (int64_t held = layout.blocks; held > 0 && staged <= room; --held) {
-      if (layout.blocks % held != 0) continue;
-      const int64_t steps = tiling.steps = CountSteps(layout, tiling, held);
-      const int64_t least_stages = std::min(steps, std::clamp<int64_t>((24 << 10) / stage, 3, 8));
-      tiling.part_units = held * layout.block_bundles * tiling.bundle_units;
-      const int64_t patch =
-          16 * (tiling.part_units * (layout.is_split ? 2 : 1) + tiling.zero_units);
-      if (patch + least_stages * stage > room || held * layout.block_slices() > kMostSlices) {
-        continue;
-      }
-      tiling.round_blocks = held;
-      tiling.stages = std::max<int64_t>(
-          std::min({(room - patch) / stage, steps, int64_t{tiling.wgmma ? 32 : 8}}), 2);
-      tiling.shared_bytes =
-          RoundUp(std::max(staged, patch + tiling.stages * stage), 16) + kBarrierBytes;
-      tiling.resident_blocks = blocks;
-      const int64_t kept =
-          held == layout.blocks ? 0 : products * tiling.phases * tiling.columns / 2;
-      if (ShareGather(problem, kept, tiling) && tiling.shared_bytes <= room + kBarrierBytes)
-        return true;
+  tiling.resident_blocks =
+      std::min(65536 / std::max<int64_t>(registers, 64) / tiling.threads(), kMostResidentBlocks);
+  for (; tiling.resident_blocks > 0; --tiling.resident_blocks) {
+    const int64_t room = all_shared / tiling.resident_blocks - kSystemBytes;
+    for (int64_t held = blocks; held > 0 && 4 * tiling.staged_floats < room; --held) {
+      if (blocks % held == 0 && FitRound(problem, held, room, tiling)) return true;
     }
   }
   return false;
@@ -223,7 +231,8 @@ class TilingSearch {
     const PatchLayout& layout = problem.layout;
     ConvTiling tiling{.wgmma = device_.capability == 90 && !options.mma_sync};
     // In a single block, the small terms are added before the sums are large.
-    const int64_t chained = layout.blocks == 1 ? LongestPhase(layout) / 3 : LongestPhase(layout) * layout.blocks;
+    const int64_t chained =
+        layout.blocks == 1 ? LongestPhase(layout) / 3 : LongestPhase(layout) * layout.blocks;
     tiling.promotes = layout.is_split && chained > kMostChainedProducts;
     const int64_t instruction = tiling.wgmma ? 8 : 16;
     for (const int64_t most : {256, 128, 64, 32, 16, 8}) {
@@ -237,6 +246,7 @@ class TilingSearch {
 
   std::vector<ConvTiling> Best() const {
     std::vector<ConvTiling> tilings;
+    tilings.reserve(best_.size());
     for (const auto& [kind, tiling] : best_) tilings.push_back(tiling);
     std::ranges::stable_sort(tilings, {}, &ConvTiling::time_us);
     tilings.resize(std::min(tilings.size(), kMostTilings));
@@ -303,7 +313,9 @@ class TilingSearch {
         tiling.bricks, [&](int64_t count) { return count % tiling.groups == 0; });
     if (shared == tiling.bricks.end() || !PlaceTile(problem_, tiling)) return;
     tiling.shared_axis = static_cast<int>(shared - tiling.bricks.begin());
-    ShareEpilogue(problem_, tiling);
+    SizeBoxes(problem_, tiling);
+    ShareBoxes(problem_.epilogue, tiling);
+    LayOutSums(problem_.epilogue, tiling);
     Rate(tiling);
     if (PartialSectors(problem_, tiling) == 0) return;
     tiling.collected = RunsOf(problem_, tiling);

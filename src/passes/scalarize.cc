@@ -306,9 +306,14 @@ class Scalarizer {
             program_.Both(Between(index, margin, margin + conv.narrow[axis], -1), on_grid)};
   }
 
+  struct Strided {
+    const Value* value;
+    Ints strides;
+  };
+
   // What `value` is a permutation of, and the strides of its axes there. A position that may lie in
   // the padding would not simplify on its way through the view.
-  std::pair<const Value*, Ints> Untransposed(const Value* value) const {
+  Strided Untransposed(const Value* value) const {
     const Node& view = *value->producer;
     if (view.op != Op::kTranspose || region_.InputIndex(value) >= 0)
       return {value, RowMajorStrides(value->type.sizes())};
@@ -322,7 +327,7 @@ class Scalarizer {
     const ConvShape conv = ConvShape::Of(node);
     const DType dtype = node.result()->dtype();
     const Ints sizes = node.result()->type.sizes();
-    const auto [image, image_strides] = Untransposed(node.operands[0]);
+    const Strided image = Untransposed(node.operands[0]);
     const int64_t taps = Product(conv.kernel);
     const Around filter = SplitAround(position, sizes, 1);
     const Index group = program_.Divide(filter.on_axis, conv.output_channels());
@@ -330,13 +335,13 @@ class Scalarizer {
       const Index in_group = program_.Divide(step, taps);
       const Index tap = program_.Remainder(step, taps);
       const Index channel = group * conv.input_channels() + in_group;
-      Index source = filter.outer * image_strides[0] + channel * image_strides[1];
+      Index source = filter.outer * image.strides[0] + channel * image.strides[1];
       Scalar inside = kAlways;
       for (size_t axis = 0; axis < conv.kernel.size(); ++axis) {
         const auto [index, valid] =
             ConvSource(conv, axis, SplitAround(position, sizes, axis + 2).on_axis,
                        SplitAround(tap, conv.kernel, axis).on_axis);
-        source = source + index * image_strides[axis + 2];
+        source = source + index * image.strides[axis + 2];
         inside = program_.Both(inside, valid);
       }
       const Index pair = conv.transposed
@@ -346,7 +351,7 @@ class Scalarizer {
       const Scalar weight = Element(node.operands[1], pair * taps + tap, mask);
       const Scalar pixel = program_.Is(inside, false)
                                ? Zero(node)
-                               : Element(image, source, program_.Both(mask, inside));
+                               : Element(image.value, source, program_.Both(mask, inside));
       // A pad is a zero that gets multiplied; a gap in a transposed convolution is no term at all.
       if (conv.transposed)
         return program_.Select(inside, program_.Compute(Op::kMul, dtype, {pixel, weight}),

@@ -1,6 +1,7 @@
 #include "passes/totals.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/container/flat_hash_set.h"
 #include "ir/builder.h"
@@ -13,7 +14,10 @@ namespace {
 // The x of sum((x - sum(x) / n)^2).
 Value* SpreadOperand(const Node& sum) {
   using namespace pattern;
-  Value *left = nullptr, *right = nullptr, *x = nullptr, *inner = nullptr;
+  Value* left = nullptr;
+  Value* right = nullptr;
+  Value* x = nullptr;
+  Value* inner = nullptr;
   double number = 0;
   const auto length = static_cast<double>(ReductionLength(sum));
   if (!Is(Op::kReduceSum, Is(Op::kMul, Any(left), Any(right)))(sum.result()) || left != right)
@@ -74,7 +78,7 @@ void HoistTotals(Graph& graph) {
       after_conv.insert(&node);
   }
   // A variance goes first, while its mean still reads the same operand.
-  for (auto total = totals.rbegin(); total != totals.rend(); ++total) Hoist(graph, **total);
+  for (Node* total : totals | std::views::reverse) Hoist(graph, *total);
   graph.EraseDeadNodes();
 }
 

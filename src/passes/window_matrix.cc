@@ -28,10 +28,11 @@ bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
   constexpr int64_t kLeastOutputChannels = 128;
   const ConvShape shape = ConvShape::Of(conv);
   const DType dtype = options.Narrowed(conv.operands[0]->dtype());
+  const bool is_tf32 = dtype == DType::kF32 && options.precision == Precision::kTf32;
   if (options.device.capability != 90 || options.mma_sync || !options.PicksTiles(conv, true) ||
       shape.transposed || shape.groups != 1 || shape.kernel.size() != 2 ||
       shape.narrow_channels < kLeastOutputChannels || conv.operands[0]->type.elements() == 0 ||
-      !(IsHalf(dtype) || (dtype == DType::kF32 && options.precision == Precision::kTf32))) {
+      (!IsHalf(dtype) && !is_tf32)) {
     return false;
   }
   return FitsTma({{shape.batch, shape.wide[0], shape.wide[1], shape.wide_channels},
@@ -47,7 +48,8 @@ Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options) {
   const ConvShape shape = ConvShape::Of(conv);
   const DType dtype = options.Narrowed(image.dtype());
   image = Convert(image, dtype);
-  Shape before(4, 0), after(4, 0);
+  Shape before(4, 0);
+  Shape after(4, 0);
   std::vector<WindowAxis> axes;
   for (const int axis : {0, 1}) {
     const int64_t reach = (shape.narrow[axis] - 1) * shape.strides[axis] + shape.span(axis);

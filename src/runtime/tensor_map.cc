@@ -47,7 +47,8 @@ CUresult EncodeWindows(const TensorMap& map, void* buffer, CUtensorMap& encoded)
   const int64_t pixel = sizes[0] * ByteWidth(map.dtype);
   const std::array<int64_t, 3> strides = {pixel, pixel * sizes[1], pixel * sizes[1] * sizes[2]};
   // Where the first and the last window begin, from the first and the last pixel.
-  std::array<int, 2> first{}, last{};
+  std::array<int, 2> first{};
+  std::array<int, 2> last{};
   std::array<cuuint32_t, 4> steps = {1, 1, 1, 1};
   for (const int axis : {0, 1}) {
     first[1 - axis] = static_cast<int>(-windows.pads[axis]);

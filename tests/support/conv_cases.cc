@@ -73,14 +73,16 @@ class ConvWriter {
     Ints image = {Pick({1, 2, 3}), groups * in};
     Ints weights = transposed ? Ints{groups * in, out} : Ints{groups * out, in};
     sizes_ = {image[0], groups * out};
-    Ints pads, strides, dilations;
+    Ints pads;
+    Ints strides;
+    Ints dilations;
     for (int64_t axis = 0; axis < rank; ++axis) {
       weights.push_back(rank == 3 ? Pick({1, 2, 3}) : Pick({1, 2, 3, 3, 4, 5}));
       strides.push_back(Pick({1, 1, 2, rank == 3 ? 2 : 3}));
       dilations.push_back(Pick({1, 1, 1, 2}));
       const int64_t span = (weights.back() - 1) * dilations.back() + 1;
       pads.push_back(Pick({0, span / 2}));
-      const int64_t most = (rank == 1 ? 100 : rank == 2 ? 12 : 5) * (large_ ? 3 : 1);
+      const int64_t most = Ints{100, 12, 5}[rank - 1] * (large_ ? 3 : 1);
       const int64_t narrow = Pick(Range(2, most));
       const int64_t wide = std::max<int64_t>(
           (narrow - 1) * strides.back() + span - 2 * pads.back() + Pick({0, 1}), 1);
@@ -100,7 +102,8 @@ class ConvWriter {
 
   void Pool(std::string_view reduce) {
     const Ints axes = Range(2, std::ssize(sizes_));
-    Ints window, windows = sizes_;
+    Ints window;
+    Ints windows = sizes_;
     for (const int64_t axis : axes) {
       window.push_back(std::min(Pick({2, 2, 3}), sizes_[axis]));
       windows[axis] = sizes_[axis] /= window.back();

@@ -263,7 +263,8 @@ class Convolution {
     const u32 last = (Tile::kGroups - 1) * Tile::kGroupUnits + Tile::BrickPlace(Tile::kBricks - 1);
     for (u32 step = 0; step < Tile::FirstStep(Tile::kPhases); ++step) {
       for (const Slice slice : Tile::StepAt(step).slices) {
-        if (last + slice.place() + slice.apart() >= Tile::kPartUnits * (Tile::kIsSplit ? 2 : 1)) return false;
+        if (last + slice.place() + slice.apart() >= Tile::kPartUnits * (Tile::kIsSplit ? 2 : 1))
+          return false;
       }
     }
     return true;

@@ -33,6 +33,19 @@ struct Affine {
   std::vector<double> scale, shift;
   std::vector<const Value*> steps;
   int operations = 0;
+
+  void Then(Op op, const std::vector<double>& numbers) {
+    ++operations;
+    for (size_t i = 0; i < numbers.size(); ++i) {
+      if (op == Op::kAdd || op == Op::kSub) {
+        shift[i] += op == Op::kAdd ? numbers[i] : -numbers[i];
+      } else {
+        const double factor = op == Op::kMul ? numbers[i] : 1 / numbers[i];
+        scale[i] *= factor;
+        shift[i] *= factor;
+      }
+    }
+  }
 };
 
 std::optional<std::vector<double>> ForEachChannel(const Value* operand, const Type& result) {
@@ -65,16 +78,7 @@ std::optional<Affine> AffineBehind(Value* value, int steps_left) {
   if (!is_affine) return affine;
   const auto numbers = ForEachChannel(node.operands[1 - side], value->type);
   if (!numbers) return std::nullopt;
-  ++affine->operations;
-  for (size_t i = 0; i < numbers->size(); ++i) {
-    const double number = (*numbers)[i];
-    if (node.op == Op::kAdd || node.op == Op::kSub) {
-      affine->shift[i] += node.op == Op::kAdd ? number : -number;
-    } else {
-      affine->scale[i] *= node.op == Op::kMul ? number : 1 / number;
-      affine->shift[i] *= node.op == Op::kMul ? number : 1 / number;
-    }
-  }
+  affine->Then(node.op, *numbers);
   return affine;
 }
 
