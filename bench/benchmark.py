@@ -39,6 +39,7 @@ BYTES_PER_US = 3.0e6
 ILL_CONDITIONED = (23, 65)
 REFERENCE_ELEMENTS = 1 << 28
 RANDOM_CHAINS = 12
+STORED_DEVICE = "NVIDIA H100 80GB HBM3"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ def stored_peer(chain: chains.Chain, precision: str) -> Json:
         rows = {(r["case"], r["precision"]): r for r in csv.DictReader(table, delimiter="\t")}
     row = rows[chain.stem, precision]
     return {name: float(row[name]) for name in ("eager_us", "compile_us", "best_us") if row[name]}
+
+
+def has_stored_peer(chain: chains.Chain, run: Json) -> bool:
+    return run["device"] == STORED_DEVICE and not run["small"] and chain.id < FIRST_ID
 
 
 def family(chain: chains.Chain) -> str:
@@ -146,13 +151,13 @@ def peer_fields(times: Json) -> Json:
 
 
 def run_chain(chain: chains.Chain, settings: Settings) -> list[Json]:
-    """Records each row as soon as opfuse has run, and again with the peer's time."""
+    """The peer goes first. PyTorch keeps the first cuDNN algorithm that it picks for a shape, which
+    must be the one that it has timed, not the one that a check of opfuse makes do with."""
     run, rows = settings.run, []
     on_gpu = None
     with tempfile.TemporaryDirectory() as scratch:
         for precision in settings.precisions:
-            row = run_opfuse(chain, precision, settings.models or Path(scratch), run)
-            results.record(settings.output, run, row)
+            row: Json = {}
             try:
                 if run["peer"] == "stored":
                     row |= peer_fields(stored_peer(chain, precision))
@@ -161,8 +166,11 @@ def run_chain(chain: chains.Chain, settings: Settings) -> list[Json]:
                     times = peers.measure(*on_gpu, precision, is_linear_relu_scale(chain))
                     row |= peer_fields(times)
                     peers.release_memory()
+                    if has_stored_peer(chain, run):
+                        row["stored_peer_us"] = stored_peer(chain, precision)["best_us"]
             except Exception as error:  # As above.
                 row["peer_failure"] = repr(error)[:400]
+            row = run_opfuse(chain, precision, settings.models or Path(scratch), run) | row
             results.record(settings.output, run, row)
             print(results.line(row), flush=True)
             rows.append(results.with_ratios(row))

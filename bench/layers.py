@@ -19,6 +19,7 @@ from torch import Tensor, nn
 import in_process
 import peers
 import reports
+from locks import Lock
 
 BATCH = 32
 
@@ -144,7 +145,8 @@ def main() -> int:
         with ThreadPoolExecutor(6) as pool:
             list(pool.map(lambda path: reports.assemble(path, "--products", "generated"), paths))
         for module, path in zip(modules, paths, strict=True):
-            rows.append(row := measure(module, path))
+            with Lock("gpu"):
+                rows.append(row := measure(module, path))
             print(
                 *vars(module.layer).values(),
                 *(

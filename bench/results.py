@@ -42,6 +42,9 @@ def with_ratios(row: Json) -> Json:
     others = {name: row.get(f"{name}_us") for name in ("peer", "floor", "unfused", "bias_relu")}
     if not row.get("time_us"):
         return row
+    # cuDNN settles for a slow algorithm when memory is short, which must not count as our gain.
+    if others["peer"] and row.get("stored_peer_us"):
+        others["peer"] = min(others["peer"], row["stored_peer_us"])
     return row | {f"to_{name}": round(row["time_us"] / us, 4) for name, us in others.items() if us}
 
 
