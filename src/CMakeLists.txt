@@ -43,7 +43,7 @@ target_link_options(opfuse PRIVATE ${own_runtime} "LINKER:--version-script=${exp
 # A conda linker does not follow a library's run path to Abseil.
 target_link_options(opfuse INTERFACE "LINKER:-rpath-link,$<TARGET_FILE_DIR:absl::strings>")
 
-add_executable(opfuse_cli cli/main.cc cli/tables.cc)
+add_executable(opfuse_cli cli/main.cc cli/suggestions.cc cli/tables.cc)
 opfuse_unite_folders(opfuse_cli)
 # It spends its time in the library, and optimizing CLI11 takes a minute.
 target_compile_options(opfuse_cli PRIVATE -Og)

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/suggestions.h"
 #include "cli/tables.h"
 #include "opfuse/opfuse.hpp"
 
@@ -187,7 +188,9 @@ int Main(int argc, char** argv) {
   } catch (const CLI::Success& done) {
     return app.exit(done);
   } catch (const CLI::ParseError& error) {
-    return Fail(request, std::string(error.what()) + "; see --help", kBadInput);
+    return Fail(request,
+                UnknownWordMessage(app).value_or(std::string(error.what()) + "; see --help"),
+                kBadInput);
   } catch (const Error& error) {
     const bool bad_input =
         error.code() == OPFUSE_INVALID_INPUT || error.code() == OPFUSE_UNSUPPORTED;

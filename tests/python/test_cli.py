@@ -42,7 +42,9 @@ def assert_outputs(folder):
 @pytest.mark.parametrize("command", ["optimize", "run", "compare", "explain", "devices"])
 def test_help_shows_an_example(opfuse, command):
     assert command in opfuse("--help").stdout
-    assert f"opfuse {command} " in opfuse(command, "--help").stdout.partition("Example")[2]
+    text = opfuse(command, "--help").stdout
+    assert f"opfuse {command} " in text.partition("Example")[2]
+    assert max(map(len, text.splitlines())) <= 100
 
 
 @pytest.mark.parametrize(
@@ -69,6 +71,41 @@ def test_bad_usage_exits_2_and_names_the_cause(opfuse, args, cause):
     done = opfuse(*args, status=2)
     assert cause in done.stderr
     assert done.stdout == ""
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["explian", DEMO], "there is no command 'explian'; did you mean explain?"),
+        (["opt", DEMO], "there is no command 'opt'; did you mean optimize?"),
+        (["RUN", DEMO], "there is no command 'RUN'; did you mean run?"),
+        (["frobnicate"], "there is no command 'frobnicate'; see --help"),
+        (["--verison"], "opfuse has no flag --verison; did you mean --version?"),
+        (
+            ["run", "--precison", "fp16", DEMO],
+            "run has no flag --precison; did you mean --precision?",
+        ),
+        (["run", DEMO, "--no_fuse"], "run has no flag --no_fuse; did you mean --no-fuse?"),
+        (["run", DEMO, "--sede=3"], "run has no flag --sede; did you mean --seed?"),
+        (["run", DEMO, "-json"], "run has no flag -json; did you mean --json?"),
+        (
+            ["optimize", DEMO, "--ouptut", "o"],
+            "optimize has no flag --ouptut; did you mean --output?",
+        ),
+        (["run", DEMO, "--target", "h100"], "run has no flag --target; it belongs to explain"),
+        (["--inline", "optimize", DEMO], "opfuse has no flag --inline; it belongs to optimize"),
+        (
+            ["compare", DEMO, "--no-fuse"],
+            "compare has no flag --no-fuse; it belongs to run, explain",
+        ),
+        (["run", DEMO, "--output", "o"], "run has no flag --output; did you mean --outputs?"),
+        (["run", DEMO, "--bogus"], "run has no flag --bogus; see --help"),
+        (["run", DEMO, "---"], "run has no flag ---; see --help"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistyped_word_gets_a_suggestion_only_if_one_is_near(opfuse, args, message):
+    assert opfuse(*args, status=2).stderr == f"opfuse: {message}\n"
 
 
 def test_a_failure_is_one_json_object_too(opfuse):
