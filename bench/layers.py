@@ -6,6 +6,7 @@ import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -105,13 +106,13 @@ class Convolution(nn.Module):
 
 @torch.no_grad()
 def measure(module: Convolution, path: Path) -> dict[str, Any]:
+    """cuDNN goes first, or PyTorch would keep the untimed algorithm that the check picks."""
     x = torch.randn(module.shape(), device="cuda")
-    row = in_process.measure(path, module.cuda(), [x], "fp16", BATCH, products="generated")
+    peer, peer_x = deepcopy(module).cuda().half(), x.half()
     torch.backends.cudnn.benchmark = True
-    module.half()
-    x = x.half()
-    cudnn_us = peers.median_us(lambda: module(x))
-    moved = x.nbytes + module(x).nbytes
+    cudnn_us = peers.median_us(lambda: peer(peer_x))
+    moved = peer_x.nbytes + peer(peer_x).nbytes
+    row = in_process.measure(path, module.cuda(), [x], "fp16", BATCH, products="generated")
     return (
         asdict(module.layer)
         | row
