@@ -57,6 +57,11 @@ std::vector<Box> PartsOf(const Box& window, int64_t volume) {
   return parts;
 }
 
+// Before there is a tile, any strides do that keep the sums of a window apart.
+ScalarProgram OneWindowProgram(const Region& region, const ConvEpilogue& epilogue) {
+  return epilogue.Scalarize(region, {1, 1, 1, 1}, {0, 1 << 24, 1 << 16, 1 << 8, 1});
+}
+
 // Tries the shapes that the sink's size allows, until its program stays within a window.
 Sink FitSink(const Region& region, Sink sink, ConvEpilogue alone) {
   int64_t windows = alone.batch;
@@ -75,7 +80,7 @@ Sink FitSink(const Region& region, Sink sink, ConvEpilogue alone) {
       }
       alone.sinks = {sink};
       try {
-        alone.Scalarize(region, {1, 1, 1, 1}, {0, 1 << 24, 1 << 16, 1 << 8, 1});
+        OneWindowProgram(region, alone);
         return sink;
       } catch (const Refusal&) {
         continue;
@@ -271,8 +276,7 @@ ConvEpilogue ConvEpilogue::Of(const Region& region, const Node& conv, const Patc
   }
   // The threads of a total lie side by side in a warp.
   epilogue.stores_channels_last &= !epilogue.has_totals();
-  epilogue.instructions =
-      CountWork(epilogue.Scalarize(region, {1, 1, 1, 1}, {0, 1 << 24, 1 << 16, 1 << 8, 1})).per_row;
+  epilogue.instructions = CountWork(OneWindowProgram(region, epilogue)).per_row;
   return epilogue;
 }
 

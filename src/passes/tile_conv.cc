@@ -9,6 +9,7 @@ namespace {
 constexpr int64_t kMostTaps = 1024;
 constexpr int64_t kMostPhases = 64;
 constexpr int64_t kMostWeightsInRow = int64_t{1} << 20;
+constexpr int64_t kMostExtent = int64_t{1} << 28;
 constexpr int64_t kMostConvBlocks = int64_t{1} << 30;
 
 // Looks at the first load behind the first two channels of the image.
@@ -38,23 +39,21 @@ void DescribeLoads(const Region& region, const Value* image, ConvProblem& proble
 
 std::optional<DType> TileOperandsOf(const Node& conv, const PassOptions& options) {
   const DType dtype = options.Narrowed(conv.operands[0]->dtype());
-  const bool splits = dtype == DType::kF32 && options.precision == Precision::kModel;
   const ConvShape shape = ConvShape::Of(conv);
   const int64_t taps = Product(shape.kernel);
   // A depthwise convolution has no sums over channels for tensor cores to do.
   if (!options.PicksTiles(conv, options.device.capability == 90) || Widened(dtype) != DType::kF32 ||
-      (splits && options.strict) || shape.kernel.size() > 3 || shape.flops() == 0 ||
-      conv.operands[0]->type.elements() == 0 || conv.result()->type.elements() == 0 ||
-      (shape.input_channels() == 1 && shape.groups > 1) || taps > kMostTaps ||
-      taps * shape.input_channels() > kMostWeightsInRow ||
+      shape.kernel.size() > 3 || shape.flops() == 0 || conv.operands[0]->type.elements() == 0 ||
+      conv.result()->type.elements() == 0 || (shape.input_channels() == 1 && shape.groups > 1) ||
+      taps > kMostTaps || taps * shape.input_channels() > kMostWeightsInRow ||
       (shape.transposed && Product(shape.strides) > kMostPhases) ||
-      std::max(std::ranges::max(shape.wide), std::ranges::max(shape.pads)) > kMostWeightsInRow
-                                                                                 << 8 ||
+      std::max(std::ranges::max(shape.wide), std::ranges::max(shape.pads)) > kMostExtent ||
       std::max(std::ranges::max(shape.strides), std::ranges::max(shape.dilations)) > kMostTaps) {
     return std::nullopt;
   }
-  // It must fit alone, in either layout.
   ConvProblem problem{PatchLayout::Of(shape, dtype, options)};
+  if (problem.layout.is_split && options.strict) return std::nullopt;
+  // It must fit alone, in either layout.
   problem.epilogue = ConvEpilogue::Of({{&conv}, {}, {conv.result()}}, conv, problem.layout);
   for (const bool channels_last : {false, true}) {
     problem.loads_channels_last = problem.epilogue.stores_channels_last = channels_last;
