@@ -9,11 +9,13 @@
 //   kRounds, kGathers      How often the patch is filled, and the calls of `gather` that fill it.
 //   kBrickPitch            From one run of 8 cells in a brick to the next.
 //   BrickPlace             Where a group's bricks begin. Groups lie kGroupUnits apart.
-//   kStages, kRefills      The steps of weights that shared memory holds, and whether there are
-//   more. StepAt, WeightsAt      The products of a round, and their weights. Phase p of all passes
-//   has FirstStep, Leftover    the steps from FirstStep(p) on. The last has Leftover(p) slices, if
-//   not 0. kUnrolledSteps         1, unless there are few. kStaged..., StagedPlace  Where each sum
-//   lies in shared memory for the epilogue. At(block)              The tile that a block takes.
+//   kStages, kRefills      The steps of weights that shared memory holds, and if there are more.
+//   StepAt, WeightsAt      The products of a round, and their weights.
+//   FirstStep(p)           Where the steps of phase p begin, counted over all passes.
+//   Leftover(p)            The slices in its last step, or 0 if that is whole.
+//   kUnrolledSteps         1, unless there are few.
+//   kStaged..., StagedPlace  Where each sum lies in shared memory for the epilogue.
+//   At(block)              The tile that a block takes.
 #pragma once
 
 #include "product.cuh"
