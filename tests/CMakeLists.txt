@@ -8,7 +8,8 @@ target_include_directories(opfuse_onnx_text PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}
 target_link_libraries(opfuse_onnx_text PRIVATE onnx_static)
 
 add_library(opfuse_test_support STATIC
-  support/conv_cases.cc support/kernel_cases.cc support/oracle.cc support/random_graph.cc support/split_accuracy.cc)
+  support/attention_cases.cc support/conv_cases.cc support/kernel_cases.cc support/oracle.cc
+  support/random_graph.cc support/split_accuracy.cc)
 target_include_directories(opfuse_test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(opfuse_test_support PUBLIC opfuse_compiler absl::str_format GTest::gmock_main)
 opfuse_unite_folders(opfuse_test_support)

@@ -64,6 +64,7 @@ KernelCall ConvKernel(const Region& region, const ConvSchedule& schedule, const 
                            static_cast<int>(region.inputs.size()) + tiling.collected.sink});
 
   KernelWriter writer(region, options, schedule.conv->result());
+  writer.LeaveWaitToBody();
   const std::string gather = WriteGather(region, schedule, tiling, writer);
   const EpilogueSource epilogue = WriteEpilogue(region, schedule.problem, tiling, writer, call);
   const std::string body =
@@ -74,7 +75,7 @@ KernelCall ConvKernel(const Region& region, const ConvSchedule& schedule, const 
                    ", gather, prefetch, epilogue);\n");
   return writer.Finish(
       std::move(call), "tile", body,
-      "#include \"convolution.cuh\"\n#include \"totals.cuh\"\n\n" + WriteConvTile(layout, tiling),
+      "#include \"convolution.cuh\"\n#include \"totals.cuh\"\n\n" + WriteConvTile(layout, tiling, region.IsWeight(weights.argument)),
       epilogue.finisher);
 }
 

@@ -29,6 +29,6 @@ EpilogueSource WriteEpilogue(const Region& region, const ConvProblem& problem,
                              const ConvTiling& tiling, KernelWriter& writer, KernelCall& call);
 
 // The struct `Tile`, and its tables.
-std::string WriteConvTile(const PatchLayout& layout, const ConvTiling& tiling);
+std::string WriteConvTile(const PatchLayout& layout, const ConvTiling& tiling, bool has_weights);
 
 }  // namespace opf

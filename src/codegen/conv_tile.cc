@@ -166,7 +166,7 @@ std::string DigitsSource(std::string_view number, const std::vector<NamedDigit>&
   return absl::StrCat(std::string(indent, ' '), "const u32 ", absl::StrJoin(parts, ", "), ";\n");
 }
 
-std::string WriteConvTile(const PatchLayout& layout, const ConvTiling& tiling) {
+std::string WriteConvTile(const PatchLayout& layout, const ConvTiling& tiling, bool has_weights) {
   TableSources sources;
   ProductTables(layout, tiling).AddTo(sources);
   AddBricks(tiling, sources);
@@ -174,11 +174,11 @@ std::string WriteConvTile(const PatchLayout& layout, const ConvTiling& tiling) {
       absl::Substitute(R"(struct Tile {
   using Operand = $0;
   static constexpr Operands kOperands = Operands::k$1;
-  static constexpr bool kIsSplit = $2, kPromotes = $3;
+  static constexpr bool kIsSplit = $2, kPromotes = $3, kHasWeights = $8;
   static constexpr int kGroups = $4, kPhases = $5, kColumns = $6, kGroupChannels = $7;
 )",
                        layout.dtype, OperandsName(layout.dtype), layout.is_split, tiling.promotes,
-                       tiling.groups, tiling.phases, tiling.columns, layout.output_channels);
+                       tiling.groups, tiling.phases, tiling.columns, layout.output_channels, has_weights);
   absl::SubstituteAndAppend(&source,
                             R"(  static constexpr int kRounds = $0, kGathers = $1, kStages = $2;
   static constexpr int kPartUnits = $3, kSharedBytes = $4;

@@ -24,6 +24,8 @@ std::vector<KernelCall> EmitTiles(const Region& region, const Schedule& schedule
                                   const PassOptions& options);
 std::vector<KernelCall> EmitConv(const Region& region, const Schedule& schedule,
                                  const PassOptions& options);
+std::vector<KernelCall> EmitAttention(const Region& region, const Schedule& schedule,
+                                      const PassOptions& options);
 
 inline int64_t PowerOfTwoAtLeast(int64_t value) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(value)));

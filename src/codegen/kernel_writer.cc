@@ -12,6 +12,8 @@ namespace {
 // Half the range of an int, which leaves room for partial sums and a last, partly idle block.
 constexpr int64_t kMaxNarrowIndex = int64_t{1} << 30;
 
+constexpr std::string_view kAwait = "  AwaitEarlierKernels();\n";
+
 int64_t LargestValue(const Region& region) {
   int64_t largest = 1;
   for (const Node* node : region.nodes)
@@ -32,6 +34,7 @@ std::string KernelName(std::string_view emitter, const Region& region) {
       parts.push_back(std::move(part));
     }
   }
+  if (emitter == "attention") return "attention_kernel";
   if (parts.size() == 1) parts.emplace_back("copy");
   return absl::StrJoin(parts, "_");
 }
@@ -46,10 +49,10 @@ Accuracy AccuracyOf(const PassOptions& options, const Value* product) {
 
 }  // namespace
 
-KernelWriter::KernelWriter(const Region& region, const PassOptions& options, Value* on_chip)
+KernelWriter::KernelWriter(const Region& region, const PassOptions& options, Value* on_chip, const Value* product)
     : region_(region),
       as_read_(on_chip != nullptr ? region.WithInput(on_chip) : region),
-      accuracy_(AccuracyOf(options, on_chip)),
+      accuracy_(AccuracyOf(options, product != nullptr ? product : on_chip)),
       alignments_(region.inputs.size() + region.outputs.size(), 1) {}
 
 int KernelWriter::vector_lanes() const {
@@ -82,13 +85,16 @@ KernelCall KernelWriter::Finish(KernelCall call, std::string_view emitter, const
   std::vector<std::string> parameters;
   parameters.reserve(alignments_.size());
   for (size_t i = 0; i < region_.inputs.size(); ++i) {
-    parameters.push_back(
-        absl::StrCat("const ", region_.inputs[i]->dtype(), "* __restrict__ in", i));
+    // The assembler may move a load through a restricted pointer above the wait for its writer.
+    const bool is_weight = region_.IsWeight(static_cast<int>(i));
+    parameters.push_back(absl::StrCat("const ", region_.inputs[i]->dtype(),
+                                      is_weight ? "* __restrict__ in" : "* in", i));
   }
   for (size_t i = 0; i < region_.outputs.size(); ++i) {
     parameters.push_back(absl::StrCat(region_.outputs[i]->dtype(), "* __restrict__ out", i));
   }
   parameters.emplace_back("i64 wide_extent");
+  parameters.emplace_back("const Ahead ahead");
   if (call.scratch_bytes > 0) parameters.emplace_back("float4* scratch");
   for (size_t i = 0; i < call.tensor_maps.size(); ++i) {
     parameters.push_back(absl::StrCat("const __grid_constant__ TensorMap map", i));
@@ -101,7 +107,8 @@ KernelCall KernelWriter::Finish(KernelCall call, std::string_view emitter, const
   std::string bounds = absl::StrCat(call.threads);
   if (call.resident_blocks > 0) absl::StrAppend(&bounds, ", ", call.resident_blocks);
   call.checks_indices = checks_indices_;
-  call.source = absl::Substitute(R"(#include "math.cuh"
+  call.source = absl::Substitute(R"(#include "launch.cuh"
+#include "math.cuh"
 #include "rows.cuh"
 $5
 using Index = i$0;
@@ -110,13 +117,15 @@ using Unsigned = u$0;
 extern "C" __global__ void __launch_bounds__($1) $2(
     $3) {
   const Index extent = wide_extent;
-$4}
+  FetchAhead(ahead);
+$6$4}
 )",
                                  narrow ? 32 : 64, bounds, call.name,
-                                 absl::StrJoin(parameters, ",\n    "), body, preamble);
+                                 absl::StrJoin(parameters, ",\n    "), body, preamble,
+ awaits_in_body_ ? "" : kAwait);
   if (!finisher.empty()) {
-    absl::SubstituteAndAppend(&call.source, "\nextern \"C\" __global__ void $0(\n    $1) {\n$2}\n",
-                              call.finisher_name(), absl::StrJoin(parameters, ",\n    "), finisher);
+    absl::SubstituteAndAppend(&call.source, "\nextern \"C\" __global__ void $0(\n    $1) {\n$3$2}\n",
+                              call.finisher_name(), absl::StrJoin(parameters, ",\n    "), finisher, kAwait);
   }
   if (relies_on_extent_) {
     call.guards.push_back({Guard::Kind::kExtentAtMost, call.extent});

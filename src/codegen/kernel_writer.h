@@ -14,8 +14,8 @@ namespace opf {
 
 class KernelWriter {
  public:
-  // Programs may read `on_chip`, a product, as one more input, whose pointer the body defines.
-  KernelWriter(const Region& region, const PassOptions& options, Value* on_chip = nullptr);
+  // Programs may read `on_chip` as one more input, whose pointer the body defines. It is a product, or follows from `product`.
+  KernelWriter(const Region& region, const PassOptions& options, Value* on_chip = nullptr, const Value* product = nullptr);
 
   // The statements of `program`.
   std::string Write(const ScalarProgram& program, int indent);
@@ -26,6 +26,9 @@ class KernelWriter {
   KernelCall Finish(KernelCall call, std::string_view emitter, const std::string& body,
                     const std::string& preamble = {}, const std::string& finisher = {});
 
+  // The body has work to do first, and then waits for the earlier kernels itself.
+  void LeaveWaitToBody() { awaits_in_body_ = true; }
+
   // How many elements of the widest large tensor fill a vector.
   int vector_lanes() const;
 
@@ -34,6 +37,7 @@ class KernelWriter {
   const Region as_read_;
   Accuracy accuracy_;
   std::vector<int> alignments_;  // In bytes, for each argument.
+  bool awaits_in_body_ = false;
   bool checks_indices_ = false;
   bool relies_on_extent_ = false;
 };

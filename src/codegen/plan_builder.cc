@@ -27,13 +27,13 @@ std::vector<Call> Candidates(const Region& region, const Schedule& schedule,
   const auto* loop = std::get_if<LoopSchedule>(&schedule.form);
   auto emit = std::holds_alternative<TileSchedule>(schedule.form) ? EmitTiles : EmitRows;
   if (std::holds_alternative<ConvSchedule>(schedule.form)) emit = EmitConv;
+  if (std::holds_alternative<AttentionSchedule>(schedule.form)) emit = EmitAttention;
   if (loop != nullptr) emit = loop->transposed ? EmitTransposed : EmitLoop;
   const std::vector<KernelCall> kernels = emit(region, schedule, options);
   return {kernels.begin(), kernels.end()};
 }
 
-Launch EmitLaunch(const Graph& body, const PassOptions& options) {
-  const Region region = Region::OfBody(body);
+Launch EmitLaunch(const Region& region, const PassOptions& options) {
   const Decision decision = Classify(region, options);
   if (!decision.schedule) throw InternalError("a fusion has no schedule: ", decision.reason);
   return {.emitter = decision.schedule->emitter(),
@@ -95,12 +95,16 @@ class PlanBuilder {
   }
 
   void AddFusion(const Node& node) {
-    Launch launch = EmitLaunch(*node.attributes.body, options_);
-    launch.inputs = BuffersOf(node.operands);
-    const bool prepared = std::ranges::all_of(launch.inputs, [&](int buffer) {
-      const Buffer::Kind kind = plan_.buffers[buffer].kind;
-      return kind == Buffer::Kind::kConstant || kind == Buffer::Kind::kPrepared;
-    });
+    const std::vector<int> inputs = BuffersOf(node.operands);
+    Region region = Region::OfBody(*node.attributes.body);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Buffer::Kind kind = plan_.buffers[inputs[i]].kind;
+      if (kind == Buffer::Kind::kConstant || kind == Buffer::Kind::kPrepared)
+        region.weights.push_back(region.inputs[i]);
+    }
+    const bool prepared = region.weights.size() == inputs.size();
+    Launch launch = EmitLaunch(region, options_);
+    launch.inputs = inputs;
     launch.outputs =
         DefineResults(node, prepared ? Buffer::Kind::kPrepared : Buffer::Kind::kTemporary);
     if (prepared) {
@@ -131,7 +135,7 @@ class PlanBuilder {
         throw Unsupported("the type ", output->dtype(), " is not supported");
       Graph identity;
       identity.AddOutput(identity.AddInput(output->type));
-      Launch copy = EmitLaunch(identity, options_);
+      Launch copy = EmitLaunch(Region::OfBody(identity), options_);
       copy.origins = output->producer->origins;
       copy.inputs = {std::exchange(buffer, static_cast<int>(plan_.buffers.size()))};
       copy.outputs = {buffer};

@@ -253,20 +253,23 @@ class StatementWriter {
            product.op == Op::kMul && IsFloat(product.dtype) && uses_[scalar] == 1;
   }
 
-  // The sum in a GELU is cheaper than its erf alone.
-  bool IsErfPlusOne(Scalar scalar) const {
+  // The sum in a GELU is cheaper than its erf or its tanh alone.
+  bool IsGatePlusOne(Scalar scalar) const {
     const Instruction& sum = program_[scalar];
     if (sum.op != Op::kAdd || sum.dtype != DType::kF32 || needed_[scalar] != Accuracy::kRounded)
       return false;
     const Instruction& one = program_[sum.operands[1]];
-    return program_[sum.operands[0]].op == Op::kErf && one.kind == Kind::kLiteral &&
+    const Op gate = program_[sum.operands[0]].op;
+    return (gate == Op::kErf || gate == Op::kTanh) && one.kind == Kind::kLiteral &&
            std::bit_cast<double>(one.number) == 1;
   }
 
   std::string Call(Scalar scalar) {
     const Instruction& call = program_[scalar];
-    if (IsErfPlusOne(scalar))
-      return absl::StrCat("FastErfPlusOne(", List(program_[call.operands[0]].operands), ")");
+    if (IsGatePlusOne(scalar)) {
+      const Instruction& gate = program_[call.operands[0]];
+      return absl::StrCat("Fast", Info(gate.op).name, "PlusOne(", List(gate.operands), ")");
+    }
     if (call.op == Op::kCast)
       return absl::StrCat("Cast<", call.dtype, ">(", List(call.operands), ")");
     if (call.op == Op::kAdd &&
@@ -294,6 +297,8 @@ class StatementWriter {
 };
 
 }  // namespace
+
+std::string SizeText(int64_t number) { return absl::StrCat(number); }
 
 Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy) {
   return StatementWriter(program, region, accuracy).Write();

@@ -25,6 +25,9 @@ enum class Accuracy {
   kStrict,  // And every op rounds by itself.
 };
 
+// A number that may follow from a size which the model leaves free.
+std::string SizeText(int64_t number);
+
 // Neighbouring loads and stores join into vectors. `accuracy` is that of fp32 results.
 Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy);
 

@@ -6,19 +6,24 @@
 
 namespace opf {
 
+namespace {
+
+// PTX lists each sum of a thread as an operand, so an instruction is spelled for each width.
+std::string ListSums(int count, std::string_view form) {
+  return absl::StrJoin(Range(0, count), ", ", [&](std::string* out, int64_t i) {
+    absl::StrAppend(out, absl::StrReplaceAll(form, {{"#", absl::StrCat(i)}}));
+  });
+}
+
+}  // namespace
+
 std::string_view OperandsName(DType dtype) {
   if (dtype == DType::kF32) return "Tf32";
   return dtype == DType::kF16 ? "F16" : "Bf16";
 }
 
-// PTX lists each sum of a thread as an operand, so the instruction is spelled for each width.
 std::string WgmmaSource(DType dtype, int columns) {
-  const Ints sums = Range(0, columns / 2);
-  const auto list = [&](std::string_view form) {
-    return absl::StrJoin(sums, ", ", [&](std::string* out, int64_t i) {
-      absl::StrAppend(out, absl::StrReplaceAll(form, {{"#", absl::StrCat(i)}}));
-    });
-  };
+  const int sums = columns / 2;
   const bool tf32 = dtype == DType::kF32;
   return absl::Substitute(R"(  static void Wgmma(f32 (&sums)[$0], u64 a, u64 b, bool adds) {
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %$1, 0;"
@@ -27,9 +32,21 @@ std::string WgmmaSource(DType dtype, int columns) {
         : "l"(a), "l"(b), "r"(int{adds}));
   }
 )",
-                          sums.size(), sums.size() + 2, columns, tf32 ? 8 : 16,
-                          tf32 ? "tf32" : Name(dtype), list("%#"), sums.size() + 1,
-                          tf32 ? "" : ", 0, 0", list(R"("+f"(sums[#]))"));
+                          sums, sums + 2, columns, tf32 ? 8 : 16,
+                          tf32 ? "tf32" : Name(dtype), ListSums(sums, "%#"), sums + 1,
+                          tf32 ? "" : ", 0, 0", ListSums(sums, R"("+f"(sums[#]))"));
+}
+
+std::string WeighingWgmmaSource(DType dtype, int columns) {
+  const int sums = columns / 2;
+  return absl::Substitute(R"(  static void WeighingWgmma(f32 (&sums)[$0], const u32 (&a)[4], u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n$1k16.f32.$2.$2 {$3}, {%$0, %$4, %$5, %$6}, %$7, 1, 1, 1, 1;"
+        : $8
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  }
+)",
+                          sums, columns, dtype, ListSums(sums, "%#"), sums + 1, sums + 2, sums + 3,
+                          sums + 4, ListSums(sums, R"("+f"(sums[#]))"));
 }
 
 std::string MatrixSource(const TensorMap& map) {

@@ -1,6 +1,7 @@
 // A product's kernel is one of two hand-written main loops, given a tile's shape and an epilogue.
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <set>
 
 #include "absl/strings/substitute.h"
@@ -30,19 +31,19 @@ std::string WindowsSource(const TensorMap& a) {
                        image[3], taps[1], dilations[1], dilations[0]));
 }
 
-std::string TileSource(const TileSchedule& product, const Tiling& tiling, bool is_one_wave) {
+std::string TileSource(const TileSchedule& product, const Tiling& tiling, bool is_one_wave, bool has_weights) {
   std::string source =
       absl::Substitute(R"(#include "$0_product.cuh"
 
 struct Tile {
   static constexpr Operands kOperands = Operands::k$1;
   static constexpr int kRows = $2, kColumns = $3, kGroups = $4, kStages = $5, kSharedBytes = $6;
-  static constexpr int kSpan = $7, kLanes = $8;
+  static constexpr int kSpan = $7, kLanes = $8, kMixSpan = $9;
 )",
                        tiling.wgmma ? "hopper" : "portable",
                        product.is_split() ? "Split" : OperandsName(product.operands[0].dtype),
                        tiling.rows, tiling.columns, tiling.groups, tiling.stages(),
-                       tiling.shared_bytes(), product.span, product.lanes);
+                       tiling.shared_bytes(), product.span, product.lanes, product.mix_span);
   if (tiling.wgmma) {
     constexpr std::array kPairings = {"None", "Stacked", "SideBySide"};
     const int rows_at_once = tiling.rows * (tiling.pairing == Tiling::Pairing::kStacked ? 2 : 1);
@@ -61,6 +62,8 @@ $6)",
         !product.operands[0].windows &&
             (is_one_wave ||
              (product.n <= columns_at_once && product.operands[0].matrices == product.batch)));
+    absl::SubstituteAndAppend(&source, "  static constexpr bool kIsLight = $0, kHasWeights = $1;\n",
+                              tiling.is_light, has_weights);
     source += WindowsSource(product.operands[0]);
   }
   return source + "};\n";
@@ -94,12 +97,26 @@ std::string PrefetchSource(const Region& region, const TileSchedule& product,
   return source + "      }";
 }
 
+std::string MixSource(const Region& region, const TileSchedule& product, KernelWriter& writer) {
+  if (product.mix_span == 0) return "  const int mix = 0;\n";
+  std::string source = R"(  const auto mix = [&](f32* own, Index row, Index run, Index quad) {
+    const auto give = [&](auto... values) { Assign(own, values...); };
+)";
+  for (const auto& [first_run, program] : ScalarizeMix(region, product) | std::views::reverse) {
+    absl::SubstituteAndAppend(&source,
+                              "    if (run >= $0) {\n      run -= $0;\n$1      return;\n    }\n",
+                              first_run, writer.Write(program, 6));
+  }
+  return source + "  };\n";
+}
+
 KernelCall TileKernel(const Region& region, const TileSchedule& product,
                       const ScalarProgram& epilogue, const Tiling& tiling,
                       const PassOptions& options) {
   const int64_t tiles = CountTiles(product, tiling);
+  const int at_once = tiling.is_light ? 2 : 1;
   const int64_t resident =
-      options.device.multiprocessors - options.device.multiprocessors % tiling.cluster();
+      int64_t{options.device.multiprocessors} * at_once / tiling.cluster() * tiling.cluster();
   KernelCall call{.variant = absl::StrCat(product.is_split() ? "fp32 as 3 x fp16, " : "",
                                           product.is_tf32() ? "tf32, " : "", tiling.ToString()),
                   .extent = product.batch == 1 ? product.m : product.batch,
@@ -107,7 +124,7 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
                   .threads = tiling.threads(),
                   .cluster = tiling.cluster(),
                   // setmaxnreg takes effect only where the bounds name the number of blocks.
-                  .resident_blocks = tiling.wgmma ? 1 : 0,
+                  .resident_blocks = tiling.wgmma ? at_once : 0,
                   .shared_bytes = tiling.shared_bytes(),
                   .tf32 = product.is_tf32(),
                   .splits_fp32 = product.is_split()};
@@ -121,19 +138,22 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
   }
   if (tiling.wgmma && product.batch == 1 && RowsOfA(product, tiling) < tiling.rows)
     call.guards.push_back({Guard::Kind::kExtentAtMost, RowsOfA(product, tiling)});
-  KernelWriter writer(region, options, product.sums);
-  std::string body;
-  if (product.result && tiling.boxes > 0) {
-    body = absl::Substitute(
-        R"(  const BoxEpilogue epilogue{map$0, [&](f32 first, f32 second, Index row, Index pair, auto give) {
+  KernelWriter writer(region, options, product.sums, product.product);
+  if (tiling.wgmma) writer.LeaveWaitToBody();
+  std::string body = MixSource(region, product, writer);
+  if (product.result && (tiling.boxes > 0 || tiling.is_light)) {
+    absl::SubstituteAndAppend(
+        &body,
+        R"(  const BoxEpilogue epilogue{$0, [&](f32 first, f32 second, Index row, Index pair, auto give) {
 $1  }};
 )",
-        call.tensor_maps.size(), writer.Write(ScalarizePair(region, product), 4));
-    call.tensor_maps.push_back(*product.result);
+        tiling.boxes > 0 ? absl::StrCat("map", call.tensor_maps.size()) : "out0",
+        writer.Write(ScalarizePair(region, product), 4));
+    if (tiling.boxes > 0) call.tensor_maps.push_back(*product.result);
     call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, product.result->argument});
   } else {
     // The epilogue reads the sums at their positions in the whole product.
-    body = absl::Substitute(
+    body += absl::Substitute(
         R"(  const auto epilogue = [&](const f32* sums, Index row, Index span, Index lane, bool in_range) {
     using Rows = RowLayout<Tile::kLanes, 1, 1, false>;
     const f32* in$0 = sums - (row * $1 + span * Tile::kSpan);
@@ -144,13 +164,13 @@ $2  };
   absl::SubstituteAndAppend(&body, R"(  $0Product<Tile>::Run(
       {$1},
       {$2, $3},
-      {$4, $5}, epilogue$6);
+      {$4, $5}, mix, epilogue$6);
 )",
                             tiling.wgmma ? "Hopper" : "Portable", ProblemSource(product),
                             operands[0], operands[1], operands.end()[-2], operands.back(),
                             tiling.wgmma ? PrefetchSource(region, product, epilogue) : "");
   return writer.Finish(std::move(call), "tile", body,
-                       TileSource(product, tiling, tiles <= resident));
+                       TileSource(product, tiling, tiles <= resident, region.IsWeight(product.operands[1].argument)));
 }
 
 }  // namespace
@@ -159,9 +179,9 @@ std::vector<KernelCall> EmitTiles(const Region& region, const Schedule& schedule
                                   const PassOptions& options) {
   ScalarProgram epilogue;
   const TileSchedule product = ScheduleTiles(
-      region, *std::get<TileSchedule>(schedule.form).sums->producer, options, epilogue);
+      region, *std::get<TileSchedule>(schedule.form).product->producer, options, epilogue);
   std::vector<Tiling> tilings = ChooseTilings(schedule, options);
-  if (schedule.cost.bytes < kMinTunedBytes) tilings.resize(1);
+  if (schedule.cost.bytes < kMinTunedBytes && !getenv("X_ALL")) tilings.resize(1);
   std::vector<KernelCall> candidates;
   candidates.reserve(tilings.size());
   for (const Tiling& tiling : tilings)

@@ -10,10 +10,7 @@ namespace {
 
 using enum Tiling::Pairing;
 
-constexpr int kHopperSharedBytes = 227 << 10;
-constexpr int kBarrierBytes = 384;
 constexpr int kPieceBytes = 2304;
-constexpr int kBoxBytes = 16 * kStepBytes;
 constexpr int kHopperMostStages = 16;
 // All that some GPUs after sm_80 have.
 constexpr int kPortableSharedBytes = 96 << 10;
@@ -23,20 +20,23 @@ int StageBytes(const Tiling& tiling) {
   return (tiling.rows + tiling.columns) * static_cast<int>(kStepBytes);
 }
 
-// For the sums on their way out of the eight warps, and for barriers.
+// For the sums on their way out of the warps, and for barriers.
 int HopperReservedBytes(const Tiling& tiling) {
-  return 8 * (tiling.boxes > 0 ? tiling.boxes * kBoxBytes : kPieceBytes) + kBarrierBytes;
+  return 4 * tiling.consumers() * (tiling.boxes > 0 ? tiling.boxes * kBoxBytes : kPieceBytes) + kBarrierBytes;
 }
 
 // Two for each warp, or four where that costs no stage which is needed.
-Tiling WithBoxes(Tiling tiling, const Schedule& schedule) {
+Tiling WithBoxes(Tiling tiling, const Schedule& schedule, int multiprocessors) {
   constexpr int kEnoughStages = 5;
-  const std::optional<TensorMap>& result = std::get<TileSchedule>(schedule.form).result;
+  const auto& product = std::get<TileSchedule>(schedule.form);
+  const std::optional<TensorMap>& result = product.result;
   const int sums_per_thread = tiling.rows * tiling.columns / (128 * tiling.groups);
   if (!result || int64_t{tiling.columns} * ByteWidth(result->dtype) < kStepBytes ||
       sums_per_thread * schedule.instructions > 2 * kMaxUnrolledInstructions) {
     return tiling;
   }
+  if (tiling.is_light && tiling.columns <= 64 && CountTiles(product, tiling) <= multiprocessors && !getenv("X_BOXES"))
+    return tiling;
   Tiling roomy = tiling;
   tiling.boxes = 2;
   roomy.boxes = 4;
@@ -58,16 +58,20 @@ double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multipr
                 (wgmmas * (64 + columns) * 32 + StageBytes(tiling)) / kSharedBytesPerCycle,
                 loaded_rows * kStepBytes / kL2BytesPerCycle});
   const double loop = step * static_cast<double>(CountSteps(product));
+  const bool has_pieces = tiling.boxes == 0 && !(tiling.is_light && product.result);
   const double epilogue =
-      rows * columns * (schedule.instructions + (tiling.boxes > 0 ? 0 : 8)) / kInstructionsPerCycle;
+      rows * columns * (schedule.instructions + (has_pieces ? 8 : 0)) / kInstructionsPerCycle;
   const auto waves = static_cast<double>(CeilDiv(CountTiles(product, tiling), multiprocessors));
-  if (tiling.groups == 2) return waves * (loop + epilogue);
-  // One group alone has half the threads for its epilogue.
-  return (waves - 1) * std::max(loop, loop / 2 + epilogue) + loop + 2 * epilogue;
+  const double start = tiling.is_light ? 0 : kHeavyStartCycles;
+  if (tiling.groups == 2 && !tiling.is_light) return start + waves * (loop + epilogue);
+  // One group alone has half the threads for its epilogue. Two light blocks take turns by chance.
+  return start + (waves - 1) * std::max(loop, loop / 2 + epilogue) + loop +
+         2 * epilogue / tiling.groups;
 }
 
 // Tiles come in pairs unless that leaves one of a pair idle.
 Tiling Paired(Tiling tiling, const TileSchedule& product) {
+  if (tiling.is_light && !getenv("X_PAIR")) return tiling;
   if (CeilDiv(product.n, tiling.columns) % 2 == 0) tiling.pairing = kSideBySide;
   if (CeilDiv(product.m, tiling.rows) % 2 == 0 &&
       (tiling.pairing == kNone || tiling.columns >= tiling.rows)) {
@@ -85,23 +89,37 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
   std::vector<Tiling> widest = {{true, 128, 192, 2}, {true, 128, 128, 2}};
   if (!product.is_split()) {
     widest = {{true, 128, 256, 2}, {true, 256, 128, 2}, {true, 128, 128, 1}, {true, 64, 256, 1}};
-    if (WithBoxes(widest[0], schedule).boxes > 0)
+    if (WithBoxes(widest[0], schedule, multiprocessors).boxes > 0)
       widest.insert(widest.end(), {{true, 128, 192, 1}, {true, 256, 192, 2}});
   }
+  widest.push_back({.wgmma = true, .rows = 64, .columns = 128, .groups = 1, .is_light = true});
+  if (product.is_split()) {
+    widest.back().columns = 96;
+  } else {
+    widest.push_back({.wgmma = true, .rows = 128, .columns = 96, .groups = 2, .is_light = true});
+  }
   // Rows of the result start on whole sectors.
-  const int grain = static_cast<int>(std::max<int64_t>(product.span, product.is_split() ? 8 : 16));
+  const int grain = static_cast<int>(
+      std::max<int64_t>({product.span, product.mix_span, product.is_split() ? 8 : 16}));
   std::vector<Tiling> tilings;
   for (Tiling tiling : widest) {
     std::vector<Tiling> widths;
-    for (; tiling.columns >= 32; tiling.columns -= grain)
-      widths.push_back(WithBoxes(Paired(tiling, product), schedule));
+    for (tiling.columns -= tiling.columns % grain; tiling.columns >= (tiling.is_light ? 16 : 32);
+         tiling.columns -= grain) {
+      widths.push_back(WithBoxes(Paired(tiling, product), schedule, multiprocessors));
+    }
+    if (widths.empty()) continue;
     tilings.push_back(std::ranges::min(widths, {}, cycles));
     if (cycles(widths.front()) < 1.15 * cycles(tilings.back())) tilings.push_back(widths.front());
+    if (tiling.is_light && getenv("X_ALL")) {
+      std::ranges::sort(widths, {}, cycles);
+      tilings.insert(tilings.end(), widths.begin(), widths.begin() + std::min<size_t>(widths.size(), 3));
+    }
   }
   std::ranges::stable_sort(tilings, {}, cycles);
   const auto [first, last] = std::ranges::unique(tilings, {}, &Tiling::ToString);
   tilings.erase(first, last);
-  const double hopeless = 1.4 * cycles(tilings[0]);
+  const double hopeless = 1.4 * cycles(tilings[0]) + (getenv("X_ALL") ? 2000 : 0);
   std::erase_if(tilings, [&](const Tiling& tiling) { return cycles(tiling) > hopeless; });
   return tilings;
 }
@@ -109,7 +127,8 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
 }  // namespace
 
 int Tiling::stages() const {
-  return wgmma ? std::min((kHopperSharedBytes - HopperReservedBytes(*this)) / StageBytes(*this),
+  const int room = is_light ? kLightSharedBytes : kHopperSharedBytes;
+  return wgmma ? std::min((room - HopperReservedBytes(*this)) / StageBytes(*this),
                           kHopperMostStages)
                : std::min(kPortableSharedBytes / StageBytes(*this), kPortableMostStages);
 }
@@ -120,7 +139,7 @@ int Tiling::shared_bytes() const {
 
 std::string Tiling::ToString() const {
   return absl::StrCat(wgmma ? "wgmma, " : "mma.sync, ", rows, " x ", columns, " tiles",
-                      wgmma && groups == 1 ? " in turns" : "",
+                      takes_turns() ? " in turns" : "", is_light ? ", light" : "",
                       pairing == kStacked ? ", stacked in pairs" : "",
                       pairing == kSideBySide ? ", side by side in pairs" : "", ", ", stages(),
                       " stages", boxes > 0 ? absl::StrCat(", ", boxes, " boxes") : "");
@@ -138,11 +157,12 @@ int64_t CountSteps(const TileSchedule& product) {
 }
 
 std::vector<Tiling> ChooseTilings(const Schedule& schedule, const PassOptions& options) {
-  if (options.device.capability == 90 && !options.mma_sync) {
+  if (options.uses_wgmma()) {
     return HopperTilings(schedule, options.device.multiprocessors);
   }
   const auto& product = std::get<TileSchedule>(schedule.form);
   std::vector<Tiling> tilings = {{false, 128, 128, product.is_split() ? 2 : 1}, {false, 64, 64, 1}};
+  if (product.mix_span > tilings[1].columns) tilings.pop_back();
   if (CountTiles(product, tilings[0]) < options.device.multiprocessors) {
     std::ranges::reverse(tilings);
   }

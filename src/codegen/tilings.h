@@ -10,6 +10,13 @@ namespace opf {
 
 // The bytes of each operand's rows in one step along K.
 inline constexpr int64_t kStepBytes = 128;
+inline constexpr int kBoxBytes = 16 * kStepBytes;
+inline constexpr int kBarrierBytes = 384;
+// For a block that has its multiprocessor to itself, and for a light one, which shares it.
+inline constexpr int kHopperSharedBytes = 227 << 10;
+inline constexpr int kLightSharedBytes = 113 << 10;
+// A block that is not light can start only once the kernel before it has left.
+inline constexpr double kHeavyStartCycles = 2000;
 
 // kernels/tiles.cuh and kernels/hopper_product.cuh say what these mean.
 struct Tiling {
@@ -19,8 +26,11 @@ struct Tiling {
   int rows, columns, groups;
   Pairing pairing = Pairing::kNone;
   int boxes = 0;
+  bool is_light = false;
 
-  int threads() const { return wgmma ? 384 : 128 * groups; }
+  bool takes_turns() const { return wgmma && groups == 1 && !is_light; }
+  int consumers() const { return takes_turns() ? 2 : groups; }
+  int threads() const { return 128 * consumers() + (wgmma ? (is_light ? 32 : 128) : 0); }
   int cluster() const { return pairing == Pairing::kNone ? 1 : 2; }
   int stages() const;
   int shared_bytes() const;

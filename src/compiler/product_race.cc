@@ -118,9 +118,12 @@ std::set<int> Winners(Executable& predicted, Plan other, const PortBuffers& port
 
 void RaceProducts(std::optional<Executable>& executable, const Recompile& recompile,
                   const PortBuffers& ports, Gpu& gpu) {
+  const bool is_network = IsNetwork(executable->plan(), gpu);
   std::set<int> all;
   std::string key = "overruled\n";
   for (const Launch* launch : executable->plan().launches()) {
+    // Timing launch by launch would hide how ours start early.
+    if (is_network && (launch->cost.time_us < kShortLaunchUs || getenv("X_NO_RACE"))) continue;
     all.merge(ProductsOf(*launch));
     absl::StrAppend(&key, TuningKey(*launch, gpu), absl::StrJoin(ProductsOf(*launch), " "), "\n");
   }

@@ -2,17 +2,19 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "compiler/judge.h"
+#include "ir/error.h"
 #include "runtime/disk_cache.h"
 #include "runtime/timing.h"
 
 namespace opf {
 namespace {
 
-constexpr int kMaxCandidates = 8;
+constexpr size_t kMaxCandidates = 8;
 // Shorter launches take as long as launching does, whichever candidate runs.
 constexpr double kMinTunedUs = 2.5;
 // A smaller gain is noise.
@@ -21,6 +23,7 @@ constexpr int64_t kSampleElements = int64_t{1} << 15;
 
 void Log(const Launch& launch, const std::vector<double>& times) {
   const bool generated = std::holds_alternative<KernelCall>(launch.candidates.front());
+  absl::FPrintF(stderr, "opfuse: tuning %s, predicted at %.1f us\n", Quoted(launch.origins.empty() ? "" : launch.origins.back()->name), launch.cost.time_us);
   for (size_t i = 0; i < times.size(); ++i) {
     absl::FPrintF(stderr, "opfuse: %9.1f us  candidate %d: %s\n", times[i], i,
                   Describe(launch.candidates[generated ? i : 0]));
@@ -48,23 +51,74 @@ bool Agree(const std::vector<Tensor>& expected, const std::vector<Tensor>& actua
 
 class Tuner {
  public:
-  Tuner(const Plan& plan, Gpu& gpu) : plan_(plan), gpu_(gpu) {}
+  // Compiles the candidates of all launches together.
+  Tuner(const Plan& plan, Gpu& gpu) : plan_(plan), gpu_(gpu), is_network_(IsNetwork(plan, gpu)) {
+    std::vector<const KernelCall*> kernels;
+    for (const Launch* launch : plan.launches()) {
+      const bool is_generated = std::holds_alternative<KernelCall>(launch->candidates.front());
+      if (launch->cost.time_us < kMinTunedUs && !getenv("X_ALL")) continue;
+      if (is_generated && launch->candidates.size() == 1) continue;
+      const std::string& key = keys_[launch] = TuningKey(*launch, gpu) + (IsShort(*launch) ? "short" : "");
+      if (!choices_.contains(key)) choices_[key] = StoredChoice(key);
+      for (size_t i = 0; is_generated && i < std::min(launch->candidates.size(), kMaxCandidates); ++i) {
+        if (choices_[key].value_or(i) == i)
+          kernels.push_back(&std::get<KernelCall>(launch->candidates[i]));
+      }
+    }
+    gpu.kernels().Load(kernels);
+  }
 
   std::shared_ptr<const Launcher> Choose(const Launch& launch, const Arguments& arguments) {
-    if (launch.cost.time_us < kMinTunedUs) return nullptr;
+    if (!keys_.contains(&launch)) return nullptr;
+    std::optional<size_t>& choice = choices_[keys_[&launch]];
+    if (choice == 0) return nullptr;
+    if (choice && *choice < launch.candidates.size() &&
+        std::holds_alternative<KernelCall>(launch.candidates.front())) {
+      return gpu_.kernels().LauncherFor(std::get<KernelCall>(launch.candidates[*choice]));
+    }
     const Launchers launchers = gpu_.LaunchersFor(launch, kMaxCandidates);
     if (launchers.size() == 1) return nullptr;
-    const std::string key = TuningKey(launch, gpu_);
-    size_t choice = 0;
-    if (!absl::SimpleAtoi(ReadCache("tuning", key).value_or(""), &choice) ||
-        choice >= launchers.size()) {
+    if (!choice || *choice >= launchers.size()) {
       choice = Race(launch, launchers, arguments);
-      WriteCache("tuning", key, absl::StrCat(choice));
+      WriteCache("tuning", keys_[&launch], absl::StrCat(*choice));
     }
-    return launchers[choice];
+    return launchers[*choice];
   }
 
  private:
+  static std::optional<size_t> StoredChoice(const std::string& key) {
+    size_t choice = 0;
+    if (!absl::SimpleAtoi(ReadCache("tuning", key).value_or(""), &choice)) return std::nullopt;
+    return choice;
+  }
+
+  // It finds its operands in L2, and much of its time is how it starts and ends.
+  bool IsShort(const Launch& launch) const {
+    return is_network_ && launch.cost.bytes <= kMostCachedBytes &&
+           launch.cost.time_us < kShortLaunchUs;
+  }
+
+  // A short launch is timed as it will run: in a graph, right behind another kernel.
+  std::vector<double> Time(const Launch& launch, const Launchers& launchers, Arguments arguments) {
+    const int repeats = IsShort(launch) ? 8 : 1;
+    arguments.starts_early = repeats > 1;
+    std::vector<CudaGraph> graphs(launchers.size());
+    std::vector<std::function<void()>> contenders;
+    for (size_t i = 0; i < launchers.size(); ++i) {
+      contenders.emplace_back([&, i] {
+        for (int run = 0; run < repeats; ++run) launchers[i]->Enqueue(arguments, gpu_.stream());
+      });
+      if (repeats == 1) continue;
+      graphs[i].Record(gpu_.stream(), contenders[i]);
+      contenders[i] = [&, i] { graphs[i].Launch(gpu_.stream()); };
+    }
+    if (!stopwatch_) stopwatch_.emplace(gpu_.stream());
+    std::vector<double> times =
+        stopwatch_->MedianUs(contenders, {.least = 3, .most = repeats > 1 ? 5 : 11, .budget_us = 3e3});
+    for (double& time : times) time /= repeats;
+    return times;
+  }
+
   // Of each output, computed afresh.
   std::vector<Tensor> Sample(const Launch& launch, const Launcher& launcher,
                              const Arguments& arguments) {
@@ -82,14 +136,8 @@ class Tuner {
   }
 
   size_t Race(const Launch& launch, const Launchers& launchers, const Arguments& arguments) {
-    std::vector<std::function<void()>> contenders;
-    for (const auto& launcher : launchers) {
-      contenders.emplace_back([&] { launcher->Enqueue(arguments, gpu_.stream()); });
-    }
-    if (!stopwatch_) stopwatch_.emplace(gpu_.stream());
     const std::vector<Tensor> expected = Sample(launch, *launchers[0], arguments);
-    const std::vector<double> times =
-        stopwatch_->MedianUs(contenders, {.least = 3, .most = 11, .budget_us = 3e3});
+    const std::vector<double> times = Time(launch, launchers, arguments);
     if (std::getenv("OPFUSE_LOG_TUNING") != nullptr) Log(launch, times);
     const Precision precision =
         UsesTf32(launch.candidates.front()) ? Precision::kTf32 : Precision::kModel;
@@ -106,10 +154,18 @@ class Tuner {
 
   const Plan& plan_;
   Gpu& gpu_;
+  bool is_network_;
+  std::map<const Launch*, std::string> keys_;  // Of those that have a choice.
+  std::map<std::string, std::optional<size_t>> choices_;
   std::optional<Stopwatch> stopwatch_;
 };
 
 }  // namespace
+
+bool IsNetwork(const Plan& plan, const Gpu& gpu) {
+  constexpr size_t kLeastLaunches = 8;
+  return gpu.description().starts_kernels_early() && plan.launches().size() >= kLeastLaunches;
+}
 
 std::string TuningKey(const Launch& launch, const Gpu& gpu) {
   std::string key = gpu.description().name + "\n";

@@ -10,6 +10,9 @@
 
 namespace opf {
 
+// So much stays in L2 from one kernel to the next.
+inline constexpr int64_t kMostCachedBytes = int64_t{24} << 20;
+
 struct DeviceDescription {
   std::string name;
   int capability = 0;  // 90 for compute capability 9.0.
@@ -23,6 +26,8 @@ struct DeviceDescription {
   std::optional<int64_t> cudnn_version = 91900;
 
   bool has_clusters() const { return capability >= 90; }
+  // By programmatic dependent launch.
+  bool starts_kernels_early() const { return capability >= 90; }
   double instructions_per_us() const;
   double product_flops_per_us(DType operands, bool tf32) const;
 };

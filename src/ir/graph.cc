@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
 #include "ir/error.h"
 
@@ -149,6 +150,21 @@ void Graph::EraseIfDead(Node& node) {
       if (IsDead(*operand->producer)) dead.push_back(operand->producer);
     }
     nodes_.erase(next->position);
+  }
+}
+
+void Graph::Sort() {
+  absl::flat_hash_set<const Node*> placed;
+  const auto is_late = [&](const Value* operand) { return !placed.contains(operand->producer); };
+  for (auto next = nodes_.begin(); next != nodes_.end();) {
+    const auto late = std::ranges::find_if(next->operands, is_late);
+    if (late == next->operands.end()) {
+      placed.insert(&*next++);
+    } else {
+      const auto needed = (*late)->producer->position;
+      nodes_.splice(next, nodes_, needed);
+      next = needed;
+    }
   }
 }
 

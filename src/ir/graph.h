@@ -112,6 +112,8 @@ class Graph {
   // Erases `node` if nothing reads it, and then its operands in the same way. Inputs stay.
   void EraseIfDead(Node& node);
   void EraseDeadNodes();
+  // Restores the order after operands were set to later values. Nodes move up no more than needed.
+  void Sort();
 
  private:
   std::list<Node> nodes_;

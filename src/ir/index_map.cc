@@ -30,6 +30,17 @@ Ints RowMajorStrides(const Ints& sizes) {
   return strides;
 }
 
+Ints InverseOrder(const Ints& order) {
+  Ints inverse(order.size());
+  for (int64_t axis = 0; axis < std::ssize(order); ++axis) inverse[order[axis]] = axis;
+  return inverse;
+}
+
+IndexMap InverseMap(const Node& transpose) {
+  return ViewMap(Op::kTranspose, {.axes = InverseOrder(transpose.attributes.axes)},
+                 transpose.result()->type.sizes(), transpose.operands[0]->type.sizes());
+}
+
 IndexMap BroadcastMap(const Ints& from, const Ints& to) {
   const Ints strides = RowMajorStrides(from);
   const size_t added = to.size() - from.size();

@@ -27,6 +27,9 @@ Ints RowMajorStrides(const Ints& sizes);
 // From a position in the result of a view to the position in its operand. Sizes must be static.
 IndexMap ViewMap(Op op, const Attributes& attributes, const Ints& operand, const Ints& result);
 IndexMap ViewMap(const Node& view);
+// The other way, for a Transpose.
+IndexMap InverseMap(const Node& transpose);
+Ints InverseOrder(const Ints& order);
 
 // From a position in `to` to the position in `from`, which broadcasts to it.
 IndexMap BroadcastMap(const Ints& from, const Ints& to);

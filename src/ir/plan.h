@@ -42,8 +42,8 @@ struct TensorMap {
   std::optional<Windows> windows;  // In place of the offset and the strides.
 };
 
-// Its parameters are the launch's inputs, its outputs, the extent, its scratch memory if it has
-// any, its tensor maps, and a fault flag if it has one.
+// Its parameters are the launch's inputs, its outputs, the extent, the weights to fetch ahead, its
+// scratch memory if it has any, its tensor maps, and a fault flag if it has one.
 struct KernelCall {
   static constexpr int kFinisherThreads = 128;
 

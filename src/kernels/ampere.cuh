@@ -35,6 +35,13 @@ inline void LoadFragment(const void* own, u32 (&fragment)[4]) {
                : "r"(SharedAddress(own)));
 }
 
+// The same, with each of the four 8 x 8 matrices of 16-bit numbers transposed.
+inline void LoadTransposedFragment(const void* own, u32 (&fragment)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(SharedAddress(own)));
+}
+
 #define OPFUSE_MMA(shape, type)                                              \
   asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

@@ -1,5 +1,6 @@
 // An epilogue with one result, element for element, runs on the sums where they lie. Each warp
 // collects the result in boxes of 16 rows of 128 bytes, which TMA stores while the next tile runs.
+// Narrow tiles, and those that no tile follows, store each pair of columns at once.
 //
 // `Tile` also has:
 //   Result     The result's type.
@@ -12,13 +13,53 @@
 inline constexpr int kBoxBytes = 16 * kStepBytes;
 
 // compute(first sum, second sum, row, pair of columns, give) calls give(first, second).
-template <class Compute>
+// `Target` is a tensor map, or for pairs a pointer.
+template <class Target, class Compute>
 struct BoxEpilogue {
-  const TensorMap& result;
+  const Target& result;
   Compute compute;
 };
-template <class Compute>
-BoxEpilogue(const TensorMap&, Compute) -> BoxEpilogue<Compute>;
+template <class Target, class Compute>
+BoxEpilogue(const Target&, Compute) -> BoxEpilogue<Target, Compute>;
+
+// Sets `values` from as many of the sums in `block`, from column `left` of the tile on. Threads
+// beyond the result compute its last row or pair.
+template <class Tile, int kCount, class Epilogue>
+inline void ComputePairs(const Problem& problem, Corner corner, const Sums<Tile>& sums, int block,
+                         int left, const Epilogue& epilogue, f32 (&values)[kCount]) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    const int row = min(corner.row + block * 64 + i / 2 % 2 * 8 + lane / 4, problem.m - 1);
+    const int pair = (corner.column + left) / 2 + i / 4 * 4 + lane % 4;
+    const f32* own = sums[block] + left / 2 + i;
+    epilogue.compute(own[0], own[1], corner.batch * problem.m + row,
+                     Tile::kIsRagged ? min(pair, problem.n / 2 - 1) : pair,
+                     [&](auto first, auto second) {
+                       values[i] = Widen(first);
+                       values[i + 1] = Widen(second);
+                     });
+  }
+}
+
+template <class Tile, class Epilogue>
+inline void StorePairs(const Problem& problem, Corner corner, const Sums<Tile>& sums,
+                       const Epilogue& epilogue) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int block = 0; block < kBlocks<Tile>; ++block) {
+    f32 values[Tile::kColumns / 2];
+    ComputePairs<Tile>(problem, corner, sums, block, 0, epilogue, values);
+#pragma unroll
+    for (int i = 0; i < Tile::kColumns / 2; i += 2) {
+      const int row = corner.row + block * 64 + i / 2 % 2 * 8 + lane / 4;
+      const int column = corner.column + i / 4 * 8 + lane % 4 * 2;
+      if (row >= problem.m || (Tile::kIsRagged && column >= problem.n)) continue;
+      Store(epilogue.result + (i64{corner.batch} * problem.m + row) * problem.n + column, values[i],
+            values[i + 1]);
+    }
+  }
+}
 
 // `values` lie as sums do.
 template <class T, int kCount>
@@ -42,14 +83,26 @@ inline void FillBox(const f32 (&values)[kCount], u8* box) {
   }
 }
 
-// `corner` is the warp's. Threads beyond the result compute its last row or pair, which TMA drops.
+// Through the next of the warp's `boxes`.
+template <class T, int kBoxes, int kCount>
+inline void SendBox(const f32 (&values)[kCount], u8* boxes, u32& stored, const TensorMap& map,
+                    Corner to) {
+  u8* box = boxes + stored++ % kBoxes * kBoxBytes;
+  AwaitBoxes<kBoxes - 1>();
+  __syncwarp();
+  FillBox<T>(values, box);
+  PublishShared();
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) StoreBox(map, to.column, to.row, to.batch, box);
+}
+
+// `corner` is the warp's. TMA drops what lies beyond the result.
 template <class Tile, class Epilogue>
 inline void StoreBoxes(const Problem& problem, Corner corner, const Sums<Tile>& sums, u8* boxes,
                        u32& stored, const Epilogue& epilogue) {
   using Result = typename Tile::Result;
   constexpr int kWidth = kStepBytes / sizeof(Result);
   static_assert(Tile::kColumns >= kWidth);
-  const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int block = 0; block < kBlocks<Tile>; ++block) {
     const int top = corner.row + block * 64;
@@ -58,25 +111,9 @@ inline void StoreBoxes(const Problem& problem, Corner corner, const Sums<Tile>& 
       // The last box may overlap the one before.
       const int left = min(number * kWidth, Tile::kColumns - kWidth);
       f32 values[kWidth / 2];
-#pragma unroll
-      for (int i = 0; i < kWidth / 2; i += 2) {
-        const int row = min(top + i / 2 % 2 * 8 + lane / 4, problem.m - 1);
-        const int pair = (corner.column + left) / 2 + i / 4 * 4 + lane % 4;
-        const f32* own = sums[block] + left / 2 + i;
-        epilogue.compute(own[0], own[1], corner.batch * problem.m + row,
-                         Tile::kIsRagged ? min(pair, problem.n / 2 - 1) : pair,
-                         [&](auto first, auto second) {
-                           values[i] = Widen(first);
-                           values[i + 1] = Widen(second);
-                         });
-      }
-      u8* box = boxes + stored++ % Tile::kBoxes * kBoxBytes;
-      AwaitBoxes<Tile::kBoxes - 1>();
-      __syncwarp();
-      FillBox<Result>(values, box);
-      PublishShared();
-      __syncwarp();
-      if (lane == 0) StoreBox(epilogue.result, corner.column + left, top, corner.batch, box);
+      ComputePairs<Tile>(problem, corner, sums, block, left, epilogue, values);
+      SendBox<Result, Tile::kBoxes>(values, boxes, stored, epilogue.result,
+                                    {corner.batch, top, corner.column + left});
     }
   }
 }

@@ -9,6 +9,7 @@
 
 #include "ampere.cuh"
 #include "hopper.cuh"
+#include "launch.cuh"
 
 // `Weights` is a TensorMap for wgmma, and a Matrix for mma.sync.
 template <class Tile, class Weights>
@@ -19,7 +20,9 @@ class Convolution {
   static void Run(const Weights& weights, Gather gather, Prefetch prefetch, Epilogue epilogue) {
     extern __shared__ __align__(1024) u8 shared[];
     Convolution tile(weights, shared);
+    if constexpr (!Tile::kHasWeights) AwaitEarlierKernels();
     tile.Start();
+    if constexpr (Tile::kHasWeights) AwaitEarlierKernels();
     Sums sums[Tile::kPhases] = {};
 #pragma unroll 1
     for (u32 round = 0; round < Tile::kRounds; ++round) {
@@ -178,10 +181,10 @@ class Convolution {
       if (i > 0 && i >= slices) break;
       if constexpr (kWgmma) {
         // No branch may lie between a fence and its commit.
-        if (i == 0 || !kIsWhole) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        if (i == 0 || !kIsWhole) FenceWgmma();
         IssueWgmmas(step.slices[i], i, sums);
         if (i == Step::kSlices - 1 || !kIsWhole)
-          asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+          CommitWgmma();
       } else {
         MultiplyInWarp(step.slices[i], i, sums);
       }

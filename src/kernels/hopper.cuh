@@ -44,6 +44,32 @@ class Barrier {
   u64 state_;
 };
 
+inline void PublishBarriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Stages of shared memory that are filled and read in turn.
+template <int kStages>
+struct Ring {
+  Barrier full[kStages], empty[kStages];
+
+  void Init(int fillers, int readers) {
+    for (Barrier& barrier : full) barrier.Init(fillers);
+    for (Barrier& barrier : empty) barrier.Init(readers);
+  }
+};
+
+// A place in a ring.
+template <int kStages>
+struct Slot {
+  u32 stage, lap;
+
+  explicit Slot(u32 step) : stage(step % kStages), lap(step / kStages) {}
+  void operator++() {
+    if (++stage < kStages) return;
+    stage = 0;
+    ++lap;
+  }
+};
+
 // For L2. What is read only once should not push out what is read again.
 inline u64 CachePolicy(bool is_read_once) {
   u64 policy;
@@ -72,6 +98,11 @@ inline void LoadBox(const TensorMap& map, int k, int row, int batch, void* to, B
         "l"(&map), "r"(k), "r"(row), "r"(batch), "r"(barrier.address()), "l"(policy)
         : "memory");
   }
+}
+
+inline void PrefetchBox(const TensorMap& map, int k, int row, int batch) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(k),
+               "r"(row), "r"(batch));
 }
 
 // The first channel and the first pixel of a window, and a tap within it.
@@ -130,10 +161,22 @@ inline void PrefetchMap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// For wgmma: swizzled rows of 128 bytes, in runs of 8 that lie 1024 bytes apart.
-inline u64 Descriptor(u32 address) {
-  return u64{1} << 62 | u64{1024 / 16} << 32 | u64{1} << 16 | address % (1 << 18) / 16;
+// For wgmma: swizzled rows of 128 bytes, in runs of 8 that lie 1024 bytes apart. An operand that is
+// read transposed has its next 128 bytes of each row `panel_bytes` further on.
+inline u64 Descriptor(u32 address, u32 panel_bytes = 16) {
+  return u64{1} << 62 | u64{1024 / 16} << 32 | u64{panel_bytes / 16} << 16 |
+         address % (1 << 18) / 16;
 }
+
+// Keeps the compiler from moving accesses to the sums across a wgmma's start or its wait.
+template <int kCount>
+inline void Pin(f32 (&sums)[kCount]) {
+#pragma unroll
+  for (f32& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+inline void FenceWgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void CommitWgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kPending>
 inline void AwaitWgmma() {

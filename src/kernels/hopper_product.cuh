@@ -1,19 +1,22 @@
 // A product by TMA and wgmma. Each block stays on its multiprocessor and takes tile after tile: one
-// thread keeps a ring of stages full, and two groups of four warps multiply.
+// thread keeps a ring of stages full, and one or two groups of four warps multiply.
 //
 // `Tile` also has:
 //   kPairing   Which tiles the two blocks of a cluster take. They load their common operand once.
 //   kRowsOfA   Those that are loaded. A few rows need no whole tile of zeros.
 //   kStreamsA, kStreamsB  No later tile reads the same part of that operand.
-//   kBoxes     See box_epilogue.cuh. With 0, the sums go through shared memory in pieces.
+//   kIsLight   Two blocks fit a multiprocessor, so one can start beside the kernel before it.
+//   kHasWeights  No earlier kernel writes B.
+//   kBoxes     See box_epilogue.cuh. With 0, the sums leave in pairs or in pieces.
 //   Window     If A's rows are windows of an image, where a row and a place along K lie in it.
 //   Wgmma      The instruction for 64 rows of the tile.
-// With kGroups of 1 the groups take tiles in turn, so that one's epilogue overlaps the other's
-// loop.
+// With kGroups of 1, a block that is not light has two groups that take tiles in turn, so that
+// one's epilogue overlaps the other's loop.
 #pragma once
 
 #include "box_epilogue.cuh"
 #include "hopper.cuh"
+#include "launch.cuh"
 
 enum class Pairing { kNone, kStacked, kSideBySide };
 
@@ -26,27 +29,31 @@ template <class Tile>
 class HopperProduct {
  public:
   // `plain` describes the fp32 operands that split ones came from.
-  template <class Epilogue, class Prefetch>
-  static void Run(const Problem& problem, OperandMaps maps, OperandMaps plain, Epilogue epilogue,
-                  Prefetch prefetch) {
+  template <class Mix, class Epilogue, class Prefetch>
+  static void Run(const Problem& problem, OperandMaps maps, OperandMaps plain, Mix mix,
+                  Epilogue epilogue, Prefetch prefetch) {
     extern __shared__ __align__(1024) u8 shared[];
     HopperProduct product(problem, *reinterpret_cast<Memory*>(shared));
-    if (threadIdx.x == 256) {
+    if (threadIdx.x == kProducer) {
       PrefetchMap(maps.a);
       PrefetchMap(maps.b);
+      if constexpr (Tile::kBoxes > 0) PrefetchMap(epilogue.result);
     }
     product.InitBarriers();
+    if (Tile::kHasWeights && threadIdx.x == kProducer) product.FetchWeights(maps.b);
+    __syncwarp();
+    AwaitEarlierKernels();
     const bool is_plain = NeedsPlainFp32<Tile>(problem);
     const int group = __shfl_sync(~0U, threadIdx.x / 128, 0);
-    if (group == 2) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-      if (threadIdx.x == 256) product.Produce(is_plain ? plain : maps, is_plain);
+    if (group == kConsumers) {
+      if constexpr (!Tile::kIsLight) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      if (threadIdx.x == kProducer) product.Produce(is_plain ? plain : maps, is_plain);
       __syncwarp();
       // A block must outlive its partner's arrivals on its barriers.
       if constexpr (kCluster > 1) SyncCluster();
     } else {
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-      product.Consume(group, is_plain, epilogue, prefetch);
+      if constexpr (!Tile::kIsLight) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      product.Consume(group, is_plain, mix, epilogue, prefetch);
       if constexpr (kCluster > 1) SyncCluster();
     }
   }
@@ -55,39 +62,34 @@ class HopperProduct {
   static constexpr bool kStacked = Tile::kPairing == Pairing::kStacked;
   static constexpr bool kSideBySide = Tile::kPairing == Pairing::kSideBySide;
   static constexpr int kCluster = kStacked || kSideBySide ? 2 : 1;
-  static constexpr bool kTakesTurns = Tile::kGroups == 1;
+  static constexpr bool kTakesTurns = Tile::kGroups == 1 && !Tile::kIsLight;
+  static constexpr int kConsumers = kTakesTurns ? 2 : Tile::kGroups;
+  static constexpr int kProducer = 128 * kConsumers;
   static constexpr bool kIsSplit = Tile::kOperands == Operands::kSplit;
+  static constexpr int kStepElements = kStepBytes / (Tile::kOperands == Operands::kTf32 ? 4 : 2);
+  // Their weights are loaded before the earlier kernels end. Only those say whether a split
+  // product's halves will do.
+  static constexpr int kEarlySteps = Tile::kHasWeights && !kIsSplit ? Tile::kStages : 0;
   static constexpr int kPrefetchSteps = 6;
   using Order = TileOrder<Tile::kRows*(kStacked ? 2 : 1), Tile::kColumns*(kSideBySide ? 2 : 1)>;
+  using Slot = ::Slot<Tile::kStages>;
 
   struct Memory {
     u8 stages[Tile::kStages][kStageBytes<Tile>];
-    u8 of_warps[8][Tile::kBoxes > 0 ? Tile::kBoxes* kBoxBytes : kPieceBytes];
-    Barrier full[Tile::kStages], empty[Tile::kStages], turn[2];
+    u8 of_warps[4 * kConsumers][Tile::kBoxes > 0 ? Tile::kBoxes* kBoxBytes : kPieceBytes];
+    Ring<Tile::kStages> ring;
+    Barrier turn[2];
   };
   static_assert(sizeof(Memory) <= Tile::kSharedBytes);
-
-  // A place in the ring.
-  struct Slot {
-    u32 stage, lap;
-
-    explicit Slot(u32 step) : stage(step % Tile::kStages), lap(step / Tile::kStages) {}
-    void operator++() {
-      if (++stage < Tile::kStages) return;
-      stage = 0;
-      ++lap;
-    }
-  };
 
   HopperProduct(const Problem& problem, Memory& memory)
       : problem_(problem), order_(problem), memory_(memory) {}
 
   void InitBarriers() {
     if (threadIdx.x == 0) {
-      for (Barrier& barrier : memory_.full) barrier.Init(1);
-      for (Barrier& barrier : memory_.empty) barrier.Init(4 * Tile::kGroups * kCluster);
+      memory_.ring.Init(1, 4 * Tile::kGroups * kCluster);
       for (Barrier& barrier : memory_.turn) barrier.Init(4);
-      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+      PublishBarriers();
     }
     __syncwarp();
     if constexpr (kCluster > 1) {
@@ -108,29 +110,51 @@ class HopperProduct {
     return corner;
   }
 
+  // Also says how many bytes the stage waits for.
+  void LoadB(const TensorMap& map, Corner corner, int step, int k, u32 stage) {
+    Barrier& full = memory_.ring.full[stage];
+    full.ArriveExpecting((Tile::kRowsOfA + Tile::kColumns) * kStepBytes);
+    if (kStacked && step % kCluster != Rank()) return;
+    LoadBox(map, k, corner.column, problem_.b_has_batch ? corner.batch : 0,
+            memory_.stages[stage] + Tile::kRows * kStepBytes, full, CachePolicy(Tile::kStreamsB),
+            kStacked);
+  }
+
+  void FetchWeights(const TensorMap& map) {
+    constexpr int kMostSteps = (96 << 10) / (Tile::kColumns * kStepBytes);
+    const Corner corner = CornerOf(0);
+#pragma unroll 1
+    for (int step = 0; step < problem_.steps; ++step) {
+      if (step < kEarlySteps) {
+        LoadB(map, corner, step, step * kStepElements, step);
+      } else if (Tile::kIsLight && step < kMostSteps) {
+        PrefetchBox(map, step * kStepElements, corner.column,
+                    problem_.b_has_batch ? corner.batch : 0);
+      } else {
+        break;
+      }
+    }
+  }
+
   void Produce(OperandMaps maps, bool is_plain) {
-    const int step_elements = kStepBytes / (is_plain || Tile::kOperands == Operands::kTf32 ? 4 : 2);
+    const int step_elements = is_plain ? kStepBytes / 4 : kStepElements;
     Slot slot(0);
     for (u32 nth = 0; TileNumber(nth) < order_.count; ++nth) {
       const Corner corner = CornerOf(nth);
       for (int step = 0; step < problem_.steps; ++step, ++slot) {
-        memory_.empty[slot.stage].Wait(slot.lap - 1);
-        Barrier& full = memory_.full[slot.stage];
-        full.ArriveExpecting((Tile::kRowsOfA + Tile::kColumns) * kStepBytes);
-        u8* stage = memory_.stages[slot.stage];
         const int k = step * step_elements;
-        const bool loads_common = step % kCluster == Rank();
-        if (!kSideBySide || loads_common) {
-          if constexpr (requires { Tile::Window; }) {
-            LoadWindows(maps.a, Tile::Window(corner.row, k), stage, full, kSideBySide);
-          } else {
-            LoadBox(maps.a, k, corner.row, problem_.a_has_batch ? corner.batch : 0, stage, full,
-                    CachePolicy(Tile::kStreamsA), kSideBySide);
-          }
+        if (nth > 0 || step >= kEarlySteps) {
+          memory_.ring.empty[slot.stage].Wait(slot.lap - 1);
+          LoadB(maps.b, corner, step, k, slot.stage);
         }
-        if (!kStacked || loads_common) {
-          LoadBox(maps.b, k, corner.column, problem_.b_has_batch ? corner.batch : 0,
-                  stage + Tile::kRows * kStepBytes, full, CachePolicy(Tile::kStreamsB), kStacked);
+        if (kSideBySide && step % kCluster != Rank()) continue;
+        Barrier& full = memory_.ring.full[slot.stage];
+        u8* stage = memory_.stages[slot.stage];
+        if constexpr (requires { Tile::Window; }) {
+          LoadWindows(maps.a, Tile::Window(corner.row, k), stage, full, kSideBySide);
+        } else {
+          LoadBox(maps.a, k, corner.row, problem_.a_has_batch ? corner.batch : 0, stage, full,
+                  CachePolicy(Tile::kStreamsA), kSideBySide);
         }
       }
     }
@@ -139,15 +163,15 @@ class HopperProduct {
   void Release(u32 stage) {
     const int lane = threadIdx.x % 32;
     if constexpr (kCluster == 1) {
-      if (lane == 0) memory_.empty[stage].Arrive();
+      if (lane == 0) memory_.ring.empty[stage].Arrive();
     } else {
-      if (lane < kCluster) memory_.empty[stage].ArriveIn(lane);
+      if (lane < kCluster) memory_.ring.empty[stage].ArriveIn(lane);
     }
   }
 
-  // Keeps the compiler from moving accesses to the sums across a wgmma's start or its wait.
-  static void Pin(Sums<Tile>& sums) {
-    ForEachSum<Tile>([&](int block, int i) { asm volatile("" : "+f"(sums[block][i])::"memory"); });
+  static void PinAll(Sums<Tile>& sums) {
+#pragma unroll
+    for (auto& block : sums) Pin(block);
   }
 
   // Sets `sums` to the product over the next `steps` stages. `issued` is called with the number of
@@ -156,14 +180,14 @@ class HopperProduct {
   void MultiplyStages(int first_row, int steps, Slot& slot, Sums<Tile>& sums, Issued issued) {
     u32 previous = 0;
     __builtin_assume(steps > 0);
-    Pin(sums);
+    PinAll(sums);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++slot) {
-      memory_.full[slot.stage].Wait(slot.lap);
+      memory_.ring.full[slot.stage].Wait(slot.lap);
       const u32 stage = SharedAddress(memory_.stages[slot.stage]);
       const u64 a = Descriptor(stage + first_row * kStepBytes);
       const u64 b = Descriptor(stage + Tile::kRows * kStepBytes);
-      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+      FenceWgmma();
       ForEachSlicePair<Tile>([&](int a_slice, int b_slice, bool is_first) {
 #pragma unroll
         for (int block = 0; block < kBlocks<Tile>; ++block) {
@@ -171,14 +195,14 @@ class HopperProduct {
                       b + b_slice * kSliceBytes / 16, step > 0 || !is_first);
         }
       });
-      asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+      CommitWgmma();
       issued(steps - 1 - step);
       AwaitWgmma<1>();
       if (step > 0) Release(previous);
       previous = slot.stage;
     }
     AwaitWgmma<0>();
-    Pin(sums);
+    PinAll(sums);
     Release(previous);
   }
 
@@ -205,7 +229,7 @@ class HopperProduct {
       ForEachSum<Tile>([&](int block, int i) { part[block][i] = 0; });
 #pragma unroll 1
       for (; count > 0; --count, ++slot) {
-        memory_.full[slot.stage].Wait(slot.lap);
+        memory_.ring.full[slot.stage].Wait(slot.lap);
         const u8* stage = memory_.stages[slot.stage];
         MultiplyPlainly<Tile>(stage + (first_row + threadIdx.x / 32 % 4 * 16) * kStepBytes,
                               stage + Tile::kRows * kStepBytes, part);
@@ -215,8 +239,8 @@ class HopperProduct {
     });
   }
 
-  template <class Epilogue, class Prefetch>
-  void Consume(int group, bool is_plain, Epilogue epilogue, Prefetch prefetch) {
+  template <class Mix, class Epilogue, class Prefetch>
+  void Consume(int group, bool is_plain, Mix mix, Epilogue epilogue, Prefetch prefetch) {
     static_assert(!(kIsSplit && kTakesTurns), "a group's registers hold no more");
     const int first_row = kTakesTurns ? 0 : group * kBlocks<Tile> * 64;
     u8* own = memory_.of_warps[threadIdx.x / 32];
@@ -241,8 +265,11 @@ class HopperProduct {
         if constexpr (kTakesTurns) memory_.turn[group].Wait((nth + 1) / 2 - 1);
         MultiplyStages(first_row, problem_.steps, slot, sums, issued);
       }
+      MixColumns<Tile>(problem_, corner, sums, mix);
       if constexpr (Tile::kBoxes > 0) {
         StoreBoxes<Tile>(problem_, corner, sums, own, boxes_stored, epilogue);
+      } else if constexpr (requires { epilogue.result; }) {
+        StorePairs<Tile>(problem_, corner, sums, epilogue);
       } else {
         Finish<Tile>(problem_, corner, sums, reinterpret_cast<f32*>(own), epilogue);
       }

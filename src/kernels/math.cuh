@@ -214,6 +214,10 @@ inline f32 FastTanh(f32 x) {
   return fabs(x) < 0.01f ? x : elsewhere;
 }
 
+inline f32 FastTanhPlusOne(f32 x) {
+  return NormalReciprocal(fma(NormalExp2(x * (-2 * kLog2OfE)), 0.5f, 0.5f));
+}
+
 // tanh(log(1 + e)) is n / (n + 2) with n = e * (e + 2). From x = 20 it is 1, even in fp64.
 inline f32 GateOfExp(f32 e) {
   const f32 n = e * (e + 2);

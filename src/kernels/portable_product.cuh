@@ -11,8 +11,8 @@ template <class Tile>
 class PortableProduct {
  public:
   // `plain` holds the fp32 operands that split ones came from.
-  template <class Epilogue>
-  static void Run(const Problem& problem, OperandMatrices operands, OperandMatrices plain,
+  template <class Mix, class Epilogue>
+  static void Run(const Problem& problem, OperandMatrices operands, OperandMatrices plain, Mix mix,
                   Epilogue epilogue) {
     extern __shared__ __align__(1024) u8 shared[];
     const bool is_plain = NeedsPlainFp32<Tile>(problem);
@@ -29,6 +29,7 @@ class PortableProduct {
     }
     corner.row += first_row;
     if (kIsSplit && !is_plain) Unscale<Tile>(problem, corner, sums);
+    MixColumns<Tile>(problem, corner, sums, mix);
     __syncthreads();
     Finish<Tile>(problem, corner, sums, reinterpret_cast<f32*>(shared + warp * kPieceBytes),
                  epilogue);

@@ -22,6 +22,11 @@ struct Problem {
   const f32* b_units = nullptr;
 };
 
+template <class... Values>
+inline void Assign(f32* to, Values... values) {
+  ((*to++ = Widen(values)), ...);
+}
+
 // All in bytes.
 struct Matrix {
   const u8* data;

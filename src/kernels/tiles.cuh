@@ -7,6 +7,7 @@
 //   kGroups            The groups of four warps that share a tile's rows.
 //   kStages            The steps along K that shared memory holds.
 //   kSpan, kLanes      The epilogue takes kSpan neighbouring sums at once, in kLanes threads.
+//   kMixSpan           If not 0, see MixColumns.
 #pragma once
 
 #include "product.cuh"
@@ -125,6 +126,33 @@ inline void Unscale(const Problem& problem, Corner corner, Sums<Tile>& sums) {
     sums[block][i] = sums[block][i] * __ldg(a_units + min(row, problem.m - 1)) *
                      __ldg(b_units + min(column, problem.n - 1));
   });
+}
+
+// Before the epilogue, generated code may replace each run of kMixSpan sums by a function of them.
+// A thread has only a quarter of a run, which is enough for a rotary embedding. Calls
+// mix(those sums, row, run, the thread's pair among every 8 columns).
+template <class Tile, class Mix>
+inline void MixColumns(const Problem& problem, Corner corner, Sums<Tile>& sums, Mix mix) {
+  if constexpr (Tile::kMixSpan > 0) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int number = 0; number < kBlocks<Tile> * 2; ++number) {
+      const int row = min(corner.row + number / 2 * 64 + number % 2 * 8 + lane / 4, problem.m - 1);
+#pragma unroll
+      for (int left = 0; left < Tile::kColumns; left += Tile::kMixSpan) {
+        const auto sum = [&](int i) -> f32& {
+          return sums[number / 2][left / 2 + i / 2 * 4 + number % 2 * 2 + i % 2];
+        };
+        f32 own[Tile::kMixSpan / 4];
+#pragma unroll
+        for (int i = 0; i < Tile::kMixSpan / 4; ++i) own[i] = sum(i);
+        mix(own, corner.batch * problem.m + row,
+            u32(min(corner.column + left, problem.n - 1)) / Tile::kMixSpan, lane % 4);
+#pragma unroll
+        for (int i = 0; i < Tile::kMixSpan / 4; ++i) sum(i) = own[i];
+      }
+    }
+  }
 }
 
 // An epilogue has too few threads to hide the latency of memory, so what it will read is fetched

@@ -165,7 +165,9 @@ Schedule ScheduleProduct(const Region& region, const Node& product, const PassOp
   ScalarProgram epilogue;
   const TileSchedule schedule = ScheduleTiles(region, product, options, epilogue);
   const Work work = CountWork(epilogue);
-  const int64_t per_sum = CeilDiv((work.per_row + work.per_column) * schedule.lanes, schedule.span);
+  int64_t per_sum = CeilDiv((work.per_row + work.per_column) * schedule.lanes, schedule.span);
+  if (schedule.mix_span > 0)
+    per_sum += CountWork(ScalarizeMix(region, schedule)[0].program).per_row / (schedule.mix_span / 4);
   return {schedule, TileCost(region, schedule, per_sum, options.device), static_cast<int>(per_sum)};
 }
 
@@ -187,6 +189,7 @@ Decision Attempt(const std::function<Schedule()>& schedule) {
 
 std::string Schedule::emitter() const {
   if (std::holds_alternative<LoopSchedule>(form)) return "loop";
+  if (std::holds_alternative<AttentionSchedule>(form)) return "attention";
   if (std::holds_alternative<TileSchedule>(form) || std::holds_alternative<ConvSchedule>(form))
     return "tile";
   return std::holds_alternative<RowSchedule>(form) ? "row" : "library";
@@ -207,6 +210,10 @@ Decision Classify(const Region& region, const PassOptions& options) {
   const Node* longest = nullptr;
   int64_t length = 0;
   for (const Node* node : region.nodes) {
+    if (IsAttention(*node)) {
+      const AttentionSchedule schedule = ScheduleAttention(region);
+      return {Schedule{schedule, AttentionCost(region, schedule.dtype, options)}, {}};
+    }
     if (IsTileProduct(*node)) {
       return Attempt([&] { return ScheduleProduct(region, *node, options); });
     }

@@ -7,6 +7,7 @@
 
 #include "ir/index_map.h"
 #include "ir/plan.h"
+#include "passes/attention/schedule.h"
 #include "passes/pass.h"
 #include "passes/region.h"
 #include "passes/tile_conv.h"
@@ -32,7 +33,7 @@ struct RowSchedule {
 };
 
 struct Schedule {
-  std::variant<LoopSchedule, RowSchedule, TileSchedule, ConvSchedule, ProductCall, ConvCall> form;
+  std::variant<LoopSchedule, RowSchedule, TileSchedule, ConvSchedule, AttentionSchedule, ProductCall, ConvCall> form;
   Cost cost;
   // For each element of a generated kernel.
   int instructions = 0;

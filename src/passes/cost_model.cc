@@ -104,6 +104,16 @@ Cost ConvCost(const Region& region, double tiles_us, const DeviceDescription& de
   return cost;
 }
 
+Cost AttentionCost(const Region& region, DType operands, const PassOptions& options) {
+  // The softmax takes about as long as the products, and mma.sync is slower than wgmma.
+  constexpr double kEfficiency = 0.45;
+  Cost cost = Bytes(region, options.device);
+  const double rate = options.device.product_flops_per_us(operands, true) * kEfficiency /
+                      (options.Splits(operands) ? 3 : 1);
+  cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate);
+  return cost;
+}
+
 Cost TileCost(const Region& region, const TileSchedule& schedule, int64_t instructions,
               const DeviceDescription& device) {
   Cost cost = Bytes(region, device);

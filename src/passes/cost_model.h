@@ -25,6 +25,7 @@ Cost KernelCost(const Region& region, double instructions, double blocks,
 Cost LibraryCost(const Region& region, DType operands, bool tf32, const DeviceDescription& device);
 // The tiles of a convolution take `tiles_us`, where memory keeps up with them.
 Cost ConvCost(const Region& region, double tiles_us, const DeviceDescription& device);
+Cost AttentionCost(const Region& region, DType operands, const PassOptions& options);
 // The epilogue takes `instructions` for each sum.
 Cost TileCost(const Region& region, const TileSchedule& schedule, int64_t instructions,
               const DeviceDescription& device);

@@ -4,11 +4,16 @@
 #include "absl/strings/str_format.h"
 #include "ir/error.h"
 #include "passes/clusters.h"
+#include "passes/product_sections.h"
 
 namespace opf {
 namespace {
 
 constexpr size_t kMaxClusterNodes = 256;
+
+bool IsFusedAttention(const Cluster& cluster) {
+  return cluster.kind == Cluster::Kind::kFused && cluster.nodes[0]->attributes.text == "attention";
+}
 
 class Fuser {
  public:
@@ -40,6 +45,8 @@ class Fuser {
     using enum Cluster::Kind;
     if (producer.kind == kHost || consumer.kind == kHost) return "one of them runs on the host";
     if (consumer.kind == kLibrary) return "a library call reads its operands from memory";
+    if (IsFusedAttention(consumer)) return "attention reads its operands from memory";
+    if (IsFusedAttention(producer)) return "attention only permutes its result as it stores it";
     if (consumer.kind == kFused) return "a convolution reads all but cheap work from memory";
     if (consumer.kind == kTile) return "a product reads its operands from memory";
     if (producer.kind == kFused) return "the convolution's epilogue ends before it";
@@ -69,7 +76,10 @@ class Fuser {
         Region::Of(clusters_.Union(producer, consumer), Region::Literals::kInside);
     Decision decision = Classify(merged, context_.options);
     const double apart = producer.schedule.cost.time_us + consumer.schedule.cost.time_us;
-    if (decision.schedule && decision.schedule->cost.time_us >= apart) {
+    // Sections are gathered for their product, which computes each on its own columns only.
+    const bool gathers =
+        std::ranges::any_of(consumer.nodes, [](const Node* node) { return JoinsSections(*node); });
+    if (decision.schedule && decision.schedule->cost.time_us >= apart && !gathers) {
       return {std::nullopt, absl::StrFormat("one kernel would take %.1f us, and two take %.1f us",
                                             decision.schedule->cost.time_us, apart)};
     }
@@ -128,7 +138,7 @@ class Fuser {
     }
     // A convolution has said itself why its epilogue ends.
     const bool is_generated = consumer.kind == Cluster::Kind::kGenerated;
-    if (producer->kind == Cluster::Kind::kFused && is_generated) return;
+    if (producer->kind == Cluster::Kind::kFused && !IsFusedAttention(*producer) && is_generated) return;
     recorded.push_back(producer);
     Origins origins = value->producer->origins;
     Merge(origins, reader.origins);

@@ -6,7 +6,9 @@
 #include "ir/verifier.h"
 #include "passes/channels_last.h"
 #include "passes/conv_fusion.h"
-#include "passes/gated_products.h"
+#include "passes/attention/fuse.h"
+#include "passes/product_sections.h"
+#include "passes/shared_products.h"
 #include "passes/merge_duplicates.h"
 #include "passes/rules/rules.h"
 #include "passes/tile_conv.h"
@@ -64,7 +66,13 @@ void TileConvolutions(Graph& graph, PassContext& context) {
 
 void Legalize(Graph& graph, PassContext& context) {
   static const std::vector<Rule> kRules = AfterFolding({LegalizingRules(), ConvLegalizingRules()});
-  if (context.options.fuse) PairGatedProducts(graph, context);
+  if (context.options.fuse) {
+    JoinProducts(graph, context);
+    JoinSections(graph, context);
+    // Attention can then store what a matmul reads.
+    Rewrite(graph, {NarrowProductRule()}, context);
+    FuseAttention(graph, context);
+  }
   Rewrite(graph, kRules, context);
   // Products that share an operand split it once.
   if (context.options.fuse) MergeDuplicates(graph, context);

@@ -35,6 +35,11 @@ struct PassOptions {
   DType Narrowed(DType operands) const;
   // Whether a product or a convolution that tiles could compute should go to them.
   bool PicksTiles(const Node& product, bool is_predicted_faster) const;
+  // Whether tensor cores must add up several products of the parts of such operands.
+  bool Splits(DType operands) const {
+    return operands == DType::kF32 && precision != Precision::kTf32;
+  }
+  bool uses_wgmma() const { return device.capability == 90 && !mma_sync; }
   bool uses_libraries() const {
     return products == Products::kAuto || products == Products::kLibrary;
   }

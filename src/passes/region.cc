@@ -51,6 +51,8 @@ int Region::InputIndex(const Value* value) const {
   return found == inputs.end() ? -1 : static_cast<int>(found - inputs.begin());
 }
 
+bool Region::IsWeight(int input) const { return std::ranges::count(weights, inputs[input]) > 0; }
+
 Origins Region::origins() const {
   Origins all;
   for (const Node* node : nodes) Merge(all, node->origins);

@@ -12,6 +12,7 @@ struct Region {
   std::vector<const Node*> nodes;  // In the graph's order.
   std::vector<Value*> inputs;
   std::vector<Value*> outputs;
+  std::vector<const Value*> weights;  // The inputs that no run writes, once a plan knows them.
 
   // A generated kernel holds literals in its source; a library call reads them like any input.
   enum class Literals { kInside, kInputs };
@@ -22,6 +23,7 @@ struct Region {
   Region WithInput(Value* value) const;
 
   int InputIndex(const Value* value) const;  // -1 if it is no input.
+  bool IsWeight(int input) const;
   Origins origins() const;
 };
 

@@ -170,6 +170,23 @@ Index ScalarProgram::Remainder(const Index& index, int64_t divisor) {
   return AddIndex(Kind::kRemainder, rest, divisor, divisor - 1);
 }
 
+// x / n * n + x % n = x
+Index ScalarProgram::Rejoined(const Index& index) const {
+  for (const auto& [low, step] : index.terms) {
+    const Instruction& remainder = (*this)[low];
+    if (remainder.kind != Kind::kRemainder) continue;
+    for (const auto& [high, stride] : index.terms) {
+      const Instruction& quotient = (*this)[high];
+      if (quotient.kind == Kind::kQuotient && quotient.number == remainder.number &&
+          stride == step * quotient.number && quotient.index == remainder.index) {
+        return Rejoined(index + Index{0, {{low, -step}}} + Index{0, {{high, -stride}}} +
+                        quotient.index * step);
+      }
+    }
+  }
+  return index;
+}
+
 Index ScalarProgram::Apply(const IndexMap& map, const Index& position) {
   Index result{map.offset, {}};
   int64_t inner = 1;
@@ -181,7 +198,7 @@ Index ScalarProgram::Apply(const IndexMap& map, const Index& position) {
     }
     inner *= extent;
   }
-  return result;
+  return Rejoined(result);
 }
 
 Scalar ScalarProgram::Truth(bool truth) {
@@ -217,6 +234,10 @@ Scalar ScalarProgram::Literal(const Tensor& tensor) {
   const int64_t number = IsFloat(tensor.dtype()) ? std::bit_cast<int64_t>(tensor.At<double>(0))
                                                  : tensor.At<int64_t>(0);
   return Add({.kind = Kind::kLiteral, .dtype = Widened(tensor.dtype()), .number = number});
+}
+
+Scalar ScalarProgram::FromIndex(const Index& index) {
+  return Add({.kind = Kind::kFromIndex, .dtype = DType::kI64, .index = index});
 }
 
 Scalar ScalarProgram::Compute(Op op, DType dtype, absl::InlinedVector<Scalar, 3> operands) {

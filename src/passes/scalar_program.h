@@ -106,6 +106,7 @@ class ScalarProgram {
   bool Is(Scalar condition, bool truth) const;
 
   Scalar Literal(const Tensor& tensor);
+  Scalar FromIndex(const Index& index);
   Scalar Compute(Op op, DType dtype, absl::InlinedVector<Scalar, 3> operands);
   Scalar Select(Scalar condition, Scalar if_true, Scalar if_false);
 
@@ -130,6 +131,7 @@ class ScalarProgram {
   std::optional<Digits> SplitAtFactorOf(const Index& index, int64_t number);
   const Instruction* Lone(const Index& index, Instruction::Kind kind) const;
   Index AddIndex(Instruction::Kind kind, const Index& index, int64_t number, int64_t highest);
+  Index Rejoined(const Index& index) const;
   Scalar Truth(bool truth);
 
   std::vector<Instruction> instructions_;

@@ -72,8 +72,7 @@ class Scalarizer {
       return Element(node.operands[0], program_.Apply(ViewMap(node), position), mask);
     if (IsReduce(node.op)) return Reduction(node, position, mask);
     switch (node.op) {
-      case Op::kIota:
-        return program_.Add({.kind = Kind::kFromIndex, .dtype = DType::kI64, .index = position});
+      case Op::kIota: return program_.FromIndex(position);
       case Op::kConcat: return Concat(node, position, mask);
       case Op::kPad: return Pad(node, position, mask);
       case Op::kTake: return Take(node, position, mask);
@@ -379,15 +378,8 @@ Permuted Permuted::Of(const Region& region, const Value* output) {
         (node.op != Op::kReshape && node.op != Op::kTranspose)) {
       return permuted;
     }
-    if (node.op == Op::kTranspose) {
-      Ints inverse(node.attributes.axes.size());
-      for (int64_t axis = 0; axis < std::ssize(inverse); ++axis)
-        inverse[node.attributes.axes[axis]] = axis;
-      permuted.to_output.insert(
-          permuted.to_output.begin(),
-          ViewMap(Op::kTranspose, {.axes = inverse}, permuted.source->type.sizes(),
-                  node.operands[0]->type.sizes()));
-    }
+    if (node.op == Op::kTranspose)
+      permuted.to_output.insert(permuted.to_output.begin(), InverseMap(node));
     permuted.source = node.operands[0];
   }
 }

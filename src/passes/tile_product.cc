@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "ir/infer.h"
 #include "passes/library_product.h"
+#include "passes/product_sections.h"
 #include "passes/scalarize.h"
 #include "passes/strided_operand.h"
 #include "passes/window_matrix.h"
@@ -108,7 +109,36 @@ std::optional<TensorMap> MapResult(const Region& region, const TileSchedule& sch
                    .box_rows = 16};
 }
 
-constexpr int kMostStepsFromConstants = 8;
+// Whether the region reads the product only on its way to the sections.
+bool LeadsOnlyTo(const Region& region, const Node& node, const Node& sections) {
+  const auto leads = [&](const Node* user) {
+    return std::ranges::count(region.nodes, user) > 0 && LeadsOnlyTo(region, *user, sections);
+  };
+  return &node == &sections || std::ranges::all_of(node.result()->users, leads);
+}
+
+void FindMix(const Region& region, TileSchedule& schedule) {
+  const auto found = std::ranges::find_if(region.nodes, [&](const Node* node) {
+    return JoinsSections(*node) && node->result()->shape() == Shape{schedule.m, schedule.n};
+  });
+  if (found == region.nodes.end() || schedule.batch != 1 ||
+      !LeadsOnlyTo(region, *schedule.product->producer, **found)) {
+    return;
+  }
+  schedule.sums = (*found)->result();
+  for (schedule.mix_span = 16; schedule.mix_span <= kMaxMixSpan; schedule.mix_span *= 2) {
+    try {
+      ScalarizeMix(region, schedule);
+      return;
+    } catch (const Refusal&) {
+      continue;
+    }
+  }
+  throw Refusal(absl::StrCat("a product mixes only aligned runs of 16, 32, ... or ", kMaxMixSpan,
+                             " columns, and those within a thread"));
+}
+
+constexpr int kMostStepsFromConstants = 12;
 
 bool IsMadeOfConstants(const Value* value, int steps) {
   const auto is_made = [&](const Value* operand) { return IsMadeOfConstants(operand, steps - 1); };
@@ -149,6 +179,16 @@ bool HasLongEpilogue(const Node& matmul) {
   });
 }
 
+// Tiles start beside the kernel before them, and fetch their weights meanwhile.
+bool IsInNetwork(const Node& matmul) {
+  const Value* input = matmul.operands[0];
+  while (IsView(input->producer->op) || input->producer->op == Op::kConvert)
+    input = input->producer->operands[0];
+  return IsMadeOfConstants(matmul.operands[1], kMostStepsFromConstants) &&
+         (input->producer->op != Op::kInput || matmul.operands[0]->users.size() > 1 ||
+          std::ranges::any_of(matmul.result()->users, IsView, &Node::op));
+}
+
 bool AreTilesFaster(const Node& matmul, const PassOptions& options) {
   // Elsewhere, tensor cores with fp32 sums are less than three times as fast, and tiles are
   // untuned.
@@ -156,7 +196,7 @@ bool AreTilesFaster(const Node& matmul, const PassOptions& options) {
   const bool splits =
       matmul.operands[0]->dtype() == DType::kF32 && options.precision == Precision::kModel;
   return splits ? PaysToSplit(matmul, options.device)
-                : HasLongEpilogue(matmul) || ReadsWindows(matmul.operands[0], options);
+                : HasLongEpilogue(matmul) || IsInNetwork(matmul) || ReadsWindows(matmul.operands[0], options);
 }
 
 }  // namespace
@@ -185,8 +225,7 @@ bool IsTileProduct(const Node& node) {
 }
 
 bool ReadsWindows(const Value* a, const PassOptions& options) {
-  const bool splits = a->dtype() == DType::kF32 && options.precision != Precision::kTf32;
-  return options.device.capability == 90 && !options.mma_sync && !splits && AsWindowMatrix(a);
+  return options.uses_wgmma() && !options.Splits(a->dtype()) && AsWindowMatrix(a);
 }
 
 int TileReadableViews(const Node& product, int operand, const PassOptions& options) {
@@ -216,10 +255,42 @@ ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule) 
   return program;
 }
 
+std::vector<SectionMix> ScalarizeMix(const Region& region, const TileSchedule& schedule) {
+  std::vector<SectionMix> mixes;
+  const int64_t span = schedule.mix_span;
+  int64_t first = 0;
+  for (const Value* section : schedule.sums->producer->operands) {
+    const int64_t width = section->shape()[1].constant();
+    if (width % span != 0) throw Refusal("a run lies in two sections");
+    ScalarProgram& program = mixes.emplace_back(SectionMix{first / span}).program;
+    const Index row = program.Variable("row", schedule.m, Varies::kWithExtent);
+    const Index column = program.Variable("run", width / span, Varies::kWithinBlock) * span +
+                         program.Variable("quad", 4, Varies::kWithinBlock) * 2;
+    std::vector<Element> elements;
+    std::vector<Index> held;
+    for (int64_t i = 0; i < span / 4; ++i) {
+      elements.push_back({section, row * width + column + (i / 2 * 8 + i % 2)});
+      held.push_back(row * schedule.n + column + (first + i / 2 * 8 + i % 2));
+    }
+    const auto read = [&](const Index& position) {
+      const auto found = std::ranges::find(held, position);
+      if (found == held.end()) throw Refusal("it reads another thread's sums");
+      return program.Add({.kind = Instruction::Kind::kVariable,
+                          .dtype = DType::kF32,
+                          .name = absl::StrCat("own[", found - held.begin(), "]")});
+    };
+    program.HandOver("give", section->dtype(),
+                     ScalarizeValues(region, elements, program, {schedule.product, read}));
+    first += width;
+  }
+  return mixes;
+}
+
 TileSchedule ScheduleTiles(const Region& region, const Node& product, const PassOptions& options,
                            ScalarProgram& epilogue) {
   const Ints sizes = product.result()->type.sizes();
-  TileSchedule schedule{product.result(), sizes[0], sizes[1], sizes[2]};
+  TileSchedule schedule{product.result(), product.result(), sizes[0], sizes[1], sizes[2]};
+  FindMix(region, schedule);
   const bool is_split = product.op == Op::kSplitMatMul;
   for (const int64_t operand : is_split ? Ints{2, 3, 0, 1} : Ints{0, 1}) {
     const auto [argument, views] = FindStored(region, product.operands[operand]);

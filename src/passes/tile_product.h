@@ -16,6 +16,7 @@ namespace opf {
 inline constexpr int64_t kTileAlignment = 16;
 // The most columns that an epilogue sees at once.
 inline constexpr int64_t kMaxSpan = 64;
+inline constexpr int64_t kMaxMixSpan = 128;
 
 // Whether the legalizer should make `matmul` a tile product.
 bool WantsTiles(const Node& matmul, const PassOptions& options);
@@ -33,13 +34,15 @@ bool ReadsWindows(const Value* a, const PassOptions& options);
 int TileReadableViews(const Node& product, int operand, const PassOptions& options);
 
 struct TileSchedule {
-  Value* sums;  // The product's result.
+  Value* product;
+  Value* sums;  // What the epilogue starts from: the product, or its mixed sections.
   int64_t batch, m, n;
   // A and B as tensor cores read them, and then the fp32 operands of a split product.
   std::vector<TensorMap> operands;
   std::vector<int> units;  // The arguments that hold those of a split product.
   // The epilogue takes `span` neighbouring sums at once, in `lanes` threads.
   int64_t span = 1, lanes = 1;
+  int64_t mix_span = 0;  // See MixColumns in kernels/tiles.cuh.
   // If there is one result, element for element, and TMA can store it.
   std::optional<TensorMap> result;
 
@@ -55,5 +58,12 @@ TileSchedule ScheduleTiles(const Region& region, const Node& product, const Pass
 // The epilogue of a schedule with a `result`. It takes the sums `first` and `second` at `row` and
 // `pair`, and hands two elements to `give`.
 ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule);
+
+// It takes the sums `own` at `row`, `run` within the section and `quad`, and hands as many to `give`.
+struct SectionMix {
+  int64_t first_run;
+  ScalarProgram program;
+};
+std::vector<SectionMix> ScalarizeMix(const Region& region, const TileSchedule& schedule);
 
 }  // namespace opf

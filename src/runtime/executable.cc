@@ -75,6 +75,34 @@ Arguments Executable::ArgumentsOf(const Launch& launch) const {
   return gpu_.ArgumentsFor(std::move(buffers));
 }
 
+// Its small weights first, since each would cost a whole trip to memory.
+Ahead Executable::WeightsOf(const Launch& launch) const {
+  std::vector<int> buffers = launch.inputs;
+  // A gather reads little of its table.
+  std::erase_if(buffers, [&](int buffer) {
+    const int64_t bytes = plan_.buffers[buffer].bytes;
+    return !weights_[buffer] || bytes < kBufferAlignment ||
+           bytes > std::min(launch.cost.bytes, kMostCachedBytes);
+  });
+  std::ranges::sort(buffers, {}, [&](int buffer) { return plan_.buffers[buffer].bytes; });
+  Ahead ahead;
+  for (size_t i = 0; i < std::min(buffers.size(), ahead.data.size()); ++i) {
+    ahead.data[i] = addresses_[buffers[i]];
+    ahead.bytes[i] = plan_.buffers[buffers[i]].bytes / kBufferAlignment * kBufferAlignment;
+  }
+  return ahead;
+}
+
+Arguments Executable::ArgumentsInRun(const Segment& segment, size_t index) const {
+  const std::vector<Launch>& launches = segment.launches;
+  Arguments arguments = ArgumentsOf(launches[index]);
+  arguments.starts_early = gpu_.description().starts_kernels_early() && launches.size() > 1;
+  // A launch that streams much memory would push them out again.
+  if (index + 1 < launches.size() && launches[index].cost.bytes <= kMostCachedBytes && !getenv("X_NO_AHEAD"))
+    arguments.ahead = WeightsOf(launches[index + 1]);
+  return arguments;
+}
+
 void Executable::Enqueue(const PortBuffers& ports, cudaStream_t stream) {
   Bind(ports);
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
@@ -98,7 +126,7 @@ void Executable::RunSegment(const Segment& segment, LoadedSegment& loaded, const
     loaded.recorded_for.reset();
     loaded.graph.Record(gpu_.stream(), [&] {
       for (size_t i = 0; i < segment.launches.size(); ++i) {
-        loaded.launchers[i]->Enqueue(ArgumentsOf(segment.launches[i]), gpu_.stream());
+        loaded.launchers[i]->Enqueue(ArgumentsInRun(segment, i), gpu_.stream());
       }
     });
     loaded.recorded_for = ports;

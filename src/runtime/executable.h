@@ -49,6 +49,8 @@ class Executable {
   void AllocateArena();
   void Bind(const PortBuffers& ports);
   Arguments ArgumentsOf(const Launch& launch) const;
+  Ahead WeightsOf(const Launch& launch) const;
+  Arguments ArgumentsInRun(const Segment& segment, size_t index) const;
   void RunSegment(const Segment& segment, LoadedSegment& loaded, const PortBuffers& ports,
                   cudaStream_t stream);
   void RunHostStep(const HostStep& step, cudaStream_t stream);

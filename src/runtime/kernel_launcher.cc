@@ -21,10 +21,8 @@ class KernelLauncher : public Launcher {
                         " blocks, more than a GPU takes");
     }
     kernel_ = Find(call_.name);
-    if (call_.finisher_blocks > 0) {
-      finisher_ = Find(call_.finisher_name());
-      scratch_ = Allocate(call_.scratch_bytes, "partial sums");
-    }
+    if (call_.finisher_blocks > 0) finisher_ = Find(call_.finisher_name());
+    if (call_.scratch_bytes > 0) scratch_ = Allocate(call_.scratch_bytes, "partial sums");
     if (call_.shared_bytes > 0) {
       Check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  call_.shared_bytes),
@@ -43,31 +41,55 @@ class KernelLauncher : public Launcher {
     std::vector<void*> parameters;
     std::vector<CUtensorMap> maps;
     maps.reserve(call_.tensor_maps.size());
-    parameters.reserve(values.buffers.size() + call_.tensor_maps.size() + 3);
+    parameters.reserve(values.buffers.size() + call_.tensor_maps.size() + 4);
     for (void*& buffer : values.buffers) parameters.push_back(static_cast<void*>(&buffer));
     parameters.push_back(&extent);
+    parameters.push_back(&values.ahead);
     if (scratch != nullptr) parameters.push_back(static_cast<void*>(&scratch));
     for (const TensorMap& map : call_.tensor_maps)
       parameters.push_back(&maps.emplace_back(Encode(map, values.buffers[map.argument])));
     parameters.push_back(static_cast<void*>(&values.fault));
 
-    cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
-    cluster.val.clusterDim = {static_cast<unsigned>(call_.cluster), 1, 1};
-    const cudaLaunchConfig_t config{.gridDim = dim3(call_.blocks),
-                                    .blockDim = dim3(call_.threads),
-                                    .dynamicSmemBytes = static_cast<size_t>(call_.shared_bytes),
-                                    .stream = stream,
-                                    .attrs = &cluster,
-                                    .numAttrs = call_.cluster > 1 ? 1U : 0U};
-    Check(cudaLaunchKernelExC(&config, kernel_, parameters.data()),
-          absl::StrCat("launching ", call_.name));
-    if (finisher_ == nullptr) return;
-    Check(cudaLaunchKernel(finisher_, dim3(call_.finisher_blocks),
-                           dim3(KernelCall::kFinisherThreads), parameters.data(), 0, stream),
-          absl::StrCat("launching ", call_.finisher_name()));
+    const auto start = [&](cudaKernel_t kernel, const Geometry& geometry) {
+      Start(kernel, geometry, arguments.starts_early, parameters.data(), stream);
+    };
+    start(kernel_, {call_.blocks, call_.threads, call_.cluster, call_.shared_bytes});
+    if (finisher_ != nullptr) start(finisher_, {call_.finisher_blocks, KernelCall::kFinisherThreads});
   }
 
  private:
+  struct Geometry {
+    int64_t blocks;
+    int threads, cluster = 1, shared_bytes = 0;
+  };
+
+  void Start(cudaKernel_t kernel, const Geometry& geometry, bool starts_early, void** parameters,
+             cudaStream_t stream) const {
+    constexpr int64_t kMostThreadsOfShortKernel = 1 << 17;
+    std::vector<cudaLaunchAttribute> attributes;
+    const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+      return attributes.emplace_back(cudaLaunchAttribute{.id = id}).val;
+    };
+    if (geometry.cluster > 1) {
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {
+          static_cast<unsigned>(geometry.cluster), 1, 1};
+    }
+    if (starts_early && !getenv("X_NO_PDL")) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+      // Two kernels share a multiprocessor only if they divide its cache in the same way.
+      if (geometry.blocks * geometry.threads <= kMostThreadsOfShortKernel && !getenv("X_NO_CARVE"))
+        add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = 100;
+    }
+    const cudaLaunchConfig_t config{.gridDim = dim3(geometry.blocks),
+                                    .blockDim = dim3(geometry.threads),
+                                    .dynamicSmemBytes = static_cast<size_t>(geometry.shared_bytes),
+                                    .stream = stream,
+                                    .attrs = attributes.data(),
+                                    .numAttrs = static_cast<unsigned>(attributes.size())};
+    Check(cudaLaunchKernelExC(&config, kernel, parameters), absl::StrCat("launching ", call_.name));
+  }
+
   cudaKernel_t Find(const std::string& name) const {
     cudaKernel_t kernel = nullptr;
     Check(cudaLibraryGetKernel(&kernel, library_.get(), name.c_str()), "finding a kernel");

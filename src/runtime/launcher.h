@@ -1,6 +1,7 @@
 // A call of a plan, made ready to launch.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <string>
 #include <vector>
@@ -9,10 +10,19 @@
 
 namespace opf {
 
+// As kernels/launch.cuh has it.
+struct Ahead {
+  std::array<const void*, 4> data{};
+  std::array<uint32_t, 4> bytes{};
+};
+
 struct Arguments {
   std::vector<void*> buffers;  // The launch's inputs, then its outputs.
   void* workspace = nullptr;   // Of kWorkspaceBytes, for the library.
   int64_t* fault = nullptr;
+  Ahead ahead;
+  // The kernel may start before the one in front of it in the stream ends, which writes no weights.
+  bool starts_early = false;
 };
 
 inline constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;

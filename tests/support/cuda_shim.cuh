@@ -13,6 +13,7 @@
 
 #define __global__
 #define __constant__
+#define __grid_constant__
 #define __shared__ [[gnu::section("shared_memory")]] static
 #define __launch_bounds__(...)
 
@@ -39,7 +40,9 @@ static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
 }
 
 #include "convolution.cuh"
+#include "launch.cuh"
 #include "math.cuh"
+#include "portable_attention.cuh"
 #include "portable_product.cuh"
 #include "rows.cuh"
 #include "totals.cuh"
@@ -143,8 +146,8 @@ static void RunGrid(HostLaunch* grid, void (*thread)()) {
 template <class Tile>
 class PortableProduct {
  public:
-  template <class Epilogue>
-  static void Run(const Problem& problem, OperandMatrices operands, OperandMatrices plain,
+  template <class Mix, class Epilogue>
+  static void Run(const Problem& problem, OperandMatrices operands, OperandMatrices plain, Mix mix,
                   Epilogue epilogue) {
     bool is_plain = false;
     for (int row = 0; kIsSplit && row < problem.m * (problem.a_has_batch ? problem.batch : 1);
@@ -158,10 +161,12 @@ class PortableProduct {
     one.threads = Tile::kLanes;
     for (row = 0; row < problem.batch * problem.m; ++row) {
       for (span = 0; span < problem.n / Tile::kSpan; ++span) {
-        for (int i = 0; i < Tile::kSpan; ++i) {
-          span_sums[i] = Sum(problem, is_plain ? plain : operands, is_plain, row / problem.m,
-                             row % problem.m, span * Tile::kSpan + i);
-        }
+        const auto sum = [&](int column) {
+          return Sum(problem, is_plain ? plain : operands, is_plain, row / problem.m,
+                     row % problem.m, column);
+        };
+        for (int i = 0; i < Tile::kSpan; ++i)
+          span_sums[i] = Mixed(row, span * Tile::kSpan + i, sum, mix);
         RunGrid(&one, [] { (*finish)(span_sums, row, span, threadIdx.x, true); });
       }
     }
@@ -170,6 +175,20 @@ class PortableProduct {
 
  private:
   static constexpr bool kIsSplit = Tile::kOperands == Operands::kSplit;
+
+  static f32 Mixed(int row, int column, auto sum, auto mix) {
+    if constexpr (Tile::kMixSpan == 0) {
+      return sum(column);
+    } else {
+      const int run = column / Tile::kMixSpan;
+      const int pair = column % 8 / 2;
+      f32 own[Tile::kMixSpan / 4];
+      for (int i = 0; i < Tile::kMixSpan / 4; ++i)
+        own[i] = sum(run * Tile::kMixSpan + i / 2 * 8 + pair * 2 + i % 2);
+      mix(own, row, run, pair);
+      return own[column % Tile::kMixSpan / 8 * 2 + column % 2];
+    }
+  }
 
   template <class T>
   static f64 Dot(const u8* a, const u8* b, int bytes, int a_flip = 0, int b_flip = 0) {
@@ -309,6 +328,63 @@ class Convolution {
 
   static f32 AsMultiplied(f32 value) { return BitCast<f32>(BitCast<u32>(value) & ~0x1fff); }
   static f32 AsMultiplied(auto half) { return Widen(half); }
+};
+
+// In place of attention's main loop: one thread calls this, and it takes row after row in fp64.
+template <class Tile>
+class PortableAttention {
+ public:
+  template <class Locate, class SpanOf, class Logits>
+  static void Run(const AttentionProblem& problem, AttentionTensors<Tile> tensors, Locate locate,
+                  SpanOf span_of, Logits logits) {
+    for (int number = 0; number < problem.heads * problem.queries * problem.parts; ++number) {
+      const int part = number % problem.parts;
+      const int row = number / problem.parts % problem.queries;
+      const int head = number / problem.parts / problem.queries;
+      const HeadStarts starts = StartsOf(head, locate);
+      const KeySpan span = SpanOfRow(head, row, span_of);
+      const auto logit = [&](int key) {
+        f64 score = 0;
+        for (int i = 0; i < Tile::kDepth; ++i) {
+          score += Read(tensors.queries + starts.queries + i64{row} * problem.query_pitch, i) *
+                   Read(tensors.keys + starts.keys + i64{key} * problem.key_pitch, i);
+        }
+        f32 pair[2] = {f32(score * Tile::kScale), f32(score * Tile::kScale)};
+        if (!span.is_plain) {
+          logits(f32(score), f32(score), head, row, key & ~1, Min(key | 1, problem.keys - 1),
+                 [&](auto... both) { Assign(pair, both...); });
+        }
+        return pair[key % 2];
+      };
+      f32 top = -INFINITY;
+      for (int key = span.begin + part; key < span.end; key += problem.parts)
+        top = fmaxf(top, logit(key));
+      f64 sum = 0, sums[Tile::kWidth] = {};
+      for (int key = span.begin + part; key < span.end; key += problem.parts) {
+        const f64 weight = exp(f64{logit(key)} - ShiftFor(top));
+        sum += weight;
+        for (int i = 0; i < Tile::kWidth; ++i)
+          sums[i] += weight * Read(tensors.values + starts.values + key * problem.value_pitch, i);
+      }
+      if (problem.parts > 1) {
+        f32* partial = PartialOf<Tile>(problem, head, row, part);
+        if (!MayAccess(partial + Tile::kWidth + 1, 4, launch->inputs + launch->outputs, 1)) return;
+        for (int i = 0; i < Tile::kWidth; ++i) partial[i] = sums[i];
+        Assign(partial + Tile::kWidth, top, f32(sum));
+        continue;
+      }
+      for (int i = 0; i < Tile::kWidth; ++i) {
+        Store(tensors.result + starts.result + i64{row} * problem.result_pitch + i,
+              Normalized<Tile>(sums[i], Normalizer<Tile>(sum)));
+      }
+    }
+  }
+
+ private:
+  static f64 Read(const typename Tile::Operand* row, int column) {
+    if (reinterpret_cast<size_t>(row) % 16 != 0) launch->violation = "a misaligned row";
+    return Load<1>(row + column)[0];
+  }
 };
 
 template <class... Parameters>

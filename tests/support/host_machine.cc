@@ -10,6 +10,7 @@
 #include "ir/error.h"
 #include "ir/eval/evaluator.h"
 #include "ir/files.h"
+#include "runtime/launcher.h"
 #include "support/scratch_folder.h"
 
 namespace opf {
@@ -121,7 +122,7 @@ extern "C" [[gnu::visibility("default")]] void entry$0(HostLaunch* grid, bool fi
 }
 )",
                               added.size(), call->name, call->source, call->finisher_name(),
-                              call->finisher_blocks > 0 ? call->finisher_name() : call->name);
+                              call->scratch_bytes > 0 ? call->finisher_name() : call->name);
     added.push_back(call->source);
   }
   if (added.empty()) return;
@@ -169,7 +170,9 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
   int64_t extent = call.extent;
   int64_t fault = 0;
   int64_t* fault_address = &fault;
+  Ahead ahead;
   parameters.push_back(&extent);
+  parameters.push_back(&ahead);
   if (call.scratch_bytes > 0) parameters.push_back(static_cast<void*>(&buffers.back().first));
   parameters.push_back(static_cast<void*>(&fault_address));
   HostLaunch launch{.parameters = parameters.data(),
@@ -180,8 +183,9 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
                     .threads = static_cast<unsigned>(call.threads),
                     .cluster = static_cast<unsigned>(call.cluster)};
   // The stand-ins for the main loops run the threads themselves, and a product's the blocks too.
-  if (call.name.starts_with("tile_")) launch.threads = 1;
-  if (absl::StrContains(call.source, "PortableProduct")) launch.blocks = 1;
+  const bool attends = call.name.starts_with("attention_");
+  if (attends || call.name.starts_with("tile_")) launch.threads = 1;
+  if (attends || absl::StrContains(call.source, "PortableProduct")) launch.blocks = 1;
   entries_.at(call.source)(&launch, false);
   launch.blocks = static_cast<unsigned>(call.finisher_blocks);
   launch.threads = KernelCall::kFinisherThreads;

@@ -7,6 +7,7 @@
 #include "absl/strings/substitute.h"
 #include "ir/error.h"
 #include "ir/text.h"
+#include "support/attention_cases.h"
 #include "support/conv_cases.h"
 #include "support/random_graph.h"
 
@@ -605,6 +606,8 @@ std::vector<Family> SmallFamilies() {
           {"Convolutions", Convolutions},
           {"TileConvolutions", TileConvolutions<24, false>},
           {"Networks", [] { return Networks(false); }},
+          {"Attention", [] { return AttentionCases(false); }},
+          {"JoinedProducts", [] { return JoinedProducts(false); }},
           {"RandomGraphs", RandomGraphs},
           {"BarelyTuned", BarelyTuned}};
 }
@@ -617,6 +620,8 @@ std::vector<Family> LargeFamilies() {
           {"TunedEpilogues", TunedEpilogues},
           {"TunedConvolutions", TileConvolutions<16, true>},
           {"TunedNetworks", [] { return Networks(true); }},
+          {"TunedAttention", [] { return AttentionCases(true); }},
+          {"TunedJoinedProducts", [] { return JoinedProducts(true); }},
           {"RepeatedConvolutions", RepeatedConvolutions}};
 }
 

@@ -26,7 +26,7 @@ int64_t CountParts(int64_t m, int64_t n, int64_t k, const DeviceDescription& dev
 }
 
 Expr Multiply(Expr a, Expr b, const PassOptions& options) {
-  if (a.dtype() == DType::kF32 && options.precision != Precision::kTf32) return SplitMatMul(a, b);
+  if (options.Splits(a.dtype())) return SplitMatMul(a, b);
   const int64_t multiple = kTileAlignment / ByteWidth(a.dtype());
   return a.builder().Emit(Op::kMatMul, {PadToMultiple(a, multiple), PadToMultiple(b, multiple)},
                           {.transpose_b = true, .text = std::string(kOnTiles)}, {DType::kF32});
