@@ -67,7 +67,7 @@ class Engine(ExitStack):
         super().__init__()
         model = self._make("model", "model_load", bytes(path))
         chosen = self._make("options", "options_create")
-        for name, value in {"device": "cuda", **options}.items():
+        for name, value in {"device": "cuda", "async": "true", **options}.items():
             call("options_set", chosen, name.encode(), value.encode())
         self._engine = self._make("engine", "compile", model, chosen, *described(examples))
 

@@ -15,7 +15,6 @@ namespace {
 struct AttentionTiling {
   bool wgmma;
   int rows, keys;
-  bool takes_turns = false;
   int query_stages = 1, stages = 1, boxes = 0;
 
   bool is_light() const { return rows == 64; }
@@ -94,18 +93,21 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
     // The few queries of a growing cache keep their kernel.
     if (rows > 64 && !tilings.empty() && attention.queries.rows <= 64) break;
     for (const int keys : {128, 64}) {
-      const auto staged = WithStages(attention, {true, rows, keys, rows > 64});
+      auto staged = WithStages(attention, {true, rows, keys});
       if (!staged || registers(keys) > (rows == 128 ? 176 : 128)) continue;
+      // TMA would only delay the stores of a block's one task.
+      if (staged->is_light() && CountTasks(attention, *staged) <= 2 * int64_t{sms}) staged->boxes = 0;
       tilings.push_back(*staged);
-      if (getenv("X_ALL")) {
-        if (rows > 64) tilings.emplace_back(*staged).takes_turns = false;
-        continue;
-      }
-      break;
+      // Narrow tiles waste less at the ends of short spans.
+      if (rows > 64 || attention.queries.rows <= 64) break;
     }
   }
   std::ranges::stable_sort(tilings, {}, [&](const AttentionTiling& tiling) {
     return PredictCycles(attention, tiling, sms);
+  });
+  const double hopeless = 1.5 * PredictCycles(attention, tilings[0], sms);
+  std::erase_if(tilings, [&](const AttentionTiling& tiling) {
+    return PredictCycles(attention, tiling, sms) > hopeless;
   });
   return tilings;
 }
@@ -187,7 +189,7 @@ class AttentionWriter {
 
   std::string Variant() const {
     return absl::StrCat(tiling_.wgmma ? "wgmma, " : "mma.sync, ", tiling_.rows, " queries by ",
-                        tiling_.keys, " keys", tiling_.takes_turns ? " in turns" : "",
+                        tiling_.keys, " keys",
                         parts_ > 1 ? absl::StrCat(", in ", parts_, " parts") : "",
                         attention_.span[0] != nullptr ? ", masked tiles skipped" : "");
   }
@@ -235,7 +237,7 @@ $1  };
 
   std::string RunSource() const {
     if (tiling_.wgmma) {
-      return "  HopperAttention<Tile>::Run(problem, {map0, map1, map2, map3}, locate, span_of, "
+      return "  HopperAttention<Tile>::Run(problem, {map0, map1, map2, map3}, out0, locate, span_of, "
              "logits);\n";
     }
     return absl::Substitute(
@@ -272,12 +274,12 @@ struct Tile {
     if (!tiling_.wgmma) return source + "};\n";
     absl::SubstituteAndAppend(
         &source, R"(  static constexpr int kStages = $0, kQueryStages = $1, kBoxes = $2;
-  static constexpr bool kTakesTurns = $3, kIsLight = $4;
-$5$6};
+  static constexpr bool kIsLight = $3;
+$4$5};
 )",
-        tiling_.stages, tiling_.query_stages, tiling_.boxes, tiling_.takes_turns,
+        tiling_.stages, tiling_.query_stages, tiling_.boxes,
         tiling_.is_light(), WgmmaSource(dtype, tiling_.keys),
-        WeighingWgmmaSource(dtype, static_cast<int>(RoundUp(attention_.values.columns, 64))));
+        RegisterWgmmaSource(dtype, static_cast<int>(RoundUp(attention_.values.columns, 64))));
     return source;
   }
 

@@ -122,7 +122,7 @@ $6$4}
 )",
                                  narrow ? 32 : 64, bounds, call.name,
                                  absl::StrJoin(parameters, ",\n    "), body, preamble,
- awaits_in_body_ ? "" : kAwait);
+ awaits_in_body_ ? "" : absl::StrCat(call.shared_bytes == 0 && !getenv("X_LATE") ? "  LetNextKernelStart();\n" : "", kAwait));
   if (!finisher.empty()) {
     absl::SubstituteAndAppend(&call.source, "\nextern \"C\" __global__ void $0(\n    $1) {\n$3$2}\n",
                               call.finisher_name(), absl::StrJoin(parameters, ",\n    "), finisher, kAwait);

@@ -37,16 +37,20 @@ std::string WgmmaSource(DType dtype, int columns) {
                           tf32 ? "" : ", 0, 0", ListSums(sums, R"("+f"(sums[#]))"));
 }
 
-std::string WeighingWgmmaSource(DType dtype, int columns) {
+std::string RegisterWgmmaSource(DType dtype, int columns) {
   const int sums = columns / 2;
-  return absl::Substitute(R"(  static void WeighingWgmma(f32 (&sums)[$0], const u32 (&a)[4], u64 b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n$1k16.f32.$2.$2 {$3}, {%$0, %$4, %$5, %$6}, %$7, 1, 1, 1, 1;"
+  const bool tf32 = dtype == DType::kF32;
+  return absl::Substitute(
+      R"(  static void Wgmma(f32 (&sums)[$0], const u32 (&a)[4], u64 b, bool adds) {
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %$1, 0;"
+        "wgmma.mma_async.sync.aligned.m64n$2k$3.f32.$4.$4 {$5}, $6, adds, 1, 1$7; }"
         : $8
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}));
   }
 )",
-                          sums, columns, dtype, ListSums(sums, "%#"), sums + 1, sums + 2, sums + 3,
-                          sums + 4, ListSums(sums, R"("+f"(sums[#]))"));
+      sums, sums + 5, columns, tf32 ? 8 : 16, tf32 ? "tf32" : Name(dtype), ListSums(sums, "%#"),
+      absl::Substitute("{%$0, %$1, %$2, %$3}, %$4", sums, sums + 1, sums + 2, sums + 3, sums + 4),
+      tf32 ? "" : ", 1", ListSums(sums, R"("+f"(sums[#]))"));
 }
 
 std::string MatrixSource(const TensorMap& map) {

@@ -12,8 +12,8 @@ std::string_view OperandsName(DType dtype);
 
 // A member function Wgmma(sums, a, b, adds), for 64 rows of `columns` sums.
 std::string WgmmaSource(DType dtype, int columns);
-// WeighingWgmma(sums, a, b), whose `a` is in registers and whose `b` has K down its columns.
-std::string WeighingWgmmaSource(DType dtype, int columns);
+// The same with `a` in registers. A 16-bit `b` then has K down its columns, as values do.
+std::string RegisterWgmmaSource(DType dtype, int columns);
 
 // An initializer of kernels/product.cuh's `Matrix`.
 std::string MatrixSource(const TensorMap& map);

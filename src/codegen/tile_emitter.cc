@@ -31,6 +31,11 @@ std::string WindowsSource(const TensorMap& a) {
                        image[3], taps[1], dilations[1], dilations[0]));
 }
 
+std::string_view OperandsOf(const TileSchedule& product) {
+  if (product.has_parts()) return "Tf32Parts";
+  return product.is_split() ? "Split" : OperandsName(product.operands[0].dtype);
+}
+
 std::string TileSource(const TileSchedule& product, const Tiling& tiling, bool is_one_wave, bool has_weights) {
   std::string source =
       absl::Substitute(R"(#include "$0_product.cuh"
@@ -41,7 +46,7 @@ struct Tile {
   static constexpr int kSpan = $7, kLanes = $8, kMixSpan = $9;
 )",
                        tiling.wgmma ? "hopper" : "portable",
-                       product.is_split() ? "Split" : OperandsName(product.operands[0].dtype),
+                       OperandsOf(product),
                        tiling.rows, tiling.columns, tiling.groups, tiling.stages(),
                        tiling.shared_bytes(), product.span, product.lanes, product.mix_span);
   if (tiling.wgmma) {
@@ -58,12 +63,13 @@ $6)",
         kPairings[static_cast<int>(tiling.pairing)], RowsOfA(product, tiling), tiling.boxes,
         is_one_wave || (product.m <= rows_at_once && product.operands[1].matrices == product.batch),
         product.n % columns_at_once != 0, product.result ? product.result->dtype : DType::kF32,
-        WgmmaSource(product.operands[0].dtype, tiling.columns),
+        (product.has_parts() ? RegisterWgmmaSource : WgmmaSource)(product.operands[0].dtype, tiling.columns),
         !product.operands[0].windows &&
             (is_one_wave ||
              (product.n <= columns_at_once && product.operands[0].matrices == product.batch)));
-    absl::SubstituteAndAppend(&source, "  static constexpr bool kIsLight = $0, kHasWeights = $1;\n",
-                              tiling.is_light, has_weights);
+    absl::SubstituteAndAppend(&source, "  static constexpr bool kIsLight = $0, kHasWeights = $1;\n"
+"  static constexpr int kSumsPerResult = $2;\n",
+                              tiling.is_light, has_weights, product.sums_per_result());
     source += WindowsSource(product.operands[0]);
   }
   return source + "};\n";
@@ -117,7 +123,7 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
   const int at_once = tiling.is_light ? 2 : 1;
   const int64_t resident =
       int64_t{options.device.multiprocessors} * at_once / tiling.cluster() * tiling.cluster();
-  KernelCall call{.variant = absl::StrCat(product.is_split() ? "fp32 as 3 x fp16, " : "",
+  KernelCall call{.variant = absl::StrCat(product.is_split() ? "fp32 as 3 x fp16, " : "", product.has_parts() ? "fp32 as 3 x tf32, " : "",
                                           product.is_tf32() ? "tf32, " : "", tiling.ToString()),
                   .extent = product.batch == 1 ? product.m : product.batch,
                   .blocks = tiling.wgmma ? std::min(tiles, resident) : tiles,
@@ -127,10 +133,11 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
                   .resident_blocks = tiling.wgmma ? at_once : 0,
                   .shared_bytes = tiling.shared_bytes(),
                   .tf32 = product.is_tf32(),
-                  .splits_fp32 = product.is_split()};
+                  .splits_fp32 = product.is_split() || product.has_parts()};
   std::vector<std::string> operands;
   for (TensorMap map : product.operands) {
-    map.box_rows = operands.size() % 2 == 0 ? RowsOfA(product, tiling) : tiling.columns;
+    const bool is_a = operands.empty() || (product.is_split() && operands.size() == 2);
+    map.box_rows = is_a ? RowsOfA(product, tiling) : tiling.columns;
     map.rounds_to_tf32 = product.is_tf32();
     if (tiling.wgmma) call.tensor_maps.push_back(map);
     call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, map.argument});
@@ -144,7 +151,7 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
   if (product.result && (tiling.boxes > 0 || tiling.is_light)) {
     absl::SubstituteAndAppend(
         &body,
-        R"(  const BoxEpilogue epilogue{$0, [&](f32 first, f32 second, Index row, Index pair, auto give) {
+        R"(  const BoxEpilogue epilogue{$0, [&](const f32* own, Index row, Index pair, auto give) {
 $1  }};
 )",
         tiling.boxes > 0 ? absl::StrCat("map", call.tensor_maps.size()) : "out0",

@@ -17,7 +17,7 @@ constexpr int kPortableSharedBytes = 96 << 10;
 constexpr int kPortableMostStages = 4;
 
 int StageBytes(const Tiling& tiling) {
-  return (tiling.rows + tiling.columns) * static_cast<int>(kStepBytes);
+  return (tiling.rows + tiling.columns * (tiling.has_parts ? 2 : 1)) * static_cast<int>(kStepBytes);
 }
 
 // For the sums on their way out of the warps, and for barriers.
@@ -31,7 +31,7 @@ Tiling WithBoxes(Tiling tiling, const Schedule& schedule, int multiprocessors) {
   const auto& product = std::get<TileSchedule>(schedule.form);
   const std::optional<TensorMap>& result = product.result;
   const int sums_per_thread = tiling.rows * tiling.columns / (128 * tiling.groups);
-  if (!result || int64_t{tiling.columns} * ByteWidth(result->dtype) < kStepBytes ||
+  if (!result || tiling.columns / product.sums_per_result() * ByteWidth(result->dtype) < kStepBytes ||
       sums_per_thread * schedule.instructions > 2 * kMaxUnrolledInstructions) {
     return tiling;
   }
@@ -47,15 +47,16 @@ double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multipr
   constexpr double kSharedBytesPerCycle = 128;
   constexpr double kL2BytesPerCycle = 33;
   constexpr double kInstructionsPerCycle = 80;
+  constexpr double kSplitCycles = 150;  // Of a step, if no other group multiplies meanwhile.
   const auto& product = std::get<TileSchedule>(schedule.form);
   const double rows = tiling.rows;
   const double columns = tiling.columns;
-  const double wgmmas = rows / 64 * (product.is_split() ? 6 : 4);
+  const double wgmmas = rows / 64 * (product.has_parts() ? 12 : product.is_split() ? 6 : 4);
   const double loaded_rows = (tiling.pairing == kSideBySide ? rows / 2 : rows) +
-                             (tiling.pairing == kStacked ? columns / 2 : columns);
+                             (tiling.pairing == kStacked ? columns / 2 : columns) * (tiling.has_parts ? 2 : 1);
   const double step =
-      std::max({wgmmas * columns / 2,
-                (wgmmas * (64 + columns) * 32 + StageBytes(tiling)) / kSharedBytesPerCycle,
+      std::max({wgmmas * columns / 2 + (tiling.has_parts && tiling.groups == 1 ? kSplitCycles : 0),
+                (wgmmas * ((tiling.has_parts ? 22 : 64) + columns) * 32 + StageBytes(tiling)) / kSharedBytesPerCycle,
                 loaded_rows * kStepBytes / kL2BytesPerCycle});
   const double loop = step * static_cast<double>(CountSteps(product));
   const bool has_pieces = tiling.boxes == 0 && !(tiling.is_light && product.result);
@@ -71,13 +72,34 @@ double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multipr
 
 // Tiles come in pairs unless that leaves one of a pair idle.
 Tiling Paired(Tiling tiling, const TileSchedule& product) {
-  if (tiling.is_light && !getenv("X_PAIR")) return tiling;
+  constexpr int64_t kLeastStepsOfLightPairs = 6;
+  if (tiling.is_light && CountSteps(product) < kLeastStepsOfLightPairs) return tiling;
   if (CeilDiv(product.n, tiling.columns) % 2 == 0) tiling.pairing = kSideBySide;
+  // A light block has its first weights before it starts.
   if (CeilDiv(product.m, tiling.rows) % 2 == 0 &&
-      (tiling.pairing == kNone || tiling.columns >= tiling.rows)) {
+      (tiling.pairing == kNone || (tiling.columns >= tiling.rows && !tiling.is_light))) {
     tiling.pairing = kStacked;
   }
   return tiling;
+}
+
+// A thread holds up to 192 sums, 96 twice over, or 48 three times. Beside 192, only a short
+// epilogue has room.
+std::vector<Tiling> WidestTilings(const Schedule& schedule, int multiprocessors) {
+  const auto& product = std::get<TileSchedule>(schedule.form);
+  const auto heavy = [&](int rows, int columns, int groups) {
+    return Tiling{true, rows, columns, groups, kNone, 0, false, product.has_parts()};
+  };
+  const auto light = [&](int rows, int columns) {
+    return Tiling{true, rows, columns, rows / 64, kNone, 0, true, product.has_parts()};
+  };
+  if (product.has_parts()) return {heavy(128, 96, 2), light(64, 64), light(128, 32)};
+  if (product.is_split()) return {heavy(128, 192, 2), heavy(128, 128, 2), light(64, 96)};
+  std::vector<Tiling> widest = {heavy(128, 256, 2), heavy(256, 128, 2), heavy(128, 128, 1),
+                                heavy(64, 256, 1),  light(64, 128),     light(128, 96)};
+  if (WithBoxes(widest[0], schedule, multiprocessors).boxes > 0)
+    widest.insert(widest.end(), {heavy(128, 192, 1), heavy(256, 192, 2)});
+  return widest;
 }
 
 std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors) {
@@ -85,35 +107,25 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
   const auto cycles = [&](const Tiling& tiling) {
     return PredictCycles(schedule, tiling, multiprocessors);
   };
-  // A thread holds up to 192 sums, or 96 twice over. Beside 192, only a short epilogue has room.
-  std::vector<Tiling> widest = {{true, 128, 192, 2}, {true, 128, 128, 2}};
-  if (!product.is_split()) {
-    widest = {{true, 128, 256, 2}, {true, 256, 128, 2}, {true, 128, 128, 1}, {true, 64, 256, 1}};
-    if (WithBoxes(widest[0], schedule, multiprocessors).boxes > 0)
-      widest.insert(widest.end(), {{true, 128, 192, 1}, {true, 256, 192, 2}});
-  }
-  widest.push_back({.wgmma = true, .rows = 64, .columns = 128, .groups = 1, .is_light = true});
-  if (product.is_split()) {
-    widest.back().columns = 96;
-  } else {
-    widest.push_back({.wgmma = true, .rows = 128, .columns = 96, .groups = 2, .is_light = true});
-  }
+  const std::vector<Tiling> widest = WidestTilings(schedule, multiprocessors);
   // Rows of the result start on whole sectors.
   const int grain = static_cast<int>(
-      std::max<int64_t>({product.span, product.mix_span, product.is_split() ? 8 : 16}));
+      std::max<int64_t>({product.span, product.mix_span, product.is_split() || product.has_parts() ? 8 : 16}));
   std::vector<Tiling> tilings;
   for (Tiling tiling : widest) {
     std::vector<Tiling> widths;
     for (tiling.columns -= tiling.columns % grain; tiling.columns >= (tiling.is_light ? 16 : 32);
          tiling.columns -= grain) {
       widths.push_back(WithBoxes(Paired(tiling, product), schedule, multiprocessors));
+ if (tiling.is_light && getenv("X_NO_PAIR")) widths.back().pairing = kNone;
     }
     if (widths.empty()) continue;
     tilings.push_back(std::ranges::min(widths, {}, cycles));
     if (cycles(widths.front()) < 1.15 * cycles(tilings.back())) tilings.push_back(widths.front());
     if (tiling.is_light && getenv("X_ALL")) {
       std::ranges::sort(widths, {}, cycles);
-      tilings.insert(tilings.end(), widths.begin(), widths.begin() + std::min<size_t>(widths.size(), 3));
+      tilings.emplace_back(widths[0]).pairing = kNone;
+      tilings.insert(tilings.end(), widths.begin(), widths.begin() + std::min<size_t>(widths.size(), 2));
     }
   }
   std::ranges::stable_sort(tilings, {}, cycles);

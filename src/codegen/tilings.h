@@ -14,7 +14,7 @@ inline constexpr int kBoxBytes = 16 * kStepBytes;
 inline constexpr int kBarrierBytes = 384;
 // For a block that has its multiprocessor to itself, and for a light one, which shares it.
 inline constexpr int kHopperSharedBytes = 227 << 10;
-inline constexpr int kLightSharedBytes = 113 << 10;
+inline constexpr int kLightSharedBytes = 111 << 10;
 // A block that is not light can start only once the kernel before it has left.
 inline constexpr double kHeavyStartCycles = 2000;
 
@@ -27,6 +27,7 @@ struct Tiling {
   Pairing pairing = Pairing::kNone;
   int boxes = 0;
   bool is_light = false;
+  bool has_parts = false;
 
   bool takes_turns() const { return wgmma && groups == 1 && !is_light; }
   int consumers() const { return takes_turns() ? 2 : groups; }

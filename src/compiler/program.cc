@@ -53,6 +53,7 @@ Program::Program(Graph graph, const Options& options, const Backend& backend)
     : recompile_(Recompiler(graph, options, backend)),
       compiled_(Compile(std::move(graph), ForBackend(options, backend), backend.target())),
       gpu_(backend.gpu()),
+      async_(options.async),
       staged_inputs_(compiled_.plan.input_types.size()),
       staged_outputs_(compiled_.plan.output_types.size()) {
   if (gpu_ != nullptr) executable_.emplace(std::move(compiled_.plan), *gpu_);
@@ -102,14 +103,15 @@ void Program::Run(const std::vector<TensorView>& inputs, const std::vector<Tenso
   if (!executable_) return RunOnCpu(inputs, outputs);
   const PortBuffers ports = Stage(inputs, outputs, stream);
   executable_->Enqueue(ports, stream);
-  executable_->CheckIndices(stream);
+  const auto on_host = [](const TensorView& view) { return view.is_given() && !view.on_device; };
+  const bool uses_host =
+      std::ranges::any_of(inputs, on_host) || std::ranges::any_of(outputs, on_host);
+  executable_->CheckIndices(stream, /*waits=*/uses_host || !async_);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (ports.outputs[i] != outputs[i].data)
       Copy(outputs[i].data, ports.outputs[i], BytesOf(outputs[i]), stream);
   }
-  const auto on_host = [](const TensorView& view) { return view.is_given() && !view.on_device; };
-  if (std::ranges::any_of(inputs, on_host) || std::ranges::any_of(outputs, on_host))
-    Synchronize(stream);
+  if (uses_host) Synchronize(stream);
 }
 
 std::vector<Tensor> Program::Run(const std::vector<TensorView>& inputs, cudaStream_t stream) {

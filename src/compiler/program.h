@@ -41,6 +41,7 @@ class Program {
   Recompile recompile_;  // Set if the tuner may choose who computes each product.
   Compiled compiled_;
   Gpu* gpu_;
+  bool async_;
   std::optional<Executable> executable_;
   // For buffers that are on the host, or misaligned. Allocated when first needed.
   std::vector<DeviceMemory> staged_inputs_, staged_outputs_;

@@ -236,7 +236,7 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
     case Op::kConvTranspose: return InferConv(op, operands, attributes, declared.shape);
     case Op::kMatMul: return InferMatMul(operands, attributes, declared.dtype);
     case Op::kSplitMatMul:
-      ExpectCount(operands, 6, 6);
+      ExpectCount(operands, 3, 6);
       return InferMatMul({operands[0], operands[1]}, attributes, DType::kF32);
     default: throw InternalError(Info(op).name, " is not a primitive");
   }

@@ -5,14 +5,17 @@
 // `Tile` also has:
 //   Result     The result's type.
 //   kBoxes     How many each warp has in shared memory.
+//   kSumsPerResult  1, or 2 where each 8 columns of the result follow from 16 sums.
 //   kIsRagged  Tiles reach beyond the last column.
 #pragma once
 
 #include "hopper.cuh"
 
 inline constexpr int kBoxBytes = 16 * kStepBytes;
+template <class Tile>
+inline constexpr int kResultColumns = Tile::kColumns / Tile::kSumsPerResult;
 
-// compute(first sum, second sum, row, pair of columns, give) calls give(first, second).
+// compute(the thread's sums from this pair's on, row, pair of columns, give) calls give(first, second).
 // `Target` is a tensor map, or for pairs a pointer.
 template <class Target, class Compute>
 struct BoxEpilogue {
@@ -22,7 +25,7 @@ struct BoxEpilogue {
 template <class Target, class Compute>
 BoxEpilogue(const Target&, Compute) -> BoxEpilogue<Target, Compute>;
 
-// Sets `values` from as many of the sums in `block`, from column `left` of the tile on. Threads
+// Sets `values` to the results of `block`, from their column `left` in the tile on. Threads
 // beyond the result compute its last row or pair.
 template <class Tile, int kCount, class Epilogue>
 inline void ComputePairs(const Problem& problem, Corner corner, const Sums<Tile>& sums, int block,
@@ -31,10 +34,10 @@ inline void ComputePairs(const Problem& problem, Corner corner, const Sums<Tile>
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {
     const int row = min(corner.row + block * 64 + i / 2 % 2 * 8 + lane / 4, problem.m - 1);
-    const int pair = (corner.column + left) / 2 + i / 4 * 4 + lane % 4;
-    const f32* own = sums[block] + left / 2 + i;
-    epilogue.compute(own[0], own[1], corner.batch * problem.m + row,
-                     Tile::kIsRagged ? min(pair, problem.n / 2 - 1) : pair,
+    const int pair = (corner.column / Tile::kSumsPerResult + left) / 2 + i / 4 * 4 + lane % 4;
+    const f32* own = sums[block] + (left / 2 + i / 4 * 4) * Tile::kSumsPerResult + i % 4;
+    epilogue.compute(own, corner.batch * problem.m + row,
+                     Tile::kIsRagged ? min(pair, problem.n / Tile::kSumsPerResult / 2 - 1) : pair,
                      [&](auto first, auto second) {
                        values[i] = Widen(first);
                        values[i + 1] = Widen(second);
@@ -46,16 +49,17 @@ template <class Tile, class Epilogue>
 inline void StorePairs(const Problem& problem, Corner corner, const Sums<Tile>& sums,
                        const Epilogue& epilogue) {
   const int lane = threadIdx.x % 32;
+  const int columns = problem.n / Tile::kSumsPerResult;
 #pragma unroll
   for (int block = 0; block < kBlocks<Tile>; ++block) {
-    f32 values[Tile::kColumns / 2];
+    f32 values[kResultColumns<Tile> / 2];
     ComputePairs<Tile>(problem, corner, sums, block, 0, epilogue, values);
 #pragma unroll
-    for (int i = 0; i < Tile::kColumns / 2; i += 2) {
+    for (int i = 0; i < kResultColumns<Tile> / 2; i += 2) {
       const int row = corner.row + block * 64 + i / 2 % 2 * 8 + lane / 4;
-      const int column = corner.column + i / 4 * 8 + lane % 4 * 2;
-      if (row >= problem.m || (Tile::kIsRagged && column >= problem.n)) continue;
-      Store(epilogue.result + (i64{corner.batch} * problem.m + row) * problem.n + column, values[i],
+      const int column = corner.column / Tile::kSumsPerResult + i / 4 * 8 + lane % 4 * 2;
+      if (row >= problem.m || (Tile::kIsRagged && column >= columns)) continue;
+      Store(epilogue.result + (i64{corner.batch} * problem.m + row) * columns + column, values[i],
             values[i + 1]);
     }
   }
@@ -102,18 +106,18 @@ inline void StoreBoxes(const Problem& problem, Corner corner, const Sums<Tile>& 
                        u32& stored, const Epilogue& epilogue) {
   using Result = typename Tile::Result;
   constexpr int kWidth = kStepBytes / sizeof(Result);
-  static_assert(Tile::kColumns >= kWidth);
+  static_assert(kResultColumns<Tile> >= kWidth);
 #pragma unroll
   for (int block = 0; block < kBlocks<Tile>; ++block) {
     const int top = corner.row + block * 64;
 #pragma unroll
-    for (int number = 0; number < CeilDiv(Tile::kColumns, kWidth); ++number) {
+    for (int number = 0; number < CeilDiv(kResultColumns<Tile>, kWidth); ++number) {
       // The last box may overlap the one before.
-      const int left = min(number * kWidth, Tile::kColumns - kWidth);
+      const int left = min(number * kWidth, kResultColumns<Tile> - kWidth);
       f32 values[kWidth / 2];
       ComputePairs<Tile>(problem, corner, sums, block, left, epilogue, values);
       SendBox<Result, Tile::kBoxes>(values, boxes, stored, epilogue.result,
-                                    {corner.batch, top, corner.column + left});
+                                    {corner.batch, top, corner.column / Tile::kSumsPerResult + left});
     }
   }
 }

@@ -4,9 +4,9 @@
 //
 // `Tile` also has:
 //   kStages, kQueryStages  Of the rings.
-//   kTakesTurns            The groups give the tensor cores their work in a fixed order.
+//   kBoxes                 For each warp. With 0, results are stored from their registers.
 //   kIsLight               Two blocks fit a multiprocessor.
-//   Wgmma, WeighingWgmma   Of queries and keys, and of weights and values.
+//   Wgmma                  One for queries and keys, and one for weights and values.
 #pragma once
 
 #include "box_epilogue.cuh"
@@ -25,7 +25,7 @@ template <class Tile>
 class HopperAttention {
  public:
   template <class Locate, class SpanOf, class Logits>
-  static void Run(const AttentionProblem& problem, AttentionMaps maps, Locate locate,
+  static void Run(const AttentionProblem& problem, AttentionMaps maps, typename Tile::Result* result, Locate locate,
                   SpanOf span_of, Logits logits) {
     extern __shared__ __align__(1024) u8 shared[];
     HopperAttention attention(problem, maps, *reinterpret_cast<Memory*>(shared));
@@ -39,7 +39,7 @@ class HopperAttention {
     } else {
       if constexpr (!Tile::kIsLight)
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 232 : 160));
-      attention.Consume(group, locate, span_of, logits);
+      attention.Consume(group, result, locate, span_of, logits);
     }
   }
 
@@ -57,7 +57,7 @@ class HopperAttention {
     u8 queries[Tile::kQueryStages][kKeyPanels][Tile::kRows * kStepBytes];
     u8 keys[Tile::kStages][kKeyPanels][Tile::kKeys * kStepBytes];
     u8 values[Tile::kStages][kValuePanels][Tile::kKeys * kStepBytes];
-    u8 boxes[4 * kGroups][Tile::kBoxes][kBoxBytes];
+    u8 boxes[Tile::kBoxes > 0 ? 4 * kGroups * Tile::kBoxes * kBoxBytes : 16];
     KeyTiles key_tiles[Tile::kQueryStages];
     Ring<Tile::kQueryStages> query_ring;
     Ring<Tile::kStages> key_ring, value_ring;
@@ -133,14 +133,6 @@ class HopperAttention {
     if (threadIdx.x % 32 == 0) empty.Arrive();
   }
 
-  static void AwaitTurn(int group) {
-    if constexpr (Tile::kTakesTurns) asm volatile("bar.sync %0, 256;" ::"r"(1 + group));
-  }
-  static void PassTurn(int group) {
-    if constexpr (Tile::kTakesTurns)
-      asm volatile("bar.arrive %0, 256;" ::"r"(group + 1 == kGroups ? 1 : 2 + group));
-  }
-
   void StartScores(u32 queries, Slot<Tile::kStages> slot, f32 (&scores)[Tile::kKeys / 2]) {
     memory_.key_ring.full[slot.stage].Wait(slot.lap);
     const u64 a = Descriptor(queries);
@@ -162,7 +154,7 @@ class HopperAttention {
     FenceWgmma();
 #pragma unroll
     for (int slice = 0; slice < Tile::kKeys / 16; ++slice)
-      Tile::WeighingWgmma(values, weights[slice], b + slice * kStepBytes);
+      Tile::Wgmma(values, weights[slice], b + slice * kStepBytes, true);
     CommitWgmma();
   }
 
@@ -183,10 +175,8 @@ class HopperAttention {
     for (int tile = 1; tile < tiles.count; ++tile) {
       const Slot<Tile::kStages> before = slot;
       ++slot;
-      AwaitTurn(group);
       StartScores(queries, slot, scores);
       StartSum(weights, before, values);
-      PassTurn(group);
       AwaitWgmma<1>();
       Pin(scores);
       Release(memory_.key_ring.empty[slot.stage]);
@@ -215,14 +205,13 @@ class HopperAttention {
       f32 own[kColumns / 2];
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) own[i] = values[left / 2 + i];
-      SendBox<Result, Tile::kBoxes>(own, memory_.boxes[threadIdx.x / 32][0], stored, maps_.result,
+      SendBox<Result, Tile::kBoxes>(own, memory_.boxes + threadIdx.x / 32 * Tile::kBoxes * kBoxBytes, stored, maps_.result,
                                     {int(start / (16 / sizeof(Result))), row, left});
     }
   }
 
   template <class Locate, class SpanOf, class Logits>
-  void Consume(int group, Locate locate, SpanOf span_of, Logits logits) {
-    if (group == kGroups - 1) PassTurn(group);
+  void Consume(int group, Result* result, Locate locate, SpanOf span_of, Logits logits) {
     Slot<Tile::kStages> slot(0);
     u32 stored = 0;
     for (u32 nth = 0; TaskNumber(nth) < order_.count; ++nth) {
@@ -239,10 +228,17 @@ class HopperAttention {
       } else {
         Release(memory_.query_ring.empty[own.stage]);
       }
-      if (softmax.Normalize(values, [](int i) { return ColumnOfSum(i); }))
-        StoreResult(values, task.row, StartsOf(task.head, locate).result, stored);
+      const auto column_of = [](int i) { return ColumnOfSum(i); };
+      if (!softmax.Normalize(values, column_of)) continue;
+      const i64 start = StartsOf(task.head, locate).result;
+      if constexpr (Tile::kBoxes > 0) {
+        StoreResult(values, task.row, start, stored);
+      } else {
+        softmax.StoreRows(values, column_of, [&](int row) {
+          return result + start + i64{row} * problem_.result_pitch;
+        });
+      }
     }
-    if (group == 0) AwaitTurn(group);
     AwaitBoxes<0>();
   }
 

@@ -14,6 +14,7 @@
 // one's epilogue overlaps the other's loop.
 #pragma once
 
+#include "ampere.cuh"
 #include "box_epilogue.cuh"
 #include "hopper.cuh"
 #include "launch.cuh"
@@ -28,15 +29,17 @@ struct OperandMaps {
 template <class Tile>
 class HopperProduct {
  public:
-  // `plain` describes the fp32 operands that split ones came from.
+  // `plain` describes the fp32 operands that halves came from. With tf32 parts, its `b` describes
+  // B's low parts.
   template <class Mix, class Epilogue, class Prefetch>
   static void Run(const Problem& problem, OperandMaps maps, OperandMaps plain, Mix mix,
                   Epilogue epilogue, Prefetch prefetch) {
     extern __shared__ __align__(1024) u8 shared[];
-    HopperProduct product(problem, *reinterpret_cast<Memory*>(shared));
+    HopperProduct product(problem, plain.b, *reinterpret_cast<Memory*>(shared));
     if (threadIdx.x == kProducer) {
       PrefetchMap(maps.a);
       PrefetchMap(maps.b);
+      if constexpr (kHasParts) PrefetchMap(plain.b);
       if constexpr (Tile::kBoxes > 0) PrefetchMap(epilogue.result);
     }
     product.InitBarriers();
@@ -66,7 +69,8 @@ class HopperProduct {
   static constexpr int kConsumers = kTakesTurns ? 2 : Tile::kGroups;
   static constexpr int kProducer = 128 * kConsumers;
   static constexpr bool kIsSplit = Tile::kOperands == Operands::kSplit;
-  static constexpr int kStepElements = kStepBytes / (Tile::kOperands == Operands::kTf32 ? 4 : 2);
+  static constexpr bool kHasParts = Tile::kOperands == Operands::kTf32Parts;
+  static constexpr int kStepElements = kStepBytes / (kHasParts || Tile::kOperands == Operands::kTf32 ? 4 : 2);
   // Their weights are loaded before the earlier kernels end. Only those say whether a split
   // product's halves will do.
   static constexpr int kEarlySteps = Tile::kHasWeights && !kIsSplit ? Tile::kStages : 0;
@@ -82,8 +86,8 @@ class HopperProduct {
   };
   static_assert(sizeof(Memory) <= Tile::kSharedBytes);
 
-  HopperProduct(const Problem& problem, Memory& memory)
-      : problem_(problem), order_(problem), memory_(memory) {}
+  HopperProduct(const Problem& problem, const TensorMap& low_b, Memory& memory)
+      : problem_(problem), low_b_(low_b), order_(problem), memory_(memory) {}
 
   void InitBarriers() {
     if (threadIdx.x == 0) {
@@ -113,11 +117,14 @@ class HopperProduct {
   // Also says how many bytes the stage waits for.
   void LoadB(const TensorMap& map, Corner corner, int step, int k, u32 stage) {
     Barrier& full = memory_.ring.full[stage];
-    full.ArriveExpecting((Tile::kRowsOfA + Tile::kColumns) * kStepBytes);
+    full.ArriveExpecting((Tile::kRowsOfA + kRowsOfB<Tile>) * kStepBytes);
     if (kStacked && step % kCluster != Rank()) return;
-    LoadBox(map, k, corner.column, problem_.b_has_batch ? corner.batch : 0,
-            memory_.stages[stage] + Tile::kRows * kStepBytes, full, CachePolicy(Tile::kStreamsB),
-            kStacked);
+#pragma unroll
+    for (int first = 0; first < kRowsOfB<Tile>; first += Tile::kColumns) {
+      LoadBox(first == 0 ? map : low_b_, k, corner.column, problem_.b_has_batch ? corner.batch : 0,
+              memory_.stages[stage] + (Tile::kRows + first) * kStepBytes, full,
+              CachePolicy(Tile::kStreamsB), kStacked);
+    }
   }
 
   void FetchWeights(const TensorMap& map) {
@@ -128,8 +135,9 @@ class HopperProduct {
       if (step < kEarlySteps) {
         LoadB(map, corner, step, step * kStepElements, step);
       } else if (Tile::kIsLight && step < kMostSteps) {
-        PrefetchBox(map, step * kStepElements, corner.column,
-                    problem_.b_has_batch ? corner.batch : 0);
+        const int batch = problem_.b_has_batch ? corner.batch : 0;
+        PrefetchBox(map, step * kStepElements, corner.column, batch);
+        if constexpr (kHasParts) PrefetchBox(low_b_, step * kStepElements, corner.column, batch);
       } else {
         break;
       }
@@ -151,7 +159,9 @@ class HopperProduct {
         Barrier& full = memory_.ring.full[slot.stage];
         u8* stage = memory_.stages[slot.stage];
         if constexpr (requires { Tile::Window; }) {
-          LoadWindows(maps.a, Tile::Window(corner.row, k), stage, full, kSideBySide);
+          // A batch is the parts of a product that is cut along K.
+const int before = corner.batch * problem_.steps * kStepElements;
+LoadWindows(maps.a, Tile::Window(corner.row, before + k), stage, full, kSideBySide);
         } else {
           LoadBox(maps.a, k, corner.row, problem_.a_has_batch ? corner.batch : 0, stage, full,
                   CachePolicy(Tile::kStreamsA), kSideBySide);
@@ -239,9 +249,62 @@ class HopperProduct {
     });
   }
 
+  // A's low parts are made in registers. The two small products have sums of their own, which are
+  // dropped where the large one is not finite, so that an infinity stays one.
+  template <class Issued>
+  void MultiplyParts(int first_row, Slot slot, f32 (&sums)[Tile::kColumns / 2], Issued issued) {
+    const int lane = threadIdx.x % 32;
+    f32 part[Tile::kColumns / 2], small[Tile::kColumns / 2] = {};
+#pragma unroll
+    for (f32& sum : sums) sum = 0;
+#pragma unroll 1
+    for (int left = problem_.steps; left-- > 0; ++slot) {
+      memory_.ring.full[slot.stage].Wait(slot.lap);
+      const u8* stage = memory_.stages[slot.stage];
+      const u64 b = Descriptor(SharedAddress(stage) + Tile::kRows * kStepBytes);
+      u32 high[4][4], low[4][4];
+#pragma unroll
+      for (int slice = 0; slice < 4; ++slice) {
+        const int row = first_row + threadIdx.x / 32 % 4 * 16 + lane % 16;
+        LoadFragment(stage + Swizzled(row, slice * 2 + lane / 16), high[slice]);
+      }
+      Pin(small);
+      FenceWgmma();
+#pragma unroll
+      for (int slice = 0; slice < 4; ++slice)
+        Tile::Wgmma(part, high[slice], b + slice * kSliceBytes / 16, slice > 0);
+#pragma unroll
+      for (int slice = 0; slice < 4; ++slice) {
+        Tile::Wgmma(small, high[slice], b + (Tile::kColumns * kStepBytes + slice * kSliceBytes) / 16,
+                    true);
+      }
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const u32 bits = high[i / 4][i % 4];
+        // Tensor cores drop the last 13 bits, so adding half of those rounds.
+        low[i / 4][i % 4] = BitCast<u32>(BitCast<f32>(bits) - BitCast<f32>(bits & ~0x1fff)) + 0x1000;
+        asm volatile("" : "+r"(low[i / 4][i % 4]));
+      }
+      FenceWgmma();
+#pragma unroll
+      for (int slice = 0; slice < 4; ++slice)
+        Tile::Wgmma(small, low[slice], b + slice * kSliceBytes / 16, true);
+      CommitWgmma();
+      issued(left);
+      AwaitWgmma<0>();
+      Pin(part);
+      Pin(small);
+      Release(slot.stage);
+#pragma unroll
+      for (int i = 0; i < Tile::kColumns / 2; ++i) sums[i] += part[i];
+    }
+#pragma unroll
+    for (int i = 0; i < Tile::kColumns / 2; ++i) sums[i] += isfinite(sums[i]) ? small[i] : 0;
+  }
+
   template <class Mix, class Epilogue, class Prefetch>
   void Consume(int group, bool is_plain, Mix mix, Epilogue epilogue, Prefetch prefetch) {
-    static_assert(!(kIsSplit && kTakesTurns), "a group's registers hold no more");
+    static_assert(!((kIsSplit || kHasParts) && kTakesTurns), "a group's registers hold no more");
     const int first_row = kTakesTurns ? 0 : group * kBlocks<Tile> * 64;
     u8* own = memory_.of_warps[threadIdx.x / 32];
     u32 boxes_stored = 0;
@@ -261,6 +324,9 @@ class HopperProduct {
       if constexpr (kIsSplit) {
         MultiplySplit(first_row, is_plain, slot, sums, issued);
         if (!is_plain) Unscale<Tile>(problem_, corner, sums);
+      } else if constexpr (kHasParts) {
+        static_assert(kBlocks<Tile> == 1);
+        MultiplyParts(first_row, slot, sums[0], issued);
       } else {
         if constexpr (kTakesTurns) memory_.turn[group].Wait((nth + 1) / 2 - 1);
         MultiplyStages(first_row, problem_.steps, slot, sums, issued);
@@ -278,6 +344,7 @@ class HopperProduct {
   }
 
   const Problem& problem_;
+  const TensorMap& low_b_;
   const Order order_;
   Memory& memory_;
 };

@@ -135,15 +135,23 @@ class PortableAttention {
   }
 
   static void Score(const Memory& memory, Scores& scores) {
-    Scores small = {};
+    constexpr int kSlices = CeilDiv(Tile::kDepth * sizeof(Operand), kSliceBytes);
+    Scores part = {}, small = {};
 #pragma unroll
-    for (int slice = 0; slice < CeilDiv(Tile::kDepth * sizeof(Operand), kSliceBytes); ++slice) {
+    for (int slice = 0; slice < kSlices; ++slice) {
       const Fragment queries =
           LoadSlice(memory.queries[slice / 4] + threadIdx.x / 32 * 16 * kStepBytes, slice % 4);
 #pragma unroll
       for (int key = 0; key < Tile::kKeys; key += 16) {
         Multiply(queries, LoadSlice(memory.keys[slice / 4] + key * kStepBytes, slice % 4),
-                 scores + key / 2, small + key / 2);
+                 (kIsSplit ? part : scores) + key / 2, small + key / 2);
+      }
+      // Tensor cores truncate as they add, so fp32 sums move to ordinary registers after a panel.
+      if (!kIsSplit || (slice % 4 < 3 && slice + 1 < kSlices)) continue;
+#pragma unroll
+      for (int i = 0; i < Tile::kKeys / 2; ++i) {
+        scores[i] = slice < 4 ? part[i] : scores[i] + part[i];
+        part[i] = 0;
       }
     }
 #pragma unroll

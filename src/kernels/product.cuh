@@ -9,6 +9,8 @@ enum class Operands {
   kTf32,
   // Scaled fp32 rows, in which every 32 high fp16 halves are followed by their 32 low halves.
   kSplit,
+  // Plain fp32, of which tensor cores read the upper bits. B's low parts come as a third operand.
+  kTf32Parts,
 };
 
 // Both operands have K along their rows. One step along K takes this much of each row.

@@ -39,6 +39,8 @@ struct KeyTiles {
 // The tiles in which any row of the task has a key. A whole warp calls this.
 template <class Tile, class SpanOf>
 inline KeyTiles KeyTilesOf(const AttentionProblem& problem, Task task, SpanOf span_of) {
+  // Waiting for the spans would take longer than one tile does.
+  if (problem.keys <= Tile::kKeys) return {0, 1};
   int begin = problem.keys, end = 0;
 #pragma unroll
   for (int down = 0; down < Tile::kRows; down += 32) {

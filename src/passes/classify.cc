@@ -105,7 +105,7 @@ Schedule ScheduleLoop(const Region& region, const DeviceDescription& device) {
   const int work = CountWork(program).per_row;
   const auto count = static_cast<double>(elements);
   return {LoopSchedule{elements, FindTransposed(program, loads, elements)},
-          KernelCost(region, work * count, count / kElementsPerBlock, device), work,
+          KernelCost(region, (work + CountRepeatedLoads(program, true)) * count, count / kElementsPerBlock, device), work,
           LoadedBytes(loads)};
 }
 
@@ -155,9 +155,14 @@ Schedule ScheduleRows(const Region& region, const Node& reduction,
   const double blocks = std::min(elements / kElementsPerBlock,
                                  static_cast<double>(rows) * (device.has_clusters() ? 8 : 1));
   Cost cost =
-      KernelCost(region, work.per_column * elements + work.per_row * threads, blocks, device);
+      KernelCost(region, (work.per_column + CountRepeatedLoads(program, false)) * elements + work.per_row * threads, blocks, device);
   // Each load of a warp then takes 32 transactions.
   if (strided && !schedule.strided) cost.time_us *= 4;
+  // Such a row has 32 threads at most, each of which takes its columns one after another.
+  if (schedule.strided) {
+    const int64_t cycles = 2 * CeilDiv(schedule.longest, 32) * CountRepeatedLoads(program, false);
+    cost.time_us += static_cast<double>(cycles) / device.clock_mhz;
+  }
   return {schedule, cost, work.per_column, LoadedBytes(loads)};
 }
 

@@ -12,12 +12,19 @@ namespace {
 
 constexpr int kMaxCopiedViews = 16;
 
+// Storing its result would only take more bytes.
+bool Widens(const Node& node) {
+  return (node.op == Op::kConvert || node.op == Op::kCast) && IsHalf(node.operands[0]->dtype()) &&
+         node.result()->dtype() == DType::kF32;
+}
+
 // Gives `user` its own copies of up to `limit` views in front of an operand.
 void CopyViews(Graph& graph, Node& user, size_t operand, int limit,
                std::vector<const Node*>& copies) {
   Node& view = *user.operands[operand]->producer;
   const bool pads_windows = view.op == Op::kPad && user.op == Op::kWindow && limit == 1;
-  if (limit == 0 || (!IsView(view.op) && view.op != Op::kIota && !pads_windows)) return;
+  const bool widens = Widens(view) && view.origins == user.origins && limit == kMaxCopiedViews;
+  if (limit == 0 || (!IsView(view.op) && view.op != Op::kIota && !pads_windows && !widens)) return;
   Node& copy = graph.InsertCopy(user, view, view.operands);
   Graph::SetOperand(user, operand, copy.result());
   graph.EraseIfDead(view);

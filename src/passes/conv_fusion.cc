@@ -159,8 +159,12 @@ class ConvFuser {
           node->operands[0]->type.elements() > kLongRow * node->result()->type.elements())
         bytes += stored / 2;
     }
-    // Pools and strided rows reach about two thirds of the speed of memory.
-    return StreamingUs(bytes * 3 / 2, context_.options.device);
+    // Pools and strided rows reach about two thirds of the speed of memory, and less if they must
+    // change the layout too.
+    const auto rest = std::span(followers).subspan(cut);
+    const auto moves = std::ranges::find_if_not(rest, IsElementwise, &Node::op);
+    const bool transposes = moves != rest.end() && (*moves)->op == Op::kTranspose;
+    return StreamingUs(bytes * 3 / 2, context_.options.device) * (transposes ? 2 : 1);
   }
 
   // A kernel's arithmetic is left out, since it has to be done in one kernel or another.

@@ -39,7 +39,7 @@ int64_t BytesMoved(const Region& region) {
     const bool selects = IsView(node->op) || node->op == Op::kTake;
     const int64_t given = read[node->result()];
     // A split product reads its fp32 operands only if their halves will not do.
-    const size_t unread = node->op == Op::kSplitMatMul ? 2 : 0;
+    const size_t unread = SplitsIntoHalves(*node) ? 2 : 0;
     for (const Value* operand : std::span(node->operands).subspan(unread)) {
       if (IsTileConv(*node) && operand == node->operands[1]) continue;
       const int64_t all = operand->type.elements();
@@ -73,6 +73,22 @@ Work CountWork(const ScalarProgram& program) {
         InstructionCost(program[scalar]);
   }
   return work;
+}
+
+int CountRepeatedLoads(const ScalarProgram& program, bool are_vectors) {
+  constexpr int kFewLoads = 16;
+  // L1 takes a warp's load in the time of this many instructions, or more if it is wide.
+  constexpr int kScalarLoad = 7;
+  int loads = 0;
+  int bytes = 0;
+  for (Scalar scalar = 0; scalar < program.size(); ++scalar) {
+    const Instruction& load = program[scalar];
+    if (load.kind != Instruction::Kind::kLoad || (!are_vectors && !load.per_column)) continue;
+    ++loads;
+    bytes += ByteWidth(load.dtype);
+  }
+  if (loads <= kFewLoads) return 0;
+  return are_vectors ? bytes - loads : loads * kScalarLoad;
 }
 
 double StreamingUs(int64_t bytes, const DeviceDescription& device) {
@@ -117,8 +133,8 @@ Cost AttentionCost(const Region& region, DType operands, const PassOptions& opti
 Cost TileCost(const Region& region, const TileSchedule& schedule, int64_t instructions,
               const DeviceDescription& device) {
   Cost cost = Bytes(region, device);
-  const double rate = device.product_flops_per_us(schedule.operands[0].dtype, schedule.is_tf32()) *
-                      kArithmeticEfficiency / (schedule.is_split() ? 3 : 1);
+  const double rate = device.product_flops_per_us(schedule.operands[0].dtype, true) *
+                      kArithmeticEfficiency / (schedule.is_split() || schedule.has_parts() ? 3 : 1);
   const double epilogue_us = static_cast<double>(instructions * schedule.sums->type.elements()) /
                              (device.instructions_per_us() * kArithmeticEfficiency);
   // About half of an epilogue overlaps with products.

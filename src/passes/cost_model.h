@@ -15,6 +15,9 @@ struct Work {
   int per_row = 0;  // All of it, in a program that has no columns.
 };
 Work CountWork(const ScalarProgram& program);
+// What the loads of a program add to that, where it reads many values for each that it gives. They
+// are too many for a row kernel to take as vectors.
+int CountRepeatedLoads(const ScalarProgram& program, bool are_vectors);
 
 // Of a kernel that only moves these bytes.
 double StreamingUs(int64_t bytes, const DeviceDescription& device);

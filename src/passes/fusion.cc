@@ -5,6 +5,7 @@
 #include "ir/error.h"
 #include "passes/clusters.h"
 #include "passes/product_sections.h"
+#include "passes/scalarize.h"
 
 namespace opf {
 namespace {
@@ -13,6 +14,21 @@ constexpr size_t kMaxClusterNodes = 256;
 
 bool IsFusedAttention(const Cluster& cluster) {
   return cluster.kind == Cluster::Kind::kFused && cluster.nodes[0]->attributes.text == "attention";
+}
+
+// Whether a sum is added to what a later product makes of it.
+bool IsResidual(const Value* sum) {
+  constexpr int kMostSteps = 8;
+  const auto follows_product = [](const Value* value) {
+    for (int step = 0; step < kMostSteps && !value->producer->operands.empty(); ++step) {
+      if (IsTileProduct(*value->producer)) return true;
+      value = value->producer->operands[0];
+    }
+    return false;
+  };
+  return sum->users.size() > 1 && std::ranges::any_of(sum->users, [&](const Node* user) {
+           return user->op == Op::kAdd && follows_product(user->operands[user->operands[0] == sum]);
+         });
 }
 
 class Fuser {
@@ -86,6 +102,29 @@ class Fuser {
     return decision;
   }
 
+  // Whether elementwise work is better left to the product in front of it: `consumer` would repeat
+  // it for each tap of a window, or would have to store it for others, as a residual sum.
+  bool SuitsAnEpilogue(const Cluster& work, const Cluster& consumer) const {
+    const auto is_product = [](const Cluster* cluster) {
+      return cluster->kind == Cluster::Kind::kTile;
+    };
+    const auto slides = [](const Node* node) {
+      return IsShortDepthwise(*node) || node->op == Op::kWindow;
+    };
+    if (!std::holds_alternative<LoopSchedule>(work.schedule.form) || work.home == consumer.home)
+      return false;
+    const Region region = work.region();
+    const auto is_whole_product = [&](const Value* input) {
+      const Cluster* source = clusters_.Of(input->producer);
+      return source != nullptr && is_product(source) && input->users.size() == 1 &&
+             input->type.bytes() == region.outputs[0]->type.bytes();
+    };
+    if (region.outputs.size() != 1 || std::ranges::none_of(region.inputs, is_whole_product))
+      return false;
+    if (std::ranges::any_of(consumer.nodes, slides)) return true;
+    return !getenv("X_NO_RES") && work.nodes.back()->op == Op::kAdd && IsResidual(region.outputs[0]);
+  }
+
   bool MergeBestProducer(Cluster& consumer) {
     Cluster* best = nullptr;
     Schedule best_schedule;
@@ -93,8 +132,9 @@ class Fuser {
     for (Cluster* producer : clusters_.Producers(consumer)) {
       const std::pair versions(producer->version, consumer.version);
       if (refusals_.contains(versions)) continue;
-      if (producer->kind == Cluster::Kind::kTile && producer->home != consumer.home &&
-          !products_take_kernels_) {
+      const bool is_later_product =
+          producer->kind == Cluster::Kind::kTile && producer->home != consumer.home;
+      if (!products_take_kernels_ && (is_later_product || SuitsAnEpilogue(*producer, consumer))) {
         has_postponed_ = true;
         continue;
       }

@@ -20,6 +20,9 @@ enum class Products {
   kPlain,  // Generated as reductions, for a problem that a library turns out to refuse.
 };
 
+// How tiles split an fp32 product.
+enum class Fp32Parts { kAuto, kHalves, kTf32 };
+
 struct PassOptions {
   bool strict = false;    // No rewrite may reorder rounding.
   bool portable = false;  // The graph will be written as ONNX.
@@ -27,6 +30,7 @@ struct PassOptions {
   Precision precision = Precision::kModel;
   Products products = Products::kAuto;
   bool mma_sync = false;  // Tiles take sm_80's main loop on any GPU.
+  Fp32Parts fp32_parts = Fp32Parts::kAuto;
   DeviceDescription device;
   // The positions of ONNX nodes whose products go to the side that the cost model did not choose.
   std::set<int> overruled;

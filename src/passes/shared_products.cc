@@ -45,14 +45,17 @@ bool Meet(const Node& a, const Node& b) {
   return a.result()->type == b.result()->type && std::ranges::find_first_of(after_a, Followers(b)) != after_a.end();
 }
 
+// In runs of 8, so that a thread has two neighbouring columns of both.
+int64_t RunOf(const Dim& columns) { return columns.constant() % 8 == 0 ? 8 : 1; }
+
 Expr Alternate(const std::vector<Expr>& pair, int64_t axis) {
-  const Expr a = pair[0];
-  const Expr b = pair[1];
-  Shape pairs = a.shape();
-  pairs.insert(pairs.begin() + axis + 1, 1);
-  Shape doubled = a.shape();
+  Shape runs = pair[0].shape();
+  Shape doubled = runs;
+  const int64_t run = RunOf(runs[axis]);
+  runs[axis] = runs[axis].constant() / run;
+  runs.insert(runs.begin() + axis + 1, {1, run});
   doubled[axis] = doubled[axis] * 2;
-  return Reshape(Concat({Reshape(a, pairs), Reshape(b, pairs)}, axis + 1), doubled);
+  return Reshape(Concat({Reshape(pair[0], runs), Reshape(pair[1], runs)}, axis + 1), doubled);
 }
 
 Expr BiasOf(Builder& builder, const Node& layer) {
@@ -100,9 +103,11 @@ Origins OriginsOf(const std::vector<Node*>& layers) {
 void Pair(Graph& graph, const std::vector<Node*>& layers, PassContext& context) {
   Builder builder(graph, *layers[0], OriginsOf(layers));
   const Expr both = Joined(builder, layers, Alternate);
-  const Dim n = layers[0]->result()->shape().back();
+  const Type& type = layers[0]->result()->type;
+  const int64_t run = RunOf(type.shape.back());
+  const Expr runs = Reshape(both, {type.elements() / run, 2, run});
   for (const int side : {0, 1})
-    Graph::ReplaceUses(layers[side]->result(), Slice(both, -1, side, n, 2));
+    Graph::ReplaceUses(layers[side]->result(), Reshape(Slice(runs, 1, side, 1), type.shape));
   context.remarks.push_back(
       {Remark::Kind::kRewritten, "pair-gated-products", OriginsOf(layers), {}});
 }

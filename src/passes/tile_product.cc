@@ -87,11 +87,19 @@ void ScalarizeEpilogue(Region region, const TileSchedule& schedule, ScalarProgra
   }
 }
 
+Scalar OwnSum(int64_t number, ScalarProgram& program) {
+  return program.Add({.kind = Instruction::Kind::kVariable,
+                      .dtype = DType::kF32,
+                      .name = absl::StrCat("own[", number, "]")});
+}
+
 std::optional<TensorMap> MapResult(const Region& region, const TileSchedule& schedule) {
   const Type& type = region.outputs[0]->type;
-  if (region.outputs.size() != 1 || type.elements() != schedule.sums->type.elements() ||
-      Widened(type.dtype) != DType::kF32 ||
-      schedule.n * ByteWidth(type.dtype) % kTileAlignment != 0) {
+  const int64_t columns = type.elements() / (schedule.batch * schedule.m);
+  const bool is_gated = 2 * type.elements() == schedule.sums->type.elements() && columns % 8 == 0;
+  if (region.outputs.size() != 1 ||
+      (type.elements() != schedule.sums->type.elements() && !is_gated) ||
+      Widened(type.dtype) != DType::kF32 || columns * ByteWidth(type.dtype) % kTileAlignment != 0) {
     return std::nullopt;
   }
   try {
@@ -103,9 +111,9 @@ std::optional<TensorMap> MapResult(const Region& region, const TileSchedule& sch
                    .dtype = type.dtype,
                    .matrices = schedule.batch,
                    .rows = schedule.m,
-                   .columns = schedule.n,
-                   .matrix_stride = schedule.m * schedule.n,
-                   .pitch = schedule.n,
+                   .columns = columns,
+                   .matrix_stride = schedule.m * columns,
+                   .pitch = columns,
                    .box_rows = 16};
 }
 
@@ -126,7 +134,8 @@ void FindMix(const Region& region, TileSchedule& schedule) {
     return;
   }
   schedule.sums = (*found)->result();
-  for (schedule.mix_span = 16; schedule.mix_span <= kMaxMixSpan; schedule.mix_span *= 2) {
+  const int64_t most = schedule.product->producer->operands.size() == 3 ? kMaxSpan : kMaxMixSpan;
+  for (schedule.mix_span = 16; schedule.mix_span <= most; schedule.mix_span *= 2) {
     try {
       ScalarizeMix(region, schedule);
       return;
@@ -134,7 +143,7 @@ void FindMix(const Region& region, TileSchedule& schedule) {
       continue;
     }
   }
-  throw Refusal(absl::StrCat("a product mixes only aligned runs of 16, 32, ... or ", kMaxMixSpan,
+  throw Refusal(absl::StrCat("a product mixes only aligned runs of 16, 32, ... or ", most,
                              " columns, and those within a thread"));
 }
 
@@ -144,39 +153,6 @@ bool IsMadeOfConstants(const Value* value, int steps) {
   const auto is_made = [&](const Value* operand) { return IsMadeOfConstants(operand, steps - 1); };
   return value->constant() != nullptr || (steps > 0 && value->producer->op != Op::kInput &&
                                           std::ranges::all_of(value->producer->operands, is_made));
-}
-
-// For weights, which are split once. The rates are an H100's shares of its datasheet.
-bool PaysToSplit(const Node& matmul, const DeviceDescription& device) {
-  constexpr double kPlainEfficiency = 0.75;
-  constexpr double kSplitEfficiency = 0.72 / 3;
-  constexpr double kExtraUs = 6;  // One more launch, and a deeper pipeline to fill.
-  constexpr int64_t kLeastTileRows = 128;
-  if (!IsMadeOfConstants(matmul.operands[1], kMostStepsFromConstants)) return false;
-  const Type& b = matmul.operands[1]->type;
-  if (Product(BatchOf(b.shape)) != 1) return false;
-  const int64_t rows =
-      matmul.result()->type.elements() / matmul.result()->shape().back().constant();
-  const auto time_us = [&](int64_t of_rows, DType dtype, double efficiency) {
-    const double flops = 2 * static_cast<double>(of_rows) * static_cast<double>(b.elements());
-    return std::max(flops / (device.product_flops_per_us(dtype, false) * efficiency),
-                    static_cast<double>(b.bytes()) / device.bytes_per_us);
-  };
-  const double split_us =
-      2 * static_cast<double>(matmul.operands[0]->type.bytes()) / device.bytes_per_us;
-  return kExtraUs + split_us +
-             time_us(RoundUp(rows, kLeastTileRows), DType::kF16, kSplitEfficiency) <
-         0.8 * time_us(rows, DType::kF32, kPlainEfficiency);
-}
-
-// Whether the library would leave elementwise work to a kernel of its own.
-bool HasLongEpilogue(const Node& matmul) {
-  const Node* last = &matmul;
-  const auto next = [&] { return last->result()->users[0]; };
-  if (last->result()->users.size() == 1 && IsLibraryActivation(*next())) last = next();
-  return std::ranges::all_of(last->result()->users, [](const Node* user) {
-    return IsElementwise(user->op) || user->op == Op::kSlice;
-  });
 }
 
 // Tiles start beside the kernel before them, and fetch their weights meanwhile.
@@ -189,14 +165,61 @@ bool IsInNetwork(const Node& matmul) {
           std::ranges::any_of(matmul.result()->users, IsView, &Node::op));
 }
 
+// The times of an fp32 product with constant weights. The rates are an H100's shares of its
+// datasheet.
+struct Fp32Times {
+  Fp32Times(int64_t m, int64_t n, int64_t k, const DeviceDescription& device) {
+    constexpr double kExtraUs = 2.5;  // One more launch.
+    const auto moving_us = [&](int64_t elements) {
+      return 4 * static_cast<double>(elements) / device.bytes_per_us;
+    };
+    const auto time_us = [&](int64_t rows, DType dtype, double efficiency, int64_t elements) {
+      const double flops = 2 * static_cast<double>(rows) * static_cast<double>(n * k);
+      return std::max(flops / (device.product_flops_per_us(dtype, false) * efficiency),
+                      moving_us(elements + m * (n + k)));
+    };
+    plain = time_us(m, DType::kF32, 0.75, n * k);
+    halves = kExtraUs + moving_us(2 * m * k) + time_us(RoundUp(m, 64), DType::kF16, 0.72 / 3, n * k);
+    tf32_parts = time_us(RoundUp(m, 64), DType::kF16, 0.72 / 6, 2 * n * k);
+  }
+
+  double plain, halves, tf32_parts;
+};
+
+bool PaysToSplit(const Node& matmul, const PassOptions& options) {
+  // Inside a network cuBLASLt's fp32 kernels seldom have a shape that suits them, and they neither
+  // start early nor take an epilogue. Alone, they have less of a pipeline to fill.
+  constexpr double kExtraUs = 3.5;
+  if (!IsMadeOfConstants(matmul.operands[1], kMostStepsFromConstants)) return false;
+  if (Product(BatchOf(matmul.operands[1]->shape())) != 1) return false;
+  const ProductShape shape = MeasureProduct(matmul);
+  const int64_t m = (Product(shape.batch) * shape.m).constant();
+  const int64_t n = shape.n.constant();
+  const int64_t k = shape.k.constant();
+  const Fp32Times times(m, n, k, options.device);
+  const double split_us = PrefersTf32Parts(m, n, k, options) ? times.tf32_parts : times.halves;
+  return IsInNetwork(matmul) ? split_us < 1.5 * times.plain + kExtraUs
+                             : split_us + kExtraUs < 0.8 * times.plain;
+}
+
+// Whether the library would leave elementwise work to a kernel of its own.
+bool HasLongEpilogue(const Node& matmul) {
+  const Node* last = &matmul;
+  const auto next = [&] { return last->result()->users[0]; };
+  if (last->result()->users.size() == 1 && IsLibraryActivation(*next())) last = next();
+  return std::ranges::all_of(last->result()->users, [](const Node* user) {
+    return IsElementwise(user->op) || user->op == Op::kSlice;
+  });
+}
+
 bool AreTilesFaster(const Node& matmul, const PassOptions& options) {
   // Elsewhere, tensor cores with fp32 sums are less than three times as fast, and tiles are
   // untuned.
   if (options.device.capability != 90) return false;
   const bool splits =
       matmul.operands[0]->dtype() == DType::kF32 && options.precision == Precision::kModel;
-  return splits ? PaysToSplit(matmul, options.device)
-                : HasLongEpilogue(matmul) || IsInNetwork(matmul) || ReadsWindows(matmul.operands[0], options);
+  if (ReadsWindows(matmul.operands[0], options)) return true;
+  return splits ? PaysToSplit(matmul, options) : HasLongEpilogue(matmul) || IsInNetwork(matmul);
 }
 
 }  // namespace
@@ -208,7 +231,7 @@ bool WantsTiles(const Node& matmul, const PassOptions& options) {
   }
   const ProductShape shape = MeasureProduct(matmul);
   const DType dtype = matmul.operands[0]->dtype();
-  const bool splits = !options.strict && shape.m != 1;
+  const bool splits = !options.strict && (shape.m != 1 || options.uses_wgmma());
   if (dtype == DType::kF32 ? options.precision != Precision::kTf32 && !splits : !IsHalf(dtype)) {
     return false;
   }
@@ -219,17 +242,24 @@ bool WantsTiles(const Node& matmul, const PassOptions& options) {
          shape.k.constant() <= kMaxTileExtent;
 }
 
+bool PrefersTf32Parts(int64_t m, int64_t n, int64_t k, const PassOptions& options) {
+  if (!options.uses_wgmma() || k > kLongestTf32Parts) return false;
+  if (options.fp32_parts != Fp32Parts::kAuto) return options.fp32_parts == Fp32Parts::kTf32;
+  const Fp32Times times(m, n, k, options.device);
+  return times.tf32_parts <= times.halves;
+}
+
 bool IsTileProduct(const Node& node) {
   return node.op == Op::kSplitMatMul ||
          (node.op == Op::kMatMul && node.attributes.text == kOnTiles);
 }
 
 bool ReadsWindows(const Value* a, const PassOptions& options) {
-  return options.uses_wgmma() && !options.Splits(a->dtype()) && AsWindowMatrix(a);
+  return options.uses_wgmma() && AsWindowMatrix(a);
 }
 
 int TileReadableViews(const Node& product, int operand, const PassOptions& options) {
-  if (operand == 0 && ReadsWindows(product.operands[0], options))
+  if (operand == 0 && !SplitsIntoHalves(product) && ReadsWindows(product.operands[0], options))
     return AsWindowMatrix(product.operands[0]).value().nodes;
   if (operand >= 4) return 0;
   return MostReadableViews(product.operands[operand], [&](int views) {
@@ -239,16 +269,24 @@ int TileReadableViews(const Node& product, int operand, const PassOptions& optio
 
 ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule) {
   ScalarProgram program;
-  const Index first =
-      program.Variable("row", schedule.batch * schedule.m, Varies::kWithExtent) * schedule.n +
-      program.Variable("pair", schedule.n / 2, Varies::kWithinBlock) * 2;
-  const auto read = [&](const Index& position) {
-    if (position != first && position != first + 1) throw Refusal("it reads beyond its pair");
-    return program.Add({.kind = Instruction::Kind::kVariable,
-                        .dtype = DType::kF32,
-                        .name = position == first ? "first" : "second"});
-  };
   const Value* result = region.outputs[0];
+  const int64_t columns = result->type.elements() / (schedule.batch * schedule.m);
+  const Index row = program.Variable("row", schedule.batch * schedule.m, Varies::kWithExtent);
+  Index column = program.Variable("pair", columns / 2, Varies::kWithinBlock) * 2;
+  Index own = row * schedule.n + column;
+  if (columns < schedule.n) {
+    const Index run = program.Variable("(pair >> 2)", columns / 8, Varies::kWithinBlock) * 8;
+    column = run + program.Variable("(pair & 3)", 4, Varies::kWithinBlock) * 2;
+    own = row * schedule.n + column + run;
+  }
+  const Index first = row * columns + column;
+  const auto read = [&](const Index& position) {
+    const Index further = position + own * -1;
+    const int64_t at = further.constant;
+    if (!further.terms.empty() || at < 0 || at % 8 > 1 || at / 8 >= schedule.n / columns)
+      throw Refusal("it reads another thread's sums");
+    return OwnSum(at / 8 * 4 + at % 8, program);
+  };
   program.HandOver("give", result->dtype(),
                    ScalarizeValues(region, {{result, first}, {result, first + 1}}, program,
                                    {schedule.sums, read}));
@@ -275,9 +313,7 @@ std::vector<SectionMix> ScalarizeMix(const Region& region, const TileSchedule& s
     const auto read = [&](const Index& position) {
       const auto found = std::ranges::find(held, position);
       if (found == held.end()) throw Refusal("it reads another thread's sums");
-      return program.Add({.kind = Instruction::Kind::kVariable,
-                          .dtype = DType::kF32,
-                          .name = absl::StrCat("own[", found - held.begin(), "]")});
+      return OwnSum(found - held.begin(), program);
     };
     program.HandOver("give", section->dtype(),
                      ScalarizeValues(region, elements, program, {schedule.product, read}));
@@ -291,12 +327,13 @@ TileSchedule ScheduleTiles(const Region& region, const Node& product, const Pass
   const Ints sizes = product.result()->type.sizes();
   TileSchedule schedule{product.result(), product.result(), sizes[0], sizes[1], sizes[2]};
   FindMix(region, schedule);
-  const bool is_split = product.op == Op::kSplitMatMul;
-  for (const int64_t operand : is_split ? Ints{2, 3, 0, 1} : Ints{0, 1}) {
+  const bool is_split = SplitsIntoHalves(product);
+  for (const int64_t operand : is_split ? Ints{2, 3, 0, 1} : Range(0, std::ssize(product.operands))) {
     const auto [argument, views] = FindStored(region, product.operands[operand]);
     const Value* value = product.operands[operand];
-    if (operand == 0 && ReadsWindows(value, options)) {
+    if (operand == 0 && !is_split && ReadsWindows(value, options)) {
       schedule.operands.push_back({.dtype = value->dtype(),
+                                   .matrices = schedule.batch,
                                    .rows = schedule.m,
                                    .columns = value->shape()[2].constant(),
                                    .windows = AsWindowMatrix(value).value().windows});

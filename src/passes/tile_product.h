@@ -21,10 +21,18 @@ inline constexpr int64_t kMaxMixSpan = 128;
 // Whether the legalizer should make `matmul` a tile product.
 bool WantsTiles(const Node& matmul, const PassOptions& options);
 
+// Along K, because the small sums of such a product truncate all the way.
+inline constexpr int64_t kLongestTf32Parts = 8192;
+// Whether an fp32 product of these sizes should be three tf32 products, rather than three of halves.
+bool PrefersTf32Parts(int64_t m, int64_t n, int64_t k, const PassOptions& options);
+
 // The legalizer marks a MatMul with this text once it has a bare fp32 result [batch, m, n] of
 // [batch or 1, m, k] and [batch or 1, n, k], with aligned rows.
 inline constexpr std::string_view kOnTiles = "tiles";
 bool IsTileProduct(const Node& node);
+inline bool SplitsIntoHalves(const Node& node) {
+  return node.op == Op::kSplitMatMul && node.operands.size() == 6;
+}
 
 // Whether TMA reads `a`, a first operand, as the windows of an image.
 bool ReadsWindows(const Value* a, const PassOptions& options);
@@ -37,17 +45,19 @@ struct TileSchedule {
   Value* product;
   Value* sums;  // What the epilogue starts from: the product, or its mixed sections.
   int64_t batch, m, n;
-  // A and B as tensor cores read them, and then the fp32 operands of a split product.
+  // A and B as tensor cores read them, and then the fp32 operands that halves came from, or B's low parts.
   std::vector<TensorMap> operands;
   std::vector<int> units;  // The arguments that hold those of a split product.
   // The epilogue takes `span` neighbouring sums at once, in `lanes` threads.
   int64_t span = 1, lanes = 1;
   int64_t mix_span = 0;  // See MixColumns in kernels/tiles.cuh.
-  // If there is one result, element for element, and TMA can store it.
+  // If there is one result, element for element or of gated runs of 8, and TMA can store it.
   std::optional<TensorMap> result;
 
   bool is_split() const { return !units.empty(); }
-  bool is_tf32() const { return operands[0].dtype == DType::kF32; }
+  int64_t sums_per_result() const { return result ? n / result->columns : 1; }
+  bool has_parts() const { return operands.size() == 3; }
+  bool is_tf32() const { return operands[0].dtype == DType::kF32 && !has_parts(); }
 };
 
 // Throws a Refusal if the region has no epilogue. Leaves the one that it has in `epilogue`, over
@@ -55,7 +65,7 @@ struct TileSchedule {
 TileSchedule ScheduleTiles(const Region& region, const Node& product, const PassOptions& options,
                            ScalarProgram& epilogue);
 
-// The epilogue of a schedule with a `result`. It takes the sums `first` and `second` at `row` and
+// The epilogue of a schedule with a `result`. It takes the sums from `own` on at `row` and
 // `pair`, and hands two elements to `give`.
 ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule);
 

@@ -1,6 +1,7 @@
 #include "passes/window_matrix.h"
 
 #include "passes/pattern.h"
+#include "passes/tile_product.h"
 
 namespace opf {
 namespace {
@@ -26,13 +27,25 @@ bool FitsTma(const TensorMap::Windows& windows, DType dtype) {
 bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
   // With fewer, loading every input once for each tap takes longer than multiplying it.
   constexpr int64_t kLeastOutputChannels = 128;
+  // So few cost little to load again, and their patches would be too few to fill the GPU.
+  constexpr int64_t kFewElements = 1 << 21;
   const ConvShape shape = ConvShape::Of(conv);
   const DType dtype = options.Narrowed(conv.operands[0]->dtype());
-  const bool is_tf32 = dtype == DType::kF32 && options.precision == Precision::kTf32;
-  if (options.device.capability != 90 || options.mma_sync || !options.PicksTiles(conv, true) ||
-      shape.transposed || shape.groups != 1 || shape.kernel.size() != 2 ||
-      shape.narrow_channels < kLeastOutputChannels || conv.operands[0]->type.elements() == 0 ||
-      (!IsHalf(dtype) && !is_tf32)) {
+  if (!options.uses_wgmma() || !options.PicksTiles(conv, true) || shape.transposed ||
+      shape.groups != 1 || shape.kernel.size() != 2 || conv.operands[0]->type.elements() == 0 ||
+      Widened(dtype) != DType::kF32) {
+    return false;
+  }
+  const bool is_small =
+      shape.batch * Product(shape.narrow) * Product(shape.kernel) * shape.wide_channels <=
+      kFewElements;
+  if (options.Splits(dtype)) {
+    // Three products take longer than loading does.
+    if (options.strict || Product(shape.kernel) * shape.wide_channels > kLongestTf32Parts ||
+        shape.narrow_channels < kLeastOutputChannels / 4) {
+      return false;
+    }
+  } else if (!is_small && shape.narrow_channels < kLeastOutputChannels) {
     return false;
   }
   return FitsTma({{shape.batch, shape.wide[0], shape.wide[1], shape.wide_channels},
@@ -76,6 +89,8 @@ std::optional<WindowMatrix> AsWindowMatrix(const Value* operand) {
     node = node->operands[0]->producer;
     ++nodes;
   };
+  const bool is_cut = node->op == Op::kTranspose && node->attributes.axes == Ints{1, 0, 2};
+  if (is_cut) step();
   while (node->op == Op::kReshape) step();
   const bool is_transposed =
       node->op == Op::kTranspose && node->attributes.axes == kTapsBeforeChannels;
@@ -94,9 +109,11 @@ std::optional<WindowMatrix> AsWindowMatrix(const Value* operand) {
     step();
   }
   const int64_t taps = Product(windows.taps);
-  const bool is_one_matrix = operand->type.rank() != 3 || operand->shape()[0] == 1;
+  const bool is_one_matrix = is_cut || operand->type.rank() != 3 || operand->shape()[0] == 1;
+  const Dim& part = operand->shape().back();
+  const bool has_whole_steps = !is_cut || part.constant() * ByteWidth(operand->dtype()) % 128 == 0;
   if ((!is_transposed && taps > 1) || !is_one_matrix ||
-      operand->shape().back() != taps * sizes[3] || windows.image[0] != sizes[0] ||
+      !has_whole_steps || (is_cut ? operand->shape()[0] * part : part) != taps * sizes[3] || windows.image[0] != sizes[0] ||
       windows.image[3] != sizes[3] || Product(windows.image) == 0 ||
       !FitsTma(windows, operand->dtype())) {
     return std::nullopt;

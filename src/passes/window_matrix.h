@@ -19,7 +19,7 @@ struct WindowMatrix {
   TensorMap::Windows windows;
   int nodes;  // Between the image and the matrix.
 };
-// Recognizes the first operand of such a product.
+// Recognizes the first operand of such a product, also as [parts, rows, k / parts].
 std::optional<WindowMatrix> AsWindowMatrix(const Value* operand);
 
 }  // namespace opf

@@ -77,12 +77,14 @@ Arguments Executable::ArgumentsOf(const Launch& launch) const {
 
 // Its small weights first, since each would cost a whole trip to memory.
 Ahead Executable::WeightsOf(const Launch& launch) const {
+  // A kernel fetches larger ones itself, and no sooner than it can use them.
+  constexpr int64_t kMostBytes = 512 << 10;
   std::vector<int> buffers = launch.inputs;
   // A gather reads little of its table.
   std::erase_if(buffers, [&](int buffer) {
     const int64_t bytes = plan_.buffers[buffer].bytes;
     return !weights_[buffer] || bytes < kBufferAlignment ||
-           bytes > std::min(launch.cost.bytes, kMostCachedBytes);
+           bytes > std::min(launch.cost.bytes, getenv("X_FAR") ? kMostCachedBytes : kMostBytes);
   });
   std::ranges::sort(buffers, {}, [&](int buffer) { return plan_.buffers[buffer].bytes; });
   Ahead ahead;
@@ -114,9 +116,9 @@ void Executable::Enqueue(const PortBuffers& ports, cudaStream_t stream) {
   }
 }
 
-void Executable::CheckIndices(cudaStream_t stream) {
+void Executable::CheckIndices(cudaStream_t stream, bool waits) {
   if (index_readers_.empty()) return;
-  Synchronize(stream);
+  if (waits) Synchronize(stream);
   gpu_.CheckFault(index_readers_);
 }
 

@@ -25,8 +25,9 @@ class Executable {
 
   // Waits for the stream only if the plan has host steps.
   void Enqueue(const PortBuffers& ports, cudaStream_t stream);
-  // If kernels read at computed indices, waits for them and throws if one was out of range.
-  void CheckIndices(cudaStream_t stream);
+  // If kernels read at computed indices, throws if one was out of range. Without waiting for
+  // them, it finds only those of earlier runs.
+  void CheckIndices(cudaStream_t stream, bool waits);
 
   // Fills the arena and the outputs with NaN, so that a value that no kernel writes shows.
   void Poison(const PortBuffers& ports);

@@ -1,5 +1,7 @@
 #include "runtime/gpu.h"
 
+#include <atomic>
+
 #include "ir/error.h"
 #include "runtime/devices.h"
 
@@ -49,7 +51,8 @@ Arguments Gpu::ArgumentsFor(std::vector<void*> buffers) const {
 }
 
 void Gpu::CheckFault(const Origins& suspects) {
-  if (const int64_t extent = std::exchange(*fault_, 0); extent != 0) {
+  // A kernel that still runs may set it at any time.
+  if (const int64_t extent = std::atomic_ref(*fault_).exchange(0); extent != 0) {
     throw InvalidInput(Describe(suspects), ": an index is out of range for an axis of size ",
                        extent);
   }

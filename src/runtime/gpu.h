@@ -34,7 +34,7 @@ class Gpu {
   // The ways to run a launch, the cost model's choice first.
   Launchers LaunchersFor(const Launch& launch, int most);
   Arguments ArgumentsFor(std::vector<void*> buffers) const;
-  // Throws if a kernel met an index out of range since the last call. The kernels must be done.
+  // Throws if a kernel met an index out of range since the last call.
   void CheckFault(const Origins& suspects);
   void ClearFault() { *fault_ = 0; }
 

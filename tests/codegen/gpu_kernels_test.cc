@@ -93,13 +93,21 @@ class GpuSplitProducts : public NeedsGpu, public testing::WithParamInterface<boo
 
 TEST_P(GpuSplitProducts, AreAsExactAsFp32InEveryElement) {
   GpuMachine machine;
-  CheckSplitAccuracy(machine, GetParam(), 130, 200, {16, 200, 1000});
+  CheckSplitAccuracy(machine, GetParam(), Fp32Parts::kHalves, 130, 200, {16, 200, 1000});
   // No number of parts divides this depth, so each sum is one tile's.
-  CheckSplitAccuracy(machine, GetParam(), 9, 24, {32768 + 32});
+  CheckSplitAccuracy(machine, GetParam(), Fp32Parts::kHalves, 9, 24, {32768 + 32});
   CheckSplitConvAccuracy(machine, GetParam(), 130, 40, {4, 40, 2048});
 }
 
 INSTANTIATE_TEST_SUITE_P(MmaSync, GpuSplitProducts, testing::Bool());
+
+using GpuTf32Parts = NeedsGpu;
+
+TEST_F(GpuTf32Parts, AreAsExactAsFp32InEveryElement) {
+  GpuMachine machine;
+  CheckSplitAccuracy(machine, false, Fp32Parts::kTf32, 130, 200, {16, 200, 1000});
+  CheckSplitAccuracy(machine, false, Fp32Parts::kTf32, 9, 24, {8192 - 32});
+}
 
 using GpuPrograms = NeedsGpu;
 

@@ -87,7 +87,8 @@ Case AttentionForm::ToCase() const {
                                     {"PAST", StrCat(keys - queries)},
                                     {"FIFTH", StrCat(keys / 5)},
                                     {"SCALE", depth < 64 ? "0.25" : "0.125"}});
-  return {text, Data::kRandom, options};
+  // Exact arithmetic on operands that are rounded to tf32 is this far off already.
+  return {text, Data::kRandom, options, options.precision == Precision::kTf32 ? 2.0 : 1.0};
 }
 
 std::vector<Case> AttentionCases(bool large) {

@@ -427,6 +427,11 @@ Cases OnTiles(const Cases& forms) {
       test.options.mma_sync = mma_sync;
       cases.push_back(test);
     }
+    if (test.options.precision == Precision::kModel && test.graph.find("f16") == std::string::npos) {
+      test.options.mma_sync = false;
+      test.options.fp32_parts = Fp32Parts::kHalves;
+      cases.push_back(test);
+    }
   }
   return cases;
 }

@@ -3,18 +3,11 @@
 #include <cmath>
 
 #include "passes/rules/rules.h"
+#include "passes/rules/split_fp32.h"
 #include "passes/tile_conv.h"
 
 namespace opf {
 namespace {
-
-// With 11 significant bits. `round` is applied to the magnitude.
-Expr AsTf32(Expr x, Op round) {
-  const Expr magnitude = Apply(Op::kAbs, x);
-  const Expr unit = Apply(Op::kBinade, Apply(Op::kMax, magnitude, 0x1p-126)) * 0x1p-10;
-  const Expr rounded = Apply(Op::kSign, x) * Apply(round, magnitude / unit) * unit;
-  return Where(Apply(Op::kLess, Apply(Op::kAbs, rounded), HUGE_VAL), rounded, x);
-}
 
 // The factors of PatchLayout::Term, in its order. An infinity on either side must meet no zero and
 // no part of the other sign, so the low part has the weight's sign and is never zero.

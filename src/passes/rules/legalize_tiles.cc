@@ -15,18 +15,33 @@ Expr AlongK(Expr x, bool k_is_last) {
   return k_is_last ? x : Transpose(x, {0, 2, 1});
 }
 
-// Too few tiles to fill the GPU are each cut along K, and a kernel adds the parts in order.
-int64_t CountParts(int64_t m, int64_t n, int64_t k, const DeviceDescription& device) {
-  constexpr int64_t kSmallestTile = 64;
-  constexpr int64_t kShortestPart = 512;
-  const int64_t tiles = CeilDiv(m, kSmallestTile) * CeilDiv(n, kSmallestTile);
-  int64_t parts = std::min(device.multiprocessors / tiles, k / kShortestPart);
-  while (parts > 1 && k % (parts * kSmallestTile) != 0) --parts;
-  return std::max<int64_t>(parts, 1);
+// Whether a row kernel follows anyway, as for a norm.
+bool LeadsToReduction(const Value* value, int steps) {
+  return std::ranges::any_of(value->users, [&](const Node* user) {
+    const bool passes = IsElementwise(user->op) || user->op == Op::kReshape;
+    if (IsReduce(user->op)) return user->attributes.axes == Ints{value->type.rank() - 1};
+    return passes && steps > 0 && LeadsToReduction(user->result(), steps - 1);
+  });
 }
 
-Expr Multiply(Expr a, Expr b, const PassOptions& options) {
-  if (options.Splits(a.dtype())) return SplitMatMul(a, b);
+// Too few tiles to fill the GPU are each cut along K, and a kernel adds the parts in order.
+int64_t CountParts(Expr a, int64_t n, bool adding_is_free, const DeviceDescription& device) {
+  constexpr int64_t kSmallestTile = 64;
+  constexpr int64_t kShortestPart = 512;  // In bytes of a row.
+  // Loading this much of each row takes about as long as another kernel does.
+  constexpr int64_t kLeastSaved = 2048;
+  const int64_t k = a.dim(2).constant();
+  const int64_t bytes = k * ByteWidth(a.dtype());
+  const int64_t tiles = CeilDiv(a.dim(1).constant(), kSmallestTile) * CeilDiv(n, kSmallestTile);
+  int64_t parts = std::min(device.multiprocessors / tiles,
+                           bytes / (adding_is_free ? kShortestPart : 2 * kShortestPart));
+  while (parts > 1 && k % (parts * kSmallestTile) != 0) --parts;
+  if (getenv("X_NO_FREE")) adding_is_free = false;
+  return parts > 1 && (adding_is_free || bytes - bytes / parts >= kLeastSaved) ? parts : 1;
+}
+
+Expr Multiply(Expr a, Expr b, bool has_tf32_parts, const PassOptions& options) {
+  if (options.Splits(a.dtype())) return has_tf32_parts ? Tf32PartsMatMul(a, b) : SplitMatMul(a, b);
   const int64_t multiple = kTileAlignment / ByteWidth(a.dtype());
   return a.builder().Emit(Op::kMatMul, {PadToMultiple(a, multiple), PadToMultiple(b, multiple)},
                           {.transpose_b = true, .text = std::string(kOnTiles)}, {DType::kF32});
@@ -41,13 +56,17 @@ Replacement ProductAsTiles(Rewriter& r) {
   int64_t parts = 1;
   if (b.dim(0) == 1) {
     a = Reshape(a, {1, a.dim(0) * a.dim(1), k});
-    if (!ReadsWindows(a, r.options()))
-      parts = CountParts(a.dim(1).constant(), b.dim(1).constant(), k, r.options().device);
+    constexpr int kMostStepsToNorm = 6;
+    parts = CountParts(a, b.dim(1).constant(), LeadsToReduction(r.root(), kMostStepsToNorm),
+                       r.options().device);
   }
   const auto cut = [&](Expr x) {
     return parts == 1 ? x : Transpose(Reshape(x, {x.dim(1), parts, k / parts}), {1, 0, 2});
   };
-  Expr sums = Multiply(cut(a), cut(b), r.options());
+  const bool has_tf32_parts =
+      ReadsWindows(a, r.options()) ||
+      PrefersTf32Parts((a.dim(0) * a.dim(1)).constant(), b.dim(1).constant(), k, r.options());
+  Expr sums = Multiply(cut(a), cut(b), has_tf32_parts, r.options());
   if (parts > 1) sums = Reduce(Op::kReduceSum, sums, {0});
   sums = Reshape(sums, r.root().shape());
   if (node.attributes.alpha != 1) sums = sums * node.attributes.alpha;

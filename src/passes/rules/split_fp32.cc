@@ -83,6 +83,23 @@ Expr PadToMultiple(Expr x, int64_t multiple) {
   return Pad(x, Shape(x.rank(), 0), after, x.Literal(0));
 }
 
+Expr AsTf32(Expr x, Op round) {
+  const Expr magnitude = Apply(Op::kAbs, x);
+  const Expr unit = Apply(Op::kBinade, Apply(Op::kMax, magnitude, 0x1p-126)) * 0x1p-10;
+  const Expr rounded = Apply(Op::kSign, x) * Apply(round, magnitude / unit) * unit;
+  return Where(Apply(Op::kLess, Apply(Op::kAbs, rounded), HUGE_VAL), rounded, x);
+}
+
+Expr Tf32PartsMatMul(Expr a, Expr b) {
+  // The low parts meet only the upper bits of `a`, which on average are this much too small.
+  constexpr double kMeanShortfall = 3.5e-4;
+  const int64_t multiple = kTileAlignment / ByteWidth(DType::kF32);
+  b = PadToMultiple(b, multiple);
+  const Expr low = AsTf32((b - AsTf32(b, Op::kFloor)) * (1 + kMeanShortfall), Op::kRound);
+  return a.builder().Emit(Op::kSplitMatMul, {PadToMultiple(a, multiple), b, low},
+                          {.transpose_b = true});
+}
+
 Expr SplitMatMul(Expr a, Expr b) {
   const ScaledRows left(a);
   const ScaledRows right(b);

@@ -13,6 +13,13 @@ namespace opf {
 // a @ transpose(b), for [batch or 1, m, k] and [batch or 1, n, k].
 Expr SplitMatMul(Expr a, Expr b);
 
+// The same as three tf32 products, which take twice as long, but need no scaling and no pass over
+// `a`. Tensor cores read the upper bits of both as they are, and the kernel splits off the rest of `a`.
+Expr Tf32PartsMatMul(Expr a, Expr b);
+
+// With 11 significant bits. `round` is applied to the magnitude.
+Expr AsTf32(Expr x, Op round);
+
 // Pads the last axis with zeros.
 Expr PadToMultiple(Expr x, int64_t multiple);
 
