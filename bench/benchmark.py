@@ -56,10 +56,14 @@ def floor_us(chain: chains.Chain, precision: str) -> float:
     return max(work.flops / FLOPS_PER_US[precision], least_bytes / BYTES_PER_US)
 
 
-def stored_peer(chain: chains.Chain, precision: str) -> Json:
+def stored_rows() -> dict[tuple[str, str], dict[str, str]]:
+    """By case and precision."""
     with Path(__file__).with_name("h100.tsv").open() as table:
-        rows = {(r["case"], r["precision"]): r for r in csv.DictReader(table, delimiter="\t")}
-    row = rows[chain.stem, precision]
+        return {(r["case"], r["precision"]): r for r in csv.DictReader(table, delimiter="\t")}
+
+
+def stored_peer(chain: chains.Chain, precision: str) -> Json:
+    row = stored_rows()[chain.stem, precision]
     return {name: float(row[name]) for name in ("eager_us", "compile_us", "best_us") if row[name]}
 
 

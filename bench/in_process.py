@@ -83,9 +83,9 @@ class Engine(ExitStack):
         dtype = next(dtype for dtype, code in DTYPES.items() if code == first.dtype)
         return torch.full(first.shape[: first.rank], math.nan, dtype=dtype, device="cuda")
 
-    def runner(self, inputs: Sequence[Tensor], output: Tensor) -> Callable[[], None]:
+    def runner(self, inputs: Sequence[Tensor], *outputs: Tensor) -> Callable[[], None]:
         """A function that enqueues one run on the default stream."""
-        arguments = (*described(inputs), *described([output]), None)
+        arguments = (*described(inputs), *described(outputs), None)
         return lambda: call("engine_run_into", self._engine, *arguments)
 
     def _make(self, kind: str, function: str, *args: Any) -> ctypes.c_void_p:

@@ -24,7 +24,7 @@ def compare(model: Path, *flags: str) -> dict[str, Any]:
     return report
 
 
-def assemble(model: Path, *flags: str) -> None:
-    """Compiles the model's kernels into the cache. That needs no GPU, so others may use it."""
+def assemble(model: Path, *flags: str) -> str:
+    """Explains the model, and compiles its kernels into the cache. That needs no GPU."""
     command = [str(OPFUSE), "explain", str(model), "--assemble", "--target", "h100", *flags]
-    subprocess.run(command, stdout=subprocess.DEVNULL, timeout=TIMEOUT_S, check=True)
+    return subprocess.check_output(command, text=True, timeout=2 * TIMEOUT_S)

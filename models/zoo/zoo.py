@@ -13,6 +13,8 @@ from torchvision import models as tv
 VISION = ("resnet50", "mobilenet_v3_large", "convnext_tiny", "vit_b_16")
 SEQ_LEN = {"bert_base": 128, "gpt2": 512, "llama_135m": 512}
 NAMES = (*VISION, *SEQ_LEN, "whisper_tiny_encoder")
+DECODE = "llama_135m_decode"
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 TINY_VOCAB = 1000
 # Last parameter of each residual branch, damped so that depth does not amplify rounding errors.
 BRANCH_ENDS = (
@@ -38,6 +40,33 @@ class HiddenStates(nn.Module):
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         return self.model(x, attention_mask=attention_mask).last_hidden_state
+
+
+class DecodeStep(nn.Module):
+    """One token of a Llama. Each layer's cache is [past, batch, 2, heads, size]: keys and values
+    with the sequence outermost, so that a new row can be appended in place."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor, positions: Tensor, caches: list[Tensor]) -> list[Tensor]:
+        x = self.model.embed_tokens(ids)
+        cos, sin = self.model.rotary_emb(x, positions)
+        grown = []
+        for layer, cache in zip(self.model.layers, caches, strict=True):
+            attention, normed = layer.self_attn, layer.input_layernorm(x)
+            q, k, v = (
+                linear(normed).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
+                for linear in (attention.q_proj, attention.k_proj, attention.v_proj)
+            )
+            q, k = hf.models.llama.modeling_llama.apply_rotary_pos_emb(q, k, cos, sin)
+            grown.append(torch.cat([cache, torch.stack([k, v], 1).permute(3, 0, 1, 2, 4)]))
+            k, v = grown[-1].permute(2, 1, 3, 0, 4)
+            heads = nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+            x = x + attention.o_proj(heads.transpose(1, 2).flatten(2))
+            x = x + layer.mlp(layer.post_attention_layernorm(x))
+        return [self.model.norm(x), *grown]
 
 
 def _architecture(name: str, tiny: bool) -> nn.Module:
@@ -176,6 +205,42 @@ def make_inputs(
     return ((torch.randn(shape, generator=rng) + 0.5 * offset).to(device, dtype),)
 
 
+def build_decode(tiny: bool = False) -> DecodeStep:
+    """With the weights of `llama_135m`."""
+    return DecodeStep(build("llama_135m", tiny).model).eval()
+
+
+def make_decode_inputs(
+    step: DecodeStep, batch: int, past: int
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Seeded, with the model's type and on its device."""
+    config, weight = step.model.config, step.model.norm.weight
+    rng = torch.Generator().manual_seed(1)
+    ids = torch.randint(TINY_VOCAB, (batch, 1), generator=rng).to(weight.device)
+    shape = (past, batch, 2, config.num_key_value_heads, config.head_dim)
+    caches = [torch.randn(shape, generator=rng).to(weight) for _ in step.model.layers]
+    return ids, torch.full_like(ids, past), caches
+
+
+def export_decode(out_dir: Path, dtype: str = "fp32", tiny: bool = False) -> Path:
+    """Writes OUT_DIR/llama_135m_decode.onnx, with `batch` and `past` free."""
+    step = build_decode(tiny).to(DTYPES[dtype])
+    layers = range(len(step.model.layers))
+    out_dir.mkdir(parents=True, exist_ok=True)
+    path = out_dir / f"{DECODE}.onnx"
+    torch.onnx.export(
+        step,
+        make_decode_inputs(step, 2, 5),
+        path,
+        input_names=["input_ids", "position_ids", *(f"past_{i}" for i in layers)],
+        output_names=["output", *(f"present_{i}" for i in layers)],
+        dynamic_shapes=({0: "batch"}, {0: "batch"}, [{0: "past", 1: "batch"} for _ in layers]),
+        dynamo=True,
+        verbose=False,
+    )
+    return path
+
+
 def _avoid_exporter_bugs(model: nn.Module, name: str, exporter: str) -> None:
     """Edits `model` in ways that keep its function but let `exporter` write it correctly."""
     if exporter == "dynamo":
@@ -207,7 +272,9 @@ def export(
     tiny: bool = False,
 ) -> Path:
     """Writes OUT_DIR/NAME.onnx. `dynamic` frees the batch axis and any sequence axis."""
-    torch_dtype = {"fp32": torch.float32, "fp16": torch.float16}[dtype]
+    if name == DECODE:
+        return export_decode(out_dir, dtype, tiny)
+    torch_dtype = DTYPES[dtype]
     model = build(name, tiny).to(torch_dtype)
     _avoid_exporter_bugs(model, name, exporter)
     # torch.export specialises an axis whose example size is 1.
@@ -242,7 +309,7 @@ def main() -> None:
         "export", help="write one .onnx file per model"
     )
     command.add_argument("out_dir", type=Path)
-    command.add_argument("--names", nargs="+", choices=NAMES, default=NAMES)
+    command.add_argument("--names", nargs="+", choices=(*NAMES, DECODE), default=NAMES)
     command.add_argument("--batch", type=int, default=1)
     command.add_argument(
         "--dynamic", action="store_true", help="symbolic batch and text sequence length"

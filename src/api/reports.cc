@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "ir/text.h"
 #include "runtime/devices.h"
+#include "runtime/memory_plan.h"
 
 namespace opf {
 namespace {
@@ -43,6 +44,7 @@ Json LaunchJson(const Launch& launch, bool with_source) {
         std::holds_alternative<ConvCall>(launch.candidates.front()) ? "cudnn" : "cublaslt";
   }
   json["detail"] = Describe(launch.candidates.front());
+  if (launch.is_spared_in_place) json["spared_in_place"] = true;
   json["bytes"] = launch.cost.bytes;
   json["flops"] = launch.cost.flops;
   json["predicted_us"] = launch.cost.time_us;
@@ -101,8 +103,11 @@ std::string OptimizeReport(const SourceModel& model, const Optimized& optimized,
 
 std::string ExplainReport(const Compiled& compiled, const DeviceDescription& target,
                           const Options& options) {
+  const MemoryPlan memory = PlanMemory(compiled.plan);
   Json json = {
       {"target", target.name},
+      {"arena_bytes", memory.bytes},
+      {"most_alive_bytes", memory.most_alive_bytes},
       {"kernels", Json::array()},
       {"prepared", Json::array()},
       {"host_steps", Json::array()},
@@ -163,7 +168,7 @@ std::string DevicesReport() {
 }
 
 std::string EngineReport(const Engine& engine) {
-  return Dump({{"device", engine.backend().name()}, {"kernels", engine.CountKernels()}});
+  return Dump({{"device", engine.backend().name()}, {"kernels", engine.CountKernels()}, {"loaded_kernels", engine.CountLoadedKernels()}});
 }
 
 std::string TensorsReport(const std::vector<NamedTensor>& tensors) {

@@ -1,4 +1,6 @@
 // The command line. It uses the public API and nothing else of opfuse.
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <iostream>
@@ -177,6 +179,7 @@ int Main(int argc, char** argv) {
   app.set_version_flag("--version", std::string("opfuse ") + opfuse_version());
   app.require_subcommand(0, 1);
   Request request;
+  if (isatty(STDERR_FILENO) != 0) request.options.emplace_back("progress", "true");
   DefineCommands(app, request);
   try {
     app.parse(argc, argv);

@@ -16,6 +16,7 @@ struct AttentionTiling {
   bool wgmma;
   int rows, keys;
   int query_stages = 1, stages = 1, boxes = 0;
+  int64_t parts = 1;
 
   bool is_light() const { return rows == 64; }
   int threads() const { return !wgmma ? rows * 2 : rows * 2 + (is_light() ? 32 : 128); }
@@ -34,19 +35,20 @@ int64_t CountTasks(const AttentionSchedule& attention, const AttentionTiling& ti
   return attention.heads * CeilDiv(attention.queries.rows, tiling.rows);
 }
 
-// It does not depend on the keys, so that a cache can grow in one kernel.
-bool MaySplit(const AttentionSchedule& attention, const AttentionTiling& tiling, int sms) {
-  return attention.queries.rows <= 64 && CountTasks(attention, tiling) < 2 * int64_t{sms};
-}
+// Such as those of a cache's newest token. Their kernel serves any number of keys.
+bool HasFewQueries(const AttentionSchedule& attention) { return attention.queries.rows <= 64; }
 
-int64_t CountParts(const AttentionSchedule& attention, const AttentionTiling& tiling, int sms) {
-  // A second kernel takes about as long as this many keys do.
-  constexpr int64_t kLeastKeysSaved = 384;
+// Too few tasks to fill the GPU each take a part of the keys, and a second kernel joins the parts.
+AttentionTiling InParts(const AttentionSchedule& attention, AttentionTiling tiling, int sms) {
   constexpr int64_t kMostParts = 32;
+  // The second kernel takes about as long as this many keys do.
+  const int64_t least_saved = IsHalf(attention.dtype) ? 384 : 64;
   const int64_t keys = attention.keys.rows;
-  const int64_t parts = std::min(
-      {2 * int64_t{sms} / CountTasks(attention, tiling), CeilDiv(keys, tiling.keys), kMostParts});
-  return MaySplit(attention, tiling, sms) && keys - keys / parts >= kLeastKeysSaved ? parts : 1;
+  const int64_t at_once = int64_t{sms} * (tiling.wgmma ? 2 : 3);
+  const int64_t parts = std::clamp<int64_t>(at_once / CountTasks(attention, tiling), 1,
+                                            std::min(CeilDiv(keys, tiling.keys), kMostParts));
+  if (keys - keys / parts >= least_saved) tiling.parts = parts;
+  return tiling;
 }
 
 // As deep as shared memory allows, or nothing.
@@ -90,16 +92,15 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
   };
   std::vector<AttentionTiling> tilings;
   for (const int rows : {64, 128, 192}) {
-    // The few queries of a growing cache keep their kernel.
-    if (rows > 64 && !tilings.empty() && attention.queries.rows <= 64) break;
+    if (rows > 64 && !tilings.empty() && HasFewQueries(attention)) break;
     for (const int keys : {128, 64}) {
       auto staged = WithStages(attention, {true, rows, keys});
       if (!staged || registers(keys) > (rows == 128 ? 176 : 128)) continue;
       // TMA would only delay the stores of a block's one task.
       if (staged->is_light() && CountTasks(attention, *staged) <= 2 * int64_t{sms}) staged->boxes = 0;
-      tilings.push_back(*staged);
+      tilings.push_back(HasFewQueries(attention) ? InParts(attention, *staged, sms) : *staged);
       // Narrow tiles waste less at the ends of short spans.
-      if (rows > 64 || attention.queries.rows <= 64) break;
+      if (rows > 64 || HasFewQueries(attention)) break;
     }
   }
   std::ranges::stable_sort(tilings, {}, [&](const AttentionTiling& tiling) {
@@ -116,14 +117,10 @@ std::vector<AttentionTiling> PortableAttentionTilings(const AttentionSchedule& a
   const int64_t row_bytes =
       std::max(attention.keys.columns, attention.values.columns) * ByteWidth(attention.dtype);
   const int keys = row_bytes <= 256 && IsHalf(attention.dtype) ? 64 : row_bytes <= 512 ? 32 : 16;
-  std::vector<AttentionTiling> tilings = {{false, 64, keys}};
-  if (attention.queries.rows <= 64) return tilings;
-  if (row_bytes <= 256 && keys < 64) tilings.push_back({false, 64, 64});
-  if (CountTasks(attention, tilings[0]) < sms) {
-    tilings.insert(tilings.begin(), {false, 32, tilings.back().keys});
-  } else if (row_bytes <= 256) {
-    tilings.push_back({false, 128, tilings.back().keys});
-  }
+  std::vector<AttentionTiling> tilings = {InParts(attention, {false, 64, keys}, sms)};
+  if (HasFewQueries(attention)) return tilings;
+  if (tilings[0].parts > 1) tilings.push_back({false, 32, keys});
+  if (tilings[0].parts == 1 && row_bytes <= 256) tilings.push_back({false, 128, keys});
   return tilings;
 }
 
@@ -136,7 +133,8 @@ class AttentionWriter {
         tiling_(tiling),
         options_(options),
         sms_(options.device.multiprocessors),
-        parts_(CountParts(attention, tiling, sms_)),
+        parts_(tiling.parts),
+        may_split_(parts_ > 1 || (HasFewQueries(attention) && attention.heads <= 3 * int64_t{sms_})),
         is_split_(options.Splits(attention.dtype)),
         writer_(region, options, attention.scores) {}
 
@@ -152,6 +150,7 @@ class AttentionWriter {
                     .threads = tiling_.threads(),
                     .resident_blocks = tiling_.wgmma ? (tiling_.is_light() ? 2 : 1) : 0,
                     .shared_bytes = SharedBytes(attention_, tiling_),
+                    .is_one_light_wave = tiling_.wgmma && tiling_.is_light() && tasks <= sms_,
                     .tf32 = tf32,
                     .splits_fp32 = is_split_};
     for (const HeadTensor* tensor : tensors()) {
@@ -160,7 +159,7 @@ class AttentionWriter {
     }
     const std::string start = ProblemSource();
     std::string finisher;
-    if (MaySplit(attention_, tiling_, sms_)) {
+    if (may_split_) {
       const int64_t rows = attention_.heads * attention_.queries.rows;
       const int64_t width = attention_.values.columns;
       call.scratch_bytes = rows * parts_ * (width + 4) * ByteWidth(DType::kF32);
@@ -217,7 +216,7 @@ class AttentionWriter {
       absl::StrAppend(&source, ", int(", SizeText(size), ")");
     for (const HeadTensor* tensor : tensors())
       absl::StrAppend(&source, ", int(", SizeText(PitchOf(*tensor)), ")");
-    if (MaySplit(attention_, tiling_, sms_)) source += ", reinterpret_cast<f32*>(scratch)";
+    if (may_split_) source += ", reinterpret_cast<f32*>(scratch)";
     return absl::Substitute("$0};\n  const auto locate = [&](Index head, auto give) {\n$1  };\n",
                             source, writer_.Write(ScalarizeStarts(attention_), 4));
   }
@@ -268,7 +267,7 @@ struct Tile {
         &source, R"(  static constexpr int kSharedBytes = $0;
   static constexpr bool kMaySplit = $1, kPlainnessVaries = $2, kIsNarrow = $3;
 )",
-        SharedBytes(attention_, tiling_), MaySplit(attention_, tiling_, sms_),
+        SharedBytes(attention_, tiling_), may_split_,
         attention_.span[2] != nullptr,
         dtype == DType::kF16 && options_.precision != Precision::kFp16);
     if (!tiling_.wgmma) return source + "};\n";
@@ -289,7 +288,7 @@ $4$5};
   const PassOptions& options_;
   int sms_;
   int64_t parts_;
-  bool is_split_;
+  bool may_split_, is_split_;
   KernelWriter writer_;
 };
 
@@ -309,6 +308,7 @@ std::vector<KernelCall> EmitAttention(const Region& region, const Schedule& sche
   for (const AttentionTiling& tiling : (wgmma ? HopperAttentionTilings : PortableAttentionTilings)(
            attention, options.device.multiprocessors)) {
     candidates.push_back(AttentionWriter(region, attention, tiling, options).Write());
+    if (!options.tunes) break;
   }
   return candidates;
 }

@@ -88,7 +88,7 @@ std::vector<KernelCall> EmitConv(const Region& region, const Schedule& schedule,
   std::vector<KernelCall> candidates;
   for (const ConvTiling& tiling : conv.tilings) {
     candidates.push_back(ConvKernel(region, conv, tiling, options));
-    if (schedule.cost.time_us < kMinTunedUs) break;
+    if (!options.tunes || schedule.cost.time_us < kMinTunedUs) break;
   }
   return candidates;
 }

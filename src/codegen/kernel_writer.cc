@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/substitute.h"
 
 namespace opf {
@@ -39,6 +41,17 @@ std::string KernelName(std::string_view emitter, const Region& region) {
   return absl::StrJoin(parts, "_");
 }
 
+void TakeOutSizeMarks(KernelCall& call) {
+  bool is_size = false;
+  for (const std::string marked = std::exchange(call.source, {});
+       const std::string_view piece : absl::StrSplit(marked, kSizeMark)) {
+    if (int64_t value = 0; is_size && absl::SimpleAtoi(piece, &value))
+      call.sizes.push_back({call.source.size(), value});
+    call.source += piece;
+    is_size = !is_size;
+  }
+}
+
 Accuracy AccuracyOf(const PassOptions& options, const Value* product) {
   if (options.strict) return Accuracy::kStrict;
   if (product == nullptr) return Accuracy::kLastBit;
@@ -53,6 +66,7 @@ KernelWriter::KernelWriter(const Region& region, const PassOptions& options, Val
     : region_(region),
       as_read_(on_chip != nullptr ? region.WithInput(on_chip) : region),
       accuracy_(AccuracyOf(options, product != nullptr ? product : on_chip)),
+      checks_fp16_range_(options.checks_fp16_range),
       alignments_(region.inputs.size() + region.outputs.size(), 1) {}
 
 int KernelWriter::vector_lanes() const {
@@ -68,7 +82,7 @@ int KernelWriter::vector_lanes() const {
 }
 
 std::string KernelWriter::Write(const ScalarProgram& program, int indent) {
-  Statements statements = WriteStatements(program, as_read_, accuracy_);
+  Statements statements = WriteStatements(program, as_read_, accuracy_, checks_fp16_range_);
   statements.alignments.erase(statements.alignments.begin() + std::ssize(region_.inputs),
                               statements.alignments.begin() + std::ssize(as_read_.inputs));
   std::ranges::transform(alignments_, statements.alignments, alignments_.begin(), std::ranges::max);
@@ -122,11 +136,12 @@ $6$4}
 )",
                                  narrow ? 32 : 64, bounds, call.name,
                                  absl::StrJoin(parameters, ",\n    "), body, preamble,
- awaits_in_body_ ? "" : absl::StrCat(call.shared_bytes == 0 && !getenv("X_LATE") ? "  LetNextKernelStart();\n" : "", kAwait));
+ awaits_in_body_ ? "" : kAwait);
   if (!finisher.empty()) {
     absl::SubstituteAndAppend(&call.source, "\nextern \"C\" __global__ void $0(\n    $1) {\n$3$2}\n",
                               call.finisher_name(), absl::StrJoin(parameters, ",\n    "), finisher, kAwait);
   }
+  TakeOutSizeMarks(call);
   if (relies_on_extent_) {
     call.guards.push_back({Guard::Kind::kExtentAtMost, call.extent});
   } else if (narrow) {

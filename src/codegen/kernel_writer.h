@@ -36,6 +36,7 @@ class KernelWriter {
   const Region& region_;
   const Region as_read_;
   Accuracy accuracy_;
+  bool checks_fp16_range_;
   std::vector<int> alignments_;  // In bytes, for each argument.
   bool awaits_in_body_ = false;
   bool checks_indices_ = false;

@@ -66,7 +66,8 @@ std::vector<KernelCall> EmitLoop(const Region& region, const Schedule& schedule,
                        lanes * schedule.loaded_bytes > 256)) {
     lanes /= 2;
   }
-  if (schedule.cost.bytes < kMinTunedBytes)
+  constexpr double kLeastTunedUs = 4;
+  if (schedule.cost.bytes < kMinTunedBytes && schedule.cost.time_us < kLeastTunedUs)
     return {LoopKernel(region, elements, {128, lanes, 1}, options)};
   std::vector<KernelCall> candidates = EmitStencils(region, schedule, options);
   if (candidates.size() > 1) return candidates;
@@ -75,6 +76,7 @@ std::vector<KernelCall> EmitLoop(const Region& region, const Schedule& schedule,
         tiling.vectors * lanes * schedule.instructions > kMaxUnrolledInstructions)
       continue;
     candidates.push_back(LoopKernel(region, elements, tiling, options));
+    if (!options.tunes) break;
   }
   return candidates;
 }

@@ -37,7 +37,6 @@ Launch EmitLaunch(const Region& region, const PassOptions& options) {
   const Decision decision = Classify(region, options);
   if (!decision.schedule) throw InternalError("a fusion has no schedule: ", decision.reason);
   return {.emitter = decision.schedule->emitter(),
-          .origins = region.origins(),
           .cost = decision.schedule->cost,
           .candidates = Candidates(region, *decision.schedule, options)};
 }
@@ -49,7 +48,7 @@ const Value* Stored(const Value* value) {
 
 class PlanBuilder {
  public:
-  PlanBuilder(const Graph& graph, const PassOptions& options) : graph_(graph), options_(options) {}
+  PlanBuilder(const Graph& graph, const PassOptions& options, ByRegion<Launch>& emitted) : graph_(graph), options_(options), emitted_(emitted) {}
 
   Plan Build() && {
     for (const Value* input : graph_.inputs()) {
@@ -61,8 +60,10 @@ class PlanBuilder {
         Define(node.result(), Buffer::Kind::kConstant).constant = node.attributes.tensor;
       if (node.op == Op::kFusion) AddFusion(node);
       if (node.op == Op::kHost) AddHostStep(node);
+      if (node.op == Op::kConcat) AddPlacedConcat(node);
     }
     for (const Value* output : graph_.outputs()) AddOutput(output);
+    MarkSparedCopies();
     return std::move(plan_);
   }
 
@@ -94,6 +95,60 @@ class PlanBuilder {
     std::get<Segment>(plan_.steps.back()).launches.push_back(std::move(launch));
   }
 
+  Launch Emit(const Region& region) {
+    Launch launch = emitted_.Find(region, [&] {
+      PassOptions options = options_;
+      options.tunes &= region.weights.size() < region.inputs.size();
+      return EmitLaunch(region, options);
+    });
+    launch.origins = region.origins();
+    return launch;
+  }
+
+  // Returns the copy's buffer, which is a temporary.
+  int AddCopy(const Value* value, Origins origins) {
+    if (!IsComputable(value->dtype()))
+      throw Unsupported("the type ", value->dtype(), " is not supported");
+    Graph identity;
+    identity.AddOutput(identity.AddInput(value->type));
+    Launch copy = Emit(Region::OfBody(identity));
+    const int buffer = static_cast<int>(plan_.buffers.size());
+    copy.origins = std::move(origins);
+    copy.inputs = {buffer_of_.at(Stored(value))};
+    copy.outputs = {buffer};
+    copy.is_spared_in_place = true;  // Until the outputs are known.
+    plan_.buffers.push_back({.kind = Buffer::Kind::kTemporary,
+                             .dtype = value->dtype(),
+                             .bytes = value->type.bytes(),
+                             .origins = copy.origins});
+    AddToSegment(std::move(copy));
+    return buffer;
+  }
+
+  void AddPlacedConcat(const Node& concat) {
+    Buffer::Place place{DefineResults(concat, Buffer::Kind::kTemporary)[0]};
+    for (const Value* operand : concat.operands) {
+      int part = buffer_of_.at(Stored(operand));
+      if (plan_.buffers[part].kind != Buffer::Kind::kTemporary) part = AddCopy(operand, concat.origins);
+      plan_.buffers[part].kind = Buffer::Kind::kPart;
+      plan_.buffers[part].place = place;
+      place.offset += operand->type.bytes();
+    }
+  }
+
+  void MarkSparedCopies() {
+    for (Step& step : plan_.steps) {
+      auto* segment = std::get_if<Segment>(&step);
+      if (segment == nullptr) continue;
+      for (Launch& launch : segment->launches) {
+        const auto [whole, offset] = plan_.PlaceOf(launch.outputs[0]);
+        launch.is_spared_in_place = launch.is_spared_in_place && offset == 0 && whole != launch.outputs[0] &&
+                                     plan_.buffers[whole].kind == Buffer::Kind::kOutput &&
+                                     plan_.buffers[launch.inputs[0]].kind == Buffer::Kind::kInput;
+      }
+    }
+  }
+
   void AddFusion(const Node& node) {
     const std::vector<int> inputs = BuffersOf(node.operands);
     Region region = Region::OfBody(*node.attributes.body);
@@ -103,7 +158,7 @@ class PlanBuilder {
         region.weights.push_back(region.inputs[i]);
     }
     const bool prepared = region.weights.size() == inputs.size();
-    Launch launch = EmitLaunch(region, options_);
+    Launch launch = Emit(region);
     launch.inputs = inputs;
     launch.outputs =
         DefineResults(node, prepared ? Buffer::Kind::kPrepared : Buffer::Kind::kTemporary);
@@ -130,33 +185,23 @@ class PlanBuilder {
     const int port = static_cast<int>(plan_.output_types.size());
     plan_.output_types.push_back(output->type);
     if (output->type.elements() == 0) return;
-    if (plan_.buffers[buffer].kind != Buffer::Kind::kTemporary) {
-      if (!IsComputable(output->dtype()))
-        throw Unsupported("the type ", output->dtype(), " is not supported");
-      Graph identity;
-      identity.AddOutput(identity.AddInput(output->type));
-      Launch copy = EmitLaunch(Region::OfBody(identity), options_);
-      copy.origins = output->producer->origins;
-      copy.inputs = {std::exchange(buffer, static_cast<int>(plan_.buffers.size()))};
-      copy.outputs = {buffer};
-      plan_.buffers.push_back(
-          {.dtype = output->dtype(), .bytes = output->type.bytes(), .origins = copy.origins});
-      AddToSegment(std::move(copy));
-    }
+    if (plan_.buffers[buffer].kind != Buffer::Kind::kTemporary)
+      buffer = AddCopy(output, output->producer->origins);
     plan_.buffers[buffer].kind = Buffer::Kind::kOutput;
     plan_.buffers[buffer].port = port;
   }
 
   const Graph& graph_;
   const PassOptions& options_;
+  ByRegion<Launch>& emitted_;
   Plan plan_;
   absl::flat_hash_map<const Value*, int> buffer_of_;
 };
 
 }  // namespace
 
-Plan BuildPlan(const Graph& fused, const PassOptions& options) {
-  return PlanBuilder(fused, options).Build();
+Plan BuildPlan(const Graph& fused, const PassOptions& options, ByRegion<Launch>& emitted) {
+  return PlanBuilder(fused, options, emitted).Build();
 }
 
 }  // namespace opf

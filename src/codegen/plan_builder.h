@@ -2,10 +2,11 @@
 #pragma once
 
 #include "ir/plan.h"
+#include "passes/fingerprint.h"
 #include "passes/pass.h"
 
 namespace opf {
 
-Plan BuildPlan(const Graph& fused, const PassOptions& options);
+Plan BuildPlan(const Graph& fused, const PassOptions& options, ByRegion<Launch>& emitted);
 
 }  // namespace opf

@@ -2,7 +2,6 @@
 // output from there. The group is part of a warp, a block, or a cluster of blocks.
 #include <algorithm>
 #include <bit>
-#include <map>
 #include <numeric>
 
 #include "absl/strings/substitute.h"
@@ -39,12 +38,10 @@ class ColumnDealer {
     for (int64_t first = 0; first < vectors; first += threads_) {
       Column vector{program_.Variable("lane", threads_, Varies::kPerColumn) + first};
       if (const int64_t left = vectors - first; left < threads_) {
-        const std::string name = absl::StrCat("lane_of_", left);
+        if (std::ranges::count(lefts_, left) == 0) lefts_.push_back(left);
+        const std::string name = LaneName(std::ranges::find(lefts_, left) - lefts_.begin());
         vector = {program_.Variable(name, left, Varies::kPerColumn) + first,
                   program_.MaskVariable("has_" + name, Varies::kPerColumn)};
-        definitions_[left] = absl::Substitute(
-            "  const bool has_$0 = lane < $1;\n  const Index $0 = has_$0 ? lane : $2;\n", name,
-            left, left - 1);
       }
       for (int64_t lane = 0; lane < lanes; ++lane)
         columns.push_back({vector.index * lanes + lane, vector.valid});
@@ -54,14 +51,20 @@ class ColumnDealer {
 
   std::string definitions() const {
     std::string text;
-    for (const auto& [left, definition] : definitions_) text += definition;
+    for (int64_t i = 0; i < std::ssize(lefts_); ++i) {
+      absl::SubstituteAndAppend(
+          &text, "  const bool has_$0 = lane < $1;\n  const Index $0 = has_$0 ? lane : $2;\n",
+          LaneName(i), SizeText(lefts_[i]), SizeText(lefts_[i] - 1));
+    }
     return text;
   }
 
  private:
+  static std::string LaneName(int64_t number) { return absl::StrCat("last_lane", number); }
+
   int64_t threads_, lanes_;
   ScalarProgram& program_;
-  std::map<int64_t, std::string> definitions_;
+  Ints lefts_;  // The threads that have a row's last vectors, for each length of row.
 };
 
 KernelCall RowKernel(const Region& region, const RowSchedule& schedule, const RowTiling& tiling,
@@ -162,6 +165,7 @@ std::vector<KernelCall> EmitRows(const Region& region, const Schedule& schedule,
   for (RowTiling tiling :
        ChooseRowTilings(schedule, KernelWriter(region, options).vector_lanes(), options.device)) {
     candidates.push_back(RowKernel(region, rows, tiling, options));
+    if (!options.tunes) break;
   }
   return candidates;
 }

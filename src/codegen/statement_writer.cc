@@ -44,10 +44,11 @@ bool HasFastForm(Op op, Accuracy needed) {
 
 class StatementWriter {
  public:
-  StatementWriter(const ScalarProgram& program, const Region& region, Accuracy accuracy)
+  StatementWriter(const ScalarProgram& program, const Region& region, Accuracy accuracy, bool checks_fp16_range)
       : program_(program),
         region_(region),
         accuracy_(accuracy),
+        checks_fp16_range_(checks_fp16_range),
         live_(program.Live()),
         texts_(program.size()),
         uses_(program.size()),
@@ -143,9 +144,9 @@ class StatementWriter {
     std::vector<std::string> parts;
     for (const auto& [scalar, coefficient] : index.terms) {
       parts.push_back(coefficient == 1 ? Text(scalar)
-                                       : absl::StrCat(Text(scalar), " * ", coefficient));
+                                       : absl::StrCat(Text(scalar), " * ", SizeText(coefficient)));
     }
-    if (index.constant != 0 || parts.empty()) parts.push_back(absl::StrCat(index.constant));
+    if (index.constant != 0 || parts.empty()) parts.push_back(SizeText(index.constant));
     return parts.size() == 1 ? parts[0] : absl::StrCat("(", absl::StrJoin(parts, " + "), ")");
   }
 
@@ -163,6 +164,13 @@ class StatementWriter {
                          [&](std::string* out, Scalar scalar) { *out += Text(scalar); });
   }
 
+  void CheckRange(DType dtype, const std::string& condition, const std::vector<Scalar>& values) {
+    if (!checks_fp16_range_ || dtype != DType::kF16) return;
+    result_.checks_indices = true;
+    const std::string list = List(values);
+    result_.lines.push_back(absl::StrCat(condition, "CheckFp16Range(fault, ", list, ");"));
+  }
+
   void WriteStore(Scalar scalar) {
     const std::vector<Scalar>& lanes = vector_of_[scalar];
     if (scalar != std::ranges::max(lanes)) return;
@@ -173,11 +181,13 @@ class StatementWriter {
     const Scalar mask = program_[scalar].mask;
     const std::string condition = mask == kAlways ? "" : absl::StrCat("if (", Text(mask), ") ");
     const std::string address = Address(lanes);
+    CheckRange(program_[scalar].dtype, condition, values);
     result_.lines.push_back(absl::StrCat(condition, "Store(", address, ", ", list, ");"));
   }
 
   // A value that was loaded in the type that is wanted keeps its bits.
   void WriteHandOver(const Instruction& call) {
+    CheckRange(call.dtype, "", {call.operands.begin(), call.operands.end()});
     const std::string list =
         absl::StrJoin(call.operands, ", ", [&](std::string* out, Scalar value) {
           std::string text = Text(value);
@@ -210,13 +220,12 @@ class StatementWriter {
       case Kind::kFromIndex: return Define("i64", IndexText(instruction.index));
       case Kind::kBelow:
         return Define("bool",
-                      absl::StrCat(IndexText(instruction.index), " < ", instruction.number));
+                      absl::StrCat(IndexText(instruction.index), " < ", SizeText(instruction.number)));
       case Kind::kCheckedIndex: return EmitCheckedIndex(instruction);
       case Kind::kRowReduce: return EmitRowReduce(instruction);
       default:  // Unsigned division by a constant is the cheaper one.
         return Define("Index", absl::StrCat("Unsigned(", IndexText(instruction.index), ")",
-                                            instruction.kind == Kind::kQuotient ? " / " : " % ",
-                                            instruction.number));
+                                            instruction.kind == Kind::kQuotient ? " / " : " % ", SizeText(instruction.number)));
     }
   }
 
@@ -235,7 +244,7 @@ class StatementWriter {
     result_.checks_indices = true;
     const std::string& index = Text(check.operands[0]);
     const std::string mask = check.mask == kAlways ? "true" : Text(check.mask);
-    return Define("Index", absl::StrCat("CheckedIndex<Index>(", index, ", ", check.number, ", ",
+    return Define("Index", absl::StrCat("CheckedIndex<Index>(", index, ", ", SizeText(check.number), ", ",
                                         mask, ", fault)"));
   }
 
@@ -286,6 +295,7 @@ class StatementWriter {
   const ScalarProgram& program_;
   const Region& region_;
   Accuracy accuracy_;
+  bool checks_fp16_range_;
   std::vector<bool> live_;
   std::vector<std::string> texts_;
   std::vector<int> uses_;
@@ -298,10 +308,10 @@ class StatementWriter {
 
 }  // namespace
 
-std::string SizeText(int64_t number) { return absl::StrCat(number); }
+std::string SizeText(int64_t number) { return absl::StrFormat("%c%d%c", kSizeMark, number, kSizeMark); }
 
-Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy) {
-  return StatementWriter(program, region, accuracy).Write();
+Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy, bool checks_fp16_range) {
+  return StatementWriter(program, region, accuracy, checks_fp16_range).Write();
 }
 
 }  // namespace opf

@@ -25,10 +25,12 @@ enum class Accuracy {
   kStrict,  // And every op rounds by itself.
 };
 
-// A number that may follow from a size which the model leaves free.
+// An index that may follow from a size which the model leaves free. It stands between two marks,
+// which KernelWriter takes out.
+inline constexpr char kSizeMark = '\1';
 std::string SizeText(int64_t number);
 
 // Neighbouring loads and stores join into vectors. `accuracy` is that of fp32 results.
-Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy);
+Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy, bool checks_fp16_range);
 
 }  // namespace opf

@@ -67,9 +67,9 @@ $6)",
         !product.operands[0].windows &&
             (is_one_wave ||
              (product.n <= columns_at_once && product.operands[0].matrices == product.batch)));
-    absl::SubstituteAndAppend(&source, "  static constexpr bool kIsLight = $0, kHasWeights = $1;\n"
+    absl::SubstituteAndAppend(&source, "  static constexpr bool kIsLight = $0, kHasWeights = $1, kStagesResidual = $3;\n"
 "  static constexpr int kSumsPerResult = $2;\n",
-                              tiling.is_light, has_weights, product.sums_per_result());
+                              tiling.is_light, has_weights, product.sums_per_result(), tiling.stages_residual);
     source += WindowsSource(product.operands[0]);
   }
   return source + "};\n";
@@ -87,12 +87,13 @@ std::string ProblemSource(const TileSchedule& product) {
 
 // An input with a row's or the result's size is taken to be read in the product's order.
 std::string PrefetchSource(const Region& region, const TileSchedule& product,
-                           const ScalarProgram& epilogue) {
+                           const ScalarProgram& epilogue, const Tiling& tiling) {
   std::set<int64_t> read;
   for (Scalar scalar = 0; scalar < epilogue.size(); ++scalar) {
     if (epilogue[scalar].kind == Instruction::Kind::kLoad) read.insert(epilogue[scalar].number);
   }
   read.erase(std::ssize(region.inputs));
+  if (product.residual && tiling.stages_residual) read.erase(*product.residual);
   std::string source = ",\n      [&](const Problem& problem, Corner corner) {\n";
   for (const int64_t input : read) {
     const int64_t elements = region.inputs[input]->type.elements();
@@ -132,6 +133,7 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
                   // setmaxnreg takes effect only where the bounds name the number of blocks.
                   .resident_blocks = tiling.wgmma ? at_once : 0,
                   .shared_bytes = tiling.shared_bytes(),
+                  .is_one_light_wave = tiling.is_light && tiles <= options.device.multiprocessors,
                   .tf32 = product.is_tf32(),
                   .splits_fp32 = product.is_split() || product.has_parts()};
   std::vector<std::string> operands;
@@ -149,15 +151,20 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
   if (tiling.wgmma) writer.LeaveWaitToBody();
   std::string body = MixSource(region, product, writer);
   if (product.result && (tiling.boxes > 0 || tiling.is_light)) {
-    absl::SubstituteAndAppend(
-        &body,
-        R"(  const BoxEpilogue epilogue{$0, [&](const f32* own, Index row, Index pair, auto give) {
-$1  }};
+    const std::optional<int> staged = tiling.stages_residual ? product.residual : std::nullopt;
+    const auto target = [&](int argument) {
+      call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, argument});
+      if (tiling.boxes == 0) return std::string("out0");
+      call.tensor_maps.emplace_back(*product.result).argument = argument;
+      return absl::StrCat("map", call.tensor_maps.size() - 1);
+    };
+    const std::string result = target(product.result->argument);
+    absl::SubstituteAndAppend(&body, R"(  const BoxEpilogue epilogue{$0, $1,
+      [&](const f32* own, const f32* staged, Index row, Index pair, auto give) {
+$2  }};
 )",
-        tiling.boxes > 0 ? absl::StrCat("map", call.tensor_maps.size()) : "out0",
-        writer.Write(ScalarizePair(region, product), 4));
-    if (tiling.boxes > 0) call.tensor_maps.push_back(*product.result);
-    call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, product.result->argument});
+                              result, staged ? target(*staged) : result,
+                              writer.Write(ScalarizePair(region, product, staged), 4));
   } else {
     // The epilogue reads the sums at their positions in the whole product.
     body += absl::Substitute(
@@ -175,7 +182,7 @@ $2  };
 )",
                             tiling.wgmma ? "Hopper" : "Portable", ProblemSource(product),
                             operands[0], operands[1], operands.end()[-2], operands.back(),
-                            tiling.wgmma ? PrefetchSource(region, product, epilogue) : "");
+                            tiling.wgmma ? PrefetchSource(region, product, epilogue, tiling) : "");
   return writer.Finish(std::move(call), "tile", body,
                        TileSource(product, tiling, tiles <= resident, region.IsWeight(product.operands[1].argument)));
 }
@@ -188,7 +195,9 @@ std::vector<KernelCall> EmitTiles(const Region& region, const Schedule& schedule
   const TileSchedule product = ScheduleTiles(
       region, *std::get<TileSchedule>(schedule.form).product->producer, options, epilogue);
   std::vector<Tiling> tilings = ChooseTilings(schedule, options);
-  if (schedule.cost.bytes < kMinTunedBytes && !getenv("X_ALL")) tilings.resize(1);
+  // Short kernels differ little, and a network has many to compile.
+  const size_t most = !options.tunes || schedule.cost.time_us < 3 ? 1 : schedule.cost.time_us < 15 ? 3 : 6;
+  tilings.resize(std::min(tilings.size(), most));
   std::vector<KernelCall> candidates;
   candidates.reserve(tilings.size());
   for (const Tiling& tiling : tilings)

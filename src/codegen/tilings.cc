@@ -25,8 +25,10 @@ int HopperReservedBytes(const Tiling& tiling) {
   return 4 * tiling.consumers() * (tiling.boxes > 0 ? tiling.boxes * kBoxBytes : kPieceBytes) + kBarrierBytes;
 }
 
-// Two for each warp, or four where that costs no stage which is needed.
+// Two for each warp, or four where that costs no stage which is needed. A residual needs one for
+// each box of the tile.
 Tiling WithBoxes(Tiling tiling, const Schedule& schedule, int multiprocessors) {
+  constexpr int kLeastStages = 3;
   constexpr int kEnoughStages = 5;
   const auto& product = std::get<TileSchedule>(schedule.form);
   const std::optional<TensorMap>& result = product.result;
@@ -35,11 +37,19 @@ Tiling WithBoxes(Tiling tiling, const Schedule& schedule, int multiprocessors) {
       sums_per_thread * schedule.instructions > 2 * kMaxUnrolledInstructions) {
     return tiling;
   }
-  if (tiling.is_light && tiling.columns <= 64 && CountTiles(product, tiling) <= multiprocessors && !getenv("X_BOXES"))
+  if (tiling.is_light && tiling.columns <= 64 && CountTiles(product, tiling) <= multiprocessors)
     return tiling;
   Tiling roomy = tiling;
   tiling.boxes = 2;
   roomy.boxes = 4;
+  if (product.residual && !getenv("X_NO_STAGE")) {
+    Tiling staged = tiling;
+    staged.stages_residual = true;
+    staged.boxes = static_cast<int>(
+        tiling.rows / tiling.groups / 64 *
+        CeilDiv(tiling.columns / product.sums_per_result() * ByteWidth(result->dtype), kStepBytes));
+    if (staged.stages() >= kLeastStages) return staged;
+  }
   return roomy.stages() >= std::min(tiling.stages(), kEnoughStages) ? roomy : tiling;
 }
 
@@ -47,22 +57,31 @@ double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multipr
   constexpr double kSharedBytesPerCycle = 128;
   constexpr double kL2BytesPerCycle = 33;
   constexpr double kInstructionsPerCycle = 80;
-  constexpr double kSplitCycles = 150;  // Of a step, if no other group multiplies meanwhile.
+  constexpr double kInputBytesPerCycle = 47;  // From L2, or from the other block of a pair.
+  constexpr double kLatencyCycles = 1200;
+  constexpr double kTf32PartsCycles = 750;  // Of a step, whose instructions wait for each other.
   const auto& product = std::get<TileSchedule>(schedule.form);
   const double rows = tiling.rows;
   const double columns = tiling.columns;
   const double wgmmas = rows / 64 * (product.has_parts() ? 12 : product.is_split() ? 6 : 4);
   const double loaded_rows = (tiling.pairing == kSideBySide ? rows / 2 : rows) +
                              (tiling.pairing == kStacked ? columns / 2 : columns) * (tiling.has_parts ? 2 : 1);
-  const double step =
-      std::max({wgmmas * columns / 2 + (tiling.has_parts && tiling.groups == 1 ? kSplitCycles : 0),
-                (wgmmas * ((tiling.has_parts ? 22 : 64) + columns) * 32 + StageBytes(tiling)) / kSharedBytesPerCycle,
-                loaded_rows * kStepBytes / kL2BytesPerCycle});
+  const int64_t tiles = CountTiles(product, tiling);
+  const double busy_share = std::min(1.0, static_cast<double>(tiles) / multiprocessors);
+  const double unloaded_rows = std::max<double>(rows - static_cast<double>(RoundUp(product.m, 8)), 0);
+  const double step = std::max(
+      {tiling.has_parts ? std::max(wgmmas * columns / 2, kTf32PartsCycles) : wgmmas * columns / 2,
+       (wgmmas * ((tiling.has_parts ? 22 : 64) + columns) * 32 + StageBytes(tiling)) /
+           kSharedBytesPerCycle,
+       (loaded_rows - unloaded_rows / tiling.cluster()) * kStepBytes * busy_share / kL2BytesPerCycle,
+       (StageBytes(tiling) - unloaded_rows * kStepBytes) / kInputBytesPerCycle,
+       kLatencyCycles / std::max(tiling.stages() - 1, 1)});
   const double loop = step * static_cast<double>(CountSteps(product));
   const bool has_pieces = tiling.boxes == 0 && !(tiling.is_light && product.result);
+  const bool loads_residual = product.residual && !tiling.stages_residual;
   const double epilogue =
-      rows * columns * (schedule.instructions + (has_pieces ? 8 : 0)) / kInstructionsPerCycle;
-  const auto waves = static_cast<double>(CeilDiv(CountTiles(product, tiling), multiprocessors));
+      rows * columns * (schedule.instructions + (has_pieces ? 8 : 0) + (loads_residual ? 8 : 0)) / kInstructionsPerCycle;
+  const auto waves = static_cast<double>(CeilDiv(tiles, multiprocessors));
   const double start = tiling.is_light ? 0 : kHeavyStartCycles;
   if (tiling.groups == 2 && !tiling.is_light) return start + waves * (loop + epilogue);
   // One group alone has half the threads for its epilogue. Two light blocks take turns by chance.
@@ -72,12 +91,10 @@ double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multipr
 
 // Tiles come in pairs unless that leaves one of a pair idle.
 Tiling Paired(Tiling tiling, const TileSchedule& product) {
-  constexpr int64_t kLeastStepsOfLightPairs = 6;
-  if (tiling.is_light && CountSteps(product) < kLeastStepsOfLightPairs) return tiling;
+  if (tiling.is_light) return tiling;
   if (CeilDiv(product.n, tiling.columns) % 2 == 0) tiling.pairing = kSideBySide;
-  // A light block has its first weights before it starts.
   if (CeilDiv(product.m, tiling.rows) % 2 == 0 &&
-      (tiling.pairing == kNone || (tiling.columns >= tiling.rows && !tiling.is_light))) {
+      (tiling.pairing == kNone || tiling.columns >= tiling.rows)) {
     tiling.pairing = kStacked;
   }
   return tiling;
@@ -96,7 +113,7 @@ std::vector<Tiling> WidestTilings(const Schedule& schedule, int multiprocessors)
   if (product.has_parts()) return {heavy(128, 96, 2), light(64, 64), light(128, 32)};
   if (product.is_split()) return {heavy(128, 192, 2), heavy(128, 128, 2), light(64, 96)};
   std::vector<Tiling> widest = {heavy(128, 256, 2), heavy(256, 128, 2), heavy(128, 128, 1),
-                                heavy(64, 256, 1),  light(64, 128),     light(128, 96)};
+                                heavy(64, 256, 1),  light(64, 128),     light(128, 64)};
   if (WithBoxes(widest[0], schedule, multiprocessors).boxes > 0)
     widest.insert(widest.end(), {heavy(128, 192, 1), heavy(256, 192, 2)});
   return widest;
@@ -117,21 +134,15 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
     for (tiling.columns -= tiling.columns % grain; tiling.columns >= (tiling.is_light ? 16 : 32);
          tiling.columns -= grain) {
       widths.push_back(WithBoxes(Paired(tiling, product), schedule, multiprocessors));
- if (tiling.is_light && getenv("X_NO_PAIR")) widths.back().pairing = kNone;
     }
     if (widths.empty()) continue;
     tilings.push_back(std::ranges::min(widths, {}, cycles));
     if (cycles(widths.front()) < 1.15 * cycles(tilings.back())) tilings.push_back(widths.front());
-    if (tiling.is_light && getenv("X_ALL")) {
-      std::ranges::sort(widths, {}, cycles);
-      tilings.emplace_back(widths[0]).pairing = kNone;
-      tilings.insert(tilings.end(), widths.begin(), widths.begin() + std::min<size_t>(widths.size(), 2));
-    }
   }
   std::ranges::stable_sort(tilings, {}, cycles);
   const auto [first, last] = std::ranges::unique(tilings, {}, &Tiling::ToString);
   tilings.erase(first, last);
-  const double hopeless = 1.4 * cycles(tilings[0]) + (getenv("X_ALL") ? 2000 : 0);
+  const double hopeless = 1.4 * cycles(tilings[0]);
   std::erase_if(tilings, [&](const Tiling& tiling) { return cycles(tiling) > hopeless; });
   return tilings;
 }

@@ -14,9 +14,9 @@ inline constexpr int kBoxBytes = 16 * kStepBytes;
 inline constexpr int kBarrierBytes = 384;
 // For a block that has its multiprocessor to itself, and for a light one, which shares it.
 inline constexpr int kHopperSharedBytes = 227 << 10;
-inline constexpr int kLightSharedBytes = 111 << 10;
+inline constexpr int kLightSharedBytes = 110 << 10;
 // A block that is not light can start only once the kernel before it has left.
-inline constexpr double kHeavyStartCycles = 2000;
+inline constexpr double kHeavyStartCycles = 1000;
 
 // kernels/tiles.cuh and kernels/hopper_product.cuh say what these mean.
 struct Tiling {
@@ -28,6 +28,7 @@ struct Tiling {
   int boxes = 0;
   bool is_light = false;
   bool has_parts = false;
+  bool stages_residual = false;
 
   bool takes_turns() const { return wgmma && groups == 1 && !is_light; }
   int consumers() const { return takes_turns() ? 2 : groups; }

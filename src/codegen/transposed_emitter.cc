@@ -83,7 +83,7 @@ std::vector<KernelCall> EmitTransposed(const Region& region, const Schedule& sch
   std::vector<KernelCall> candidates;
   for (const BlockShape block : {BlockShape{16, 16, 4}, {16, 16, 8}, {32, 8, 16}}) {
     candidates.push_back(TransposedKernel(region, loop, lanes, block, options));
-    if (schedule.cost.bytes < kMinTunedBytes) break;
+    if (!options.tunes || schedule.cost.bytes < kMinTunedBytes) break;
   }
   return candidates;
 }

@@ -24,7 +24,7 @@ DeviceDescription ChooseTarget(const Options& options) {
 Backend::Backend(const Options& options) {
   if (const std::optional<int> ordinal = ChooseGpu(options)) {
     const DeviceScope scope(*ordinal);
-    gpu_ = std::make_unique<Gpu>(*ordinal);
+    gpu_ = std::make_unique<Gpu>(*ordinal, options.progress);
   }
   target_ = gpu_ ? gpu_->description() : ChooseTarget(options);
 }

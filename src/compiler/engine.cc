@@ -12,6 +12,9 @@ Engine::Engine(std::shared_ptr<const SourceModel> model, Options options,
   const auto scope = backend_.Enter();
   if (backend_.gpu() != nullptr) last_run_ = MakeEvent(cudaEventDisableTiming);
   CompileAhead(examples);
+  if (backend_.gpu() == nullptr) return;
+  backend_.gpu()->kernels().Generalize();
+  CompileForRanges();
 }
 
 Engine::~Engine() {
@@ -43,13 +46,41 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
   WithProgram(inputs, nullptr, [](Program&, const auto&) {}, options_.tune);
 }
 
+// Sizes from all over each range, and their neighbours, leave kernels that take the sizes between
+// as arguments.
+void Engine::CompileForRanges() {
+  std::vector<Plan> plans;
+  Options untuned = options_;
+  untuned.tune = false;
+  for (const auto& [name, range] : options_.ranges) {
+    Bindings bindings = BindInputs(*model_, options_, {});
+    if (!std::ranges::all_of(BindInputTypes(*model_, bindings), &Type::is_static)) return;
+    std::set<int64_t> sizes;
+    for (int64_t first = range.least; first <= range.most; first += std::max<int64_t>(first / 2, 1))
+      sizes.insert({first, std::min(first + 1, range.most), range.most});
+    for (const int64_t size : sizes) {
+      bindings.dims[name] = size;
+      Imported imported = Import(*model_, bindings);
+      if (imported.depends_on_data) return;
+      plans.push_back(
+          Compile(std::move(imported.graph), untuned, backend_.target(), untuned_memory_).plan);
+    }
+  }
+  std::vector<const KernelCall*> kernels;
+  for (const Plan& plan : plans) std::ranges::copy(plan.first_kernels(), std::back_inserter(kernels));
+  backend_.gpu()->kernels().Load(kernels);
+}
+
 // Imports the model again. The stages that `run` has been through answer the first questions.
 Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run,
                              bool tune) const {
   const auto compile = [&](StageGraph part, bool computes) {
     const auto stage = std::make_shared<Stage>(std::move(part.wiring));
     if (!computes) return stage;
-    stage->program = std::make_unique<Program>(std::move(part.graph), options_, backend_);
+    Options options = options_;
+    options.tune = tune;
+    stage->program = std::make_unique<Program>(std::move(part.graph), options, backend_,
+                                               tune ? CompileMemory() : untuned_memory_);
     if (tune) stage->program->Tune(run.InputsOf(*stage));
     return stage;
   };
@@ -112,6 +143,11 @@ int Engine::CountKernels() const {
     for (const Launch* launch : stage->program->plan().launches()) kernels += launch->kernels();
   }
   return kernels;
+}
+
+int Engine::CountLoadedKernels() const {
+  const std::scoped_lock lock(mutex_);
+  return backend_.gpu() == nullptr ? 0 : backend_.gpu()->kernels().size();
 }
 
 std::vector<Type> Engine::OutputTypes(const std::vector<TensorView>& inputs, cudaStream_t stream) {

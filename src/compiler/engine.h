@@ -24,6 +24,8 @@ class Engine {
   const Backend& backend() const { return backend_; }
   // Of the plan that was used last.
   int CountKernels() const;
+  // Of all plans so far. A shape that adds none has compiled nothing.
+  int CountLoadedKernels() const;
 
   std::vector<Type> OutputTypes(const std::vector<TensorView>& inputs, cudaStream_t stream);
   void Run(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
@@ -43,6 +45,7 @@ class Engine {
   using Use = std::function<void(Program&, const std::vector<TensorView>&)>;
 
   void CompileAhead(const std::vector<TensorView>& examples);
+  void CompileForRanges();
   // Runs all stages but the last, after all earlier runs on any stream, and calls `use` with the
   // last one and its inputs. Stages that are new are tuned if `tune` is set.
   void WithProgram(const std::vector<TensorView>& inputs, cudaStream_t stream, const Use& use,
@@ -53,6 +56,7 @@ class Engine {
   std::shared_ptr<const SourceModel> model_;
   Options options_;
   Backend backend_;
+  CompileMemory untuned_memory_;
   mutable std::mutex mutex_;
   Event last_run_;
   std::list<Trace> traces_;  // Most recent first.

@@ -28,6 +28,7 @@ struct Options {
   bool inline_functions = false;
   bool with_source = false;
   bool assemble = false;
+  bool progress = false;  // Long work counts its steps on stderr.
   uint64_t seed = 0;
   Bindings pinned;
   std::map<std::string, DimRange> ranges;

@@ -5,6 +5,7 @@
 #include "codegen/plan_builder.h"
 #include "ir/error.h"
 #include "ir/parallel.h"
+#include "passes/placed_concats.h"
 #include "runtime/cudnn.h"
 #include "runtime/nvrtc.h"
 
@@ -58,18 +59,28 @@ Graph ImportBound(const SourceModel& model, const Bindings& bindings, const Orac
   return Import(model, bindings, floats, oracle).graph;
 }
 
-Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device) {
-  PassContext context{options.passes};
+Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device, const CompileMemory& memory) {
+  PassContext context{options.passes, {}, memory.estimates};
+  context.options.tunes = options.tune;
+  context.options.checks_fp16_range = NarrowsToFp16(graph, options);
   context.options.device = device;
   if (!device.cudnn_version && Convolves(graph))
     context.options.device.cudnn_version = Cudnn::Version();
   std::vector<Pass> passes = {LowerPass(), options.passes.fuse ? SimplifyPass() : FoldPass()};
   if (options.passes.fuse)
     passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
-  passes.insert(passes.end(), {TileConvolutionsPass(), LegalizePass(), FusePass()});
+  passes.insert(passes.end(), {TileConvolutionsPass(), LegalizePass(), FusePass(), PlaceConcatsPass()});
   RunPasses(passes, graph, context);
-  Plan plan = BuildPlan(graph, context.options);
+  Plan plan = BuildPlan(graph, context.options, *memory.launches);
   return {std::move(graph), std::move(plan), std::move(context.remarks)};
+}
+
+bool NarrowsToFp16(const Graph& graph, const Options& options) {
+  return options.passes.precision == Precision::kFp16 &&
+         std::ranges::any_of(graph.nodes(), [&](const Node& node) {
+           if (node.attributes.body) return NarrowsToFp16(*node.attributes.body, options);
+           return Info(node.op).kind == OpKind::kProduct && node.operands[0]->dtype() == DType::kF32;
+         });
 }
 
 void Assemble(const Plan& plan, const DeviceDescription& device) {

@@ -26,7 +26,17 @@ struct Compiled {
   std::vector<Remark> remarks;
 };
 
-Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device);
+// What compilations under the same options can share.
+struct CompileMemory {
+  std::shared_ptr<ByRegion<Estimate>> estimates = std::make_shared<ByRegion<Estimate>>();
+  std::shared_ptr<ByRegion<Launch>> launches = std::make_shared<ByRegion<Launch>>();
+};
+
+Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device,
+                 const CompileMemory& memory = {});
+
+// Whether the options make products of this graph round fp32 operands to fp16.
+bool NarrowsToFp16(const Graph& graph, const Options& options);
 
 // Compiles the kernels that loading and tuning the plan would, into the disk cache.
 void Assemble(const Plan& plan, const DeviceDescription& device);

@@ -19,6 +19,8 @@ constexpr double kClearLead = 1.5;
 constexpr double kMinRaceGain = 0.01;
 // Both sides take as long as launching does.
 constexpr double kMinRacedUs = 2.5;
+// Timing launch by launch hides how ours start early, and a second plan doubles the compile time.
+constexpr double kMinRacedUsInNetwork = 500;
 
 // The launches of two plans that do the same work, as their times.
 struct Heat {
@@ -122,8 +124,7 @@ void RaceProducts(std::optional<Executable>& executable, const Recompile& recomp
   std::set<int> all;
   std::string key = "overruled\n";
   for (const Launch* launch : executable->plan().launches()) {
-    // Timing launch by launch would hide how ours start early.
-    if (is_network && (launch->cost.time_us < kShortLaunchUs || getenv("X_NO_RACE"))) continue;
+    if (is_network && launch->cost.time_us < kMinRacedUsInNetwork) continue;
     all.merge(ProductsOf(*launch));
     absl::StrAppend(&key, TuningKey(*launch, gpu), absl::StrJoin(ProductsOf(*launch), " "), "\n");
   }

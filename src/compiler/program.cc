@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "compiler/tuner.h"
 #include "ir/error.h"
@@ -30,16 +31,39 @@ Options ForBackend(Options options, const Backend& backend) {
   return options;
 }
 
-Recompile Recompiler(const Graph& graph, const Options& options, const Backend& backend) {
-  if (backend.gpu() == nullptr || !options.passes.fuse ||
+Recompile Recompiler(const Graph& graph, const Options& options, const Backend& backend, const CompileMemory& memory) {
+  if (backend.gpu() == nullptr || !options.tune || !options.passes.fuse ||
       options.passes.products != Products::kAuto)
     return {};
-  return [source = std::make_shared<Graph>(graph.Copy()), options,
+  return [source = std::make_shared<Graph>(graph.Copy()), options, memory,
           device = backend.target()](const std::set<int>& overruled) {
     Options other = options;
     other.passes.overruled = overruled;
-    return Compile(source->Copy(), other, device).plan;
+    return Compile(source->Copy(), other, device, memory).plan;
   };
+}
+
+std::function<std::unique_ptr<Program>()> Widener(const Graph& graph, Options options,
+                                                  const Backend& backend) {
+  if (!NarrowsToFp16(graph, options)) return {};
+  options.passes.precision = Precision::kTf32;
+  options.tune = options.async = false;
+  return [source = std::make_shared<Graph>(graph.Copy()), options, &backend] {
+    return std::make_unique<Program>(source->Copy(), options, backend);
+  };
+}
+
+// The CPU finds an overflow by looking at every fp16 value that a kernel would store.
+void AddFp16Outputs(Graph& graph) {
+  for (const Node& node : graph.nodes()) {
+    for (Value* result : node.result_values()) {
+      if (node.op == Op::kFusion && result->dtype() == DType::kF16) graph.AddOutput(result);
+    }
+  }
+}
+
+bool HasInfinity(const Tensor& tensor) {
+  return std::ranges::any_of(tensor.ToVector<double>(), [](double x) { return std::isinf(x); });
 }
 
 void* Staging(DeviceMemory& memory, const Type& type) {
@@ -49,14 +73,26 @@ void* Staging(DeviceMemory& memory, const Type& type) {
 
 }  // namespace
 
-Program::Program(Graph graph, const Options& options, const Backend& backend)
-    : recompile_(Recompiler(graph, options, backend)),
-      compiled_(Compile(std::move(graph), ForBackend(options, backend), backend.target())),
+Program::Program(Graph graph, const Options& options, const Backend& backend,
+                 const CompileMemory& memory)
+    : widen_(Widener(graph, options, backend)),
+      recompile_(Recompiler(graph, options, backend, memory)),
+      compiled_(Compile(std::move(graph), ForBackend(options, backend), backend.target(), memory)),
       gpu_(backend.gpu()),
-      async_(options.async),
+      async_(options.async && !widen_),
       staged_inputs_(compiled_.plan.input_types.size()),
       staged_outputs_(compiled_.plan.output_types.size()) {
-  if (gpu_ != nullptr) executable_.emplace(std::move(compiled_.plan), *gpu_);
+  if (gpu_ == nullptr) {
+    if (widen_) AddFp16Outputs(compiled_.graph);
+    return;
+  }
+  try {
+    executable_.emplace(std::move(compiled_.plan), *gpu_);
+  } catch (const Fp16Overflow&) {
+    // A weight does not fit, whatever the inputs are.
+    executable_.emplace(std::move(widen_()->executable_.value()));
+    recompile_ = {};
+  }
 }
 
 void Program::RunOnCpu(const std::vector<TensorView>& inputs,
@@ -66,7 +102,8 @@ void Program::RunOnCpu(const std::vector<TensorView>& inputs,
   for (const TensorView& input : inputs)
     tensors.push_back(input.is_given() ? input.AsTensor() : Tensor());
   const std::vector<Tensor> results = Evaluate(compiled_.graph, tensors);
-  for (size_t i = 0; i < results.size(); ++i) {
+  if (std::ranges::any_of(std::span(results).subspan(outputs.size()), HasInfinity)) throw Fp16Overflow();
+  for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i].on_device)
       throw InvalidInput("output ", Quoted(outputs[i].name),
                          " is in GPU memory, and the device is the CPU");
@@ -84,8 +121,12 @@ PortBuffers Program::Stage(const std::vector<TensorView>& inputs,
     if (!in_place) Copy(ports.inputs[i], inputs[i].data, BytesOf(inputs[i]), stream);
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
-    const auto overlaps = [&](const TensorView& input) { return Overlap(input, outputs[i]); };
-    const bool in_place = IsUsableInPlace(outputs[i]) && std::ranges::none_of(inputs, overlaps);
+    const auto clashes = [&](const TensorView& input) {
+      return Overlap(input, outputs[i]) &&
+             !(input.data == outputs[i].data &&
+               plan().Extends(static_cast<int>(i), static_cast<int>(&input - inputs.data())));
+    };
+    const bool in_place = IsUsableInPlace(outputs[i]) && std::ranges::none_of(inputs, clashes);
     ports.outputs.push_back(in_place ? outputs[i].data
                                      : Staging(staged_outputs_[i], plan().output_types[i]));
   }
@@ -100,7 +141,16 @@ PortBuffers Program::StagedPorts() {
 
 void Program::Run(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
                   cudaStream_t stream) {
-  if (!executable_) return RunOnCpu(inputs, outputs);
+  try {
+    executable_ ? RunOnGpu(inputs, outputs, stream) : RunOnCpu(inputs, outputs);
+  } catch (const Fp16Overflow&) {
+    if (!wide_) wide_ = widen_();
+    wide_->Run(inputs, outputs, stream);
+  }
+}
+
+void Program::RunOnGpu(const std::vector<TensorView>& inputs,
+                       const std::vector<TensorView>& outputs, cudaStream_t stream) {
   const PortBuffers ports = Stage(inputs, outputs, stream);
   executable_->Enqueue(ports, stream);
   const auto on_host = [](const TensorView& view) { return view.is_given() && !view.on_device; };
@@ -133,6 +183,7 @@ void Program::Tune(const std::vector<TensorView>& inputs) {
 }
 
 void Program::Upload(const std::vector<TensorView>& inputs) {
+  if (wide_) wide_->Upload(inputs);
   if (executable_) Stage(inputs, {}, gpu_->stream());
 }
 
@@ -141,6 +192,7 @@ void Program::Poison() {
 }
 
 void Program::Replay() {
+  if (wide_) return wide_->Replay();
   if (executable_) executable_->Enqueue(StagedPorts(), gpu_->stream());
 }
 

@@ -15,7 +15,7 @@ namespace opf {
 // Views come one for each port, as MatchPorts gives them. The backend's GPU must be current.
 class Program {
  public:
-  Program(Graph graph, const Options& options, const Backend& backend);
+  Program(Graph graph, const Options& options, const Backend& backend, const CompileMemory& memory = {});
 
   const Plan& plan() const { return executable_ ? executable_->plan() : compiled_.plan; }
 
@@ -29,15 +29,22 @@ class Program {
   void Poison();
   void Upload(const std::vector<TensorView>& inputs);
   // Enqueues the plan on the host inputs of the last run or upload, which are still on the GPU.
+  // Once a run has overflowed, that is the plan for tf32.
   void Replay();
 
  private:
+  // These two throw an Fp16Overflow.
   void RunOnCpu(const std::vector<TensorView>& inputs,
                 const std::vector<TensorView>& outputs) const;
+  void RunOnGpu(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
+                cudaStream_t stream);
   PortBuffers Stage(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
                     cudaStream_t stream);
   PortBuffers StagedPorts();
 
+  // Under fp16 precision: compiles the same for tf32, which runs inputs that overflow.
+  std::function<std::unique_ptr<Program>()> widen_;
+  std::unique_ptr<Program> wide_;
   Recompile recompile_;  // Set if the tuner may choose who computes each product.
   Compiled compiled_;
   Gpu* gpu_;

@@ -9,12 +9,13 @@
 #include "compiler/judge.h"
 #include "ir/error.h"
 #include "runtime/disk_cache.h"
+#include "runtime/progress.h"
 #include "runtime/timing.h"
 
 namespace opf {
 namespace {
 
-constexpr size_t kMaxCandidates = 12;
+constexpr size_t kMaxCandidates = 8;
 // Shorter launches take as long as launching does, whichever candidate runs.
 constexpr double kMinTunedUs = 2.5;
 // A smaller gain is noise.
@@ -56,7 +57,7 @@ class Tuner {
     std::vector<const KernelCall*> kernels;
     for (const Launch* launch : plan.launches()) {
       const bool is_generated = std::holds_alternative<KernelCall>(launch->candidates.front());
-      if (launch->cost.time_us < kMinTunedUs && !getenv("X_ALL")) continue;
+      if (launch->cost.time_us < kMinTunedUs) continue;
       if (is_generated && launch->candidates.size() == 1) continue;
       const std::string& key = keys_[launch] = TuningKey(*launch, gpu) + (IsShort(*launch) ? "short" : "");
       if (!choices_.contains(key)) choices_[key] = StoredChoice(key);
@@ -202,7 +203,9 @@ bool GiveTheSame(Executable& a, Executable& b, const PortBuffers& ports, Gpu& gp
 
 void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu) {
   Tuner tuner(executable.plan(), gpu);
+  Progress progress(gpu.shows_progress(), "tuning", std::ssize(executable.plan().launches()));
   executable.Tune(ports, [&](const Launch& launch, const Arguments& arguments) {
+    progress.Advance();
     return tuner.Choose(launch, arguments);
   });
 }

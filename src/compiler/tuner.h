@@ -16,6 +16,5 @@ bool GiveTheSame(Executable& a, Executable& b, const PortBuffers& ports, Gpu& gp
 
 // Whether the plan's launches overlap so much that one timed alone says little of its share.
 bool IsNetwork(const Plan& plan, const Gpu& gpu);
-inline constexpr double kShortLaunchUs = 25;
 
 }  // namespace opf

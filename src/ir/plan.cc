@@ -1,5 +1,7 @@
 #include "ir/plan.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 
 namespace opf {
@@ -52,6 +54,33 @@ std::vector<const Launch*> Plan::launches() const {
     }
   }
   return all;
+}
+
+std::vector<const KernelCall*> Plan::first_kernels() const {
+  std::vector<const KernelCall*> kernels;
+  const auto add = [&](const Launch& launch) {
+    if (const auto* kernel = std::get_if<KernelCall>(&launch.candidates.front()))
+      kernels.push_back(kernel);
+  };
+  std::ranges::for_each(preparation, add);
+  for (const Launch* launch : launches()) add(*launch);
+  return kernels;
+}
+
+Buffer::Place Plan::PlaceOf(int buffer) const {
+  Buffer::Place place{buffer};
+  while (buffers[place.whole].kind == Buffer::Kind::kPart) {
+    place.offset += buffers[place.whole].place.offset;
+    place.whole = buffers[place.whole].place.whole;
+  }
+  return place;
+}
+
+bool Plan::Extends(int output_port, int input_port) const {
+  return std::ranges::any_of(launches(), [&](const Launch* launch) {
+    return launch->is_spared_in_place && buffers[launch->inputs[0]].port == input_port &&
+           buffers[PlaceOf(launch->outputs[0]).whole].port == output_port;
+  });
 }
 
 std::string ToString(const Guard& guard) {

@@ -47,8 +47,15 @@ struct TensorMap {
 struct KernelCall {
   static constexpr int kFinisherThreads = 128;
 
+  // A number in the source that may be an argument just as well.
+  struct Size {
+    size_t offset;
+    int64_t value;
+  };
+
   std::string name;
   std::string source;
+  std::vector<Size> sizes;
   std::string variant;  // Tells the candidates of one launch apart.
   int64_t extent = 0;   // Elements, matrices, images or rows.
   int64_t blocks = 0;
@@ -59,7 +66,8 @@ struct KernelCall {
   // For partial results, which a second kernel with the same parameters finishes.
   int64_t scratch_bytes = 0;
   int64_t finisher_blocks = 0;
-  bool checks_indices = false;
+  bool is_one_light_wave = false;  // Two blocks fit a multiprocessor, and none needs to take two.
+  bool checks_indices = false;  // Or the range of the fp16 values that it stores.
   bool tf32 = false;         // It rounds fp32 operands.
   bool splits_fp32 = false;  // It adds up several products of their parts.
   std::vector<TensorMap> tensor_maps;
@@ -126,6 +134,8 @@ struct Launch {
   std::vector<int> inputs, outputs;  // Buffers.
   // They compute the same values. The first is the cost model's choice.
   std::vector<Call> candidates;
+  // It copies its input to the start of an output, so it is skipped where the two are one buffer.
+  bool is_spared_in_place = false;
 
   int kernels() const;
 };
@@ -152,11 +162,18 @@ struct Buffer {
     kConstant,
     kPrepared,  // Computed from constants, once.
     kTemporary,
+    kPart,  // Of another buffer.
   };
+  struct Place {
+    int whole = 0;
+    int64_t offset = 0;
+  };
+
   Kind kind;
   DType dtype;
   int64_t bytes = 0;
   int port = 0;  // Which input or output.
+  Place place;   // Of a part.
   Tensor constant;
   Origins origins;
 };
@@ -169,6 +186,12 @@ struct Plan {
 
   // The launches of one run, in order.
   std::vector<const Launch*> launches() const;
+  // Those that loading the plan compiles.
+  std::vector<const KernelCall*> first_kernels() const;
+  // In a buffer that is no part.
+  Buffer::Place PlaceOf(int buffer) const;
+  // Whether an output begins with an input as it is, so that the two may have one address.
+  bool Extends(int output_port, int input_port) const;
 };
 
 std::string ToString(const Guard& guard);

@@ -82,7 +82,7 @@ class HopperProduct {
     u8 stages[Tile::kStages][kStageBytes<Tile>];
     u8 of_warps[4 * kConsumers][Tile::kBoxes > 0 ? Tile::kBoxes* kBoxBytes : kPieceBytes];
     Ring<Tile::kStages> ring;
-    Barrier turn[2];
+    Barrier turn[2], residual[4 * kConsumers];
   };
   static_assert(sizeof(Memory) <= Tile::kSharedBytes);
 
@@ -93,6 +93,9 @@ class HopperProduct {
     if (threadIdx.x == 0) {
       memory_.ring.Init(1, 4 * Tile::kGroups * kCluster);
       for (Barrier& barrier : memory_.turn) barrier.Init(4);
+      if constexpr (Tile::kStagesResidual) {
+ for (Barrier& barrier : memory_.residual) barrier.Init(1);
+}
       PublishBarriers();
     }
     __syncwarp();
@@ -235,7 +238,7 @@ LoadWindows(maps.a, Tile::Window(corner.row, before + k), stage, full, kSideBySi
       });
       return;
     }
-    promote([&](int count, int /*left*/, Sums<Tile>& part) {
+    promote([&](int count, int left, Sums<Tile>& part) {
       ForEachSum<Tile>([&](int block, int i) { part[block][i] = 0; });
 #pragma unroll 1
       for (; count > 0; --count, ++slot) {
@@ -245,6 +248,7 @@ LoadWindows(maps.a, Tile::Window(corner.row, before + k), stage, full, kSideBySi
                               stage + Tile::kRows * kStepBytes, part);
         __syncwarp();
         Release(slot.stage);
+        issued(--left);
       }
     });
   }
@@ -307,6 +311,7 @@ LoadWindows(maps.a, Tile::Window(corner.row, before + k), stage, full, kSideBySi
     static_assert(!((kIsSplit || kHasParts) && kTakesTurns), "a group's registers hold no more");
     const int first_row = kTakesTurns ? 0 : group * kBlocks<Tile> * 64;
     u8* own = memory_.of_warps[threadIdx.x / 32];
+    Barrier& residual = memory_.residual[threadIdx.x / 32];
     u32 boxes_stored = 0;
     for (u32 nth = kTakesTurns ? group : 0; TileNumber(nth) < order_.count;
          nth += kTakesTurns ? 2 : 1) {
@@ -317,6 +322,7 @@ LoadWindows(maps.a, Tile::Window(corner.row, before + k), stage, full, kSideBySi
       const auto issued = [&](int left) {
         if (left == min(kPrefetchSteps, problem_.steps - 1)) {
           prefetch(problem_, corner);
+          if constexpr (Tile::kStagesResidual) LoadResidual<Tile>(epilogue.residual, corner, own, residual);
           if constexpr (kIsSplit) PrefetchRow<Tile>(problem_.b_units, problem_, corner);
         }
         if (kTakesTurns && left == 0 && threadIdx.x % 32 == 0) memory_.turn[1 - group].Arrive();
@@ -331,6 +337,7 @@ LoadWindows(maps.a, Tile::Window(corner.row, before + k), stage, full, kSideBySi
         if constexpr (kTakesTurns) memory_.turn[group].Wait((nth + 1) / 2 - 1);
         MultiplyStages(first_row, problem_.steps, slot, sums, issued);
       }
+      if constexpr (Tile::kStagesResidual) residual.Wait(kTakesTurns ? nth / 2 : nth);
       MixColumns<Tile>(problem_, corner, sums, mix);
       if constexpr (Tile::kBoxes > 0) {
         StoreBoxes<Tile>(problem_, corner, sums, own, boxes_stored, epilogue);

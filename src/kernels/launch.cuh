@@ -29,17 +29,9 @@ inline void FetchAhead(const Ahead& ahead) {
 #endif
 }
 
-inline void LetNextKernelStart() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-// A kernel that needs much of a multiprocessor lets the next one start only now, so that no more
-// than two such are on the GPU at once.
+// It also lets the next kernel start, so that at most two are on the GPU at once.
 inline void AwaitEarlierKernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
-  LetNextKernelStart();
 }

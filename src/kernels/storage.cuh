@@ -168,3 +168,11 @@ inline Index CheckedIndex(i64 index, i64 extent, bool mask, i64* fault) {
   if (mask) *fault = extent;
   return 0;
 }
+
+// Sets the fault flag to -1 if fp16 would make a finite value infinite.
+template <class... Values>
+inline void CheckFp16Range(i64* fault, Values... values) {
+  f32 largest = 0;
+  ((largest = fmaxf(largest, fabsf(values))), ...);
+  if (largest >= 65520 && ((fabsf(values) >= 65520 && isfinite(values)) || ...)) *fault = -1;
+}

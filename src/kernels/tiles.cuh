@@ -177,8 +177,12 @@ inline void PrefetchTile(const T* result_sized, const Problem& problem, Corner c
     const T* first =
         result_sized + (i64{corner.batch} * problem.m + row) * problem.n + corner.column;
     for (int column = lane % 2 * kPerLine; column < Tile::kColumns; column += 2 * kPerLine) {
-      if (row < problem.m && corner.column + column < problem.n)
+      if (row >= problem.m || corner.column + column >= problem.n) continue;
+      if constexpr (Tile::kIsLight) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(first + column));
+      } else {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(first + column));
+      }
     }
   }
 }

@@ -158,11 +158,10 @@ Schedule ScheduleRows(const Region& region, const Node& reduction,
       KernelCost(region, (work.per_column + CountRepeatedLoads(program, false)) * elements + work.per_row * threads, blocks, device);
   // Each load of a warp then takes 32 transactions.
   if (strided && !schedule.strided) cost.time_us *= 4;
-  // Such a row has 32 threads at most, each of which takes its columns one after another.
-  if (schedule.strided) {
-    const int64_t cycles = 2 * CeilDiv(schedule.longest, 32) * CountRepeatedLoads(program, false);
-    cost.time_us += static_cast<double>(cycles) / device.clock_mhz;
-  }
+  // A thread waits for such loads one after another. A strided row has 32 threads at most.
+  const int64_t passes = std::max<int64_t>(schedule.strided ? CeilDiv(schedule.longest, 32) : 1, 3);
+  cost.time_us +=
+      static_cast<double>(2 * passes * CountRepeatedLoads(program, false)) / device.clock_mhz;
   return {schedule, cost, work.per_column, LoadedBytes(loads)};
 }
 
@@ -206,6 +205,15 @@ int64_t RowCapacity(const DeviceDescription& device) {
 
 bool UsesLibrary(const Node& node, const PassOptions& options) {
   return SuitsCublasLt(node, options) || SuitsCudnn(node, options);
+}
+
+Estimate EstimateOf(const Region& region, const PassContext& context) {
+  return context.estimates->Find(region, [&]() -> Estimate {
+    const auto [schedule, reason] = Classify(region, context.options);
+    if (!schedule) return {.refusal = reason};
+    return {schedule->emitter(), schedule->cost.time_us,
+            std::holds_alternative<ConvCall>(schedule->form)};
+  });
 }
 
 Decision Classify(const Region& region, const PassOptions& options) {

@@ -51,6 +51,7 @@ struct Decision {
 bool UsesLibrary(const Node& node, const PassOptions& options);
 
 Decision Classify(const Region& region, const PassOptions& options);
+Estimate EstimateOf(const Region& region, const PassContext& context);
 
 // The longest row that stays on chip.
 int64_t RowCapacity(const DeviceDescription& device);

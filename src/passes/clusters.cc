@@ -50,12 +50,12 @@ Region Cluster::region() const {
   return Region::Of(nodes, is_generated ? Region::Literals::kInside : Region::Literals::kInputs);
 }
 
-Clusters::Clusters(Graph& graph, const PassOptions& options) {
+Clusters::Clusters(Graph& graph, const PassContext& context) {
   // Backwards, so that a view is gone by its turn if every reader has taken a copy.
   for (auto after = graph.return_node().position; after != graph.nodes().begin();) {
     Node& node = *--after;
     if (node.op != Op::kInput && node.op != Op::kConstant && !cluster_of_.contains(&node)) {
-      Seed(graph, node, options);
+      Seed(graph, node, context.options);
     }
   }
   std::ranges::reverse(clusters_);
@@ -72,9 +72,9 @@ Clusters::Clusters(Graph& graph, const PassOptions& options) {
     if (cluster.kind == Cluster::Kind::kHost || region.inputs.empty())
       cluster.from_constants = false;
     if (!cluster.needs_schedule()) continue;
-    const Decision decision = Classify(region, options);
-    if (!decision.schedule) throw Unsupported(Describe(cluster.home), ": ", decision.reason);
-    cluster.schedule = *decision.schedule;
+    cluster.estimate = EstimateOf(region, context);
+    if (!cluster.estimate.refusal.empty())
+      throw Unsupported(Describe(cluster.home), ": ", cluster.estimate.refusal);
   }
 }
 
@@ -171,7 +171,7 @@ const Cluster* Clusters::Between(Cluster& producer, Cluster& consumer) const {
   return nullptr;
 }
 
-void Clusters::Merge(Cluster& producer, Cluster& consumer, Schedule schedule) {
+void Clusters::Merge(Cluster& producer, Cluster& consumer, Estimate estimate) {
   // What the consumer needs moves up and what needs the producer moves down, as in Pearce and
   // Kelly's dynamic topological sort.
   const std::vector<Cluster*> earlier = Reachable(consumer, producer);
@@ -189,7 +189,7 @@ void Clusters::Merge(Cluster& producer, Cluster& consumer, Schedule schedule) {
   consumer.nodes = Union(producer, consumer);
   producer.nodes.clear();
   consumer.kind = producer.kind;
-  consumer.schedule = std::move(schedule);
+  consumer.estimate = std::move(estimate);
   consumer.version = versions_++;
 }
 

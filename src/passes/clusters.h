@@ -24,7 +24,7 @@ struct Cluster {
   std::vector<const Node*> nodes;  // In the graph's order. Empty once merged into another.
   Origins home;                    // Of the node that it grew from.
   bool from_constants = false;
-  Schedule schedule;
+  Estimate estimate;
   int position = 0;
   int version = 0;  // Unique to each state of each cluster.
 
@@ -38,7 +38,7 @@ struct Cluster {
 class Clusters {
  public:
   // Gives each computing node a cluster, with private copies of the views that it reads through.
-  Clusters(Graph& graph, const PassOptions& options);
+  Clusters(Graph& graph, const PassContext& context);
 
   std::vector<Cluster*> InOrder();
   // Null for inputs and constants.
@@ -49,7 +49,7 @@ class Clusters {
   // A cluster that needs `producer` and is needed by `consumer`, if there is one.
   const Cluster* Between(Cluster& producer, Cluster& consumer) const;
   // Moves `producer` into `consumer`. Nothing may lie between them.
-  void Merge(Cluster& producer, Cluster& consumer, Schedule schedule);
+  void Merge(Cluster& producer, Cluster& consumer, Estimate estimate);
 
  private:
   void Seed(Graph& graph, Node& node, const PassOptions& options);

@@ -144,6 +144,9 @@ class ConvFuser {
         pending[{order_.at(user), -user->id}] = user;
       Node* next = pending.extract(pending.begin()).mapped();
       const bool is_own = next->origins == conv.origins;
+      // The next convolution reads through it, and so finds its channels last.
+      if (next->op == Op::kTranspose && std::ranges::any_of(next->result()->users, IsConv, &Node::op))
+        break;
       if (!MayFollowConv(*next) || !(context_.options.fuse || is_own)) break;
       followers.push_back(next);
     }

@@ -34,7 +34,7 @@ bool IsResidual(const Value* sum) {
 class Fuser {
  public:
   Fuser(Graph& graph, PassContext& context)
-      : graph_(graph), context_(context), clusters_(graph, context.options) {}
+      : graph_(graph), context_(context), clusters_(graph, context) {}
 
   void Run() {
     MergeAll();
@@ -66,7 +66,7 @@ class Fuser {
     if (consumer.kind == kFused) return "a convolution reads all but cheap work from memory";
     if (consumer.kind == kTile) return "a product reads its operands from memory";
     if (producer.kind == kFused) return "the convolution's epilogue ends before it";
-    if (std::holds_alternative<ConvCall>(producer.schedule.form)) return "cuDNN takes no epilogue";
+    if (producer.estimate.is_cudnn) return "cuDNN takes no epilogue";
     if (producer.kind == kLibrary) {
       return "cuBLASLt's epilogue takes only a scale, a bias and ReLU (or a 16-bit tanh GELU), on "
              "a product that nothing else reads";
@@ -81,25 +81,25 @@ class Fuser {
     return {};
   }
 
-  Decision Weigh(Cluster& producer, Cluster& consumer) const {
+  Estimate Weigh(Cluster& producer, Cluster& consumer) const {
     if (std::string obstacle = Obstacle(producer, consumer); !obstacle.empty()) {
-      return {std::nullopt, std::move(obstacle)};
+      return {.refusal = std::move(obstacle)};
     }
     if (const Cluster* between = clusters_.Between(producer, consumer)) {
-      return {std::nullopt, absl::StrCat(Describe(between->home), " must run between them")};
+      return {.refusal = absl::StrCat(Describe(between->home), " must run between them")};
     }
     const Region merged =
         Region::Of(clusters_.Union(producer, consumer), Region::Literals::kInside);
-    Decision decision = Classify(merged, context_.options);
-    const double apart = producer.schedule.cost.time_us + consumer.schedule.cost.time_us;
+    Estimate together = EstimateOf(merged, context_);
+    const double apart = producer.estimate.time_us + consumer.estimate.time_us;
     // Sections are gathered for their product, which computes each on its own columns only.
     const bool gathers =
         std::ranges::any_of(consumer.nodes, [](const Node* node) { return JoinsSections(*node); });
-    if (decision.schedule && decision.schedule->cost.time_us >= apart && !gathers) {
-      return {std::nullopt, absl::StrFormat("one kernel would take %.1f us, and two take %.1f us",
-                                            decision.schedule->cost.time_us, apart)};
+    if (together.refusal.empty() && together.time_us >= apart && !gathers) {
+      return {.refusal = absl::StrFormat("one kernel would take %.1f us, and two take %.1f us",
+                                            together.time_us, apart)};
     }
-    return decision;
+    return together;
   }
 
   // Whether elementwise work is better left to the product in front of it: `consumer` would repeat
@@ -111,7 +111,7 @@ class Fuser {
     const auto slides = [](const Node* node) {
       return IsShortDepthwise(*node) || node->op == Op::kWindow;
     };
-    if (!std::holds_alternative<LoopSchedule>(work.schedule.form) || work.home == consumer.home)
+    if (work.estimate.emitter != "loop" || work.home == consumer.home)
       return false;
     const Region region = work.region();
     const auto is_whole_product = [&](const Value* input) {
@@ -122,12 +122,14 @@ class Fuser {
     if (region.outputs.size() != 1 || std::ranges::none_of(region.inputs, is_whole_product))
       return false;
     if (std::ranges::any_of(consumer.nodes, slides)) return true;
-    return !getenv("X_NO_RES") && work.nodes.back()->op == Op::kAdd && IsResidual(region.outputs[0]);
+    // A small sum stays in L2, and costs a row kernel next to nothing.
+    constexpr int64_t kLeastResidualBytes = 2 << 20;
+    return region.outputs[0]->type.bytes() >= kLeastResidualBytes && work.nodes.back()->op == Op::kAdd && IsResidual(region.outputs[0]);
   }
 
   bool MergeBestProducer(Cluster& consumer) {
     Cluster* best = nullptr;
-    Schedule best_schedule;
+    Estimate best_estimate;
     double best_gain = 0;
     for (Cluster* producer : clusters_.Producers(consumer)) {
       const std::pair versions(producer->version, consumer.version);
@@ -138,19 +140,19 @@ class Fuser {
         has_postponed_ = true;
         continue;
       }
-      Decision decision = Weigh(*producer, consumer);
-      if (!decision.schedule) {
-        refusals_[versions] = std::move(decision.reason);
+      Estimate together = Weigh(*producer, consumer);
+      if (!together.refusal.empty()) {
+        refusals_[versions] = std::move(together.refusal);
         continue;
       }
-      const double gain = producer->schedule.cost.time_us - decision.schedule->cost.time_us;
+      const double gain = producer->estimate.time_us - together.time_us;
       if (best == nullptr || gain > best_gain) {
         best = producer;
-        best_schedule = *decision.schedule;
+        best_estimate = together;
         best_gain = gain;
       }
     }
-    if (best != nullptr) clusters_.Merge(*best, consumer, std::move(best_schedule));
+    if (best != nullptr) clusters_.Merge(*best, consumer, std::move(best_estimate));
     return best != nullptr;
   }
 
@@ -196,7 +198,7 @@ class Fuser {
         graph_.nodes().splice(graph_.return_node().position, graph_.nodes(),
                               cluster->nodes[0]->position);
       } else {
-        Outline(graph_, cluster->region(), graph_.return_node(), cluster->schedule.emitter());
+        Outline(graph_, cluster->region(), graph_.return_node(), cluster->estimate.emitter);
       }
     }
     graph_.EraseDeadNodes();

@@ -8,6 +8,7 @@
 
 #include "ir/device_description.h"
 #include "ir/graph.h"
+#include "passes/fingerprint.h"
 
 namespace opf {
 
@@ -29,6 +30,8 @@ struct PassOptions {
   bool fuse = true;       // Otherwise only the parts of one ONNX node share a kernel.
   Precision precision = Precision::kModel;
   Products products = Products::kAuto;
+  bool tunes = true;  // Otherwise each launch needs its first candidate only.
+  bool checks_fp16_range = false;  // A kernel that stores a finite value as infinite says so.
   bool mma_sync = false;  // Tiles take sm_80's main loop on any GPU.
   Fp32Parts fp32_parts = Fp32Parts::kAuto;
   DeviceDescription device;
@@ -61,9 +64,18 @@ struct Remark {
   std::string reason;
 };
 
+// What the fuser needs of a schedule, or why a region has none.
+struct Estimate {
+  std::string emitter;
+  double time_us = 0;
+  bool is_cudnn = false;
+  std::string refusal;
+};
+
 struct PassContext {
   PassOptions options;
   std::vector<Remark> remarks;
+  std::shared_ptr<ByRegion<Estimate>> estimates = std::make_shared<ByRegion<Estimate>>();
 };
 
 struct Pass {

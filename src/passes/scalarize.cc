@@ -36,6 +36,7 @@ class Scalarizer {
   Scalar Element(const Value* value, Index position, Scalar mask) {
     if (IsLiteral(value)) return program_.Literal(*value->constant());
     if (value == on_chip_.value) return on_chip_.read(position);
+    if (value == on_chip_.staged) return on_chip_.read_staged(position);
     if (value->type.elements() == 1) {
       position = {};
       mask = kAlways;
@@ -218,8 +219,8 @@ class Scalarizer {
       return FoldAcrossThreads(reduce, dtype, share_->columns(length), term);
     }
     if (length > on_chip_.longest_reduction && !is_depthwise) {
-      throw Refusal(absl::StrCat("the reduction in ", Describe(node.origins),
-                                 " does not run along the kernel's rows"));
+      throw Refusal(absl::StrCat("a reduction over ", length,
+                                 " elements does not run along the kernel's rows"));
     }
     Scalar total = term({});
     for (int64_t step = 1; step < length; ++step)

@@ -127,8 +127,10 @@ void PutSideBySide(Graph& graph, const std::vector<Node*>& layers, PassContext& 
 bool IsOnlyRearranged(const Node& layer) {
   const Value* result = layer.result();
   const auto rearranges = [](const Node* user) {
-    const bool widens = user->op == Op::kConvert && user->result()->users.size() == 1;
-    return IsView((widens ? user->result()->users[0] : user)->op);
+    const bool is_free =
+        user->op == Op::kConvert || (user->op == Op::kMul && std::ranges::any_of(user->operands, IsLiteral));
+    const bool passes_on = is_free && user->result()->users.size() == 1;
+    return IsView((passes_on ? user->result()->users[0] : user)->op);
   };
   return result->shape().back().constant() % 8 == 0 &&
          std::ranges::all_of(result->users, rearranges);

@@ -87,10 +87,10 @@ void ScalarizeEpilogue(Region region, const TileSchedule& schedule, ScalarProgra
   }
 }
 
-Scalar OwnSum(int64_t number, ScalarProgram& program) {
+Scalar Held(std::string_view array, int64_t number, ScalarProgram& program) {
   return program.Add({.kind = Instruction::Kind::kVariable,
                       .dtype = DType::kF32,
-                      .name = absl::StrCat("own[", number, "]")});
+                      .name = absl::StrCat(array, "[", number, "]")});
 }
 
 std::optional<TensorMap> MapResult(const Region& region, const TileSchedule& schedule) {
@@ -115,6 +115,25 @@ std::optional<TensorMap> MapResult(const Region& region, const TileSchedule& sch
                    .matrix_stride = schedule.m * columns,
                    .pitch = columns,
                    .box_rows = 16};
+}
+
+std::optional<int> FindResidual(const Region& region, const TileSchedule& schedule) {
+  const Type& result = region.outputs[0]->type;
+  for (int input = 0; input < std::ssize(region.inputs); ++input) {
+    const Type& type = region.inputs[input]->type;
+    const auto is_input = [&](const TensorMap& operand) { return operand.argument == input; };
+    if (type.dtype != result.dtype || type.elements() != result.elements() ||
+        std::ranges::any_of(schedule.operands, is_input)) {
+      continue;
+    }
+    try {
+      ScalarizePair(region, schedule, input);
+      return input;
+    } catch (const Refusal&) {
+      continue;
+    }
+  }
+  return std::nullopt;
 }
 
 // Whether the region reads the product only on its way to the sections.
@@ -165,27 +184,6 @@ bool IsInNetwork(const Node& matmul) {
           std::ranges::any_of(matmul.result()->users, IsView, &Node::op));
 }
 
-// The times of an fp32 product with constant weights. The rates are an H100's shares of its
-// datasheet.
-struct Fp32Times {
-  Fp32Times(int64_t m, int64_t n, int64_t k, const DeviceDescription& device) {
-    constexpr double kExtraUs = 2.5;  // One more launch.
-    const auto moving_us = [&](int64_t elements) {
-      return 4 * static_cast<double>(elements) / device.bytes_per_us;
-    };
-    const auto time_us = [&](int64_t rows, DType dtype, double efficiency, int64_t elements) {
-      const double flops = 2 * static_cast<double>(rows) * static_cast<double>(n * k);
-      return std::max(flops / (device.product_flops_per_us(dtype, false) * efficiency),
-                      moving_us(elements + m * (n + k)));
-    };
-    plain = time_us(m, DType::kF32, 0.75, n * k);
-    halves = kExtraUs + moving_us(2 * m * k) + time_us(RoundUp(m, 64), DType::kF16, 0.72 / 3, n * k);
-    tf32_parts = time_us(RoundUp(m, 64), DType::kF16, 0.72 / 6, 2 * n * k);
-  }
-
-  double plain, halves, tf32_parts;
-};
-
 bool PaysToSplit(const Node& matmul, const PassOptions& options) {
   // Inside a network cuBLASLt's fp32 kernels seldom have a shape that suits them, and they neither
   // start early nor take an epilogue. Alone, they have less of a pipeline to fill.
@@ -193,13 +191,13 @@ bool PaysToSplit(const Node& matmul, const PassOptions& options) {
   if (!IsMadeOfConstants(matmul.operands[1], kMostStepsFromConstants)) return false;
   if (Product(BatchOf(matmul.operands[1]->shape())) != 1) return false;
   const ProductShape shape = MeasureProduct(matmul);
-  const int64_t m = (Product(shape.batch) * shape.m).constant();
-  const int64_t n = shape.n.constant();
-  const int64_t k = shape.k.constant();
-  const Fp32Times times(m, n, k, options.device);
-  const double split_us = PrefersTf32Parts(m, n, k, options) ? times.tf32_parts : times.halves;
-  return IsInNetwork(matmul) ? split_us < 1.5 * times.plain + kExtraUs
-                             : split_us + kExtraUs < 0.8 * times.plain;
+  const ProductProblem problem{(Product(shape.batch) * shape.m).constant(), shape.n.constant(),
+                               shape.k.constant()};
+  const double plain_us = PredictPlainUs(problem, options.device);
+  const double split_us =
+      PredictProduct(problem, ChooseForm(problem, DType::kF32, options), options.device).us;
+  return IsInNetwork(matmul) ? split_us < 2 * plain_us + 2 * kExtraUs
+                             : split_us + kExtraUs < 0.8 * plain_us;
 }
 
 // Whether the library would leave elementwise work to a kernel of its own.
@@ -242,11 +240,14 @@ bool WantsTiles(const Node& matmul, const PassOptions& options) {
          shape.k.constant() <= kMaxTileExtent;
 }
 
-bool PrefersTf32Parts(int64_t m, int64_t n, int64_t k, const PassOptions& options) {
-  if (!options.uses_wgmma() || k > kLongestTf32Parts) return false;
-  if (options.fp32_parts != Fp32Parts::kAuto) return options.fp32_parts == Fp32Parts::kTf32;
-  const Fp32Times times(m, n, k, options.device);
-  return times.tf32_parts <= times.halves;
+ProductForm ChooseForm(const ProductProblem& problem, DType operands, const PassOptions& options) {
+  using enum ProductForm;
+  if (!options.Splits(operands)) return IsHalf(operands) ? k16Bit : kTf32;
+  if (!options.uses_wgmma() || problem.k > kLongestTf32Parts) return kHalves;
+  if (options.fp32_parts != Fp32Parts::kAuto)
+    return options.fp32_parts == Fp32Parts::kTf32 ? kTf32Parts : kHalves;
+  const auto us = [&](ProductForm form) { return PredictProduct(problem, form, options.device).us; };
+  return us(kTf32Parts) <= us(kHalves) ? kTf32Parts : kHalves;
 }
 
 bool IsTileProduct(const Node& node) {
@@ -267,7 +268,7 @@ int TileReadableViews(const Node& product, int operand, const PassOptions& optio
   });
 }
 
-ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule) {
+ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule, std::optional<int> staged_input) {
   ScalarProgram program;
   const Value* result = region.outputs[0];
   const int64_t columns = result->type.elements() / (schedule.batch * schedule.m);
@@ -285,11 +286,16 @@ ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule) 
     const int64_t at = further.constant;
     if (!further.terms.empty() || at < 0 || at % 8 > 1 || at / 8 >= schedule.n / columns)
       throw Refusal("it reads another thread's sums");
-    return OwnSum(at / 8 * 4 + at % 8, program);
+    return Held("own", at / 8 * 4 + at % 8, program);
+  };
+  OnChip on_chip{schedule.sums, read};
+  if (staged_input) on_chip.staged = region.inputs[*staged_input];
+  on_chip.read_staged = [&](const Index& position) {
+    if (position != first && position != first + 1) throw Refusal("it reads beyond its pair");
+    return Held("staged", position == first ? 0 : 1, program);
   };
   program.HandOver("give", result->dtype(),
-                   ScalarizeValues(region, {{result, first}, {result, first + 1}}, program,
-                                   {schedule.sums, read}));
+                   ScalarizeValues(region, {{result, first}, {result, first + 1}}, program, on_chip));
   return program;
 }
 
@@ -313,7 +319,7 @@ std::vector<SectionMix> ScalarizeMix(const Region& region, const TileSchedule& s
     const auto read = [&](const Index& position) {
       const auto found = std::ranges::find(held, position);
       if (found == held.end()) throw Refusal("it reads another thread's sums");
-      return OwnSum(found - held.begin(), program);
+      return Held("own", found - held.begin(), program);
     };
     program.HandOver("give", section->dtype(),
                      ScalarizeValues(region, elements, program, {schedule.product, read}));
@@ -353,6 +359,7 @@ TileSchedule ScheduleTiles(const Region& region, const Node& product, const Pass
     try {
       ScalarizeEpilogue(region, schedule, epilogue);
       schedule.result = MapResult(region, schedule);
+      if (schedule.result) schedule.residual = FindResidual(region, schedule);
       return schedule;
     } catch (const Refusal&) {
       epilogue = {};

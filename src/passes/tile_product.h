@@ -7,6 +7,7 @@
 
 #include "ir/plan.h"
 #include "passes/pass.h"
+#include "passes/product_times.h"
 #include "passes/region.h"
 #include "passes/scalar_program.h"
 
@@ -21,10 +22,9 @@ inline constexpr int64_t kMaxMixSpan = 128;
 // Whether the legalizer should make `matmul` a tile product.
 bool WantsTiles(const Node& matmul, const PassOptions& options);
 
-// Along K, because the small sums of such a product truncate all the way.
+// Along K, because the small sums of three tf32 products truncate all the way.
 inline constexpr int64_t kLongestTf32Parts = 8192;
-// Whether an fp32 product of these sizes should be three tf32 products, rather than three of halves.
-bool PrefersTf32Parts(int64_t m, int64_t n, int64_t k, const PassOptions& options);
+ProductForm ChooseForm(const ProductProblem& problem, DType operands, const PassOptions& options);
 
 // The legalizer marks a MatMul with this text once it has a bare fp32 result [batch, m, n] of
 // [batch or 1, m, k] and [batch or 1, n, k], with aligned rows.
@@ -53,6 +53,8 @@ struct TileSchedule {
   int64_t mix_span = 0;  // See MixColumns in kernels/tiles.cuh.
   // If there is one result, element for element or of gated runs of 8, and TMA can store it.
   std::optional<TensorMap> result;
+  // An input of its type that is read element for element, such as a residual. TMA can load that.
+  std::optional<int> residual;
 
   bool is_split() const { return !units.empty(); }
   int64_t sums_per_result() const { return result ? n / result->columns : 1; }
@@ -66,8 +68,8 @@ TileSchedule ScheduleTiles(const Region& region, const Node& product, const Pass
                            ScalarProgram& epilogue);
 
 // The epilogue of a schedule with a `result`. It takes the sums from `own` on at `row` and
-// `pair`, and hands two elements to `give`.
-ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule);
+// `pair`, and hands two elements to `give`. It takes the two of `staged_input` from `staged`.
+ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule, std::optional<int> staged_input = {});
 
 // It takes the sums `own` at `row`, `run` within the section and `quad`, and hands as many to `give`.
 struct SectionMix {

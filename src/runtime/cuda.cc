@@ -66,6 +66,21 @@ DeviceScope::~DeviceScope() {
   if (previous_ != current_) cudaSetDevice(previous_);
 }
 
+GraphNodes RecordAfter(GraphNodes before, cudaStream_t stream,
+                       const std::function<void()>& enqueue) {
+  Check(cudaStreamUpdateCaptureDependencies(stream, before.data(), nullptr, before.size(),
+                                            cudaStreamSetCaptureDependencies),
+        "recording a CUDA graph");
+  enqueue();
+  cudaStreamCaptureStatus status{};
+  const cudaGraphNode_t* ends = nullptr;
+  const cudaGraphEdgeData* edges = nullptr;
+  size_t count = 0;
+  Check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &ends, &edges, &count),
+        "recording a CUDA graph");
+  return {ends, ends + count};
+}
+
 void CudaGraph::Record(cudaStream_t stream, const std::function<void()>& enqueue) {
   using Recording = std::unique_ptr<CUgraph_st, Destroyer<cudaGraphDestroy>>;
   cudaGraph_t graph = nullptr;

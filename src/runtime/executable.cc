@@ -1,6 +1,7 @@
 #include "runtime/executable.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "ir/error.h"
 #include "runtime/memory_plan.h"
@@ -24,12 +25,7 @@ Executable::Executable(Plan plan, Gpu& gpu)
       gpu_(gpu),
       addresses_(plan_.buffers.size()),
       segments_(plan_.steps.size()) {
-  std::vector<const KernelCall*> kernels;
-  for (const Launch* launch : plan_.launches()) kernels.push_back(FirstKernel(*launch));
-  for (const Launch& launch : plan_.preparation) kernels.push_back(FirstKernel(launch));
-  std::erase(kernels, nullptr);
-  gpu_.kernels().Load(kernels);
-
+  gpu_.kernels().Load(plan_.first_kernels());
   weights_ = LoadWeights(plan_, gpu_);
   AllocateArena();
   for (size_t i = 0; i < weights_.size(); ++i) {
@@ -40,6 +36,7 @@ Executable::Executable(Plan plan, Gpu& gpu)
     if (segment == nullptr) continue;
     for (const Launch& launch : segment->launches) {
       segments_[i].launchers.push_back(gpu_.LaunchersFor(launch, 1).front());
+      has_checks_ |= ChecksIndices(launch);
       if (ChecksIndices(launch)) Merge(index_readers_, launch.origins);
     }
   }
@@ -65,6 +62,10 @@ void Executable::Bind(const PortBuffers& ports) {
     if (buffer.kind == Buffer::Kind::kInput) addresses_[i] = ports.inputs[buffer.port];
     if (buffer.kind == Buffer::Kind::kOutput) addresses_[i] = ports.outputs[buffer.port];
   }
+  for (int i = 0; i < std::ssize(addresses_); ++i) {
+    const auto [whole, offset] = plan_.PlaceOf(i);
+    addresses_[i] = static_cast<std::byte*>(addresses_[whole]) + offset;
+  }
 }
 
 Arguments Executable::ArgumentsOf(const Launch& launch) const {
@@ -84,7 +85,7 @@ Ahead Executable::WeightsOf(const Launch& launch) const {
   std::erase_if(buffers, [&](int buffer) {
     const int64_t bytes = plan_.buffers[buffer].bytes;
     return !weights_[buffer] || bytes < kBufferAlignment ||
-           bytes > std::min(launch.cost.bytes, getenv("X_FAR") ? kMostCachedBytes : kMostBytes);
+           bytes > std::min(launch.cost.bytes, kMostBytes);
   });
   std::ranges::sort(buffers, {}, [&](int buffer) { return plan_.buffers[buffer].bytes; });
   Ahead ahead;
@@ -100,7 +101,7 @@ Arguments Executable::ArgumentsInRun(const Segment& segment, size_t index) const
   Arguments arguments = ArgumentsOf(launches[index]);
   arguments.starts_early = gpu_.description().starts_kernels_early() && launches.size() > 1;
   // A launch that streams much memory would push them out again.
-  if (index + 1 < launches.size() && launches[index].cost.bytes <= kMostCachedBytes && !getenv("X_NO_AHEAD"))
+  if (index + 1 < launches.size() && launches[index].cost.bytes <= kMostCachedBytes)
     arguments.ahead = WeightsOf(launches[index + 1]);
   return arguments;
 }
@@ -117,20 +118,54 @@ void Executable::Enqueue(const PortBuffers& ports, cudaStream_t stream) {
 }
 
 void Executable::CheckIndices(cudaStream_t stream, bool waits) {
-  if (index_readers_.empty()) return;
+  if (!has_checks_) return;
   if (waits) Synchronize(stream);
   gpu_.CheckFault(index_readers_);
+}
+
+MemoryUse Executable::UseOf(const Launch& launch) const {
+  // The libraries share one workspace, and a long launch fills the GPU by itself.
+  MemoryUse use{.runs_alone = FirstKernel(launch) == nullptr || launch.cost.time_us > kShortLaunchUs || getenv("X_NO_BRANCH")};
+  const auto range = [&](int buffer) {
+    const auto begin = std::bit_cast<intptr_t>(addresses_[buffer]);
+    return MemoryUse::Range{begin, begin + plan_.buffers[buffer].bytes};
+  };
+  for (const int input : launch.inputs) {
+    if (!weights_[input]) use.reads.push_back(range(input));
+  }
+  for (const int output : launch.outputs) use.writes.push_back(range(output));
+  return use;
+}
+
+void Executable::Record(const Segment& segment, const Launchers& launchers) const {
+  std::vector<size_t> needed;
+  std::vector<MemoryUse> uses;
+  for (size_t i = 0; i < segment.launches.size(); ++i) {
+    const Launch& launch = segment.launches[i];
+    if (launch.is_spared_in_place && addresses_[launch.inputs[0]] == addresses_[launch.outputs[0]])
+      continue;
+    needed.push_back(i);
+    uses.push_back(UseOf(launch));
+  }
+  std::vector<GraphNodes> ends;
+  bool has_spread = false;
+  for (const std::vector<size_t>& waits : FindWaits(uses)) {
+    const size_t index = needed[ends.size()];
+    GraphNodes before;
+    for (const size_t earlier : waits) std::ranges::copy(ends[earlier], std::back_inserter(before));
+    Arguments arguments = ArgumentsInRun(segment, index);
+    // Two that spread would not fit side by side.
+    arguments.spreads = has_spread = (!has_spread || getenv("X_SPREAD")) && launchers[index]->CanSpread() && !getenv("X_NO_SPREAD");
+    ends.push_back(RecordAfter(std::move(before), gpu_.stream(),
+                               [&] { launchers[index]->Enqueue(arguments, gpu_.stream()); }));
+  }
 }
 
 void Executable::RunSegment(const Segment& segment, LoadedSegment& loaded, const PortBuffers& ports,
                             cudaStream_t stream) {
   if (loaded.recorded_for != ports) {
     loaded.recorded_for.reset();
-    loaded.graph.Record(gpu_.stream(), [&] {
-      for (size_t i = 0; i < segment.launches.size(); ++i) {
-        loaded.launchers[i]->Enqueue(ArgumentsInRun(segment, i), gpu_.stream());
-      }
-    });
+    loaded.graph.Record(gpu_.stream(), [&] { Record(segment, loaded.launchers); });
     loaded.recorded_for = ports;
   }
   loaded.graph.Launch(stream);

@@ -7,8 +7,12 @@
 
 #include "ir/plan.h"
 #include "runtime/gpu.h"
+#include "runtime/launch_order.h"
 
 namespace opf {
+
+// Much of a shorter launch's time is how it starts and ends.
+inline constexpr double kShortLaunchUs = 25;
 
 // Device memory for each input and each output, aligned to kBufferAlignment.
 struct PortBuffers {
@@ -52,6 +56,8 @@ class Executable {
   Arguments ArgumentsOf(const Launch& launch) const;
   Ahead WeightsOf(const Launch& launch) const;
   Arguments ArgumentsInRun(const Segment& segment, size_t index) const;
+  MemoryUse UseOf(const Launch& launch) const;
+  void Record(const Segment& segment, const Launchers& launchers) const;
   void RunSegment(const Segment& segment, LoadedSegment& loaded, const PortBuffers& ports,
                   cudaStream_t stream);
   void RunHostStep(const HostStep& step, cudaStream_t stream);
@@ -62,6 +68,7 @@ class Executable {
   std::vector<std::shared_ptr<Weight>> weights_;  // For each buffer; null unless it is a weight.
   std::vector<void*> addresses_;
   std::vector<LoadedSegment> segments_;  // For each step.
+  bool has_checks_ = false;
   Origins index_readers_;
 };
 

@@ -7,11 +7,11 @@
 
 namespace opf {
 
-Gpu::Gpu(int ordinal)
-    : ordinal_(ordinal),
+Gpu::Gpu(int ordinal, bool shows_progress)
+    : ordinal_(ordinal), shows_progress_(shows_progress),
       description_(FindGpus().gpus.at(ordinal)),
       stream_(MakeStream()),
-      kernels_(description_.capability) {
+      kernels_(description_.capability, shows_progress) {
   void* fault = nullptr;
   Check(cudaHostAlloc(&fault, sizeof(int64_t), cudaHostAllocMapped), "allocating the fault flag");
   fault_.reset(static_cast<int64_t*>(fault));
@@ -40,7 +40,7 @@ Launchers Gpu::LaunchersFor(const Launch& launch, int most) {
   }
   if (calls.empty())
     throw Unsupported(Describe(launch.origins), ": the library has no algorithm for it");
-  kernels_.Load(calls);
+  if (calls.size() > 1) kernels_.Load(calls);
   Launchers launchers;
   for (const KernelCall* call : calls) launchers.push_back(kernels_.LauncherFor(*call));
   return launchers;
@@ -53,6 +53,7 @@ Arguments Gpu::ArgumentsFor(std::vector<void*> buffers) const {
 void Gpu::CheckFault(const Origins& suspects) {
   // A kernel that still runs may set it at any time.
   if (const int64_t extent = std::atomic_ref(*fault_).exchange(0); extent != 0) {
+    if (extent < 0) throw Fp16Overflow();
     throw InvalidInput(Describe(suspects), ": an index is out of range for an axis of size ",
                        extent);
   }
@@ -64,7 +65,7 @@ std::shared_ptr<Weight> Gpu::FindWeight(const std::string& key) {
   }
   constexpr int64_t kSweepInterval = 1024;
   if (++serials_ % kSweepInterval == 0) {
-    std::erase_if(weights_, [](const auto& entry) { return entry.second.expired(); });
+    absl::erase_if(weights_, [](const auto& entry) { return entry.second.expired(); });
   }
   auto weight = std::make_shared<Weight>(Weight{.serial = serials_});
   weights_[key] = weight;

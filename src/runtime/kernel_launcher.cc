@@ -7,15 +7,18 @@
 #include "ir/error.h"
 #include "ir/parallel.h"
 #include "runtime/nvrtc.h"
+#include "runtime/progress.h"
 #include "runtime/tensor_map.h"
 
 namespace opf {
 namespace {
 
+constexpr int kSpreadingBytes = 114 << 10;
+
 class KernelLauncher : public Launcher {
  public:
-  KernelLauncher(KernelCall call, std::shared_ptr<CUlib_st> library)
-      : call_(std::move(call)), library_(std::move(library)) {
+  KernelLauncher(KernelCall call, std::shared_ptr<CUlib_st> library, Ints sizes, bool is_hopper)
+      : call_(std::move(call)), library_(std::move(library)), sizes_(std::move(sizes)) {
     if (call_.blocks > std::numeric_limits<int32_t>::max()) {
       throw Unsupported("the kernel ", call_.name, " needs ", call_.blocks,
                         " blocks, more than a GPU takes");
@@ -25,10 +28,11 @@ class KernelLauncher : public Launcher {
     if (call_.scratch_bytes > 0) scratch_ = Allocate(call_.scratch_bytes, "partial sums");
     if (call_.shared_bytes > 0) {
       Check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 call_.shared_bytes),
+                                 call_.resident_blocks == 2 && is_hopper ? std::max(call_.shared_bytes, kSpreadingBytes) : call_.shared_bytes),
             "giving a kernel shared memory");
     }
-    call_.source.clear();
+    call_.source = {};
+    call_.sizes = {};
   }
 
   void Enqueue(const Arguments& arguments, cudaStream_t stream) const override {
@@ -41,10 +45,11 @@ class KernelLauncher : public Launcher {
     std::vector<void*> parameters;
     std::vector<CUtensorMap> maps;
     maps.reserve(call_.tensor_maps.size());
-    parameters.reserve(values.buffers.size() + call_.tensor_maps.size() + 4);
+    parameters.reserve(values.buffers.size() + call_.tensor_maps.size() + 5);
     for (void*& buffer : values.buffers) parameters.push_back(static_cast<void*>(&buffer));
     parameters.push_back(&extent);
     parameters.push_back(&values.ahead);
+    if (!sizes_.empty()) parameters.push_back(const_cast<int64_t*>(sizes_.data()));
     if (scratch != nullptr) parameters.push_back(static_cast<void*>(&scratch));
     for (const TensorMap& map : call_.tensor_maps)
       parameters.push_back(&maps.emplace_back(Encode(map, values.buffers[map.argument])));
@@ -53,9 +58,11 @@ class KernelLauncher : public Launcher {
     const auto start = [&](cudaKernel_t kernel, const Geometry& geometry) {
       Start(kernel, geometry, arguments.starts_early, parameters.data(), stream);
     };
-    start(kernel_, {call_.blocks, call_.threads, call_.cluster, call_.shared_bytes});
+    start(kernel_, {call_.blocks, call_.threads, call_.cluster, arguments.spreads ? kSpreadingBytes : call_.shared_bytes});
     if (finisher_ != nullptr) start(finisher_, {call_.finisher_blocks, KernelCall::kFinisherThreads});
   }
+
+  bool CanSpread() const override { return call_.is_one_light_wave; }
 
  private:
   struct Geometry {
@@ -74,11 +81,11 @@ class KernelLauncher : public Launcher {
       add(cudaLaunchAttributeClusterDimension).clusterDim = {
           static_cast<unsigned>(geometry.cluster), 1, 1};
     }
-    if (starts_early && !getenv("X_NO_PDL")) {
+    if (starts_early) {
       add(cudaLaunchAttributeProgrammaticStreamSerialization)
           .programmaticStreamSerializationAllowed = 1;
       // Two kernels share a multiprocessor only if they divide its cache in the same way.
-      if (geometry.blocks * geometry.threads <= kMostThreadsOfShortKernel && !getenv("X_NO_CARVE"))
+      if (geometry.blocks * geometry.threads <= kMostThreadsOfShortKernel)
         add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = 100;
     }
     const cudaLaunchConfig_t config{.gridDim = dim3(geometry.blocks),
@@ -106,21 +113,41 @@ class KernelLauncher : public Launcher {
 
   KernelCall call_;
   std::shared_ptr<CUlib_st> library_;
+  Ints sizes_;
   cudaKernel_t kernel_ = nullptr, finisher_ = nullptr;
   DeviceMemory scratch_;
 };
 
 }  // namespace
 
+KernelForm KernelStore::FormOf(const KernelCall& call) {
+  if (libraries_.contains(call.source)) return {call.source};
+  if (generalizes_) return families_.Generalize(call);
+  families_.Add(call);
+  return {call.source};
+}
+
 void KernelStore::Load(const std::vector<const KernelCall*>& calls) {
-  std::set<std::string> distinct;
+  absl::flat_hash_map<std::string_view, const KernelCall*> distinct;
   for (const KernelCall* call : calls) {
-    if (!libraries_.contains(call->source)) distinct.insert(call->source);
+    // A family's form is settled only once all its new members have joined it.
+    if (distinct.emplace(call->source, call).second) FormOf(*call);
   }
-  const std::vector<std::string> sources(distinct.begin(), distinct.end());
+  std::set<std::string> missing;
+  for (const auto& [source, call] : distinct) {
+    if (KernelForm form = FormOf(*call); !libraries_.contains(form.source))
+      missing.insert(std::move(form.source));
+  }
+  Compile({missing.begin(), missing.end()});
+}
+
+void KernelStore::Compile(const std::vector<std::string>& sources) {
   std::vector<std::string> cubins(sources.size());
-  ParallelFor(std::ssize(sources),
-              [&](int64_t i) { cubins[i] = CompileKernel(sources[i], capability_); });
+  Progress progress(shows_progress_, "compiling kernels", std::ssize(sources));
+  ParallelFor(std::ssize(sources), [&](int64_t i) {
+    cubins[i] = CompileKernel(sources[i], capability_);
+    progress.Advance();
+  });
   for (size_t i = 0; i < sources.size(); ++i) {
     cudaLibrary_t library = nullptr;
     Check(cudaLibraryLoadData(&library, cubins[i].data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
@@ -130,8 +157,10 @@ void KernelStore::Load(const std::vector<const KernelCall*>& calls) {
 }
 
 std::shared_ptr<const Launcher> KernelStore::LauncherFor(const KernelCall& call) {
-  Load({&call});
-  return std::make_shared<KernelLauncher>(call, libraries_.at(call.source));
+  KernelForm form = FormOf(call);
+  if (!libraries_.contains(form.source)) Compile({form.source});
+  return std::make_shared<KernelLauncher>(call, libraries_.at(form.source), std::move(form.sizes),
+                                          capability_ == 90);
 }
 
 }  // namespace opf

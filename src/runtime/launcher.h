@@ -23,6 +23,9 @@ struct Arguments {
   Ahead ahead;
   // The kernel may start before the one in front of it in the stream ends, which writes no weights.
   bool starts_early = false;
+  // Its blocks claim over half of a multiprocessor's shared memory, so that no two share one. They
+  // otherwise would, where the kernel before them leaves some multiprocessors first.
+  bool spreads = false;
 };
 
 inline constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;
@@ -33,6 +36,7 @@ class Launcher {
  public:
   virtual ~Launcher() = default;
   virtual void Enqueue(const Arguments& arguments, cudaStream_t stream) const = 0;
+  virtual bool CanSpread() const { return false; }
 };
 
 using Launchers = std::vector<std::shared_ptr<const Launcher>>;

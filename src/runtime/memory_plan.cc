@@ -1,66 +1,99 @@
 #include "runtime/memory_plan.h"
 
 #include <algorithm>
-#include <map>
 
 namespace opf {
 namespace {
 
 constexpr int64_t kAlignment = 256;
 
-struct Access {
-  const std::vector<int>& inputs;
-  const std::vector<int>& outputs;
+struct Temporary {
+  int buffer;
+  int64_t bytes;
+  int64_t first = INT64_MAX, last = 0;  // The steps that use it.
+  int64_t offset = 0;
 };
 
-std::vector<Access> Accesses(const Plan& plan) {
-  std::vector<Access> accesses;
+std::vector<Temporary> TemporariesOf(const Plan& plan) {
+  std::vector<Temporary> all;
+  all.reserve(plan.buffers.size());
+  for (int i = 0; i < std::ssize(plan.buffers); ++i)
+    all.push_back({i, RoundUp(std::max<int64_t>(plan.buffers[i].bytes, 1), kAlignment)});
+  int64_t time = 0;
+  const auto use = [&](const auto& step) {
+    for (const std::vector<int>* buffers : {&step.inputs, &step.outputs}) {
+      for (const int buffer : *buffers) {
+        Temporary& whole = all[plan.PlaceOf(buffer).whole];
+        whole.first = std::min(whole.first, time);
+        whole.last = time;
+      }
+    }
+    ++time;
+  };
   for (const Step& step : plan.steps) {
     if (const auto* host = std::get_if<HostStep>(&step)) {
-      accesses.push_back({host->inputs, host->outputs});
-      continue;
+      use(*host);
+    } else {
+      std::ranges::for_each(std::get<Segment>(step).launches, use);
     }
-    for (const Launch& launch : std::get<Segment>(step).launches)
-      accesses.push_back({launch.inputs, launch.outputs});
   }
-  return accesses;
+  std::erase_if(all, [&](const Temporary& own) {
+    return plan.buffers[own.buffer].kind != Buffer::Kind::kTemporary || own.first > own.last;
+  });
+  return all;
 }
 
-// The start of the smallest gap that holds `bytes`, or else the end of what is in use.
-int64_t BestFit(const std::map<int64_t, int64_t>& ends_by_start, int64_t bytes) {
-  std::optional<std::pair<int64_t, int64_t>> best;
-  int64_t free_from = 0;
-  for (const auto& [start, end] : ends_by_start) {
-    const std::pair gap(start - free_from, free_from);
-    if (gap.first >= bytes && (!best || gap < *best)) best = gap;
-    free_from = end;
+int64_t MostAlive(const std::vector<Temporary>& temporaries) {
+  std::vector<std::pair<int64_t, int64_t>> changes;
+  for (const Temporary& own : temporaries)
+    changes.insert(changes.end(), {{own.first, own.bytes}, {own.last + 1, -own.bytes}});
+  std::ranges::sort(changes);
+  int64_t alive = 0;
+  int64_t most = 0;
+  for (const auto& [time, bytes] : changes) most = std::max(most, alive = CheckedAdd(alive, bytes));
+  return most;
+}
+
+// Gives each in turn the lowest offset that is free for its lifetime. Returns the bytes of all.
+int64_t Pack(std::vector<Temporary>& temporaries) {
+  int64_t bytes = 0;
+  std::vector<std::pair<int64_t, int64_t>> taken;
+  for (auto next = temporaries.begin(); next != temporaries.end(); ++next) {
+    taken.clear();
+    for (const Temporary& other : std::span(temporaries.begin(), next)) {
+      if (other.first <= next->last && next->first <= other.last)
+        taken.emplace_back(other.offset, other.offset + other.bytes);
+    }
+    std::ranges::sort(taken);
+    next->offset = 0;
+    for (const auto& [begin, end] : taken) {
+      if (begin - next->offset >= next->bytes) break;
+      next->offset = std::max(next->offset, end);
+    }
+    bytes = std::max(bytes, CheckedAdd(next->offset, next->bytes));
   }
-  return best ? best->second : free_from;
+  return bytes;
 }
 
 }  // namespace
 
 MemoryPlan PlanMemory(const Plan& plan) {
-  const std::vector<Access> accesses = Accesses(plan);
-  std::vector<size_t> last_use(plan.buffers.size());
-  for (size_t time = 0; time < accesses.size(); ++time) {
-    for (const int buffer : accesses[time].inputs) last_use[buffer] = time;
-    for (const int buffer : accesses[time].outputs) last_use[buffer] = time;
-  }
-  MemoryPlan memory{.offsets = Ints(plan.buffers.size())};
-  std::map<int64_t, int64_t> in_use;
-  std::multimap<size_t, int64_t> releases;
-  for (size_t time = 0; time < accesses.size(); ++time) {
-    for (const int buffer : accesses[time].outputs) {
-      if (plan.buffers[buffer].kind != Buffer::Kind::kTemporary) continue;
-      const int64_t bytes = RoundUp(std::max<int64_t>(plan.buffers[buffer].bytes, 1), kAlignment);
-      const int64_t offset = memory.offsets[buffer] = BestFit(in_use, bytes);
-      in_use[offset] = CheckedAdd(offset, bytes);
-      memory.bytes = std::max(memory.bytes, offset + bytes);
-      releases.emplace(last_use[buffer], offset);
+  std::vector<Temporary> temporaries = TemporariesOf(plan);
+  MemoryPlan memory{.offsets = Ints(plan.buffers.size()),
+                    .bytes = INT64_MAX,
+                    .most_alive_bytes = MostAlive(temporaries)};
+  const auto pack_by = [&](auto rank) {
+    if (memory.bytes == memory.most_alive_bytes) return;
+    std::ranges::stable_sort(temporaries, {}, rank);
+    if (const int64_t bytes = Pack(temporaries); bytes < memory.bytes) {
+      memory.bytes = bytes;
+      for (const Temporary& own : temporaries) memory.offsets[own.buffer] = own.offset;
     }
-    while (auto released = releases.extract(time)) in_use.erase(released.mapped());
-  }
+  };
+  // No one order is best for all plans.
+  pack_by([](const Temporary& own) { return -own.bytes; });
+  pack_by([](const Temporary& own) { return own.first - own.last; });
+  pack_by([](const Temporary& own) { return own.first; });
   return memory;
 }
 

@@ -11,6 +11,7 @@ namespace opf {
 struct MemoryPlan {
   std::vector<int64_t> offsets;  // For each buffer; meaningful for temporaries.
   int64_t bytes = 0;
+  int64_t most_alive_bytes = 0;  // Which no arena can be smaller than.
 };
 
 MemoryPlan PlanMemory(const Plan& plan);

@@ -132,6 +132,7 @@ class PlanRun {
     for (const GuardedBytes* argument : arguments) {
       EXPECT_TRUE(argument->guards_are_intact()) << "a stray write by " << Describe(launch.origins);
     }
+    for (const int output : launch.outputs) SpreadPart(output);
     return in_range;
   }
 
@@ -154,6 +155,13 @@ class PlanRun {
   }
 
  private:
+  void SpreadPart(int part) {
+    if (plan_.buffers[part].kind != Buffer::Kind::kPart) return;
+    const auto [whole, offset] = plan_.buffers[part].place;
+    std::copy_n(memory_[part].data(), memory_[part].size(), memory_[whole].data() + offset);
+    SpreadPart(whole);
+  }
+
   const Plan& plan_;
   std::vector<GuardedBytes> memory_;
 };

@@ -1,12 +1,17 @@
 #include "passes/attention/masks.h"
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace opf {
 namespace {
 
-// No score makes up for lying this far below another key.
-constexpr double kHopelessGap = 1e30;
+// No score makes up for lying this far below another key. Exporters mask with a type's lowest
+// number, and fp16 scores that differed by as much would be multiples of 16.
+double HopelessGap(const Mask& mask) {
+  return Unrounded(mask.term)->dtype() == DType::kF16 ? 65000 : 1e30;
+}
 
 // The operand of `node` that it masks, or null.
 Value* PeelMask(const Node& node, const AttentionMatch& match, std::vector<Mask>& masks) {
@@ -64,17 +69,29 @@ KeySpans ComputeSpans(Builder& builder, const MaskedScores& masked) {
     level = mask.condition == nullptr ? level + term : Where(keeps, level, term);
     is_clear = Apply(Op::kAnd, is_clear, keeps);
   }
-  const Dim& count = masked.shape.back();
-  level = Expand(level, Broadcast(level.shape(), {count}));
+  // Rows of a few lengths only, so that a growing cache seldom needs another kernel.
+  constexpr uint64_t kShortestRow = 128;
+  const int64_t count = masked.shape.back().constant();
+  const auto padded = static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(count, kShortestRow)));
+  const auto pad = [&](Expr x, double fill) {
+    x = Expand(x, Broadcast(x.shape(), {count}));
+    Shape after(x.rank(), 0);
+    after.back() = padded - count;
+    return Pad(x, Shape(x.rank(), 0), after, x.Literal(fill));
+  };
+  level = pad(level, -HUGE_VAL);
+  is_clear = pad(is_clear, 0);
   Expr is_live = Apply(Op::kNot, Apply(Op::kEqual, level, -HUGE_VAL));
   if (masked.scale) {
+    const double hopeless = HopelessGap(std::ranges::max(masked.masks, {}, HopelessGap));
     const Expr gap = Reduce(Op::kReduceMax, level, {-1}) - level;
-    is_live = Apply(Op::kAnd, is_live, Apply(Op::kNot, Apply(Op::kGreater, gap, kHopelessGap)));
+    is_live = Apply(Op::kAnd, is_live, Apply(Op::kNot, Apply(Op::kGreater, gap, hopeless)));
   }
-  const Expr key = Cast(builder.Iota({count}), DType::kI32);
+  const Expr key = Cast(builder.Iota({padded}), DType::kI32);
+  constexpr double kNoKey = 1 << 30;
   const Expr none = key.Literal(0);
   const Expr first =
-      Reduce(Op::kReduceMin, Where(is_live, key, key.Literal(count.constant())), {-1});
+      Reduce(Op::kReduceMin, Where(is_live, key, key.Literal(kNoKey)), {-1});
   const Expr end = Reduce(Op::kReduceMax, Where(is_live, key + 1, none), {-1});
   const Expr clear =
       Reduce(Op::kReduceSum, Cast(Apply(Op::kAnd, is_live, is_clear), DType::kI32), {-1});

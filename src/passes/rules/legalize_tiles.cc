@@ -24,24 +24,9 @@ bool LeadsToReduction(const Value* value, int steps) {
   });
 }
 
-// Too few tiles to fill the GPU are each cut along K, and a kernel adds the parts in order.
-int64_t CountParts(Expr a, int64_t n, bool adding_is_free, const DeviceDescription& device) {
-  constexpr int64_t kSmallestTile = 64;
-  constexpr int64_t kShortestPart = 512;  // In bytes of a row.
-  // Loading this much of each row takes about as long as another kernel does.
-  constexpr int64_t kLeastSaved = 2048;
-  const int64_t k = a.dim(2).constant();
-  const int64_t bytes = k * ByteWidth(a.dtype());
-  const int64_t tiles = CeilDiv(a.dim(1).constant(), kSmallestTile) * CeilDiv(n, kSmallestTile);
-  int64_t parts = std::min(device.multiprocessors / tiles,
-                           bytes / (adding_is_free ? kShortestPart : 2 * kShortestPart));
-  while (parts > 1 && k % (parts * kSmallestTile) != 0) --parts;
-  if (getenv("X_NO_FREE")) adding_is_free = false;
-  return parts > 1 && (adding_is_free || bytes - bytes / parts >= kLeastSaved) ? parts : 1;
-}
-
-Expr Multiply(Expr a, Expr b, bool has_tf32_parts, const PassOptions& options) {
-  if (options.Splits(a.dtype())) return has_tf32_parts ? Tf32PartsMatMul(a, b) : SplitMatMul(a, b);
+Expr Multiply(Expr a, Expr b, ProductForm form) {
+  if (form == ProductForm::kHalves) return SplitMatMul(a, b);
+  if (form == ProductForm::kTf32Parts) return Tf32PartsMatMul(a, b);
   const int64_t multiple = kTileAlignment / ByteWidth(a.dtype());
   return a.builder().Emit(Op::kMatMul, {PadToMultiple(a, multiple), PadToMultiple(b, multiple)},
                           {.transpose_b = true, .text = std::string(kOnTiles)}, {DType::kF32});
@@ -53,20 +38,20 @@ Replacement ProductAsTiles(Rewriter& r) {
   Expr a = AlongK(r.operand(0), !node.attributes.transpose_a);
   Expr b = AlongK(r.operand(1), node.attributes.transpose_b);
   const int64_t k = a.dim(2).constant();
-  int64_t parts = 1;
-  if (b.dim(0) == 1) {
-    a = Reshape(a, {1, a.dim(0) * a.dim(1), k});
-    constexpr int kMostStepsToNorm = 6;
-    parts = CountParts(a, b.dim(1).constant(), LeadsToReduction(r.root(), kMostStepsToNorm),
-                       r.options().device);
-  }
+  const int64_t rows = (a.dim(0) * a.dim(1)).constant();
+  if (b.dim(0) == 1) a = Reshape(a, {1, rows, k});
+  constexpr int kMostStepsToNorm = 6;
+  const ProductProblem problem{rows, b.dim(1).constant(), k,
+                               LeadsToReduction(r.root(), kMostStepsToNorm)};
+  const ProductForm form = r.options().Splits(a.dtype()) && ReadsWindows(a, r.options())
+                               ? ProductForm::kTf32Parts
+                               : ChooseForm(problem, a.dtype(), r.options());
+  // Too few tiles to fill the GPU are each cut along K, and a kernel adds the parts in order.
+  const int64_t parts = b.dim(0) == 1 ? PredictProduct(problem, form, r.options().device).parts : 1;
   const auto cut = [&](Expr x) {
     return parts == 1 ? x : Transpose(Reshape(x, {x.dim(1), parts, k / parts}), {1, 0, 2});
   };
-  const bool has_tf32_parts =
-      ReadsWindows(a, r.options()) ||
-      PrefersTf32Parts((a.dim(0) * a.dim(1)).constant(), b.dim(1).constant(), k, r.options());
-  Expr sums = Multiply(cut(a), cut(b), has_tf32_parts, r.options());
+  Expr sums = Multiply(cut(a), cut(b), form);
   if (parts > 1) sums = Reduce(Op::kReduceSum, sums, {0});
   sums = Reshape(sums, r.root().shape());
   if (node.attributes.alpha != 1) sums = sums * node.attributes.alpha;

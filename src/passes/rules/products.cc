@@ -88,6 +88,12 @@ Replacement ScaleIntoProduct(Rewriter& r) {
       !TakesEpilogue(product, r.options()) || scale->type.elements() != 1) {
     return {};
   }
+  // It will join its siblings, and attention will take the scale.
+  const auto is_op = [](Op op) { return [op](const Node* node) { return node->op == op; }; };
+  if (!r.options().portable && std::ranges::all_of(r.root()->users, is_op(Op::kReshape)) &&
+      std::ranges::count_if(product->producer->operands[0]->users, is_op(Op::kMatMul)) > 1) {
+    return {};
+  }
   r.Absorb(product);
   return FoldScale(r, product, scale);
 }

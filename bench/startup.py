@@ -1,0 +1,96 @@
+"""How long a model takes to its first result, and a running one to a new sequence length."""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import in_process
+import models
+from locks import Lock
+from reports import OPFUSE
+from results import Json
+
+# isort: split
+import zoo  # Importing peers puts its folder on the path.
+
+LONGEST = 512
+
+
+def first_result(name: str, dtype: str, batch: int, folder: Path) -> Json:
+    """Seconds of a whole `opfuse run`, with empty caches and then with what that left."""
+    command = [OPFUSE, "run", models.exported(name, dtype, folder), *models.size_flags(name, batch)]
+    row: Json = {"model": name, "dtype": dtype, "batch": batch}
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"OPFUSE_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+        for key in ("cold_s", "warm_s"):
+            began = time.monotonic()
+            subprocess.run(command, env=environment, capture_output=True, check=True)
+            row[key] = round(time.monotonic() - began, 2)
+    return row
+
+
+@torch.no_grad()
+def new_lengths(folder: Path) -> Json:
+    """From the call to the checked result, for each length once, in a random order."""
+    path = models.exported("bert_base", "fp16", folder)
+    module = zoo.build("bert_base").cuda()
+    torch.manual_seed(0)
+
+    def inputs_of(length: int) -> list[torch.Tensor]:
+        ids = torch.randint(30000, (1, length), device="cuda")
+        return [ids, (torch.arange(length, device="cuda")[None] <= length * 3 // 4).long()]
+
+    lengths = [n for n in range(1, LONGEST + 1) if n != zoo.SEQ_LEN["bert_base"]]
+    random.Random(0).shuffle(lengths)
+    times_ms, errors, compiling = [], [], 0
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["OPFUSE_CACHE_DIR"] = cache
+        with in_process.Engine(path, inputs_of(zoo.SEQ_LEN["bert_base"])) as engine:
+            for length in lengths:
+                inputs, kernels = inputs_of(length), engine.describe()["loaded_kernels"]
+                expected = module(*inputs)
+                result = torch.full_like(expected, torch.nan, dtype=torch.float16)
+                torch.cuda.synchronize()
+                began = time.monotonic()
+                engine.runner(inputs, result)()
+                torch.cuda.synchronize()
+                times_ms.append((time.monotonic() - began) * 1e3)
+                errors.append((result - expected).norm() / expected.norm())
+                compiling += engine.describe()["loaded_kernels"] > kernels
+    return {
+        "median_ms": round(statistics.median(times_ms), 1),
+        "worst_ms": round(max(times_ms), 1),
+        "lengths_that_compiled": compiling,
+        "largest_error": torch.stack(errors).max().item(),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", type=Path, required=True, help="keeps the exports")
+    parser.add_argument("--names", nargs="*", choices=zoo.NAMES, default=zoo.NAMES)
+    parser.add_argument("--dtype", choices=zoo.DTYPES, default="fp16")
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--output", type=Path, help="also write the figures as JSON")
+    args = parser.parse_args()
+    report: Json = {"first_result": []}
+    with Lock("gpu"):
+        report["new_lengths"] = new_lengths(args.models)
+        print(report["new_lengths"], flush=True)
+        for name in args.names:
+            report["first_result"].append(first_result(name, args.dtype, args.batch, args.models))
+            print(report["first_result"][-1], flush=True)
+    if args.output:
+        args.output.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+#include "runtime/launch_order.h"
+
+#include <algorithm>
+#include <bitset>
+
+namespace opf {
+namespace {
+
+// Launches that lie this far apart keep their order.
+constexpr size_t kReach = 32;
+
+bool Meet(const std::vector<MemoryUse::Range>& a, const std::vector<MemoryUse::Range>& b) {
+  const auto overlap = [](MemoryUse::Range x, MemoryUse::Range y) {
+    return x.begin < y.end && y.begin < x.end;
+  };
+  return std::ranges::find_first_of(a, b, overlap) != a.end();
+}
+
+bool Conflict(const MemoryUse& a, const MemoryUse& b) {
+  return a.runs_alone || b.runs_alone || Meet(a.writes, b.reads) || Meet(a.writes, b.writes) ||
+         Meet(a.reads, b.writes);
+}
+
+}  // namespace
+
+std::vector<std::vector<size_t>> FindWaits(const std::vector<MemoryUse>& launches) {
+  std::vector<std::vector<size_t>> waits(launches.size());
+  // Bit d says that the launch d places earlier is over when this one is.
+  std::vector<std::bitset<2 * kReach>> over(launches.size(), 1);
+  for (size_t i = 0; i < launches.size(); ++i) {
+    for (size_t distance = 1; distance <= std::min(i, 2 * kReach - 1); ++distance) {
+      if (over[i][distance] || (distance < kReach && !Conflict(launches[i - distance], launches[i])))
+        continue;
+      waits[i].push_back(i - distance);
+      over[i] |= over[i - distance] << distance;
+    }
+  }
+  return waits;
+}
+
+}  // namespace opf

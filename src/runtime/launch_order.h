@@ -1,0 +1,20 @@
+// Which launches of a segment must wait for which, so that independent ones run side by side.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace opf {
+
+struct MemoryUse {
+  struct Range {
+    intptr_t begin, end;
+  };
+  std::vector<Range> reads, writes;
+  bool runs_alone = false;
+};
+
+// For each launch, the earlier ones that it waits for, and none that those wait for already.
+std::vector<std::vector<size_t>> FindWaits(const std::vector<MemoryUse>& launches);
+
+}  // namespace opf
