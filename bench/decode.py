@@ -54,7 +54,8 @@ def measure(path: Path, batch: int) -> Json:
 
     hidden = torch.empty(batch, 1, module.step.model.config.hidden_size, device="cuda").half()
     inputs, outputs = step(PAST)
-    with Lock("gpu"), in_process.Engine(path, inputs, dim=f"past=1:{PAST}:{LONGEST}") as engine:
+    sizes = [f"past=1:{PAST}:{LONGEST}", f"batch={batch}"]
+    with Lock("gpu"), in_process.Engine(path, inputs, dim=sizes) as engine:
         run = engine.runner(inputs, *outputs)
         run()
         time_us = peers.replay_us(run)

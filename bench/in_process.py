@@ -63,12 +63,13 @@ def described(tensors: Sequence[Tensor]) -> tuple[Any, ctypes.c_size_t]:
 class Engine(ExitStack):
     """A compiled and tuned model. Leaving the `with` block frees it."""
 
-    def __init__(self, path: Path, examples: Sequence[Tensor], **options: str) -> None:
+    def __init__(self, path: Path, examples: Sequence[Tensor], **options: str | list[str]) -> None:
         super().__init__()
         model = self._make("model", "model_load", bytes(path))
         chosen = self._make("options", "options_create")
-        for name, value in {"device": "cuda", "async": "true", **options}.items():
-            call("options_set", chosen, name.encode(), value.encode())
+        for name, values in ({"device": "cuda", "async": "true"} | options).items():
+            for value in [values] if isinstance(values, str) else values:
+                call("options_set", chosen, name.encode(), value.encode())
         self._engine = self._make("engine", "compile", model, chosen, *described(examples))
 
     def describe(self) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def first_result(name: str, dtype: str, batch: int, folder: Path) -> Json:
 
 
 @torch.no_grad()
-def new_lengths(folder: Path) -> Json:
+def new_lengths(folder: Path, **options: list[str]) -> Json:
     """From the call to the checked result, for each length once, in a random order."""
     path = models.exported("bert_base", "fp16", folder)
     module = zoo.build("bert_base").cuda()
@@ -53,7 +53,9 @@ def new_lengths(folder: Path) -> Json:
     times_ms, errors, compiling = [], [], 0
     with tempfile.TemporaryDirectory() as cache:
         os.environ["OPFUSE_CACHE_DIR"] = cache
-        with in_process.Engine(path, inputs_of(zoo.SEQ_LEN["bert_base"])) as engine:
+        began = time.monotonic()
+        with in_process.Engine(path, inputs_of(zoo.SEQ_LEN["bert_base"]), **options) as engine:
+            compile_s = time.monotonic() - began
             for length in lengths:
                 inputs, kernels = inputs_of(length), engine.describe()["loaded_kernels"]
                 expected = module(*inputs)
@@ -66,6 +68,7 @@ def new_lengths(folder: Path) -> Json:
                 errors.append((result - expected).norm() / expected.norm())
                 compiling += engine.describe()["loaded_kernels"] > kernels
     return {
+        "compile_s": round(compile_s, 1),
         "median_ms": round(statistics.median(times_ms), 1),
         "worst_ms": round(max(times_ms), 1),
         "lengths_that_compiled": compiling,
@@ -84,7 +87,8 @@ def main() -> None:
     report: Json = {"first_result": []}
     with Lock("gpu"):
         report["new_lengths"] = new_lengths(args.models)
-        print(report["new_lengths"], flush=True)
+        report["in_range"] = new_lengths(args.models, dim=[f"seq=1:128:{LONGEST}", "batch=1"])
+        print(report["new_lengths"], report["in_range"], sep="\n", flush=True)
         for name in args.names:
             report["first_result"].append(first_result(name, args.dtype, args.batch, args.models))
             print(report["first_result"][-1], flush=True)

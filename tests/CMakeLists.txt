@@ -26,7 +26,7 @@ endfunction()
 # These need no GPU, but they do need the source tree and the compiler.
 opfuse_add_tests(opfuse_host_tests
   codegen/guards_test.cc codegen/kernels_test.cc compiler/compiler_test.cc ir/ir_test.cc
-  passes/convolution_test.cc passes/fusion_test.cc passes/rules_test.cc runtime/runtime_test.cc
+  passes/attention_test.cc passes/convolution_test.cc passes/fusion_test.cc passes/rules_test.cc runtime/runtime_test.cc
   support/host_machine.cc)
 target_compile_definitions(opfuse_host_tests PRIVATE
   "OPFUSE_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\"" "OPFUSE_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")

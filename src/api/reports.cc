@@ -44,8 +44,7 @@ Json LaunchJson(const Launch& launch, bool with_source) {
         std::holds_alternative<ConvCall>(launch.candidates.front()) ? "cudnn" : "cublaslt";
   }
   json["detail"] = Describe(launch.candidates.front());
-  if (launch.is_spared_in_place) json["spared_in_place"] = true;
-  json["bytes"] = launch.cost.bytes;
+    json["bytes"] = launch.cost.bytes;
   json["flops"] = launch.cost.flops;
   json["predicted_us"] = launch.cost.time_us;
   return json;

@@ -9,7 +9,7 @@
 namespace opf {
 namespace {
 
-std::vector<Call> Candidates(const Region& region, const Schedule& schedule,
+std::vector<Call> CallsFor(const Region& region, const Schedule& schedule,
                              const PassOptions& options) {
   const auto* product = std::get_if<ProductCall>(&schedule.form);
   const auto* conv = std::get_if<ConvCall>(&schedule.form);
@@ -20,7 +20,7 @@ std::vector<Call> Candidates(const Region& region, const Schedule& schedule,
     std::vector<Call> calls = {product != nullptr ? Call(*product) : Call(*conv)};
     if (Decision plain = Classify(region, without_library); plain.schedule) {
       plain.schedule->cost.bytes = 0;  // One variant is enough.
-      calls.push_back(Candidates(region, *plain.schedule, without_library).front());
+      calls.push_back(CallsFor(region, *plain.schedule, without_library).front());
     }
     return calls;
   }
@@ -38,12 +38,33 @@ Launch EmitLaunch(const Region& region, const PassOptions& options) {
   if (!decision.schedule) throw InternalError("a fusion has no schedule: ", decision.reason);
   return {.emitter = decision.schedule->emitter(),
           .cost = decision.schedule->cost,
-          .candidates = Candidates(region, *decision.schedule, options)};
+          .candidates = Candidates(CallsFor(region, *decision.schedule, options))};
 }
 
 const Value* Stored(const Value* value) {
   while (value->producer->op == Op::kReshape) value = value->producer->operands[0];
   return value;
+}
+
+// For a cache of fixed size: the input of the graph that `fusion` alone reads, and only to give it
+// out again with some elements replaced.
+std::optional<int> UpdatedInput(const Node& fusion) {
+  const Graph& body = *fusion.attributes.body;
+  const Node& choice = *body.outputs()[0]->producer;
+  if (fusion.attributes.text != "loop" || fusion.results.size() != 1 || choice.op != Op::kWhere ||
+      std::ranges::count(fusion.result()->users, Op::kReturn, &Node::op) != 1) {
+    return std::nullopt;
+  }
+  for (int i = 0; i < std::ssize(fusion.operands); ++i) {
+    const Value* inner = body.inputs()[i];
+    const Value* outer = fusion.operands[i];
+    if (outer->producer->op == Op::kInput && outer->users.size() == 1 && inner->users.size() == 1 &&
+        inner->type == choice.result()->type && inner->type.elements() > 1 &&
+        (inner == choice.operands[1] || inner == choice.operands[2])) {
+      return i;
+    }
+  }
+  return std::nullopt;
 }
 
 class PlanBuilder {
@@ -63,7 +84,6 @@ class PlanBuilder {
       if (node.op == Op::kConcat) AddPlacedConcat(node);
     }
     for (const Value* output : graph_.outputs()) AddOutput(output);
-    MarkSparedCopies();
     return std::move(plan_);
   }
 
@@ -116,7 +136,8 @@ class PlanBuilder {
     copy.origins = std::move(origins);
     copy.inputs = {buffer_of_.at(Stored(value))};
     copy.outputs = {buffer};
-    copy.is_spared_in_place = true;  // Until the outputs are known.
+    copy.kept_input = 0;
+    copy.is_copy = true;
     plan_.buffers.push_back({.kind = Buffer::Kind::kTemporary,
                              .dtype = value->dtype(),
                              .bytes = value->type.bytes(),
@@ -136,19 +157,6 @@ class PlanBuilder {
     }
   }
 
-  void MarkSparedCopies() {
-    for (Step& step : plan_.steps) {
-      auto* segment = std::get_if<Segment>(&step);
-      if (segment == nullptr) continue;
-      for (Launch& launch : segment->launches) {
-        const auto [whole, offset] = plan_.PlaceOf(launch.outputs[0]);
-        launch.is_spared_in_place = launch.is_spared_in_place && offset == 0 && whole != launch.outputs[0] &&
-                                     plan_.buffers[whole].kind == Buffer::Kind::kOutput &&
-                                     plan_.buffers[launch.inputs[0]].kind == Buffer::Kind::kInput;
-      }
-    }
-  }
-
   void AddFusion(const Node& node) {
     const std::vector<int> inputs = BuffersOf(node.operands);
     Region region = Region::OfBody(*node.attributes.body);
@@ -158,7 +166,10 @@ class PlanBuilder {
         region.weights.push_back(region.inputs[i]);
     }
     const bool prepared = region.weights.size() == inputs.size();
+    // A run that overflows is repeated, from the same inputs.
+    if (!options_.checks_fp16_range) region.updated_input = UpdatedInput(node);
     Launch launch = Emit(region);
+    launch.kept_input = region.updated_input;
     launch.inputs = inputs;
     launch.outputs =
         DefineResults(node, prepared ? Buffer::Kind::kPrepared : Buffer::Kind::kTemporary);

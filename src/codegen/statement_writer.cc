@@ -16,6 +16,8 @@ using Kind = Instruction::Kind;
 std::string LiteralText(const Instruction& literal) {
   if (literal.dtype == DType::kBool) return literal.number != 0 ? "true" : "false";
   if (!IsFloat(literal.dtype)) {
+    if (std::abs(static_cast<double>(literal.number)) <= 1 << 30)
+      return absl::StrCat(literal.dtype, "(", SizeText(literal.number), ")");
     return absl::StrCat(literal.dtype, "(", static_cast<uint64_t>(literal.number), "ULL)");
   }
   const auto value = std::bit_cast<double>(literal.number);

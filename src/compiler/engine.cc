@@ -14,7 +14,9 @@ Engine::Engine(std::shared_ptr<const SourceModel> model, Options options,
   CompileAhead(examples);
   if (backend_.gpu() == nullptr) return;
   backend_.gpu()->kernels().Generalize();
-  CompileForRanges();
+  range_plans_ = CompileForRanges(*model_, options_, backend_);
+  // Such a program needs its graph, in case a run overflows. The kernels stay loaded.
+  if (options_.passes.precision == Precision::kFp16) range_plans_.clear();
 }
 
 Engine::~Engine() {
@@ -46,34 +48,16 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
   WithProgram(inputs, nullptr, [](Program&, const auto&) {}, options_.tune);
 }
 
-// Sizes from all over each range, and their neighbours, leave kernels that take the sizes between
-// as arguments.
-void Engine::CompileForRanges() {
-  std::vector<Plan> plans;
-  Options untuned = options_;
-  untuned.tune = false;
-  for (const auto& [name, range] : options_.ranges) {
-    Bindings bindings = BindInputs(*model_, options_, {});
-    if (!std::ranges::all_of(BindInputTypes(*model_, bindings), &Type::is_static)) return;
-    std::set<int64_t> sizes;
-    for (int64_t first = range.least; first <= range.most; first += std::max<int64_t>(first / 2, 1))
-      sizes.insert({first, std::min(first + 1, range.most), range.most});
-    for (const int64_t size : sizes) {
-      bindings.dims[name] = size;
-      Imported imported = Import(*model_, bindings);
-      if (imported.depends_on_data) return;
-      plans.push_back(
-          Compile(std::move(imported.graph), untuned, backend_.target(), untuned_memory_).plan);
-    }
-  }
-  std::vector<const KernelCall*> kernels;
-  for (const Plan& plan : plans) std::ranges::copy(plan.first_kernels(), std::back_inserter(kernels));
-  backend_.gpu()->kernels().Load(kernels);
-}
-
 // Imports the model again. The stages that `run` has been through answer the first questions.
 Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run,
                              bool tune) const {
+  const Bindings bindings = BindInputs(*model_, options_, inputs);
+  if (const auto ready = range_plans_.find(ShapesKey(*model_, bindings)); ready != range_plans_.end()) {
+    const Ints ports = Range(0, std::ssize(inputs));
+    const auto stage = std::make_shared<Stage>(Wiring{{ports.begin(), ports.end()}});
+    stage->program = std::make_unique<Program>(ready->second, options_, backend_);
+    return {run.key(), {stage}};
+  }
   const auto compile = [&](StageGraph part, bool computes) {
     const auto stage = std::make_shared<Stage>(std::move(part.wiring));
     if (!computes) return stage;
@@ -92,7 +76,7 @@ Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& r
     if (questions == run.stages().size()) run.Advance(compile(std::move(part), computes));
     return run.reply(questions++);
   };
-  Graph graph = ImportBound(*model_, BindInputs(*model_, options_, inputs), oracle);
+  Graph graph = ImportBound(*model_, bindings, oracle);
   Trace trace{run.key(), run.stages()};
   trace.stages.push_back(compile(cutter.Finish(std::move(graph)), /*computes=*/true));
   return trace;

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string>
 
+#include "compiler/range_plans.h"
 #include "compiler/staged_run.h"
 
 namespace opf {
@@ -45,7 +46,6 @@ class Engine {
   using Use = std::function<void(Program&, const std::vector<TensorView>&)>;
 
   void CompileAhead(const std::vector<TensorView>& examples);
-  void CompileForRanges();
   // Runs all stages but the last, after all earlier runs on any stream, and calls `use` with the
   // last one and its inputs. Stages that are new are tuned if `tune` is set.
   void WithProgram(const std::vector<TensorView>& inputs, cudaStream_t stream, const Use& use,
@@ -57,6 +57,7 @@ class Engine {
   Options options_;
   Backend backend_;
   CompileMemory untuned_memory_;
+  RangePlans range_plans_;
   mutable std::mutex mutex_;
   Event last_run_;
   std::list<Trace> traces_;  // Most recent first.

@@ -95,6 +95,13 @@ Program::Program(Graph graph, const Options& options, const Backend& backend,
   }
 }
 
+Program::Program(Plan plan, const Options& options, const Backend& backend)
+    : gpu_(backend.gpu()),
+      async_(options.async),
+      executable_(std::in_place, std::move(plan), *gpu_),
+      staged_inputs_(this->plan().input_types.size()),
+      staged_outputs_(this->plan().output_types.size()) {}
+
 void Program::RunOnCpu(const std::vector<TensorView>& inputs,
                        const std::vector<TensorView>& outputs) const {
   std::vector<Tensor> tensors;
@@ -124,7 +131,7 @@ PortBuffers Program::Stage(const std::vector<TensorView>& inputs,
     const auto clashes = [&](const TensorView& input) {
       return Overlap(input, outputs[i]) &&
              !(input.data == outputs[i].data &&
-               plan().Extends(static_cast<int>(i), static_cast<int>(&input - inputs.data())));
+               plan().MayShare(static_cast<int>(i), static_cast<int>(&input - inputs.data())));
     };
     const bool in_place = IsUsableInPlace(outputs[i]) && std::ranges::none_of(inputs, clashes);
     ports.outputs.push_back(in_place ? outputs[i].data

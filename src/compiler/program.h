@@ -16,6 +16,8 @@ namespace opf {
 class Program {
  public:
   Program(Graph graph, const Options& options, const Backend& backend, const CompileMemory& memory = {});
+  // For a GPU only.
+  Program(Plan plan, const Options& options, const Backend& backend);
 
   const Plan& plan() const { return executable_ ? executable_->plan() : compiled_.plan; }
 

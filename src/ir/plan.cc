@@ -76,10 +76,15 @@ Buffer::Place Plan::PlaceOf(int buffer) const {
   return place;
 }
 
-bool Plan::Extends(int output_port, int input_port) const {
+bool Plan::MayShare(int output_port, int input_port) const {
+  const auto is_port = [&](int buffer, Buffer::Kind kind, int port) {
+    return buffers[buffer].kind == kind && buffers[buffer].port == port;
+  };
   return std::ranges::any_of(launches(), [&](const Launch* launch) {
-    return launch->is_spared_in_place && buffers[launch->inputs[0]].port == input_port &&
-           buffers[PlaceOf(launch->outputs[0]).whole].port == output_port;
+    if (!launch->kept_input) return false;
+    const auto [whole, offset] = PlaceOf(launch->outputs[0]);
+    return offset == 0 && is_port(whole, Buffer::Kind::kOutput, output_port) &&
+           is_port(launch->inputs[*launch->kept_input], Buffer::Kind::kInput, input_port);
   });
 }
 

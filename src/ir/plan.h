@@ -127,15 +127,34 @@ struct Cost {
   double time_us = 0;
 };
 
+// Calls that compute the same values. The first is the cost model's choice. Equal launches share
+// them.
+class Candidates {
+ public:
+  Candidates() : Candidates(std::vector<Call>()) {}
+  explicit Candidates(std::vector<Call> calls)
+      : calls_(std::make_shared<const std::vector<Call>>(std::move(calls))) {}
+
+  auto begin() const { return calls_->begin(); }
+  auto end() const { return calls_->end(); }
+  size_t size() const { return calls_->size(); }
+  const Call& front() const { return calls_->front(); }
+  const Call& operator[](size_t index) const { return (*calls_)[index]; }
+
+ private:
+  std::shared_ptr<const std::vector<Call>> calls_;
+};
+
 struct Launch {
   std::string emitter;
   Origins origins;
   Cost cost;
   std::vector<int> inputs, outputs;  // Buffers.
-  // They compute the same values. The first is the cost model's choice.
-  std::vector<Call> candidates;
-  // It copies its input to the start of an output, so it is skipped where the two are one buffer.
-  bool is_spared_in_place = false;
+  Candidates candidates;
+  // Its one output begins as this input is, or differs in a few places. So the two may have one
+  // address, and a copy is then skipped.
+  std::optional<int> kept_input;
+  bool is_copy = false;
 
   int kernels() const;
 };
@@ -190,8 +209,8 @@ struct Plan {
   std::vector<const KernelCall*> first_kernels() const;
   // In a buffer that is no part.
   Buffer::Place PlaceOf(int buffer) const;
-  // Whether an output begins with an input as it is, so that the two may have one address.
-  bool Extends(int output_port, int input_port) const;
+  // Whether the two may have one address.
+  bool MayShare(int output_port, int input_port) const;
 };
 
 std::string ToString(const Guard& guard);

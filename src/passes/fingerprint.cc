@@ -18,6 +18,7 @@ class Fingerprinter {
       AddLiteral(region.inputs[i]);
       Add(region.IsWeight(i) ? 1 : 0);
     }
+    Add(region.updated_input.value_or(-1));
     Add(std::ssize(region.nodes));
     for (const Node* node : region.nodes) AddNode(*node);
     for (const Value* output : region.outputs) Add(numbers_.at(output));

@@ -99,7 +99,8 @@ void RunPasses(const std::vector<Pass>& passes, Graph& graph, PassContext& conte
   for (const Pass& pass : passes) {
     pass.run(graph, context);
     try {
-      Verify(graph);
+      // A run may be waiting for a plan that is not tuned.
+      if (context.options.tunes || &pass == &passes.back()) Verify(graph);
     } catch (const Error& error) {
       throw error.Within("after pass ", Quoted(pass.name));
     }

@@ -85,7 +85,8 @@ struct Pass {
 
 using PassObserver = std::function<void(const std::string& pass, const Graph&)>;
 
-// Verifies the graph after each pass, so that an error names the one that broke it.
+// Verifies the graph after each pass, so that an error names the one that broke it. Without
+// tuning, it does so only after the last.
 void RunPasses(const std::vector<Pass>& passes, Graph& graph, PassContext& context,
                const PassObserver& observer = {});
 

@@ -1,6 +1,7 @@
 // A set of nodes that may become one fusion.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,8 @@ struct Region {
   std::vector<Value*> inputs;
   std::vector<Value*> outputs;
   std::vector<const Value*> weights;  // The inputs that no run writes, once a plan knows them.
+  // The output is a choice between this input and other values, and may have its address.
+  std::optional<int> updated_input;
 
   // A generated kernel holds literals in its source; a library call reads them like any input.
   enum class Literals { kInside, kInputs };

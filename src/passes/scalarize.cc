@@ -31,6 +31,22 @@ class Scalarizer {
     program_.Store(output, source->dtype(), Element(source, from, kAlways), to, mask);
   }
 
+  // In place, the elements that stay are neither loaded nor stored.
+  void StoreUpdate(int input, const Index& from, const Index& to) {
+    const Node& choice = *region_.outputs[0]->producer;
+    const Ints sizes = choice.result()->type.sizes();
+    const size_t kept = choice.operands[1] == region_.inputs[input] ? 1 : 2;
+    const Scalar condition = Broadcasted(choice.operands[0], sizes, from, kAlways);
+    const Scalar changes = kept == 1 ? program_.Not(condition) : condition;
+    const Scalar copies =
+        program_.MaskVariable(absl::StrCat("(in", input, " != out0)"), Varies::kWithinBlock);
+    const Scalar value =
+        program_.Select(changes, Broadcasted(choice.operands[3 - kept], sizes, from, kAlways),
+                        Element(region_.inputs[input], from, copies));
+    program_.Store(0, choice.result()->dtype(), value, to,
+                   program_.Compute(Op::kOr, DType::kBool, {copies, changes}));
+  }
+
   // The element at a row-major position. Where `mask` fails, the position may be out of range and
   // the result is not used.
   Scalar Element(const Value* value, Index position, Scalar mask) {
@@ -423,6 +439,10 @@ void ScalarizeElements(const Region& region, const std::vector<Index>& positions
                        const std::vector<Index>& places, ScalarProgram& program) {
   Scalarizer scalarizer(region, nullptr, positions.size(), program);
   for (size_t element = 0; element < positions.size(); ++element) {
+    if (region.updated_input) {
+      scalarizer.StoreUpdate(*region.updated_input, positions[element], places[element]);
+      continue;
+    }
     for (size_t i = 0; i < region.outputs.size(); ++i) {
       scalarizer.Store(i, region.outputs[i], positions[element], places[element], kAlways);
     }

@@ -307,7 +307,7 @@ std::vector<SectionMix> ScalarizeMix(const Region& region, const TileSchedule& s
     const int64_t width = section->shape()[1].constant();
     if (width % span != 0) throw Refusal("a run lies in two sections");
     ScalarProgram& program = mixes.emplace_back(SectionMix{first / span}).program;
-    const Index row = program.Variable("row", schedule.m, Varies::kWithExtent);
+    const Index row = program.Variable("row", schedule.m, schedule.m == 1 ? Varies::kWithinBlock : Varies::kWithExtent);
     const Index column = program.Variable("run", width / span, Varies::kWithinBlock) * span +
                          program.Variable("quad", 4, Varies::kWithinBlock) * 2;
     std::vector<Element> elements;

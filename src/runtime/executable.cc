@@ -142,7 +142,7 @@ void Executable::Record(const Segment& segment, const Launchers& launchers) cons
   std::vector<MemoryUse> uses;
   for (size_t i = 0; i < segment.launches.size(); ++i) {
     const Launch& launch = segment.launches[i];
-    if (launch.is_spared_in_place && addresses_[launch.inputs[0]] == addresses_[launch.outputs[0]])
+    if (launch.is_copy && addresses_[launch.inputs[0]] == addresses_[launch.outputs[0]])
       continue;
     needed.push_back(i);
     uses.push_back(UseOf(launch));

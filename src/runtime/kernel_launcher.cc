@@ -4,6 +4,7 @@
 #include <limits>
 #include <set>
 
+#include "absl/container/flat_hash_set.h"
 #include "ir/error.h"
 #include "ir/parallel.h"
 #include "runtime/nvrtc.h"
@@ -128,8 +129,10 @@ KernelForm KernelStore::FormOf(const KernelCall& call) {
 }
 
 void KernelStore::Load(const std::vector<const KernelCall*>& calls) {
+  absl::flat_hash_set<const KernelCall*> seen;
   absl::flat_hash_map<std::string_view, const KernelCall*> distinct;
   for (const KernelCall* call : calls) {
+    if (!seen.insert(call).second) continue;
     // A family's form is settled only once all its new members have joined it.
     if (distinct.emplace(call->source, call).second) FormOf(*call);
   }

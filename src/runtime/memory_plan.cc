@@ -82,18 +82,19 @@ MemoryPlan PlanMemory(const Plan& plan) {
   MemoryPlan memory{.offsets = Ints(plan.buffers.size()),
                     .bytes = INT64_MAX,
                     .most_alive_bytes = MostAlive(temporaries)};
-  const auto pack_by = [&](auto rank) {
-    if (memory.bytes == memory.most_alive_bytes) return;
-    std::ranges::stable_sort(temporaries, {}, rank);
+  std::ranges::stable_sort(temporaries, std::greater<>(), &Temporary::bytes);
+  // Whichever ends highest chooses first the next time. An attempt takes time with the square.
+  const int64_t attempts = std::clamp<int64_t>(8192 / (std::ssize(temporaries) + 1), 1, 64);
+  for (int64_t attempt = 0; attempt < attempts; ++attempt) {
     if (const int64_t bytes = Pack(temporaries); bytes < memory.bytes) {
       memory.bytes = bytes;
       for (const Temporary& own : temporaries) memory.offsets[own.buffer] = own.offset;
     }
-  };
-  // No one order is best for all plans.
-  pack_by([](const Temporary& own) { return -own.bytes; });
-  pack_by([](const Temporary& own) { return own.first - own.last; });
-  pack_by([](const Temporary& own) { return own.first; });
+    if (memory.bytes - memory.most_alive_bytes <= memory.bytes / 50) break;
+    const auto highest = std::ranges::max_element(
+        temporaries, {}, [](const Temporary& own) { return own.offset + own.bytes; });
+    std::rotate(temporaries.begin(), highest, highest + 1);
+  }
   return memory;
 }
 

@@ -372,6 +372,98 @@ TEST_F(GpuLibrary, AnOutputMayOverlapItsInput) {
   }
 }
 
+std::string LoadedKernels(const Engine& engine) {
+  const std::string report = engine.Describe().value();
+  return report.substr(report.find("loaded_kernels"));
+}
+
+// Zero keys weigh all rows alike, so the result is the mean of the cache.
+TEST_F(GpuLibrary, ACacheGrowsInPlaceAndCompilesNothing) {
+  const Model model = Load(R"(step (float[n,8] past, float[1,8] row) => (float[m,8] present, float[1,8] y)
+      <float[1,8] query = {0, 0, 0, 0, 0, 0, 0, 0}> {
+    present = Concat <axis = 0> (past, row)
+    keys = Transpose(present)
+    scores = MatMul(query, keys)
+    weights = Softmax(scores)
+    y = MatMul(weights, present)
+  })");
+  const Engine engine = model.Compile({{"device", "cuda"}, {"dim", "n=1:20:300"}}).value();
+  const std::string kernels = LoadedKernels(engine);
+  cudaStream_t stream = NewStream();
+  const Floats rows = Numbers(kCount);
+  float* cache = NewBuffer();
+  Cuda(cudaMemcpy(cache, rows.data(), 8 * sizeof(float), cudaMemcpyDefault));
+  double sum = rows[0];
+  for (int64_t n = 1; n <= 300; ++n) {
+    Floats y(8);
+    engine
+        .RunInto({Tensor::OnDevice("past", cache, {n, 8}), Tensor::OnHost("row", &rows[8 * n], {1, 8})},
+                 {Tensor::OnDevice("present", cache, {n + 1, 8}), Tensor::OnHost("y", y.data(), {1, 8})},
+                 stream)
+        .value();
+    sum += rows[8 * n];
+    ASSERT_NEAR(y[0], sum / static_cast<double>(n + 1), 1e-4) << n;
+  }
+  const Floats held = Download(cache, stream);
+  EXPECT_TRUE(std::equal(held.begin(), held.begin() + 301L * 8, rows.begin()));
+  EXPECT_EQ(LoadedKernels(engine), kernels);
+}
+
+TEST_F(GpuLibrary, ACacheOfFixedSizeIsUpdatedInPlaceOrIntoAnother) {
+  const Engine engine = Compile(R"(update (float[2048,2] x) => (float[2048,2] y)
+      <int64[1] at = {7}, int64 first = {0}, int64 end = {2048}, int64 one = {1},
+       int64[2] column = {2048, 1}, float[2] row = {100, 200}> {
+    flat = Range(first, end, one)
+    rows = Reshape(flat, column)
+    here = Equal(rows, at)
+    y = Where(here, row, x)
+  })");
+  cudaStream_t stream = NewStream();
+  Floats expected = Numbers(kCount);
+  float* x = NewBuffer();
+  Copy(x, expected.data(), stream);
+  expected[14] = 100;
+  expected[15] = 200;
+  for (float* y : {NewBuffer(), x}) {
+    Enqueue(engine, x, y, stream);
+    EXPECT_EQ(Download(y, stream), expected);
+  }
+}
+
+TEST_F(GpuLibrary, SizesThatHaveChangedBecomeArguments) {
+  const Engine engine = Compile(R"(roll (float[2,n] x) => (float[2,m] y) {
+    y = Concat <axis = 1> (x, x)
+  })");
+  std::string kernels;
+  for (const int64_t n : {1001, 1003, 1009, 1013}) {
+    if (n == 1009) kernels = LoadedKernels(engine);
+    const Floats x = Numbers(2 * n);
+    const Floats y = RunOnHost(engine, {Tensor::OnHost("x", x.data(), {2, n})});
+    for (int64_t i = 0; i < 4 * n; ++i) ASSERT_EQ(y[i], x[i / (2 * n) * n + i % n]) << i;
+  }
+  EXPECT_EQ(LoadedKernels(engine), kernels);
+}
+
+TEST_F(GpuLibrary, WithAsyncALaterRunReportsABadIndex) {
+  const Model model = Load(R"(pick (float[2048,2] x) => (float[2048,2] y) <float[2] table = {5, 6}> {
+    indices = Cast <to = 7> (x)
+    y = Gather(table, indices)
+  })");
+  const Engine engine = model.Compile({{"device", "cuda"}, {"async", "true"}, {"tune", "false"}}).value();
+  cudaStream_t stream = NewStream();
+  float* x = NewBuffer();
+  float* y = NewBuffer();
+  Copy(x, Floats(kCount, 9).data(), stream);
+  EXPECT_THAT(
+      [&] {
+        Enqueue(engine, x, y, stream);
+        Copy(x, Floats(kCount, 1).data(), stream);
+        Cuda(cudaStreamSynchronize(stream));
+        Enqueue(engine, x, y, stream);
+      },
+      testing::ThrowsMessage<Error>(HasSubstr("out of range")));
+}
+
 TEST_F(GpuLibrary, HostAndDeviceBuffersMix) {
   const Engine engine = Compile(kLinear);
   const Floats numbers = Numbers(kCount);

@@ -3,8 +3,11 @@
 
 #include <fstream>
 #include <random>
+#include <set>
 
 #include "runtime/disk_cache.h"
+#include "runtime/kernel_families.h"
+#include "runtime/launch_order.h"
 #include "runtime/memory_plan.h"
 #include "runtime/nvrtc.h"
 #include "support/expect_error.h"
@@ -71,6 +74,55 @@ TEST(MemoryPlanning, BuffersThatAreAliveTogetherNeverOverlap) {
       }
     }
   }
+}
+
+TEST(LaunchOrder, KeepsEveryConflictAndNothingElseNearby) {
+  const auto use = [](std::vector<intptr_t> reads, intptr_t write) {
+    MemoryUse use{.writes = {{write, write + 1}}};
+    for (const intptr_t read : reads) use.reads.push_back({read, read + 1});
+    return use;
+  };
+  using Waits = std::vector<std::vector<size_t>>;
+  // A diamond, and then a write to what both sides have read.
+  EXPECT_EQ(FindWaits({use({}, 0), use({0}, 1), use({0}, 2), use({1, 2}, 3), use({}, 0)}),
+            (Waits{{}, {0}, {0}, {2, 1}, {2, 1}}));
+
+  std::mt19937 random(0);
+  std::vector<MemoryUse> uses;
+  uses.reserve(300);
+  for (int i = 0; i < 300; ++i) {
+    const auto place = [&] { return static_cast<intptr_t>(random() % 150); };
+    uses.push_back(use({place()}, place()));
+  }
+  std::vector<std::set<size_t>> over;
+  for (const std::vector<size_t>& waits : FindWaits(uses)) {
+    std::set<size_t> own(waits.begin(), waits.end());
+    for (const size_t earlier : waits) own.insert(over[earlier].begin(), over[earlier].end());
+    const MemoryUse& next = uses[over.size()];
+    for (size_t i = 0; i < over.size(); ++i) {
+      const intptr_t written = uses[i].writes[0].begin;
+      if (written == next.reads[0].begin || written == next.writes[0].begin ||
+          uses[i].reads[0].begin == next.writes[0].begin) {
+        ASSERT_TRUE(own.contains(i)) << i << " before " << over.size();
+      }
+    }
+    over.push_back(std::move(own));
+  }
+}
+
+TEST(KernelFamilies, OnlySizesThatHaveDifferedBecomeArguments) {
+  const auto call = [](int first, int second) {
+    return KernelCall{.source = absl::StrCat("(const Ahead ahead) ", first, " + ", second),
+                      .sizes = {{20, first}, {25, second}}};
+  };
+  KernelFamilies families;
+  families.Add(call(10, 20));
+  const KernelForm second = families.Generalize(call(10, 21));
+  const KernelForm third = families.Generalize(call(10, 300));
+  EXPECT_THAT(second.source, testing::EndsWith("sizes) 10 + Index(sizes.lanes[0])"));
+  EXPECT_EQ(second.source, third.source);
+  EXPECT_EQ(third.sizes, Ints{300});
+  EXPECT_EQ(families.Generalize(call(11, 20)).sizes, (Ints{11, 20}));
 }
 
 class DiskCache : public testing::Test {

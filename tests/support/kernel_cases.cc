@@ -187,6 +187,16 @@ Case OutOfRange(Case test) {
   return test;
 }
 
+// Parts that are stored into place, and a cache of fixed size.
+Cases Caches() {
+  const std::string_view inputs = "%x: f32[40,8], %w: f32[8,8], %at: bool[40,1], %row: f32[8]";
+  return {Of(inputs, "%e = exp(%w) %y = concat(%x, %e) axes=[0]"),
+          Of(inputs, "%p = matmul(%x, %w) %q = matmul(%w, %w) %y = concat(%q, %p, %q) axes=[0]"),
+          Of(inputs, "%p = matmul(%x, %w) %q = matmul(%w, %w) %c = concat(%p, %q) axes=[0] "
+                     "%y = matmul(%c, %w) return %y, %c"),
+          Of(inputs, "%y = where(%at, %row, %x)"), Of(inputs, "%y = where(%at, %x, %row)")};
+}
+
 Cases Movement() {
   return {
       Of("%a: f32[30,16], %b: f32[30,24]", "%y = concat(%a, %b) axes=[1]"),
@@ -468,6 +478,8 @@ Cases TunedTiles() {
       WithEpilogue("bf16", 100, 2048, 1100, "%y = neg(%p)"),
       With(WithEpilogue("f32", 1000, 1030, 500, "%y = relu(%p)"), {.precision = Precision::kTf32}),
       Gated("f16", 1000, 1200, 520),
+      WithEpilogue("f16", 2500, 1000, 136, "%y = add(%p, %z)"),
+      WithEpilogue("f32", 2500, 200, 72, "%y = mul(%p, %z)"),
       ProductCase("f16[70,130,64]", "f16[70,64,200]"),
       ProductCase("f32[40,130,48]", "f32[40,150,48]", "transpose_b"),
   };
@@ -602,6 +614,7 @@ std::vector<Family> SmallFamilies() {
           {"Loops", Loops},
           {"Views", Views},
           {"Movement", Movement},
+          {"Caches", Caches},
           {"EmptyTensors", EmptyTensors},
           {"Rows", Rows},
           {"Reductions", Reductions},

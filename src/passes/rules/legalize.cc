@@ -35,10 +35,26 @@ Replacement RemoveEmpty(Rewriter& r) {
 // The operands are rounded. Sums, and everything between products, stay in fp32.
 Replacement NarrowProduct(Rewriter& r) {
   const DType narrow = r.options().Narrowed(r.operand(0).dtype());
-  if (narrow == r.operand(0).dtype()) return {};
+  if (narrow == r.operand(0).dtype() || MeasureProduct(r.node()).k == 1) return {};
   std::vector<Value*> operands = r.node().operands;
   for (const int side : {0, 1}) operands[side] = Convert(r.operand(side), narrow);
   return WithOperands(r, std::move(operands));
+}
+
+// An outer product has no sums, so it fuses as elementwise work does.
+Replacement ProductAsMul(Rewriter& r) {
+  const Node& node = r.node();
+  const ProductShape shape = MeasureProduct(node);
+  if (shape.k != 1 || !r.options().fuse || node.operands.size() == 3 || node.attributes.alpha != 1 ||
+      r.operand(0).dtype() != r.root().dtype() || IsTileProduct(node)) {
+    return {};
+  }
+  const auto as = [&](int side, const Shape& matrix) {
+    Shape whole = BatchOf(r.operand(side).shape());
+    whole.insert(whole.end(), matrix.begin(), matrix.end());
+    return Reshape(r.operand(side), whole);
+  };
+  return as(0, {shape.m, 1}) * as(1, {1, shape.n});
 }
 
 // The library has one batch stride: an operand has the whole batch, or one matrix.
@@ -139,6 +155,7 @@ Rule NarrowProductRule() { return {"narrow-product", {Op::kMatMul}, NarrowProduc
 std::vector<Rule> LegalizingRules() {
   return {
       {"remove-empty", {}, RemoveEmpty},
+      {"product-as-mul", {Op::kMatMul}, ProductAsMul},
       NarrowProductRule(),
       {"expand-batch", {Op::kMatMul}, ExpandBatch},
       ProductAsTilesRule(),

@@ -1,0 +1,117 @@
+// Which graphs become attention, and what is left around it.
+#include <gmock/gmock.h>
+
+#include "absl/strings/str_replace.h"
+#include "absl/strings/substitute.h"
+#include "ir/eval/evaluator.h"
+#include "ir/text.h"
+#include "support/attention_cases.h"
+
+namespace opf {
+namespace {
+
+using testing::Contains;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Not;
+
+Compiled CompileCase(const Case& test) {
+  return Compile(ParseGraph(test.graph), {.passes = test.options}, DescribeTarget("h100"));
+}
+
+std::vector<std::string> EmittersOf(const Case& test) {
+  std::vector<std::string> emitters;
+  for (const Compiled compiled = CompileCase(test); const Launch* launch : compiled.plan.launches())
+    emitters.push_back(launch->emitter);
+  return emitters;
+}
+
+Case Edited(Case test, std::string_view before, std::string_view after) {
+  EXPECT_EQ(absl::StrReplaceAll({{before, after}}, &test.graph), 1) << before;
+  return test;
+}
+
+std::string WhyNoAttention(const Case& test) {
+  for (const Remark& remark : CompileCase(test).remarks) {
+    if (remark.rule == "attention") return remark.reason;
+  }
+  return "no remark";
+}
+
+TEST(Attention, EveryCaseIsOneSuchKernel) {
+  for (const bool large : {false, true}) {
+    for (const Case& test : AttentionCases(large))
+      EXPECT_THAT(EmittersOf(test), Contains("attention").Times(1)) << test.graph;
+  }
+}
+
+TEST(Attention, ItsBodyMeansWhatTheGraphDid) {
+  for (const Case& test : AttentionCases(false)) {
+    SCOPED_TRACE(test.graph);
+    const std::vector<Tensor> inputs = InputsFor(test);
+    ExpectOutputs(test, Evaluate(CompileCase(test).graph, inputs), ExpectedOutputs(test, inputs));
+  }
+}
+
+TEST(Attention, HeadsScalesAndAConstantMaskTakeNoKernel) {
+  const AttentionForm form{
+      .heads = 6, .queries = 300, .keys = 300, .group = 3, .mask = AttentionForm::Mask::kCausal};
+  EXPECT_THAT(EmittersOf(form.ToCase()), ElementsAre("attention"));
+}
+
+TEST(Attention, HeadsThatShareACacheReadItOnce) {
+  const Plan plan =
+      CompileCase(AttentionForm{.heads = 8, .queries = 1, .keys = 4000, .group = 4}.ToCase()).plan;
+  const KernelCall& call = *KernelsOf(plan.launches()).at(0);
+  EXPECT_EQ(call.extent, 2 * 8 / 4);
+  EXPECT_THAT(call.variant, HasSubstr("parts"));
+}
+
+TEST(Attention, NearMissesSayWhy) {
+  const Case plain = AttentionForm().ToCase();
+  EXPECT_THAT(WhyNoAttention(Edited(plain, "return %y", "return %y, %p")),
+              HasSubstr("read elsewhere"));
+  EXPECT_THAT(WhyNoAttention(AttentionForm{.depth = 264}.ToCase()), HasSubstr("256"));
+  EXPECT_THAT(WhyNoAttention(AttentionForm{.options = {.strict = true}}.ToCase()),
+              HasSubstr("--strict"));
+  EXPECT_THAT(WhyNoAttention(Edited(plain, "%l = reshape(%s)",
+                                    "%r = reducesum(%s) axes=[2] %c = sub(%s, %r) %l = reshape(%c)")),
+              HasSubstr("more than its own score"));
+  const Case down_columns = Edited(plain, "reducesum(%e) axes=[3]", "reducesum(%e) axes=[2]");
+  EXPECT_THAT(EmittersOf(down_columns), Not(Contains("attention")));
+}
+
+TEST(JoinedProducts, RotatedQueriesAndKeysLeaveTheProductsKernel) {
+  for (const int rows : {1, 200}) {
+    for (const bool is_interleaved : {false, true}) {
+      // The outputs are then copied out of the joined result.
+      const Plan plan = CompileCase(RotaryProducts("f16", rows, 64, is_interleaved)).plan;
+      EXPECT_THAT(Names(plan.launches()[0]->origins),
+                  testing::IsSupersetOf({"qp", "kp", "vp", "q", "k"}));
+    }
+  }
+}
+
+TEST(PlacedConcats, ProductsStoreIntoPlaceAlongTheOutermostAxisAlone) {
+  const auto joined = [](int axis) {
+    return Case{absl::Substitute(R"(graph(%a: f32[8,8], %b: f32[8,8]) {
+      %p = matmul(%a, %b) %q = matmul(%b, %a) %y = concat(%p, %q) axes=[$0] return %y })",
+                                 axis)};
+  };
+  EXPECT_THAT(EmittersOf(joined(0)), ElementsAre("library", "library"));
+  EXPECT_THAT(EmittersOf(joined(1)), ElementsAre("library", "library", "loop"));
+}
+
+TEST(PlacedConcats, OnlyWhatIsKeptMayShareItsBuffer) {
+  const auto may_share = [](std::string_view body) {
+    const Case test{absl::StrCat("graph(%x: f32[8,4], %row: f32[1,4], %at: bool[8,1]) {", body, "}")};
+    return CompileCase(test).plan.MayShare(0, 0);
+  };
+  EXPECT_TRUE(may_share("%y = concat(%x, %row) axes=[0] return %y"));
+  EXPECT_FALSE(may_share("%y = concat(%row, %x) axes=[0] return %y"));
+  EXPECT_TRUE(may_share("%y = where(%at, %row, %x) return %y"));
+  EXPECT_FALSE(may_share("%y = where(%at, %row, %x) %z = matmul(%x, %y) transpose_b return %y, %z"));
+}
+
+}  // namespace
+}  // namespace opf
