@@ -44,7 +44,7 @@ Json LaunchJson(const Launch& launch, bool with_source) {
         std::holds_alternative<ConvCall>(launch.candidates.front()) ? "cudnn" : "cublaslt";
   }
   json["detail"] = Describe(launch.candidates.front());
-    json["bytes"] = launch.cost.bytes;
+  json["bytes"] = launch.cost.bytes;
   json["flops"] = launch.cost.flops;
   json["predicted_us"] = launch.cost.time_us;
   return json;
@@ -167,7 +167,9 @@ std::string DevicesReport() {
 }
 
 std::string EngineReport(const Engine& engine) {
-  return Dump({{"device", engine.backend().name()}, {"kernels", engine.CountKernels()}, {"loaded_kernels", engine.CountLoadedKernels()}});
+  return Dump({{"device", engine.backend().name()},
+               {"kernels", engine.CountKernels()},
+               {"loaded_kernels", engine.CountLoadedKernels()}});
 }
 
 std::string TensorsReport(const std::vector<NamedTensor>& tensors) {

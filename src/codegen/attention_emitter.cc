@@ -74,11 +74,10 @@ double PredictCycles(const AttentionSchedule& attention, const AttentionTiling& 
   const double softmax = 4 + 160.0 / tiling.keys;
   const double loads = 2 * size / 33;
   const int64_t waves = CeilDiv(CountTasks(attention, tiling), sms);
-  const double groups = tiling.is_light() ? std::min<double>(static_cast<double>(waves), 2)
-                                          : tiling.rows / 64.0;
-  const double key =
-      std::max({products + softmax, groups * (std::max(products, softmax) + 1),
-                loads * (tiling.is_light() ? groups : 1)});
+  const double groups =
+      tiling.is_light() ? std::min<double>(static_cast<double>(waves), 2) : tiling.rows / 64.0;
+  const double key = std::max({products + softmax, groups * (std::max(products, softmax) + 1),
+                               loads * (tiling.is_light() ? groups : 1)});
   const double task =
       kTaskCycles + key * static_cast<double>(RoundUp(attention.keys.rows, tiling.keys));
   return task * static_cast<double>(waves) / (tiling.is_light() ? groups : 1) +
@@ -97,7 +96,8 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
       auto staged = WithStages(attention, {true, rows, keys});
       if (!staged || registers(keys) > (rows == 128 ? 176 : 128)) continue;
       // TMA would only delay the stores of a block's one task.
-      if (staged->is_light() && CountTasks(attention, *staged) <= 2 * int64_t{sms}) staged->boxes = 0;
+      if (staged->is_light() && CountTasks(attention, *staged) <= 2 * int64_t{sms})
+        staged->boxes = 0;
       tilings.push_back(HasFewQueries(attention) ? InParts(attention, *staged, sms) : *staged);
       // Narrow tiles waste less at the ends of short spans.
       if (rows > 64 || HasFewQueries(attention)) break;
@@ -134,25 +134,26 @@ class AttentionWriter {
         options_(options),
         sms_(options.device.multiprocessors),
         parts_(tiling.parts),
-        may_split_(parts_ > 1 || (HasFewQueries(attention) && attention.heads <= 3 * int64_t{sms_})),
+        may_split_(parts_ > 1 ||
+                   (HasFewQueries(attention) && attention.heads <= 3 * int64_t{sms_})),
         is_split_(options.Splits(attention.dtype)),
         writer_(region, options, attention.scores) {}
 
   KernelCall Write() && {
     const bool tf32 = attention_.dtype == DType::kF32 && !is_split_;
     const int64_t tasks = CountTasks(attention_, tiling_) * parts_;
-    KernelCall call{.variant = absl::StrCat(is_split_ ? "fp32 as 3 x tf32, " : "",
-                                            tf32 ? "tf32, " : "", Variant()),
-                    .extent = attention_.heads,
-                    .blocks = tiling_.wgmma
-                                  ? std::min<int64_t>(tasks, tiling_.is_light() ? 2 * sms_ : sms_)
-                                  : tasks,
-                    .threads = tiling_.threads(),
-                    .resident_blocks = tiling_.wgmma ? (tiling_.is_light() ? 2 : 1) : 0,
-                    .shared_bytes = SharedBytes(attention_, tiling_),
-                    .is_one_light_wave = tiling_.wgmma && tiling_.is_light() && tasks <= sms_,
-                    .tf32 = tf32,
-                    .splits_fp32 = is_split_};
+    KernelCall call{
+        .variant =
+            absl::StrCat(is_split_ ? "fp32 as 3 x tf32, " : "", tf32 ? "tf32, " : "", Variant()),
+        .extent = attention_.heads,
+        .blocks =
+            tiling_.wgmma ? std::min<int64_t>(tasks, tiling_.is_light() ? 2 * sms_ : sms_) : tasks,
+        .threads = tiling_.threads(),
+        .resident_blocks = tiling_.wgmma ? (tiling_.is_light() ? 2 : 1) : 0,
+        .shared_bytes = SharedBytes(attention_, tiling_),
+        .is_one_light_wave = tiling_.wgmma && tiling_.is_light() && tasks <= sms_,
+        .tf32 = tf32,
+        .splits_fp32 = is_split_};
     for (const HeadTensor* tensor : tensors()) {
       call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, tensor->argument});
       if (tiling_.wgmma) call.tensor_maps.push_back(MapOf(*tensor));
@@ -163,7 +164,8 @@ class AttentionWriter {
       const int64_t rows = attention_.heads * attention_.queries.rows;
       const int64_t width = attention_.values.columns;
       call.scratch_bytes = rows * parts_ * (width + 4) * ByteWidth(DType::kF32);
-      if (parts_ > 1) call.finisher_blocks = CeilDiv(rows * width / 2, KernelCall::kFinisherThreads);
+      if (parts_ > 1)
+        call.finisher_blocks = CeilDiv(rows * width / 2, KernelCall::kFinisherThreads);
       finisher = absl::Substitute(
           "  const Index extent = wide_extent;\n"
           "$0  JoinParts<Tile>(problem, blockIdx.x * $1 + threadIdx.x, out0, locate);\n",
@@ -210,8 +212,8 @@ class AttentionWriter {
     const int64_t head_bytes = attention_.keys.rows * ByteWidth(attention_.dtype) *
                                (attention_.keys.columns + attention_.values.columns);
     std::string source = "  const AttentionProblem problem = {int(extent)";
-    const int64_t at_once = std::clamp<int64_t>(
-        kMostCachedBytes / head_bytes, 1, INT32_MAX / 2 / (attention_.queries.rows * parts_));
+    const int64_t at_once = std::clamp<int64_t>(kMostCachedBytes / head_bytes, 1,
+                                                INT32_MAX / 2 / (attention_.queries.rows * parts_));
     for (const int64_t size : {attention_.queries.rows, attention_.keys.rows, parts_, at_once})
       absl::StrAppend(&source, ", int(", SizeText(size), ")");
     for (const HeadTensor* tensor : tensors())
@@ -236,7 +238,8 @@ $1  };
 
   std::string RunSource() const {
     if (tiling_.wgmma) {
-      return "  HopperAttention<Tile>::Run(problem, {map0, map1, map2, map3}, out0, locate, span_of, "
+      return "  HopperAttention<Tile>::Run(problem, {map0, map1, map2, map3}, out0, locate, "
+             "span_of, "
              "logits);\n";
     }
     return absl::Substitute(
@@ -263,21 +266,20 @@ struct Tile {
         is_split_ ? "Split" : OperandsName(dtype), kZeroes[static_cast<int>(attention_.zeroes)],
         absl::StrFormat("%#.9gf", attention_.scale), attention_.keys.columns,
         attention_.values.columns, tiling_.rows, tiling_.keys);
-    absl::SubstituteAndAppend(
-        &source, R"(  static constexpr int kSharedBytes = $0;
+    absl::SubstituteAndAppend(&source, R"(  static constexpr int kSharedBytes = $0;
   static constexpr bool kMaySplit = $1, kPlainnessVaries = $2, kIsNarrow = $3;
 )",
-        SharedBytes(attention_, tiling_), may_split_,
-        attention_.span[2] != nullptr,
-        dtype == DType::kF16 && options_.precision != Precision::kFp16);
+                              SharedBytes(attention_, tiling_), may_split_,
+                              attention_.span[2] != nullptr,
+                              dtype == DType::kF16 && options_.precision != Precision::kFp16);
     if (!tiling_.wgmma) return source + "};\n";
     absl::SubstituteAndAppend(
         &source, R"(  static constexpr int kStages = $0, kQueryStages = $1, kBoxes = $2;
   static constexpr bool kIsLight = $3;
 $4$5};
 )",
-        tiling_.stages, tiling_.query_stages, tiling_.boxes,
-        tiling_.is_light(), WgmmaSource(dtype, tiling_.keys),
+        tiling_.stages, tiling_.query_stages, tiling_.boxes, tiling_.is_light(),
+        WgmmaSource(dtype, tiling_.keys),
         RegisterWgmmaSource(dtype, static_cast<int>(RoundUp(attention_.values.columns, 64))));
     return source;
   }

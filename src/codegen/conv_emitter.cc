@@ -73,10 +73,10 @@ KernelCall ConvKernel(const Region& region, const ConvSchedule& schedule, const 
                    tiling.wgmma ? "  Convolution<Tile, TensorMap>::Run(map0"
                                 : "  Convolution<Tile, Matrix>::Run(" + MatrixSource(weights),
                    ", gather, prefetch, epilogue);\n");
-  return writer.Finish(
-      std::move(call), "tile", body,
-      "#include \"convolution.cuh\"\n#include \"totals.cuh\"\n\n" + WriteConvTile(layout, tiling, region.IsWeight(weights.argument)),
-      epilogue.finisher);
+  return writer.Finish(std::move(call), "tile", body,
+                       "#include \"convolution.cuh\"\n#include \"totals.cuh\"\n\n" +
+                           WriteConvTile(layout, tiling, region.IsWeight(weights.argument)),
+                       epilogue.finisher);
 }
 
 }  // namespace

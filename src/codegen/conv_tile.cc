@@ -170,15 +170,15 @@ std::string WriteConvTile(const PatchLayout& layout, const ConvTiling& tiling, b
   TableSources sources;
   ProductTables(layout, tiling).AddTo(sources);
   AddBricks(tiling, sources);
-  std::string source =
-      absl::Substitute(R"(struct Tile {
+  std::string source = absl::Substitute(R"(struct Tile {
   using Operand = $0;
   static constexpr Operands kOperands = Operands::k$1;
   static constexpr bool kIsSplit = $2, kPromotes = $3, kHasWeights = $8;
   static constexpr int kGroups = $4, kPhases = $5, kColumns = $6, kGroupChannels = $7;
 )",
-                       layout.dtype, OperandsName(layout.dtype), layout.is_split, tiling.promotes,
-                       tiling.groups, tiling.phases, tiling.columns, layout.output_channels, has_weights);
+                                        layout.dtype, OperandsName(layout.dtype), layout.is_split,
+                                        tiling.promotes, tiling.groups, tiling.phases,
+                                        tiling.columns, layout.output_channels, has_weights);
   absl::SubstituteAndAppend(&source,
                             R"(  static constexpr int kRounds = $0, kGathers = $1, kStages = $2;
   static constexpr int kPartUnits = $3, kSharedBytes = $4;

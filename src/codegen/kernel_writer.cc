@@ -62,7 +62,8 @@ Accuracy AccuracyOf(const PassOptions& options, const Value* product) {
 
 }  // namespace
 
-KernelWriter::KernelWriter(const Region& region, const PassOptions& options, Value* on_chip, const Value* product)
+KernelWriter::KernelWriter(const Region& region, const PassOptions& options, Value* on_chip,
+                           const Value* product)
     : region_(region),
       as_read_(on_chip != nullptr ? region.WithInput(on_chip) : region),
       accuracy_(AccuracyOf(options, product != nullptr ? product : on_chip)),
@@ -121,7 +122,8 @@ KernelCall KernelWriter::Finish(KernelCall call, std::string_view emitter, const
   std::string bounds = absl::StrCat(call.threads);
   if (call.resident_blocks > 0) absl::StrAppend(&bounds, ", ", call.resident_blocks);
   call.checks_indices = checks_indices_;
-  call.source = absl::Substitute(R"(#include "launch.cuh"
+  call.source =
+      absl::Substitute(R"(#include "launch.cuh"
 #include "math.cuh"
 #include "rows.cuh"
 $5
@@ -134,12 +136,12 @@ extern "C" __global__ void __launch_bounds__($1) $2(
   FetchAhead(ahead);
 $6$4}
 )",
-                                 narrow ? 32 : 64, bounds, call.name,
-                                 absl::StrJoin(parameters, ",\n    "), body, preamble,
- awaits_in_body_ ? "" : kAwait);
+                       narrow ? 32 : 64, bounds, call.name, absl::StrJoin(parameters, ",\n    "),
+                       body, preamble, awaits_in_body_ ? "" : kAwait);
   if (!finisher.empty()) {
-    absl::SubstituteAndAppend(&call.source, "\nextern \"C\" __global__ void $0(\n    $1) {\n$3$2}\n",
-                              call.finisher_name(), absl::StrJoin(parameters, ",\n    "), finisher, kAwait);
+    absl::SubstituteAndAppend(
+        &call.source, "\nextern \"C\" __global__ void $0(\n    $1) {\n$3$2}\n",
+        call.finisher_name(), absl::StrJoin(parameters, ",\n    "), finisher, kAwait);
   }
   TakeOutSizeMarks(call);
   if (relies_on_extent_) {

@@ -14,8 +14,10 @@ namespace opf {
 
 class KernelWriter {
  public:
-  // Programs may read `on_chip` as one more input, whose pointer the body defines. It is a product, or follows from `product`.
-  KernelWriter(const Region& region, const PassOptions& options, Value* on_chip = nullptr, const Value* product = nullptr);
+  // Programs may read `on_chip` as one more input, whose pointer the body defines. It is a product,
+  // or follows from `product`.
+  KernelWriter(const Region& region, const PassOptions& options, Value* on_chip = nullptr,
+               const Value* product = nullptr);
 
   // The statements of `program`.
   std::string Write(const ScalarProgram& program, int indent);

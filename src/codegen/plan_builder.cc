@@ -10,7 +10,7 @@ namespace opf {
 namespace {
 
 std::vector<Call> CallsFor(const Region& region, const Schedule& schedule,
-                             const PassOptions& options) {
+                           const PassOptions& options) {
   const auto* product = std::get_if<ProductCall>(&schedule.form);
   const auto* conv = std::get_if<ConvCall>(&schedule.form);
   if (product != nullptr || conv != nullptr) {
@@ -69,7 +69,8 @@ std::optional<int> UpdatedInput(const Node& fusion) {
 
 class PlanBuilder {
  public:
-  PlanBuilder(const Graph& graph, const PassOptions& options, ByRegion<Launch>& emitted) : graph_(graph), options_(options), emitted_(emitted) {}
+  PlanBuilder(const Graph& graph, const PassOptions& options, ByRegion<Launch>& emitted)
+      : graph_(graph), options_(options), emitted_(emitted) {}
 
   Plan Build() && {
     for (const Value* input : graph_.inputs()) {
@@ -150,7 +151,8 @@ class PlanBuilder {
     Buffer::Place place{DefineResults(concat, Buffer::Kind::kTemporary)[0]};
     for (const Value* operand : concat.operands) {
       int part = buffer_of_.at(Stored(operand));
-      if (plan_.buffers[part].kind != Buffer::Kind::kTemporary) part = AddCopy(operand, concat.origins);
+      if (plan_.buffers[part].kind != Buffer::Kind::kTemporary)
+        part = AddCopy(operand, concat.origins);
       plan_.buffers[part].kind = Buffer::Kind::kPart;
       plan_.buffers[part].place = place;
       place.offset += operand->type.bytes();

@@ -46,7 +46,8 @@ bool HasFastForm(Op op, Accuracy needed) {
 
 class StatementWriter {
  public:
-  StatementWriter(const ScalarProgram& program, const Region& region, Accuracy accuracy, bool checks_fp16_range)
+  StatementWriter(const ScalarProgram& program, const Region& region, Accuracy accuracy,
+                  bool checks_fp16_range)
       : program_(program),
         region_(region),
         accuracy_(accuracy),
@@ -221,13 +222,14 @@ class StatementWriter {
       case Kind::kCompute: return Define(Name(Widened(instruction.dtype)), Call(scalar));
       case Kind::kFromIndex: return Define("i64", IndexText(instruction.index));
       case Kind::kBelow:
-        return Define("bool",
-                      absl::StrCat(IndexText(instruction.index), " < ", SizeText(instruction.number)));
+        return Define("bool", absl::StrCat(IndexText(instruction.index), " < ",
+                                           SizeText(instruction.number)));
       case Kind::kCheckedIndex: return EmitCheckedIndex(instruction);
       case Kind::kRowReduce: return EmitRowReduce(instruction);
       default:  // Unsigned division by a constant is the cheaper one.
         return Define("Index", absl::StrCat("Unsigned(", IndexText(instruction.index), ")",
-                                            instruction.kind == Kind::kQuotient ? " / " : " % ", SizeText(instruction.number)));
+                                            instruction.kind == Kind::kQuotient ? " / " : " % ",
+                                            SizeText(instruction.number)));
     }
   }
 
@@ -246,8 +248,8 @@ class StatementWriter {
     result_.checks_indices = true;
     const std::string& index = Text(check.operands[0]);
     const std::string mask = check.mask == kAlways ? "true" : Text(check.mask);
-    return Define("Index", absl::StrCat("CheckedIndex<Index>(", index, ", ", SizeText(check.number), ", ",
-                                        mask, ", fault)"));
+    return Define("Index", absl::StrCat("CheckedIndex<Index>(", index, ", ", SizeText(check.number),
+                                        ", ", mask, ", fault)"));
   }
 
   std::string EmitRowReduce(const Instruction& reduce) {
@@ -310,9 +312,12 @@ class StatementWriter {
 
 }  // namespace
 
-std::string SizeText(int64_t number) { return absl::StrFormat("%c%d%c", kSizeMark, number, kSizeMark); }
+std::string SizeText(int64_t number) {
+  return absl::StrFormat("%c%d%c", kSizeMark, number, kSizeMark);
+}
 
-Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy, bool checks_fp16_range) {
+Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy,
+                           bool checks_fp16_range) {
   return StatementWriter(program, region, accuracy, checks_fp16_range).Write();
 }
 

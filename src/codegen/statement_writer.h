@@ -31,6 +31,7 @@ inline constexpr char kSizeMark = '\1';
 std::string SizeText(int64_t number);
 
 // Neighbouring loads and stores join into vectors. `accuracy` is that of fp32 results.
-Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy, bool checks_fp16_range);
+Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy,
+                           bool checks_fp16_range);
 
 }  // namespace opf

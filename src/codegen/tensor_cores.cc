@@ -32,9 +32,9 @@ std::string WgmmaSource(DType dtype, int columns) {
         : "l"(a), "l"(b), "r"(int{adds}));
   }
 )",
-                          sums, sums + 2, columns, tf32 ? 8 : 16,
-                          tf32 ? "tf32" : Name(dtype), ListSums(sums, "%#"), sums + 1,
-                          tf32 ? "" : ", 0, 0", ListSums(sums, R"("+f"(sums[#]))"));
+                          sums, sums + 2, columns, tf32 ? 8 : 16, tf32 ? "tf32" : Name(dtype),
+                          ListSums(sums, "%#"), sums + 1, tf32 ? "" : ", 0, 0",
+                          ListSums(sums, R"("+f"(sums[#]))"));
 }
 
 std::string RegisterWgmmaSource(DType dtype, int columns) {

@@ -36,7 +36,8 @@ std::string_view OperandsOf(const TileSchedule& product) {
   return product.is_split() ? "Split" : OperandsName(product.operands[0].dtype);
 }
 
-std::string TileSource(const TileSchedule& product, const Tiling& tiling, bool is_one_wave, bool has_weights) {
+std::string TileSource(const TileSchedule& product, const Tiling& tiling, bool is_one_wave,
+                       bool has_weights) {
   std::string source =
       absl::Substitute(R"(#include "$0_product.cuh"
 
@@ -45,10 +46,9 @@ struct Tile {
   static constexpr int kRows = $2, kColumns = $3, kGroups = $4, kStages = $5, kSharedBytes = $6;
   static constexpr int kSpan = $7, kLanes = $8, kMixSpan = $9;
 )",
-                       tiling.wgmma ? "hopper" : "portable",
-                       OperandsOf(product),
-                       tiling.rows, tiling.columns, tiling.groups, tiling.stages(),
-                       tiling.shared_bytes(), product.span, product.lanes, product.mix_span);
+                       tiling.wgmma ? "hopper" : "portable", OperandsOf(product), tiling.rows,
+                       tiling.columns, tiling.groups, tiling.stages(), tiling.shared_bytes(),
+                       product.span, product.lanes, product.mix_span);
   if (tiling.wgmma) {
     constexpr std::array kPairings = {"None", "Stacked", "SideBySide"};
     const int rows_at_once = tiling.rows * (tiling.pairing == Tiling::Pairing::kStacked ? 2 : 1);
@@ -63,13 +63,16 @@ $6)",
         kPairings[static_cast<int>(tiling.pairing)], RowsOfA(product, tiling), tiling.boxes,
         is_one_wave || (product.m <= rows_at_once && product.operands[1].matrices == product.batch),
         product.n % columns_at_once != 0, product.result ? product.result->dtype : DType::kF32,
-        (product.has_parts() ? RegisterWgmmaSource : WgmmaSource)(product.operands[0].dtype, tiling.columns),
+        (product.has_parts() ? RegisterWgmmaSource : WgmmaSource)(product.operands[0].dtype,
+                                                                  tiling.columns),
         !product.operands[0].windows &&
             (is_one_wave ||
              (product.n <= columns_at_once && product.operands[0].matrices == product.batch)));
-    absl::SubstituteAndAppend(&source, "  static constexpr bool kIsLight = $0, kHasWeights = $1, kStagesResidual = $3;\n"
-"  static constexpr int kSumsPerResult = $2;\n",
-                              tiling.is_light, has_weights, product.sums_per_result(), tiling.stages_residual);
+    absl::SubstituteAndAppend(
+        &source,
+        "  static constexpr bool kIsLight = $0, kHasWeights = $1, kStagesResidual = $3;\n"
+        "  static constexpr int kSumsPerResult = $2;\n",
+        tiling.is_light, has_weights, product.sums_per_result(), tiling.stages_residual);
     source += WindowsSource(product.operands[0]);
   }
   return source + "};\n";
@@ -124,7 +127,8 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
   const int at_once = tiling.is_light ? 2 : 1;
   const int64_t resident =
       int64_t{options.device.multiprocessors} * at_once / tiling.cluster() * tiling.cluster();
-  KernelCall call{.variant = absl::StrCat(product.is_split() ? "fp32 as 3 x fp16, " : "", product.has_parts() ? "fp32 as 3 x tf32, " : "",
+  KernelCall call{.variant = absl::StrCat(product.is_split() ? "fp32 as 3 x fp16, " : "",
+                                          product.has_parts() ? "fp32 as 3 x tf32, " : "",
                                           product.is_tf32() ? "tf32, " : "", tiling.ToString()),
                   .extent = product.batch == 1 ? product.m : product.batch,
                   .blocks = tiling.wgmma ? std::min(tiles, resident) : tiles,
@@ -184,7 +188,8 @@ $2  };
                             operands[0], operands[1], operands.end()[-2], operands.back(),
                             tiling.wgmma ? PrefetchSource(region, product, epilogue, tiling) : "");
   return writer.Finish(std::move(call), "tile", body,
-                       TileSource(product, tiling, tiles <= resident, region.IsWeight(product.operands[1].argument)));
+                       TileSource(product, tiling, tiles <= resident,
+                                  region.IsWeight(product.operands[1].argument)));
 }
 
 }  // namespace
@@ -196,7 +201,9 @@ std::vector<KernelCall> EmitTiles(const Region& region, const Schedule& schedule
       region, *std::get<TileSchedule>(schedule.form).product->producer, options, epilogue);
   std::vector<Tiling> tilings = ChooseTilings(schedule, options);
   // Short kernels differ little, and a network has many to compile.
-  const size_t most = !options.tunes || schedule.cost.time_us < 3 ? 1 : schedule.cost.time_us < 15 ? 3 : 6;
+  const size_t most = !options.tunes || schedule.cost.time_us < 3 ? 1
+                      : schedule.cost.time_us < 15                ? 3
+                                                                  : 6;
   tilings.resize(std::min(tilings.size(), most));
   std::vector<KernelCall> candidates;
   candidates.reserve(tilings.size());

@@ -22,7 +22,8 @@ int StageBytes(const Tiling& tiling) {
 
 // For the sums on their way out of the warps, and for barriers.
 int HopperReservedBytes(const Tiling& tiling) {
-  return 4 * tiling.consumers() * (tiling.boxes > 0 ? tiling.boxes * kBoxBytes : kPieceBytes) + kBarrierBytes;
+  return 4 * tiling.consumers() * (tiling.boxes > 0 ? tiling.boxes * kBoxBytes : kPieceBytes) +
+         kBarrierBytes;
 }
 
 // Two for each warp, or four where that costs no stage which is needed. A residual needs one for
@@ -33,7 +34,8 @@ Tiling WithBoxes(Tiling tiling, const Schedule& schedule, int multiprocessors) {
   const auto& product = std::get<TileSchedule>(schedule.form);
   const std::optional<TensorMap>& result = product.result;
   const int sums_per_thread = tiling.rows * tiling.columns / (128 * tiling.groups);
-  if (!result || tiling.columns / product.sums_per_result() * ByteWidth(result->dtype) < kStepBytes ||
+  if (!result ||
+      tiling.columns / product.sums_per_result() * ByteWidth(result->dtype) < kStepBytes ||
       sums_per_thread * schedule.instructions > 2 * kMaxUnrolledInstructions) {
     return tiling;
   }
@@ -42,7 +44,7 @@ Tiling WithBoxes(Tiling tiling, const Schedule& schedule, int multiprocessors) {
   Tiling roomy = tiling;
   tiling.boxes = 2;
   roomy.boxes = 4;
-  if (product.residual && !getenv("X_NO_STAGE")) {
+  if (product.residual) {
     Tiling staged = tiling;
     staged.stages_residual = true;
     staged.boxes = static_cast<int>(
@@ -64,23 +66,27 @@ double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multipr
   const double rows = tiling.rows;
   const double columns = tiling.columns;
   const double wgmmas = rows / 64 * (product.has_parts() ? 12 : product.is_split() ? 6 : 4);
-  const double loaded_rows = (tiling.pairing == kSideBySide ? rows / 2 : rows) +
-                             (tiling.pairing == kStacked ? columns / 2 : columns) * (tiling.has_parts ? 2 : 1);
+  const double loaded_rows =
+      (tiling.pairing == kSideBySide ? rows / 2 : rows) +
+      (tiling.pairing == kStacked ? columns / 2 : columns) * (tiling.has_parts ? 2 : 1);
   const int64_t tiles = CountTiles(product, tiling);
   const double busy_share = std::min(1.0, static_cast<double>(tiles) / multiprocessors);
-  const double unloaded_rows = std::max<double>(rows - static_cast<double>(RoundUp(product.m, 8)), 0);
+  const double unloaded_rows =
+      std::max<double>(rows - static_cast<double>(RoundUp(product.m, 8)), 0);
   const double step = std::max(
       {tiling.has_parts ? std::max(wgmmas * columns / 2, kTf32PartsCycles) : wgmmas * columns / 2,
        (wgmmas * ((tiling.has_parts ? 22 : 64) + columns) * 32 + StageBytes(tiling)) /
            kSharedBytesPerCycle,
-       (loaded_rows - unloaded_rows / tiling.cluster()) * kStepBytes * busy_share / kL2BytesPerCycle,
+       (loaded_rows - unloaded_rows / tiling.cluster()) * kStepBytes * busy_share /
+           kL2BytesPerCycle,
        (StageBytes(tiling) - unloaded_rows * kStepBytes) / kInputBytesPerCycle,
        kLatencyCycles / std::max(tiling.stages() - 1, 1)});
   const double loop = step * static_cast<double>(CountSteps(product));
   const bool has_pieces = tiling.boxes == 0 && !(tiling.is_light && product.result);
   const bool loads_residual = product.residual && !tiling.stages_residual;
   const double epilogue =
-      rows * columns * (schedule.instructions + (has_pieces ? 8 : 0) + (loads_residual ? 8 : 0)) / kInstructionsPerCycle;
+      rows * columns * (schedule.instructions + (has_pieces ? 8 : 0) + (loads_residual ? 8 : 0)) /
+      kInstructionsPerCycle;
   const auto waves = static_cast<double>(CeilDiv(tiles, multiprocessors));
   const double start = tiling.is_light ? 0 : kHeavyStartCycles;
   if (tiling.groups == 2 && !tiling.is_light) return start + waves * (loop + epilogue);
@@ -126,8 +132,8 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
   };
   const std::vector<Tiling> widest = WidestTilings(schedule, multiprocessors);
   // Rows of the result start on whole sectors.
-  const int grain = static_cast<int>(
-      std::max<int64_t>({product.span, product.mix_span, product.is_split() || product.has_parts() ? 8 : 16}));
+  const int grain = static_cast<int>(std::max<int64_t>(
+      {product.span, product.mix_span, product.is_split() || product.has_parts() ? 8 : 16}));
   std::vector<Tiling> tilings;
   for (Tiling tiling : widest) {
     std::vector<Tiling> widths;
@@ -151,9 +157,9 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
 
 int Tiling::stages() const {
   const int room = is_light ? kLightSharedBytes : kHopperSharedBytes;
-  return wgmma ? std::min((room - HopperReservedBytes(*this)) / StageBytes(*this),
-                          kHopperMostStages)
-               : std::min(kPortableSharedBytes / StageBytes(*this), kPortableMostStages);
+  return wgmma
+             ? std::min((room - HopperReservedBytes(*this)) / StageBytes(*this), kHopperMostStages)
+             : std::min(kPortableSharedBytes / StageBytes(*this), kPortableMostStages);
 }
 
 int Tiling::shared_bytes() const {

@@ -52,7 +52,8 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
 Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run,
                              bool tune) const {
   const Bindings bindings = BindInputs(*model_, options_, inputs);
-  if (const auto ready = range_plans_.find(ShapesKey(*model_, bindings)); ready != range_plans_.end()) {
+  if (const auto ready = range_plans_.find(ShapesKey(*model_, bindings));
+      ready != range_plans_.end()) {
     const Ints ports = Range(0, std::ssize(inputs));
     const auto stage = std::make_shared<Stage>(Wiring{{ports.begin(), ports.end()}});
     stage->program = std::make_unique<Program>(ready->second, options_, backend_);

@@ -118,7 +118,8 @@ void SetOption(Options& options, std::string_view name, std::string_view value) 
         {"strict", &options.passes.strict},     {"fuse", &options.passes.fuse},
         {"mma-sync", &options.passes.mma_sync}, {"tune", &options.tune},
         {"inline", &options.inline_functions},  {"source", &options.with_source},
-        {"assemble", &options.assemble}, {"async", &options.async}, {"progress", &options.progress}};
+        {"assemble", &options.assemble},        {"async", &options.async},
+        {"progress", &options.progress}};
     if (!flags.contains(name)) throw InvalidInput("there is no such option");
     *flags.at(name) = ParseFlag(value);
   }

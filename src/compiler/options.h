@@ -24,7 +24,8 @@ struct Options {
   std::string target;  // Compile for this GPU instead of the one that is present.
   PassOptions passes;
   bool tune = true;
-  bool async = false;  // A run on GPU buffers does not wait for its checks. A later run reports them.
+  bool async =
+      false;  // A run on GPU buffers does not wait for its checks. A later run reports them.
   bool inline_functions = false;
   bool with_source = false;
   bool assemble = false;

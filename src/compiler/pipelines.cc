@@ -59,7 +59,8 @@ Graph ImportBound(const SourceModel& model, const Bindings& bindings, const Orac
   return Import(model, bindings, floats, oracle).graph;
 }
 
-Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device, const CompileMemory& memory) {
+Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device,
+                 const CompileMemory& memory) {
   PassContext context{options.passes, {}, memory.estimates};
   context.options.tunes = options.tune;
   context.options.checks_fp16_range = NarrowsToFp16(graph, options);
@@ -69,7 +70,8 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
   std::vector<Pass> passes = {LowerPass(), options.passes.fuse ? SimplifyPass() : FoldPass()};
   if (options.passes.fuse)
     passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
-  passes.insert(passes.end(), {TileConvolutionsPass(), LegalizePass(), FusePass(), PlaceConcatsPass()});
+  passes.insert(passes.end(),
+                {TileConvolutionsPass(), LegalizePass(), FusePass(), PlaceConcatsPass()});
   RunPasses(passes, graph, context);
   Plan plan = BuildPlan(graph, context.options, *memory.launches);
   return {std::move(graph), std::move(plan), std::move(context.remarks)};
@@ -79,7 +81,8 @@ bool NarrowsToFp16(const Graph& graph, const Options& options) {
   return options.passes.precision == Precision::kFp16 &&
          std::ranges::any_of(graph.nodes(), [&](const Node& node) {
            if (node.attributes.body) return NarrowsToFp16(*node.attributes.body, options);
-           return Info(node.op).kind == OpKind::kProduct && node.operands[0]->dtype() == DType::kF32;
+           return Info(node.op).kind == OpKind::kProduct &&
+                  node.operands[0]->dtype() == DType::kF32;
          });
 }
 

@@ -31,7 +31,8 @@ Options ForBackend(Options options, const Backend& backend) {
   return options;
 }
 
-Recompile Recompiler(const Graph& graph, const Options& options, const Backend& backend, const CompileMemory& memory) {
+Recompile Recompiler(const Graph& graph, const Options& options, const Backend& backend,
+                     const CompileMemory& memory) {
   if (backend.gpu() == nullptr || !options.tune || !options.passes.fuse ||
       options.passes.products != Products::kAuto)
     return {};
@@ -53,17 +54,18 @@ std::function<std::unique_ptr<Program>()> Widener(const Graph& graph, Options op
   };
 }
 
-// The CPU finds an overflow by looking at every fp16 value that a kernel would store.
+// The CPU finds an overflow by looking at every fp16 value in memory.
 void AddFp16Outputs(Graph& graph) {
   for (const Node& node : graph.nodes()) {
     for (Value* result : node.result_values()) {
-      if (node.op == Op::kFusion && result->dtype() == DType::kF16) graph.AddOutput(result);
+      if (node.op != Op::kInput && result->dtype() == DType::kF16) graph.AddOutput(result);
     }
   }
 }
 
 bool HasInfinity(const Tensor& tensor) {
-  return std::ranges::any_of(tensor.ToVector<double>(), [](double x) { return std::isinf(x); });
+  return tensor.dtype() == DType::kF16 &&
+         std::ranges::any_of(tensor.ToVector<double>(), [](double x) { return std::isinf(x); });
 }
 
 void* Staging(DeviceMemory& memory, const Type& type) {
@@ -87,6 +89,9 @@ Program::Program(Graph graph, const Options& options, const Backend& backend,
     return;
   }
   try {
+    // Small weights were rounded by the compiler.
+    if (widen_ && std::ranges::any_of(compiled_.plan.buffers, HasInfinity, &Buffer::constant))
+      throw Fp16Overflow();
     executable_.emplace(std::move(compiled_.plan), *gpu_);
   } catch (const Fp16Overflow&) {
     // A weight does not fit, whatever the inputs are.
@@ -109,7 +114,8 @@ void Program::RunOnCpu(const std::vector<TensorView>& inputs,
   for (const TensorView& input : inputs)
     tensors.push_back(input.is_given() ? input.AsTensor() : Tensor());
   const std::vector<Tensor> results = Evaluate(compiled_.graph, tensors);
-  if (std::ranges::any_of(std::span(results).subspan(outputs.size()), HasInfinity)) throw Fp16Overflow();
+  if (std::ranges::any_of(std::span(results).subspan(outputs.size()), HasInfinity))
+    throw Fp16Overflow();
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i].on_device)
       throw InvalidInput("output ", Quoted(outputs[i].name),

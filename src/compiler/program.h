@@ -15,7 +15,8 @@ namespace opf {
 // Views come one for each port, as MatchPorts gives them. The backend's GPU must be current.
 class Program {
  public:
-  Program(Graph graph, const Options& options, const Backend& backend, const CompileMemory& memory = {});
+  Program(Graph graph, const Options& options, const Backend& backend,
+          const CompileMemory& memory = {});
   // For a GPU only.
   Program(Plan plan, const Options& options, const Backend& backend);
 

@@ -54,7 +54,8 @@ RangePlans CompileForRanges(const SourceModel& model, const Options& options,
       const CompileMemory memory;
       for (int64_t i = core; i < std::ssize(all); i += CountCores(), progress.Advance()) {
         try {
-          compiled[i] = Compile(Import(model, all[i]).graph, untuned, backend.target(), memory).plan;
+          compiled[i] =
+              Compile(Import(model, all[i]).graph, untuned, backend.target(), memory).plan;
         } catch (const Error& error) {
           // A size that the model cannot take is an error only in a run that has it.
           if (error.code() == ErrorCode::kInternal) throw;

@@ -24,7 +24,9 @@ constexpr int64_t kSampleElements = int64_t{1} << 15;
 
 void Log(const Launch& launch, const std::vector<double>& times) {
   const bool generated = std::holds_alternative<KernelCall>(launch.candidates.front());
-  absl::FPrintF(stderr, "opfuse: tuning %s, predicted at %.1f us\n", Quoted(launch.origins.empty() ? "" : launch.origins.back()->name), launch.cost.time_us);
+  absl::FPrintF(stderr, "opfuse: tuning %s, predicted at %.1f us\n",
+                Quoted(launch.origins.empty() ? "" : launch.origins.back()->name),
+                launch.cost.time_us);
   for (size_t i = 0; i < times.size(); ++i) {
     absl::FPrintF(stderr, "opfuse: %9.1f us  candidate %d: %s\n", times[i], i,
                   Describe(launch.candidates[generated ? i : 0]));
@@ -59,9 +61,11 @@ class Tuner {
       const bool is_generated = std::holds_alternative<KernelCall>(launch->candidates.front());
       if (launch->cost.time_us < kMinTunedUs) continue;
       if (is_generated && launch->candidates.size() == 1) continue;
-      const std::string& key = keys_[launch] = TuningKey(*launch, gpu) + (IsShort(*launch) ? "short" : "");
+      const std::string& key = keys_[launch] =
+          TuningKey(*launch, gpu) + (IsShort(*launch) ? "short" : "");
       if (!choices_.contains(key)) choices_[key] = StoredChoice(key);
-      for (size_t i = 0; is_generated && i < std::min(launch->candidates.size(), kMaxCandidates); ++i) {
+      for (size_t i = 0; is_generated && i < std::min(launch->candidates.size(), kMaxCandidates);
+           ++i) {
         if (choices_[key].value_or(i) == i)
           kernels.push_back(&std::get<KernelCall>(launch->candidates[i]));
       }
@@ -114,8 +118,8 @@ class Tuner {
       contenders[i] = [&, i] { graphs[i].Launch(gpu_.stream()); };
     }
     if (!stopwatch_) stopwatch_.emplace(gpu_.stream());
-    std::vector<double> times =
-        stopwatch_->MedianUs(contenders, {.least = 3, .most = repeats > 1 ? 5 : 11, .budget_us = 3e3});
+    std::vector<double> times = stopwatch_->MedianUs(
+        contenders, {.least = 3, .most = repeats > 1 ? 5 : 11, .budget_us = 3e3});
     for (double& time : times) time /= repeats;
     return times;
   }

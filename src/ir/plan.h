@@ -67,9 +67,9 @@ struct KernelCall {
   int64_t scratch_bytes = 0;
   int64_t finisher_blocks = 0;
   bool is_one_light_wave = false;  // Two blocks fit a multiprocessor, and none needs to take two.
-  bool checks_indices = false;  // Or the range of the fp16 values that it stores.
-  bool tf32 = false;         // It rounds fp32 operands.
-  bool splits_fp32 = false;  // It adds up several products of their parts.
+  bool checks_indices = false;     // Or the range of the fp16 values that it stores.
+  bool tf32 = false;               // It rounds fp32 operands.
+  bool splits_fp32 = false;        // It adds up several products of their parts.
   std::vector<TensorMap> tensor_maps;
   std::vector<Guard> guards;
 

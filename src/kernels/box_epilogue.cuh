@@ -17,8 +17,8 @@ inline constexpr int kBoxBytes = 16 * kStepBytes;
 template <class Tile>
 inline constexpr int kResultColumns = Tile::kColumns / Tile::kSumsPerResult;
 
-// compute(the thread's sums from this pair's on, the residual's pair, row, pair of columns, give) calls give(first, second).
-// `Target` is a tensor map, or for pairs a pointer.
+// compute(the thread's sums from this pair's on, the residual's pair, row, pair of columns, give)
+// calls give(first, second). `Target` is a tensor map, or for pairs a pointer.
 template <class Target, class Compute>
 struct BoxEpilogue {
   const Target& result;
@@ -28,8 +28,8 @@ struct BoxEpilogue {
 template <class Target, class Compute>
 BoxEpilogue(const Target&, const Target&, Compute) -> BoxEpilogue<Target, Compute>;
 
-// Sets `values`, which may hold the residual, to the results of `block`, from their column `left` in the tile on. Threads
-// beyond the result compute its last row or pair.
+// Sets `values`, which may hold the residual, to the results of `block`, from their column `left`
+// in the tile on. Threads beyond the result compute its last row or pair.
 template <class Tile, int kCount, class Epilogue>
 inline void ComputePairs(const Problem& problem, Corner corner, const Sums<Tile>& sums, int block,
                          int left, const Epilogue& epilogue, f32 (&values)[kCount]) {
@@ -126,7 +126,8 @@ inline constexpr int kBoxWidth = kStepBytes / sizeof(typename Tile::Result);
 template <class Tile>
 inline constexpr int kBoxesAcross = CeilDiv(kResultColumns<Tile>, kBoxWidth<Tile>);
 
-// Calls visit(number, block, first column in the tile, corner in the result). `corner` is the warp's.
+// Calls visit(number, block, first column in the tile, corner in the result). `corner` is the
+// warp's.
 template <class Tile, class Visit>
 inline void ForEachBox(Corner corner, Visit visit) {
   static_assert(kResultColumns<Tile> >= kBoxWidth<Tile>);
@@ -136,8 +137,9 @@ inline void ForEachBox(Corner corner, Visit visit) {
     // The last box may overlap the one before.
     const int left =
         min(number % kBoxesAcross<Tile> * kBoxWidth<Tile>, kResultColumns<Tile> - kBoxWidth<Tile>);
-    visit(number, block, left,
-          Corner{corner.batch, corner.row + block * 64, corner.column / Tile::kSumsPerResult + left});
+    visit(
+        number, block, left,
+        Corner{corner.batch, corner.row + block * 64, corner.column / Tile::kSumsPerResult + left});
   }
 }
 

@@ -183,8 +183,7 @@ class Convolution {
         // No branch may lie between a fence and its commit.
         if (i == 0 || !kIsWhole) FenceWgmma();
         IssueWgmmas(step.slices[i], i, sums);
-        if (i == Step::kSlices - 1 || !kIsWhole)
-          CommitWgmma();
+        if (i == Step::kSlices - 1 || !kIsWhole) CommitWgmma();
       } else {
         MultiplyInWarp(step.slices[i], i, sums);
       }

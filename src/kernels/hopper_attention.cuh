@@ -25,16 +25,16 @@ template <class Tile>
 class HopperAttention {
  public:
   template <class Locate, class SpanOf, class Logits>
-  static void Run(const AttentionProblem& problem, AttentionMaps maps, typename Tile::Result* result, Locate locate,
-                  SpanOf span_of, Logits logits) {
+  static void Run(const AttentionProblem& problem, AttentionMaps maps,
+                  typename Tile::Result* result, Locate locate, SpanOf span_of, Logits logits) {
     extern __shared__ __align__(1024) u8 shared[];
     HopperAttention attention(problem, maps, *reinterpret_cast<Memory*>(shared));
     attention.Start();
     AwaitEarlierKernels();
     const int group = __shfl_sync(~0U, threadIdx.x / 128, 0);
     if (group == kGroups) {
-      if constexpr (!Tile::kIsLight) 
- asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 40 : 32));
+      if constexpr (!Tile::kIsLight)
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 40 : 32));
       if (threadIdx.x % 128 < 32) attention.Produce(locate, span_of);
     } else {
       if constexpr (!Tile::kIsLight)
@@ -57,7 +57,7 @@ class HopperAttention {
     u8 queries[Tile::kQueryStages][kKeyPanels][Tile::kRows * kStepBytes];
     u8 keys[Tile::kStages][kKeyPanels][Tile::kKeys * kStepBytes];
     u8 values[Tile::kStages][kValuePanels][Tile::kKeys * kStepBytes];
-    u8 boxes[Tile::kBoxes > 0 ? 4 * kGroups * Tile::kBoxes * kBoxBytes : 16];
+    u8 boxes[Tile::kBoxes > 0 ? 4 * kGroups* Tile::kBoxes* kBoxBytes : 16];
     KeyTiles key_tiles[Tile::kQueryStages];
     Ring<Tile::kQueryStages> query_ring;
     Ring<Tile::kStages> key_ring, value_ring;
@@ -205,8 +205,9 @@ class HopperAttention {
       f32 own[kColumns / 2];
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) own[i] = values[left / 2 + i];
-      SendBox<Result, Tile::kBoxes>(own, memory_.boxes + threadIdx.x / 32 * Tile::kBoxes * kBoxBytes, stored, maps_.result,
-                                    {int(start / (16 / sizeof(Result))), row, left});
+      SendBox<Result, Tile::kBoxes>(
+          own, memory_.boxes + threadIdx.x / 32 * Tile::kBoxes * kBoxBytes, stored, maps_.result,
+          {int(start / (16 / sizeof(Result))), row, left});
     }
   }
 

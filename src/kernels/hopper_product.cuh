@@ -70,7 +70,8 @@ class HopperProduct {
   static constexpr int kProducer = 128 * kConsumers;
   static constexpr bool kIsSplit = Tile::kOperands == Operands::kSplit;
   static constexpr bool kHasParts = Tile::kOperands == Operands::kTf32Parts;
-  static constexpr int kStepElements = kStepBytes / (kHasParts || Tile::kOperands == Operands::kTf32 ? 4 : 2);
+  static constexpr int kStepElements =
+      kStepBytes / (kHasParts || Tile::kOperands == Operands::kTf32 ? 4 : 2);
   // Their weights are loaded before the earlier kernels end. Only those say whether a split
   // product's halves will do.
   static constexpr int kEarlySteps = Tile::kHasWeights && !kIsSplit ? Tile::kStages : 0;
@@ -94,8 +95,8 @@ class HopperProduct {
       memory_.ring.Init(1, 4 * Tile::kGroups * kCluster);
       for (Barrier& barrier : memory_.turn) barrier.Init(4);
       if constexpr (Tile::kStagesResidual) {
- for (Barrier& barrier : memory_.residual) barrier.Init(1);
-}
+        for (Barrier& barrier : memory_.residual) barrier.Init(1);
+      }
       PublishBarriers();
     }
     __syncwarp();
@@ -120,7 +121,7 @@ class HopperProduct {
   // Also says how many bytes the stage waits for.
   void LoadB(const TensorMap& map, Corner corner, int step, int k, u32 stage) {
     Barrier& full = memory_.ring.full[stage];
-    full.ArriveExpecting((Tile::kRowsOfA + kRowsOfB<Tile>) * kStepBytes);
+    full.ArriveExpecting((Tile::kRowsOfA + kRowsOfB<Tile>)*kStepBytes);
     if (kStacked && step % kCluster != Rank()) return;
 #pragma unroll
     for (int first = 0; first < kRowsOfB<Tile>; first += Tile::kColumns) {
@@ -163,8 +164,8 @@ class HopperProduct {
         u8* stage = memory_.stages[slot.stage];
         if constexpr (requires { Tile::Window; }) {
           // A batch is the parts of a product that is cut along K.
-const int before = corner.batch * problem_.steps * kStepElements;
-LoadWindows(maps.a, Tile::Window(corner.row, before + k), stage, full, kSideBySide);
+          const int before = corner.batch * problem_.steps * kStepElements;
+          LoadWindows(maps.a, Tile::Window(corner.row, before + k), stage, full, kSideBySide);
         } else {
           LoadBox(maps.a, k, corner.row, problem_.a_has_batch ? corner.batch : 0, stage, full,
                   CachePolicy(Tile::kStreamsA), kSideBySide);
@@ -279,14 +280,15 @@ LoadWindows(maps.a, Tile::Window(corner.row, before + k), stage, full, kSideBySi
         Tile::Wgmma(part, high[slice], b + slice * kSliceBytes / 16, slice > 0);
 #pragma unroll
       for (int slice = 0; slice < 4; ++slice) {
-        Tile::Wgmma(small, high[slice], b + (Tile::kColumns * kStepBytes + slice * kSliceBytes) / 16,
-                    true);
+        Tile::Wgmma(small, high[slice],
+                    b + (Tile::kColumns * kStepBytes + slice * kSliceBytes) / 16, true);
       }
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const u32 bits = high[i / 4][i % 4];
         // Tensor cores drop the last 13 bits, so adding half of those rounds.
-        low[i / 4][i % 4] = BitCast<u32>(BitCast<f32>(bits) - BitCast<f32>(bits & ~0x1fff)) + 0x1000;
+        low[i / 4][i % 4] =
+            BitCast<u32>(BitCast<f32>(bits) - BitCast<f32>(bits & ~0x1fff)) + 0x1000;
         asm volatile("" : "+r"(low[i / 4][i % 4]));
       }
       FenceWgmma();
@@ -322,7 +324,8 @@ LoadWindows(maps.a, Tile::Window(corner.row, before + k), stage, full, kSideBySi
       const auto issued = [&](int left) {
         if (left == min(kPrefetchSteps, problem_.steps - 1)) {
           prefetch(problem_, corner);
-          if constexpr (Tile::kStagesResidual) LoadResidual<Tile>(epilogue.residual, corner, own, residual);
+          if constexpr (Tile::kStagesResidual)
+            LoadResidual<Tile>(epilogue.residual, corner, own, residual);
           if constexpr (kIsSplit) PrefetchRow<Tile>(problem_.b_units, problem_, corner);
         }
         if (kTakesTurns && left == 0 && threadIdx.x % 32 == 0) memory_.turn[1 - group].Arrive();

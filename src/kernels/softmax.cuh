@@ -203,7 +203,8 @@ class RunningSoftmax {
 
 // Weights as the first operand of a 16-bit product, for each 16 keys.
 template <class Tile>
-inline void NarrowWeights(const f32 (&weights)[Tile::kKeys / 2], u32 (&pairs)[Tile::kKeys / 16][4]) {
+inline void NarrowWeights(const f32 (&weights)[Tile::kKeys / 2],
+                          u32 (&pairs)[Tile::kKeys / 16][4]) {
 #pragma unroll
   for (int i = 0; i < Tile::kKeys / 4; ++i)
     pairs[i / 4][i % 4] = NarrowPair<typename Tile::Operand>(weights[2 * i], weights[2 * i + 1]);

@@ -22,7 +22,7 @@ inline constexpr int kBlocks = Tile::kRows / Tile::kGroups / 64;
 template <class Tile>
 inline constexpr int kRowsOfB = Tile::kColumns * (Tile::kOperands == Operands::kTf32Parts ? 2 : 1);
 template <class Tile>
-inline constexpr int kStageBytes = (Tile::kRows + kRowsOfB<Tile>) * kStepBytes;
+inline constexpr int kStageBytes = (Tile::kRows + kRowsOfB<Tile>)*kStepBytes;
 
 // A warp has 16 rows of each block of 64. Of every 8 columns, a thread has columns 2q and 2q + 1 in
 // rows g and g + 8, where its lane is 4g + q.

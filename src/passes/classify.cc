@@ -105,8 +105,9 @@ Schedule ScheduleLoop(const Region& region, const DeviceDescription& device) {
   const int work = CountWork(program).per_row;
   const auto count = static_cast<double>(elements);
   return {LoopSchedule{elements, FindTransposed(program, loads, elements)},
-          KernelCost(region, (work + CountRepeatedLoads(program, true)) * count, count / kElementsPerBlock, device), work,
-          LoadedBytes(loads)};
+          KernelCost(region, (work + CountRepeatedLoads(program, true)) * count,
+                     count / kElementsPerBlock, device),
+          work, LoadedBytes(loads)};
 }
 
 ReduceMaps RowsOf(const Node& reduction) {
@@ -154,8 +155,10 @@ Schedule ScheduleRows(const Region& region, const Node& reduction,
   const double threads = std::max(elements / 16, static_cast<double>(rows));
   const double blocks = std::min(elements / kElementsPerBlock,
                                  static_cast<double>(rows) * (device.has_clusters() ? 8 : 1));
-  Cost cost =
-      KernelCost(region, (work.per_column + CountRepeatedLoads(program, false)) * elements + work.per_row * threads, blocks, device);
+  Cost cost = KernelCost(
+      region,
+      (work.per_column + CountRepeatedLoads(program, false)) * elements + work.per_row * threads,
+      blocks, device);
   // Each load of a warp then takes 32 transactions.
   if (strided && !schedule.strided) cost.time_us *= 4;
   // A thread waits for such loads one after another. A strided row has 32 threads at most.
@@ -171,7 +174,8 @@ Schedule ScheduleProduct(const Region& region, const Node& product, const PassOp
   const Work work = CountWork(epilogue);
   int64_t per_sum = CeilDiv((work.per_row + work.per_column) * schedule.lanes, schedule.span);
   if (schedule.mix_span > 0)
-    per_sum += CountWork(ScalarizeMix(region, schedule)[0].program).per_row / (schedule.mix_span / 4);
+    per_sum +=
+        CountWork(ScalarizeMix(region, schedule)[0].program).per_row / (schedule.mix_span / 4);
   return {schedule, TileCost(region, schedule, per_sum, options.device), static_cast<int>(per_sum)};
 }
 

@@ -33,7 +33,9 @@ struct RowSchedule {
 };
 
 struct Schedule {
-  std::variant<LoopSchedule, RowSchedule, TileSchedule, ConvSchedule, AttentionSchedule, ProductCall, ConvCall> form;
+  std::variant<LoopSchedule, RowSchedule, TileSchedule, ConvSchedule, AttentionSchedule,
+               ProductCall, ConvCall>
+      form;
   Cost cost;
   // For each element of a generated kernel.
   int instructions = 0;

@@ -145,7 +145,8 @@ class ConvFuser {
       Node* next = pending.extract(pending.begin()).mapped();
       const bool is_own = next->origins == conv.origins;
       // The next convolution reads through it, and so finds its channels last.
-      if (next->op == Op::kTranspose && std::ranges::any_of(next->result()->users, IsConv, &Node::op))
+      if (next->op == Op::kTranspose &&
+          std::ranges::any_of(next->result()->users, IsConv, &Node::op))
         break;
       if (!MayFollowConv(*next) || !(context_.options.fuse || is_own)) break;
       followers.push_back(next);

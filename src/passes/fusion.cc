@@ -97,7 +97,7 @@ class Fuser {
         std::ranges::any_of(consumer.nodes, [](const Node* node) { return JoinsSections(*node); });
     if (together.refusal.empty() && together.time_us >= apart && !gathers) {
       return {.refusal = absl::StrFormat("one kernel would take %.1f us, and two take %.1f us",
-                                            together.time_us, apart)};
+                                         together.time_us, apart)};
     }
     return together;
   }
@@ -111,8 +111,7 @@ class Fuser {
     const auto slides = [](const Node* node) {
       return IsShortDepthwise(*node) || node->op == Op::kWindow;
     };
-    if (work.estimate.emitter != "loop" || work.home == consumer.home)
-      return false;
+    if (work.estimate.emitter != "loop" || work.home == consumer.home) return false;
     const Region region = work.region();
     const auto is_whole_product = [&](const Value* input) {
       const Cluster* source = clusters_.Of(input->producer);
@@ -124,7 +123,8 @@ class Fuser {
     if (std::ranges::any_of(consumer.nodes, slides)) return true;
     // A small sum stays in L2, and costs a row kernel next to nothing.
     constexpr int64_t kLeastResidualBytes = 2 << 20;
-    return region.outputs[0]->type.bytes() >= kLeastResidualBytes && work.nodes.back()->op == Op::kAdd && IsResidual(region.outputs[0]);
+    return region.outputs[0]->type.bytes() >= kLeastResidualBytes &&
+           work.nodes.back()->op == Op::kAdd && IsResidual(region.outputs[0]);
   }
 
   bool MergeBestProducer(Cluster& consumer) {
@@ -180,7 +180,8 @@ class Fuser {
     }
     // A convolution has said itself why its epilogue ends.
     const bool is_generated = consumer.kind == Cluster::Kind::kGenerated;
-    if (producer->kind == Cluster::Kind::kFused && !IsFusedAttention(*producer) && is_generated) return;
+    if (producer->kind == Cluster::Kind::kFused && !IsFusedAttention(*producer) && is_generated)
+      return;
     recorded.push_back(producer);
     Origins origins = value->producer->origins;
     Merge(origins, reader.origins);

@@ -4,13 +4,13 @@
 
 #include "ir/error.h"
 #include "ir/verifier.h"
+#include "passes/attention/fuse.h"
 #include "passes/channels_last.h"
 #include "passes/conv_fusion.h"
-#include "passes/attention/fuse.h"
-#include "passes/product_sections.h"
-#include "passes/shared_products.h"
 #include "passes/merge_duplicates.h"
+#include "passes/product_sections.h"
 #include "passes/rules/rules.h"
+#include "passes/shared_products.h"
 #include "passes/tile_conv.h"
 #include "passes/totals.h"
 

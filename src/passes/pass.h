@@ -30,9 +30,9 @@ struct PassOptions {
   bool fuse = true;       // Otherwise only the parts of one ONNX node share a kernel.
   Precision precision = Precision::kModel;
   Products products = Products::kAuto;
-  bool tunes = true;  // Otherwise each launch needs its first candidate only.
+  bool tunes = true;               // Otherwise each launch needs its first candidate only.
   bool checks_fp16_range = false;  // A kernel that stores a finite value as infinite says so.
-  bool mma_sync = false;  // Tiles take sm_80's main loop on any GPU.
+  bool mma_sync = false;           // Tiles take sm_80's main loop on any GPU.
   Fp32Parts fp32_parts = Fp32Parts::kAuto;
   DeviceDescription device;
   // The positions of ONNX nodes whose products go to the side that the cost model did not choose.

@@ -29,9 +29,10 @@ const Node* OutermostConcat(const Node& fusion) {
   const auto is_whole_vectors = [](const Value* part) {
     return part->type.bytes() > 0 && part->type.bytes() % kTileAlignment == 0;
   };
-  const bool fits = concat.op == Op::kConcat &&
-                    Product(std::span(concat.result()->shape()).first(concat.attributes.axes[0])) == 1 &&
-                    std::ranges::all_of(concat.operands, is_whole_vectors);
+  const bool fits =
+      concat.op == Op::kConcat &&
+      Product(std::span(concat.result()->shape()).first(concat.attributes.axes[0])) == 1 &&
+      std::ranges::all_of(concat.operands, is_whole_vectors);
   return fits ? &concat : nullptr;
 }
 
@@ -54,7 +55,8 @@ bool ComesForFree(const Node& fusion, const Node& concat, Value* part, const Nod
 Expr PartOutside(Builder& builder, const Node& fusion, Value* part) {
   if (Value* operand = OperandFor(fusion, Unreshaped(part)))
     return Reshape(builder.Wrap(operand), part->shape());
-  Subgraph own = Extract({part}, [](const Value* value) { return value->producer->op == Op::kInput; });
+  Subgraph own =
+      Extract({part}, [](const Value* value) { return value->producer->op == Op::kInput; });
   std::vector<Value*> operands;
   operands.reserve(own.inputs.size());
   for (const Value* input : own.inputs) operands.push_back(OperandFor(fusion, input));
@@ -82,8 +84,8 @@ void PlaceConcats(Graph& graph, PassContext& context) {
     std::vector<Value*> parts;
     parts.reserve(concat->operands.size());
     for (Value* part : concat->operands) parts.push_back(PartOutside(builder, fusion, part));
-    const Node& placed = builder.EmitNode(Op::kConcat, std::move(parts),
-                                          {.axes = concat->attributes.axes}, concat->result_types());
+    const Node& placed = builder.EmitNode(
+        Op::kConcat, std::move(parts), {.axes = concat->attributes.axes}, concat->result_types());
     Graph::ReplaceUses(fusion.result(),
                        Reshape(builder.Wrap(placed.result()), fusion.result()->shape()));
     context.remarks.push_back({Remark::Kind::kRewritten, "store-into-place", concat->origins, {}});

@@ -95,7 +95,8 @@ Expr Unpermuted(Expr x, const std::vector<const Node*>& views) {
   return x;
 }
 
-void Join(Graph& graph, const Node& product, const std::vector<Section>& sections, Origins origins) {
+void Join(Graph& graph, const Node& product, const std::vector<Section>& sections,
+          Origins origins) {
   Builder builder(graph, graph.return_node(), std::move(origins));
   std::vector<std::vector<Node*>> readers;
   std::vector<Value*> parts;
@@ -105,8 +106,9 @@ void Join(Graph& graph, const Node& product, const std::vector<Section>& section
     const Expr part = Unpermuted(builder.Wrap(section.result), section.views);
     parts.push_back(Convert(Reshape(part, {rows, section.width}), DType::kF32));
   }
-  const Expr joined =
-      Convert(builder.Emit(Op::kConcat, std::move(parts), {.axes = {1}, .text = std::string(kSections)}), sections[0].result->dtype());
+  const Expr joined = Convert(
+      builder.Emit(Op::kConcat, std::move(parts), {.axes = {1}, .text = std::string(kSections)}),
+      sections[0].result->dtype());
   for (size_t i = 0; i < sections.size(); ++i) {
     Shape shape = product.result()->shape();
     shape.back() = sections[i].width;
@@ -125,7 +127,8 @@ void Join(Graph& graph, const Node& product, const std::vector<Section>& section
 void JoinSections(Graph& graph, PassContext& context) {
   std::vector<const Node*> products;
   for (const Node& node : graph.nodes()) {
-    if (WantsTiles(node, context.options) && Widened(WholeOf(node)->dtype()) == DType::kF32 && !CutsOf(WholeOf(node)).empty())
+    if (WantsTiles(node, context.options) && Widened(WholeOf(node)->dtype()) == DType::kF32 &&
+        !CutsOf(WholeOf(node)).empty())
       products.push_back(&node);
   }
   for (const Node* product : products) {

@@ -42,7 +42,8 @@ std::vector<const Node*> Followers(const Node& product) {
 
 bool Meet(const Node& a, const Node& b) {
   const std::vector<const Node*> after_a = Followers(a);
-  return a.result()->type == b.result()->type && std::ranges::find_first_of(after_a, Followers(b)) != after_a.end();
+  return a.result()->type == b.result()->type &&
+         std::ranges::find_first_of(after_a, Followers(b)) != after_a.end();
 }
 
 // In runs of 8, so that a thread has two neighbouring columns of both.
@@ -127,8 +128,8 @@ void PutSideBySide(Graph& graph, const std::vector<Node*>& layers, PassContext& 
 bool IsOnlyRearranged(const Node& layer) {
   const Value* result = layer.result();
   const auto rearranges = [](const Node* user) {
-    const bool is_free =
-        user->op == Op::kConvert || (user->op == Op::kMul && std::ranges::any_of(user->operands, IsLiteral));
+    const bool is_free = user->op == Op::kConvert ||
+                         (user->op == Op::kMul && std::ranges::any_of(user->operands, IsLiteral));
     const bool passes_on = is_free && user->result()->users.size() == 1;
     return IsView((passes_on ? user->result()->users[0] : user)->op);
   };

@@ -246,7 +246,9 @@ ProductForm ChooseForm(const ProductProblem& problem, DType operands, const Pass
   if (!options.uses_wgmma() || problem.k > kLongestTf32Parts) return kHalves;
   if (options.fp32_parts != Fp32Parts::kAuto)
     return options.fp32_parts == Fp32Parts::kTf32 ? kTf32Parts : kHalves;
-  const auto us = [&](ProductForm form) { return PredictProduct(problem, form, options.device).us; };
+  const auto us = [&](ProductForm form) {
+    return PredictProduct(problem, form, options.device).us;
+  };
   return us(kTf32Parts) <= us(kHalves) ? kTf32Parts : kHalves;
 }
 
@@ -268,7 +270,8 @@ int TileReadableViews(const Node& product, int operand, const PassOptions& optio
   });
 }
 
-ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule, std::optional<int> staged_input) {
+ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule,
+                            std::optional<int> staged_input) {
   ScalarProgram program;
   const Value* result = region.outputs[0];
   const int64_t columns = result->type.elements() / (schedule.batch * schedule.m);
@@ -294,8 +297,9 @@ ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule, 
     if (position != first && position != first + 1) throw Refusal("it reads beyond its pair");
     return Held("staged", position == first ? 0 : 1, program);
   };
-  program.HandOver("give", result->dtype(),
-                   ScalarizeValues(region, {{result, first}, {result, first + 1}}, program, on_chip));
+  program.HandOver(
+      "give", result->dtype(),
+      ScalarizeValues(region, {{result, first}, {result, first + 1}}, program, on_chip));
   return program;
 }
 
@@ -307,7 +311,8 @@ std::vector<SectionMix> ScalarizeMix(const Region& region, const TileSchedule& s
     const int64_t width = section->shape()[1].constant();
     if (width % span != 0) throw Refusal("a run lies in two sections");
     ScalarProgram& program = mixes.emplace_back(SectionMix{first / span}).program;
-    const Index row = program.Variable("row", schedule.m, schedule.m == 1 ? Varies::kWithinBlock : Varies::kWithExtent);
+    const Index row = program.Variable(
+        "row", schedule.m, schedule.m == 1 ? Varies::kWithinBlock : Varies::kWithExtent);
     const Index column = program.Variable("run", width / span, Varies::kWithinBlock) * span +
                          program.Variable("quad", 4, Varies::kWithinBlock) * 2;
     std::vector<Element> elements;
@@ -334,7 +339,8 @@ TileSchedule ScheduleTiles(const Region& region, const Node& product, const Pass
   TileSchedule schedule{product.result(), product.result(), sizes[0], sizes[1], sizes[2]};
   FindMix(region, schedule);
   const bool is_split = SplitsIntoHalves(product);
-  for (const int64_t operand : is_split ? Ints{2, 3, 0, 1} : Range(0, std::ssize(product.operands))) {
+  for (const int64_t operand :
+       is_split ? Ints{2, 3, 0, 1} : Range(0, std::ssize(product.operands))) {
     const auto [argument, views] = FindStored(region, product.operands[operand]);
     const Value* value = product.operands[operand];
     if (operand == 0 && !is_split && ReadsWindows(value, options)) {

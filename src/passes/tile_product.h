@@ -45,7 +45,8 @@ struct TileSchedule {
   Value* product;
   Value* sums;  // What the epilogue starts from: the product, or its mixed sections.
   int64_t batch, m, n;
-  // A and B as tensor cores read them, and then the fp32 operands that halves came from, or B's low parts.
+  // A and B as tensor cores read them, and then the fp32 operands that halves came from, or B's low
+  // parts.
   std::vector<TensorMap> operands;
   std::vector<int> units;  // The arguments that hold those of a split product.
   // The epilogue takes `span` neighbouring sums at once, in `lanes` threads.
@@ -69,9 +70,11 @@ TileSchedule ScheduleTiles(const Region& region, const Node& product, const Pass
 
 // The epilogue of a schedule with a `result`. It takes the sums from `own` on at `row` and
 // `pair`, and hands two elements to `give`. It takes the two of `staged_input` from `staged`.
-ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule, std::optional<int> staged_input = {});
+ScalarProgram ScalarizePair(const Region& region, const TileSchedule& schedule,
+                            std::optional<int> staged_input = {});
 
-// It takes the sums `own` at `row`, `run` within the section and `quad`, and hands as many to `give`.
+// It takes the sums `own` at `row`, `run` within the section and `quad`, and hands as many to
+// `give`.
 struct SectionMix {
   int64_t first_run;
   ScalarProgram program;

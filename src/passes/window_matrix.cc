@@ -112,9 +112,9 @@ std::optional<WindowMatrix> AsWindowMatrix(const Value* operand) {
   const bool is_one_matrix = is_cut || operand->type.rank() != 3 || operand->shape()[0] == 1;
   const Dim& part = operand->shape().back();
   const bool has_whole_steps = !is_cut || part.constant() * ByteWidth(operand->dtype()) % 128 == 0;
-  if ((!is_transposed && taps > 1) || !is_one_matrix ||
-      !has_whole_steps || (is_cut ? operand->shape()[0] * part : part) != taps * sizes[3] || windows.image[0] != sizes[0] ||
-      windows.image[3] != sizes[3] || Product(windows.image) == 0 ||
+  if ((!is_transposed && taps > 1) || !is_one_matrix || !has_whole_steps ||
+      (is_cut ? operand->shape()[0] * part : part) != taps * sizes[3] ||
+      windows.image[0] != sizes[0] || windows.image[3] != sizes[3] || Product(windows.image) == 0 ||
       !FitsTma(windows, operand->dtype())) {
     return std::nullopt;
   }

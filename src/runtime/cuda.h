@@ -51,10 +51,11 @@ class DeviceScope {
   int current_;
 };
 
-// While `stream` records a graph: makes what `enqueue` adds wait for `before` alone, and returns the
-// nodes in which that ends.
+// While `stream` records a graph: makes what `enqueue` adds wait for `before` alone, and returns
+// the nodes in which that ends.
 using GraphNodes = std::vector<cudaGraphNode_t>;
-GraphNodes RecordAfter(GraphNodes before, cudaStream_t stream, const std::function<void()>& enqueue);
+GraphNodes RecordAfter(GraphNodes before, cudaStream_t stream,
+                       const std::function<void()>& enqueue);
 
 // Work that was recorded once and is replayed with one launch.
 class CudaGraph {

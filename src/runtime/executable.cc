@@ -125,7 +125,9 @@ void Executable::CheckIndices(cudaStream_t stream, bool waits) {
 
 MemoryUse Executable::UseOf(const Launch& launch) const {
   // The libraries share one workspace, and a long launch fills the GPU by itself.
-  MemoryUse use{.runs_alone = FirstKernel(launch) == nullptr || launch.cost.time_us > kShortLaunchUs || getenv("X_NO_BRANCH")};
+  MemoryUse use{
+      .runs_alone = FirstKernel(launch) == nullptr || launch.cost.time_us > kShortLaunchUs,
+      .time_us = launch.cost.time_us};
   const auto range = [&](int buffer) {
     const auto begin = std::bit_cast<intptr_t>(addresses_[buffer]);
     return MemoryUse::Range{begin, begin + plan_.buffers[buffer].bytes};
@@ -142,20 +144,19 @@ void Executable::Record(const Segment& segment, const Launchers& launchers) cons
   std::vector<MemoryUse> uses;
   for (size_t i = 0; i < segment.launches.size(); ++i) {
     const Launch& launch = segment.launches[i];
-    if (launch.is_copy && addresses_[launch.inputs[0]] == addresses_[launch.outputs[0]])
-      continue;
+    if (launch.is_copy && addresses_[launch.inputs[0]] == addresses_[launch.outputs[0]]) continue;
     needed.push_back(i);
     uses.push_back(UseOf(launch));
   }
   std::vector<GraphNodes> ends;
   bool has_spread = false;
-  for (const std::vector<size_t>& waits : FindWaits(uses)) {
+  for (const std::vector<size_t>& waits : ChooseWaits(uses)) {
     const size_t index = needed[ends.size()];
     GraphNodes before;
     for (const size_t earlier : waits) std::ranges::copy(ends[earlier], std::back_inserter(before));
     Arguments arguments = ArgumentsInRun(segment, index);
     // Two that spread would not fit side by side.
-    arguments.spreads = has_spread = (!has_spread || getenv("X_SPREAD")) && launchers[index]->CanSpread() && !getenv("X_NO_SPREAD");
+    arguments.spreads = has_spread = !has_spread && launchers[index]->CanSpread();
     ends.push_back(RecordAfter(std::move(before), gpu_.stream(),
                                [&] { launchers[index]->Enqueue(arguments, gpu_.stream()); }));
   }

@@ -8,7 +8,8 @@
 namespace opf {
 
 Gpu::Gpu(int ordinal, bool shows_progress)
-    : ordinal_(ordinal), shows_progress_(shows_progress),
+    : ordinal_(ordinal),
+      shows_progress_(shows_progress),
       description_(FindGpus().gpus.at(ordinal)),
       stream_(MakeStream()),
       kernels_(description_.capability, shows_progress) {

@@ -42,7 +42,9 @@ class Gpu {
   void ClearFault() { *fault_ = 0; }
 
   // The same for equal texts, so that a key need not hold a long one.
-  size_t NumberOf(const std::string& text) { return numbers_.try_emplace(text, numbers_.size()).first->second; }
+  size_t NumberOf(const std::string& text) {
+    return numbers_.try_emplace(text, numbers_.size()).first->second;
+  }
   // A new one, unless a plan that lives has asked with the same key.
   std::shared_ptr<Weight> FindWeight(const std::string& key);
 

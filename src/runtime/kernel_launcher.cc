@@ -29,7 +29,9 @@ class KernelLauncher : public Launcher {
     if (call_.scratch_bytes > 0) scratch_ = Allocate(call_.scratch_bytes, "partial sums");
     if (call_.shared_bytes > 0) {
       Check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 call_.resident_blocks == 2 && is_hopper ? std::max(call_.shared_bytes, kSpreadingBytes) : call_.shared_bytes),
+                                 call_.resident_blocks == 2 && is_hopper
+                                     ? std::max(call_.shared_bytes, kSpreadingBytes)
+                                     : call_.shared_bytes),
             "giving a kernel shared memory");
     }
     call_.source = {};
@@ -59,8 +61,10 @@ class KernelLauncher : public Launcher {
     const auto start = [&](cudaKernel_t kernel, const Geometry& geometry) {
       Start(kernel, geometry, arguments.starts_early, parameters.data(), stream);
     };
-    start(kernel_, {call_.blocks, call_.threads, call_.cluster, arguments.spreads ? kSpreadingBytes : call_.shared_bytes});
-    if (finisher_ != nullptr) start(finisher_, {call_.finisher_blocks, KernelCall::kFinisherThreads});
+    start(kernel_, {call_.blocks, call_.threads, call_.cluster,
+                    arguments.spreads ? kSpreadingBytes : call_.shared_bytes});
+    if (finisher_ != nullptr)
+      start(finisher_, {call_.finisher_blocks, KernelCall::kFinisherThreads});
   }
 
   bool CanSpread() const override { return call_.is_one_light_wave; }

@@ -29,12 +29,32 @@ std::vector<std::vector<size_t>> FindWaits(const std::vector<MemoryUse>& launche
   std::vector<std::bitset<2 * kReach>> over(launches.size(), 1);
   for (size_t i = 0; i < launches.size(); ++i) {
     for (size_t distance = 1; distance <= std::min(i, 2 * kReach - 1); ++distance) {
-      if (over[i][distance] || (distance < kReach && !Conflict(launches[i - distance], launches[i])))
+      if (over[i][distance] ||
+          (distance < kReach && !Conflict(launches[i - distance], launches[i])))
         continue;
       waits[i].push_back(i - distance);
       over[i] |= over[i - distance] << distance;
     }
   }
+  return waits;
+}
+
+std::vector<std::vector<size_t>> ChooseWaits(const std::vector<MemoryUse>& launches) {
+  // A graph with branches takes about 10 us longer to launch, and each join about one more.
+  constexpr double kBranchingUs = 12;
+  constexpr double kJoinUs = 1;
+  std::vector<std::vector<size_t>> waits = FindWaits(launches);
+  std::vector<double> ends;
+  double in_line_us = 0;
+  for (const std::vector<size_t>& own : waits) {
+    double start = 0;
+    for (const size_t earlier : own) start = std::max(start, ends[earlier]);
+    const double time_us = launches[ends.size()].time_us;
+    ends.push_back(start + time_us + (own.size() > 1 ? kJoinUs : 0));
+    in_line_us += time_us;
+  }
+  if (ends.empty() || std::ranges::max(ends) + kBranchingUs < in_line_us) return waits;
+  for (size_t i = 1; i < waits.size(); ++i) waits[i] = {i - 1};
   return waits;
 }
 

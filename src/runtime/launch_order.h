@@ -12,9 +12,12 @@ struct MemoryUse {
   };
   std::vector<Range> reads, writes;
   bool runs_alone = false;
+  double time_us = 0;
 };
 
 // For each launch, the earlier ones that it waits for, and none that those wait for already.
 std::vector<std::vector<size_t>> FindWaits(const std::vector<MemoryUse>& launches);
+// Those, or each for the one before it, where branches would save less than they cost.
+std::vector<std::vector<size_t>> ChooseWaits(const std::vector<MemoryUse>& launches);
 
 }  // namespace opf

@@ -44,8 +44,9 @@ class WeightLoader {
     }
     for (const Launch& launch : plan_.preparation) {
       const auto* kernel = std::get_if<KernelCall>(&launch.candidates.front());
-      std::string key = kernel != nullptr ? absl::StrCat(gpu_.NumberOf(kernel->source), " ", kernel->extent)
-                                          : Describe(launch.candidates.front());
+      std::string key = kernel != nullptr
+                            ? absl::StrCat(gpu_.NumberOf(kernel->source), " ", kernel->extent)
+                            : Describe(launch.candidates.front());
       for (const int input : launch.inputs) absl::StrAppend(&key, " ", weights_[input]->serial);
       for (const int output : launch.outputs) weights_[output] = gpu_.FindWeight(key += "+");
     }

@@ -379,7 +379,8 @@ std::string LoadedKernels(const Engine& engine) {
 
 // Zero keys weigh all rows alike, so the result is the mean of the cache.
 TEST_F(GpuLibrary, ACacheGrowsInPlaceAndCompilesNothing) {
-  const Model model = Load(R"(step (float[n,8] past, float[1,8] row) => (float[m,8] present, float[1,8] y)
+  const Model model =
+      Load(R"(step (float[n,8] past, float[1,8] row) => (float[m,8] present, float[1,8] y)
       <float[1,8] query = {0, 0, 0, 0, 0, 0, 0, 0}> {
     present = Concat <axis = 0> (past, row)
     keys = Transpose(present)
@@ -397,9 +398,10 @@ TEST_F(GpuLibrary, ACacheGrowsInPlaceAndCompilesNothing) {
   for (int64_t n = 1; n <= 300; ++n) {
     Floats y(8);
     engine
-        .RunInto({Tensor::OnDevice("past", cache, {n, 8}), Tensor::OnHost("row", &rows[8 * n], {1, 8})},
-                 {Tensor::OnDevice("present", cache, {n + 1, 8}), Tensor::OnHost("y", y.data(), {1, 8})},
-                 stream)
+        .RunInto(
+            {Tensor::OnDevice("past", cache, {n, 8}), Tensor::OnHost("row", &rows[8 * n], {1, 8})},
+            {Tensor::OnDevice("present", cache, {n + 1, 8}), Tensor::OnHost("y", y.data(), {1, 8})},
+            stream)
         .value();
     sum += rows[8 * n];
     ASSERT_NEAR(y[0], sum / static_cast<double>(n + 1), 1e-4) << n;
@@ -445,11 +447,13 @@ TEST_F(GpuLibrary, SizesThatHaveChangedBecomeArguments) {
 }
 
 TEST_F(GpuLibrary, WithAsyncALaterRunReportsABadIndex) {
-  const Model model = Load(R"(pick (float[2048,2] x) => (float[2048,2] y) <float[2] table = {5, 6}> {
+  const Model model =
+      Load(R"(pick (float[2048,2] x) => (float[2048,2] y) <float[2] table = {5, 6}> {
     indices = Cast <to = 7> (x)
     y = Gather(table, indices)
   })");
-  const Engine engine = model.Compile({{"device", "cuda"}, {"async", "true"}, {"tune", "false"}}).value();
+  const Engine engine =
+      model.Compile({{"device", "cuda"}, {"async", "true"}, {"tune", "false"}}).value();
   cudaStream_t stream = NewStream();
   float* x = NewBuffer();
   float* y = NewBuffer();

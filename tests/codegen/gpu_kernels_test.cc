@@ -115,6 +115,15 @@ using GpuPrograms = NeedsGpu;
 TEST_F(GpuPrograms, MatchTheEvaluatorBeforeAndAfterTuning) {
   std::vector<Case> cases = {Softmax("f32[1400,768]", 1), Softmax("f16[9,300000]", 1)};
   for (int seed = 0; seed < 20; ++seed) cases.push_back({RandomGraph(seed), Data::kWhole});
+  // Towers that run side by side, each of them kernels that start early.
+  std::string towers = "graph(%x: f32[300,64], %w: f32[64,64]) { %y0 = neg(%x)";
+  for (int i = 1; i <= 8; ++i) {
+    absl::SubstituteAndAppend(&towers, R"( %w$0 = constant() : f32[64,64] %a$0 = matmul(%x, %w$0)
+        %b$0 = relu(%a$0) %c$0 = matmul(%b$0, %w) %m$0 = reducemax(%c$0) axes=[0]
+        %y$0 = add(%y$1, %m$0))",
+                              i, i - 1);
+  }
+  cases.push_back({towers + " return %y8 }", Data::kRandom, {.products = Products::kGenerated}});
   const Backend backend({.device = Options::Device::kCuda});
   cudaStream_t stream = backend.gpu()->stream();
   for (const Case& test : cases) {

@@ -74,9 +74,10 @@ TEST(Attention, NearMissesSayWhy) {
   EXPECT_THAT(WhyNoAttention(AttentionForm{.depth = 264}.ToCase()), HasSubstr("256"));
   EXPECT_THAT(WhyNoAttention(AttentionForm{.options = {.strict = true}}.ToCase()),
               HasSubstr("--strict"));
-  EXPECT_THAT(WhyNoAttention(Edited(plain, "%l = reshape(%s)",
-                                    "%r = reducesum(%s) axes=[2] %c = sub(%s, %r) %l = reshape(%c)")),
-              HasSubstr("more than its own score"));
+  EXPECT_THAT(
+      WhyNoAttention(Edited(plain, "%l = reshape(%s)",
+                            "%r = reducesum(%s) axes=[2] %c = sub(%s, %r) %l = reshape(%c)")),
+      HasSubstr("more than its own score"));
   const Case down_columns = Edited(plain, "reducesum(%e) axes=[3]", "reducesum(%e) axes=[2]");
   EXPECT_THAT(EmittersOf(down_columns), Not(Contains("attention")));
 }
@@ -104,13 +105,15 @@ TEST(PlacedConcats, ProductsStoreIntoPlaceAlongTheOutermostAxisAlone) {
 
 TEST(PlacedConcats, OnlyWhatIsKeptMayShareItsBuffer) {
   const auto may_share = [](std::string_view body) {
-    const Case test{absl::StrCat("graph(%x: f32[8,4], %row: f32[1,4], %at: bool[8,1]) {", body, "}")};
+    const Case test{
+        absl::StrCat("graph(%x: f32[8,4], %row: f32[1,4], %at: bool[8,1]) {", body, "}")};
     return CompileCase(test).plan.MayShare(0, 0);
   };
   EXPECT_TRUE(may_share("%y = concat(%x, %row) axes=[0] return %y"));
   EXPECT_FALSE(may_share("%y = concat(%row, %x) axes=[0] return %y"));
   EXPECT_TRUE(may_share("%y = where(%at, %row, %x) return %y"));
-  EXPECT_FALSE(may_share("%y = where(%at, %row, %x) %z = matmul(%x, %y) transpose_b return %y, %z"));
+  EXPECT_FALSE(
+      may_share("%y = where(%at, %row, %x) %z = matmul(%x, %y) transpose_b return %y, %z"));
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 """What whole models need: few kernels, little memory, a decode step, and safe 16-bit products."""
 
-
 import numpy as np
 import onnx
 import onnx.parser
@@ -12,7 +11,16 @@ from exports import EXPORTED_BATCH, cached, tiny_model
 from test_zoo import NAMES, TEXT
 
 # On an H100. A lost fusion raises one.
-KERNELS = {"resnet50": 30, "mobilenet_v3_large": 75, "convnext_tiny": 13, "vit_b_16": 17, "bert_base": 14, "gpt2": 13, "llama_135m": 11, "whisper_tiny_encoder": 14}
+KERNELS = {
+    "resnet50": 30,
+    "mobilenet_v3_large": 75,
+    "convnext_tiny": 13,
+    "vit_b_16": 17,
+    "bert_base": 14,
+    "gpt2": 13,
+    "llama_135m": 11,
+    "whisper_tiny_encoder": 14,
+}
 ATTENTION_LAYERS = 2
 
 

@@ -110,6 +110,14 @@ TEST(LaunchOrder, KeepsEveryConflictAndNothingElseNearby) {
   }
 }
 
+TEST(LaunchOrder, BranchesOnlyWhereThatSavesTime) {
+  const auto second_waits = [](double time_us) {
+    return ChooseWaits({{.time_us = time_us}, {.time_us = time_us}})[1];
+  };
+  EXPECT_THAT(second_waits(2), testing::ElementsAre(0));
+  EXPECT_THAT(second_waits(20), testing::IsEmpty());
+}
+
 TEST(KernelFamilies, OnlySizesThatHaveDifferedBecomeArguments) {
   const auto call = [](int first, int second) {
     return KernelCall{.source = absl::StrCat("(const Ahead ahead) ", first, " + ", second),

@@ -102,24 +102,47 @@ std::vector<Case> AttentionCases(bool large) {
   const int queries = large ? 330 : 5;
   for (const Mask mask : {kNone, kCausal, kWindow, kPadding, kLowest, kRandom, kBias, kCapped}) {
     const int odd = static_cast<int>(mask) % 2;
-    add({.batch = 4, .queries = queries, .keys = (large ? 400 : 50) + odd, .depth = large ? 64 : 16,
-         .mask = mask, .is_guarded = mask == kRandom});
-    add({.dtype = "f32", .batch = 3, .queries = queries / 2, .keys = (large ? 131 : 11) - odd,
-         .depth = large ? 64 : 8, .mask = mask, .is_guarded = mask == kPadding});
+    add({.batch = 4,
+         .queries = queries,
+         .keys = (large ? 400 : 50) + odd,
+         .depth = large ? 64 : 16,
+         .mask = mask,
+         .is_guarded = mask == kRandom});
+    add({.dtype = "f32",
+         .batch = 3,
+         .queries = queries / 2,
+         .keys = (large ? 131 : 11) - odd,
+         .depth = large ? 64 : 8,
+         .mask = mask,
+         .is_guarded = mask == kPadding});
   }
   // More queries than keys leave rows with none.
   add({.queries = queries + 4, .keys = queries / 2, .mask = kCausal, .is_guarded = true});
-  add({.dtype = "bf16", .heads = 6, .queries = queries, .keys = queries, .depth = 32, .group = 3,
+  add({.dtype = "bf16",
+       .heads = 6,
+       .queries = queries,
+       .keys = queries,
+       .depth = 32,
+       .group = 3,
        .mask = kCausal});
-  add({.dtype = "f32", .queries = queries, .depth = 24, .width = 40,
+  add({.dtype = "f32",
+       .queries = queries,
+       .depth = 24,
+       .width = 40,
        .options = {.precision = Precision::kTf32}});
   add({.dtype = "f32", .queries = queries, .options = {.precision = Precision::kFp16}});
   add({.queries = queries, .depth = 10, .width = 3, .splits_heads = false});
   // One query against a cache, which is cut into parts where it is long.
   for (const char* dtype : {"f16", "f32"}) {
     add({.dtype = dtype, .heads = 4, .queries = 1, .keys = large ? 3001 : 520, .group = 2});
-    add({.dtype = dtype, .batch = 3, .heads = 1, .queries = 1, .keys = large ? 1000 : 600,
-         .mask = kPadding, .is_guarded = true, .splits_heads = false});
+    add({.dtype = dtype,
+         .batch = 3,
+         .heads = 1,
+         .queries = 1,
+         .keys = large ? 1000 : 600,
+         .mask = kPadding,
+         .is_guarded = true,
+         .splits_heads = false});
   }
   if (large) {
     for (const int depth : {16, 80, 128, 192, 256})
@@ -127,7 +150,12 @@ std::vector<Case> AttentionCases(bool large) {
     for (const int depth : {20, 128, 256})
       add({.dtype = "f32", .batch = 1, .queries = 70, .keys = 100, .depth = depth});
     // Several tasks for each block.
-    add({.batch = 30, .heads = 10, .queries = 260, .keys = 260, .mask = kPadding, .is_guarded = true});
+    add({.batch = 30,
+         .heads = 10,
+         .queries = 260,
+         .keys = 260,
+         .mask = kPadding,
+         .is_guarded = true});
   }
   std::vector<Case> cases;
   cases.reserve(forms.size());
@@ -165,12 +193,11 @@ Case RotaryProducts(const std::string& dtype, int rows, int size, bool is_interl
 
 std::vector<Case> JoinedProducts(bool large) {
   const int rows = large ? 1100 : 3;
-  std::vector<Case> cases = {RotaryProducts("f16", rows, 64, false),
-                             RotaryProducts("f32", rows, 16, false),
-                             RotaryProducts("bf16", rows, 128, false),
-                             RotaryProducts("f16", rows, 32, true),
-                             // No thread holds both of a pair.
-                             RotaryProducts("f16", rows, 24, false)};
+  std::vector<Case> cases = {
+      RotaryProducts("f16", rows, 64, false), RotaryProducts("f32", rows, 16, false),
+      RotaryProducts("bf16", rows, 128, false), RotaryProducts("f16", rows, 32, true),
+      // No thread holds both of a pair.
+      RotaryProducts("f16", rows, 24, false)};
   cases.push_back({absl::Substitute(R"(graph(%x: f16[$0,24]) {
       %u = constant() : f16[16,24] %v = constant() : f16[8,24] %b = constant() : f16[8]
       %p = matmul(%x, %u) transpose_b alpha=0.125 %q = matmul(%x, %v, %b) transpose_b

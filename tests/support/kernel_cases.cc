@@ -192,8 +192,9 @@ Cases Caches() {
   const std::string_view inputs = "%x: f32[40,8], %w: f32[8,8], %at: bool[40,1], %row: f32[8]";
   return {Of(inputs, "%e = exp(%w) %y = concat(%x, %e) axes=[0]"),
           Of(inputs, "%p = matmul(%x, %w) %q = matmul(%w, %w) %y = concat(%q, %p, %q) axes=[0]"),
-          Of(inputs, "%p = matmul(%x, %w) %q = matmul(%w, %w) %c = concat(%p, %q) axes=[0] "
-                     "%y = matmul(%c, %w) return %y, %c"),
+          Of(inputs,
+             "%p = matmul(%x, %w) %q = matmul(%w, %w) %c = concat(%p, %q) axes=[0] "
+             "%y = matmul(%c, %w) return %y, %c"),
           Of(inputs, "%y = where(%at, %row, %x)"), Of(inputs, "%y = where(%at, %x, %row)")};
 }
 
@@ -437,7 +438,8 @@ Cases OnTiles(const Cases& forms) {
       test.options.mma_sync = mma_sync;
       cases.push_back(test);
     }
-    if (test.options.precision == Precision::kModel && test.graph.find("f16") == std::string::npos) {
+    if (test.options.precision == Precision::kModel &&
+        test.graph.find("f16") == std::string::npos) {
       test.options.mma_sync = false;
       test.options.fp32_parts = Fp32Parts::kHalves;
       cases.push_back(test);

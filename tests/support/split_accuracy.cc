@@ -114,13 +114,15 @@ void CheckSplitConvAccuracy(Machine& machine, bool mma_sync, int64_t m, int64_t 
   }
 }
 
-void CheckSplitAccuracy(Machine& machine, bool mma_sync, Fp32Parts parts, int64_t m, int64_t n, const Ints& depths) {
+void CheckSplitAccuracy(Machine& machine, bool mma_sync, Fp32Parts parts, int64_t m, int64_t n,
+                        const Ints& depths) {
   std::list<Plan> plans;  // A machine knows launches by their addresses.
   for (const int64_t k : depths) {
-    const Case test{.graph = absl::Substitute("graph(%a: f32[$0,$2], %b: f32[$1,$2]) {"
-                                              "%y = matmul(%a, %b) transpose_b return %y }",
-                                              m, n, k),
-                    .options = {.products = Products::kGenerated, .mma_sync = mma_sync, .fp32_parts = parts}};
+    const Case test{
+        .graph = absl::Substitute("graph(%a: f32[$0,$2], %b: f32[$1,$2]) {"
+                                  "%y = matmul(%a, %b) transpose_b return %y }",
+                                  m, n, k),
+        .options = {.products = Products::kGenerated, .mma_sync = mma_sync, .fp32_parts = parts}};
     const Plan& plan = plans.emplace_back(PlanFor(test, machine.description()));
     machine.Load(AllLaunches(plan));
     const std::vector<const Launch*> launches = plan.launches();

@@ -68,10 +68,9 @@ class AttentionFuser {
         Op::kMatMul, {queries, keys}, {DType::kF32, {heads_, queries_, keys_}},
         {.alpha = scale_, .transpose_b = true, .text = std::string(attention_mark::kScores)});
     const Expr weights = Softmax(Logits(scores, known_spans));
-    const Expr sums =
-        Inside(Op::kMatMul, {Retyped(weights, dtype_), values},
-               {DType::kF32, {heads_, queries_, values.dim(2)}},
-               {.text = std::string(attention_mark::kSums)});
+    const Expr sums = Inside(Op::kMatMul, {Retyped(weights, dtype_), values},
+                             {DType::kF32, {heads_, queries_, values.dim(2)}},
+                             {.text = std::string(attention_mark::kSums)});
     Finish(sums);
   }
 
@@ -114,9 +113,9 @@ class AttentionFuser {
     if (side == 0) return Reshape(x, {heads_, queries_, x.dim(-1)});
     const Dim matrices = Product(shape.batch);
     const Dim repeats = shape.m.constant() / queries_;
-    return Reshape(Expand(Reshape(x, {matrices, 1, keys_, x.dim(-1)}),
-                          {matrices, repeats, keys_, x.dim(-1)}),
-                   {heads_, keys_, x.dim(-1)});
+    return Reshape(
+        Expand(Reshape(x, {matrices, 1, keys_, x.dim(-1)}), {matrices, repeats, keys_, x.dim(-1)}),
+        {heads_, keys_, x.dim(-1)});
   }
 
   // Reads through as many views as the kernel can. With `scale`, factors on the way move into that.
@@ -189,8 +188,8 @@ class AttentionFuser {
       };
       if (may_be_plain)
         logits = Inferred(Op::kWhere, {part(2), Viewed(Op::kReshape, scores, shape), logits});
-      const Expr key =
-          Inside(Op::kCast, {Inside(Op::kIota, {}, {DType::kI64, {keys_}})}, {DType::kI32, {keys_}});
+      const Expr key = Inside(Op::kCast, {Inside(Op::kIota, {}, {DType::kI64, {keys_}})},
+                              {DType::kI32, {keys_}});
       const Expr is_in_span = Inferred(Op::kAnd, {Inferred(Op::kLessOrEqual, {part(0), key}),
                                                   Inferred(Op::kLess, {key, part(1)})});
       logits = Inferred(Op::kWhere, {is_in_span, logits, logits.Literal(-HUGE_VAL)});

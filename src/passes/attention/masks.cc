@@ -32,8 +32,8 @@ Value* PeelMask(const Node& node, const AttentionMatch& match, std::vector<Mask>
 std::optional<double> ScaleOfScores(Value* value, const AttentionMatch& match) {
   double scale = 1;
   while (value != nullptr && (value = Unrounded(value))->producer != match.scores) {
-    value = value->producer->op == Op::kReshape ? value->producer->operands[0]
-                                                : Unscaled(value, scale);
+    value =
+        value->producer->op == Op::kReshape ? value->producer->operands[0] : Unscaled(value, scale);
   }
   return value == nullptr ? std::nullopt : std::optional(scale);
 }
@@ -90,8 +90,7 @@ KeySpans ComputeSpans(Builder& builder, const MaskedScores& masked) {
   const Expr key = Cast(builder.Iota({padded}), DType::kI32);
   constexpr double kNoKey = 1 << 30;
   const Expr none = key.Literal(0);
-  const Expr first =
-      Reduce(Op::kReduceMin, Where(is_live, key, key.Literal(kNoKey)), {-1});
+  const Expr first = Reduce(Op::kReduceMin, Where(is_live, key, key.Literal(kNoKey)), {-1});
   const Expr end = Reduce(Op::kReduceMax, Where(is_live, key + 1, none), {-1});
   const Expr clear =
       Reduce(Op::kReduceSum, Cast(Apply(Op::kAnd, is_live, is_clear), DType::kI32), {-1});

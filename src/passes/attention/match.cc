@@ -65,7 +65,8 @@ std::optional<AttentionMatch> MatchWeights(Value* weights, DType operands) {
   };
   if (Is(Op::kIsNaN, are_weights)(guard.operands[0]))
     return AttentionMatch{.logits = logits, .zeroes = Zeroes::kNaNRows};
-  if (Is(Op::kEqual, AlongRows(Op::kReduceMax, Same(logits)), Exactly(-HUGE_VAL))(guard.operands[0]))
+  if (Is(Op::kEqual, AlongRows(Op::kReduceMax, Same(logits)),
+         Exactly(-HUGE_VAL))(guard.operands[0]))
     return AttentionMatch{.logits = logits, .zeroes = Zeroes::kBlindRows};
   return std::nullopt;
 }
@@ -110,8 +111,8 @@ bool CollectMembers(const Node& node, const Node& product, AttentionMatch& match
 Value* Unrounded(Value* value) {
   for (;; value = value->producer->operands[0]) {
     const Node& node = *value->producer;
-    const bool widens = node.op == Op::kCast && value->dtype() == DType::kF32 &&
-                        IsHalf(node.operands[0]->dtype());
+    const bool widens =
+        node.op == Op::kCast && value->dtype() == DType::kF32 && IsHalf(node.operands[0]->dtype());
     if (!widens && node.op != Op::kConvert) return value;
   }
 }

@@ -45,8 +45,9 @@ Replacement NarrowProduct(Rewriter& r) {
 Replacement ProductAsMul(Rewriter& r) {
   const Node& node = r.node();
   const ProductShape shape = MeasureProduct(node);
-  if (shape.k != 1 || !r.options().fuse || node.operands.size() == 3 || node.attributes.alpha != 1 ||
-      r.operand(0).dtype() != r.root().dtype() || IsTileProduct(node)) {
+  if (shape.k != 1 || !r.options().fuse || node.operands.size() == 3 ||
+      node.attributes.alpha != 1 || r.operand(0).dtype() != r.root().dtype() ||
+      IsTileProduct(node)) {
     return {};
   }
   const auto as = [&](int side, const Shape& matrix) {

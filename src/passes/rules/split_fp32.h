@@ -14,7 +14,8 @@ namespace opf {
 Expr SplitMatMul(Expr a, Expr b);
 
 // The same as three tf32 products, which take twice as long, but need no scaling and no pass over
-// `a`. Tensor cores read the upper bits of both as they are, and the kernel splits off the rest of `a`.
+// `a`. Tensor cores read the upper bits of both as they are, and the kernel splits off the rest of
+// `a`.
 Expr Tf32PartsMatMul(Expr a, Expr b);
 
 // With 11 significant bits. `round` is applied to the magnitude.
