@@ -26,7 +26,8 @@ LONGEST = 512
 
 def first_result(name: str, dtype: str, batch: int, folder: Path) -> Json:
     """Seconds of a whole `opfuse run`, with empty caches and then with what that left."""
-    command = [OPFUSE, "run", models.exported(name, dtype, folder), *models.size_flags(name, batch)]
+    path = models.exported(name, dtype, folder)
+    command = [str(OPFUSE), "run", str(path), *models.size_flags(name, batch)]
     row: Json = {"model": name, "dtype": dtype, "batch": batch}
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"OPFUSE_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}

@@ -193,6 +193,8 @@ bool PaysToSplit(const Node& matmul, const PassOptions& options) {
   const ProductShape shape = MeasureProduct(matmul);
   const ProductProblem problem{(Product(shape.batch) * shape.m).constant(), shape.n.constant(),
                                shape.k.constant()};
+  // Reading the weights binds such a product, and the library reads the fewest bytes.
+  if (problem.m <= 16 && matmul.operands[1]->type.bytes() > 1 << 20) return false;
   const double plain_us = PredictPlainUs(problem, options.device);
   const double split_us =
       PredictProduct(problem, ChooseForm(problem, DType::kF32, options), options.device).us;

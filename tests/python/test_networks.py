@@ -47,6 +47,7 @@ def test_kernels_and_memory(opfuse, name, exporter, dynamic):
 
 def test_a_decode_step_continues_the_whole_model(device):
     import torch
+
     import zoo
 
     path = cached("decode", zoo.DECODE, lambda folder: zoo.export_decode(folder, tiny=True))
