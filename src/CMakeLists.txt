@@ -31,7 +31,8 @@ opfuse_add_layer(compiler PUBLIC opfuse_codegen opfuse_runtime PRIVATE absl::str
 set(own_runtime -static-libstdc++ -static-libgcc)
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map")
 
-add_library(opfuse SHARED api/c_api.cc api/reports.cc)
+file(GLOB api_sources CONFIGURE_DEPENDS api/*.cc)
+add_library(opfuse SHARED ${api_sources})
 opfuse_unite_folders(opfuse)
 add_library(opfuse::opfuse ALIAS opfuse)
 set_target_properties(opfuse PROPERTIES SOVERSION 0 LINK_DEPENDS "${exports}")
@@ -43,7 +44,8 @@ target_link_options(opfuse PRIVATE ${own_runtime} "LINKER:--version-script=${exp
 # A conda linker does not follow a library's run path to Abseil.
 target_link_options(opfuse INTERFACE "LINKER:-rpath-link,$<TARGET_FILE_DIR:absl::strings>")
 
-add_executable(opfuse_cli cli/main.cc cli/suggestions.cc cli/tables.cc)
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cc)
+add_executable(opfuse_cli ${cli_sources})
 opfuse_unite_folders(opfuse_cli)
 # It spends its time in the library, and optimizing CLI11 takes a minute.
 target_compile_options(opfuse_cli PRIVATE -Og)

@@ -24,15 +24,15 @@ function(opfuse_add_tests name)
 endfunction()
 
 # These need no GPU, but they do need the source tree and the compiler.
+file(GLOB host_tests CONFIGURE_DEPENDS compiler/*.cc ir/*.cc passes/*.cc runtime/*.cc)
 opfuse_add_tests(opfuse_host_tests
-  codegen/guards_test.cc codegen/kernels_test.cc compiler/compiler_test.cc ir/ir_test.cc
-  passes/attention_test.cc passes/convolution_test.cc passes/fusion_test.cc passes/rules_test.cc runtime/runtime_test.cc
-  support/host_machine.cc)
+  codegen/guards_test.cc codegen/kernels_test.cc ${host_tests} support/host_machine.cc)
 target_compile_definitions(opfuse_host_tests PRIVATE
   "OPFUSE_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\"" "OPFUSE_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 
 # These need neither, so they can be carried to a machine with a GPU.
-opfuse_add_tests(opfuse_gpu_tests api/library_test.cc codegen/gpu_kernels_test.cc)
+file(GLOB api_tests CONFIGURE_DEPENDS api/*.cc)
+opfuse_add_tests(opfuse_gpu_tests ${api_tests} codegen/gpu_kernels_test.cc)
 target_link_libraries(opfuse_gpu_tests PRIVATE opfuse::opfuse)
 install(TARGETS opfuse_gpu_tests opfuse
   RUNTIME DESTINATION tests COMPONENT tests EXCLUDE_FROM_ALL

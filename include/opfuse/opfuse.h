@@ -78,7 +78,8 @@ OPFUSE_API void opfuse_report_free(opfuse_report* report);
  *   device     auto, cpu, cuda or cuda:N       dim     NAME=SIZE or NAME=LEAST:TYPICAL:MOST
  *   precision  fp32, tf32, fp16 or bf16        shape   INPUT=SIZE,SIZE,...
  *   products   auto, library or generated      target  h100, a100, ...
- *   seed       a whole number
+ *   seed       a whole number                  opset   the one that an optimized file gets
+ *   rules      rewrite rules as ONNX text, where the command line takes their file
  *   strict, fuse, tune, mma-sync, inline, source, assemble     true or false
  * Wherever options are taken, null means the defaults. */
 OPFUSE_API opfuse_error* opfuse_options_create(opfuse_options** options);
@@ -91,6 +92,10 @@ OPFUSE_API void opfuse_options_free(opfuse_options* options);
 OPFUSE_API opfuse_error* opfuse_model_load(const char* path, opfuse_model** model);
 OPFUSE_API opfuse_error* opfuse_model_load_bytes(const void* bytes, size_t size,
                                                  opfuse_model** model);
+/* A copy of the model in which custom operators have bodies. `text` holds ONNX functions, in
+ * ONNX's text format. */
+OPFUSE_API opfuse_error* opfuse_model_define(const opfuse_model* model, const char* text,
+                                             opfuse_model** defined);
 /* Names, types and shapes, with no data. A free size is -1, and so is a rank that is not known. */
 OPFUSE_API opfuse_error* opfuse_model_inputs(const opfuse_model* model, opfuse_tensors** inputs);
 OPFUSE_API opfuse_error* opfuse_model_outputs(const opfuse_model* model, opfuse_tensors** outputs);
@@ -105,6 +110,10 @@ OPFUSE_API opfuse_error* opfuse_explain(const opfuse_model* model, const opfuse_
                                         opfuse_report** report);
 /* Unfused against fused. Inputs not given are random. A mismatch is in the report, not an error. */
 OPFUSE_API opfuse_error* opfuse_compare(const opfuse_model* model, const opfuse_options* options,
+                                        const opfuse_tensor* inputs, size_t input_count,
+                                        opfuse_report** report);
+/* Each kernel's measured time, against its floor. Inputs not given are random. */
+OPFUSE_API opfuse_error* opfuse_profile(const opfuse_model* model, const opfuse_options* options,
                                         const opfuse_tensor* inputs, size_t input_count,
                                         opfuse_report** report);
 OPFUSE_API opfuse_error* opfuse_devices(opfuse_report** report);

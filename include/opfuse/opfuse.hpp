@@ -249,6 +249,12 @@ class Model {
 
   const opfuse_model* handle() const { return handle_.get(); }
 
+  Result<Model> Define(const std::string& text) const {
+    return detail::Make<Model>(opfuse_model_free, [&](auto out) {
+      return opfuse_model_define(handle(), text.c_str(), out);
+    });
+  }
+
   Result<Tensors> Inputs() const {
     return detail::Make<Tensors>(opfuse_tensors_free,
                                  [&](auto out) { return opfuse_model_inputs(handle(), out); });
@@ -273,6 +279,11 @@ class Model {
                          const std::vector<Tensor>& inputs = {}) const {
     return detail::MakeReport(
         [&](auto out) { return this->Call(opfuse_compare, options, inputs, out); });
+  }
+  Result<Report> Profile(const Options& options = {},
+                         const std::vector<Tensor>& inputs = {}) const {
+    return detail::MakeReport(
+        [&](auto out) { return this->Call(opfuse_profile, options, inputs, out); });
   }
   Result<Engine> Compile(const Options& options = {},
                          const std::vector<Tensor>& examples = {}) const {

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "api/engine_reports.h"
 #include "api/reports.h"
 #include "compiler/tensor_files.h"
 #include "ir/error.h"
@@ -188,6 +189,13 @@ opfuse_error* opfuse_model_load_bytes(const void* bytes, size_t size, opfuse_mod
   });
 }
 
+opfuse_error* opfuse_model_define(const opfuse_model* model, const char* text,
+                                  opfuse_model** defined) {
+  return Produce(defined, [&] {
+    return new opfuse_model{SourceOf(model).WithDefinitions(OPFUSE_ARGUMENT(text))};
+  });
+}
+
 opfuse_error* opfuse_model_inputs(const opfuse_model* model, opfuse_tensors** inputs) {
   return Produce(inputs, [&] { return DescribePorts(SourceOf(model).inputs()); });
 }
@@ -211,12 +219,7 @@ opfuse_error* opfuse_explain(const opfuse_model* model, const opfuse_options* op
                              const opfuse_tensor* inputs, size_t input_count,
                              opfuse_report** report) {
   return ProduceReport(report, [&] {
-    const Options chosen = OptionsOf(options);
-    const DeviceDescription target = ChooseTarget(chosen);
-    const Compiled compiled =
-        Compile(ImportFor(SourceOf(model), chosen, Views(inputs, input_count)), chosen, target);
-    if (chosen.assemble) Assemble(compiled.plan, target);
-    return ExplainReport(compiled, target, chosen);
+    return ExplainReport(SourceOf(model), OptionsOf(options), Views(inputs, input_count));
   });
 }
 
@@ -224,7 +227,15 @@ opfuse_error* opfuse_compare(const opfuse_model* model, const opfuse_options* op
                              const opfuse_tensor* inputs, size_t input_count,
                              opfuse_report** report) {
   return ProduceReport(report, [&] {
-    return CompareReport(Compare(SourceOf(model), OptionsOf(options), Views(inputs, input_count)));
+    return CompareReport(SourceOf(model), OptionsOf(options), Views(inputs, input_count));
+  });
+}
+
+opfuse_error* opfuse_profile(const opfuse_model* model, const opfuse_options* options,
+                             const opfuse_tensor* inputs, size_t input_count,
+                             opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    return ProfileReport(SourceOf(model), OptionsOf(options), Views(inputs, input_count));
   });
 }
 

@@ -1,24 +1,16 @@
 #include "api/reports.h"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
-#include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
+#include "api/json.h"
+#include "ir/error.h"
 #include "ir/text.h"
 #include "runtime/devices.h"
 #include "runtime/memory_plan.h"
 
 namespace opf {
 namespace {
-
-using Json = nlohmann::ordered_json;
-
-// Names in a model need not be UTF-8.
-std::string Dump(const Json& json) {
-  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
 
 Json RemarksOf(const std::vector<Remark>& remarks, std::initializer_list<Remark::Kind> kinds) {
   Json list = Json::array();
@@ -59,29 +51,6 @@ Json SideJson(const Comparison::Side& side) {
           {"error", side.error}};
 }
 
-Json Statistics(const Tensor& tensor) {
-  double least = std::numeric_limits<double>::infinity();
-  double most = -least;
-  double sum = 0;
-  int64_t finite = 0;
-  std::vector<double> block;
-  for (int64_t first = 0; first < tensor.elements(); first += kLaneBlock) {
-    block.resize(std::min(kLaneBlock, tensor.elements() - first));
-    tensor.Read<double>(first, block);
-    for (const double value : block) {
-      if (!std::isfinite(value)) continue;
-      least = std::min(least, value);
-      most = std::max(most, value);
-      sum += value;
-      ++finite;
-    }
-  }
-  return {{"min", least},
-          {"max", most},
-          {"mean", sum / static_cast<double>(finite)},
-          {"not_finite", tensor.elements() - finite}};
-}
-
 }  // namespace
 
 std::string OptimizeReport(const SourceModel& model, const Optimized& optimized, const Path& path) {
@@ -100,8 +69,11 @@ std::string OptimizeReport(const SourceModel& model, const Optimized& optimized,
                {"refused", RemarksOf(optimized.remarks, {Remark::Kind::kDeclined})}});
 }
 
-std::string ExplainReport(const Compiled& compiled, const DeviceDescription& target,
-                          const Options& options) {
+std::string ExplainReport(const SourceModel& model, const Options& options,
+                          const std::vector<TensorView>& inputs) {
+  const DeviceDescription target = ChooseTarget(options);
+  const Compiled compiled = Compile(ImportFor(model, options, inputs), options, target);
+  if (options.assemble) Assemble(compiled.plan, target);
   const MemoryPlan memory = PlanMemory(compiled.plan);
   Json json = {
       {"target", target.name},
@@ -125,7 +97,14 @@ std::string ExplainReport(const Compiled& compiled, const DeviceDescription& tar
   return Dump(json);
 }
 
-std::string CompareReport(const Comparison& comparison) {
+std::string ProfileReport(const SourceModel& /*model*/, const Options& /*options*/,
+                          const std::vector<TensorView>& /*inputs*/) {
+  throw Unsupported("profiling is not supported");
+}
+
+std::string CompareReport(const SourceModel& model, const Options& options,
+                          const std::vector<TensorView>& inputs) {
+  const Comparison comparison = Compare(model, options, inputs);
   Json outputs = Json::array();
   for (const auto& [name, judged] : comparison.outputs) {
     outputs.push_back(
@@ -164,22 +143,6 @@ std::string DevicesReport() {
   Json json = {{"devices", devices}};
   if (FindGpus().gpus.empty()) json["no_gpu"] = FindGpus().why_none;
   return Dump(json);
-}
-
-std::string EngineReport(const Engine& engine) {
-  return Dump({{"device", engine.backend().name()},
-               {"kernels", engine.CountKernels()},
-               {"loaded_kernels", engine.CountLoadedKernels()}});
-}
-
-std::string TensorsReport(const std::vector<NamedTensor>& tensors) {
-  Json list = Json::array();
-  for (const auto& [name, tensor] : tensors) {
-    Json& entry = list.emplace_back(
-        Json{{"name", name}, {"dtype", Name(tensor.dtype())}, {"shape", tensor.sizes()}});
-    if (tensor.data() != nullptr && IsComputable(tensor.dtype())) entry.update(Statistics(tensor));
-  }
-  return Dump({{"tensors", list}});
 }
 
 }  // namespace opf

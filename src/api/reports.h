@@ -6,16 +6,18 @@
 
 #include "compiler/compare.h"
 #include "compiler/engine.h"
+#include "compiler/optimize.h"
 #include "compiler/pipelines.h"
 
 namespace opf {
 
 std::string OptimizeReport(const SourceModel& model, const Optimized& optimized, const Path& path);
-std::string ExplainReport(const Compiled& compiled, const DeviceDescription& target,
-                          const Options& options);
-std::string CompareReport(const Comparison& comparison);
+std::string ExplainReport(const SourceModel& model, const Options& options,
+                          const std::vector<TensorView>& inputs);
+std::string CompareReport(const SourceModel& model, const Options& options,
+                          const std::vector<TensorView>& inputs);
+std::string ProfileReport(const SourceModel& model, const Options& options,
+                          const std::vector<TensorView>& inputs);
 std::string DevicesReport();
-std::string EngineReport(const Engine& engine);
-std::string TensorsReport(const std::vector<NamedTensor>& tensors);
 
 }  // namespace opf

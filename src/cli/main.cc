@@ -3,7 +3,9 @@
 
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <fstream>
 #include <iostream>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -19,6 +21,7 @@ enum ExitStatus { kSuccess = 0, kMismatch = 1, kBadInput = 2, kFailure = 3 };
 struct Request {
   std::string model;
   Options options;
+  std::vector<std::string> rule_files, definition_files;
   std::string output;
   std::string inputs_folder;
   std::vector<std::string> input_files;
@@ -60,6 +63,16 @@ CLI::App& AddModelCommand(CLI::App& app, Request& request, const std::string& na
           "Fix a dimension, or bound it as NAME=LEAST:TYPICAL:MOST");
   Forward(command, request, "shape", "INPUT=1,3,224,224", "Fix an input's shape");
   ForwardSwitch(command, request, "strict", "Allow no rewrite that reorders rounding");
+  command.add_option("--rules", request.rule_files, "Apply rewrite rules, written as ONNX text")
+      ->type_name("FILE")
+      ->check(CLI::ExistingFile.description(""))
+      ->allow_extra_args(false);
+  command
+      .add_option("--define", request.definition_files,
+                  "Give custom operators bodies, as ONNX text")
+      ->type_name("FILE")
+      ->check(CLI::ExistingFile.description(""))
+      ->allow_extra_args(false);
   command.add_flag("--json", request.json, "Print one JSON object");
   return command;
 }
@@ -77,6 +90,17 @@ CLI::App& WithCompileFlags(CLI::App& command, Request& request) {
   ForwardSwitch(command, request, "mma-sync", "Generate products for sm_80, even on Hopper");
   ForwardSwitch(command, request, "no-tune", "Time nothing, and take the cost model's choices");
   return command;
+}
+
+std::string ReadText(const std::string& path) {
+  return (std::ostringstream() << std::ifstream(path).rdbuf()).str();
+}
+
+Model LoadModel(const Request& request) {
+  Model model = Model::Load(request.model).value();
+  for (const std::string& file : request.definition_files)
+    model = model.Define(ReadText(file)).value();
+  return model;
 }
 
 Tensors ReadInputs(const Model& model, const Request& request) {
@@ -115,7 +139,7 @@ int Execute(const std::string& command, const Request& request) {
     return report.value("passed", true) ? kSuccess : kMismatch;
   };
   if (command == "devices") return print(Json::parse(Devices().value()), DevicesText);
-  const Model model = Model::Load(request.model).value();
+  const Model model = LoadModel(request);
   if (command == "optimize")
     return print(Json::parse(model.Optimize(request.output, request.options).value()),
                  OptimizeText);
@@ -133,6 +157,7 @@ void DefineCommands(CLI::App& app, Request& request) {
   optimize.add_option("-o,--output", request.output, "The file to write")
       ->type_name("OUT.onnx")
       ->required();
+  Forward(optimize, request, "opset", "N", "Upgrade the file, so that newer operators can be used");
   ForwardSwitch(optimize, request, "inline", "Write no model-local functions");
 
   CLI::App& run =
@@ -187,6 +212,8 @@ int Main(int argc, char** argv) {
       std::cerr << app.help();
       return kBadInput;
     }
+    for (const std::string& file : request.rule_files)
+      request.options.emplace_back("rules", ReadText(file));
     return Execute(app.get_subcommands()[0]->get_name(), request);
   } catch (const CLI::Success& done) {
     return app.exit(done);

@@ -120,6 +120,25 @@ std::string MixSource(const Region& region, const TileSchedule& product, KernelW
   return source + "  };\n";
 }
 
+// Adds the tensor maps and guards that the epilogue needs to `call`.
+std::string BoxEpilogueSource(const Region& region, const TileSchedule& product,
+                              const Tiling& tiling, KernelWriter& writer, KernelCall& call) {
+  const std::optional<int> staged = tiling.stages_residual ? product.residual : std::nullopt;
+  const auto target = [&](int argument) {
+    call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, argument});
+    if (tiling.boxes == 0) return std::string("out0");
+    call.tensor_maps.emplace_back(*product.result).argument = argument;
+    return absl::StrCat("map", call.tensor_maps.size() - 1);
+  };
+  const std::string result = target(product.result->argument);
+  return absl::Substitute(R"(  const BoxEpilogue epilogue{$0, $1,
+      [&](const f32* own, const f32* staged, Index row, Index pair, auto give) {
+$2  }};
+)",
+                          result, staged ? target(*staged) : result,
+                          writer.Write(ScalarizePair(region, product, staged), 4));
+}
+
 KernelCall TileKernel(const Region& region, const TileSchedule& product,
                       const ScalarProgram& epilogue, const Tiling& tiling,
                       const PassOptions& options) {
@@ -155,20 +174,7 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
   if (tiling.wgmma) writer.LeaveWaitToBody();
   std::string body = MixSource(region, product, writer);
   if (product.result && (tiling.boxes > 0 || tiling.is_light)) {
-    const std::optional<int> staged = tiling.stages_residual ? product.residual : std::nullopt;
-    const auto target = [&](int argument) {
-      call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, argument});
-      if (tiling.boxes == 0) return std::string("out0");
-      call.tensor_maps.emplace_back(*product.result).argument = argument;
-      return absl::StrCat("map", call.tensor_maps.size() - 1);
-    };
-    const std::string result = target(product.result->argument);
-    absl::SubstituteAndAppend(&body, R"(  const BoxEpilogue epilogue{$0, $1,
-      [&](const f32* own, const f32* staged, Index row, Index pair, auto give) {
-$2  }};
-)",
-                              result, staged ? target(*staged) : result,
-                              writer.Write(ScalarizePair(region, product, staged), 4));
+    body += BoxEpilogueSource(region, product, tiling, writer, call);
   } else {
     // The epilogue reads the sums at their positions in the whole product.
     body += absl::Substitute(

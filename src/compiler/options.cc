@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "ir/error.h"
+#include "ir/onnx/text_rules.h"
 
 namespace opf {
 namespace {
@@ -111,6 +112,10 @@ void SetOption(Options& options, std::string_view name, std::string_view value) 
   } else if (name == "shape") {
     const auto [input, sizes] = ParseAssignment(value, ",xX", "INPUT=SIZE,SIZE,...");
     options.pinned.shapes[input] = sizes;
+  } else if (name == "opset") {
+    options.passes.opset = static_cast<int>(std::min<int64_t>(ParseCount(value), INT32_MAX));
+  } else if (name == "rules") {
+    std::ranges::move(ParseRules(value), std::back_inserter(options.passes.user_rules));
   } else if (name == "seed") {
     options.seed = ParseCount(value);
   } else {
@@ -131,7 +136,7 @@ void Options::Set(std::string_view name, std::string_view value) {
   try {
     SetOption(*this, name, absl::StripAsciiWhitespace(value));
   } catch (const Error& error) {
-    throw error.Within(name, " ", Quoted(value));
+    throw name == "rules" ? error.Within(name) : error.Within(name, " ", Quoted(value));
   }
 }
 

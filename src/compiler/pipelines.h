@@ -1,20 +1,12 @@
-// The two pipelines: to an optimized file, and to a plan.
+// The pipeline from a model to a plan.
 #pragma once
 
 #include <vector>
 
 #include "compiler/options.h"
-#include "ir/onnx/exporter.h"
 #include "ir/plan.h"
 
 namespace opf {
-
-struct Optimized {
-  ExportSummary summary;
-  std::vector<Remark> remarks;
-};
-
-Optimized Optimize(const SourceModel& model, const Options& options, const Path& path);
 
 // Imports with every size bound. A size that stays free is an error.
 Graph ImportBound(const SourceModel& model, const Bindings& bindings, const Oracle& oracle,

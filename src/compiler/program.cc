@@ -136,8 +136,8 @@ PortBuffers Program::Stage(const std::vector<TensorView>& inputs,
   for (size_t i = 0; i < outputs.size(); ++i) {
     const auto clashes = [&](const TensorView& input) {
       return Overlap(input, outputs[i]) &&
-             !(input.data == outputs[i].data &&
-               plan().MayShare(static_cast<int>(i), static_cast<int>(&input - inputs.data())));
+             (input.data != outputs[i].data ||
+              !plan().MayShare(static_cast<int>(i), static_cast<int>(&input - inputs.data())));
     };
     const bool in_place = IsUsableInPlace(outputs[i]) && std::ranges::none_of(inputs, clashes);
     ports.outputs.push_back(in_place ? outputs[i].data

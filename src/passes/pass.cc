@@ -11,6 +11,7 @@
 #include "passes/product_sections.h"
 #include "passes/rules/rules.h"
 #include "passes/shared_products.h"
+#include "passes/simplify.h"
 #include "passes/tile_conv.h"
 #include "passes/totals.h"
 
@@ -29,22 +30,6 @@ void OpenComposites(Graph& graph, PassContext& /*context*/) {
       Graph::ReplaceUses(node.results[i].get(), results[i]);
   }
   graph.EraseDeadNodes();
-}
-
-std::vector<Rule> AfterFolding(std::initializer_list<std::vector<Rule>> families) {
-  std::vector<Rule> rules = {FoldConstantsRule()};
-  for (const std::vector<Rule>& family : families)
-    rules.insert(rules.end(), family.begin(), family.end());
-  return rules;
-}
-
-void Simplify(Graph& graph, PassContext& context) {
-  static const std::vector<Rule> kRules =
-      AfterFolding({IdentityRules(), ProductRules(), ConvRules(), ActivationRules()});
-  MergeDuplicates(graph, context);
-  do {
-    Rewrite(graph, kRules, context);
-  } while (MergeDuplicates(graph, context));
 }
 
 void TileConvolutions(Graph& graph, PassContext& context) {
@@ -107,8 +92,6 @@ void RunPasses(const std::vector<Pass>& passes, Graph& graph, PassContext& conte
     if (observer) observer(pass.name, graph);
   }
 }
-
-Pass SimplifyPass() { return {"simplify", Simplify}; }
 
 Pass FoldPass() { return RewritePass("fold", {FoldConstantsRule()}); }
 

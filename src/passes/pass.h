@@ -24,6 +24,8 @@ enum class Products {
 // How tiles split an fp32 product.
 enum class Fp32Parts { kAuto, kHalves, kTf32 };
 
+struct TextRule;
+
 struct PassOptions {
   bool strict = false;    // No rewrite may reorder rounding.
   bool portable = false;  // The graph will be written as ONNX.
@@ -37,6 +39,8 @@ struct PassOptions {
   DeviceDescription device;
   // The positions of ONNX nodes whose products go to the side that the cost model did not choose.
   std::set<int> overruled;
+  std::vector<std::shared_ptr<const TextRule>> user_rules;
+  int opset = 0;  // Of the file that will be written. 0 keeps the model's.
 
   // The type that the operands of a product are rounded to. fp32 may stand for tf32.
   DType Narrowed(DType operands) const;

@@ -77,7 +77,7 @@ TEST(MemoryPlanning, BuffersThatAreAliveTogetherNeverOverlap) {
 }
 
 TEST(LaunchOrder, KeepsEveryConflictAndNothingElseNearby) {
-  const auto use = [](std::vector<intptr_t> reads, intptr_t write) {
+  const auto use = [](const std::vector<intptr_t>& reads, intptr_t write) {
     MemoryUse use{.writes = {{write, write + 1}}};
     for (const intptr_t read : reads) use.reads.push_back({read, read + 1});
     return use;

@@ -205,8 +205,10 @@ std::vector<Case> JoinedProducts(bool large) {
                                     rows),
                    Data::kRandom,
                    {.products = Products::kGenerated}});
-  for (size_t i = 0, count = cases.size(); i < count; ++i)
-    cases.emplace_back(Case(cases[i])).options.mma_sync = true;
+  for (Case portable : std::vector(cases)) {
+    portable.options.mma_sync = true;
+    cases.push_back(std::move(portable));
+  }
   return cases;
 }
 

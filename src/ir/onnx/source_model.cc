@@ -56,6 +56,10 @@ std::shared_ptr<const SourceModel> SourceModel::FromBytes(std::string_view bytes
   return std::shared_ptr<const SourceModel>(new SourceModel(bytes, std::nullopt));
 }
 
+std::shared_ptr<const SourceModel> SourceModel::WithDefinitions(std::string_view /*text*/) const {
+  throw Unsupported("definitions of ", nodes_.size(), " operators are not supported");
+}
+
 SourceModel::SourceModel(std::string_view bytes, std::optional<Path> path)
     : proto_(std::make_shared<pb::ModelProto>()), path_(std::move(path)) {
   Parse(bytes, *proto_);

@@ -27,6 +27,8 @@ class SourceModel {
  public:
   static std::shared_ptr<const SourceModel> Load(const Path& path);
   static std::shared_ptr<const SourceModel> FromBytes(std::string_view bytes);
+  // A copy in which the functions of `text`, in ONNX's text format, are the bodies of operators.
+  std::shared_ptr<const SourceModel> WithDefinitions(std::string_view text) const;
 
   // Local functions are inlined and the nodes sorted. The data of the main graph's initializers
   // has moved to `initializers`.

@@ -25,8 +25,8 @@ using KnownSpans = std::map<std::tuple<std::vector<Mask>, int64_t, bool>, KeySpa
 int64_t LeastLoads(const Value* value, int depth) {
   const Node& node = *value->producer;
   if (node.op == Op::kIota || IsLiteral(value)) return 0;
-  if (depth == 0 || (!IsView(node.op) && !(IsElementwise(node.op) && Info(node.op).cost == 1)))
-    return value->type.elements();
+  const bool is_cheap = IsView(node.op) || (IsElementwise(node.op) && Info(node.op).cost == 1);
+  if (depth == 0 || !is_cheap) return value->type.elements();
   int64_t loads = 0;
   for (const Value* operand : node.operands) loads += LeastLoads(operand, depth - 1);
   return std::min(loads, value->type.elements());
@@ -183,8 +183,9 @@ class AttentionFuser {
         Builder before(graph_, product_, match_.logits->producer->origins);
         known->second = ComputeSpans(before, masked_);
       }
+      const KeySpans& spans = known->second;
       const auto part = [&](size_t i) {
-        return Viewed(Op::kExpand, known->second[i], shape, attention_mark::kSpan[i]);
+        return Viewed(Op::kExpand, spans[i], shape, attention_mark::kSpan[i]);
       };
       if (may_be_plain)
         logits = Inferred(Op::kWhere, {part(2), Viewed(Op::kReshape, scores, shape), logits});

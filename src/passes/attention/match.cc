@@ -89,7 +89,8 @@ Node* FindScores(Value* logits) {
 bool IsElementwiseIn(const AttentionMatch& match, const Value* value, int& budget) {
   const Node& node = *value->producer;
   if (&node == match.scores || !match.Follows(value)) return true;
-  return --budget > 0 && (IsElementwise(node.op) || node.op == Op::kReshape) &&
+  if (--budget <= 0) return false;
+  return (IsElementwise(node.op) || node.op == Op::kReshape) &&
          value->type.elements() == match.logits->type.elements() &&
          std::ranges::all_of(node.operands, [&](const Value* operand) {
            return IsElementwiseIn(match, operand, budget);
@@ -125,7 +126,8 @@ Value* Unscaled(Value* value, double& scale) {
     return nullptr;
   const double scaled = divides ? scale / number : scale * number;
   // The kernel multiplies it by log2(e).
-  if (!(std::abs(scaled) > 0x1p-100 && std::abs(scaled) < 0x1p100)) return nullptr;
+  const bool is_moderate = std::abs(scaled) > 0x1p-100 && std::abs(scaled) < 0x1p100;
+  if (!is_moderate) return nullptr;
   scale = scaled;
   return x;
 }

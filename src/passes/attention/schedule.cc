@@ -64,7 +64,7 @@ std::optional<int64_t> HeadTensor::Pitch(int64_t heads, DType dtype) const {
   const Index row = program.Variable("row", rows, Varies::kPerColumn);
   const Index column = program.Variable("column", columns, Varies::kPerColumn);
   const Index place = InBuffer(*this, (head * rows + row) * columns + column, program);
-  const auto along_rows = std::ranges::find_if(
+  const auto* const along_rows = std::ranges::find_if(
       place.terms, [&](const auto& term) { return Index{0, {{term.first, 1}}} == row; });
   const int64_t pitch = along_rows == place.terms.end() ? columns : along_rows->second;
   const Index start = place + row * -pitch + column * -1;
