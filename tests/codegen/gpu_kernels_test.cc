@@ -109,6 +109,16 @@ TEST_F(GpuTf32Parts, AreAsExactAsFp32InEveryElement) {
   CheckSplitAccuracy(machine, false, Fp32Parts::kTf32, 9, 24, {8192 - 32});
 }
 
+using GpuSplitBias = NeedsGpu;
+
+// Without the correction they are 3.5e-7 and 9e-8.
+TEST_F(GpuSplitBias, DoesNotAddUpOverLayers) {
+  GpuMachine of_halves;
+  CheckSplitBias(of_halves, Fp32Parts::kHalves, 8e-8);
+  GpuMachine of_parts;
+  CheckSplitBias(of_parts, Fp32Parts::kTf32, 3e-8);
+}
+
 using GpuPrograms = NeedsGpu;
 
 // The oracle gives each buffer its own memory. This is the real way: an arena and a CUDA graph.

@@ -89,7 +89,35 @@ void ExpectEachElement(const Tensor& result, const std::vector<Tensor>& operands
   }
 }
 
+// The share by which the results are too large, in the sense of least squares.
+double Bias(const Tensor& result, const std::vector<Tensor>& operands) {
+  const std::vector<double> exact = ExactProduct(operands, false);
+  double along = 0;
+  double squares = 0;
+  for (int64_t i = 0; i < result.elements(); ++i) {
+    along += (result.At<double>(i) - exact[i]) * exact[i];
+    squares += exact[i] * exact[i];
+  }
+  return along / squares;
+}
+
 }  // namespace
+
+void CheckSplitBias(Machine& machine, Fp32Parts parts, double allowed) {
+  const Case test{.graph =
+                      "graph(%a: f32[2048,256], %b: f32[512,256]) {"
+                      "%y = matmul(%a, %b) transpose_b return %y }",
+                  .options = {.products = Products::kGenerated, .fp32_parts = parts}};
+  const Plan plan = PlanFor(test, machine.description());
+  machine.Load(AllLaunches(plan));
+  const std::vector<Tensor> operands = {Shaped(AsIs, 2048, 256), Shaped(AsIs, 512, 256)};
+  EXPECT_NEAR(Bias(RunPlan(plan, operands, machine, {})[0], operands), 0, allowed);
+
+  const Shaper whole = [](double x, int64_t, int64_t, double) { return std::round(x * 20); };
+  const std::vector<Tensor> integers = {Shaped(whole, 2048, 256), Shaped(whole, 512, 256)};
+  EXPECT_EQ(RunPlan(plan, integers, machine, {})[0].ToVector<double>(),
+            ExactProduct(integers, false));
+}
 
 void CheckSplitConvAccuracy(Machine& machine, bool mma_sync, int64_t m, int64_t n,
                             const Ints& channels) {

@@ -1,5 +1,6 @@
 // Packs a convolution's weights for tensor cores. Constant ones are packed once, when the plan
 // loads.
+#include <algorithm>
 #include <cmath>
 
 #include "passes/rules/rules.h"
@@ -9,11 +10,22 @@
 namespace opf {
 namespace {
 
+// How many instructions add to a sum from a large term on, on average. The tiling is still open, so
+// this lies between a sum that holds one block of channels and one that holds all.
+double MeanTruncations(const PatchLayout& layout) {
+  constexpr double kMostChained = 40;
+  const double per_term =
+      static_cast<double>(layout.block_slices()) / static_cast<double>(3 * layout.slices.size());
+  const double of_all = per_term * static_cast<double>(3 * layout.blocks - 2);
+  return (std::min(per_term, kMostChained) + std::min(of_all, kMostChained) + 2) / 4;
+}
+
 // The factors of PatchLayout::Term, in its order. An infinity on either side must meet no zero and
 // no part of the other sign, so the low part has the weight's sign and is never zero.
-std::vector<Expr> Tf32Parts(Expr weights) {
+std::vector<Expr> Tf32Parts(Expr weights, const PatchLayout& layout) {
   const Expr high = AsTf32(weights, Op::kFloor);
-  const Expr rest = AsTf32(weights - high, Op::kRound);
+  const Expr rest =
+      AsTf32(AgainstTruncation(weights - high, weights, MeanTruncations(layout)), Op::kRound);
   const Expr is_finite = Apply(Op::kLess, Apply(Op::kAbs, weights), HUGE_VAL);
   return {high, Where(is_finite, high, high.Literal(0)),
           Where(Apply(Op::kGreater, Apply(Op::kAbs, rest), 0), rest, high * 0x1p-30)};
@@ -74,7 +86,7 @@ Replacement ConvAsTiles(Rewriter& r) {
   const Expr matrix = TapsByFilters(weights, layout, conv.op == Op::kConvTranspose);
   std::vector<Expr> parts = {matrix};
   if (*dtype == DType::kF32)
-    parts = layout.is_split ? Tf32Parts(matrix) : std::vector{AsTf32(matrix, Op::kRound)};
+    parts = layout.is_split ? Tf32Parts(matrix, layout) : std::vector{AsTf32(matrix, Op::kRound)};
   const Ints order = PackingOrder(layout, std::ssize(parts));
   const Expr columns = Take(Pad(Concat(parts, 0), {0, 0}, {1, 0}, matrix.Literal(0)),
                             {r.Constant(Tensor::Of(DType::kI64, {std::ssize(order)}, order))});

@@ -1,5 +1,6 @@
 #include "passes/rules/split_fp32.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "passes/tile_product.h"
@@ -42,10 +43,11 @@ struct ScaledRows {
         // Scaling may round a value to zero.
         lossy_count(Count(Both(Below(magnitudes, kLossless), Above(Apply(Op::kAbs, x), 0)))) {}
 
-  Expr Halves() const {
+  Expr Halves(double truncations = 0) const {
     const Expr scaled = PadToMultiple(values, kRun) * scale;
     const Expr high = Cast(scaled, DType::kF16);
-    const Expr low = Cast(scaled - Convert(high, DType::kF32), DType::kF16);
+    const Expr rest = scaled - Convert(high, DType::kF32);
+    const Expr low = Cast(AgainstTruncation(rest, scaled, truncations), DType::kF16);
     const Dim& k = scaled.dim(2);
     const Expr runs =
         Reshape(Concat({high, low}, 2), {scaled.dim(0), scaled.dim(1), 2, FloorDiv(k, kRun), kRun});
@@ -90,12 +92,22 @@ Expr AsTf32(Expr x, Op round) {
   return Where(Apply(Op::kLess, Apply(Op::kAbs, rounded), HUGE_VAL), rounded, x);
 }
 
+Expr AgainstTruncation(Expr rest, Expr whole, double truncations) {
+  constexpr double kMeanLoss = 3.3e-8;  // 3/8 of the last place.
+  if (truncations == 0) return rest;
+  return Where(Apply(Op::kEqual, rest, 0), rest, rest + whole * (kMeanLoss * truncations));
+}
+
 Expr Tf32PartsMatMul(Expr a, Expr b) {
   // The low parts meet only the upper bits of `a`, which on average are this much too small.
   constexpr double kMeanShortfall = 3.5e-4;
   const int64_t multiple = kTileAlignment / ByteWidth(DType::kF32);
   b = PadToMultiple(b, multiple);
-  const Expr low = AsTf32((b - AsTf32(b, Op::kFloor)) * (1 + kMeanShortfall), Op::kRound);
+  const Expr rest = (b - AsTf32(b, Op::kFloor)) * (1 + kMeanShortfall);
+  // The large terms of a step are up to four instructions.
+  const auto instructions = std::min<int64_t>(CeilDiv(b.dim(2).constant(), 8), 4);
+  const Expr low =
+      AsTf32(AgainstTruncation(rest, b, static_cast<double>(instructions + 1) / 2), Op::kRound);
   return a.builder().Emit(Op::kSplitMatMul, {PadToMultiple(a, multiple), b, low},
                           {.transpose_b = true});
 }
@@ -103,10 +115,12 @@ Expr Tf32PartsMatMul(Expr a, Expr b) {
 Expr SplitMatMul(Expr a, Expr b) {
   const ScaledRows left(a);
   const ScaledRows right(b);
+  // Up to four steps share a sum. Each is six instructions, of which the large terms come last.
+  const auto steps = static_cast<double>(std::min<int64_t>(CeilDiv(b.dim(2).constant(), kRun), 4));
   const int64_t multiple = kTileAlignment / ByteWidth(DType::kF32);
   return a.builder().Emit(Op::kSplitMatMul,
                           {PadToMultiple(a, multiple), PadToMultiple(b, multiple), left.Halves(),
-                           right.Halves(), CheckedUnits(left, right), right.unit},
+                           right.Halves(3 * steps - 1.5), CheckedUnits(left, right), right.unit},
                           {.transpose_b = true});
 }
 

@@ -18,6 +18,11 @@ Expr SplitMatMul(Expr a, Expr b);
 // `a`.
 Expr Tf32PartsMatMul(Expr a, Expr b);
 
+// Tensor cores cut each sum toward zero, and that bias would add up over the layers of a network.
+// This enlarges `rest`, the low part of `whole`, by what a term loses on average in that many
+// instructions. A number with no low part, such as a small integer, stays exact.
+Expr AgainstTruncation(Expr rest, Expr whole, double truncations);
+
 // With 11 significant bits. `round` is applied to the magnitude.
 Expr AsTf32(Expr x, Op round);
 
