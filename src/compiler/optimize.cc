@@ -1,6 +1,8 @@
 #include "compiler/optimize.h"
 
 #include "ir/error.h"
+#include "ir/onnx/text_rules.h"
+#include "passes/simplify.h"
 
 namespace opf {
 
@@ -8,14 +10,23 @@ Optimized Optimize(const SourceModel& model, const Options& options, const Path&
   if (options.passes.precision != Precision::kModel) {
     throw InvalidInput("an optimized file keeps the model's types, so it takes no precision");
   }
+  const int opset = options.passes.opset;
+  if (opset != 0 && opset != model.opset() && model.opset() != 0)
+    return Optimize(*model.WithOpset(opset), options, path);
+  std::map<std::string, int64_t> imports;
+  for (const auto& rule : options.passes.user_rules) {
+    CheckFitsOpset(*rule, model.opset());
+    imports.merge(ImportsOf(*rule));
+  }
   Graph graph = Import(model, options.pinned).graph;
   PassContext context{options.passes};
   context.options.portable = true;
-  std::vector<Pass> passes = {SimplifyPass()};
+  context.options.opset = model.opset();
+  std::vector<Pass> passes = {UserRulesPass(), SimplifyPass()};
   passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
   if (!options.inline_functions) passes.push_back(GroupPass());
   RunPasses(passes, graph, context);
-  return {Export(graph, model, path), std::move(context.remarks)};
+  return {Export(graph, model, path, imports), std::move(context.remarks)};
 }
 
 }  // namespace opf

@@ -6,6 +6,7 @@
 #include "ir/error.h"
 #include "ir/parallel.h"
 #include "passes/placed_concats.h"
+#include "passes/simplify.h"
 #include "runtime/cudnn.h"
 #include "runtime/nvrtc.h"
 
@@ -54,8 +55,10 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
   if (!device.cudnn_version && Convolves(graph))
     context.options.device.cudnn_version = Cudnn::Version();
   std::vector<Pass> passes = {LowerPass(), options.passes.fuse ? SimplifyPass() : FoldPass()};
-  if (options.passes.fuse)
+  if (options.passes.fuse) {
+    passes.insert(passes.begin(), {UserRulesPass(), MergeLayersPass()});
     passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
+  }
   passes.insert(passes.end(),
                 {TileConvolutionsPass(), LegalizePass(), FusePass(), PlaceConcatsPass()});
   RunPasses(passes, graph, context);

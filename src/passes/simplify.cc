@@ -1,5 +1,6 @@
 #include "passes/simplify.h"
 
+#include "passes/file/file_rules.h"
 #include "passes/merge_duplicates.h"
 #include "passes/rules/rules.h"
 
@@ -13,13 +14,30 @@ std::vector<Rule> AfterFolding(std::initializer_list<std::vector<Rule>> families
 }
 
 void Simplify(Graph& graph, PassContext& context) {
-  static const std::vector<Rule> kRules =
-      AfterFolding({IdentityRules(), ProductRules(), ConvRules(), ActivationRules()});
+  static const std::vector<Rule> kForPlan =
+      AfterFolding({IdentityRules(),
+                    ProductRules(),
+                    ConvRules(),
+                    ActivationRules(),
+                    {SumThroughProductRule(), MonotoneAfterExtremeRule()}});
+  // A formula is raised before a layer can take one of its constants.
+  static const std::vector<Rule> kForFile =
+      AfterFolding({IdentityRules(),
+                    ActivationRules(),
+                    {RaiseFormulaRule()},
+                    RaiseAttentionRules(),
+                    ViewRules(),
+                    ProductRules(),
+                    LayerRules(),
+                    {OpenSumRule(), MonotoneAfterExtremeRule()}});
+  const bool is_file = context.options.portable;
   MergeDuplicates(graph, context);
   do {
-    Rewrite(graph, kRules, context);
-  } while (MergeDuplicates(graph, context));
+    Rewrite(graph, is_file ? kForFile : kForPlan, context);
+  } while (MergeDuplicates(graph, context) || (is_file && FlattenRows(graph, context)));
 }
+
+Pass MergeLayersPass() { return RewritePass("merge-layers", LayerRulesForPlan()); }
 
 Pass SimplifyPass() { return {"simplify", Simplify}; }
 

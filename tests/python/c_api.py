@@ -50,7 +50,12 @@ class Model(ExitStack):
         self.options = self._make("options", "options_create")
         self.engine = None
         for name, value in options.items():
-            call("options_set", self.options, name, str(value).lower())
+            call(
+                "options_set",
+                self.options,
+                name,
+                (value if isinstance(value, str) else str(value).lower()),
+            )
 
     def run(self, inputs, outputs):
         """From one folder of ONNX test data to another. Later runs share the first's engine."""

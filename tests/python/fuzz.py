@@ -16,7 +16,7 @@ import onnx
 from c_api import LibraryError, run
 from graphs import optimize, save
 from harness import CommandLine, assert_same_tensors, run_onnxruntime, write_tensors
-from random_graphs import REFUSALS, Generator
+from random_graphs import FIRST_ALGEBRA_SEED, REFUSALS, Generator
 
 
 def check(opfuse, seed, device, folder):
@@ -29,7 +29,8 @@ def check(opfuse, seed, device, folder):
     unfused = run(path, case.inputs, device=device, tune=False, fuse=False)
     assert_close(unfused, expected)
     assert_close(run(path, case.inputs, device=device, tune=False), unfused)
-    assert_close(run_onnxruntime(optimize(opfuse, path, folder), case.inputs), expected)
+    flags = ("--opset", 23) if seed >= FIRST_ALGEBRA_SEED and seed % 2 else ()
+    assert_close(run_onnxruntime(optimize(opfuse, path, folder, *flags), case.inputs), expected)
 
 
 def passes(seed, device, keep):

@@ -23,12 +23,12 @@ def count_operators(model):
     return Counter(node.op_type for node in nodes if node.domain != "opfuse.fused")
 
 
-def optimize(opfuse, path, folder, *flags):
+def optimize(opfuse, path, folder, *flags, again=()):
     """Returns the path of a file that passes the checker, and that a second run leaves alone."""
     once, twice = folder / "once" / "optimized.onnx", folder / "twice" / "optimized.onnx"
     for source, target in [(path, once), (once, twice)]:
         target.parent.mkdir(exist_ok=True)
-        opfuse("optimize", source, "-o", target, *(flags if source is path else ()))
+        opfuse("optimize", source, "-o", target, *(flags if source is path else again))
     onnx.checker.check_model(once, full_check=True)
     for file in once.parent.iterdir():
         same = file.read_bytes() == (twice.parent / file.name).read_bytes()

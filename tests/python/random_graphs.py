@@ -26,6 +26,7 @@ SIZES = [1, 1, 2, 3, 4, 7, 8, 33]
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan]
 LARGEST = 256
 MAX_ELEMENTS = 20000
+FIRST_ALGEBRA_SEED = 1_000_000  # From here on, graphs are rich in layers and spelled-out formulas.
 
 
 class DiscardError(Exception):
@@ -70,6 +71,7 @@ def largest_finite(array):
 
 class Generator:
     def __init__(self, seed):
+        self.algebra = seed >= FIRST_ALGEBRA_SEED
         self.random = np.random.default_rng(seed)
         self.opset = self.choose(list(IR_VERSIONS))
         self.special = self.chance(0.3)
@@ -286,8 +288,8 @@ class Generator:
         x = self.pick()
         self.add("Pad", x, self.ints(self.random.integers(0, 2, 2 * x.array.ndim)))
 
-    def reduce(self):
-        x = self.pick()
+    def reduce(self, x=None):
+        x = x or self.pick()
         kind = self.choose(["Sum", "Sum", "Mean", "Max", "Min", "L1", "SumSquare", "LogSumExp"])
         require(x.finite or kind == "Sum")  # ONNX Runtime's ReduceMax loses NaNs.
         axes = sorted({self.axis(x) % x.array.ndim for _ in range(self.choose([1, 1, 2]))})
@@ -314,6 +316,78 @@ class Generator:
         bias = self.leaf(self.choose([(), (columns,), (x.shape[0], 1)]))
         self.add("Gemm", x, weight, bias, transB=1, alpha=self.choose([1.0, -0.5]), beta=2.0)
 
+    def weights(self, *shape):
+        return self.constant(self.numbers(shape, special=False))
+
+    def layer(self, x):
+        """A matmul or a convolution with constant weights."""
+        require(x.array.ndim > 1 and x.finite)
+        outputs = self.choose([1, 2, 4, 8])
+        if x.array.ndim not in (3, 4) or self.chance(0.4):
+            x = self.add("MatMul", x, self.weights(x.shape[-1], outputs))
+            return self.add("Add", x, self.weights(outputs)) if self.chance(0.5) else x
+        axes, channels = x.array.ndim - 2, x.shape[1]
+        op_type, taps = self.choose(["Conv", "Conv", "ConvTranspose"]), self.choose([1, 1, 2, 3])
+        shape = (outputs, channels) if op_type == "Conv" else (channels, outputs)
+        operands = [self.weights(*shape, *[taps] * axes), self.weights(outputs)]
+        window = {
+            "strides": self.random.integers(1, 3, axes).tolist(),
+            "pads": self.random.integers(0, taps, 2 * axes).tolist(),
+        }
+        x = self.add(op_type, x, *operands[: self.choose([1, 2])], **window)
+        require(x.array.size > 0)
+        return x
+
+    def affine(self, x):
+        require(x.array.ndim > 1 and x.finite)
+        if self.chance(0.6):
+            shape = self.choose([(), x.shape[-1:], (x.shape[1], *[1] * (x.array.ndim - 2))])
+            return self.add(self.choose(["Add", "Sub", "Mul"]), x, self.weights(*shape))
+        statistics = [self.weights(x.shape[1]) for _ in range(3)]
+        variance = self.constant(self.random.uniform(1, 2, x.shape[1]), np.float32)
+        return self.add("BatchNormalization", x, *statistics, variance, rounds=True)
+
+    def shrink(self, x):
+        require(x.finite)
+        if x.array.ndim not in (3, 4) or self.chance(0.5):
+            return self.reduce(x)
+        window = [min(size, 2) for size in x.shape[2:]]
+        op_type = self.choose(["AveragePool", "MaxPool"])
+        return self.add(op_type, x, kernel_shape=window, strides=window, rounds=True)
+
+    def linear_run(self):
+        """Steps that the rules for linear operations move through each other."""
+        x = self.pick()
+        for step in (self.affine, self.layer, self.affine, self.layer):
+            x = step(x) if self.chance(0.6) else x
+        if self.chance(0.3):
+            x = self.add(self.choose(["Tanh", "Neg", "Relu"]), x, rounds=True)
+        if self.chance(0.7):
+            self.shrink(x)
+
+    def spelled_out(self):
+        """A formula that `optimize` raises, in any order, and at times with a wrong constant."""
+        x = self.pick()
+        require(x.finite and x.array.ndim > 0)
+
+        def apply(op_type, *operands):
+            if op_type in ("Add", "Mul") and self.chance(0.5):
+                operands = operands[::-1]
+            values = [v if isinstance(v, Value) else self.constant(v, np.float32) for v in operands]
+            return self.add(op_type, *values, rounds=True)
+
+        def mean(value):
+            return self.add_with_axes("ReduceMean", value, [x.array.ndim - 1], 18, rounds=True)
+
+        if self.chance(0.5):
+            gate = apply("Add", apply("Erf", apply("Div", x, 2**0.5)), self.choose([1, 1, 1, 2]))
+            first, second, third = ([x, gate, 0.5][i] for i in self.random.permutation(3))
+            apply("Mul", apply("Mul", first, second), third)
+            return
+        centered = apply("Sub", x, mean(x)) if self.chance(0.6) else x
+        spread = apply("Sqrt", apply("Add", mean(apply("Mul", centered, centered)), 0.5))
+        apply("Mul", apply("Div", centered, spread), self.weights(x.shape[-1]))
+
     def grow(self):
         moves = [
             *[self.binary] * 5,
@@ -322,6 +396,8 @@ class Generator:
             *[self.step, self.pole, self.clip, self.select, self.cast, self.normalize],
             *[self.change_rank, self.repeat, self.slice, self.join_or_split, self.gather, self.pad],
         ]
+        if self.algebra:
+            moves += [self.linear_run] * 12 + [self.spelled_out] * 3
         lists = [self.nodes, self.inputs, self.constants, self.pool]
         lengths = [len(items) for items in lists]
         try:

@@ -19,9 +19,10 @@ def test_findings(opfuse, device, tmp_path, seed):
     fuzz.check(opfuse, seed, device, tmp_path)
 
 
+@pytest.mark.parametrize("first", [0, fuzz.FIRST_ALGEBRA_SEED])
 @pytest.mark.parametrize("batch", range(BATCHES))
-def test_random_graphs(opfuse, device, tmp_path, batch):
-    for seed in range(batch, 120 if device == "cpu" else 12, BATCHES):
+def test_random_graphs(opfuse, device, tmp_path, first, batch):
+    for seed in range(first + batch, first + (120 if device == "cpu" else 12), BATCHES):
         folder = tmp_path / f"seed-{seed}"
         folder.mkdir()
         fuzz.check(opfuse, seed, device, folder)

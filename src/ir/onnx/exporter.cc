@@ -189,9 +189,21 @@ void WriteFiles(pb::ModelProto& model, const std::vector<Tensor>& data, const So
   model_file.Commit();
 }
 
+// Imports `domain` if a node needs it.
+void Require(std::string_view domain, int64_t version, pb::ModelProto& model) {
+  if (domain.empty() ||
+      std::ranges::count(model.graph().node(), domain, &pb::NodeProto::domain) == 0 ||
+      std::ranges::count(model.opset_import(), domain, &pb::OperatorSetIdProto::domain) > 0)
+    return;
+  pb::OperatorSetIdProto& import = *model.add_opset_import();
+  import.set_domain(domain);
+  import.set_version(version);
+}
+
 }  // namespace
 
-ExportSummary Export(const Graph& graph, const SourceModel& source, const Path& path) {
+ExportSummary Export(const Graph& graph, const SourceModel& source, const Path& path,
+                     const std::map<std::string, int64_t>& imports) {
   pb::ModelProto model = source.proto();
   pb::GraphProto& proto = *model.mutable_graph();
   proto.clear_node();
@@ -213,11 +225,8 @@ ExportSummary Export(const Graph& graph, const SourceModel& source, const Path& 
   for (int i = kept_functions; i < model.functions_size(); ++i) {
     for (const pb::NodeProto& node : model.functions(i).node()) ++summary.operators[node.op_type()];
   }
-  if (summary.functions > 0) {
-    pb::OperatorSetIdProto& import = *model.add_opset_import();
-    import.set_domain(kFusedDomain);
-    import.set_version(1);
-  }
+  Require(kFusedDomain, 1, model);
+  for (const auto& [domain, version] : imports) Require(domain, version, model);
   WriteFiles(model, DescribeInitializers(writer.constants(), source, proto), source, path, summary);
   return summary;
 }

@@ -17,7 +17,9 @@ struct ExportSummary {
 
 // Writes `graph`, which was imported from `source`, with that model's interface, metadata, opset
 // and IR version. A fusion becomes a model-local function where the IR version has them. The
-// weights go to a second file if the source's did, or if they do not fit one message.
-ExportSummary Export(const Graph& graph, const SourceModel& source, const Path& path);
+// weights go to a second file if the source's did, or if they do not fit one message. `imports`
+// has the versions of operator sets that the source may lack.
+ExportSummary Export(const Graph& graph, const SourceModel& source, const Path& path,
+                     const std::map<std::string, int64_t>& imports = {});
 
 }  // namespace opf

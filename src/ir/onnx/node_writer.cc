@@ -44,6 +44,19 @@ pb::AttributeProto& SetAttribute(pb::NodeProto& node, const std::string& name, c
   return attribute;
 }
 
+pb::AttributeProto& SetAttribute(pb::NodeProto& node, const std::string& name, double value) {
+  pb::AttributeProto& attribute = AddAttribute(node, name, pb::AttributeProto::FLOAT);
+  attribute.set_f(static_cast<float>(value));
+  return attribute;
+}
+
+pb::AttributeProto& SetAttribute(pb::NodeProto& node, const std::string& name,
+                                 const std::string& text) {
+  pb::AttributeProto& attribute = AddAttribute(node, name, pb::AttributeProto::STRING);
+  attribute.set_s(text);
+  return attribute;
+}
+
 NodeWriter::NodeWriter(const Graph& graph, const SourceModel& source, NodeList& main)
     : graph_(graph), source_(source), main_(main), nodes_(&main) {
   for (const pb::TensorProto& tensor : source.proto().graph().initializer()) {
@@ -141,8 +154,19 @@ std::string NodeWriter::Compute(const std::string& op_type, const Names& inputs)
 }
 
 void NodeWriter::Provide(const std::string& name, const Value* value) {
-  const std::string& own = NameOf(value);
-  if (!defined_.contains(name)) Add("Identity", {own}, name);
+  const int nodes_before = main_.size();
+  const std::string own = NameOf(value);
+  if (defined_.contains(name)) return;
+  if (main_.size() == nodes_before || main_.rbegin()->output(0) != own) {
+    Add("Identity", {own}, name);
+    return;
+  }
+  // These sizes have only just been computed, so their node can take the name.
+  main_.rbegin()->set_output(0, name);
+  defined_.insert(names_[value] = name);
+  for (auto& [key, computed] : sizes_) {
+    if (computed == own) computed = name;
+  }
 }
 
 void NodeWriter::Write(const Node& node) {
@@ -154,20 +178,23 @@ void NodeWriter::Write(const Node& node) {
   } else if (node.op == Op::kComposite || node.op == Op::kOpaque) {
     if (node.attributes.spelling) WriteAsImported(node);
   } else {
-    pb::NodeProto& proto = WritePrimitive(node);
-    if (node.origins.empty()) return;
-    const pb::NodeProto& first = *node.origins[0]->proto;
-    // A node made from several takes the name of the one that it resembles.
-    const auto alike = std::ranges::find_if(node.origins, [&](const auto& origin) {
-      return origin->op_type == proto.op_type() && !node_names_.contains(origin->name);
-    });
-    const pb::NodeProto& parent = alike == node.origins.end() ? first : *(*alike)->proto;
-    if (!parent.name().empty() && node_names_.insert(parent.name()).second) {
-      proto.set_name(parent.name());
-    }
-    if (parent.has_doc_string()) proto.set_doc_string(parent.doc_string());
-    *proto.mutable_metadata_props() = parent.metadata_props();
+    NameAfterOrigins(node, WritePrimitive(node));
   }
+}
+
+void NodeWriter::NameAfterOrigins(const Node& node, pb::NodeProto& proto) {
+  if (node.origins.empty()) return;
+  const pb::NodeProto& first = *node.origins[0]->proto;
+  // A node made from several takes the name of the one that it resembles.
+  const auto alike = std::ranges::find_if(node.origins, [&](const auto& origin) {
+    return origin->op_type == proto.op_type() && !node_names_.contains(origin->name);
+  });
+  const pb::NodeProto& parent = alike == node.origins.end() ? first : *(*alike)->proto;
+  if (!parent.name().empty() && node_names_.insert(parent.name()).second) {
+    proto.set_name(parent.name());
+  }
+  if (parent.has_doc_string()) proto.set_doc_string(parent.doc_string());
+  *proto.mutable_metadata_props() = parent.metadata_props();
 }
 
 void NodeWriter::WriteBody(const Node& fusion, NodeList& nodes) {
@@ -198,7 +225,11 @@ void NodeWriter::WriteAsImported(const Node& node) {
     name = NameOf(node.results[result++].get());
     defined_.insert(name);
   }
-  if (!node_names_.insert(proto.name()).second) proto.clear_name();
+  if (proto.name().empty() && node.origins.size() > 1) {
+    NameAfterOrigins(node, proto);
+  } else if (!node_names_.insert(proto.name()).second) {
+    proto.clear_name();
+  }
   nodes_->Add(std::move(proto));
 }
 
@@ -232,12 +263,9 @@ pb::NodeProto& NodeWriter::WriteMatMul(const Node& node) {
     inputs.push_back(Constant(Tensor::Scalar(result->dtype(), 0)));
   }
   pb::NodeProto& gemm = Add("Gemm", inputs, NameOf(result));
-  if (attributes.alpha != 1) {
-    AddAttribute(gemm, "alpha", pb::AttributeProto::FLOAT)
-        .set_f(static_cast<float>(attributes.alpha));
-  }
-  if (attributes.transpose_a) SetAttribute(gemm, "transA", 1);
-  if (attributes.transpose_b) SetAttribute(gemm, "transB", 1);
+  if (attributes.alpha != 1) SetAttribute(gemm, "alpha", attributes.alpha);
+  if (attributes.transpose_a) SetAttribute(gemm, "transA", int64_t{1});
+  if (attributes.transpose_b) SetAttribute(gemm, "transB", int64_t{1});
   return gemm;
 }
 

@@ -44,6 +44,7 @@ class NodeWriter {
   std::string Compute(const std::string& op_type, const Names& inputs);
   void Provide(const std::string& name, const Value* value);
 
+  void NameAfterOrigins(const Node& node, pb::NodeProto& proto);
   void WriteAsImported(const Node& node);
   pb::NodeProto& WritePrimitive(const Node& node);
   pb::NodeProto& WriteMatMul(const Node& node);
@@ -79,5 +80,8 @@ class NodeWriter {
 
 pb::AttributeProto& SetAttribute(pb::NodeProto& node, const std::string& name, int64_t value);
 pb::AttributeProto& SetAttribute(pb::NodeProto& node, const std::string& name, const Ints& values);
+pb::AttributeProto& SetAttribute(pb::NodeProto& node, const std::string& name, double value);
+pb::AttributeProto& SetAttribute(pb::NodeProto& node, const std::string& name,
+                                 const std::string& text);
 
 }  // namespace opf

@@ -76,7 +76,7 @@ pb::NodeProto& NodeWriter::WriteReshape(const Node& node) {
   }
   if (source_.opset() >= 14) {
     pb::NodeProto& proto = Add("Reshape", {input, SizesVector(to)}, output);
-    SetAttribute(proto, "allowzero", 1);
+    SetAttribute(proto, "allowzero", int64_t{1});
     return proto;
   }
   // An older Reshape cannot say "zero", but an empty tensor has no elements to carry over.
@@ -113,7 +113,7 @@ std::string NodeWriter::SizesVector(const Shape& dims) {
     next = run_end;
   }
   pb::NodeProto& concat = Add("Concat", parts);
-  SetAttribute(concat, "axis", 0);
+  SetAttribute(concat, "axis", int64_t{0});
   return sizes_[key] = concat.output(0);
 }
 

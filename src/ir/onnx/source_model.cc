@@ -4,6 +4,8 @@
 #include "ir/onnx/normalize.h"
 #include "ir/onnx/proto.h"
 #include "ir/onnx/tensor_proto.h"
+#include "ir/onnx/text_functions.h"
+#include "ir/onnx/upgrade.h"
 #include "onnx/shape_inference/implementation.h"
 
 namespace opf {
@@ -56,28 +58,51 @@ std::shared_ptr<const SourceModel> SourceModel::FromBytes(std::string_view bytes
   return std::shared_ptr<const SourceModel>(new SourceModel(bytes, std::nullopt));
 }
 
-std::shared_ptr<const SourceModel> SourceModel::WithDefinitions(std::string_view /*text*/) const {
-  throw Unsupported("definitions of ", nodes_.size(), " operators are not supported");
+std::shared_ptr<const SourceModel> SourceModel::WithDefinitions(std::string_view text) const {
+  pb::ModelProto edited = *proto_;
+  AddDefinitions(edited, opset_, text);
+  return std::shared_ptr<const SourceModel>(new SourceModel(*this, std::move(edited)));
+}
+
+std::shared_ptr<const SourceModel> SourceModel::WithOpset(int opset) const {
+  pb::ModelProto edited = *proto_;
+  UpgradeOpset(edited, WithShapeOperands(), opset_, opset);
+  return std::shared_ptr<const SourceModel>(new SourceModel(*this, std::move(edited)));
 }
 
 SourceModel::SourceModel(std::string_view bytes, std::optional<Path> path)
     : proto_(std::make_shared<pb::ModelProto>()), path_(std::move(path)) {
   Parse(bytes, *proto_);
   if (path_) path_ = std::filesystem::absolute(*path_);
+  ExternalData external(path_);
+  Normalize(external);
+  data_files_ = external.files();
+}
+
+SourceModel::SourceModel(const SourceModel& source, pb::ModelProto edited)
+    : proto_(std::make_shared<pb::ModelProto>(std::move(edited))),
+      initializers_(source.initializers_),
+      path_(source.path_),
+      data_files_(source.data_files_) {
+  ExternalData none(std::nullopt);
+  Normalize(none);
+}
+
+void SourceModel::Normalize(ExternalData& external) {
   for (const auto& import : proto_->opset_import()) {
     if (IsStandardDomain(import.domain())) opset_ = static_cast<int>(import.version());
   }
-  ExternalData external(path_);
   pb::GraphProto& graph = *proto_->mutable_graph();
+  const std::map<std::string, Tensor> shared = initializers_;
   for (pb::TensorProto& tensor : *graph.mutable_initializer()) {
-    if (BitWidth(static_cast<DType>(tensor.data_type())) == 0) continue;
+    if (BitWidth(static_cast<DType>(tensor.data_type())) == 0 || shared.contains(tensor.name()))
+      continue;
     Tensor data = TakeTensor(tensor, external);
     initializers_[tensor.name()] = std::move(data);
   }
   InlineFunctions(*proto_);
   EmbedNestedTensors(graph, external);
   SortNodes(graph);
-  data_files_ = external.files();
   DescribePorts();
   for (const pb::NodeProto& node : graph.node()) {
     nodes_.push_back(MakeOrigin({proto_, &node}, static_cast<int>(nodes_.size())));
@@ -100,16 +125,21 @@ void SourceModel::DescribePorts() {
   }
 }
 
+pb::ModelProto SourceModel::WithShapeOperands() const {
+  constexpr int64_t kMaxShapeOperand = 1024;
+  pb::ModelProto copy = *proto_;
+  for (pb::TensorProto& tensor : *copy.mutable_graph()->mutable_initializer()) {
+    const auto data = initializers_.find(tensor.name());
+    if (data != initializers_.end() && data->second.bytes() <= kMaxShapeOperand) {
+      StoreTensor(data->second, tensor);
+    }
+  }
+  return copy;
+}
+
 Type SourceModel::StatedType(const std::string& name) const {
   std::call_once(inferred_, [&] {
-    constexpr int64_t kMaxShapeOperand = 1024;
-    pb::ModelProto copy = *proto_;
-    for (pb::TensorProto& tensor : *copy.mutable_graph()->mutable_initializer()) {
-      const auto data = initializers_.find(tensor.name());
-      if (data != initializers_.end() && data->second.bytes() <= kMaxShapeOperand) {
-        StoreTensor(data->second, tensor);
-      }
-    }
+    pb::ModelProto copy = WithShapeOperands();
     try {
       pb::shape_inference::InferShapes(copy);
     } catch (const std::runtime_error&) {

@@ -17,6 +17,8 @@ class ModelProto;
 
 namespace opf {
 
+class ExternalData;
+
 struct Port {
   std::string name;
   Type type;
@@ -29,6 +31,8 @@ class SourceModel {
   static std::shared_ptr<const SourceModel> FromBytes(std::string_view bytes);
   // A copy in which the functions of `text`, in ONNX's text format, are the bodies of operators.
   std::shared_ptr<const SourceModel> WithDefinitions(std::string_view text) const;
+  // A copy whose standard operators are those of a newer opset.
+  std::shared_ptr<const SourceModel> WithOpset(int opset) const;
 
   // Local functions are inlined and the nodes sorted. The data of the main graph's initializers
   // has moved to `initializers`.
@@ -47,7 +51,12 @@ class SourceModel {
 
  private:
   SourceModel(std::string_view bytes, std::optional<Path> path);
+  // It shares the weights of `source`.
+  SourceModel(const SourceModel& source, opfuse_onnx::ModelProto edited);
+  void Normalize(ExternalData& external);
   void DescribePorts();
+  // What ONNX's inference needs: `proto` with the data of its small initializers.
+  opfuse_onnx::ModelProto WithShapeOperands() const;
 
   std::shared_ptr<opfuse_onnx::ModelProto> proto_;
   std::map<std::string, Tensor> initializers_;

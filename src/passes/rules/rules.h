@@ -15,6 +15,8 @@ std::vector<Rule> ProductRules();
 // Padding, scales and biases that become part of a convolution.
 std::vector<Rule> ConvRules();
 std::vector<Rule> ActivationRules();
+Rule SumThroughProductRule();
+Rule MonotoneAfterExtremeRule();
 // Not for export: these leave primitives that ONNX cannot spell.
 std::vector<Rule> LegalizingRules();
 std::vector<Rule> ConvLegalizingRules();

@@ -1,0 +1,39 @@
+// Rules for a graph that will be written as ONNX. They keep its composites closed, and what they
+// make is a standard operator of the file's opset.
+#pragma once
+
+#include <optional>
+
+#include "passes/rewriter.h"
+
+namespace opf {
+
+inline constexpr int kAttentionOpset = 23;
+
+Rule RaiseFormulaRule();
+std::vector<Rule> RaiseAttentionRules();
+// Fewer reshapes, transposes and slices.
+std::vector<Rule> ViewRules();
+// Scales, biases and padding that become part of a layer with constant weights.
+std::vector<Rule> LayerRules();
+// Those of them that a plan needs too, before its composites are opened.
+std::vector<Rule> LayerRulesForPlan();
+Rule OpenSumRule();
+
+// Lets layers that work row by row take matrices, where that saves nodes: Gemm holds a bias, and
+// reshapes cancel. Returns whether anything changed.
+bool FlattenRows(Graph& graph, PassContext& context);
+
+std::string NeedsOpset(std::string_view op_type, int opset);
+
+// Whether a file can compute these sizes, as a Reshape needs.
+bool HasInputSizes(const Graph& graph, const Shape& shape);
+
+// A run of one axis that a Slice, a Split or a Gather of one index takes.
+struct AxisPart {
+  Value* whole;
+  int64_t axis, first, count;
+};
+std::optional<AxisPart> AsAxisPart(const Value* value);
+
+}  // namespace opf

@@ -1,0 +1,119 @@
+#include "passes/linear/pooled_product.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace opf {
+namespace {
+
+bool IsWeightWithin(const Value* value, int steps) {
+  const Node& node = *value->producer;
+  if (node.op == Op::kConstant) return true;
+  return steps > 0 && !node.operands.empty() &&
+         std::ranges::all_of(node.operands, [&](const Value* operand) {
+           return IsWeightWithin(operand, steps - 1);
+         });
+}
+
+// Evenly spread elements of a constant, which may have been moved. Large weights stay unread.
+std::vector<double> SampleOf(const Value* value) {
+  constexpr int64_t kMostSamples = 1021;
+  while (value->producer->op == Op::kReshape || value->producer->op == Op::kTranspose)
+    value = value->producer->operands[0];
+  std::vector<double> sample;
+  const Tensor* tensor = value->constant();
+  const int64_t count = tensor == nullptr ? 0 : std::min(kMostSamples, tensor->elements());
+  sample.reserve(count);
+  for (int64_t i = 0; i < count; ++i)
+    sample.push_back(tensor->At<double>(i * tensor->elements() / count));
+  return sample;
+}
+
+// What of the result's pooling falls on one operand. `own` is its axis of rows or columns.
+Pooling OnOperand(const Value* operand, const Pooling& result, bool is_left, bool is_transposed) {
+  Pooling pooling = Pooling::None(operand->shape());
+  for (int back = 3; back <= operand->type.rank(); ++back) {
+    if (operand->shape().end()[-back] != 1) pooling.end()[-back] = result.end()[-back];
+  }
+  pooling.end()[is_left != is_transposed ? -2 : -1] = result.end()[is_left ? -2 : -1];
+  return pooling;
+}
+
+}  // namespace
+
+bool IsWeight(const Value* value) {
+  constexpr int kMostSteps = 12;
+  return IsWeightWithin(value, kMostSteps);
+}
+
+bool KeepsPrecision(const Value* operand, double divisor) {
+  if (operand->dtype() != DType::kF16 || divisor == 1 || !IsWeight(operand)) return true;
+  const std::vector<double> sample = SampleOf(operand);
+  const double sum = std::transform_reduce(sample.begin(), sample.end(), 0.0, std::plus(),
+                                           [](double value) { return std::abs(value); });
+  return sum / divisor > SmallestNormal(DType::kF16) * static_cast<double>(sample.size());
+}
+
+bool MayMixSigns(const Value* operand) {
+  const std::vector<double> sample = SampleOf(operand);
+  return sample.empty() ||
+         std::ranges::any_of(sample, [&](double value) { return value * sample[0] <= 0; });
+}
+
+double CountElements(const Shape& shape) {
+  constexpr int64_t kTypicalSize = 64;
+  double elements = 1;
+  for (const Dim& dim : shape)
+    elements *= static_cast<double>(dim.is_constant() ? dim.constant() : kTypicalSize);
+  return elements;
+}
+
+std::optional<PooledProduct> PoolMatMul(const Node& matmul, const Pooling& pooling) {
+  const Attributes& attributes = matmul.attributes;
+  Value* const left = matmul.operands[0];
+  Value* const right = matmul.operands[1];
+  const Pooling of_left = OnOperand(left, pooling, true, attributes.transpose_a);
+  const Pooling of_right = OnOperand(right, pooling, false, attributes.transpose_b);
+  for (int back = 3; back <= std::min(left->type.rank(), right->type.rank()); ++back) {
+    if (!of_left.end()[-back].is_none() && !of_right.end()[-back].is_none()) return std::nullopt;
+  }
+  const double depth = CountElements({left->shape().end()[attributes.transpose_a ? -2 : -1]});
+  PooledProduct pooled{.flops_before = 2 * depth * CountElements(matmul.result()->shape()),
+                       .flops_after = 2 * depth * CountElements(pooling.counts()),
+                       .divisor = of_left.divisor() * of_right.divisor()};
+  for (const auto& [own, other, of_own] :
+       {std::tuple(left, right, &of_left), std::tuple(right, left, &of_right)}) {
+    if (of_own->is_none()) continue;
+    pooled.passes += IsWeight(own) ? 0 : 1;
+    if (!IsWeight(other)) pooled.merged = own;
+  }
+  const bool is_vector = pooling.back().count == 1 && pooling.back().length != 1;
+  const bool stays_narrow = !is_vector && KeepsPrecision(left, of_left.divisor()) &&
+                            KeepsPrecision(right, of_right.divisor());
+  pooled.build = [=](Rewriter& builder, std::optional<Expr> factors) {
+    const DType wide = Widened(left->dtype());
+    const DType dtype = stays_narrow && !factors ? left->dtype() : wide;
+    const auto pool = [&](Expr x, const Pooling& own) {
+      return Convert(own.is_none() ? x : Pooled(x, own, own.divisor()), dtype);
+    };
+    Expr b = builder.Wrap(right);
+    if (factors) {
+      const Dim& n = pooling.back().length;
+      b = Convert(b, wide) * Reshape(*factors, attributes.transpose_b ? Shape{n, 1} : Shape{n});
+    }
+    const Expr a = pool(builder.Wrap(left), of_left);
+    b = pool(b, of_right);
+    if (!is_vector || attributes.transpose_a || builder.options().portable)
+      return Convert(builder.Emit(Op::kMatMul, {a, b}, attributes), wide);
+    // As a sum along rows, it reads `left` in its own type and fuses with what follows.
+    Shape row = b.shape();
+    row.end()[-2] = 1;
+    row.back() = a.dim(-1);
+    const Expr terms = a * Reshape(b, row);
+    return Reduce(Op::kReduceSum, terms, {terms.rank() - 1}) * attributes.alpha;
+  };
+  return pooled;
+}
+
+}  // namespace opf

@@ -1,0 +1,38 @@
+// The sums of a product's result, as a smaller product.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "passes/linear/pooling.h"
+#include "passes/rewriter.h"
+
+namespace opf {
+
+struct PooledProduct {
+  double flops_before = 0, flops_after = 0;
+  int passes = 0;  // Kernels that an input now goes through first.
+  // The operand whose elements are added up although they met one element of the other.
+  const Value* merged = nullptr;
+  double divisor = 1;
+  // The sums over `divisor`, in fp32 or better. A matmul's columns may be given factors.
+  std::function<Expr(Rewriter&, std::optional<Expr> column_factors)> build;
+};
+
+// None if no product of the same kind gives these sums.
+std::optional<PooledProduct> PoolMatMul(const Node& matmul, const Pooling& pooling);
+std::optional<PooledProduct> PoolConv(const Node& conv, const Pooling& pooling);
+
+// Whether constants alone give `value`, so that work on it is done once.
+bool IsWeight(const Value* value);
+// Whether `operand` can be pooled, divided by `divisor` and rounded to its own type again.
+bool KeepsPrecision(const Value* operand, double divisor);
+// False only if it is a constant, and a sample of its elements has one sign.
+bool MayMixSigns(const Value* operand);
+// Where weights of both signs met an infinity, the sum was NaN. Their own sum has one sign.
+inline Expr InfinityAsNaN(Expr x) { return x + (x - x); }
+
+// A free size counts as a typical one.
+double CountElements(const Shape& shape);
+
+}  // namespace opf
