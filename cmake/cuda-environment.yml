@@ -7,6 +7,7 @@ dependencies:
   - cuda-cudart-dev
   - cuda-cudart-static
   - cuda-nvrtc-dev
+  - cuda-nvtx-dev
   - libcublas-dev
   # It compiles nothing here: CMake asks it where the toolkit is.
   - cuda-nvcc-impl

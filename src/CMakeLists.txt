@@ -12,13 +12,24 @@ opfuse_add_layer(ir
   PRIVATE onnx_static Eigen3::Eigen)
 opfuse_add_layer(passes PUBLIC opfuse_ir PRIVATE absl::str_format)
 
+# A library that holds the text of files. See EmbedFiles.cmake for `type` and `header`.
+function(opfuse_embed name type header)
+  set(script "${PROJECT_SOURCE_DIR}/cmake/EmbedFiles.cmake")
+  add_custom_command(OUTPUT ${name}_embedded.cc DEPENDS ${ARGN} "${script}" VERBATIM
+    COMMAND "${CMAKE_COMMAND}" "-DFILES=${ARGN}" -DTYPE=${type} -DHEADER=${header}
+      -DOUTPUT=${name}_embedded.cc -P "${script}")
+  add_library(opfuse_${name} STATIC ${name}_embedded.cc)
+  target_include_directories(opfuse_${name} PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+  # The linter reads the compile commands, and has nothing to find here.
+  set_target_properties(opfuse_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endfunction()
+
 file(GLOB kernel_headers CONFIGURE_DEPENDS kernels/*.cuh)
-set(embed_script "${PROJECT_SOURCE_DIR}/cmake/EmbedKernels.cmake")
-add_custom_command(OUTPUT kernel_headers.cc DEPENDS ${kernel_headers} "${embed_script}"
-  COMMAND "${CMAKE_COMMAND}" "-DFOLDER=${CMAKE_CURRENT_SOURCE_DIR}/kernels"
-    -DOUTPUT=kernel_headers.cc -P "${embed_script}")
-add_library(opfuse_kernels STATIC kernel_headers.cc)
-target_include_directories(opfuse_kernels PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+opfuse_embed(kernels KernelHeader kernels/headers.h ${kernel_headers})
+
+include("${PROJECT_SOURCE_DIR}/cmake/Dagre.cmake")
+file(GLOB page_files CONFIGURE_DEPENDS page/*.css page/*.html page/*.js)
+opfuse_embed(page PageFile page/files.h ${page_files} "${dagre_script}")
 
 opfuse_add_layer(codegen PUBLIC opfuse_passes PRIVATE absl::str_format)
 opfuse_add_layer(runtime
@@ -38,7 +49,7 @@ add_library(opfuse::opfuse ALIAS opfuse)
 set_target_properties(opfuse PROPERTIES SOVERSION 0 LINK_DEPENDS "${exports}")
 target_include_directories(opfuse PUBLIC "${PROJECT_SOURCE_DIR}/include")
 target_compile_definitions(opfuse PRIVATE "OPFUSE_VERSION=\"${PROJECT_VERSION}\"")
-target_link_libraries(opfuse PRIVATE opfuse_compiler nlohmann_json::nlohmann_json)
+target_link_libraries(opfuse PRIVATE opfuse_compiler opfuse_page nlohmann_json::nlohmann_json)
 target_link_options(opfuse PRIVATE ${own_runtime} "LINKER:--version-script=${exports}"
   LINKER:--as-needed LINKER:--no-undefined)
 # A conda linker does not follow a library's run path to Abseil.

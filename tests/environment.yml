@@ -11,6 +11,11 @@ dependencies:
   - clang-format=22
   - clang-tools=22
   - clang-22 # It has the built-in headers that clang-tidy needs.
+  # For the page of --report. Firefox's package does not name the libraries that it loads.
+  - firefox>=140
+  - geckodriver
+  - gtk3
+  - alsa-lib
   - pip:
       - mypy==1.19.1
       - onnx==1.21.0
@@ -19,4 +24,5 @@ dependencies:
       - pytest==9.0.2
       - pytest-xdist==3.8.0
       - ruff==0.15.0
+      - selenium==4.38.0
       - transformers==5.17.0

@@ -3,8 +3,10 @@
 
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <set>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -28,6 +30,7 @@ struct Request {
   std::string outputs_folder;
   std::string format = "pb";
   bool json = false;
+  Repeats repeats = Repeats::kOnce;
 };
 
 // Passes a flag's values on to the library, which checks them.
@@ -37,7 +40,7 @@ void Forward(CLI::App& command, Request& request, const std::string& name, const
     for (const std::string& value : values) request.options.emplace_back(name, value);
   };
   command.add_option_function<std::vector<std::string>>("--" + name, add, help)
-      ->type_name(form)
+      ->option_text(form)
       ->allow_extra_args(false);
 }
 
@@ -48,6 +51,15 @@ void ForwardSwitch(CLI::App& command, Request& request, const std::string& name,
     request.options.emplace_back(negated ? name.substr(3) : name, negated ? "false" : "true");
   };
   command.add_flag_callback("--" + name, add, help);
+}
+
+void AddAllFlag(CLI::App& command, Request& request, const std::string& help) {
+  command.add_flag_callback("--all", [&request] { request.repeats = Repeats::kAll; }, help);
+}
+
+void AddReportFlag(CLI::App& command, Request& request) {
+  Forward(command, request, "report", "FILE.html",
+          "Write a page with the graphs, kernels and times");
 }
 
 CLI::App& AddModelCommand(CLI::App& app, Request& request, const std::string& name,
@@ -64,15 +76,19 @@ CLI::App& AddModelCommand(CLI::App& app, Request& request, const std::string& na
   Forward(command, request, "shape", "INPUT=1,3,224,224", "Fix an input's shape");
   ForwardSwitch(command, request, "strict", "Allow no rewrite that reorders rounding");
   command.add_option("--rules", request.rule_files, "Apply rewrite rules, written as ONNX text")
-      ->type_name("FILE")
-      ->check(CLI::ExistingFile.description(""))
+      ->option_text("FILE")
+      ->check(CLI::ExistingFile)
       ->allow_extra_args(false);
   command
       .add_option("--define", request.definition_files,
                   "Give custom operators bodies, as ONNX text")
-      ->type_name("FILE")
-      ->check(CLI::ExistingFile.description(""))
+      ->option_text("FILE")
+      ->check(CLI::ExistingFile)
       ->allow_extra_args(false);
+  Forward(command, request, "disable-rule", "RULE", "Turn off one rewrite rule");
+  Forward(command, request, "isolate", "NODE",
+          "Fuse this node with no other; * stands for any text");
+  Forward(command, request, "stop-after", "N", "Take only the first N rewrites and fusions");
   command.add_flag("--json", request.json, "Print one JSON object");
   return command;
 }
@@ -82,11 +98,14 @@ CLI::App& WithCompileFlags(CLI::App& command, Request& request) {
       .add_option("--inputs", request.inputs_folder, "Read ONNX test data: input_0.pb and so on")
       ->type_name("DIR");
   command.add_option("--input", request.input_files, "Read one input from a .npy or .pb file")
-      ->type_name("NAME=FILE")
+      ->option_text("NAME=FILE")
       ->allow_extra_args(false);
   Forward(command, request, "seed", "N", "Seed the random values of the inputs that are not given");
   Forward(command, request, "products", "auto|library|generated",
           "Who computes matmuls and convolutions");
+  Forward(command, request, "disable-emitter", "EMITTER",
+          "Turn off loop, row, tile, attention or library");
+  Forward(command, request, "keep-fp32", "NODE", "Keep this node in fp32 under --precision");
   ForwardSwitch(command, request, "mma-sync", "Generate products for sm_80, even on Hopper");
   ForwardSwitch(command, request, "no-tune", "Time nothing, and take the cost model's choices");
   return command;
@@ -121,8 +140,7 @@ Json Run(const Model& model, const Request& request) {
   const size_t given = inputs.size();
   inputs.FillRandom(model, request.options).value();
   for (size_t i = given; i < inputs.size(); ++i) {
-    std::cerr << "opfuse: input '" << Printable(inputs[i].name())
-              << "' is not given, so it is random\n";
+    Tell("input '" + inputs[i].name() + "' is not given, so it is random");
   }
   const Engine engine = model.Compile(request.options, inputs.views()).value();
   const Tensors outputs = engine.Run(inputs.views()).value();
@@ -133,9 +151,46 @@ Json Run(const Model& model, const Request& request) {
   return report;
 }
 
+// Unless the user names one, --bisect writes its model to a new folder here.
+Options WithReproducer(Options options) {
+  std::string folder = "mismatch";
+  for (int number = 2; std::filesystem::exists(folder); ++number)
+    folder = "mismatch-" + std::to_string(number);
+  options.emplace(options.begin(), "reproducer", folder);
+  return options;
+}
+
+// The command that shows a mismatch on the small model, with the flags that hold for any model.
+Json ReproducingCommand(const Json& reproducer, const Request& request) {
+  const std::set<std::string> carried = {"device",   "precision",    "products",       "strict",
+                                         "mma-sync", "disable-rule", "disable-emitter"};
+  Json words = {"opfuse", "compare", reproducer["model"]};
+  words.insert(words.end(), reproducer["flags"].begin(), reproducer["flags"].end());
+  for (const auto& [name, value] : request.options) {
+    if (!carried.contains(name)) continue;
+    words.push_back("--" + name);
+    if (value != "true") words.push_back(value);
+  }
+  for (const std::string& file : request.rule_files) words.insert(words.end(), {"--rules", file});
+  return words;
+}
+
+Json Compare(const Model& model, const Request& request, const Tensors& inputs) {
+  Json report = Json::parse(model.Compare(WithReproducer(request.options), inputs.views()).value());
+  if (Json& bisect = report["bisect"]; !bisect.is_null() && !bisect["reproducer"].is_null())
+    bisect["reproducer"]["command"] = ReproducingCommand(bisect["reproducer"], request);
+  return report;
+}
+
+// Only ASCII, so that no name from a model can steer the terminal.
+std::string JsonText(const Json& json) {
+  return json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+}
+
 int Execute(const std::string& command, const Request& request) {
-  const auto print = [&](const Json& report, std::string (*text)(const Json&)) {
-    std::cout << (request.json ? report.dump(2) + "\n" : text(report)) << std::flush;
+  const auto print = [&](const Json& report, const std::function<std::string(const Json&)>& text) {
+    if (!(std::cout << (request.json ? JsonText(report) : text(report)) << std::flush))
+      throw Error(OPFUSE_INVALID_INPUT, "cannot write to stdout");
     return report.value("passed", true) ? kSuccess : kMismatch;
   };
   if (command == "devices") return print(Json::parse(Devices().value()), DevicesText);
@@ -145,9 +200,15 @@ int Execute(const std::string& command, const Request& request) {
                  OptimizeText);
   if (command == "run") return print(Run(model, request), RunText);
   const Tensors inputs = ReadInputs(model, request);
-  if (command == "explain")
-    return print(Json::parse(model.Explain(request.options, inputs.views()).value()), ExplainText);
-  return print(Json::parse(model.Compare(request.options, inputs.views()).value()), CompareText);
+  if (command == "explain") {
+    return print(Json::parse(model.Explain(request.options, inputs.views()).value()),
+                 [&](const Json& report) { return ExplainText(report, request.repeats); });
+  }
+  if (command == "profile") {
+    return print(Json::parse(model.Profile(request.options, inputs.views()).value()),
+                 [&](const Json& report) { return ProfileText(report, request.repeats); });
+  }
+  return print(Compare(model, request, inputs), CompareText);
 }
 
 void DefineCommands(CLI::App& app, Request& request) {
@@ -170,10 +231,20 @@ void DefineCommands(CLI::App& app, Request& request) {
       ->check(CLI::IsMember({"pb", "npy"}));
   ForwardSwitch(run, request, "no-fuse", "Run one kernel for each ONNX node");
 
-  WithCompileFlags(AddModelCommand(app, request, "compare",
-                                   "Compare unfused with fused: time, kernels, bytes and error",
-                                   "model.onnx --precision tf32"),
-                   request);
+  CLI::App& compare =
+      WithCompileFlags(AddModelCommand(app, request, "compare",
+                                       "Compare unfused with fused: time, kernels, bytes and error",
+                                       "model.onnx --inputs data --expected data --bisect"),
+                       request);
+  Forward(compare, request, "expected", "DIR", "Also compare with output_0.pb and so on");
+  Forward(compare, request, "expect", "NAME=FILE",
+          "Also compare one output with a .npy or .pb file");
+  Forward(compare, request, "against", "OTHER.onnx", "Also compare with a second model");
+  Forward(compare, request, "tolerance", "X", "The relative difference that those may have");
+  ForwardSwitch(compare, request, "bisect", "Find the rewrite or fusion that causes a mismatch");
+  Forward(compare, request, "reproducer", "DIR",
+          "Where --bisect writes a small model that shows it");
+  AddReportFlag(compare, request);
 
   CLI::App& explain = WithCompileFlags(
       AddModelCommand(app, request, "explain", "List the kernels, and why the rest did not fuse",
@@ -181,8 +252,23 @@ void DefineCommands(CLI::App& app, Request& request) {
       request);
   Forward(explain, request, "target", "GPU", "Compile for a100, h100, h200, l40s or rtx5090");
   ForwardSwitch(explain, request, "no-fuse", "Explain the unfused plan");
+  AddAllFlag(explain, request, "List repeated layers too, and number each decision");
+  Forward(explain, request, "node", "NODE", "Show only what touches this node");
+  Forward(explain, request, "kernel", "N", "Print only the source of this kernel");
+  Forward(explain, request, "ir-after", "PASS",
+          "Print only the IR after this pass, such as simplify");
   ForwardSwitch(explain, request, "source", "Print each kernel's source, and the fused IR");
   ForwardSwitch(explain, request, "assemble", "Compile every candidate kernel into the cache");
+  AddReportFlag(explain, request);
+
+  CLI::App& profile = WithCompileFlags(
+      AddModelCommand(app, request, "profile", "Time each kernel, against its floor",
+                      "model.onnx --dim batch=8 --trace trace.json --report profile.html"),
+      request);
+  ForwardSwitch(profile, request, "no-fuse", "Profile the unfused plan");
+  AddAllFlag(profile, request, "List repeated layers too, in the order of the run");
+  Forward(profile, request, "trace", "FILE.json", "Write a trace for Perfetto");
+  AddReportFlag(profile, request);
 
   CLI::App& devices = *app.add_subcommand("devices", "List the devices");
   devices.footer("Example:\n  opfuse devices --json");
@@ -190,10 +276,8 @@ void DefineCommands(CLI::App& app, Request& request) {
 }
 
 int Fail(const Request& request, const std::string& message, ExitStatus status) {
-  std::cerr << "opfuse: " << message << '\n';
-  if (request.json)
-    std::cout << Json{{"error", message}}.dump(2, ' ', false, Json::error_handler_t::replace)
-              << '\n';
+  Tell(message);
+  if (request.json) std::cout << JsonText({{"error", message}});
   return status;
 }
 
@@ -201,6 +285,7 @@ int Main(int argc, char** argv) {
   // A write past the file size limit should fail like any other, and clean up after itself.
   std::signal(SIGXFSZ, SIG_IGN);
   CLI::App app("Fuses the operators of an ONNX model, and runs it on the GPU.", "opfuse");
+  app.footer("Example:\n  opfuse compare model.onnx");
   app.set_version_flag("--version", std::string("opfuse ") + opfuse_version());
   app.require_subcommand(0, 1);
   Request request;

@@ -1,46 +1,16 @@
 #include "cli/suggestions.h"
 
 #include <algorithm>
-#include <cctype>
 #include <format>
-#include <string_view>
 #include <vector>
 
-#include "cli/tables.h"
+#include "cli/text.h"
+#include "spelling/nearest_name.h"
 
 namespace opfuse::cli {
 namespace {
 
-// Letters added, dropped, replaced, or swapped with a neighbour.
-size_t CountTypos(std::string_view typed, std::string_view meant) {
-  std::vector typos(typed.size() + 1, std::vector<size_t>(meant.size() + 1));
-  for (size_t i = 0; i <= typed.size(); ++i) {
-    for (size_t j = 0; j <= meant.size(); ++j) {
-      if (i == 0 || j == 0) {
-        typos[i][j] = i + j;
-        continue;
-      }
-      typos[i][j] = std::min({typos[i - 1][j] + 1, typos[i][j - 1] + 1,
-                              typos[i - 1][j - 1] + (typed[i - 1] == meant[j - 1] ? 0 : 1)});
-      if (i > 1 && j > 1 && typed[i - 1] == meant[j - 2] && typed[i - 2] == meant[j - 1])
-        typos[i][j] = std::min(typos[i][j], typos[i - 2][j - 2] + 1);
-    }
-  }
-  return typos.back().back();
-}
-
-std::optional<std::string> NearestName(const std::string& typed,
-                                       const std::vector<std::string>& names) {
-  std::string lower = typed;
-  std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return std::tolower(c); });
-  const auto typos = [&](const std::string& name) {
-    const bool is_cut_short = lower.size() >= 3 && name.starts_with(lower) && name != lower;
-    return is_cut_short ? 1 : CountTypos(lower, name);
-  };
-  const auto nearest = std::ranges::min_element(names, {}, typos);
-  if (nearest == names.end() || typos(*nearest) > nearest->size() / 3) return std::nullopt;
-  return *nearest;
-}
+using spelling::NearestName;
 
 std::vector<const CLI::App*> AllCommands(const CLI::App& app) {
   return app.get_subcommands([](const CLI::App*) { return true; });

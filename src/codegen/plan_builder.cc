@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "codegen/emitters.h"
 #include "ir/error.h"
 
@@ -67,12 +68,22 @@ std::optional<int> UpdatedInput(const Node& fusion) {
   return std::nullopt;
 }
 
+// The ONNX nodes for which `node` does more than round or rearrange a value.
+void AddComputedBy(const Node& node, absl::flat_hash_set<const Origin*>& computed) {
+  if (node.op == Op::kFusion) {
+    for (const Node& inner : node.attributes.body->nodes()) AddComputedBy(inner, computed);
+  } else if (!node.operands.empty() && node.op != Op::kConvert && !IsView(node.op)) {
+    for (const auto& origin : node.origins) computed.insert(origin.get());
+  }
+}
+
 class PlanBuilder {
  public:
   PlanBuilder(const Graph& graph, const PassOptions& options, ByRegion<Launch>& emitted)
       : graph_(graph), options_(options), emitted_(emitted) {}
 
   Plan Build() && {
+    for (const Node& node : graph_.nodes()) AddComputedBy(node, computed_);
     for (const Value* input : graph_.inputs()) {
       Define(input, Buffer::Kind::kInput).port = static_cast<int>(plan_.input_types.size());
       plan_.input_types.push_back(input->type);
@@ -116,12 +127,23 @@ class PlanBuilder {
     std::get<Segment>(plan_.steps.back()).launches.push_back(std::move(launch));
   }
 
+  Origins ServedBy(const Node& fusion) const {
+    absl::flat_hash_set<const Origin*> here;
+    AddComputedBy(fusion, here);
+    Origins served = fusion.origins;
+    std::erase_if(served, [&](const auto& origin) {
+      return here.contains(origin.get()) || !computed_.contains(origin.get());
+    });
+    return served;
+  }
+
   Launch Emit(const Region& region) {
-    Launch launch = emitted_.Find(region, [&] {
-      PassOptions options = options_;
+    const auto emit = [&] {
+      PassOptions options = OptionsFor(region, options_);
       options.tunes &= region.weights.size() < region.inputs.size();
       return EmitLaunch(region, options);
-    });
+    };
+    Launch launch = IsKeptInFp32(region, options_) ? emit() : emitted_.Find(region, emit);
     launch.origins = region.origins();
     return launch;
   }
@@ -171,6 +193,8 @@ class PlanBuilder {
     // A run that overflows is repeated, from the same inputs.
     if (!options_.checks_fp16_range) region.updated_input = UpdatedInput(node);
     Launch launch = Emit(region);
+    launch.fusion = fusions_++;
+    launch.served = ServedBy(node);
     launch.kept_input = region.updated_input;
     launch.inputs = inputs;
     launch.outputs =
@@ -208,6 +232,8 @@ class PlanBuilder {
   const PassOptions& options_;
   ByRegion<Launch>& emitted_;
   Plan plan_;
+  int fusions_ = 0;
+  absl::flat_hash_set<const Origin*> computed_;
   absl::flat_hash_map<const Value*, int> buffer_of_;
 };
 

@@ -3,37 +3,12 @@
 #include <algorithm>
 #include <chrono>
 
-#include "compiler/program.h"
-#include "compiler/random_inputs.h"
-#include "ir/error.h"
-#include "ir/eval/evaluator.h"
+#include "absl/strings/str_format.h"
+#include "compiler/compile_log.h"
 #include "runtime/timing.h"
 
 namespace opf {
 namespace {
-
-// The error of fewer values is mostly chance, so a small output is pooled over several seeds.
-constexpr int64_t kMinPooledValues = 256;
-constexpr int64_t kMaxSeeds = 32;
-constexpr int kNoiseDirections = 3;
-
-using Sample = std::vector<NamedTensor>;
-
-// The narrowest float type that the model computes in.
-DType NarrowestFloat(const Graph& graph) {
-  DType narrowest = DType::kUnknown;
-  for (const Node& node : graph.nodes()) {
-    // A model that only stores or casts to a type still computes in the wider one.
-    if (node.op == Op::kCast || node.operands.empty()) continue;
-    for (const Value* result : node.result_values()) {
-      if (ErrorFloor(result->dtype(), Precision::kModel) >
-          ErrorFloor(narrowest, Precision::kModel)) {
-        narrowest = result->dtype();
-      }
-    }
-  }
-  return narrowest;
-}
 
 std::string PrecisionName(DType narrowest, Precision precision) {
   if (narrowest == DType::kF16) return "fp16";
@@ -66,158 +41,102 @@ std::set<int> SplitProducts(const Plan& plan) {
 
 class Comparer {
  public:
-  Comparer(const SourceModel& model, Options options, const std::vector<TensorView>& given)
-      : model_(model),
-        options_(std::move(options)),
-        given_(given),
-        backend_(options_),
-        scope_(backend_.Enter()) {
-    samples_.push_back(CompleteInputs(model_, options_, given_));
-  }
+  Comparer(const SourceModel& model, const Options& options, const std::vector<TensorView>& given)
+      : referee_(model, options, given), expected_(FindExpectedOutputs(referee_, given.size())) {}
 
   Comparison Run() && {
-    const DType narrowest = NarrowestFloat(Import(FloatTypes::kAsWritten));
-    comparison_.device = backend_.name();
-    comparison_.precision = PrecisionName(narrowest, options_.passes.precision);
-
-    const auto start = std::chrono::steady_clock::now();
-    Program fused = Build(/*fuse=*/true);
-    comparison_.compile_seconds =
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    Program unfused = Build(/*fuse=*/false);
-    comparison_.fused = Summarize(fused.plan());
-    comparison_.unfused = Summarize(unfused.plan());
-
-    AddSeeds(fused.plan());
-    const std::vector<Tensor> fused_results = RunPooled(fused, samples_);
-    const std::vector<Tensor> unfused_results = RunPooled(unfused, samples_);
-    if (backend_.gpu() != nullptr) Time(unfused, fused);
-    JudgeOutputs(unfused_results, fused_results, ErrorFloor(narrowest, options_.passes.precision));
+    const Options& options = referee_.options();
+    comparison_.device = referee_.backend().name();
+    comparison_.target = referee_.backend().target();
+    comparison_.precision = PrecisionName(referee_.narrowest(), options.passes.precision);
+    const std::vector<Tensor> fused = RunBothSides();
+    const bool breaks_rule = JudgeOutputs(fused);
+    if (log_.has_widened) NameOverflows();
+    if (options.bisect && comparison_.verdict == Verdict::kMismatch)
+      comparison_.bisection = Bisect(referee_, breaks_rule ? nullptr : &expected_);
+    comparison_.remarks = std::move(log_.remarks);
     return std::move(comparison_);
   }
 
  private:
-  std::vector<TensorView> Matched(const Sample& sample) const {
-    return MatchPorts(model_.inputs(), ViewsOf(sample), "input");
-  }
+  // Returns the fused results.
+  std::vector<Tensor> RunBothSides() {
+    const auto start = std::chrono::steady_clock::now();
+    Program fused = referee_.Build(log_.Watching(referee_.options()));
+    comparison_.compile_seconds =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    Program unfused = referee_.Build(referee_.UnfusedOptions());
+    comparison_.plan = fused.plan();
+    comparison_.fused = Summarize(fused.plan());
+    comparison_.unfused = Summarize(unfused.plan());
 
-  Graph Import(FloatTypes floats) const {
-    return ImportFor(model_, options_, ViewsOf(samples_[0]), floats);
-  }
-
-  // Then the programs hold for the first sample alone.
-  bool DependsOnData() const {
-    return opf::Import(model_, BindInputs(model_, options_, Matched(samples_[0]))).depends_on_data;
+    std::vector<Tensor> results = referee_.RunPooled(fused);
+    referee_.SetUnfused(referee_.RunPooled(unfused));
+    if (referee_.backend().gpu() != nullptr) Time(unfused, fused);
+    return results;
   }
 
   void Time(Program& unfused, Program& fused) {
     std::vector<std::function<void()>> contenders = {[&] { unfused.Replay(); },
                                                      [&] { fused.Replay(); }};
     std::optional<Program> split;
-    if (const std::set<int> products = SplitProducts(fused.plan()); !products.empty()) {
-      split.emplace(Build(/*fuse=*/false, products)).Upload(Matched(samples_[0]));
+    if (std::set<int> products = SplitProducts(fused.plan()); !products.empty()) {
+      Options options = referee_.UnfusedOptions();
+      options.passes.products = Products::kAuto;
+      options.passes.overruled = std::move(products);
+      split.emplace(referee_.Build(options)).Upload(referee_.Matched(referee_.samples()[0]));
       contenders.emplace_back([&] { split->Replay(); });
     }
-    const std::vector<double> times = Stopwatch(backend_.gpu()->stream()).MedianUs(contenders);
+    const std::vector<double> times =
+        Stopwatch(referee_.backend().gpu()->stream()).MedianUs(contenders);
     comparison_.unfused.time_us = times[0];
     comparison_.fused.time_us = times[1];
     if (split) comparison_.unfused_split_us = times[2];
   }
 
-  Program Build(bool fuse, const std::set<int>& split = {}) const {
-    Options options = options_;
-    options.passes.fuse = fuse;
-    options.passes.overruled = split;
-    if (!fuse) options.passes.products = split.empty() ? Products::kLibrary : Products::kAuto;
-    Program program(Import(FloatTypes::kAsWritten), options, backend_);
-    if (options.tune) program.Tune(Matched(samples_[0]));
-    return program;
-  }
-
-  void AddSeeds(const Plan& plan) {
-    if (samples_[0].size() == given_.size() || DependsOnData()) return;
-    int64_t seeds = 1;
-    for (const Type& type : plan.output_types) {
-      if (type.elements() > 0) seeds = std::max(seeds, CeilDiv(kMinPooledValues, type.elements()));
-    }
-    Options reseeded = options_;
-    while (std::ssize(samples_) < std::min(seeds, kMaxSeeds)) {
-      ++reseeded.seed;
-      samples_.push_back(CompleteInputs(model_, reseeded, given_));
-    }
-  }
-
-  // Each output as a vector: from the first sample, or from all of them if it is small.
-  std::vector<Tensor> RunPooled(Program& program, const std::vector<Sample>& samples) const {
-    std::vector<std::vector<Tensor>> parts(model_.outputs().size());
-    for (const Sample& sample : samples) {
-      program.Poison();
-      const std::vector<Tensor> results = program.Run(
-          Matched(sample), backend_.gpu() != nullptr ? backend_.gpu()->stream() : nullptr);
-      for (size_t i = 0; i < results.size(); ++i) {
-        const int64_t elements = results[i].elements();
-        if (parts[i].empty() || elements < kMinPooledValues)
-          parts[i].push_back(results[i].Reshaped({elements}));
-      }
-    }
-    std::vector<Tensor> pooled;
-    for (const std::vector<Tensor>& own : parts) {
-      const Type type{own[0].dtype(), {own[0].elements() * std::ssize(own)}};
-      pooled.push_back(own.size() == 1 ? own[0]
-                                       : EvaluatePrimitive(Op::kConcat, {.axes = {0}}, own, type));
-    }
-    return pooled;
-  }
-
-  // Moving the inputs both ways along a few directions crosses any discontinuity that is near.
-  std::vector<Sensitivity> Probe(Program& reference, double noise) const {
-    std::vector<Sensitivity> sensitivities(model_.outputs().size(), {.noise = noise});
-    for (int trial = 0; trial < 2 * kNoiseDirections; ++trial) {
-      std::vector<Sample> moved = samples_;
-      uint64_t seed = static_cast<uint64_t>(trial / 2) << 32;
-      for (Sample& sample : moved) {
-        for (NamedTensor& input : sample)
-          input.tensor = Perturbed(input.tensor, trial % 2 == 0 ? noise : -noise, seed++);
-      }
-      const std::vector<Tensor> results = RunPooled(reference, moved);
-      for (size_t i = 0; i < results.size(); ++i) sensitivities[i].references.push_back(results[i]);
-    }
-    return sensitivities;
-  }
-
-  void JudgeOutputs(const std::vector<Tensor>& unfused, const std::vector<Tensor>& fused,
-                    double model_floor) {
-    Options plain;
-    plain.passes = {.strict = true, .fuse = false};
-    Program program(Import(FloatTypes::kAllF64), plain, backend_);
-    const std::vector<Tensor> reference = RunPooled(program, samples_);
-    std::vector<Sensitivity> sensitivities;
-    for (size_t i = 0; i < reference.size(); ++i) {
-      if (reference[i].sizes() != fused[i].sizes() || unfused[i].sizes() != fused[i].sizes()) {
-        throw Unsupported("rounding changes the size of output ", Quoted(model_.outputs()[i].name),
-                          " on these inputs, so there is nothing to compare; try others");
-      }
-      const Contest contest{reference[i], unfused[i], fused[i]};
-      const double own_floor = ErrorFloor(fused[i].dtype(), options_.passes.precision);
-      const double floor = own_floor == 0 ? 0 : std::max(own_floor, model_floor);
-      Judgement judged = Judge(contest, floor);
-      if (judged.verdict != Verdict::kPassed && model_floor > 0 && !DependsOnData()) {
-        if (sensitivities.empty()) sensitivities = Probe(program, 4 * model_floor);
-        judged = Judge(contest, floor, sensitivities[i]);
+  // Returns whether one breaks the precision rule.
+  bool JudgeOutputs(const std::vector<Tensor>& fused) {
+    bool mismatches = false;
+    for (size_t i = 0; i < fused.size(); ++i) {
+      auto& [name, judged, agreement] =
+          comparison_.outputs.emplace_back(referee_.model().outputs()[i].name,
+                                           referee_.JudgeOutput(i, fused[i], referee_.FloorOf(i)));
+      mismatches |= judged.verdict == Verdict::kMismatch;
+      if (expected_.pooled[i].has_value())
+        agreement = JudgeAgreement(referee_, expected_, i, fused[i]);
+      if (agreement && !agreement->holds && judged.verdict != Verdict::kMismatch) {
+        judged.verdict = Verdict::kMismatch;
+        judged.reason = Disagreement(*agreement);
       }
       comparison_.unfused.error = std::max(comparison_.unfused.error, judged.unfused.error);
       comparison_.fused.error = std::max(comparison_.fused.error, judged.fused.error);
       comparison_.verdict = std::max(comparison_.verdict, judged.verdict);
-      comparison_.outputs.push_back({model_.outputs()[i].name, std::move(judged)});
+    }
+    return mismatches;
+  }
+
+  std::string Disagreement(const Agreement& agreement) const {
+    const auto& [distance, tolerance, holds] = agreement;
+    const std::string_view other =
+        referee_.options().expected.model.empty() ? "the expected output" : "the second model's";
+    if (distance.largest == 0)
+      return absl::StrCat("it differs from ", other, " in being NaN or infinite");
+    return absl::StrFormat(
+        "it differs from %s by %.2g, and by %.2g in one element; the tolerance is %.2g", other,
+        distance.error, distance.largest, tolerance);
+  }
+
+  void NameOverflows() {
+    for (const Sample& sample : referee_.samples()) {
+      comparison_.overflows = FindOverflows(referee_.Import(), log_.graph, referee_.options(),
+                                            referee_.Matched(sample));
+      if (!comparison_.overflows.empty()) return;
     }
   }
 
-  const SourceModel& model_;
-  Options options_;
-  const std::vector<TensorView>& given_;
-  Backend backend_;
-  std::unique_ptr<DeviceScope> scope_;
-  std::vector<Sample> samples_;
+  Referee referee_;
+  ExpectedResults expected_;
+  CompileLog log_;
   Comparison comparison_;
 };
 
@@ -225,7 +144,10 @@ class Comparer {
 
 Comparison Compare(const SourceModel& model, const Options& options,
                    const std::vector<TensorView>& given) {
-  return Comparer(model, options, given).Run();
+  if (options.bisect && !options.reproducer.empty()) CheckReproducerFolder(options.reproducer);
+  Options fused = options;
+  fused.passes.fuse = true;
+  return Comparer(model, fused, given).Run();
 }
 
 }  // namespace opf

@@ -5,8 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "compiler/inputs.h"
-#include "compiler/judge.h"
+#include "compiler/bisect.h"
+#include "compiler/expected_outputs.h"
+#include "compiler/overflows.h"
 
 namespace opf {
 
@@ -22,6 +23,7 @@ struct Comparison {
   struct Output {
     std::string name;
     Judgement judgement;
+    std::optional<Agreement> agreement;  // With what the user expects.
   };
 
   std::string device;
@@ -32,6 +34,12 @@ struct Comparison {
   std::optional<double> unfused_split_us;
   std::vector<Output> outputs;
   Verdict verdict = Verdict::kPassed;
+  std::vector<Overflow> overflows;
+  std::optional<Bisection> bisection;  // If the options ask for one, and there is a mismatch.
+  // Of the fused side.
+  DeviceDescription target;
+  Plan plan;
+  std::vector<Remark> remarks;
 };
 
 // Inputs that are not given are random.

@@ -148,6 +148,7 @@ std::vector<TensorView> MatchPorts(const std::vector<Port>& ports,
 
 Bindings BindInputs(const SourceModel& model, const Options& options,
                     const std::vector<TensorView>& inputs) {
+  CheckNodeNames(options.passes.switches, model.nodes());
   Bindings bindings = options.pinned;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Port& port = model.inputs()[i];

@@ -1,6 +1,8 @@
 #include "compiler/options.h"
 
 #include <algorithm>
+#include <cmath>
+#include <ranges>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -20,6 +22,10 @@ const Choices<Precision> kPrecisions = {{"fp32", Precision::kModel},
                                         {"tf32", Precision::kTf32},
                                         {"fp16", Precision::kFp16},
                                         {"bf16", Precision::kBf16}};
+
+const Choices<Products> kProducts = {{"auto", Products::kAuto},
+                                     {"library", Products::kLibrary},
+                                     {"generated", Products::kGenerated}};
 
 template <class Enum>
 Enum Choose(std::string_view value, Choices<Enum> choices) {
@@ -83,6 +89,16 @@ void SetDim(Options& options, std::string_view text) {
   }
 }
 
+void SetShape(Options& options, std::string_view value) {
+  const auto [input, sizes] = ParseAssignment(value, ",xX", "INPUT=SIZE,SIZE,...");
+  options.pinned.shapes[input] = sizes;
+}
+
+void SetTarget(Options& options, std::string_view value) {
+  DescribeTarget(value);
+  options.target = value;
+}
+
 void SetDevice(Options& options, std::string_view value) {
   using enum Options::Device;
   constexpr std::string_view kNumbered = "cuda:";
@@ -95,46 +111,109 @@ void SetDevice(Options& options, std::string_view value) {
                              : 0;
 }
 
-void SetOption(Options& options, std::string_view name, std::string_view value) {
-  if (name == "device") {
-    SetDevice(options, value);
-  } else if (name == "precision") {
-    options.passes.precision = Choose(value, kPrecisions);
-  } else if (name == "products") {
-    options.passes.products = Choose<Products>(value, {{"auto", Products::kAuto},
-                                                       {"library", Products::kLibrary},
-                                                       {"generated", Products::kGenerated}});
-  } else if (name == "target") {
-    DescribeTarget(value);
-    options.target = value;
-  } else if (name == "dim") {
-    SetDim(options, value);
-  } else if (name == "shape") {
-    const auto [input, sizes] = ParseAssignment(value, ",xX", "INPUT=SIZE,SIZE,...");
-    options.pinned.shapes[input] = sizes;
-  } else if (name == "opset") {
-    options.passes.opset = static_cast<int>(std::min<int64_t>(ParseCount(value), INT32_MAX));
-  } else if (name == "rules") {
-    std::ranges::move(ParseRules(value), std::back_inserter(options.passes.user_rules));
-  } else if (name == "seed") {
-    options.seed = ParseCount(value);
-  } else {
-    const std::map<std::string_view, bool*> flags = {
-        {"strict", &options.passes.strict},     {"fuse", &options.passes.fuse},
-        {"mma-sync", &options.passes.mma_sync}, {"tune", &options.tune},
-        {"inline", &options.inline_functions},  {"source", &options.with_source},
-        {"assemble", &options.assemble},        {"async", &options.async},
-        {"progress", &options.progress}};
-    if (!flags.contains(name)) throw InvalidInput("there is no such option");
-    *flags.at(name) = ParseFlag(value);
-  }
+std::string NonEmpty(std::string_view value) {
+  if (value.empty()) throw InvalidInput("it is empty");
+  return std::string(value);
+}
+
+void DisableEmitter(Options& options, std::string_view value) {
+  options.passes.switches.disabled_emitters.emplace(
+      Choose<std::string_view>(value, {{"loop", "loop"},
+                                       {"row", "row"},
+                                       {"tile", "tile"},
+                                       {"attention", "attention"},
+                                       {"library", "library"}}));
+}
+
+void ExpectFile(Options& options, std::string_view value) {
+  const size_t equals = value.find('=');
+  if (equals == std::string_view::npos || equals == 0) throw InvalidInput("expected NAME=FILE");
+  options.expected.files[std::string(value.substr(0, equals))] = value.substr(equals + 1);
+}
+
+void SetTolerance(Options& options, std::string_view value) {
+  double tolerance = 0;
+  if (!absl::SimpleAtod(value, &tolerance) || !std::isfinite(tolerance) || tolerance < 0)
+    throw InvalidInput("expected a number of 0 or more, such as 1e-4");
+  options.expected.tolerance = tolerance;
+}
+
+using Setter = std::function<void(std::string_view value)>;
+
+std::map<std::string, Setter> SettersOf(Options& options) {
+  const auto with = [&](void (*set)(Options&, std::string_view)) -> Setter {
+    return [&options, set](auto value) { set(options, value); };
+  };
+  const auto flag = [](bool& field) -> Setter {
+    return [&](auto value) { field = ParseFlag(value); };
+  };
+  const auto count = [](auto& field) -> Setter {
+    return [&](auto value) { field = ParseCount(value); };
+  };
+  const auto text = [](auto& field) -> Setter {
+    return [&](auto value) { field = NonEmpty(value); };
+  };
+  const auto node = [](NodeNames& names) -> Setter {
+    return [&](auto value) { names.patterns.push_back(NonEmpty(value)); };
+  };
+  PassOptions& passes = options.passes;
+  Switches& switches = passes.switches;
+  return {
+      {"device", with(SetDevice)},
+      {"precision", [&](auto value) { passes.precision = Choose(value, kPrecisions); }},
+      {"products", [&](auto value) { passes.products = Choose(value, kProducts); }},
+      {"target", with(SetTarget)},
+      {"dim", with(SetDim)},
+      {"shape", with(SetShape)},
+      {"opset",
+       [&](auto value) {
+         passes.opset = static_cast<int>(std::min<int64_t>(ParseCount(value), INT32_MAX));
+       }},
+      {"rules",
+       [&](auto value) {
+         std::ranges::move(ParseRules(value), std::back_inserter(passes.user_rules));
+       }},
+      {"seed", count(options.seed)},
+      {"strict", flag(passes.strict)},
+      {"fuse", flag(passes.fuse)},
+      {"mma-sync", flag(passes.mma_sync)},
+      {"tune", flag(options.tune)},
+      {"inline", flag(options.inline_functions)},
+      {"source", flag(options.with_source)},
+      {"assemble", flag(options.assemble)},
+      {"async", flag(options.async)},
+      {"progress", flag(options.progress)},
+      {"disable-rule", [&](auto value) { switches.disabled_rules.insert(NonEmpty(value)); }},
+      {"disable-emitter", with(DisableEmitter)},
+      {"isolate", node(switches.isolated)},
+      {"keep-fp32", node(switches.in_fp32)},
+      {"stop-after", count(switches.most_decisions)},
+      {"node", node(options.selection.nodes)},
+      {"kernel", count(options.selection.kernel)},
+      {"ir-after", text(options.selection.ir_after)},
+      {"expected", text(options.expected.folder)},
+      {"expect", with(ExpectFile)},
+      {"against", text(options.expected.model)},
+      {"tolerance", with(SetTolerance)},
+      {"bisect", flag(options.bisect)},
+      {"reproducer", text(options.reproducer)},
+      {"report", text(options.report)},
+      {"trace", text(options.trace)},
+  };
+}
+
+void SetOption(Options& options, const std::string& name, std::string_view value) {
+  const std::map<std::string, Setter> setters = SettersOf(options);
+  if (setters.contains(name)) return setters.at(name)(value);
+  const auto names = std::views::keys(setters);
+  throw InvalidInput("there is no such option", Suggestion(name, {names.begin(), names.end()}));
 }
 
 }  // namespace
 
 void Options::Set(std::string_view name, std::string_view value) {
   try {
-    SetOption(*this, name, absl::StripAsciiWhitespace(value));
+    SetOption(*this, std::string(name), absl::StripAsciiWhitespace(value));
   } catch (const Error& error) {
     throw name == "rules" ? error.Within(name) : error.Within(name, " ", Quoted(value));
   }

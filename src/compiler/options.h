@@ -16,6 +16,23 @@ struct DimRange {
   int64_t least, typical, most;
 };
 
+struct Compiled;
+
+// What `explain` shows in place of everything.
+struct Selection {
+  NodeNames nodes;
+  std::optional<int64_t> kernel;  // Its source. They count from 1.
+  std::string ir_after;           // A pass.
+};
+
+// What `compare` holds the outputs against, besides the unfused ones.
+struct Expectations {
+  Path folder;
+  std::map<std::string, Path> files;  // By output.
+  Path model;
+  std::optional<double> tolerance;
+};
+
 struct Options {
   enum class Device { kAuto, kCpu, kCuda };
 
@@ -35,6 +52,13 @@ struct Options {
   std::map<std::string, DimRange> ranges;
   // These run on the fused side, after the built-in rewrites.
   std::vector<Pass> extra_passes;
+  Selection selection;
+  Expectations expected;
+  bool bisect = false;
+  Path reproducer, report, trace;  // Each is written if it is set.
+  // These see every compilation.
+  PassObserver after_pass;
+  std::function<void(Compiled&, const PassOptions&)> on_compiled;
 
   // The names and values are the command line's, as in Set("dim", "batch=8").
   void Set(std::string_view name, std::string_view value);

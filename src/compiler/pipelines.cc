@@ -58,9 +58,14 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
     passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
   passes.insert(passes.end(),
                 {TileConvolutionsPass(), LegalizePass(), FusePass(), PlaceConcatsPass()});
-  RunPasses(passes, graph, context);
+  if (options.after_pass) options.after_pass("import", graph);
+  RunPasses(passes, graph, context, options.after_pass);
+  // An unfused plan is offered few of the rules.
+  if (options.passes.fuse) CheckRuleNames(options.passes.switches, context.offered_rules);
   Plan plan = BuildPlan(graph, context.options, *memory.launches);
-  return {std::move(graph), std::move(plan), std::move(context.remarks)};
+  Compiled compiled{std::move(graph), std::move(plan), std::move(context.remarks)};
+  if (options.on_compiled) options.on_compiled(compiled, context.options);
+  return compiled;
 }
 
 bool NarrowsToFp16(const Graph& graph, const Options& options) {

@@ -19,23 +19,66 @@ NamedTensor Read(const Path& path) {
   return HasExtension(path, ".npy") ? NamedTensor{"", ReadNpy(path)} : ReadTensorFile(path);
 }
 
-std::map<size_t, Path> NumberedInputs(const Path& folder) {
+// `role` is "input" or "output", here and below.
+std::map<size_t, Path> NumberedFiles(const Path& folder, std::string_view role) {
   std::map<size_t, Path> files;
   std::error_code failure;
   for (const auto& entry : std::filesystem::directory_iterator(folder, failure)) {
     const std::string stem = entry.path().stem().string();
     std::string_view number = stem;
     size_t position = 0;
-    if (!absl::ConsumePrefix(&number, "input_") || !absl::SimpleAtoi(number, &position) ||
+    if (!absl::ConsumePrefix(&number, absl::StrCat(role, "_")) ||
+        !absl::SimpleAtoi(number, &position) ||
         (!HasExtension(entry.path(), ".pb") && !HasExtension(entry.path(), ".npy"))) {
       continue;
     }
     if (!files.emplace(position, entry.path()).second) {
-      throw InvalidInput(Quoted(folder.string()), " has two files for input ", position);
+      throw InvalidInput(Quoted(folder.string()), " has two files for ", role, " ", position);
     }
   }
   if (failure) throw InvalidInput("cannot read ", Quoted(folder.string()), ": ", failure.message());
   return files;
+}
+
+std::vector<NamedTensor> ReadFolder(const std::vector<Port>& ports, const Path& folder,
+                                    std::string_view role) {
+  const std::map<size_t, Path> files = NumberedFiles(folder, role);
+  if (files.empty() && !ports.empty() && !ports[0].default_value.has_value()) {
+    throw InvalidInput(Quoted(folder.string()), " holds no file such as ", role, "_0.pb");
+  }
+  std::vector<NamedTensor> tensors;
+  for (const auto& [position, path] : files) {
+    NamedTensor& tensor = tensors.emplace_back();
+    try {
+      tensor = Read(path);
+    } catch (const Error& error) {
+      if (position >= ports.size()) throw;
+      throw error.Within(role, " ", Quoted(ports[position].name));
+    }
+    if (std::ranges::count(ports, tensor.name, &Port::name) > 0) continue;
+    if (position >= ports.size()) {
+      throw InvalidInput(Quoted(path.string()), " matches none of the model's ", ports.size(), " ",
+                         role, "s");
+    }
+    tensor.name = ports[position].name;
+  }
+  return tensors;
+}
+
+void WriteFolder(const std::vector<NamedTensor>& tensors, const Path& folder, std::string_view role,
+                 std::string_view format) {
+  std::error_code failure;
+  std::filesystem::create_directories(folder, failure);
+  if (failure)
+    throw InvalidInput("cannot create ", Quoted(folder.string()), ": ", failure.message());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Path path = folder / absl::StrCat(role, "_", i, ".", format);
+    if (format == "npy") {
+      WriteNpy(tensors[i].tensor, path);
+    } else {
+      WriteTensorFile(tensors[i], path);
+    }
+  }
 }
 
 }  // namespace
@@ -53,45 +96,22 @@ std::vector<NamedTensor> ReadInputFolder(const SourceModel& model, const Path& f
     throw Unsupported("input ", Quoted(other->name),
                       " is a sequence, a map or an optional, which is not supported");
   }
-  const std::map<size_t, Path> files = NumberedInputs(folder);
-  if (files.empty() && !ports.empty() && !ports[0].default_value.has_value()) {
-    throw InvalidInput(Quoted(folder.string()), " holds no file such as input_0.pb");
-  }
-  std::vector<NamedTensor> inputs;
-  for (const auto& [position, path] : files) {
-    NamedTensor& input = inputs.emplace_back();
-    try {
-      input = Read(path);
-    } catch (const Error& error) {
-      if (position >= ports.size()) throw;
-      throw error.Within("input ", Quoted(ports[position].name));
-    }
-    if (std::ranges::count(ports, input.name, &Port::name) > 0) continue;
-    if (position >= ports.size()) {
-      throw InvalidInput(Quoted(path.string()), " matches none of the model's ", ports.size(),
-                         " inputs");
-    }
-    input.name = ports[position].name;
-  }
-  return inputs;
+  return ReadFolder(ports, folder, "input");
+}
+
+std::vector<NamedTensor> ReadOutputFolder(const SourceModel& model, const Path& folder) {
+  return ReadFolder(model.outputs(), folder, "output");
+}
+
+void WriteInputFolder(const std::vector<NamedTensor>& inputs, const Path& folder) {
+  WriteFolder(inputs, folder, "input", "pb");
 }
 
 void WriteOutputFolder(const std::vector<NamedTensor>& outputs, const Path& folder,
                        std::string_view format) {
   if (format != "pb" && format != "npy")
     throw InvalidInput("the format ", Quoted(format), " is neither pb nor npy");
-  std::error_code failure;
-  std::filesystem::create_directories(folder, failure);
-  if (failure)
-    throw InvalidInput("cannot create ", Quoted(folder.string()), ": ", failure.message());
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const Path path = folder / absl::StrCat("output_", i, ".", format);
-    if (format == "npy") {
-      WriteNpy(outputs[i].tensor, path);
-    } else {
-      WriteTensorFile(outputs[i], path);
-    }
-  }
+  WriteFolder(outputs, folder, "output", format);
 }
 
 }  // namespace opf

@@ -24,6 +24,7 @@ struct DeviceDescription {
   // Such as 91400, or 0 without cuDNN. A named target is taken to have a recent one. For a GPU
   // that is present it is unset until a model needs it, because asking loads the library.
   std::optional<int64_t> cudnn_version = 91900;
+  int64_t cache_bytes = 0;  // Of L2. Known only of a GPU that is present.
 
   bool has_clusters() const { return capability >= 90; }
   // By programmatic dependent launch.

@@ -46,6 +46,17 @@ int Launch::kernels() const {
   return kernel != nullptr && kernel->finisher_blocks > 0 ? 2 : 1;
 }
 
+Origins Launch::nodes() const {
+  Origins own = origins;
+  std::erase_if(own, [&](const auto& origin) { return std::ranges::count(served, origin) > 0; });
+  return own.empty() ? origins : own;
+}
+
+std::string Launch::name() const {
+  if (const auto* kernel = std::get_if<KernelCall>(&candidates.front())) return kernel->name;
+  return std::holds_alternative<ConvCall>(candidates.front()) ? "cudnn" : "cublaslt";
+}
+
 std::vector<const Launch*> Plan::launches() const {
   std::vector<const Launch*> all;
   for (const Step& step : steps) {

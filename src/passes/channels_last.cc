@@ -98,20 +98,21 @@ class LayoutChanger {
 
   std::optional<Twin> Convolve(Builder& builder, const Node& conv) {
     const int64_t rank = conv.result()->type.rank();
+    const PassOptions options = context_.options.For(conv.origins);
     const auto image = twins_.find(conv.operands[0]);
     const bool is_matmul = image != twins_.end() && image->second.image_rank == rank &&
-                           (IsPointwise(conv) || SuitsWindowMatrix(conv, context_.options));
+                           (IsPointwise(conv) || SuitsWindowMatrix(conv, options));
     if (!IsFloat(conv.result()->dtype()) ||
-        !(wanted_.contains(conv.result()) || (is_matmul && reduced_.contains(conv.result()))))
+        !(wanted_.contains(conv.result()) || (is_matmul && reduced_.contains(conv.result()))) ||
+        !context_.Decide(step::kChannelsLast, conv.origins))
       return std::nullopt;
-    context_.remarks.push_back({Remark::Kind::kRewritten, "channels-last", conv.origins, {}});
     if (!is_matmul)
       return Twin{
           Transpose(builder.Emit(conv.op, conv.operands, conv.attributes, conv.result()->type),
                     ToLast(rank, rank)),
           rank};
     if (!IsPointwise(conv))
-      return Twin{MultiplyWindows(conv, builder.Wrap(image->second.value), context_.options), rank};
+      return Twin{MultiplyWindows(conv, builder.Wrap(image->second.value), options), rank};
     const Expr weights = builder.Wrap(conv.operands[1]);
     return Twin{
         builder.Emit(Op::kMatMul,

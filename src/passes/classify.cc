@@ -181,7 +181,7 @@ Schedule ScheduleProduct(const Region& region, const Node& product, const PassOp
 
 Schedule ScheduleConv(const Region& region, const Node& conv, const PassOptions& options) {
   ConvSchedule schedule = ScheduleTileConv(region, conv, options);
-  const Cost cost = ConvCost(region, schedule.tilings[0].time_us, options.device);
+  const Cost cost = ConvCost(region, schedule, options.device);
   return {std::move(schedule), cost};
 }
 
@@ -211,13 +211,27 @@ bool UsesLibrary(const Node& node, const PassOptions& options) {
   return SuitsCublasLt(node, options) || SuitsCudnn(node, options);
 }
 
+bool IsKeptInFp32(const Region& region, const PassOptions& options) {
+  return std::ranges::any_of(region.nodes, [&](const Node* node) {
+    return Info(node->op).kind == OpKind::kProduct &&
+           options.switches.in_fp32.IncludesAny(node->origins);
+  });
+}
+
+PassOptions OptionsFor(const Region& region, PassOptions options) {
+  if (IsKeptInFp32(region, options)) options.precision = Precision::kModel;
+  return options;
+}
+
 Estimate EstimateOf(const Region& region, const PassContext& context) {
-  return context.estimates->Find(region, [&]() -> Estimate {
-    const auto [schedule, reason] = Classify(region, context.options);
+  const auto estimate = [&]() -> Estimate {
+    const auto [schedule, reason] = Classify(region, OptionsFor(region, context.options));
     if (!schedule) return {.refusal = reason};
     return {schedule->emitter(), schedule->cost.time_us,
             std::holds_alternative<ConvCall>(schedule->form)};
-  });
+  };
+  return IsKeptInFp32(region, context.options) ? estimate()
+                                               : context.estimates->Find(region, estimate);
 }
 
 Decision Classify(const Region& region, const PassOptions& options) {
@@ -229,7 +243,7 @@ Decision Classify(const Region& region, const PassOptions& options) {
   for (const Node* node : region.nodes) {
     if (IsAttention(*node)) {
       const AttentionSchedule schedule = ScheduleAttention(region);
-      return {Schedule{schedule, AttentionCost(region, schedule.dtype, options)}, {}};
+      return {Schedule{schedule, AttentionCost(region, schedule, options)}, {}};
     }
     if (IsTileProduct(*node)) {
       return Attempt([&] { return ScheduleProduct(region, *node, options); });

@@ -52,6 +52,11 @@ struct Decision {
 // Whether cuBLASLt or cuDNN computes `node`.
 bool UsesLibrary(const Node& node, const PassOptions& options);
 
+// Whether the region has a product that ignores the options' precision. What follows from such a
+// region does not follow from an equal one.
+bool IsKeptInFp32(const Region& region, const PassOptions& options);
+PassOptions OptionsFor(const Region& region, PassOptions options);
+
 Decision Classify(const Region& region, const PassOptions& options);
 Estimate EstimateOf(const Region& region, const PassContext& context);
 

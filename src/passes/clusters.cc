@@ -32,9 +32,27 @@ void CopyViews(Graph& graph, Node& user, size_t operand, int limit,
   copies.push_back(&copy);
 }
 
-bool IsEpilogue(const Node& node, const PassOptions& options) {
-  return options.fuse && IsLibraryActivation(node) && node.operands[0]->users.size() == 1 &&
-         SuitsCublasLt(*node.operands[0]->producer, options);
+// How many of the `limit` views in front of an operand come before one that must be stored.
+int ViewsBeforeIsolated(const Node& user, size_t operand, int limit, const NodeNames& isolated) {
+  const Node* view = user.operands[operand]->producer;
+  for (int count = 0; count < limit && !view->operands.empty(); ++count) {
+    if (IsView(view->op) && view->origins != user.origins && isolated.IncludesAny(view->origins))
+      return count;
+    view = view->operands[0]->producer;
+  }
+  return limit;
+}
+
+bool JoinsLibraryProduct(const Node& node, PassContext& context) {
+  if (!context.options.fuse || !IsLibraryActivation(node) || node.operands[0]->users.size() > 1)
+    return false;
+  const Node& product = *node.operands[0]->producer;
+  if (!SuitsCublasLt(product, context.options)) return false;
+  Origins origins = product.origins;
+  Merge(origins, node.origins);
+  // The fuser records a refusal.
+  return context.SwitchedOff(kFuseRule, origins).empty() &&
+         context.Decide(kFuseRule, std::move(origins));
 }
 
 void AddOnce(std::vector<Cluster*>& clusters, Cluster* cluster, const Cluster& self) {
@@ -50,12 +68,12 @@ Region Cluster::region() const {
   return Region::Of(nodes, is_generated ? Region::Literals::kInside : Region::Literals::kInputs);
 }
 
-Clusters::Clusters(Graph& graph, const PassContext& context) {
+Clusters::Clusters(Graph& graph, PassContext& context) {
   // Backwards, so that a view is gone by its turn if every reader has taken a copy.
   for (auto after = graph.return_node().position; after != graph.nodes().begin();) {
     Node& node = *--after;
     if (node.op != Op::kInput && node.op != Op::kConstant && !cluster_of_.contains(&node)) {
-      Seed(graph, node, context.options);
+      Seed(graph, node, context);
     }
   }
   std::ranges::reverse(clusters_);
@@ -78,9 +96,16 @@ Clusters::Clusters(Graph& graph, const PassContext& context) {
   }
 }
 
-void Clusters::Seed(Graph& graph, Node& node, const PassOptions& options) {
+void Clusters::Seed(Graph& graph, Node& node, PassContext& context) {
+  const PassOptions options = context.options.For(node.origins);
+  const NodeNames& isolated = options.switches.isolated;
   Cluster cluster{.kind = Cluster::Kind::kGenerated, .home = node.origins};
-  Node& core = IsEpilogue(node, options) ? *node.operands[0]->producer : node;
+  Node& core = JoinsLibraryProduct(node, context) ? *node.operands[0]->producer : node;
+  // A product may be unable to read through only some of its views.
+  const auto copy_all_or_none = [&](int operand, int views) {
+    if (ViewsBeforeIsolated(core, operand, views, isolated) == views)
+      CopyViews(graph, core, operand, views, cluster.nodes);
+  };
   if (node.op == Op::kHost) {
     cluster.kind = Cluster::Kind::kHost;
   } else if (node.op == Op::kFusion) {
@@ -90,17 +115,17 @@ void Clusters::Seed(Graph& graph, Node& node, const PassOptions& options) {
   } else if (IsTileProduct(node)) {
     cluster.kind = Cluster::Kind::kTile;
     for (int i = 0; i < std::ssize(node.operands); ++i)
-      CopyViews(graph, node, i, TileReadableViews(node, i, options), cluster.nodes);
+      copy_all_or_none(i, TileReadableViews(node, i, options));
   } else if (SuitsCudnn(node, options)) {
     cluster.kind = Cluster::Kind::kLibrary;
   } else if (SuitsCublasLt(core, options)) {
     cluster.kind = Cluster::Kind::kLibrary;
-    for (const int side : {0, 1})
-      CopyViews(graph, core, side, ReadableViews(core, side), cluster.nodes);
+    for (const int side : {0, 1}) copy_all_or_none(side, ReadableViews(core, side));
     if (&core != &node) cluster.nodes.push_back(&core);
   } else {
     for (size_t i = 0; i < node.operands.size(); ++i)
-      CopyViews(graph, node, i, kMaxCopiedViews, cluster.nodes);
+      CopyViews(graph, node, i, ViewsBeforeIsolated(node, i, kMaxCopiedViews, isolated),
+                cluster.nodes);
   }
   cluster.nodes.push_back(&node);
   for (const Node* member : cluster.nodes) cluster_of_[member] = nullptr;

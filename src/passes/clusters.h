@@ -38,7 +38,7 @@ struct Cluster {
 class Clusters {
  public:
   // Gives each computing node a cluster, with private copies of the views that it reads through.
-  Clusters(Graph& graph, const PassContext& context);
+  Clusters(Graph& graph, PassContext& context);
 
   std::vector<Cluster*> InOrder();
   // Null for inputs and constants.
@@ -52,7 +52,7 @@ class Clusters {
   void Merge(Cluster& producer, Cluster& consumer, Estimate estimate);
 
  private:
-  void Seed(Graph& graph, Node& node, const PassOptions& options);
+  void Seed(Graph& graph, Node& node, PassContext& context);
   std::vector<Cluster*> Consumers(const Cluster& cluster) const;
   std::vector<Cluster*> Reachable(Cluster& from, const Cluster& limit) const;
 

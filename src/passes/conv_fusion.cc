@@ -50,16 +50,20 @@ class ConvFuser {
   void Fuse(Node& conv, bool may_repeat = true) {
     std::vector<const Node*> members;
     int budget = kMostPrologueNodes;
-    CopyProducers(conv, 0, IsCheapToRepeat, budget, members);
-    std::vector<Node*> followers = Followers(conv);
-    followers.resize(BestCut(members, followers));
+    options_ = context_.options.For(conv.origins);
+    const auto is_prologue = [&](const Value* value) {
+      return IsCheapToRepeat(value) && !AreKeptApart(*value->producer, conv);
+    };
+    CopyProducers(conv, 0, is_prologue, budget, members);
+    const std::vector<Node*> followers = ChooseFollowers(conv, members);
     Node* second = may_repeat ? RepeatIfCheaper(members, followers) : nullptr;
     for (Node* node : followers) {
       for (size_t i = 0; node != &conv && i < node->operands.size(); ++i) {
         const auto is_outside_view = [&](const Value* value) {
           const Op op = value->producer->op;
           return (IsView(op) || (op == Op::kConvert && !IsHalf(value->dtype()))) &&
-                 std::ranges::count(followers, value->producer) == 0;
+                 std::ranges::count(followers, value->producer) == 0 &&
+                 !AreKeptApart(*value->producer, conv);
         };
         CopyProducers(*node, i, is_outside_view, budget = kMostPrologueNodes, members);
       }
@@ -77,6 +81,35 @@ class ConvFuser {
     for (const Node& node : graph_.nodes()) order_.emplace(&node, order_.size());
   }
 
+  bool AreKeptApart(const Node& node, const Node& conv) const {
+    const NodeNames& isolated = options_.switches.isolated;
+    return node.origins != conv.origins &&
+           (isolated.IncludesAny(node.origins) ||
+            (!IsView(node.op) && isolated.IncludesAny(conv.origins)));
+  }
+
+  std::vector<Node*> ChooseFollowers(Node& conv, const std::vector<const Node*>& prologue) {
+    std::vector<Node*> followers = Followers(conv, /*own_only=*/!options_.fuse);
+    const auto [cut, reason] = BestCut(prologue, followers);
+    Origins origins;
+    for (const Node* node : std::span(followers).first(cut)) Merge(origins, node->origins);
+    if (origins != conv.origins && !context_.Decide(kFuseRule, std::move(origins))) {
+      followers = Followers(conv, /*own_only=*/true);
+      followers.resize(BestCut(prologue, followers).first);
+      return followers;
+    }
+    if (cut < followers.size() && options_.fuse) {
+      Origins sides = followers[cut - 1]->origins;
+      Merge(sides, followers[cut]->origins);
+      context_.remarks.push_back(
+          {Remark::Kind::kRefused, std::string(kFuseRule), std::move(sides), reason,
+           "an epilogue takes elementwise work, pools whose windows neither overlap nor are "
+           "padded, and reductions over the channels or over whole planes"});
+    }
+    followers.resize(cut);
+    return followers;
+  }
+
   // A norm needs its totals before it can begin. Rather than store the values for it, a cheap
   // convolution computes them again. Returns that second convolution.
   Node* RepeatIfCheaper(std::vector<const Node*> members, const std::vector<Node*>& followers) {
@@ -91,13 +124,14 @@ class ConvFuser {
     if (!std::ranges::all_of(readers, [](const Node* reader) { return MayFollowConv(*reader); }))
       return nullptr;
     const auto time_us = [&] {
-      return ScheduleTileConv(region, *followers[0], context_.options).tilings[0].time_us;
+      return ScheduleTileConv(region, *followers[0], options_).tilings[0].time_us;
     };
     const double storing_us =
         time_us() + StreamingUs(2 * stored->type.bytes(), context_.options.device);
     std::erase(region.outputs, stored);
     if (2 * time_us() + StreamingUs(stored->type.bytes() / 2, context_.options.device) >=
-        storing_us)
+            storing_us ||
+        !context_.Decide(step::kConvolveTwice, followers[0]->origins))
       return nullptr;
 
     Node& first_reader =
@@ -115,7 +149,6 @@ class ConvFuser {
                         copies[stored]);
     Node* second = copies[followers[0]->result()]->producer;
     Number();
-    context_.remarks.push_back({Remark::Kind::kRewritten, "convolve-twice", second->origins, {}});
     return second;
   }
 
@@ -136,7 +169,7 @@ class ConvFuser {
 
   // The convolution and what depends on it, in order, up to the first node that no epilogue takes.
   // So whatever else reads a part of them comes after that part.
-  std::vector<Node*> Followers(Node& conv) const {
+  std::vector<Node*> Followers(Node& conv, bool own_only) const {
     std::vector<Node*> followers = {&conv};
     std::map<std::pair<int, int>, Node*> pending;
     while (followers.size() < kMostFollowers) {
@@ -148,7 +181,7 @@ class ConvFuser {
       if (next->op == Op::kTranspose &&
           std::ranges::any_of(next->result()->users, IsConv, &Node::op))
         break;
-      if (!MayFollowConv(*next) || !(context_.options.fuse || is_own)) break;
+      if (!MayFollowConv(*next) || (own_only && !is_own) || AreKeptApart(*next, conv)) break;
       followers.push_back(next);
     }
     return followers;
@@ -179,7 +212,7 @@ class ConvFuser {
     const auto [known, is_new] = times_.try_emplace(
         {problem.epilogue.window, totals, problem.epilogue.stores_channels_last});
     if (is_new) {
-      const std::vector<ConvTiling> tilings = ChooseConvTilings(problem, context_.options);
+      const std::vector<ConvTiling> tilings = ChooseConvTilings(problem, options_);
       known->second = tilings.empty() ? HUGE_VAL : tilings[0].time_us;
     }
     if (known->second == HUGE_VAL) throw Refusal("no tile of the convolution holds a whole window");
@@ -187,8 +220,9 @@ class ConvFuser {
            (totals ? StreamingUs(0, context_.options.device) : 0);
   }
 
-  // How many followers to take. Records why the next one stays outside.
-  size_t BestCut(std::vector<const Node*> members, const std::vector<Node*>& followers) {
+  // How many followers to take, and why the next one stays outside.
+  std::pair<size_t, std::string> BestCut(std::vector<const Node*> members,
+                                         const std::vector<Node*>& followers) {
     times_.clear();
     size_t best = 0;
     double best_us = HUGE_VAL;
@@ -198,7 +232,7 @@ class ConvFuser {
       const Region region = Region::Of(members, Region::Literals::kInside);
       if (region.outputs.size() > kMostConvOutputs) continue;
       try {
-        const ConvProblem problem = DescribeTileConv(region, *followers[0], context_.options);
+        const ConvProblem problem = DescribeTileConv(region, *followers[0], options_);
         const double time_us = KernelUs(problem) + RestUs(followers, cut, problem.stored_bytes);
         if (time_us > best_us) continue;
         best = cut;
@@ -210,20 +244,15 @@ class ConvFuser {
       }
     }
     if (best == 0) throw InternalError(Describe(followers[0]->origins), ": ", reason);
-    if (best < followers.size() && context_.options.fuse) {
-      Origins origins = followers[best - 1]->origins;
-      Merge(origins, followers[best]->origins);
-      context_.remarks.push_back(
-          {Remark::Kind::kRefused, "fuse", std::move(origins),
-           reason.empty() ? "tiles that hold its windows would be slower" : reason});
-    }
-    return best;
+    return {best, reason.empty() ? "tiles that hold its windows would be slower" : reason};
   }
 
   Graph& graph_;
   PassContext& context_;
   absl::flat_hash_map<const Node*, int> order_;
-  std::map<std::tuple<Box, bool, bool>, double> times_;  // Of the convolution in hand.
+  // Of the convolution in hand.
+  PassOptions options_;
+  std::map<std::tuple<Box, bool, bool>, double> times_;
 };
 
 }  // namespace

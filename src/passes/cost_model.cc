@@ -5,12 +5,10 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "passes/scalarize.h"
-#include "passes/tile_conv.h"
 
 namespace opf {
 namespace {
 
-constexpr double kLaunchUs = 2;
 // The shares of the datasheet's rates that good kernels reach.
 constexpr double kMemoryEfficiency = 0.88;
 constexpr double kArithmeticEfficiency = 0.72;
@@ -50,7 +48,8 @@ int64_t BytesMoved(const Region& region) {
   return bytes;
 }
 
-Cost Bytes(const Region& region, const DeviceDescription& device) {
+// `product_rate` is the most operations of its products that the device does in a microsecond.
+Cost Bytes(const Region& region, double product_rate, const DeviceDescription& device) {
   Cost cost{.bytes = BytesMoved(region)};
   cost.time_us = static_cast<double>(cost.bytes) / (device.bytes_per_us * kMemoryEfficiency);
   for (const Node* node : region.nodes) {
@@ -59,6 +58,7 @@ Cost Bytes(const Region& region, const DeviceDescription& device) {
     cost.flops += 2 * static_cast<double>(ReductionLength(*node)) *
                   static_cast<double>(node->result()->type.elements());
   }
+  cost.arithmetic_us = cost.least_arithmetic_us = cost.flops / product_rate;
   return cost;
 }
 
@@ -97,7 +97,8 @@ double StreamingUs(int64_t bytes, const DeviceDescription& device) {
 
 Cost KernelCost(const Region& region, double instructions, double blocks,
                 const DeviceDescription& device) {
-  Cost cost = Bytes(region, device);
+  Cost cost = Bytes(region, device.product_flops_per_us(DType::kF32, false), device);
+  cost.arithmetic_us = std::max(cost.arithmetic_us, instructions / device.instructions_per_us());
   const double arithmetic_us =
       instructions / (device.instructions_per_us() * kArithmeticEfficiency);
   const double busy_share = std::min(1.0, std::max(blocks, 1.0) / device.multiprocessors);
@@ -106,37 +107,46 @@ Cost KernelCost(const Region& region, double instructions, double blocks,
 }
 
 Cost LibraryCost(const Region& region, DType operands, bool tf32, const DeviceDescription& device) {
-  Cost cost = Bytes(region, device);
+  const double peak = device.product_flops_per_us(operands, tf32);
+  Cost cost = Bytes(region, peak, device);
   // cuDNN's tensor cores want channels last, so it transposes the input and the result.
   if (IsConv(region.nodes.back()->op) && (tf32 || IsHalf(operands))) cost.time_us *= 3;
-  const double rate = device.product_flops_per_us(operands, tf32) * kArithmeticEfficiency;
+  const double rate = peak * kArithmeticEfficiency;
   cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate);
   return cost;
 }
 
-Cost ConvCost(const Region& region, double tiles_us, const DeviceDescription& device) {
-  Cost cost = Bytes(region, device);
-  cost.time_us = kLaunchUs + std::max(cost.time_us, tiles_us);
+Cost ConvCost(const Region& region, const ConvSchedule& schedule, const DeviceDescription& device) {
+  const PatchLayout& layout = schedule.problem.layout;
+  const double peak = device.product_flops_per_us(layout.dtype, true) / (layout.is_split ? 3 : 1);
+  Cost cost = Bytes(region, peak, device);
+  cost.time_us = kLaunchUs + std::max(cost.time_us, schedule.tilings[0].time_us);
   return cost;
 }
 
-Cost AttentionCost(const Region& region, DType operands, const PassOptions& options) {
+Cost AttentionCost(const Region& region, const AttentionSchedule& schedule,
+                   const PassOptions& options) {
   // The softmax takes about as long as the products, and mma.sync is slower than wgmma.
   constexpr double kEfficiency = 0.45;
-  Cost cost = Bytes(region, options.device);
-  const double rate = options.device.product_flops_per_us(operands, true) * kEfficiency /
-                      (options.Splits(operands) ? 3 : 1);
+  const double peak = options.device.product_flops_per_us(schedule.dtype, true);
+  const int products = options.Splits(schedule.dtype) ? 3 : 1;
+  Cost cost = Bytes(region, peak / products, options.device);
+  // Masks may let it skip any number of tiles.
+  if (schedule.span[0] != nullptr) cost.least_arithmetic_us = 0;
+  const double rate = peak * kEfficiency / products;
   cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate);
   return cost;
 }
 
 Cost TileCost(const Region& region, const TileSchedule& schedule, int64_t instructions,
               const DeviceDescription& device) {
-  Cost cost = Bytes(region, device);
-  const double rate = device.product_flops_per_us(schedule.operands[0].dtype, true) *
-                      kArithmeticEfficiency / (schedule.is_split() || schedule.has_parts() ? 3 : 1);
+  const double peak = device.product_flops_per_us(schedule.operands[0].dtype, true);
+  const int products = schedule.is_split() || schedule.has_parts() ? 3 : 1;
+  Cost cost = Bytes(region, peak / products, device);
+  const double rate = peak * kArithmeticEfficiency / products;
   const double epilogue_us = static_cast<double>(instructions * schedule.sums->type.elements()) /
                              (device.instructions_per_us() * kArithmeticEfficiency);
+  cost.arithmetic_us = std::max(cost.arithmetic_us, epilogue_us * kArithmeticEfficiency);
   // About half of an epilogue overlaps with products.
   cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate + epilogue_us / 2);
   return cost;

@@ -3,11 +3,15 @@
 
 #include "ir/device_description.h"
 #include "ir/plan.h"
+#include "passes/attention/schedule.h"
 #include "passes/region.h"
 #include "passes/scalar_program.h"
+#include "passes/tile_conv.h"
 #include "passes/tile_product.h"
 
 namespace opf {
+
+inline constexpr double kLaunchUs = 2;
 
 // GPU instructions for one run of a scalar program.
 struct Work {
@@ -26,9 +30,9 @@ double StreamingUs(int64_t bytes, const DeviceDescription& device);
 Cost KernelCost(const Region& region, double instructions, double blocks,
                 const DeviceDescription& device);
 Cost LibraryCost(const Region& region, DType operands, bool tf32, const DeviceDescription& device);
-// The tiles of a convolution take `tiles_us`, where memory keeps up with them.
-Cost ConvCost(const Region& region, double tiles_us, const DeviceDescription& device);
-Cost AttentionCost(const Region& region, DType operands, const PassOptions& options);
+Cost ConvCost(const Region& region, const ConvSchedule& schedule, const DeviceDescription& device);
+Cost AttentionCost(const Region& region, const AttentionSchedule& schedule,
+                   const PassOptions& options);
 // The epilogue takes `instructions` for each sum.
 Cost TileCost(const Region& region, const TileSchedule& schedule, int64_t instructions,
               const DeviceDescription& device);

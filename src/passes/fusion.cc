@@ -1,6 +1,7 @@
 // Merges neighbouring clusters while Classify allows it and the cost model gains by it.
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "ir/error.h"
 #include "passes/clusters.h"
@@ -29,6 +30,46 @@ bool IsResidual(const Value* sum) {
   return sum->users.size() > 1 && std::ranges::any_of(sum->users, [&](const Node* user) {
            return user->op == Op::kAdd && follows_product(user->operands[user->operands[0] == sum]);
          });
+}
+
+// The node that computes a value, behind the rounding that its reader has asked for.
+const Node& WorkerBefore(const Value* value, bool is_in_body = false) {
+  const Node& node = *value->producer;
+  if (node.op == Op::kFusion && node.results.size() == 1)
+    return WorkerBefore(node.attributes.body->outputs()[0], true);
+  const bool passes_on = node.op == Op::kConvert || (is_in_body && IsView(node.op));
+  return passes_on && !node.operands[0]->producer->operands.empty()
+             ? WorkerBefore(node.operands[0], is_in_body)
+             : node;
+}
+
+// In a fusion, the first node that computes with a value.
+const Node& WorkerAfter(const Value* value, const Node& reader) {
+  if (reader.op != Op::kFusion) return reader;
+  const auto operand = std::ranges::find(reader.operands, value) - reader.operands.begin();
+  const Node* node = reader.attributes.body->inputs()[operand]->producer;
+  while ((node->op == Op::kInput || node->op == Op::kConvert || IsView(node->op)) &&
+         !node->result()->users.empty()) {
+    node = node->result()->users[0];
+  }
+  return node->origins.empty() ? reader : *node;
+}
+
+// What would let two neighbours share a kernel, where the model or a flag can change that.
+std::string AdviceFor(const Cluster& producer, const Cluster& consumer) {
+  using enum Cluster::Kind;
+  if (producer.kind == kHost || consumer.kind == kHost)
+    return "the GPU waits for a host step; move it to the start or the end of the model";
+  if (IsFusedAttention(producer)) return {};
+  if (consumer.kind == kTile || consumer.kind == kLibrary)
+    return "only a view or a constant scale can move into an operand";
+  if (consumer.kind != kGenerated) return {};
+  if (producer.kind == kLibrary) return "--products generated gives it a generated epilogue";
+  if (producer.kind == kTile) {
+    return absl::StrCat("an epilogue takes elementwise work, and reductions over at most ",
+                        kMaxSpan, " neighbouring columns");
+  }
+  return {};
 }
 
 class Fuser {
@@ -60,6 +101,11 @@ class Fuser {
   std::string Obstacle(const Cluster& producer, const Cluster& consumer) const {
     using enum Cluster::Kind;
     if (producer.kind == kHost || consumer.kind == kHost) return "one of them runs on the host";
+    if (producer.home != consumer.home) {
+      Origins homes = producer.home;
+      Merge(homes, consumer.home);
+      if (std::string off = context_.SwitchedOff(kFuseRule, homes); !off.empty()) return off;
+    }
     if (consumer.kind == kLibrary) return "a library call reads its operands from memory";
     if (IsFusedAttention(consumer)) return "attention reads its operands from memory";
     if (IsFusedAttention(producer)) return "attention only permutes its result as it stores it";
@@ -86,11 +132,23 @@ class Fuser {
       return {.refusal = std::move(obstacle)};
     }
     if (const Cluster* between = clusters_.Between(producer, consumer)) {
-      return {.refusal = absl::StrCat(Describe(between->home), " must run between them")};
+      // Without its name, the refusals of repeated layers are equal.
+      const std::string other = between->home.empty() ? "node" : between->home[0]->op_type;
+      return {.refusal = absl::StrCat("the ", other, " that needs the first and feeds the second",
+                                      " must run between them")};
     }
     const Region merged =
         Region::Of(clusters_.Union(producer, consumer), Region::Literals::kInside);
     Estimate together = EstimateOf(merged, context_);
+    if (!together.refusal.empty() && producer.kind == Cluster::Kind::kTile &&
+        !absl::StrContains(together.refusal, "epilogue")) {
+      return {.refusal = "the product's epilogue cannot take it: " + together.refusal};
+    }
+    if (producer.home != consumer.home &&
+        context_.options.switches.disabled_emitters.contains(together.emitter)) {
+      return {.refusal = absl::StrCat("--disable-emitter keeps the ", together.emitter,
+                                      " emitter from fusing")};
+    }
     const double apart = producer.estimate.time_us + consumer.estimate.time_us;
     // Sections are gathered for their product, which computes each on its own columns only.
     const bool gathers =
@@ -152,8 +210,16 @@ class Fuser {
         best_gain = gain;
       }
     }
-    if (best != nullptr) clusters_.Merge(*best, consumer, std::move(best_estimate));
-    return best != nullptr;
+    if (best == nullptr) return false;
+    const bool joins_nodes = best->home != consumer.home;
+    clusters_.Merge(*best, consumer, std::move(best_estimate));
+    if (joins_nodes) {
+      context_.remarks.push_back({.kind = Remark::Kind::kFused,
+                                  .rule = std::string(kFuseRule),
+                                  .origins = Region{.nodes = consumer.nodes}.origins(),
+                                  .decision = ++context_.decisions});
+    }
+    return true;
   }
 
   void RecordRefusals() {
@@ -169,6 +235,7 @@ class Fuser {
 
   void RecordRefusal(const Value* value, const Node& reader, const Cluster& consumer,
                      std::vector<const Cluster*>& recorded) {
+    Origins origins = WorkerAfter(value, reader).origins;
     const Cluster* producer = clusters_.Of(value->producer);
     while (producer != nullptr && producer->kind == Cluster::Kind::kAlias) {
       value = value->producer->operands[0];
@@ -183,12 +250,14 @@ class Fuser {
     if (producer->kind == Cluster::Kind::kFused && !IsFusedAttention(*producer) && is_generated)
       return;
     recorded.push_back(producer);
-    Origins origins = value->producer->origins;
-    Merge(origins, reader.origins);
+    Merge(origins, WorkerBefore(value).origins);
     const auto refusal = refusals_.find(std::pair(producer->version, consumer.version));
-    context_.remarks.push_back(
-        {Remark::Kind::kRefused, "fuse", std::move(origins),
-         refusal == refusals_.end() ? Obstacle(*producer, consumer) : refusal->second});
+    std::string reason =
+        refusal == refusals_.end() ? Obstacle(*producer, consumer) : refusal->second;
+    const bool names_a_switch = reason.starts_with("--");
+    context_.remarks.push_back({Remark::Kind::kRefused, std::string(kFuseRule), std::move(origins),
+                                std::move(reason),
+                                names_a_switch ? "" : AdviceFor(*producer, consumer)});
   }
 
   // Each cluster moves to the end in turn, so the graph takes the clusters' order.

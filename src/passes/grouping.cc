@@ -20,14 +20,19 @@ bool IsFusible(const Node& node) {
   return IsElementwise(node.op) || IsView(node.op);
 }
 
-void Group(Graph& graph, PassContext& /*context*/) {
+void Group(Graph& graph, PassContext& context) {
   std::vector<const Node*> run;
   absl::flat_hash_set<const Node*> members;
   const auto in_run = [&](const Value* value) { return members.contains(value->producer); };
+  const auto may_join = [&](const Node& node) {
+    Origins origins = node.origins;
+    for (const Node* member : run) Merge(origins, member->origins);
+    return context.Decide(kFuseRule, std::move(origins));
+  };
   for (Node& node : graph.nodes()) {
     if (Info(node.op).kind == OpKind::kSource) continue;
     if (!IsFusible(node) || run.size() == kMaxGroupNodes ||
-        std::ranges::none_of(node.operands, in_run)) {
+        std::ranges::none_of(node.operands, in_run) || !may_join(node)) {
       if (run.size() > 1) Outline(graph, Region::Of(run, Region::Literals::kInputs), node, "");
       run.clear();
       members.clear();

@@ -53,19 +53,26 @@ std::string Details(const Node& node) {
 bool MergeDuplicates(Graph& graph, PassContext& context) {
   absl::flat_hash_map<Key, Node*> first_of;
   bool changed = false;
+  // Those that still stand are recorded again.
+  std::erase_if(context.remarks, [](const Remark& remark) {
+    return remark.kind == Remark::Kind::kDeclined && remark.rule == step::kMergeDuplicates;
+  });
   for (Node& node : graph.nodes()) {
     if (!IsMergeable(node)) continue;
     Key key{node.op, node.operands, Details(node)};
     if (Info(node.op).commutative) std::ranges::sort(key.operands);
     Node& first = *first_of.emplace(std::move(key), &node).first->second;
     if (&first == &node) continue;
+    if (!node.operands.empty()) {
+      Origins origins = node.origins;
+      if (!first.origins.empty()) Merge(origins, {first.origins.front()});
+      if (!context.Decide(step::kMergeDuplicates, std::move(origins))) continue;
+      Merge(first.origins, node.origins);
+    }
     for (size_t i = 0; i < node.results.size(); ++i) {
       Graph::ReplaceUses(node.results[i].get(), first.results[i].get());
     }
     changed = true;
-    if (node.operands.empty()) continue;
-    Merge(first.origins, node.origins);
-    context.remarks.push_back({Remark::Kind::kRewritten, "merge-duplicates", node.origins, {}});
   }
   graph.EraseDeadNodes();
   return changed;

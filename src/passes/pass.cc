@@ -32,6 +32,14 @@ void OpenComposites(Graph& graph, PassContext& /*context*/) {
   graph.EraseDeadNodes();
 }
 
+// A plan cannot do without the legalizing rules, but for those that only make it faster.
+std::vector<Rule> Required(std::vector<Rule> rules) {
+  const std::set<std::string_view> choices = {"product-as-mul", "product-as-tiles",
+                                              "reduce-in-tiles", "depthwise-channels-last"};
+  for (Rule& rule : rules) rule.is_required = !choices.contains(rule.name);
+  return rules;
+}
+
 void TileConvolutions(Graph& graph, PassContext& context) {
   static const std::vector<Rule> kRules = {FoldConstantsRule(), ConvAsTilesRule()};
   // A library would need its images transposed back.
@@ -41,8 +49,8 @@ void TileConvolutions(Graph& graph, PassContext& context) {
   Rewrite(graph, kRules, context);
   if (std::ranges::none_of(graph.nodes(), IsTileConv)) return;
   // An epilogue can then store what a matmul reads.
-  Rewrite(graph, {NarrowProductRule()}, context);
-  if (context.options.fuse) HoistTotals(graph);
+  Rewrite(graph, Required({NarrowProductRule()}), context);
+  if (context.options.fuse) HoistTotals(graph, context);
   FuseConvolutions(graph, context);
   // The totals that no convolution took become what they were.
   OpenComposites(graph, context);
@@ -50,12 +58,13 @@ void TileConvolutions(Graph& graph, PassContext& context) {
 }
 
 void Legalize(Graph& graph, PassContext& context) {
-  static const std::vector<Rule> kRules = AfterFolding({LegalizingRules(), ConvLegalizingRules()});
+  static const std::vector<Rule> kRules =
+      AfterFolding({Required(LegalizingRules()), Required(ConvLegalizingRules())});
   if (context.options.fuse) {
     JoinProducts(graph, context);
     JoinSections(graph, context);
     // Attention can then store what a matmul reads.
-    Rewrite(graph, {NarrowProductRule()}, context);
+    Rewrite(graph, Required({NarrowProductRule()}), context);
     FuseAttention(graph, context);
   }
   Rewrite(graph, kRules, context);
@@ -65,6 +74,12 @@ void Legalize(Graph& graph, PassContext& context) {
 
 }  // namespace
 
+PassOptions PassOptions::For(const Origins& products) const {
+  PassOptions own = *this;
+  if (switches.in_fp32.IncludesAny(products)) own.precision = Precision::kModel;
+  return own;
+}
+
 DType PassOptions::Narrowed(DType operands) const {
   if (operands != DType::kF32) return operands;
   if (precision == Precision::kFp16) return DType::kF16;
@@ -72,11 +87,37 @@ DType PassOptions::Narrowed(DType operands) const {
 }
 
 bool PassOptions::PicksTiles(const Node& product, bool is_predicted_faster) const {
-  if (device.capability < 80) return false;
+  if (device.capability < 80 || switches.disabled_emitters.contains("tile")) return false;
+  if (switches.disabled_emitters.contains("library")) return true;
   if (products != Products::kAuto) return products == Products::kGenerated;
   const bool is_overruled = std::ranges::any_of(
       product.origins, [&](const auto& origin) { return overruled.contains(origin->position); });
   return (fuse && is_predicted_faster) != is_overruled;
+}
+
+std::string PassContext::SwitchedOff(std::string_view rule, const Origins& origins) const {
+  const Switches& switches = options.switches;
+  if (switches.disabled_rules.contains(rule)) return "--disable-rule turns it off";
+  if (origins.size() > 1 && switches.isolated.IncludesAny(origins))
+    return "--isolate keeps one of these nodes apart";
+  if (switches.most_decisions && decisions >= *switches.most_decisions)
+    return "--stop-after allows no more decisions";
+  return {};
+}
+
+bool PassContext::Decide(std::string_view rule, Origins origins) {
+  using enum Remark::Kind;
+  Remark remark{.rule = std::string(rule), .reason = SwitchedOff(rule, origins)};
+  remark.origins = std::move(origins);
+  const bool is_allowed = remark.reason.empty();
+  if (rule == kFuseRule) {
+    remark.kind = is_allowed ? kFused : kRefused;
+  } else {
+    remark.kind = is_allowed ? kRewritten : kDeclined;
+  }
+  if (is_allowed) remark.decision = ++decisions;
+  remarks.push_back(std::move(remark));
+  return is_allowed;
 }
 
 void RunPasses(const std::vector<Pass>& passes, Graph& graph, PassContext& context,

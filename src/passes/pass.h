@@ -9,6 +9,7 @@
 #include "ir/device_description.h"
 #include "ir/graph.h"
 #include "passes/fingerprint.h"
+#include "passes/switches.h"
 
 namespace opf {
 
@@ -41,7 +42,10 @@ struct PassOptions {
   std::set<int> overruled;
   std::vector<std::shared_ptr<const TextRule>> user_rules;
   int opset = 0;  // Of the file that will be written. 0 keeps the model's.
+  Switches switches;
 
+  // The options for the products of these ONNX nodes, which may be kept in fp32.
+  PassOptions For(const Origins& products) const;
   // The type that the operands of a product are rounded to. fp32 may stand for tf32.
   DType Narrowed(DType operands) const;
   // Whether a product or a convolution that tiles could compute should go to them.
@@ -52,7 +56,8 @@ struct PassOptions {
   }
   bool uses_wgmma() const { return device.capability == 90 && !mma_sync; }
   bool uses_libraries() const {
-    return products == Products::kAuto || products == Products::kLibrary;
+    return (products == Products::kAuto || products == Products::kLibrary) &&
+           !switches.disabled_emitters.contains("library");
   }
 };
 
@@ -61,11 +66,14 @@ struct Remark {
     kRewritten,
     kDeclined,  // A rule's pattern matched, and its guard did not hold.
     kRefused,   // Two neighbours stay in different kernels.
+    kFused,     // Neighbours become one kernel.
   };
   Kind kind;
   std::string rule;
   Origins origins;
   std::string reason;
+  std::string advice;  // What a user can do about a refusal.
+  int decision = 0;    // Counts from 1 the rewrites and fusions that the plan could do without.
 };
 
 // What the fuser needs of a schedule, or why a region has none.
@@ -80,6 +88,13 @@ struct PassContext {
   PassOptions options;
   std::vector<Remark> remarks;
   std::shared_ptr<ByRegion<Estimate>> estimates = std::make_shared<ByRegion<Estimate>>();
+  int decisions = 0;
+  std::set<std::string> offered_rules;
+
+  // Which switch forbids the next decision, or nothing.
+  std::string SwitchedOff(std::string_view rule, const Origins& origins) const;
+  // Whether the switches allow a decision. It is recorded either way.
+  bool Decide(std::string_view rule, Origins origins);
 };
 
 struct Pass {

@@ -77,7 +77,8 @@ void PlaceConcats(Graph& graph, PassContext& context) {
     if (concat == nullptr || !context.options.fuse || fusion.attributes.text != "loop") continue;
     const auto is_free = [&](Value* part) { return ComesForFree(fusion, *concat, part, varying); };
     if (std::ranges::count_if(concat->operands, is_free) + 1 < std::ssize(concat->operands) ||
-        std::ranges::any_of(concat->operands, IsLiteral)) {
+        std::ranges::any_of(concat->operands, IsLiteral) ||
+        !context.Decide(step::kStoreIntoPlace, concat->origins)) {
       continue;
     }
     Builder builder(graph, fusion, fusion.origins);
@@ -88,7 +89,6 @@ void PlaceConcats(Graph& graph, PassContext& context) {
         Op::kConcat, std::move(parts), {.axes = concat->attributes.axes}, concat->result_types());
     Graph::ReplaceUses(fusion.result(),
                        Reshape(builder.Wrap(placed.result()), fusion.result()->shape()));
-    context.remarks.push_back({Remark::Kind::kRewritten, "store-into-place", concat->origins, {}});
   }
   graph.EraseDeadNodes();
 }

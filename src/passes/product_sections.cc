@@ -146,9 +146,11 @@ void JoinSections(Graph& graph, PassContext& context) {
       }
     }
     if (std::ranges::none_of(sections, &Section::mixes)) continue;
-    Join(graph, *product, sections, origins);
+    Origins involved = origins;
+    Merge(involved, product->origins);
+    if (!context.Decide(step::kJoinSections, std::move(involved))) continue;
+    Join(graph, *product, sections, std::move(origins));
     graph.Sort();
-    context.remarks.push_back({Remark::Kind::kRewritten, "join-sections", std::move(origins), {}});
   }
 }
 

@@ -26,16 +26,39 @@ void Replace(Node& node, const Replacement& replacement, const Rule& rule) {
   }
 }
 
+bool MayApply(const Rule& rule, const Origins& origins, PassContext& context) {
+  // The unfused baseline folds constants too, so that is no decision of the fused side.
+  const bool is_baseline =
+      rule.name == "fold-constants" && !context.options.switches.disabled_rules.contains(rule.name);
+  if (!rule.is_required && !is_baseline) return context.Decide(rule.name, origins);
+  context.remarks.push_back({Remark::Kind::kRewritten, rule.name, origins});
+  return true;
+}
+
+// Until they go, the nodes of an unused replacement would count as readers of their operands.
+void EraseUnused(Graph& graph, const Node& node, int first_new_id) {
+  for (auto after = node.position;
+       after != graph.nodes().begin() && std::prev(after)->id >= first_new_id;) {
+    const size_t before = graph.nodes().size();
+    graph.EraseIfDead(*std::prev(after));
+    if (graph.nodes().size() == before) --after;
+  }
+}
+
 bool ApplyFirstMatch(Graph& graph, Node& node, const std::vector<Rule>& rules,
                      PassContext& context) {
+  const PassOptions options = context.options.For(node.origins);
   for (const Rule& rule : rules) {
-    if (!IsTriedOn(rule, node, context.options)) continue;
-    Rewriter rewriter(graph, node, context.options);
+    if (!IsTriedOn(rule, node, options)) continue;
+    const int first_new_id = graph.next_id();
+    Rewriter rewriter(graph, node, options);
     const Replacement replacement = rule.apply(rewriter);
     if (!replacement.empty()) {
-      Replace(node, replacement, rule);
-      context.remarks.push_back({Remark::Kind::kRewritten, rule.name, rewriter.origins(), {}});
-      return true;
+      if (MayApply(rule, rewriter.origins(), context)) {
+        Replace(node, replacement, rule);
+        return true;
+      }
+      EraseUnused(graph, node, first_new_id);
     }
     if (!rewriter.declined().empty()) {
       context.remarks.push_back(
@@ -77,6 +100,13 @@ Replacement Rewriter::Decline(std::string reason) {
 }
 
 void Rewrite(Graph& graph, const std::vector<Rule>& rules, PassContext& context) {
+  for (const Rule& rule : rules) {
+    context.offered_rules.insert(rule.name);
+    if (rule.is_required && context.options.switches.disabled_rules.contains(rule.name)) {
+      throw InvalidInput("disable-rule: ", Quoted(rule.name),
+                         " cannot be turned off, because kernels need the form that it gives");
+    }
+  }
   // Only the last sweep's refusals still stand.
   const auto is_outdated = [&](const Remark& remark) {
     return remark.kind == Remark::Kind::kDeclined &&

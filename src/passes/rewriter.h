@@ -58,6 +58,7 @@ struct Rule {
   std::vector<Op> roots;  // The ops that it is tried on; every op if empty.
   std::function<Replacement(Rewriter&)> apply;
   Numerics numerics = Numerics::kExact;
+  bool is_required = false;  // No switch turns it off, because the graph might then not run.
 };
 
 void Rewrite(Graph& graph, const std::vector<Rule>& rules, PassContext& context);

@@ -102,6 +102,7 @@ Origins OriginsOf(const std::vector<Node*>& layers) {
 }
 
 void Pair(Graph& graph, const std::vector<Node*>& layers, PassContext& context) {
+  if (!context.Decide(step::kPairGatedProducts, OriginsOf(layers))) return;
   Builder builder(graph, *layers[0], OriginsOf(layers));
   const Expr both = Joined(builder, layers, Alternate);
   const Type& type = layers[0]->result()->type;
@@ -109,11 +110,10 @@ void Pair(Graph& graph, const std::vector<Node*>& layers, PassContext& context) 
   const Expr runs = Reshape(both, {type.elements() / run, 2, run});
   for (const int side : {0, 1})
     Graph::ReplaceUses(layers[side]->result(), Reshape(Slice(runs, 1, side, 1), type.shape));
-  context.remarks.push_back(
-      {Remark::Kind::kRewritten, "pair-gated-products", OriginsOf(layers), {}});
 }
 
 void PutSideBySide(Graph& graph, const std::vector<Node*>& layers, PassContext& context) {
+  if (!context.Decide(step::kJoinProducts, OriginsOf(layers))) return;
   Builder builder(graph, *layers[0], OriginsOf(layers));
   const Expr all = Joined(builder, layers, Concat);
   Dim first = 0;
@@ -121,7 +121,6 @@ void PutSideBySide(Graph& graph, const std::vector<Node*>& layers, PassContext& 
     const Dim& width = layer->result()->shape().back();
     Graph::ReplaceUses(layer->result(), Slice(all, -1, std::exchange(first, first + width), width));
   }
-  context.remarks.push_back({Remark::Kind::kRewritten, "join-products", OriginsOf(layers), {}});
 }
 
 // It has no epilogue to lose, and the next one's columns would start on a whole vector.
@@ -143,7 +142,12 @@ void JoinProducts(Graph& graph, PassContext& context) {
   std::vector<std::vector<Node*>> families;
   absl::flat_hash_map<const Value*, size_t> family_of;
   for (Node& node : graph.nodes()) {
-    if (!IsLinearLayer(node, context.options)) continue;
+    // Its siblings can still join each other.
+    const Switches& switches = context.options.switches;
+    if (!IsLinearLayer(node, context.options) || switches.isolated.IncludesAny(node.origins) ||
+        switches.in_fp32.IncludesAny(node.origins)) {
+      continue;
+    }
     const auto found = family_of.find(node.operands[0]);
     if (found == family_of.end() || !AreAlike(*families[found->second][0], node)) {
       family_of[node.operands[0]] = families.size();

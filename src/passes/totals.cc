@@ -65,7 +65,7 @@ void Hoist(Graph& graph, Node& total) {
 
 }  // namespace
 
-void HoistTotals(Graph& graph) {
+void HoistTotals(Graph& graph, PassContext& context) {
   absl::flat_hash_set<const Node*> after_conv;
   std::vector<Node*> totals;
   for (Node& node : graph.nodes()) {
@@ -78,7 +78,9 @@ void HoistTotals(Graph& graph) {
       after_conv.insert(&node);
   }
   // A variance goes first, while its mean still reads the same operand.
-  for (Node* total : totals | std::views::reverse) Hoist(graph, *total);
+  for (Node* total : totals | std::views::reverse) {
+    if (context.Decide(step::kHoistTotals, total->origins)) Hoist(graph, *total);
+  }
   graph.EraseDeadNodes();
 }
 

@@ -1,12 +1,12 @@
 // Reductions over whole planes of a convolution, arranged so that its epilogue can take them.
 #pragma once
 
-#include "ir/graph.h"
+#include "passes/pass.h"
 
 namespace opf {
 
 // Moves each one directly behind what it reduces. A variance's sum becomes a Spread composite,
 // which needs no mean beforehand.
-void HoistTotals(Graph& graph);
+void HoistTotals(Graph& graph, PassContext& context);
 
 }  // namespace opf

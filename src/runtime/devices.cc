@@ -21,7 +21,8 @@ DeviceDescription DescribeGpu(int ordinal) {
           .bytes_per_us = kTransfersPerCycle * megahertz(cudaDevAttrMemoryClockRate) *
                           properties.memoryBusWidth / 8,
           .clock_mhz = megahertz(cudaDevAttrClockRate),
-          .cudnn_version = std::nullopt};
+          .cudnn_version = std::nullopt,
+          .cache_bytes = properties.l2CacheSize};
 }
 
 GpuList Find() {

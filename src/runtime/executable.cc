@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "ir/error.h"
+#include "runtime/launch_range.h"
 #include "runtime/memory_plan.h"
 #include "runtime/weights.h"
 
@@ -157,6 +158,7 @@ void Executable::Record(const Segment& segment, const Launchers& launchers) cons
     Arguments arguments = ArgumentsInRun(segment, index);
     // Two that spread would not fit side by side.
     arguments.spreads = has_spread = !has_spread && launchers[index]->CanSpread();
+    const LaunchRange range(segment.launches[index]);
     ends.push_back(RecordAfter(std::move(before), gpu_.stream(),
                                [&] { launchers[index]->Enqueue(arguments, gpu_.stream()); }));
   }
@@ -213,6 +215,7 @@ void Executable::Tune(const PortBuffers& ports, const Chooser& choose) {
       const Arguments arguments = ArgumentsOf(segment->launches[j]);
       if (auto chosen = choose(segment->launches[j], arguments))
         loaded.launchers[j] = std::move(chosen);
+      const LaunchRange range(segment->launches[j]);
       loaded.launchers[j]->Enqueue(arguments, gpu_.stream());
     }
   }

@@ -39,7 +39,7 @@ def assert_outputs(folder):
     assert_same_tensors(read_tensors(folder, "output"), {"d": A - B, "p": A * (A - B)})
 
 
-@pytest.mark.parametrize("command", ["optimize", "run", "compare", "explain", "devices"])
+@pytest.mark.parametrize("command", ["optimize", "run", "compare", "explain", "profile", "devices"])
 def test_help_shows_an_example(opfuse, command):
     assert command in opfuse("--help").stdout
     text = opfuse(command, "--help").stdout
@@ -96,7 +96,7 @@ def test_bad_usage_exits_2_and_names_the_cause(opfuse, args, cause):
         (["--inline", "optimize", DEMO], "opfuse has no flag --inline; it belongs to optimize"),
         (
             ["compare", DEMO, "--no-fuse"],
-            "compare has no flag --no-fuse; it belongs to run, explain",
+            "compare has no flag --no-fuse; it belongs to run, explain, profile",
         ),
         (["run", DEMO, "--output", "o"], "run has no flag --output; did you mean --outputs?"),
         (["run", DEMO, "--bogus"], "run has no flag --bogus; see --help"),

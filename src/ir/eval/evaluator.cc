@@ -21,7 +21,8 @@ std::vector<Tensor> EvaluateWidened(const Node& node, const std::vector<Tensor>&
   return results;
 }
 
-std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, bool widen) {
+std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, bool widen,
+                         const NodeObserver& after_node = {}) {
   struct Live {
     Tensor tensor;
     size_t uses_left;
@@ -42,6 +43,7 @@ std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, 
     if (node.op == Op::kInput || node.op == Op::kReturn) continue;
     try {
       auto results = widen ? EvaluateWidened(node, operands) : EvaluateNode(node, operands);
+      if (after_node) after_node(node, results);
       for (size_t i = 0; i < results.size(); ++i) {
         live[node.results[i].get()] = {std::move(results[i]), node.results[i]->users.size()};
       }
@@ -58,8 +60,9 @@ std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, 
 
 }  // namespace
 
-std::vector<Tensor> Evaluate(const Graph& graph, const std::vector<Tensor>& inputs) {
-  return Walk(graph, inputs, /*widen=*/false);
+std::vector<Tensor> Evaluate(const Graph& graph, const std::vector<Tensor>& inputs,
+                             const NodeObserver& after_node) {
+  return Walk(graph, inputs, /*widen=*/false, after_node);
 }
 
 std::vector<Tensor> EvaluateNode(const Node& node, const std::vector<Tensor>& operands) {

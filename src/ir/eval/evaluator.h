@@ -8,8 +8,11 @@
 
 namespace opf {
 
+using NodeObserver = std::function<void(const Node&, const std::vector<Tensor>& results)>;
+
 // Sizes must be static. Inside a body, 16-bit floats are held as fp32, as in a kernel.
-std::vector<Tensor> Evaluate(const Graph& graph, const std::vector<Tensor>& inputs);
+std::vector<Tensor> Evaluate(const Graph& graph, const std::vector<Tensor>& inputs,
+                             const NodeObserver& after_node = {});
 std::vector<Tensor> EvaluateNode(const Node& node, const std::vector<Tensor>& operands);
 Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<Tensor>& operands,
                          const Type& type);

@@ -16,7 +16,6 @@
 namespace opf {
 namespace {
 
-constexpr std::string_view kAttentionRule = "attention";
 constexpr size_t kMostAttentionViews = 16;
 
 using KnownSpans = std::map<std::tuple<std::vector<Mask>, int64_t, bool>, KeySpans>;
@@ -41,8 +40,10 @@ bool IsBetterComputedInPlace(const Value* value) {
 
 class AttentionFuser {
  public:
-  AttentionFuser(Graph& graph, Node& product, const AttentionMatch& match, Origins origins)
+  AttentionFuser(Graph& graph, Node& product, const AttentionMatch& match, Origins origins,
+                 const NodeNames& isolated)
       : graph_(graph),
+        isolated_(isolated),
         product_(product),
         match_(match),
         masked_(PeelMasks(match)),
@@ -95,9 +96,13 @@ class AttentionFuser {
     Merge(origins_, node.origins);
     builder_.set_origins(origins_);
   }
+  // A view keeps its origins to itself, since it may be the end of another kernel's product.
   Expr Repeated(const Node& node, std::vector<Value*> operands, DType dtype) {
-    Absorb(node);
-    return Inside(node.op, std::move(operands), {dtype, node.result()->shape()}, node.attributes);
+    if (!IsView(node.op)) Absorb(node);
+    const Expr copy =
+        Inside(node.op, std::move(operands), {dtype, node.result()->shape()}, node.attributes);
+    Merge(copy->producer->origins, node.origins);
+    return copy;
   }
 
   // One side of a product as [heads, rows, columns], before any of it is inside the fusion.
@@ -132,6 +137,7 @@ class AttentionFuser {
     for (double factor = 1; value != nullptr && passed.size() < kMostAttentionViews;) {
       if (ByteWidth(value->dtype()) < ByteWidth(dtype_)) break;
       if (tensor.Pitch(heads_, dtype_)) best = {value, passed.size(), factor};
+      if (isolated_.IncludesAny(value->producer->origins)) break;
       const Node& node = *passed.emplace_back(value->producer);
       if (IsView(node.op) && node.op != Op::kReshape) tensor.to_buffer.push_back(ViewMap(node));
       if (IsView(node.op) || node.op == Op::kConvert) {
@@ -145,8 +151,11 @@ class AttentionFuser {
     Builder before(graph_, product_, best.source->producer->origins);
     Expr x = builder_.Wrap(Convert(before.Wrap(best.source), dtype_));
     for (const Node* node : std::span(passed).first(best.passed) | std::views::reverse) {
-      Absorb(*node);
-      if (IsView(node->op)) x = Repeated(*node, {x}, dtype_);
+      if (IsView(node->op)) {
+        x = Repeated(*node, {x}, dtype_);
+      } else {
+        Absorb(*node);
+      }
     }
     return x;
   }
@@ -154,7 +163,10 @@ class AttentionFuser {
   Value* Copied(Value* value) {
     const auto found = copies_.find(value);
     if (found != copies_.end()) return found->second;
-    if (!match_.Follows(value) && !IsBetterComputedInPlace(value)) return value;
+    if (!match_.Follows(value) &&
+        (!IsBetterComputedInPlace(value) || isolated_.IncludesAny(value->producer->origins))) {
+      return value;
+    }
     std::vector<Value*> operands = value->producer->operands;
     for (Value*& operand : operands) operand = Copied(operand);
     return copies_[value] = Repeated(*value->producer, std::move(operands), value->dtype());
@@ -221,6 +233,7 @@ class AttentionFuser {
       const Node& user = *value->users[0];
       const bool narrows = user.op == Op::kConvert && IsHalf(user.result()->dtype());
       if (!narrows && user.op != Op::kReshape && user.op != Op::kTranspose) break;
+      if (isolated_.IncludesAny(user.origins)) break;
       value = followers.emplace_back(&user)->result();
       HeadTensor tensor{.rows = queries_, .columns = product_.result()->shape().back().constant()};
       for (const Node* node : followers) {
@@ -245,7 +258,7 @@ class AttentionFuser {
     }
     Region region = Region::Of(inside_, Region::Literals::kInside);
     region.outputs = {result};
-    result = builder_.Wrap(Outline(graph_, region, product_, std::string(kAttentionRule)).result());
+    result = builder_.Wrap(Outline(graph_, region, product_, "attention").result());
     if (!is_bare) {
       result = Reshape(Slice(result, 2, 0, last->shape().back()), last->shape());
       if (product_.attributes.alpha != 1) result = result * product_.attributes.alpha;
@@ -255,6 +268,7 @@ class AttentionFuser {
   }
 
   Graph& graph_;
+  const NodeNames& isolated_;
   Node& product_;
   const AttentionMatch& match_;
   const MaskedScores masked_;
@@ -271,6 +285,8 @@ std::string WhyNotFused(const Node& product, const AttentionMatch& match,
                         const PassOptions& options) {
   constexpr int64_t kMostRows = int64_t{1} << 28;
   if (!match.obstacle.empty()) return match.obstacle;
+  if (options.switches.disabled_emitters.contains("attention"))
+    return "--disable-emitter turns it off";
   if (options.strict) return "--strict keeps the order of a softmax's roundings";
   if (options.device.capability < 80) return "its kernel needs sm_80 or later";
   if (Widened(product.operands[0]->dtype()) != DType::kF32) return "tensor cores take no fp64";
@@ -302,16 +318,18 @@ void FuseAttention(Graph& graph, PassContext& context) {
     Origins origins = node.origins;
     for (const Node* member : match->members) Merge(origins, member->origins);
     if (std::string reason = WhyNotFused(node, *match, context.options); !reason.empty()) {
-      context.remarks.push_back({Remark::Kind::kDeclined, std::string(kAttentionRule),
+      context.remarks.push_back({Remark::Kind::kDeclined, std::string(step::kAttention),
                                  std::move(origins), std::move(reason)});
       continue;
     }
+    if (!context.Decide(step::kAttention, origins)) continue;
     if (match->scores->operands.size() == 3) {
       SplitAddend(graph, *match->scores);
       match = MatchAttention(node);
     }
     if (match && match->obstacle.empty())
-      AttentionFuser(graph, node, *match, std::move(origins)).Fuse(known_spans);
+      AttentionFuser(graph, node, *match, std::move(origins), context.options.switches.isolated)
+          .Fuse(known_spans);
   }
   graph.EraseDeadNodes();
 }

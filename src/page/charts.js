@@ -1,0 +1,94 @@
+// Where the time goes, and how near the kernels come to the device's ceilings.
+
+function timeBars(select) {
+  return parts.map(({ alike, us }) => html(
+    "button", { class: alike[0].emitter, onclick: () => select(alike[0]) },
+    html("span", {}, alike[0].title),
+    html("span", { class: "faint" }, `${alike.length}×`),
+    html("div", { class: "bar", style: `width: ${(100 * us) / parts[0].us}%` }),
+    html("span", {}, timeText(us)),
+    html("span", { class: "faint" }, `${((100 * us) / (totalUs || 1)).toFixed(1)}%`),
+  ));
+}
+
+// Whole decades around `values`, and a function from a value to its place between two ends.
+function logScale(values, start, end) {
+  const least = Math.floor(Math.log10(Math.min(...values)));
+  const decades = Math.max(Math.ceil(Math.log10(Math.max(...values))) - least, 1);
+  return {
+    ticks: Array.from({ length: decades + 1 }, (_, i) => 10 ** (least + i)),
+    place: (value) => start + ((end - start) * (Math.log10(value) - least)) / decades,
+  };
+}
+
+// One point for each part of the model. A ceiling is flat at `top`, from where a line through the
+// origin with the given slope meets it.
+function logPlot({ points, ceilings, xTitle, yTitle, xText = figures }, select) {
+  const box = { left: 46, right: 364, top: 12, bottom: 158 };
+  const corners = ceilings.map(({ top, slope }) => ({ x: top / slope, y: top }));
+  const xs = logScale([...points, ...corners].map(({ x }) => x), box.left, box.right);
+  const ys = logScale([...points, ...corners].map(({ y }) => y), box.bottom, box.top);
+  const everyNth = (ticks) => ticks.filter((_, i) => i % Math.ceil(ticks.length / 7) === 0);
+  const label = (x, y, anchor, text, more = {}) =>
+    svg("text", { class: "faint", x, y, "text-anchor": anchor, ...more }, text);
+  const at = (x, y) => `${xs.place(x)},${ys.place(y)}`;
+  const drawCeiling = ({ top, slope, name }, i) => {
+    const first = Math.max(xs.ticks[0], ys.ticks[0] / slope);
+    const line = [at(first, first * slope), at(top / slope, top), at(xs.ticks.at(-1), top)];
+    return [
+      svg("polyline", { class: "ceiling", points: line.join(" ") }),
+      // The first two may be close.
+      label(box.right + 3, ys.place(top) + (i === 0 ? 0 : 6), "start", name),
+    ];
+  };
+  const drawPoint = ({ x, y, part }) => {
+    const [kernel] = part.alike;
+    const isSuspect = part.alike.some((one) => one.beats_datasheet);
+    return svg("circle", {
+      class: `point ${kernel.emitter} ${isSuspect ? "suspect" : ""}`,
+      cx: xs.place(x), cy: ys.place(y), r: 3 + 9 * Math.sqrt(part.us / totalUs),
+      onclick: () => select(kernel),
+    }, svg("title", {}, `${kernel.title}: ${figures(y)} ${yTitle}`));
+  };
+  return svg(
+    "svg", { class: "plot", viewBox: "0 0 400 190" },
+    everyNth(xs.ticks).map((x) => [
+      svg("path", { class: "grid", d: `M${xs.place(x)},${box.top}V${box.bottom}` }),
+      label(xs.place(x), box.bottom + 12, "middle", xText(x)),
+    ]),
+    everyNth(ys.ticks).map((y) => [
+      svg("path", { class: "grid", d: `M${box.left},${ys.place(y)}H${box.right}` }),
+      label(box.left - 4, ys.place(y) + 3, "end", figures(y)),
+    ]),
+    label((box.left + box.right) / 2, box.bottom + 26, "middle", xTitle),
+    label(-(box.top + box.bottom) / 2, 11, "middle", yTitle, { transform: "rotate(-90)" }),
+    ceilings.map(drawCeiling),
+    points.map(drawPoint),
+  );
+}
+
+// `place` takes a part's first kernel and the mean time of all of them.
+function pointsOf(place) {
+  return parts
+    .map((part) => ({ ...place(part.alike[0], part.us / part.alike.length), part }))
+    .filter(({ x, y }) => x > 0 && y > 0 && Number.isFinite(x * y));
+}
+
+function rooflinePlot(select) {
+  const points = pointsOf(({ flops, bytes }, us) => ({ x: flops / bytes, y: flops / us / 1e6 }));
+  if (points.length === 0) return html("p", { class: "faint" }, "No kernel has a product.");
+  const { tflop_per_s: rates, memory_tb_per_s: slope } = data.ceilings;
+  const ceilings = hasCeilings ? Object.entries(rates).map(([name, top]) => ({ name, top, slope })) : [];
+  return logPlot({ points, ceilings, xTitle: "operations for each byte", yTitle: "TFLOP/s" }, select);
+}
+
+function bandwidthPlot(select) {
+  const points = pointsOf(({ bytes }, us) => ({ x: bytes, y: bytes / us / 1e3 }));
+  if (points.length === 0) return html("p", { class: "faint" }, "No kernel moves any bytes.");
+  const memory = {
+    name: "peak", top: 1e3 * data.ceilings.memory_tb_per_s, slope: 1e-3 / data.launch_us,
+  };
+  const ceilings = hasCeilings ? [memory] : [];
+  const xTitle = hasCeilings ? "bytes moved; the slope is a launch's latency" : "bytes moved";
+  return logPlot({ points, ceilings, xTitle, yTitle: "GB/s", xText: bytesText }, select);
+}
