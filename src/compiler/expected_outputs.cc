@@ -48,6 +48,7 @@ ExpectedResults ReadExpected(const Referee& referee) {
 std::vector<size_t> Counterparts(const std::vector<std::string>& ports,
                                  const std::vector<std::string>& others, std::string_view role) {
   std::vector<size_t> found;
+  found.reserve(ports.size());
   for (const std::string& name : ports)
     found.push_back(std::ranges::find(others, name) - others.begin());
   if (std::ranges::count(found, others.size()) == 0) return found;

@@ -126,7 +126,13 @@ class GraphView {
       .filter(Boolean)
       .map((step) => ({ v: step.id, step }));
     const spacing = { ranksep: groups.length > 0 ? 12 : 22, nodesep: 14, edgesep: 14 };
-    dagre.layout([...groups, ...boxes.values()], edges, spacing, {});
+    try {
+      dagre.layout([...groups, ...boxes.values()], edges, spacing, {});
+    } catch {
+      // It trips over the borders of some groups. Without those, frames may overlap.
+      for (const box of boxes.values()) delete box.parent;
+      dagre.layout([...boxes.values()], edges, { ...spacing, ranksep: 3 * GROUP_MARGIN }, {});
+    }
     // The layout leaves a group much wider than its members.
     for (const group of groups) {
       const members = [...boxes.values()].filter(({ item }) => item.group === group.step);

@@ -43,16 +43,16 @@ const Node& WorkerBefore(const Value* value, bool is_in_body = false) {
              : node;
 }
 
-// In a fusion, the first node that computes with a value.
-const Node& WorkerAfter(const Value* value, const Node& reader) {
-  if (reader.op != Op::kFusion) return reader;
+// In a fusion, those of the first node that computes with a value.
+Origins OriginsOfReader(const Value* value, const Node& reader) {
+  if (reader.op != Op::kFusion) return reader.origins;
   const auto operand = std::ranges::find(reader.operands, value) - reader.operands.begin();
   const Node* node = reader.attributes.body->inputs()[operand]->producer;
   while ((node->op == Op::kInput || node->op == Op::kConvert || IsView(node->op)) &&
          !node->result()->users.empty()) {
     node = node->result()->users[0];
   }
-  return node->origins.empty() ? reader : *node;
+  return node->origins.empty() ? reader.origins : node->origins;
 }
 
 // What would let two neighbours share a kernel, where the model or a flag can change that.
@@ -235,7 +235,7 @@ class Fuser {
 
   void RecordRefusal(const Value* value, const Node& reader, const Cluster& consumer,
                      std::vector<const Cluster*>& recorded) {
-    Origins origins = WorkerAfter(value, reader).origins;
+    Origins origins = OriginsOfReader(value, reader);
     const Cluster* producer = clusters_.Of(value->producer);
     while (producer != nullptr && producer->kind == Cluster::Kind::kAlias) {
       value = value->producer->operands[0];

@@ -4,7 +4,7 @@ import pytest
 
 from browser import click, start_firefox
 from graphs import parse, save
-from harness import normal, write_tensors
+from harness import DATA, normal, write_tensors
 from layered import NODES_IN_LAYER, rename, save_layers, save_mixture, with_weights
 
 CSS = "css selector"
@@ -153,6 +153,14 @@ def test_names_stay_text_and_nothing_is_fetched(show, tmp_path):
     assert page.texts("img, [src], [href], [onerror]") == []
     assert page.firefox.execute_script("return performance.getEntriesByType('resource')") == []
     assert "default-src 'none'" in (tmp_path / "page.html").read_text()
+
+
+def test_a_graph_is_drawn_even_if_its_groups_defeat_the_layout(show):
+    model = DATA / "traps" / "neutral_operands" / "model.onnx"
+    report, page = show("explain", model)
+    page.one("#before .item")
+    assert len(page.texts("#before .item:not(.port)")) == 7
+    assert len(page.texts("#before .group")) == len(report["kernels"])
 
 
 def test_a_model_with_no_kernel_has_a_page(show, tmp_path):

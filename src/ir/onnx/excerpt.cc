@@ -51,7 +51,7 @@ std::set<int> DeclareOperands(const SourceModel& model, std::set<int> positions,
   const auto is_computed = [&](const pb::ValueInfoProto& input) {
     return writers.contains(input.name()) && positions.contains(writers.at(input.name()));
   };
-  inputs.erase(std::remove_if(inputs.begin(), inputs.end(), is_computed), inputs.end());
+  inputs.erase(std::ranges::remove_if(inputs, is_computed).begin(), inputs.end());
   return positions;
 }
 
