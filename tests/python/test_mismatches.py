@@ -64,8 +64,8 @@ def test_a_second_model_is_compared_on_the_same_inputs(opfuse, device, model, tm
 def rounding(opfuse, tmp_path):
     """One division moves into a product, which changes last bits. Gives the flags that see it."""
     text = """g (float[32, 32] x0) => (float[32, 32] y) <float three = {3}> {
-        [abs] a = Abs(x0)  [neg] n = Neg(a)  [first] p = MatMul(n, w)  [third] d = Div(p, three)
-        [second] q = MatMul(d, w)  [max] m = Max(q, x0)  [again] y = Neg(m) }"""
+        [abs] a = Abs(x0)  [first] p = MatMul(a, w)  [third] d = Div(p, three)
+        [min] n = Min(d, a)  [second] q = MatMul(n, w)  [max] m = Max(q, x0)  [neg] y = Neg(m) }"""
     with_weights(tmp_path / "model.onnx", text, {"w": (32, 32)})
     write_tensors(tmp_path / "data", X)
     given = ["model.onnx", "--device", "cpu", "--inputs", "data"]
@@ -83,7 +83,7 @@ def test_bisect_names_the_rewrite_that_changed_a_result(opfuse, rounding, tmp_pa
     small = onnx.load(tmp_path / "mismatch" / "model.onnx")
     onnx.checker.check_model(small, full_check=True)
     assert [node.name for node in small.graph.node] == ["first", "third"]
-    np.testing.assert_array_equal(read_tensors(tmp_path / "mismatch", "input")["n"], -abs(X["x0"]))
+    np.testing.assert_array_equal(read_tensors(tmp_path / "mismatch", "input")["a"], abs(X["x0"]))
 
 
 def test_the_printed_command_shows_it_and_no_earlier_model_is_lost(opfuse, rounding, tmp_path):
