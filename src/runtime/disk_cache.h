@@ -1,5 +1,6 @@
 // A cache by content, in $OPFUSE_CACHE_DIR or else the user's cache folder. An entry holds its
 // whole key and a checksum, so a stale or damaged one is a miss. Processes may share it.
+// Beyond $OPFUSE_CACHE_MB, the entries that were used longest ago are removed.
 #pragma once
 
 #include <optional>
@@ -8,7 +9,10 @@
 
 namespace opf {
 
-// `kind` is a subfolder.
+// The kinds of entry, each a subfolder.
+inline constexpr std::string_view kKernelEntries = "kernels";
+inline constexpr std::string_view kTuningEntries = "tuning";
+
 std::optional<std::string> ReadCache(std::string_view kind, std::string_view key);
 // A cache that cannot be written is no error.
 void WriteCache(std::string_view kind, std::string_view key, std::string_view value);
