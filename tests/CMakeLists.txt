@@ -34,11 +34,16 @@ target_compile_definitions(opfuse_host_tests PRIVATE
 file(GLOB api_tests CONFIGURE_DEPENDS api/*.cc)
 opfuse_add_tests(opfuse_gpu_tests ${api_tests} codegen/gpu_kernels_test.cc)
 target_link_libraries(opfuse_gpu_tests PRIVATE opfuse::opfuse)
-install(TARGETS opfuse_gpu_tests opfuse
+
+add_executable(opfuse_serve_bench "${PROJECT_SOURCE_DIR}/bench/serve.cc")
+target_compile_options(opfuse_serve_bench PRIVATE -O2)
+target_link_libraries(opfuse_serve_bench PRIVATE opfuse::opfuse CUDA::cudart_static ${CMAKE_DL_LIBS})
+
+install(TARGETS opfuse_gpu_tests opfuse_serve_bench opfuse
   RUNTIME DESTINATION tests COMPONENT tests EXCLUDE_FROM_ALL
   LIBRARY DESTINATION lib COMPONENT tests EXCLUDE_FROM_ALL)
 
-add_executable(run_model "${PROJECT_SOURCE_DIR}/examples/run_model.cc")
+add_executable(run_model "${PROJECT_SOURCE_DIR}/examples/cpp/run_model.cc")
 set_target_properties(run_model PROPERTIES CXX_STANDARD 17)
 target_link_libraries(run_model PRIVATE opfuse::opfuse)
 add_test(NAME example_runs

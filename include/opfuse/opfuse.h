@@ -80,15 +80,16 @@ OPFUSE_API void opfuse_report_free(opfuse_report* report);
  *   products   auto, library or generated      target  h100, a100, ...
  *   seed       a whole number                  opset   the one that an optimized file gets
  *   rules      rewrite rules as ONNX text, where the command line takes their file
- *   strict, fuse, tune, mma-sync, inline, source, assemble     true or false
+ *   strict, fuse, tune, mma-sync, inline, source, assemble, async, progress     true or false
  * Wherever options are taken, null means the defaults. */
 OPFUSE_API opfuse_error* opfuse_options_create(opfuse_options** options);
 OPFUSE_API opfuse_error* opfuse_options_set(opfuse_options* options, const char* name,
                                             const char* value);
 OPFUSE_API void opfuse_options_free(opfuse_options* options);
 
-/* External data is mapped, not copied: its files must not be overwritten in place while the model
- * or an engine made from it lives. */
+/* These take an ONNX model or a plan. A plan holds executable code, so load only those that you
+ * trust. Plans and external data may be mapped, not copied: their files must not be overwritten in
+ * place while the model or an engine made from it lives. */
 OPFUSE_API opfuse_error* opfuse_model_load(const char* path, opfuse_model** model);
 OPFUSE_API opfuse_error* opfuse_model_load_bytes(const void* bytes, size_t size,
                                                  opfuse_model** model);
@@ -121,14 +122,28 @@ OPFUSE_API opfuse_error* opfuse_devices(opfuse_report** report);
 /* Compiles and tunes for the shapes that the model, the options and the optional example inputs
  * fix. Other shapes are compiled, but not tuned, when they first run. Examples for all inputs are
  * tuned on, once the GPU is idle, so they should hold typical values. The engine may outlive the
- * model and the options. */
+ * model and the options.
+ *
+ * A plan brings its own options and examples, and with those nothing is compiled or tuned.
+ * `options` come after its own, and `examples` count only if `options` give sizes. */
 OPFUSE_API opfuse_error* opfuse_compile(const opfuse_model* model, const opfuse_options* options,
                                         const opfuse_tensor* examples, size_t example_count,
                                         opfuse_engine** engine);
+/* Compiles and tunes likewise, and writes a plan. Every size must be fixed, and the examples are in
+ * host memory. A failure leaves an existing file at `path` whole. */
+OPFUSE_API opfuse_error* opfuse_write_plan(const opfuse_model* model, const opfuse_options* options,
+                                           const opfuse_tensor* examples, size_t example_count,
+                                           const char* path, opfuse_report** report);
+/* An engine's runs take turns. This makes another engine, whose runs overlap with them: it shares
+ * the weights, kernels and tuning, and has its own memory for intermediate values. Give each thread
+ * one, and a stream. They may be freed in any order. */
+OPFUSE_API opfuse_error* opfuse_engine_new_context(const opfuse_engine* engine,
+                                                   opfuse_engine** context);
+/* For an engine from a plan, the report says whether that had to be rebuilt, and why. */
 OPFUSE_API opfuse_error* opfuse_engine_describe(const opfuse_engine* engine,
                                                 opfuse_report** report);
 
-/* In the next three, `stream` is a cudaStream_t, or null for the default stream. Device inputs are
+/* In the next four, `stream` is a cudaStream_t, or null for the default stream. Device inputs are
  * read in its order. */
 
 /* The outputs' types and shapes for these inputs, with no data. */
@@ -140,14 +155,21 @@ OPFUSE_API opfuse_error* opfuse_engine_output_shapes(opfuse_engine* engine,
 OPFUSE_API opfuse_error* opfuse_engine_run(opfuse_engine* engine, const opfuse_tensor* inputs,
                                            size_t input_count, void* stream,
                                            opfuse_tensors** outputs);
+/* Runs, waits, and returns the outputs in new GPU memory. Freeing that waits for the GPU. */
+OPFUSE_API opfuse_error* opfuse_engine_run_to_device(opfuse_engine* engine,
+                                                     const opfuse_tensor* inputs,
+                                                     size_t input_count, void* stream,
+                                                     opfuse_tensors** outputs);
 /* Runs into the caller's buffers. If all buffers are on the GPU it returns once the work is
- * enqueued, unless the model has host steps or reads at indices that must be checked. */
+ * enqueued, unless the model has host steps or reads at indices that must be checked. With the
+ * buffers that these shapes had last time, it allocates nothing. */
 OPFUSE_API opfuse_error* opfuse_engine_run_into(opfuse_engine* engine, const opfuse_tensor* inputs,
                                                 size_t input_count, const opfuse_tensor* outputs,
                                                 size_t output_count, void* stream);
 OPFUSE_API void opfuse_engine_free(opfuse_engine* engine);
 
-/* A list of named tensors that owns their host memory. */
+/* A list of named tensors that owns their memory. One in GPU memory can only be listed and freed.
+ */
 OPFUSE_API opfuse_error* opfuse_tensors_create(opfuse_tensors** tensors);
 OPFUSE_API size_t opfuse_tensors_count(const opfuse_tensors* tensors);
 /* Valid until the list changes. */

@@ -93,6 +93,7 @@ class Tensor {
   const std::string& name() const { return name_; }
   opfuse_dtype dtype() const { return dtype_; }
   const std::vector<int64_t>& shape() const { return shape_; }
+  opfuse_memory memory() const { return memory_; }
   // Null if the elements are not of type T.
   template <class T = void>
   const T* data() const {
@@ -151,10 +152,13 @@ opfuse_error* WithOptions(const Options& options, const Call& call) {
   return call(handle);
 }
 
+inline void AddCViews(const std::vector<Tensor>& tensors, std::vector<opfuse_tensor>& views) {
+  for (const Tensor& tensor : tensors) views.push_back(tensor.c_view());
+}
+
 inline std::vector<opfuse_tensor> CViews(const std::vector<Tensor>& tensors) {
   std::vector<opfuse_tensor> views;
-  views.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) views.push_back(tensor.c_view());
+  AddCViews(tensors, views);
   return views;
 }
 
@@ -162,7 +166,7 @@ inline std::vector<opfuse_tensor> CViews(const std::vector<Tensor>& tensors) {
 
 class Model;
 
-// Named tensors in host memory that the list owns. Copies share the list.
+// Named tensors in memory that the list owns. Copies share the list.
 class Tensors {
  public:
   explicit Tensors(std::shared_ptr<opfuse_tensors> handle) : handle_(std::move(handle)) {}
@@ -170,6 +174,7 @@ class Tensors {
     return detail::Make<Tensors>(opfuse_tensors_free, opfuse_tensors_create);
   }
 
+  const opfuse_tensors* handle() const { return handle_.get(); }
   size_t size() const { return opfuse_tensors_count(handle_.get()); }
   Tensor operator[](size_t index) const {
     const opfuse_tensor& view = opfuse_tensors_data(handle_.get())[index];
@@ -177,7 +182,7 @@ class Tensors {
             static_cast<opfuse_dtype>(view.dtype),
             view.data,
             {view.shape, view.shape + (view.rank < 0 ? 0 : view.rank)},
-            OPFUSE_HOST};
+            static_cast<opfuse_memory>(view.memory)};
   }
   std::vector<Tensor> views() const {
     std::vector<Tensor> all;
@@ -209,29 +214,43 @@ class Engine {
  public:
   explicit Engine(std::shared_ptr<opfuse_engine> handle) : handle_(std::move(handle)) {}
 
-  Result<Tensors> Run(const std::vector<Tensor>& inputs, void* stream = nullptr) const {
-    return detail::Make<Tensors>(opfuse_tensors_free, [&](auto out) {
-      return opfuse_engine_run(handle_.get(), detail::CViews(inputs).data(), inputs.size(), stream,
-                               out);
+  Result<Engine> NewContext() const {
+    return detail::Make<Engine>(opfuse_engine_free, [&](auto out) {
+      return opfuse_engine_new_context(handle_.get(), out);
     });
+  }
+
+  Result<Tensors> Run(const std::vector<Tensor>& inputs, void* stream = nullptr) const {
+    return Call(opfuse_engine_run, inputs, stream);
+  }
+  Result<Tensors> RunToDevice(const std::vector<Tensor>& inputs, void* stream = nullptr) const {
+    return Call(opfuse_engine_run_to_device, inputs, stream);
   }
   Result<> RunInto(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
                    void* stream = nullptr) const {
-    return detail::Checked(opfuse_engine_run_into(handle_.get(), detail::CViews(inputs).data(),
-                                                  inputs.size(), detail::CViews(outputs).data(),
-                                                  outputs.size(), stream));
+    thread_local std::vector<opfuse_tensor> views;  // Kept, so that a call allocates nothing.
+    views.clear();
+    detail::AddCViews(inputs, views);
+    detail::AddCViews(outputs, views);
+    return detail::Checked(opfuse_engine_run_into(handle_.get(), views.data(), inputs.size(),
+                                                  views.data() + inputs.size(), outputs.size(),
+                                                  stream));
   }
   Result<Tensors> OutputShapes(const std::vector<Tensor>& inputs, void* stream = nullptr) const {
-    return detail::Make<Tensors>(opfuse_tensors_free, [&](auto out) {
-      return opfuse_engine_output_shapes(handle_.get(), detail::CViews(inputs).data(),
-                                         inputs.size(), stream, out);
-    });
+    return Call(opfuse_engine_output_shapes, inputs, stream);
   }
   Result<Report> Describe() const {
     return detail::MakeReport([&](auto out) { return opfuse_engine_describe(handle_.get(), out); });
   }
 
  private:
+  Result<Tensors> Call(decltype(opfuse_engine_run) function, const std::vector<Tensor>& inputs,
+                       void* stream) const {
+    return detail::Make<Tensors>(opfuse_tensors_free, [&](auto out) {
+      return function(handle_.get(), detail::CViews(inputs).data(), inputs.size(), stream, out);
+    });
+  }
+
   std::shared_ptr<opfuse_engine> handle_;
 };
 
@@ -289,6 +308,15 @@ class Model {
                          const std::vector<Tensor>& examples = {}) const {
     return detail::Make<Engine>(opfuse_engine_free, [&](auto out) {
       return this->Call(opfuse_compile, options, examples, out);
+    });
+  }
+  Result<Report> WritePlan(const std::string& path, const Options& options = {},
+                           const std::vector<Tensor>& examples = {}) const {
+    return detail::MakeReport([&](auto out) {
+      return detail::WithOptions(options, [&](auto set) {
+        return opfuse_write_plan(handle(), set, detail::CViews(examples).data(), examples.size(),
+                                 path.c_str(), out);
+      });
     });
   }
 

@@ -17,23 +17,30 @@ struct opfuse_report {
 };
 
 struct opfuse_options {
-  opf::Options options;
+  opf::Settings settings;
 };
 
 struct opfuse_model {
-  std::shared_ptr<const opf::SourceModel> source;
+  opf::PlanFile plan;
 };
 
-struct opfuse_engine : opf::Engine {
-  using Engine::Engine;
+struct opfuse_engine : opf::LoadedEngine {
+  using LoadedEngine::LoadedEngine;
 };
 
 struct opfuse_tensors {
   std::vector<opf::NamedTensor> owned;
+  opfuse_memory memory = OPFUSE_HOST;
   std::vector<opfuse_tensor> views;
+
+  const std::vector<opf::NamedTensor>& OnHost() const {
+    if (memory == OPFUSE_HOST) return owned;
+    throw opf::InvalidInput("the tensors are in GPU memory, where host memory is needed");
+  }
 
   // Replaces a tensor of the same name.
   void Put(opf::NamedTensor named) {
+    OnHost();
     std::erase_if(owned, [&](const auto& old) { return old.name == named.name; });
     owned.push_back(std::move(named));
     Refresh();
@@ -44,7 +51,7 @@ struct opfuse_tensors {
     for (const auto& [name, tensor] : owned) {
       views.push_back({name.c_str(), const_cast<std::byte*>(tensor.data()), tensor.sizes().data(),
                        static_cast<int32_t>(tensor.sizes().size()),
-                       static_cast<int32_t>(tensor.dtype()), OPFUSE_HOST});
+                       static_cast<int32_t>(tensor.dtype()), memory});
     }
   }
 };
@@ -100,32 +107,70 @@ opfuse_error* ProduceReport(opfuse_report** report, const Make& make) {
   return Produce(report, [&] { return new opfuse_report{make()}; });
 }
 
-const SourceModel& SourceOf(const opfuse_model* model) { return *OPFUSE_ARGUMENT(model)->source; }
-
-Options OptionsOf(const opfuse_options* options) {
-  return options == nullptr ? Options() : options->options;
+const SourceModel& SourceOf(const opfuse_model* model) {
+  return *OPFUSE_ARGUMENT(model)->plan.model;
 }
 
-std::vector<TensorView> Views(const opfuse_tensor* tensors, size_t count) {
-  std::vector<TensorView> views;
+Settings SettingsOf(const opfuse_options* options) {
+  return options == nullptr ? Settings() : options->settings;
+}
+
+PlanFile Request(const opfuse_model* model, const opfuse_options* options) {
+  return WithSettings(OPFUSE_ARGUMENT(model)->plan, SettingsOf(options));
+}
+
+// Inputs that are given may have other shapes than a plan's examples.
+Options OptionsFor(const opfuse_model* model, const opfuse_options* options, size_t given_inputs) {
+  const PlanFile request = Request(model, options);
+  return given_inputs == 0 ? SizedOptionsOf(request) : OptionsOf(request);
+}
+
+PlanFile ReadModelOrPlan(const Path& path) {
+  const MappedFile file = MappedFile::Open(path);
+  if (!IsPlanFile(file.bytes)) return {SourceModel::Load(path)};
+  try {
+    return ReadPlanFile(file);
+  } catch (const Error& error) {
+    throw error.Within(Quoted(path.string()));
+  }
+}
+
+PlanFile ParseModelOrPlan(std::string_view bytes) {
+  if (!IsPlanFile(bytes)) return {SourceModel::FromBytes(bytes)};
+  const auto copy = std::make_shared<const std::string>(bytes);
+  return ReadPlanFile({copy, *copy});
+}
+
+// Into the start of `views`, whose memory it reuses.
+std::span<const TensorView> ReadViews(const opfuse_tensor* tensors, size_t count,
+                                      std::vector<TensorView>& views) {
   for (size_t i = 0; i < count; ++i) {
     const opfuse_tensor& tensor = OPFUSE_ARGUMENT(tensors)[i];
-    const std::string name = tensor.name == nullptr ? "" : tensor.name;
+    const std::string_view name = tensor.name == nullptr ? "" : tensor.name;
     if (tensor.rank < 0 || tensor.rank > kMaxRank || (tensor.rank > 0 && tensor.shape == nullptr)) {
       throw InvalidInput("tensor ", i, " (", Quoted(name), ") has no valid shape");
     }
     if (tensor.memory != OPFUSE_HOST && tensor.memory != OPFUSE_DEVICE) {
       throw InvalidInput("tensor ", i, " (", Quoted(name), ") is in an unknown kind of memory");
     }
-    views.push_back({name, static_cast<DType>(tensor.dtype),
-                     Ints(tensor.shape, tensor.shape + tensor.rank), tensor.data,
-                     tensor.memory == OPFUSE_DEVICE});
+    TensorView& view = i < views.size() ? views[i] : views.emplace_back();
+    view.name = name;
+    view.dtype = static_cast<DType>(tensor.dtype);
+    view.sizes.assign(tensor.shape, tensor.shape + tensor.rank);
+    view.data = tensor.data;
+    view.on_device = tensor.memory == OPFUSE_DEVICE;
   }
+  return std::span(views).first(count);
+}
+
+std::vector<TensorView> Views(const opfuse_tensor* tensors, size_t count) {
+  std::vector<TensorView> views;
+  ReadViews(tensors, count, views);
   return views;
 }
 
-opfuse_tensors* NewTensors(std::vector<NamedTensor> tensors) {
-  auto list = std::make_unique<opfuse_tensors>(std::move(tensors));
+opfuse_tensors* NewTensors(std::vector<NamedTensor> tensors, opfuse_memory memory = OPFUSE_HOST) {
+  auto list = std::make_unique<opfuse_tensors>(std::move(tensors), memory);
   list->Refresh();
   return list.release();
 }
@@ -172,27 +217,32 @@ opfuse_error* opfuse_options_create(opfuse_options** options) {
 
 opfuse_error* opfuse_options_set(opfuse_options* options, const char* name, const char* value) {
   return Guarded([&] {
-    OPFUSE_ARGUMENT(options)->options.Set(OPFUSE_ARGUMENT(name), OPFUSE_ARGUMENT(value));
+    Settings& settings = OPFUSE_ARGUMENT(options)->settings;
+    // A bad one fails here, not where the options are used.
+    Options().Set(OPFUSE_ARGUMENT(name), OPFUSE_ARGUMENT(value));
+    settings.emplace_back(name, value);
   });
 }
 
 void opfuse_options_free(opfuse_options* options) { delete options; }
 
 opfuse_error* opfuse_model_load(const char* path, opfuse_model** model) {
-  return Produce(model, [&] { return new opfuse_model{SourceModel::Load(OPFUSE_ARGUMENT(path))}; });
+  return Produce(model, [&] { return new opfuse_model{ReadModelOrPlan(OPFUSE_ARGUMENT(path))}; });
 }
 
 opfuse_error* opfuse_model_load_bytes(const void* bytes, size_t size, opfuse_model** model) {
   return Produce(model, [&] {
     return new opfuse_model{
-        SourceModel::FromBytes({static_cast<const char*>(OPFUSE_ARGUMENT(bytes)), size})};
+        ParseModelOrPlan({static_cast<const char*>(OPFUSE_ARGUMENT(bytes)), size})};
   });
 }
 
 opfuse_error* opfuse_model_define(const opfuse_model* model, const char* text,
                                   opfuse_model** defined) {
   return Produce(defined, [&] {
-    return new opfuse_model{SourceOf(model).WithDefinitions(OPFUSE_ARGUMENT(text))};
+    PlanFile plan = OPFUSE_ARGUMENT(model)->plan;
+    plan.Define(OPFUSE_ARGUMENT(text));
+    return new opfuse_model{std::move(plan)};
   });
 }
 
@@ -210,8 +260,9 @@ opfuse_error* opfuse_optimize(const opfuse_model* model, const opfuse_options* o
                               const char* path, opfuse_report** report) {
   return ProduceReport(report, [&] {
     const Path output = OPFUSE_ARGUMENT(path);
-    return OptimizeReport(SourceOf(model), Optimize(SourceOf(model), OptionsOf(options), output),
-                          output);
+    // A plan's own options are for compiling.
+    const Options asked = OptionsOf({.settings = SettingsOf(options)});
+    return OptimizeReport(SourceOf(model), Optimize(SourceOf(model), asked, output), output);
   });
 }
 
@@ -219,7 +270,8 @@ opfuse_error* opfuse_explain(const opfuse_model* model, const opfuse_options* op
                              const opfuse_tensor* inputs, size_t input_count,
                              opfuse_report** report) {
   return ProduceReport(report, [&] {
-    return ExplainReport(SourceOf(model), OptionsOf(options), Views(inputs, input_count));
+    return ExplainReport(SourceOf(model), OptionsFor(model, options, input_count),
+                         Views(inputs, input_count));
   });
 }
 
@@ -227,7 +279,8 @@ opfuse_error* opfuse_compare(const opfuse_model* model, const opfuse_options* op
                              const opfuse_tensor* inputs, size_t input_count,
                              opfuse_report** report) {
   return ProduceReport(report, [&] {
-    return CompareReport(SourceOf(model), OptionsOf(options), Views(inputs, input_count));
+    return CompareReport(SourceOf(model), OptionsFor(model, options, input_count),
+                         Views(inputs, input_count));
   });
 }
 
@@ -235,7 +288,8 @@ opfuse_error* opfuse_profile(const opfuse_model* model, const opfuse_options* op
                              const opfuse_tensor* inputs, size_t input_count,
                              opfuse_report** report) {
   return ProduceReport(report, [&] {
-    return ProfileReport(SourceOf(model), OptionsOf(options), Views(inputs, input_count));
+    return ProfileReport(SourceOf(model), OptionsFor(model, options, input_count),
+                         Views(inputs, input_count));
   });
 }
 
@@ -247,8 +301,23 @@ opfuse_error* opfuse_compile(const opfuse_model* model, const opfuse_options* op
                              const opfuse_tensor* examples, size_t example_count,
                              opfuse_engine** engine) {
   return Produce(engine, [&] {
-    return new opfuse_engine(OPFUSE_ARGUMENT(model)->source, OptionsOf(options),
-                             Views(examples, example_count));
+    return new opfuse_engine(Request(model, options), Views(examples, example_count));
+  });
+}
+
+opfuse_error* opfuse_write_plan(const opfuse_model* model, const opfuse_options* options,
+                                const opfuse_tensor* examples, size_t example_count,
+                                const char* path, opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    return WritePlan(Request(model, options), Views(examples, example_count),
+                     OPFUSE_ARGUMENT(path));
+  });
+}
+
+opfuse_error* opfuse_engine_new_context(const opfuse_engine* engine, opfuse_engine** context) {
+  return Produce(context, [&] {
+    const opfuse_engine& first = *OPFUSE_ARGUMENT(engine);
+    return new opfuse_engine(Engine::ContextOf{first}, first.differences());
   });
 }
 
@@ -276,11 +345,24 @@ opfuse_error* opfuse_engine_run(opfuse_engine* engine, const opfuse_tensor* inpu
   });
 }
 
+opfuse_error* opfuse_engine_run_to_device(opfuse_engine* engine, const opfuse_tensor* inputs,
+                                          size_t input_count, void* stream,
+                                          opfuse_tensors** outputs) {
+  return Produce(outputs, [&] {
+    return NewTensors(OPFUSE_ARGUMENT(engine)->RunToDevice(Views(inputs, input_count),
+                                                           static_cast<cudaStream_t>(stream)),
+                      OPFUSE_DEVICE);
+  });
+}
+
 opfuse_error* opfuse_engine_run_into(opfuse_engine* engine, const opfuse_tensor* inputs,
                                      size_t input_count, const opfuse_tensor* outputs,
                                      size_t output_count, void* stream) {
   return Guarded([&] {
-    OPFUSE_ARGUMENT(engine)->Run(Views(inputs, input_count), Views(outputs, output_count),
+    thread_local std::vector<TensorView> input_views;
+    thread_local std::vector<TensorView> output_views;
+    OPFUSE_ARGUMENT(engine)->Run(ReadViews(inputs, input_count, input_views),
+                                 ReadViews(outputs, output_count, output_views),
                                  static_cast<cudaStream_t>(stream));
   });
 }
@@ -324,9 +406,9 @@ opfuse_error* opfuse_tensors_read_folder(opfuse_tensors* tensors, const opfuse_m
 opfuse_error* opfuse_tensors_fill_random(opfuse_tensors* tensors, const opfuse_model* model,
                                          const opfuse_options* options) {
   return Guarded([&] {
-    const std::vector<NamedTensor> given = OPFUSE_ARGUMENT(tensors)->owned;
-    for (const NamedTensor& input :
-         CompleteInputs(SourceOf(model), OptionsOf(options), ViewsOf(given))) {
+    const std::vector<NamedTensor> given = OPFUSE_ARGUMENT(tensors)->OnHost();
+    for (const NamedTensor& input : CompleteInputs(
+             SourceOf(model), OptionsFor(model, options, given.size()), ViewsOf(given))) {
       if (std::ranges::count(given, input.name, &NamedTensor::name) == 0) tensors->Put(input);
     }
   });
@@ -335,7 +417,7 @@ opfuse_error* opfuse_tensors_fill_random(opfuse_tensors* tensors, const opfuse_m
 opfuse_error* opfuse_tensors_write_folder(const opfuse_tensors* tensors, const char* folder,
                                           const char* format) {
   return Guarded([&] {
-    for (const auto& [name, tensor] : OPFUSE_ARGUMENT(tensors)->owned) {
+    for (const auto& [name, tensor] : OPFUSE_ARGUMENT(tensors)->OnHost()) {
       if (tensor.data() == nullptr) throw InvalidInput(Quoted(name), " has no data");
     }
     WriteOutputFolder(tensors->owned, OPFUSE_ARGUMENT(folder), OPFUSE_ARGUMENT(format));
@@ -343,7 +425,7 @@ opfuse_error* opfuse_tensors_write_folder(const opfuse_tensors* tensors, const c
 }
 
 opfuse_error* opfuse_tensors_describe(const opfuse_tensors* tensors, opfuse_report** report) {
-  return ProduceReport(report, [&] { return TensorsReport(OPFUSE_ARGUMENT(tensors)->owned); });
+  return ProduceReport(report, [&] { return TensorsReport(OPFUSE_ARGUMENT(tensors)->OnHost()); });
 }
 
 void opfuse_tensors_free(opfuse_tensors* tensors) { delete tensors; }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "absl/strings/str_join.h"
 #include "api/json.h"
 
 namespace opf {
@@ -34,10 +35,17 @@ Json Statistics(const Tensor& tensor) {
 
 }  // namespace
 
-std::string EngineReport(const Engine& engine) {
-  return Dump({{"device", engine.backend().name()},
+std::string EngineReport(const LoadedEngine& engine) {
+  const Gpu* gpu = engine.backend().gpu();
+  Json json = {{"device", engine.backend().name()},
+               {"ordinal", gpu == nullptr ? Json() : Json(gpu->ordinal())},
                {"kernels", engine.CountKernels()},
-               {"loaded_kernels", engine.CountLoadedKernels()}});
+               {"loaded_kernels", engine.CountLoadedKernels()}};
+  if (const auto& differences = engine.differences()) {
+    json["plan"] = {{"rebuilt", !differences->empty()},
+                    {"reason", absl::StrJoin(*differences, "; ")}};
+  }
+  return Dump(json);
 }
 
 std::string TensorsReport(const std::vector<NamedTensor>& tensors) {

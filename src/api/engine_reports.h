@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "compiler/engine.h"
+#include "api/plans.h"
 
 namespace opf {
 
-std::string EngineReport(const Engine& engine);
+std::string EngineReport(const LoadedEngine& engine);
 std::string TensorsReport(const std::vector<NamedTensor>& tensors);
 
 }  // namespace opf

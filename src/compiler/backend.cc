@@ -21,12 +21,18 @@ DeviceDescription ChooseTarget(const Options& options) {
   return ordinal ? FindGpus().gpus[*ordinal] : DescribeTarget("h100");
 }
 
-Backend::Backend(const Options& options) {
+Backend::Backend(const Options& options, const std::shared_ptr<ArtifactStore>& artifacts) {
   if (const std::optional<int> ordinal = ChooseGpu(options)) {
     const DeviceScope scope(*ordinal);
-    gpu_ = std::make_unique<Gpu>(*ordinal, options.progress);
+    gpu_ = std::make_unique<Gpu>(*ordinal, options.progress, artifacts);
   }
   target_ = gpu_ ? gpu_->description() : ChooseTarget(options);
+  artifacts->Note("device", name());
+}
+
+Backend Backend::NewContext() const {
+  const auto scope = Enter();
+  return {gpu_ ? gpu_->NewContext() : nullptr, target_};
 }
 
 std::unique_ptr<DeviceScope> Backend::Enter() const {

@@ -18,7 +18,11 @@ DeviceDescription ChooseTarget(const Options& options);
 
 class Backend {
  public:
-  explicit Backend(const Options& options);
+  explicit Backend(const Options& options, const std::shared_ptr<ArtifactStore>& artifacts =
+                                               std::make_shared<ArtifactStore>());
+
+  // On the same device, and with the same kernels and weights.
+  Backend NewContext() const;
 
   Gpu* gpu() const { return gpu_.get(); }  // Null for the CPU.
   const DeviceDescription& target() const { return target_; }
@@ -28,6 +32,9 @@ class Backend {
   std::unique_ptr<DeviceScope> Enter() const;
 
  private:
+  Backend(std::unique_ptr<Gpu> gpu, DeviceDescription target)
+      : gpu_(std::move(gpu)), target_(std::move(target)) {}
+
   std::unique_ptr<Gpu> gpu_;
   DeviceDescription target_;
 };

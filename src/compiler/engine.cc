@@ -5,18 +5,63 @@
 #include "ir/error.h"
 
 namespace opf {
+namespace {
+
+// Makes the GPU current, and puts a run behind the last one, whose arena and workspace it uses.
+class Turn {
+ public:
+  Turn(const Backend& backend, const Event& last_run, cudaStream_t stream)
+      : last_run_(last_run.get()), stream_(stream) {
+    if (backend.gpu() == nullptr) return;
+    scope_.emplace(backend.gpu()->ordinal());
+    Check(cudaStreamWaitEvent(stream_, last_run_), "ordering runs");
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  // A run that failed may have work in flight too.
+  ~Turn() {
+    if (scope_) cudaEventRecord(last_run_, stream_);
+  }
+
+ private:
+  cudaEvent_t last_run_;
+  cudaStream_t stream_;
+  std::optional<DeviceScope> scope_;
+};
+
+bool AreTheSameViews(std::span<const TensorView> these, std::span<const TensorView> those) {
+  return std::ranges::equal(these, those, [](const TensorView& a, const TensorView& b) {
+    return a.data == b.data && a.sizes == b.sizes && a.dtype == b.dtype &&
+           a.on_device == b.on_device && a.name == b.name;
+  });
+}
+
+}  // namespace
 
 Engine::Engine(std::shared_ptr<const SourceModel> model, Options options,
-               const std::vector<TensorView>& examples)
-    : model_(std::move(model)), options_(std::move(options)), backend_(options_) {
+               const std::vector<TensorView>& examples,
+               const std::shared_ptr<ArtifactStore>& artifacts)
+    : model_(std::move(model)), options_(std::move(options)), backend_(options_, artifacts) {
   const auto scope = backend_.Enter();
   if (backend_.gpu() != nullptr) last_run_ = MakeEvent(cudaEventDisableTiming);
   CompileAhead(examples);
   if (backend_.gpu() == nullptr) return;
+  if (options_.tune && !traces_.empty()) tuned_key_ = traces_.front().key;
   backend_.gpu()->kernels().Generalize();
-  range_plans_ = CompileForRanges(*model_, options_, backend_);
+  RangePlans plans = CompileForRanges(*model_, options_, backend_);
   // Such a program needs its graph, in case a run overflows. The kernels stay loaded.
-  if (options_.passes.precision == Precision::kFp16) range_plans_.clear();
+  if (options_.passes.precision != Precision::kFp16)
+    range_plans_ = std::make_shared<const RangePlans>(std::move(plans));
+}
+
+Engine::Engine(ContextOf context)
+    : model_(context.first.model_),
+      options_(context.first.options_),
+      backend_(context.first.backend_.NewContext()),
+      range_plans_(context.first.range_plans_),
+      tuned_key_(context.first.tuned_key_) {
+  const auto scope = backend_.Enter();
+  if (backend_.gpu() != nullptr) last_run_ = MakeEvent(cudaEventDisableTiming);
 }
 
 Engine::~Engine() {
@@ -34,26 +79,33 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
       backend_.gpu() != nullptr && examples.size() == model_->inputs().size() &&
       std::ranges::none_of(examples, [](const TensorView& view) { return view.data == nullptr; });
   std::vector<NamedTensor> completed;
-  if (are_whole) {
+  if (are_whole && std::ranges::any_of(examples, &TensorView::on_device)) {
     // Any stream may still be writing them.
+    const auto paused = PauseRecording();
     Check(cudaDeviceSynchronize(), "waiting for the example inputs");
-  } else {
+  } else if (!are_whole) {
     std::erase_if(inputs, std::mem_fn(&TensorView::on_device));
     // Made-up inputs would lead such a model down a path that no run takes.
-    if (inputs.size() < model_->inputs().size() && Import(*model_, bindings).depends_on_data)
+    if (inputs.size() + bindings.values.size() < model_->inputs().size() &&
+        Import(*model_, bindings).depends_on_data) {
       return;
+    }
     completed = CompleteInputs(*model_, sized, inputs);
     inputs = ViewsOf(completed);
   }
   WithProgram(inputs, nullptr, [](Program&, const auto&) {}, options_.tune);
 }
 
+bool Engine::FollowsTuned(const StagedRun& run) const {
+  return tuned_key_ && tuned_key_->starts_with(run.key());
+}
+
 // Imports the model again. The stages that `run` has been through answer the first questions.
 Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run,
                              bool tune) const {
   const Bindings bindings = BindInputs(*model_, options_, inputs);
-  if (const auto ready = range_plans_.find(ShapesKey(*model_, bindings));
-      ready != range_plans_.end()) {
+  if (const auto ready = range_plans_->find(ShapesKey(*model_, bindings));
+      ready != range_plans_->end() && !FollowsTuned(run)) {
     const Ints ports = Range(0, std::ssize(inputs));
     const auto stage = std::make_shared<Stage>(Wiring{{ports.begin(), ports.end()}});
     stage->program = std::make_unique<Program>(ready->second, options_, backend_);
@@ -63,10 +115,13 @@ Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& r
     const auto stage = std::make_shared<Stage>(std::move(part.wiring));
     if (!computes) return stage;
     Options options = options_;
-    options.tune = tune;
+    // In another context, or once it was dropped, the tuned plan is made again. That times
+    // nothing, as every choice is known, but it reads the inputs on the backend's stream.
+    if (FollowsTuned(run)) Synchronize(run.stream());
+    options.tune = tune || FollowsTuned(run);
     stage->program = std::make_unique<Program>(std::move(part.graph), options, backend_,
-                                               tune ? CompileMemory() : untuned_memory_);
-    if (tune) stage->program->Tune(run.InputsOf(*stage));
+                                               options.tune ? CompileMemory() : untuned_memory_);
+    if (options.tune) stage->program->Tune(run.InputsOf(*stage));
     return stage;
   };
   StageCutter cutter;
@@ -111,13 +166,23 @@ void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t str
     }
   }
   const std::scoped_lock lock(mutex_);
-  const auto scope = backend_.Enter();
-  // Runs share the arena and the workspace.
-  if (last_run_) Check(cudaStreamWaitEvent(stream, last_run_.get()), "ordering runs");
+  const Turn turn(backend_, last_run_, stream);
   StagedRun run(matched, backend_, stream);
   const Stage& last = RunToLastStage(matched, run, tune);
   use(*last.program, run.InputsOf(last));
-  if (last_run_) Check(cudaEventRecord(last_run_.get(), stream), "ordering runs");
+}
+
+bool Engine::Repeat(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
+                    cudaStream_t stream) {
+  const std::scoped_lock lock(mutex_);
+  const auto trace = std::ranges::find_if(traces_, [&](const Trace& known) {
+    return known.last_call && AreTheSameViews(known.last_call->inputs, inputs) &&
+           AreTheSameViews(known.last_call->outputs, outputs);
+  });
+  if (trace == traces_.end()) return false;
+  traces_.splice(traces_.begin(), traces_, trace);
+  const Turn turn(backend_, last_run_, stream);
+  return trace->stages[0]->program->RunInPlace(trace->last_call->ports, stream);
 }
 
 int Engine::CountKernels() const {
@@ -131,8 +196,9 @@ int Engine::CountKernels() const {
 }
 
 int Engine::CountLoadedKernels() const {
-  const std::scoped_lock lock(mutex_);
-  return backend_.gpu() == nullptr ? 0 : backend_.gpu()->kernels().size();
+  if (backend_.gpu() == nullptr) return 0;
+  const auto lock = backend_.gpu()->LockForLoading();
+  return backend_.gpu()->kernels().size();
 }
 
 std::vector<Type> Engine::OutputTypes(const std::vector<TensorView>& inputs, cudaStream_t stream) {
@@ -142,10 +208,12 @@ std::vector<Type> Engine::OutputTypes(const std::vector<TensorView>& inputs, cud
   return types;
 }
 
-void Engine::Run(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
+void Engine::Run(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
                  cudaStream_t stream) {
-  const std::vector<TensorView> buffers = MatchPorts(model_->outputs(), outputs, "output");
-  WithProgram(inputs, stream, [&](Program& program, const std::vector<TensorView>& matched) {
+  if (Repeat(inputs, outputs, stream)) return;
+  CallInPlace call{{inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()}};
+  const std::vector<TensorView> buffers = MatchPorts(model_->outputs(), call.outputs, "output");
+  WithProgram(call.inputs, stream, [&](Program& program, const std::vector<TensorView>& matched) {
     for (size_t i = 0; i < buffers.size(); ++i) {
       const Type& expected = program.plan().output_types[i];
       if (buffers[i].type() == expected) continue;
@@ -153,7 +221,13 @@ void Engine::Run(const std::vector<TensorView>& inputs, const std::vector<Tensor
                          buffers[i].is_given() ? buffers[i].type().ToString() : "missing",
                          ", expected ", expected);
     }
+    Trace& trace = traces_.front();
+    trace.last_call.reset();
     program.Run(matched, buffers, stream);
+    // With more stages, the inputs' values choose the plan.
+    if (trace.stages.size() > 1 || !program.ports_in_place()) return;
+    call.ports = *program.ports_in_place();
+    trace.last_call = std::move(call);
   });
 }
 
@@ -163,6 +237,27 @@ std::vector<NamedTensor> Engine::Run(const std::vector<TensorView>& inputs, cuda
     for (Tensor& result : program.Run(matched, stream)) {
       outputs.push_back({model_->outputs()[outputs.size()].name, std::move(result)});
     }
+  });
+  return outputs;
+}
+
+std::vector<NamedTensor> Engine::RunToDevice(const std::vector<TensorView>& inputs,
+                                             cudaStream_t stream) {
+  if (backend_.gpu() == nullptr)
+    throw InvalidInput("the outputs cannot be in GPU memory, since the device is the CPU");
+  std::vector<NamedTensor> outputs;
+  WithProgram(inputs, stream, [&](Program& program, const std::vector<TensorView>& matched) {
+    for (const Type& type : program.plan().output_types) {
+      const std::string& name = model_->outputs()[outputs.size()].name;
+      // An empty tensor has an address too.
+      DeviceMemory memory =
+          Allocate(std::max<int64_t>(type.bytes(), 1), absl::StrCat("output ", Quoted(name)));
+      outputs.push_back({name, Tensor(type.dtype, type.sizes(), std::move(memory))});
+    }
+    std::vector<TensorView> views = ViewsOf(outputs);
+    for (TensorView& view : views) view.on_device = true;
+    program.Run(matched, views, stream);
+    Synchronize(stream);
   });
   return outputs;
 }

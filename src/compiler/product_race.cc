@@ -8,7 +8,6 @@
 #include "absl/strings/str_split.h"
 #include "compiler/tuner.h"
 #include "ir/error.h"
-#include "runtime/disk_cache.h"
 #include "runtime/timing.h"
 
 namespace opf {
@@ -128,13 +127,13 @@ void RaceProducts(std::optional<Executable>& executable, const Recompile& recomp
     all.merge(ProductsOf(*launch));
     absl::StrAppend(&key, TuningKey(*launch, gpu), absl::StrJoin(ProductsOf(*launch), " "), "\n");
   }
-  std::optional<std::string> known = all.empty() ? "" : ReadCache("tuning", key);
+  std::optional<std::string> known = all.empty() ? "" : gpu.artifacts().FindChoice(key);
   if (!known) {
     const Plan opposite = recompile(all);
     std::set<int> doubtful =
         Within(MatchLaunches({&executable->plan(), &opposite}, {}), kClearLead);
     if (!doubtful.empty()) doubtful = Winners(*executable, recompile(doubtful), ports, gpu);
-    WriteCache("tuning", key, known.emplace(absl::StrJoin(doubtful, " ")));
+    gpu.artifacts().KeepChoice(key, known.emplace(absl::StrJoin(doubtful, " ")));
   }
   // It is loaded beside the first, so that it finds the weights that they share.
   if (!known->empty()) executable.emplace(Executable(recompile(ParsePositions(*known)), gpu));

@@ -92,7 +92,7 @@ Program::Program(Graph graph, const Options& options, const Backend& backend,
     // Small weights were rounded by the compiler.
     if (widen_ && std::ranges::any_of(compiled_.plan.buffers, HasInfinity, &Buffer::constant))
       throw Fp16Overflow();
-    executable_.emplace(std::move(compiled_.plan), *gpu_);
+    Load(std::move(compiled_.plan));
   } catch (const Fp16Overflow&) {
     // A weight does not fit, whatever the inputs are.
     executable_.emplace(std::move(widen_()->executable_.value()));
@@ -103,9 +103,15 @@ Program::Program(Graph graph, const Options& options, const Backend& backend,
 Program::Program(Plan plan, const Options& options, const Backend& backend)
     : gpu_(backend.gpu()),
       async_(options.async),
-      executable_(std::in_place, std::move(plan), *gpu_),
-      staged_inputs_(this->plan().input_types.size()),
-      staged_outputs_(this->plan().output_types.size()) {}
+      staged_inputs_(plan.input_types.size()),
+      staged_outputs_(plan.output_types.size()) {
+  Load(std::move(plan));
+}
+
+void Program::Load(Plan plan) {
+  const auto lock = gpu_->LockForLoading();
+  executable_.emplace(std::move(plan), *gpu_);
+}
 
 void Program::RunOnCpu(const std::vector<TensorView>& inputs,
                        const std::vector<TensorView>& outputs) const {
@@ -154,6 +160,7 @@ PortBuffers Program::StagedPorts() {
 
 void Program::Run(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
                   cudaStream_t stream) {
+  ports_in_place_.reset();
   try {
     executable_ ? RunOnGpu(inputs, outputs, stream) : RunOnCpu(inputs, outputs);
   } catch (const Fp16Overflow&) {
@@ -175,6 +182,18 @@ void Program::RunOnGpu(const std::vector<TensorView>& inputs,
       Copy(outputs[i].data, ports.outputs[i], BytesOf(outputs[i]), stream);
   }
   if (uses_host) Synchronize(stream);
+  if (!uses_host && std::ranges::equal(ports.inputs, inputs, {}, {}, &TensorView::data) &&
+      std::ranges::equal(ports.outputs, outputs, {}, {}, &TensorView::data)) {
+    ports_in_place_ = ports;
+  }
+}
+
+bool Program::RunInPlace(const PortBuffers& ports, cudaStream_t stream) try {
+  executable_->Enqueue(ports, stream);
+  executable_->CheckIndices(stream, /*waits=*/!async_);
+  return true;
+} catch (const Fp16Overflow&) {
+  return false;
 }
 
 std::vector<Tensor> Program::Run(const std::vector<TensorView>& inputs, cudaStream_t stream) {
@@ -191,6 +210,7 @@ void Program::Tune(const std::vector<TensorView>& inputs) {
   if (!executable_) return;
   const PortBuffers ports =
       Stage(inputs, std::vector<TensorView>(staged_outputs_.size()), gpu_->stream());
+  const auto lock = gpu_->LockForLoading();
   if (recompile_) RaceProducts(executable_, std::exchange(recompile_, {}), ports, *gpu_);
   opf::Tune(*executable_, ports, *gpu_);
 }

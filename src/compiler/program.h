@@ -26,6 +26,10 @@ class Program {
   void Run(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
            cudaStream_t stream);
   std::vector<Tensor> Run(const std::vector<TensorView>& inputs, cudaStream_t stream);
+  // The buffers of the last run, if they were all the caller's own, with nothing to copy.
+  const std::optional<PortBuffers>& ports_in_place() const { return ports_in_place_; }
+  // Runs on such buffers again, and allocates nothing. If it gives false, Run must do the work.
+  bool RunInPlace(const PortBuffers& ports, cudaStream_t stream);
 
   // These do nothing on the CPU, and use the backend's stream.
   void Tune(const std::vector<TensorView>& inputs);
@@ -36,6 +40,7 @@ class Program {
   void Replay();
 
  private:
+  void Load(Plan plan);
   // These two throw an Fp16Overflow.
   void RunOnCpu(const std::vector<TensorView>& inputs,
                 const std::vector<TensorView>& outputs) const;
@@ -53,6 +58,7 @@ class Program {
   Gpu* gpu_;
   bool async_;
   std::optional<Executable> executable_;
+  std::optional<PortBuffers> ports_in_place_;
   // For buffers that are on the host, or misaligned. Allocated when first needed.
   std::vector<DeviceMemory> staged_inputs_, staged_outputs_;
 };

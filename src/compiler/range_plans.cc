@@ -12,10 +12,7 @@
 namespace opf {
 namespace {
 
-std::set<int64_t> SizesIn(const DimRange& range, const SourceModel& model) {
-  // A plan takes about 20 us for each node.
-  const int64_t most_plans =
-      std::min<int64_t>(2048, 250'000 * CountCores() / (std::ssize(model.nodes()) + 1));
+std::set<int64_t> SizesIn(const DimRange& range, int64_t most_plans) {
   const bool takes_all = range.most - range.least < most_plans;
   std::set<int64_t> sizes;
   for (int64_t size = range.least; size < range.most;
@@ -41,9 +38,15 @@ RangePlans CompileForRanges(const SourceModel& model, const Options& options,
       Import(model, typical).depends_on_data) {
     return {};
   }
+  // A plan takes about 20 us for each node. A plan file has kernels for the sizes that its own
+  // machine took, however many cores this one has.
+  const int64_t most_plans = backend.gpu()->artifacts().Recall(
+      "most plans of a range",
+      std::min<int64_t>(2048, 250'000 * CountCores() / (std::ssize(model.nodes()) + 1)));
   std::vector<Bindings> all;
   for (const auto& [name, range] : options.ranges) {
-    for (const int64_t size : SizesIn(range, model)) all.emplace_back(typical).dims[name] = size;
+    for (const int64_t size : SizesIn(range, most_plans))
+      all.emplace_back(typical).dims[name] = size;
   }
   Options untuned = options;
   untuned.tune = false;

@@ -25,6 +25,7 @@ class StagedRun {
   // The shapes of the inputs, and the replies so far. Runs with equal keys go on with the same
   // stage, and no key of a finished run begins another.
   const std::string& key() const { return key_; }
+  cudaStream_t stream() const { return stream_; }
   const Stages& stages() const { return stages_; }
   const std::vector<Tensor>& reply(size_t stage) const { return replies_[stage]; }
 

@@ -8,7 +8,6 @@
 #include "absl/strings/str_format.h"
 #include "compiler/judge.h"
 #include "ir/error.h"
-#include "runtime/disk_cache.h"
 #include "runtime/progress.h"
 #include "runtime/timing.h"
 
@@ -85,15 +84,16 @@ class Tuner {
     if (launchers.size() == 1) return nullptr;
     if (!choice || *choice >= launchers.size()) {
       choice = Race(launch, launchers, arguments);
-      WriteCache("tuning", keys_[&launch], absl::StrCat(*choice));
+      gpu_.artifacts().KeepChoice(keys_[&launch], absl::StrCat(*choice));
     }
     return launchers[*choice];
   }
 
  private:
-  static std::optional<size_t> StoredChoice(const std::string& key) {
+  std::optional<size_t> StoredChoice(const std::string& key) {
     size_t choice = 0;
-    if (!absl::SimpleAtoi(ReadCache("tuning", key).value_or(""), &choice)) return std::nullopt;
+    if (!absl::SimpleAtoi(gpu_.artifacts().FindChoice(key).value_or(""), &choice))
+      return std::nullopt;
     return choice;
   }
 

@@ -5,7 +5,7 @@
 
 namespace opf {
 
-// A candidate may win only if it agrees with the first. Choices are kept in the disk cache.
+// A candidate may win only if it agrees with the first. Choices are kept as artifacts.
 void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu);
 
 // Everything that the times of a launch's candidates depend on.

@@ -3,6 +3,15 @@
 #include "ir/error.h"
 
 namespace opf {
+namespace {
+
+// Never destroyed, since a caller's static engine may go after it.
+std::shared_mutex& RecordingMutex() {
+  static auto* const kMutex = new std::shared_mutex;
+  return *kMutex;
+}
+
+}  // namespace
 
 void Check(cudaError_t status, std::string_view doing) {
   if (status == cudaSuccess) return;
@@ -81,8 +90,11 @@ GraphNodes RecordAfter(GraphNodes before, cudaStream_t stream,
   return {ends, ends + count};
 }
 
+std::unique_lock<std::shared_mutex> PauseRecording() { return std::unique_lock(RecordingMutex()); }
+
 void CudaGraph::Record(cudaStream_t stream, const std::function<void()>& enqueue) {
   using Recording = std::unique_ptr<CUgraph_st, Destroyer<cudaGraphDestroy>>;
+  const std::shared_lock lock(RecordingMutex());
   cudaGraph_t graph = nullptr;
   Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "recording a CUDA graph");
   try {

@@ -5,6 +5,8 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
+#include <shared_mutex>
 #include <string_view>
 
 #include "ir/tensor.h"
@@ -56,6 +58,9 @@ class DeviceScope {
 using GraphNodes = std::vector<cudaGraphNode_t>;
 GraphNodes RecordAfter(GraphNodes before, cudaStream_t stream,
                        const std::function<void()>& enqueue);
+
+// Waiting for a whole GPU is an error while any thread records a graph, so keep this meanwhile.
+std::unique_lock<std::shared_mutex> PauseRecording();
 
 // Work that was recorded once and is replayed with one launch.
 class CudaGraph {

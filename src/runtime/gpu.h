@@ -1,8 +1,9 @@
-// What the plans of one engine share on a GPU: kernels, weights, scratch memory and a stream.
-// It is not thread-safe, and its GPU must be current while it is used.
+// What the plans of one context share on a GPU: scratch memory and a stream, and with the other
+// contexts of its engine, kernels and weights. One thread uses it at a time, with its GPU current.
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 
@@ -26,13 +27,20 @@ struct Fp16Overflow : std::exception {};
 
 class Gpu {
  public:
-  explicit Gpu(int ordinal, bool shows_progress = false);
+  explicit Gpu(int ordinal, bool shows_progress = false,
+               std::shared_ptr<ArtifactStore> artifacts = std::make_shared<ArtifactStore>());
+  ~Gpu();
 
-  int ordinal() const { return ordinal_; }
-  const DeviceDescription& description() const { return description_; }
-  bool shows_progress() const { return shows_progress_; }
+  std::unique_ptr<Gpu> NewContext() const;
+  // Where there are several contexts, keep this while loading or tuning a plan. Runs need none.
+  std::unique_lock<std::mutex> LockForLoading() { return std::unique_lock(shared_->mutex); }
+
+  int ordinal() const { return shared_->ordinal; }
+  const DeviceDescription& description() const { return shared_->description; }
+  bool shows_progress() const { return shared_->shows_progress; }
   cudaStream_t stream() const { return stream_.get(); }
-  KernelStore& kernels() { return kernels_; }
+  KernelStore& kernels() { return shared_->kernels; }
+  ArtifactStore& artifacts() { return *shared_->artifacts; }
 
   // The ways to run a launch, the cost model's choice first.
   Launchers LaunchersFor(const Launch& launch, int most);
@@ -43,26 +51,35 @@ class Gpu {
 
   // The same for equal texts, so that a key need not hold a long one.
   size_t NumberOf(const std::string& text) {
-    return numbers_.try_emplace(text, numbers_.size()).first->second;
+    return shared_->numbers.try_emplace(text, shared_->numbers.size()).first->second;
   }
   // A new one, unless a plan that lives has asked with the same key.
   std::shared_ptr<Weight> FindWeight(const std::string& key);
 
  private:
+  struct Shared {
+    Shared(int ordinal, bool shows_progress, std::shared_ptr<ArtifactStore> artifacts);
+
+    int ordinal;
+    bool shows_progress;
+    DeviceDescription description;
+    std::shared_ptr<ArtifactStore> artifacts;
+    std::mutex mutex;  // For all below, and for the fields of the weights.
+    KernelStore kernels;
+    absl::flat_hash_map<std::string, std::weak_ptr<Weight>> weights;
+    absl::flat_hash_map<std::string, size_t> numbers;
+    int64_t serials = 0;
+  };
+
+  explicit Gpu(std::shared_ptr<Shared> shared);
   Launchers LibraryLaunchers(const Call& call, int most);
 
-  int ordinal_;
-  bool shows_progress_;
-  DeviceDescription description_;
+  std::shared_ptr<Shared> shared_;
   Stream stream_;
-  KernelStore kernels_;
   std::optional<CublasLt> cublaslt_;
   std::optional<Cudnn> cudnn_;
   DeviceMemory workspace_;
   std::unique_ptr<int64_t, Destroyer<cudaFreeHost>> fault_;
-  absl::flat_hash_map<std::string, std::weak_ptr<Weight>> weights_;
-  absl::flat_hash_map<std::string, size_t> numbers_;
-  int64_t serials_ = 0;
 };
 
 }  // namespace opf

@@ -7,7 +7,6 @@
 #include "absl/container/flat_hash_set.h"
 #include "ir/error.h"
 #include "ir/parallel.h"
-#include "runtime/nvrtc.h"
 #include "runtime/progress.h"
 #include "runtime/tensor_map.h"
 
@@ -152,7 +151,7 @@ void KernelStore::Compile(const std::vector<std::string>& sources) {
   std::vector<std::string> cubins(sources.size());
   Progress progress(shows_progress_, "compiling kernels", std::ssize(sources));
   ParallelFor(std::ssize(sources), [&](int64_t i) {
-    cubins[i] = CompileKernel(sources[i], capability_);
+    cubins[i] = artifacts_.Kernel(sources[i], capability_);
     progress.Advance();
   });
   for (size_t i = 0; i < sources.size(); ++i) {

@@ -2,6 +2,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "ir/plan.h"
+#include "runtime/artifacts.h"
 #include "runtime/kernel_families.h"
 #include "runtime/launcher.h"
 
@@ -10,8 +11,8 @@ namespace opf {
 // The kernels that are loaded on one GPU. Launches with the same source share one.
 class KernelStore {
  public:
-  KernelStore(int capability, bool shows_progress)
-      : capability_(capability), shows_progress_(shows_progress) {}
+  KernelStore(int capability, bool shows_progress, ArtifactStore& artifacts)
+      : capability_(capability), shows_progress_(shows_progress), artifacts_(artifacts) {}
 
   // Compiles those that are new, side by side.
   void Load(const std::vector<const KernelCall*>& calls);
@@ -27,6 +28,7 @@ class KernelStore {
 
   int capability_;
   bool shows_progress_;
+  ArtifactStore& artifacts_;
   bool generalizes_ = false;
   KernelFamilies families_;
   absl::flat_hash_map<std::string, std::shared_ptr<CUlib_st>> libraries_;

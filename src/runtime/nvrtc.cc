@@ -37,7 +37,10 @@ void CheckNvrtc(nvrtcResult result) {
     throw DeviceError("NVRTC failed: ", NvrtcApi().nvrtcGetErrorString(result));
 }
 
-std::string Compile(const std::string& source, const std::vector<const char*>& flags) {
+std::string Compile(const std::string& source, const std::vector<std::string>& options) {
+  std::vector<const char*> flags;
+  flags.reserve(options.size());
+  for (const std::string& option : options) flags.push_back(option.c_str());
   std::vector<const char*> names;
   std::vector<const char*> texts;
   for (const KernelHeader& header : KernelHeaders()) {
@@ -64,12 +67,15 @@ std::string Compile(const std::string& source, const std::vector<const char*>& f
   return cubin;
 }
 
-// Everything besides a kernel's own source and flags that decides its cubin.
-std::string Toolchain() {
+std::string NvrtcVersion() {
   int major = 0;
   int minor = 0;
   CheckNvrtc(NvrtcApi().nvrtcVersion(&major, &minor));
-  std::string text = absl::StrCat("// NVRTC ", major, ".", minor, "\n");
+  return absl::StrCat("// NVRTC ", major, ".", minor, "\n");
+}
+
+std::string HeaderDigests() {
+  std::string text;
   for (const KernelHeader& header : KernelHeaders()) {
     absl::StrAppend(&text, "// ", header.name, " ", std::hash<std::string_view>()(header.text),
                     "\n");
@@ -77,19 +83,24 @@ std::string Toolchain() {
   return text;
 }
 
+std::vector<std::string> NvrtcFlags(int capability) {
+  // Codegen decides where a product and a sum may share one rounding.
+  return {absl::StrCat("-arch=sm_", capability, capability == 90 ? "a" : ""), "-std=c++20",
+          "-default-device", "-fmad=false", "-w"};
+}
+
 }  // namespace
 
+std::string KernelKey(const std::string& source, int capability) {
+  static const std::string kDigests = HeaderDigests();
+  return absl::StrCat(kDigests, "// ", absl::StrJoin(NvrtcFlags(capability), " "), "\n", source);
+}
+
 std::string CompileKernel(const std::string& source, int capability) {
-  static const std::string kToolchain = Toolchain();
-  const std::string architecture =
-      absl::StrCat("-arch=sm_", capability, capability == 90 ? "a" : "");
-  // Codegen decides where a product and a sum may share one rounding.
-  const std::vector<const char*> flags = {architecture.c_str(), "-std=c++20", "-default-device",
-                                          "-fmad=false", "-w"};
-  const std::string key = absl::StrCat(kToolchain, "// ", absl::StrJoin(flags, " "), "\n", source);
-  if (auto cached = ReadCache("kernels", key)) return std::move(*cached);
-  std::string cubin = Compile(source, flags);
-  WriteCache("kernels", key, cubin);
+  const std::string key = NvrtcVersion() + KernelKey(source, capability);
+  if (auto cached = ReadCache(kKernelEntries, key)) return std::move(*cached);
+  std::string cubin = Compile(source, NvrtcFlags(capability));
+  WriteCache(kKernelEntries, key, cubin);
   return cubin;
 }
 

@@ -8,4 +8,7 @@ namespace opf {
 // cache. Needs no GPU.
 std::string CompileKernel(const std::string& source, int capability);
 
+// All that decides the cubin, but for NVRTC's version. It does not load NVRTC.
+std::string KernelKey(const std::string& source, int capability);
+
 }  // namespace opf

@@ -1,4 +1,4 @@
-// Loads a model, compiles it for the GPU if there is one, and runs it on random inputs.
+// Loads a model or a plan, compiles it for the GPU if there is one, and runs it on random inputs.
 #include <iostream>
 
 #include "opfuse/opfuse.hpp"
