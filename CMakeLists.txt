@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(opfuse VERSION 0.1.0 LANGUAGES CXX)
 
 option(OPFUSE_BUILD_TESTS "Build the tests" ON)
+set(OPFUSE_ONNXRUNTIME_ROOT "" CACHE PATH "Where ONNX Runtime's headers are, to build its provider")
 set(OPFUSE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -53,6 +54,10 @@ function(opfuse_unite_folders target)
 endfunction()
 
 add_subdirectory(src)
+include(cmake/Package.cmake)
+if(OPFUSE_ONNXRUNTIME_ROOT)
+  add_subdirectory(integrations/onnxruntime)
+endif()
 if(OPFUSE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

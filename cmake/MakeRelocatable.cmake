@@ -3,7 +3,7 @@
 cmake_minimum_required(VERSION 3.26)
 
 file(GLOB programs "${PREFIX}/bin/*" "${PREFIX}/tests/*")
-file(GLOB libraries "${PREFIX}/lib/*.so.*")
+file(GLOB libraries "${PREFIX}/lib/*.so*")
 file(GET_RUNTIME_DEPENDENCIES EXECUTABLES ${programs} LIBRARIES ${libraries}
   PRE_INCLUDE_REGEXES "${CARRY}" PRE_EXCLUDE_REGEXES "." RESOLVED_DEPENDENCIES_VAR needed)
 file(COPY ${needed} DESTINATION "${PREFIX}/lib" FOLLOW_SYMLINK_CHAIN)
@@ -11,5 +11,5 @@ file(COPY ${needed} DESTINATION "${PREFIX}/lib" FOLLOW_SYMLINK_CHAIN)
 foreach(binary IN LISTS programs libraries)
   file(RPATH_SET FILE "${binary}" NEW_RPATH "$ORIGIN/../lib")
 endforeach()
-file(GLOB libraries "${PREFIX}/lib/*.so.*")
+file(GLOB libraries "${PREFIX}/lib/*.so*")
 execute_process(COMMAND "${CMAKE_STRIP}" ${programs} ${libraries} COMMAND_ERROR_IS_FATAL ANY)
