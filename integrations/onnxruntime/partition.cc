@@ -1,0 +1,83 @@
+#include "partition.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+
+#include "subgraph.h"
+
+namespace opfuse::provider {
+namespace {
+
+// Such a constant may give a shape or axes, where larger ones are weights.
+bool IsSmallConstant(Ort::ConstValueInfo value) {
+  constexpr size_t kMostElements = 256;
+  return value.IsConstantInitializer() &&
+         value.TypeInfo().GetTensorTypeAndShapeInfo().GetElementCount() <= kMostElements;
+}
+
+// Only a run tells the free sizes and ranks, so these stand in for them.
+Options TrialOptions(const Model& model) {
+  constexpr int64_t kSize = 8;
+  Options options = {{"target", "h100"}, {"products", "library"}, {"tune", "false"}};
+  const Tensors inputs = model.Inputs().value();
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const bool has_rank = opfuse_tensors_data(inputs.handle())[i].rank >= 0;
+    const Tensor input = inputs[i];
+    std::string sizes;
+    for (const int64_t size : has_rank ? input.shape() : std::vector<int64_t>(4, -1))
+      sizes += (sizes.empty() ? "" : ",") + std::to_string(size < 0 ? kSize : size);
+    options.emplace_back("shape", input.name() + "=" + sizes);
+  }
+  return options;
+}
+
+// Asks opfuse to plan the node alone.
+std::optional<std::string> WhyDeclined(Ort::ConstNode node, Ort::ConstGraph graph) try {
+  const char* provider = nullptr;
+  Ort::ThrowOnError(Ort::GetApi().Node_GetEpName(node, &provider));
+  if (provider != nullptr && *provider != '\0') return std::string(provider) + " has it";
+  if (!node.GetSubgraphs().empty()) return "it holds subgraphs, whose nodes are offered apart";
+  Subgraph alone{{node}, Present(node.GetInputs()), Present(node.GetOutputs())};
+  std::erase_if(alone.inputs, IsSmallConstant);
+  const Model model = ModelOf(alone, graph);
+  const Result<Report> plan = model.Explain(TrialOptions(model));
+  // An operator that opfuse has may yet refuse the trial's sizes, or ask for an input's values.
+  if (plan.ok() || plan.error().code() == OPFUSE_INVALID_INPUT) return std::nullopt;
+  return plan.error().what();
+} catch (const std::exception& error) {
+  return error.what();
+}
+
+}  // namespace
+
+std::vector<Group> Partition(Ort::ConstGraph graph, const OnDeclined& on_declined) {
+  // A node's wave counts how often a path to it passes from opfuse to ONNX Runtime.
+  struct Source {
+    int wave;
+    bool is_taken;
+  };
+  std::map<std::string, Source> sources;
+  std::map<int, Group> by_wave;
+  for (const Ort::ConstNode& node : graph.GetNodes()) {
+    const std::optional<std::string> why = WhyDeclined(node, graph);
+    Source own{0, !why};
+    for (const auto& inputs : {Present(node.GetInputs()), node.GetImplicitInputs()}) {
+      for (const Ort::ConstValueInfo& input : inputs) {
+        const auto found = sources.find(input.GetName());
+        if (found == sources.end()) continue;
+        const auto [wave, is_taken] = found->second;
+        own.wave = std::max(own.wave, is_taken && !own.is_taken ? wave + 1 : wave);
+      }
+    }
+    for (const Ort::ConstValueInfo& output : Present(node.GetOutputs()))
+      sources[output.GetName()] = own;
+    why ? on_declined(node, *why) : by_wave[own.wave].push_back(node);
+  }
+  std::vector<Group> groups;
+  groups.reserve(by_wave.size());
+  for (auto& [wave, group] : by_wave) groups.push_back(std::move(group));
+  return groups;
+}
+
+}  // namespace opfuse::provider

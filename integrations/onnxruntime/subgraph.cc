@@ -1,0 +1,89 @@
+#include "subgraph.h"
+
+#include <set>
+
+#include "onnx/onnx_pb.h"
+
+namespace onnx = ONNX_NAMESPACE;
+
+#define ORT_EP_UTILS_ORT_GRAPH_TO_PROTO_IMPL
+#include "core/providers/utils/ort_graph_to_proto.h"
+
+namespace opfuse::provider {
+namespace {
+
+std::string NameOrEmpty(Ort::ConstValueInfo value) {
+  return value == nullptr ? "" : value.GetName();
+}
+
+void WriteNode(Ort::ConstNode node, onnx::NodeProto& proto) {
+  proto.set_name(node.GetName());
+  proto.set_op_type(node.GetOperatorType());
+  proto.set_domain(node.GetDomain());
+  for (const Ort::ConstValueInfo& input : node.GetInputs()) proto.add_input(NameOrEmpty(input));
+  for (const Ort::ConstValueInfo& output : node.GetOutputs()) proto.add_output(NameOrEmpty(output));
+  for (const Ort::ConstOpAttr& attribute : node.GetAttributes())
+    Ort::ThrowOnError(OrtEpUtils::OrtOpAttrToProto(attribute, *proto.add_attribute()));
+}
+
+void WriteConstant(Ort::ConstValueInfo constant, onnx::TensorProto& proto) {
+  Ort::ConstValue value{nullptr};
+  Ort::ThrowOnError(constant.GetInitializer(value));
+  if (value == nullptr) throw Error(OPFUSE_INTERNAL_FAILURE, "nothing gives " + constant.GetName());
+  const Ort::TensorTypeAndShapeInfo type = value.GetTensorTypeAndShapeInfo();
+  proto.set_name(constant.GetName());
+  proto.set_data_type(type.GetElementType());
+  for (const int64_t size : type.GetShape()) proto.add_dims(size);
+  proto.set_raw_data(value.GetTensorRawData(), value.GetTensorSizeInBytes());
+}
+
+// Free dimensions get no names: ONNX Runtime lets those of one name differ, and opfuse does not.
+void WritePort(Ort::ConstValueInfo value, onnx::ValueInfoProto& proto) {
+  if (value.TypeInfo().GetONNXType() != ONNX_TYPE_TENSOR)
+    throw Error(OPFUSE_UNSUPPORTED, "'" + value.GetName() + "' is no tensor");
+  const Ort::ConstTensorTypeAndShapeInfo type = value.TypeInfo().GetTensorTypeAndShapeInfo();
+  proto.set_name(value.GetName());
+  onnx::TypeProto::Tensor& tensor = *proto.mutable_type()->mutable_tensor_type();
+  tensor.set_elem_type(type.GetElementType());
+  // Version 1.23 cannot tell a scalar from an unknown rank, so neither gets a shape.
+  for (const int64_t size : type.GetShape()) {
+    auto& dim = *tensor.mutable_shape()->add_dim();
+    if (size >= 0) dim.set_dim_value(size);
+  }
+}
+
+}  // namespace
+
+std::vector<Ort::ConstValueInfo> Present(std::vector<Ort::ConstValueInfo> values) {
+  std::erase_if(values, [](const Ort::ConstValueInfo& value) { return value == nullptr; });
+  return values;
+}
+
+Model ModelOf(const Subgraph& subgraph, Ort::ConstGraph graph) {
+  onnx::ModelProto model;
+  model.set_ir_version(graph.GetOnnxIRVersion());
+  for (const auto& [domain, version] : graph.GetOperatorSets()) {
+    onnx::OperatorSetIdProto& opset = *model.add_opset_import();
+    opset.set_domain(domain);
+    opset.set_version(version);
+  }
+  onnx::GraphProto& proto = *model.mutable_graph();
+  std::set<std::string> defined;
+  for (const Ort::ConstValueInfo& input : subgraph.inputs) {
+    if (defined.insert(input.GetName()).second) WritePort(input, *proto.add_input());
+  }
+  for (const Ort::ConstNode& node : subgraph.nodes) {
+    for (const Ort::ConstValueInfo& input : Present(node.GetInputs())) {
+      if (defined.insert(input.GetName()).second) WriteConstant(input, *proto.add_initializer());
+    }
+    WriteNode(node, *proto.add_node());
+    defined.insert(proto.node().rbegin()->output().begin(), proto.node().rbegin()->output().end());
+  }
+  for (const Ort::ConstValueInfo& output : subgraph.outputs) WritePort(output, *proto.add_output());
+  if (model.ByteSizeLong() > INT32_MAX)
+    throw Error(OPFUSE_UNSUPPORTED, "the provider takes at most 2 GB of weights in one subgraph");
+  const std::string bytes = model.SerializeAsString();
+  return Model::FromBytes(bytes.data(), bytes.size()).value();
+}
+
+}  // namespace opfuse::provider

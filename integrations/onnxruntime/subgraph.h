@@ -1,0 +1,23 @@
+// Some nodes of ONNX Runtime's graph, as a model of their own.
+#pragma once
+
+#include <vector>
+
+#include "core/session/onnxruntime_cxx_api.h"
+#include "opfuse/opfuse.hpp"
+
+namespace opfuse::provider {
+
+struct Subgraph {
+  std::vector<Ort::ConstNode> nodes;
+  // Whatever else the nodes read and do not compute is a constant of the graph.
+  std::vector<Ort::ConstValueInfo> inputs, outputs;
+};
+
+// Throws an Error or an Ort::Exception if a value is no tensor, or an attribute cannot be read.
+Model ModelOf(const Subgraph& subgraph, Ort::ConstGraph graph);
+
+// Without those that are omitted.
+std::vector<Ort::ConstValueInfo> Present(std::vector<Ort::ConstValueInfo> values);
+
+}  // namespace opfuse::provider
