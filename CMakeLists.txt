@@ -40,6 +40,9 @@ find_package(Eigen3 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 include(cmake/Onnx.cmake)
+if(OPFUSE_SANITIZE MATCHES thread)
+  target_compile_options(onnx_static INTERFACE "-include${PROJECT_SOURCE_DIR}/cmake/plain_messages.h")
+endif()
 
 # The sources of one folder are compiled, and linted, as one unit, because parsing headers takes most
 # of the time. So a file's private names must be unique in its folder.
