@@ -21,6 +21,8 @@ require_gpu() {
 }
 
 run_pytest() {
+  "$python" -m pip install --quiet --root-user-action ignore --no-index --no-deps --upgrade \
+    --target build/python dist/*.whl
   OMP_NUM_THREADS=1 "$python" -m pytest -q -rfEs --tb=short --durations=5 --numprocesses auto \
     --maxprocesses 16 --dist worksteal -p no:benchmark "$@"
 }
@@ -59,5 +61,6 @@ case "${1:-}" in
   full) require_gpu; run_pytest -m full_size "${@:2}" ;;
   sanitize) require_gpu; run_shards compute-sanitizer --report-api-errors no --error-exitcode 1 "${@:2}" ;;
   bench) require_gpu; "$python" bench/benchmark.py "${@:2}" ;;
-  *) fail "usage: bench/gpu-host.sh test|full|sanitize|bench [ARG...]" ;;
+  serve) require_gpu; dist/gpu/tests/opfuse_serve_bench "${@:2}" ;;
+  *) fail "usage: bench/gpu-host.sh test|full|sanitize|bench|serve [ARG...]" ;;
 esac

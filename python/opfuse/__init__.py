@@ -1,0 +1,88 @@
+"""Fuses the operators of an ONNX model, and runs it on the GPU.
+
+    outputs = opfuse.compile("model.onnx", precision="tf32").run({"x": x})
+
+Keyword options are the command line's flags, such as `strict=True`, `dim={"batch": 8}` and
+`shape={"x": (1, 3, 224, 224)}`. `rules` takes ONNX text, or a `pathlib.Path` to it. A report is
+what the command prints with `--json`.
+"""
+
+import warnings
+
+from opfuse import _core
+from opfuse._engine import Engine, Report, parse
+from opfuse._errors import (
+    DeviceError,
+    Error,
+    InvalidInputError,
+    PlanRebuiltWarning,
+    UnsupportedError,
+)
+from opfuse._model import Model, Path, Source, loaded
+from opfuse._options import settings
+from opfuse._tensors import Port, Tensors, arguments, first_gpu
+
+__all__ = [
+    "DeviceError",
+    "Engine",
+    "Error",
+    "InvalidInputError",
+    "Model",
+    "PlanRebuiltWarning",
+    "Port",
+    "UnsupportedError",
+    "compare",
+    "compile",
+    "devices",
+    "explain",
+    "optimize",
+    "profile",
+    "write_plan",
+]
+__version__ = _core.version
+
+
+def optimize(model: Source, output: Path, **options: object) -> Report:
+    """Writes an optimized, standard ONNX file."""
+    return parse(loaded(model).optimize(output, settings(options)))
+
+
+def explain(model: Source, inputs: Tensors = None, **options: object) -> Report:
+    """The kernels, and why the rest did not fuse. It needs no GPU."""
+    return parse(loaded(model).explain(settings(options), arguments(inputs)))
+
+
+def compare(model: Source, inputs: Tensors = None, **options: object) -> Report:
+    """Unfused against fused, on random values where no input is given. See `passed`."""
+    return parse(loaded(model).compare(settings(options), arguments(inputs)))
+
+
+def profile(model: Source, inputs: Tensors = None, **options: object) -> Report:
+    """Each kernel's measured time, against its floor."""
+    return parse(loaded(model).profile(settings(options), arguments(inputs)))
+
+
+def compile(model: Source, examples: Tensors = None, **options: object) -> Engine:
+    """Compiles and tunes for the sizes that the model, the options and the examples fix.
+
+    A plan brings its own kernels and tuning. Examples on a GPU choose that GPU.
+    """
+    gpu = first_gpu(examples)
+    if gpu is not None:
+        asked = str(options.get("device") or "auto").lower()
+        if asked not in ("auto", "cuda", f"cuda:{gpu}"):
+            raise InvalidInputError(f"the examples are on cuda:{gpu}, and the device is {asked}")
+        options["device"] = f"cuda:{gpu}"
+    engine = Engine(loaded(model).compile(settings(options), arguments(examples, gpu)))
+    if (plan := engine.describe().get("plan")) and plan["rebuilt"]:
+        warnings.warn(f"the plan was rebuilt: {plan['reason']}", PlanRebuiltWarning, stacklevel=2)
+    return engine
+
+
+def write_plan(model: Source, output: Path, examples: Tensors = None, **options: object) -> Report:
+    """Compiles and tunes, and writes one file that `compile` loads without doing either."""
+    return parse(loaded(model).write_plan(output, settings(options), arguments(examples)))
+
+
+def devices() -> Report:
+    return parse(_core.devices())

@@ -1,0 +1,150 @@
+"""The execution provider, against ONNX Runtime alone."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import opfuse.onnxruntime
+from exports import tiny_model
+from harness import assert_same_tensors, normal, run_onnxruntime
+from test_zoo import NAMES, assert_matches, examples, input_names
+
+
+def model_of(text):
+    opsets = '["": 20, "ai.onnx.ml": 3]'
+    return onnx.parser.parse_model(f"<ir_version: 10, opset_import: {opsets}> {text}")
+
+
+class Session(onnxruntime.InferenceSession):
+    """It records who ran what, and never falls back to ONNX Runtime alone."""
+
+    def __init__(self, model, folder, **options):
+        base = onnxruntime.SessionOptions()
+        base.enable_profiling, base.profile_file_prefix = True, str(folder / "profile")
+        base.intra_op_num_threads = 1
+        source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+        super().__init__(
+            source, opfuse.onnxruntime.session_options(base, **options), enable_fallback=False
+        )
+
+    def outputs(self, inputs):
+        names = [output.name for output in self.get_outputs()]
+        return dict(zip(names, self.run(names, inputs), strict=True))
+
+    def steps(self):
+        """Each node that has run: "opfuse", or the operator that ONNX Runtime kept."""
+        events = json.loads(Path(self.end_profiling()).read_text())
+        nodes = {e["name"]: e["args"] for e in events if "provider" in (e["args"] or {})}
+        return sorted(
+            "opfuse" if node["provider"] == opfuse.onnxruntime.PROVIDER else node["op_name"]
+            for node in nodes.values()
+        )
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("name", NAMES)
+def test_the_zoo_is_one_subgraph(device, name, dynamic, tmp_path):
+    path = tiny_model(name, "torchscript" if dynamic else "dynamo", dynamic)
+    session = Session(path, tmp_path, device=device, tune=not dynamic)
+    for inputs, _ in examples(name, dynamic)[-2:]:
+        assert_matches(session.outputs(inputs), run_onnxruntime(path, inputs)["output"])
+    # Only this export has a loop.
+    assert (session.steps() == ["opfuse"]) != ((name, dynamic) == ("convnext_tiny", False))
+
+
+@pytest.mark.gpu
+@pytest.mark.full_size
+@pytest.mark.parametrize("name", NAMES)
+def test_the_zoo_at_full_size(name, tmp_path):
+    import zoo
+
+    path = zoo.export(name, tmp_path, exporter="torchscript")
+    inputs = dict(zip(input_names(name), map(np.asarray, zoo.make_inputs(name, 1)), strict=False))
+    session, expected = Session(path, tmp_path, device="cuda"), run_onnxruntime(path, inputs)
+    error = np.abs(session.outputs(inputs)["output"] - expected["output"]).max()
+    assert error <= 1e-4 * np.abs(expected["output"]).max()
+    assert "opfuse" in session.steps()
+
+
+CASES = {
+    "an operator of another domain": (
+        """g (float[n,4] x) => (float[n,4] y) <float[4] w = {1, 2, 3, 4}> {
+            a = Mul(x, w)
+            b = ai.onnx.ml.Normalizer <norm = "L2"> (a)
+            c = Add(a, b)
+            y = Mul(c, w)
+        }""",
+        ["Normalizer", "opfuse", "opfuse"],
+    ),
+    "a type that opfuse lacks": (
+        """g (float[n,4] x) => (float[n,4] y) {
+            a = Floor(x)
+            text = Cast <to = 8> (a)
+            b = Cast <to = 1> (text)
+            y = Abs(b)
+        }""",
+        ["Cast", "Cast", "opfuse", "opfuse"],
+    ),
+    "sequences": (
+        """g (float[n,4] x) => (float[m,4] y) {
+            a = Neg(x)
+            both = SequenceConstruct(a, x)
+            y = ConcatFromSequence <axis = 0> (both)
+        }""",
+        ["ConcatFromSequence", "SequenceConstruct", "opfuse"],
+    ),
+    "a branch that reads outer values": (
+        """g (float[n,4] x) => (float[n,4] y) <float zero = {0}, float[4] w = {1, 2, 3, 4}> {
+            a = Abs(x)
+            sum = ReduceSum <keepdims = 0> (a)
+            any = Greater(sum, zero)
+            y = If(any) <then_branch = t () => (float[n,4] z) { z = Mul(a, w) },
+                         else_branch = e () => (float[n,4] z) { z = Neg(a) }>
+        }""",
+        ["If", "Mul" if onnxruntime.__version__.startswith("1.23.") else "opfuse", "opfuse"],
+    ),
+    "shapes from data, omitted operands and a default": (
+        """g (float[n,4] x, float top = {0.5}) => (int64[2,m] y, float[n,4] z) {
+            z = Clip(x, "", top)
+            a = Relu(z)
+            y = NonZero(a)
+        }""",
+        ["opfuse"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_onnx_runtime_keeps_the_rest(device, case, tmp_path):
+    text, steps = CASES[case]
+    model = model_of(text)
+    session = Session(model, tmp_path, device=device)
+    for rows in (3, 1):
+        inputs = {"x": normal(rows, 4)}
+        assert_same_tensors(session.outputs(inputs), run_onnxruntime(model, inputs))
+    assert session.steps() == steps
+
+
+PICK = model_of("g (float[n] x, int64[n] i) => (float[m] y) { y = Gather(x, i) }")
+
+
+def test_threads_share_a_session_and_an_error_is_one_runs(device, tmp_path):
+    session, x = Session(PICK, tmp_path, device=device), normal(9)
+    with pytest.raises(Exception, match=r"INVALID_ARGUMENT.*out of range"):
+        session.outputs({"x": x, "i": np.array([9])})
+
+    def is_right(count):
+        return np.array_equal(session.outputs({"x": x, "i": np.arange(count)})["y"], x[:count])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(is_right, [*range(9)] * 4))
+
+
+def test_a_bad_option_fails_the_session(tmp_path):
+    with pytest.raises(Exception, match="precision 'fp4': expected one of"):
+        Session(PICK, tmp_path, precision="fp4")
