@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(opfuse VERSION 0.1.0 LANGUAGES CXX)
 
 option(OPFUSE_BUILD_TESTS "Build the tests" ON)
+set(OPFUSE_ONNXRUNTIME_ROOT "" CACHE PATH "Where ONNX Runtime's headers are, to build its provider")
 set(OPFUSE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -39,6 +40,9 @@ find_package(Eigen3 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 include(cmake/Onnx.cmake)
+if(OPFUSE_SANITIZE MATCHES thread)
+  target_compile_options(onnx_static INTERFACE "-include${PROJECT_SOURCE_DIR}/cmake/plain_messages.h")
+endif()
 
 # The sources of one folder are compiled, and linted, as one unit, because parsing headers takes most
 # of the time. So a file's private names must be unique in its folder.
@@ -53,6 +57,10 @@ function(opfuse_unite_folders target)
 endfunction()
 
 add_subdirectory(src)
+include(cmake/Package.cmake)
+if(OPFUSE_ONNXRUNTIME_ROOT)
+  add_subdirectory(integrations/onnxruntime)
+endif()
 if(OPFUSE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
