@@ -288,8 +288,9 @@ opfuse_error* opfuse_profile(const opfuse_model* model, const opfuse_options* op
                              const opfuse_tensor* inputs, size_t input_count,
                              opfuse_report** report) {
   return ProduceReport(report, [&] {
-    return ProfileReport(SourceOf(model), OptionsFor(model, options, input_count),
-                         Views(inputs, input_count));
+    const SourceModel& source = SourceOf(model);
+    return ProfileReport(source, OptionsFor(model, options, input_count),
+                         Views(inputs, input_count), StoreOf(model->plan.artifacts));
   });
 }
 

@@ -14,14 +14,6 @@ bool IsOfTheProcess(const Settings::value_type& setting) {
   return name == "device" || name == "target" || name == "async" || name == "progress";
 }
 
-std::shared_ptr<ArtifactStore> StoreOf(const std::shared_ptr<const Artifacts>& shipped,
-                                       Artifacts* used = nullptr) {
-  auto store =
-      std::make_shared<ArtifactStore>(shipped ? shipped : std::make_shared<Artifacts>(), used);
-  store->Note("opfuse", OPFUSE_VERSION);
-  return store;
-}
-
 // With random values where only a shape was kept.
 std::vector<NamedTensor> ExamplesOf(const PlanFile& plan) {
   std::vector<TensorView> kept = ViewsOf(plan.examples);
@@ -56,6 +48,14 @@ void RefuseToReplace(const SourceModel& model, const Path& output) {
 }
 
 }  // namespace
+
+std::shared_ptr<ArtifactStore> StoreOf(const std::shared_ptr<const Artifacts>& shipped,
+                                       Artifacts* used) {
+  auto store =
+      std::make_shared<ArtifactStore>(shipped ? shipped : std::make_shared<Artifacts>(), used);
+  store->Note("opfuse", OPFUSE_VERSION);
+  return store;
+}
 
 PlanFile WithSettings(PlanFile plan, const Settings& settings) {
   for (const auto& [name, value] : settings) {

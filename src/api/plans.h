@@ -12,6 +12,10 @@
 
 namespace opf {
 
+// Where a compilation finds what a plan brings. `shipped` may be null.
+std::shared_ptr<ArtifactStore> StoreOf(const std::shared_ptr<const Artifacts>& shipped,
+                                       Artifacts* used = nullptr);
+
 // The plan with the caller's settings after its own. If those give sizes, its examples no longer
 // hold.
 PlanFile WithSettings(PlanFile plan, const Settings& settings);

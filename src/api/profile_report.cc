@@ -71,11 +71,12 @@ Json TraceJson(const Json& report) {
 }  // namespace
 
 std::string ProfileReport(const SourceModel& model, const Options& options,
-                          const std::vector<TensorView>& inputs) {
+                          const std::vector<TensorView>& inputs,
+                          const std::shared_ptr<ArtifactStore>& artifacts) {
   Page page(model, options, inputs);
   std::optional<PendingFile> trace;
   if (!options.trace.empty()) trace.emplace(options.trace);
-  const Profile profile = MeasureProfile(model, options, inputs);
+  const Profile profile = MeasureProfile(model, options, inputs, artifacts);
   Json steps = StepsJson(profile.plan, profile.target);
   double sum_us = 0;
   for (const LaunchTime& time : profile.times) sum_us += time.us;

@@ -8,6 +8,7 @@
 #include "compiler/engine.h"
 #include "compiler/optimize.h"
 #include "compiler/pipelines.h"
+#include "runtime/artifacts.h"
 
 namespace opf {
 
@@ -17,7 +18,8 @@ std::string ExplainReport(const SourceModel& model, const Options& options,
 std::string CompareReport(const SourceModel& model, const Options& options,
                           const std::vector<TensorView>& inputs);
 std::string ProfileReport(const SourceModel& model, const Options& options,
-                          const std::vector<TensorView>& inputs);
+                          const std::vector<TensorView>& inputs,
+                          const std::shared_ptr<ArtifactStore>& artifacts);
 std::string DevicesReport();
 
 }  // namespace opf

@@ -66,7 +66,7 @@ CLI::App& AddModelCommand(CLI::App& app, Request& request, const std::string& na
                           const std::string& help, const std::string& example) {
   CLI::App& command = *app.add_subcommand(name, help);
   command.footer("Example:\n  opfuse " + name + " " + example);
-  command.add_option("MODEL", request.model, "An ONNX file")->required();
+  command.add_option("MODEL", request.model, "An ONNX file, or a plan")->required();
   Forward(command, request, "device", "auto|cpu|cuda[:N]",
           "Where to run; auto is the GPU if there is one");
   Forward(command, request, "precision", "fp32|tf32|fp16|bf16",
@@ -147,6 +147,8 @@ Json Run(const Model& model, const Request& request) {
   if (!request.outputs_folder.empty())
     outputs.WriteFolder(request.outputs_folder, request.format).value();
   Json report = Json::parse(engine.Describe().value());
+  if (report.contains("plan") && report["plan"]["rebuilt"].get<bool>())
+    Tell("the plan was rebuilt: " + report["plan"]["reason"].get<std::string>());
   report["outputs"] = Json::parse(outputs.Describe().value())["tensors"];
   return report;
 }
@@ -200,6 +202,11 @@ int Execute(const std::string& command, const Request& request) {
                  OptimizeText);
   if (command == "run") return print(Run(model, request), RunText);
   const Tensors inputs = ReadInputs(model, request);
+  if (command == "compile") {
+    return print(
+        Json::parse(model.WritePlan(request.output, request.options, inputs.views()).value()),
+        CompileText);
+  }
   if (command == "explain") {
     return print(Json::parse(model.Explain(request.options, inputs.views()).value()),
                  [&](const Json& report) { return ExplainText(report, request.repeats); });
@@ -269,6 +276,15 @@ void DefineCommands(CLI::App& app, Request& request) {
   AddAllFlag(profile, request, "List repeated layers too, in the order of the run");
   Forward(profile, request, "trace", "FILE.json", "Write a trace for Perfetto");
   AddReportFlag(profile, request);
+
+  CLI::App& compile =
+      WithCompileFlags(AddModelCommand(app, request, "compile",
+                                       "Write a plan, which loads without compiling or tuning",
+                                       "model.onnx --dim batch=1:8:64 -o model.plan"),
+                       request);
+  compile.add_option("-o,--output", request.output, "The file to write")
+      ->type_name("OUT.plan")
+      ->required();
 
   CLI::App& devices = *app.add_subcommand("devices", "List the devices");
   devices.footer("Example:\n  opfuse devices --json");

@@ -37,6 +37,13 @@ std::string OptimizeText(const Json& report) {
          RefusalsText(report["refused"], Repeats::kOnce);
 }
 
+std::string CompileText(const Json& report) {
+  return Wrapped(std::format("Wrote {} ({}): {} for {}", report["output"].get<std::string>(),
+                             Bytes(report["bytes"]), Counted(report["kernels"], "kernel"),
+                             report["device"].get<std::string>()),
+                 0);
+}
+
 std::string RunText(const Json& report) {
   std::string text;
   for (const Json& output : report["outputs"]) {

@@ -11,6 +11,7 @@ namespace opfuse::cli {
 enum class Repeats { kOnce, kAll };
 
 std::string OptimizeText(const Json& report);
+std::string CompileText(const Json& report);
 std::string RunText(const Json& report);
 std::string CompareText(const Json& report);
 std::string ExplainText(const Json& report, Repeats repeats);

@@ -64,8 +64,9 @@ void MeasureOnCpu(const Graph& fused, const std::vector<TensorView>& inputs, Pro
 }  // namespace
 
 Profile MeasureProfile(const SourceModel& model, const Options& options,
-                       const std::vector<TensorView>& given) {
-  const Backend backend(options);
+                       const std::vector<TensorView>& given,
+                       const std::shared_ptr<ArtifactStore>& artifacts) {
+  const Backend backend(options, artifacts);
   const auto scope = backend.Enter();
   Gpu* gpu = backend.gpu();
   const std::vector<NamedTensor> sample = CompleteInputs(model, options, given);

@@ -7,6 +7,7 @@
 
 #include "compiler/inputs.h"
 #include "ir/plan.h"
+#include "runtime/artifacts.h"
 
 namespace opf {
 
@@ -27,7 +28,8 @@ struct Profile {
 
 // Inputs that are not given are random. The CPU times the evaluation of each kernel's body.
 Profile MeasureProfile(const SourceModel& model, const Options& options,
-                       const std::vector<TensorView>& given);
+                       const std::vector<TensorView>& given,
+                       const std::shared_ptr<ArtifactStore>& artifacts);
 
 // A mark between two launches takes time, and keeps the second from starting early. Takes the same
 // off each interval, so that they add up to a run without marks.

@@ -39,7 +39,9 @@ def assert_outputs(folder):
     assert_same_tensors(read_tensors(folder, "output"), {"d": A - B, "p": A * (A - B)})
 
 
-@pytest.mark.parametrize("command", ["optimize", "run", "compare", "explain", "profile", "devices"])
+@pytest.mark.parametrize(
+    "command", ["optimize", "run", "compare", "explain", "profile", "compile", "devices"]
+)
 def test_help_shows_an_example(opfuse, command):
     assert command in opfuse("--help").stdout
     text = opfuse(command, "--help").stdout

@@ -81,6 +81,29 @@ def test_a_plan_holds_the_model_and_its_options(device, model, tmp_path):
     assert_same_tensors(command_line.run(plan, {"x": x}, "--device", device), expected(x))
 
 
+def test_the_command_writes_a_plan_that_the_others_take(plan, model, tmp_path):
+    path, flags = tmp_path / "own.plan", ("--device", "cpu")
+    text = command_line("compile", model[0], "-o", path, "--dim", "batch=3", *flags).stdout
+    assert "1 kernel for cpu" in " ".join(text.split())
+    assert path.read_bytes() == plan
+    assert "rebuilt" not in command_line("run", path, *flags).stderr
+    assert len(command_line.json("profile", path, *flags)["kernels"]) == 1
+    path.write_bytes(with_manifest(plan, made_with={"device": "NVIDIA A100"}))
+    assert "rebuilt: device was 'NVIDIA A100'" in command_line("run", path, *flags).stderr
+
+
+def test_a_plan_keeps_definitions_and_rules(device, tmp_path):
+    header = '<domain: "{}", opset_import: ["": 20]> Wave (x) => (y) {{ y = {}(x) }}\n'
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20, "acme": 1]>
+        g (float[4] x) => (float[4] y) { a = acme.Wave(x)  y = Abs(a) }""")
+    defined = opfuse.Model(model).define(header.format("acme", "Sin"))
+    # It changes the result, which shows that it ran.
+    rules = header.format("pattern", "Abs") + header.format("replacement", "Neg")
+    opfuse.write_plan(defined, tmp_path / "model.plan", device=device, rules=rules)
+    outputs = opfuse.compile(tmp_path / "model.plan", device=device).run(normal(4))
+    assert_same_tensors(outputs, {"y": -np.sin(normal(4))})
+
+
 def test_examples_give_their_shapes_but_not_their_values(model, tmp_path):
     x, plan = normal(6, 8), tmp_path / "model.plan"
     opfuse.write_plan(model[0], plan, x, device="cpu")
@@ -213,6 +236,7 @@ def test_loading_compiles_and_tunes_nothing(name, options, tmp_path):
         assert report["plan"] == {"rebuilt": False, "reason": ""}
         results.append((folder / "output_0.pb").read_bytes())
     assert results[0] == results[1]
+    command_line.json("profile", plan, env=environment)
     assert not cache.exists()  # Any new kernel or choice would be in it.
     assert opfuse.compare(plan, device="cuda")["passed"]
 
