@@ -58,6 +58,8 @@ void Executable::AllocateArena() {
 }
 
 void Executable::Bind(const PortBuffers& ports) {
+  if (bound_to_ == ports) return;
+  bound_to_ = ports;
   for (size_t i = 0; i < addresses_.size(); ++i) {
     const Buffer& buffer = plan_.buffers[i];
     if (buffer.kind == Buffer::Kind::kInput) addresses_[i] = ports.inputs[buffer.port];

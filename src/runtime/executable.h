@@ -67,6 +67,7 @@ class Executable {
   DeviceMemory arena_;
   std::vector<std::shared_ptr<Weight>> weights_;  // For each buffer; null unless it is a weight.
   std::vector<void*> addresses_;
+  std::optional<PortBuffers> bound_to_;
   std::vector<LoadedSegment> segments_;  // For each step.
   bool has_checks_ = false;
   Origins index_readers_;
