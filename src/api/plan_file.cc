@@ -135,8 +135,9 @@ bool IsPlanFile(std::string_view bytes) {
 PlanFile ReadPlanFile(const MappedFile& file) try {
   const Json manifest = Json::parse(CheckedManifest(file.bytes));
   PlanFile plan;
-  plan.model = UnpackModel(BytesAt(manifest.at("model"), file.bytes),
-                           {file.owner, BytesAt(manifest.at("weights"), file.bytes)});
+  plan.model =
+      SourceModel::FromBytes(BytesAt(manifest.at("model"), file.bytes),
+                             MappedFile{file.owner, BytesAt(manifest.at("weights"), file.bytes)});
   for (const Json& text : manifest.at("definitions")) plan.Define(BytesAt(text, file.bytes));
   for (const Json& option : manifest.at("options"))
     plan.settings.emplace_back(option.at("name"), BytesAt(option.at("value"), file.bytes));

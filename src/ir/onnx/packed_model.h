@@ -17,6 +17,5 @@ struct PackedModel {
 };
 
 PackedModel PackModel(const SourceModel& model);
-std::shared_ptr<const SourceModel> UnpackModel(std::string_view message, const MappedFile& weights);
 
 }  // namespace opf

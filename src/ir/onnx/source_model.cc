@@ -48,14 +48,17 @@ Type TypeOf(const pb::ValueInfoProto& info) {
 std::shared_ptr<const SourceModel> SourceModel::Load(const Path& path) {
   const MappedFile file = MappedFile::Open(path);
   try {
-    return std::shared_ptr<const SourceModel>(new SourceModel(file.bytes, path));
+    return std::shared_ptr<const SourceModel>(
+        new SourceModel(file.bytes, path, ExternalData(std::filesystem::absolute(path))));
   } catch (const Error& error) {
     throw error.Within(Quoted(path.string()));
   }
 }
 
-std::shared_ptr<const SourceModel> SourceModel::FromBytes(std::string_view bytes) {
-  return std::shared_ptr<const SourceModel>(new SourceModel(bytes, std::nullopt));
+std::shared_ptr<const SourceModel> SourceModel::FromBytes(std::string_view bytes,
+                                                          std::optional<MappedFile> data) {
+  return std::shared_ptr<const SourceModel>(
+      new SourceModel(bytes, std::nullopt, data ? ExternalData(std::move(*data)) : ExternalData()));
 }
 
 std::shared_ptr<const SourceModel> SourceModel::WithDefinitions(std::string_view text) const {
@@ -70,11 +73,10 @@ std::shared_ptr<const SourceModel> SourceModel::WithOpset(int opset) const {
   return std::shared_ptr<const SourceModel>(new SourceModel(*this, std::move(edited)));
 }
 
-SourceModel::SourceModel(std::string_view bytes, std::optional<Path> path)
+SourceModel::SourceModel(std::string_view bytes, std::optional<Path> path, ExternalData external)
     : proto_(std::make_shared<pb::ModelProto>()), path_(std::move(path)) {
   Parse(bytes, *proto_);
   if (path_) path_ = std::filesystem::absolute(*path_);
-  ExternalData external(path_);
   Normalize(external);
   data_files_ = external.files();
 }

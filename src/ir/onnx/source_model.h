@@ -28,7 +28,9 @@ struct Port {
 class SourceModel {
  public:
   static std::shared_ptr<const SourceModel> Load(const Path& path);
-  static std::shared_ptr<const SourceModel> FromBytes(std::string_view bytes);
+  // `data` holds all of its external data, if it has any.
+  static std::shared_ptr<const SourceModel> FromBytes(std::string_view bytes,
+                                                      std::optional<MappedFile> data = {});
   // A copy in which the functions of `text`, in ONNX's text format, are the bodies of operators.
   std::shared_ptr<const SourceModel> WithDefinitions(std::string_view text) const;
   // A copy whose standard operators are those of a newer opset.
@@ -50,7 +52,7 @@ class SourceModel {
   Type StatedType(const std::string& name) const;
 
  private:
-  SourceModel(std::string_view bytes, std::optional<Path> path);
+  SourceModel(std::string_view bytes, std::optional<Path> path, ExternalData external);
   // It shares the weights of `source`.
   SourceModel(const SourceModel& source, opfuse_onnx::ModelProto edited);
   void Normalize(ExternalData& external);

@@ -93,6 +93,11 @@ Path ExternalData::Resolve(const std::string& location) const {
   throw InvalidInput("its data file ", Quoted(location), " does not exist");
 }
 
+const MappedFile& ExternalData::Open(const Path& path) {
+  if (!files_.contains(path)) files_[path] = MappedFile::Open(path);
+  return files_[path];
+}
+
 Tensor ExternalData::Read(const pb::TensorProto& proto, DType dtype, const Ints& sizes) {
   std::string location;
   int64_t offset = 0;
@@ -102,9 +107,7 @@ Tensor ExternalData::Read(const pb::TensorProto& proto, DType dtype, const Ints&
     if (entry.key() == "offset") offset = ParseCount(entry.key(), entry.value());
     if (entry.key() == "length") ExpectBytes(ParseCount(entry.key(), entry.value()), dtype, sizes);
   }
-  const Path path = Resolve(location);
-  if (!files_.contains(path)) files_[path] = MappedFile::Open(path);
-  const MappedFile& file = files_[path];
+  const MappedFile& file = only_ ? *only_ : Open(Resolve(location));
   if (offset > std::ssize(file.bytes) - length) {
     throw InvalidInput("its ", length, " bytes at offset ", offset, " lie past the end of ",
                        Quoted(location), ", which has ", file.bytes.size());

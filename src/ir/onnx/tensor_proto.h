@@ -19,14 +19,18 @@ class ExternalData {
  public:
   // Without a model path, every external tensor is an error.
   explicit ExternalData(std::optional<Path> model = {}) : model_(std::move(model)) {}
+  // Whatever location a tensor names, its data is in `only`.
+  explicit ExternalData(MappedFile only) : only_(std::move(only)) {}
 
   Tensor Read(const opfuse_onnx::TensorProto& proto, DType dtype, const Ints& sizes);
   std::vector<Path> files() const;
 
  private:
   Path Resolve(const std::string& location) const;
+  const MappedFile& Open(const Path& path);
 
   std::optional<Path> model_;
+  std::optional<MappedFile> only_;
   std::map<Path, MappedFile> files_;
 };
 
