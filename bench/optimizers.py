@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
 from itertools import product
@@ -36,7 +36,7 @@ BATCH, SEQUENCE = 2, 16
 RUNTIME_ROUNDS = 15
 
 
-def with_opfuse(source: Path, target: Path, *flags: str) -> None:
+def with_opfuse(source: Path, target: Path, flags: Sequence[str] = ()) -> None:
     command = [str(OPFUSE), "optimize", str(source), "-o", str(target), "--inline", *flags]
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
 
@@ -131,10 +131,10 @@ def measure(source: Path, folder: Path) -> Json:
     variants = {"same_opset": (), "opset_23": ("--opset", "23")}
     targets = [folder / f"{name}.onnx" for name in variants]
     for (name, flags), target in zip(variants.items(), targets, strict=True):
-        row[name] = timed(lambda a, b, flags=flags: with_opfuse(a, b, *flags), source, target)  # type: ignore[misc]
+        row[name] = timed(partial(with_opfuse, flags=flags), source, target)
         again = folder / "again" / target.name
         again.parent.mkdir(exist_ok=True)
-        with_opfuse(target, again, *flags)
+        with_opfuse(target, again, flags)
         own_kernels, own_moved = work(target, shapes)
         row[name] |= {
             "is_final": again.read_bytes() == target.read_bytes(),
@@ -159,6 +159,15 @@ def best(row: Json, key: str) -> float:
     return float(min(peer[key] for peer in row["peers"].values()))
 
 
+def means(rows: dict[str, Json]) -> dict[str, float]:
+    return {
+        f"{name} {key}": round(
+            statistics.geometric_mean(row[name][key] / best(row, key) for row in rows.values()), 3
+        )
+        for name, key in product(("same_opset", "opset_23"), ("nodes", "seconds"))
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=Path, required=True, help="keeps the exports")
@@ -176,22 +185,16 @@ def main() -> None:
             export = partial(exported, name, exporter, shapes == "dynamic", args.tiny, args.models)
             sources[f"{name} {exporter} {shapes}"] = export
     rows = {}
+    versions = {name: version(name) for name in (*PEERS, "onnxruntime")}
     for label, source in sources.items():
         with tempfile.TemporaryDirectory() as folder:
             row = rows[label] = measure(source(), Path(folder))
-        print(label, row["nodes"], f"best peer: {best(row, 'nodes'):.0f}", flush=True)
+        print(label, row["nodes"], row["peers"])
         print(f"  {row['same_opset']}\n  {row['opset_23']}", flush=True)
-    means = {
-        f"{name} {key}": round(
-            statistics.geometric_mean(row[name][key] / best(row, key) for row in rows.values()), 3
-        )
-        for name, key in product(("same_opset", "opset_23"), ("nodes", "seconds"))
-    }
-    print("Against the best peer, in geometric mean:", means)
-    if args.output:
-        versions = {name: version(name) for name in (*PEERS, "onnxruntime")}
-        report = {"tiny": args.tiny, "versions": versions, "means": means, "rows": rows}
-        args.output.write_text(json.dumps(report, indent=1) + "\n")
+        if args.output:
+            report = {"tiny": args.tiny, "versions": versions, "means": means(rows), "rows": rows}
+            args.output.write_text(json.dumps(report, indent=1) + "\n")
+    print("Against the best peer, in geometric mean:", means(rows))
 
 
 if __name__ == "__main__":

@@ -139,6 +139,12 @@ $2  }};
                           writer.Write(ScalarizePair(region, product, staged), 4));
 }
 
+std::string TileVariant(const TileSchedule& product, const Tiling& tiling) {
+  return absl::StrCat(product.is_split() ? "fp32 as 3 x fp16, " : "",
+                      product.has_parts() ? "fp32 as 3 x tf32, " : "",
+                      product.is_tf32() ? "tf32, " : "", tiling.ToString());
+}
+
 KernelCall TileKernel(const Region& region, const TileSchedule& product,
                       const ScalarProgram& epilogue, const Tiling& tiling,
                       const PassOptions& options) {
@@ -146,9 +152,7 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
   const int at_once = tiling.is_light ? 2 : 1;
   const int64_t resident =
       int64_t{options.device.multiprocessors} * at_once / tiling.cluster() * tiling.cluster();
-  KernelCall call{.variant = absl::StrCat(product.is_split() ? "fp32 as 3 x fp16, " : "",
-                                          product.has_parts() ? "fp32 as 3 x tf32, " : "",
-                                          product.is_tf32() ? "tf32, " : "", tiling.ToString()),
+  KernelCall call{.variant = TileVariant(product, tiling),
                   .extent = product.batch == 1 ? product.m : product.batch,
                   .blocks = tiling.wgmma ? std::min(tiles, resident) : tiles,
                   .threads = tiling.threads(),

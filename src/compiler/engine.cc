@@ -103,6 +103,8 @@ bool Engine::FollowsTuned(const StagedRun& run) const {
 // Imports the model again. The stages that `run` has been through answer the first questions.
 Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run,
                              bool tune) const {
+  // Loading prepares weights on another stream, with the workspace that the last run may still use.
+  if (last_run_) Check(cudaEventSynchronize(last_run_.get()), "running on the GPU");
   const Bindings bindings = BindInputs(*model_, options_, inputs);
   if (const auto ready = range_plans_->find(ShapesKey(*model_, bindings));
       ready != range_plans_->end() && !FollowsTuned(run)) {
@@ -149,10 +151,7 @@ const Stage& Engine::RunToLastStage(const std::vector<TensorView>& inputs, Stage
     run.Advance(trace->stages[run.stages().size()]);
   }
   traces_.push_front(Record(inputs, run, tune));
-  if (traces_.size() > kMaxPrograms) {
-    if (last_run_) Check(cudaEventSynchronize(last_run_.get()), "running on the GPU");
-    traces_.pop_back();
-  }
+  if (traces_.size() > kMaxPrograms) traces_.pop_back();
   return *traces_.front().stages.back();
 }
 

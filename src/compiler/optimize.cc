@@ -18,6 +18,7 @@ Optimized Optimize(const SourceModel& model, const Options& options, const Path&
     CheckFitsOpset(*rule, model.opset());
     imports.merge(ImportsOf(*rule));
   }
+  CheckNodeNames(options.passes.switches, model.nodes());
   Graph graph = Import(model, options.pinned).graph;
   PassContext context{options.passes};
   context.options.portable = true;
@@ -26,6 +27,7 @@ Optimized Optimize(const SourceModel& model, const Options& options, const Path&
   passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
   if (!options.inline_functions) passes.push_back(GroupPass());
   RunPasses(passes, graph, context);
+  CheckRuleNames(options.passes.switches, context.offered_rules);
   return {Export(graph, model, path, imports), std::move(context.remarks)};
 }
 

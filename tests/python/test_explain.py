@@ -223,3 +223,9 @@ def test_the_library_takes_the_switches_as_options(mixture, tmp_path):
 )
 def test_a_wrong_name_or_number_is_refused(opfuse, layers, flags, message):
     assert message in opfuse("explain", layers, *flags, status=2).stderr
+
+
+@pytest.mark.parametrize("flags", [["--isolate", "/layer.1/Tahn"], ["--disable-rule", "fues"]])
+def test_optimize_suggests_a_name_too(opfuse, layers, flags, tmp_path):
+    done = opfuse("optimize", layers, "-o", tmp_path / "out.onnx", *flags, status=2)
+    assert "did you mean" in done.stderr

@@ -2,7 +2,7 @@
 
 import pytest
 
-from graphs import parse, save
+from graphs import count_operators, parse, save
 from rewrites import rewrite, with_weights
 
 NORM = "float[4] G, float[4] H, float[4] M, float[4] V"
@@ -170,3 +170,37 @@ def test_a_sum_passes_only_a_cast_that_does_not_round(opfuse, tmp_path, source, 
     with_weights(model)
     report = opfuse.json("explain", save(model, tmp_path), "--target", "h100")
     assert ("sum-through-product" in {remark["rule"] for remark in report["rewrites"]}) == moves
+
+
+VIEWS = {
+    "merge-views": (
+        """(float[n,4,6] x) => (float[n,6,4] y) <int64[4] a = {0,4,2,3}, int64[3] b = {0,6,4}> {
+            p = Reshape(x, a) q = Transpose <perm = [0, 2, 3, 1]> (p) y = Reshape(q, b) }""",
+        {"Transpose": 1},
+    ),
+    "slices-as-split": (
+        """(float[n,6] x) => (float[n,2] y, float[n,4] z)
+            <int64[1] a = {0}, int64[1] b = {2}, int64[1] c = {6}, int64[1] axis = {1}> {
+            z = Slice(x, b, c, axis) y = Slice(x, a, b, axis) }""",
+        {"Split": 1},
+    ),
+    "drop-kept-axes": (
+        """(float[n,4,6] x) => (float[n,6] y) <int64[1] a = {1}> {
+            p = ReduceMax(x, a) y = Squeeze(p, a) }""",
+        {"ReduceMax": 1},
+    ),
+    "flatten-rows": (
+        """(float[n,4,6] x, float[6,6] W, float[6] B) => (float[n,4,6] y) {
+            a = MatMul(x, W) b = Add(a, B) c = Relu(b) d = MatMul(c, W) e = Add(d, B)
+            f = Relu(e) h = MatMul(f, W) y = Add(h, B) }""",
+        {"Reshape": 2, "Gemm": 3, "Relu": 2},
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", VIEWS)
+def test_views_and_their_switch(opfuse, tmp_path, rule):
+    graph, operators = VIEWS[rule]
+    assert rewrite(opfuse, tmp_path, f"g {graph}").operators == operators
+    kept = rewrite(opfuse, tmp_path, f"g {graph}", "--disable-rule", rule).operators
+    assert kept == count_operators(parse(f"g {graph}"))

@@ -33,6 +33,8 @@ bool HasInputSizes(const Graph& graph, const Shape& shape);
 struct AxisPart {
   Value* whole;
   int64_t axis, first, count;
+
+  bool operator==(const AxisPart&) const = default;
 };
 std::optional<AxisPart> AsAxisPart(const Value* value);
 

@@ -89,8 +89,13 @@ class RowGroup {
     return needs_sizes ? saved - kNodesForSizes : saved;
   }
 
-  Origins Flatten(Graph& graph, int opset) const {
-    Origins origins;
+  Origins origins() const {
+    Origins all;
+    for (const Node* node : nodes_) Merge(all, node->origins);
+    return all;
+  }
+
+  void Flatten(Graph& graph, int opset) const {
     absl::flat_hash_map<const Value*, Value*> matrices;
     for (Node* node : nodes_) {
       Builder builder(graph, *node, node->origins);
@@ -111,9 +116,7 @@ class RowGroup {
         matrices[shaped] = results[i];
         Graph::ReplaceUses(node->results[i].get(), shaped);
       }
-      if (node->op == Op::kMatMul) Merge(origins, node->origins);
     }
-    return origins;
   }
 
  private:
@@ -194,13 +197,12 @@ bool FlattenRows(Graph& graph, PassContext& context) {
   // Only a bias that joins its product makes up for the reshapes, and that reorders rounding.
   if (context.options.strict) return false;
   std::vector<RowGroup> groups = FindRowGroups(graph);
-  std::erase_if(groups, [](const RowGroup& group) { return group.CountSavedNodes() <= 0; });
-  for (const RowGroup& group : groups) {
-    context.remarks.push_back({Remark::Kind::kRewritten,
-                               "flatten-rows",
-                               group.Flatten(graph, context.options.opset),
-                               {}});
-  }
+  constexpr std::string_view kName = "flatten-rows";
+  context.offered_rules.emplace(kName);
+  std::erase_if(groups, [&](const RowGroup& group) {
+    return group.CountSavedNodes() <= 0 || !context.Decide(kName, group.origins());
+  });
+  for (const RowGroup& group : groups) group.Flatten(graph, context.options.opset);
   graph.EraseDeadNodes();
   return !groups.empty();
 }

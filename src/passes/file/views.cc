@@ -165,61 +165,59 @@ Replacement MergeViews(Rewriter& r) {
   return {};
 }
 
-Replacement SlicesAsSplit(Rewriter& r) {
-  const auto part_of = [](const Node* node) {
-    return node->results.size() == 1 ? AsAxisPart(node->result()) : std::nullopt;
-  };
-  const std::optional<AxisPart> own = part_of(&r.node());
-  if (!own) return {};
-  std::map<int64_t, std::pair<int64_t, Value*>> parts = {{own->first, {own->count, r.root()}}};
-  for (const Node* user : own->whole->users) {
-    const std::optional<AxisPart> part = part_of(user);
-    if (part && part->axis == own->axis && !user->result()->users.empty())
-      parts.try_emplace(part->first, part->count, user->result());
+// The sizes of the parts that readers take of an axis, if together they take all of it once.
+std::optional<Ints> SizesOfParts(const AxisPart& own) {
+  std::map<int64_t, int64_t> counts = {{own.first, own.count}};
+  for (const Node* user : own.whole->users) {
+    const auto part = user->results.size() == 1 ? AsAxisPart(user->result()) : std::nullopt;
+    if (!part || part->axis != own.axis) continue;
+    // A Gather drops its axis, which is free only if a reshape follows anyway.
+    const auto reshapes = [](const Node* reader) { return reader->op == Op::kReshape; };
+    if (user->result()->type.rank() < own.whole->type.rank() &&
+        !std::ranges::all_of(user->result()->users, reshapes))
+      return std::nullopt;
+    counts.emplace(part->first, part->count);
   }
   Ints sizes;
   int64_t end = 0;
-  for (const auto& [first, part] : parts) {
-    if (first != end || part.first == 0) return {};
-    end += sizes.emplace_back(part.first);
+  for (const auto& [first, count] : counts) {
+    if (first != end || count == 0) return std::nullopt;
+    end += sizes.emplace_back(count);
   }
-  if (parts.size() < 2 || own->whole->shape()[own->axis] != end) return {};
-  // A Gather drops its axis, which is free only if a reshape follows anyway.
-  const auto is_free = [&](const auto& part) {
-    const Value* value = part.second.second;
-    return value->type.rank() == own->whole->type.rank() ||
-           std::ranges::all_of(value->users, [](Node* user) { return user->op == Op::kReshape; });
-  };
-  // The Split stands here, so no other part may have been read already.
-  const auto is_earlier = [&](const Node& node) {
-    return node.results.size() == 1 && std::ranges::any_of(parts, [&](const auto& part) {
-             return part.second.second == node.result();
-           });
-  };
-  if (!std::ranges::all_of(parts, is_free) ||
-      std::any_of(own->whole->producer->position, r.node().position, is_earlier))
-    return {};
-  for (const auto& [first, part] : parts) r.Absorb(part.second);
-  std::vector<Value*> inputs = {own->whole};
-  OnnxAttributes attributes = {{"axis", own->axis}};
+  if (sizes.size() < 2 || own.whole->shape()[own.axis] != end) return std::nullopt;
+  return sizes;
+}
+
+std::vector<Expr> SpellSplit(Rewriter& r, const AxisPart& part, const Ints& sizes) {
+  std::vector<Value*> inputs = {part.whole};
+  OnnxAttributes attributes = {{"axis", part.axis}};
   if (r.options().opset >= 13) {
     inputs.push_back(r.Constant(Tensor::Vector(sizes)));
   } else {
     attributes["split"] = sizes;
   }
-  const std::vector<Expr> results =
-      SpellAll(r, r.options().opset, "Split", inputs, attributes, static_cast<int>(sizes.size()));
-  Replacement replacement;
-  auto result = results.begin();
-  for (const auto& [first, part] : parts) {
-    const Expr shaped = Reshape(*result++, part.second->shape());
-    if (first == own->first) {
-      replacement = shaped;
-    } else {
-      Graph::ReplaceUses(part.second, shaped);
+  return SpellAll(r, r.options().opset, "Split", inputs, attributes,
+                  static_cast<int>(sizes.size()));
+}
+
+// The first slice becomes the Split, and the others find it there.
+Replacement SlicesAsSplit(Rewriter& r) {
+  const auto own = r.node().results.size() == 1 ? AsAxisPart(r.root()) : std::nullopt;
+  if (!own) return {};
+  const auto own_result = [&](const auto& results) -> Replacement {
+    for (Value* result : results) {
+      if (AsAxisPart(result) == own) return Reshape(r.Wrap(result), r.root().shape());
     }
+    return {};
+  };
+  for (const Node* user : own->whole->users) {
+    const auto is_user = [&](const Node& node) { return &node == user; };
+    if (user->results.size() > 1 && IsOnnx(*user, "Split") &&
+        std::any_of(own->whole->producer->position, r.node().position, is_user))
+      return own_result(user->result_values());
   }
-  return replacement;
+  const std::optional<Ints> sizes = SizesOfParts(*own);
+  return sizes ? own_result(SpellSplit(r, *own, *sizes)) : Replacement();
 }
 
 // A reduction over axes of size 1 is one, and so is a Gather of the only index.
