@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -18,11 +19,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir
 import onnxruntime
-import onnxscript.optimizer
-import onnxsim
-import onnxslim
 from huggingface_hub import hf_hub_download
 
 from reports import OPFUSE, ROOT
@@ -33,7 +30,7 @@ import zoo
 type Json = dict[str, Any]
 PUBLISHED = "all-MiniLM-L6-v2"
 BATCH, SEQUENCE = 2, 16
-RUNTIME_ROUNDS = 15
+RUNTIME_ROUNDS = 7
 
 
 def with_opfuse(source: Path, target: Path, flags: Sequence[str] = ()) -> None:
@@ -41,19 +38,28 @@ def with_opfuse(source: Path, target: Path, flags: Sequence[str] = ()) -> None:
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
 
 
-def with_onnxsim(source: Path, target: Path) -> None:
-    onnx.save(onnxsim.simplify(str(source))[0], target)
+# The imports of each, and its work on the paths `source` and `target`.
+PEERS = {
+    "onnxsim": ("onnx, onnxsim", "onnx.save(onnxsim.simplify(source)[0], target)"),
+    "onnxslim": ("onnx, onnxslim", "onnx.save(onnxslim.slim(source), target)"),
+    "onnxscript": (
+        "onnx_ir, onnxscript.optimizer as optimizer",
+        # Without external_data the result would point at the source's weights.
+        "onnx_ir.save(optimizer.optimize(onnx_ir.load(source)), target, external_data='peer.data')",
+    ),
+}
+PEER_PROGRAM = """import sys, time, {}
+source, target = sys.argv[1:]
+began = time.perf_counter()
+{}
+print(time.perf_counter() - began)"""
 
 
-def with_onnxslim(source: Path, target: Path) -> None:
-    onnx.save(onnxslim.slim(str(source)), target)
-
-
-def with_onnxscript(source: Path, target: Path) -> None:
-    onnx_ir.save(onnxscript.optimizer.optimize(onnx_ir.load(source)), target)
-
-
-PEERS = {"onnxsim": with_onnxsim, "onnxslim": with_onnxslim, "onnxscript": with_onnxscript}
+def with_peer(name: str, source: Path, target: Path) -> float:
+    """Returns its seconds without starting Python and importing."""
+    command = [sys.executable, "-c", PEER_PROGRAM.format(*PEERS[name]), source, target]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return round(float(done.stdout.split()[-1]), 3)
 
 
 def operators(graph: onnx.GraphProto) -> Counter[str]:
@@ -112,19 +118,21 @@ def in_onnxruntime(paths: list[Path], inputs: Json) -> list[Json]:
     ]
 
 
-def timed(optimize: Callable[[Path, Path], None], source: Path, target: Path) -> Json:
+def timed(optimize: Callable[[Path, Path], float | None], source: Path, target: Path) -> Json:
+    os.sync()  # Or it would wait for what the one before it wrote.
     began = time.perf_counter()
-    optimize(source, target)
-    return {"seconds": round(time.perf_counter() - began, 3), "nodes": count_nodes(target)}
+    working = optimize(source, target)
+    seconds = round(time.perf_counter() - began, 3)
+    return {"seconds": seconds, "working_seconds": working or seconds, "nodes": count_nodes(target)}
 
 
 def measure(source: Path, folder: Path) -> Json:
     row: Json = {"nodes": count_nodes(source), "peers": {}}
-    for name, optimize in PEERS.items():
+    for name in PEERS:
         try:
-            row["peers"][name] = timed(optimize, source, folder / "peer.onnx")
-        except Exception as error:  # A peer that fails is no rival on this model.
-            print(f"{name} failed on {source.name}: {error!r:.200}", file=sys.stderr)
+            row["peers"][name] = timed(partial(with_peer, name), source, folder / f"{name}.onnx")
+        except subprocess.CalledProcessError as error:  # It is no rival on this model.
+            print(f"{name} failed on {source.name}: {error.stderr[-200:]}", file=sys.stderr)
     inputs = inputs_of(source)
     shapes = [f"--shape={name}={','.join(map(str, x.shape))}" for name, x in inputs.items()]
     kernels, moved = work(source, shapes)
@@ -164,7 +172,9 @@ def means(rows: dict[str, Json]) -> dict[str, float]:
         f"{name} {key}": round(
             statistics.geometric_mean(row[name][key] / best(row, key) for row in rows.values()), 3
         )
-        for name, key in product(("same_opset", "opset_23"), ("nodes", "seconds"))
+        for name, key in product(
+            ("same_opset", "opset_23"), ("nodes", "seconds", "working_seconds")
+        )
     }
 
 

@@ -13,19 +13,16 @@ namespace {
 
 constexpr int kAnyRecentOpset = 20;
 
-// Each row must keep its largest number finite, and its typical one normal.
-bool FitsType(const std::vector<double>& numbers, int64_t rows, DType dtype) {
-  const int64_t length = std::ssize(numbers) / rows;
-  for (auto row = numbers.begin(); row != numbers.end(); row += length) {
-    double largest = 0;
-    for (const double number : std::span(row, length))
-      largest = std::isnan(number) ? HUGE_VAL : std::max(largest, std::abs(number));
-    constexpr double kLargestOverTypical = 4;
-    if (!std::isfinite(RoundTo(dtype, largest)) ||
-        (largest != 0 && largest < kLargestOverTypical * SmallestNormal(dtype)))
-      return false;
-  }
-  return true;
+// NaN counts as infinite.
+void KeepLargest(double& largest, double number) {
+  if (!(std::abs(number) <= largest)) largest = std::isnan(number) ? HUGE_VAL : std::abs(number);
+}
+
+// The largest of some numbers must stay finite, and their typical one normal.
+bool FitsType(double largest, DType dtype) {
+  constexpr double kLargestOverTypical = 4;
+  return std::isfinite(RoundTo(dtype, largest)) &&
+         (largest == 0 || largest >= kLargestOverTypical * SmallestNormal(dtype));
 }
 
 }  // namespace
@@ -119,21 +116,63 @@ std::vector<double> Layer::Bias() const {
   return bias;
 }
 
-Replacement Layer::With(Rewriter& r, Value* x, const std::vector<double>* weights,
+Replacement Layer::With(Rewriter& r, Value* x, const std::vector<double>& weights,
                         const std::vector<double>& bias) const {
+  const int64_t outputs = std::ssize(bias);
+  Ints sizes = node_->operands[1]->type.sizes();
+  sizes[inputs_first_ ? 1 : 0] = inputs_first_ ? outputs / groups_ : outputs;
+  std::vector<double> stored(weights.size());
+  std::vector<double> largest(outputs);
+  for (int64_t i = 0; i < std::ssize(stored); ++i) {
+    stored[StoredIndex(i, outputs)] = weights[i];
+    KeepLargest(largest[i / (std::ssize(stored) / outputs)], weights[i]);
+  }
+  return Rebuilt(r, x, Tensor::Of(result_->dtype(), sizes, stored), largest, bias);
+}
+
+// Most of a model's weights may pass through here, so they go row by row as they are stored.
+Replacement Layer::Between(Rewriter& r, Value* x, const ChannelMap& before,
+                           const ChannelMap& after) const {
+  std::vector<double> bias = Bias();
+  for (int64_t i = 0; i < outputs_; ++i) bias[i] = bias[i] * after.scale[i] + after.shift[i];
+  if (!before.scales() && !before.shifts() && !after.scales()) return Rebuilt(r, x, {}, {}, bias);
+  const Tensor& old = *node_->operands[1]->constant();
+  const int64_t rows = old.sizes()[0];
+  const int64_t columns = old.sizes()[1];
+  Tensor scaled(old.dtype(), old.sizes());
+  std::vector<double> largest(outputs_);
+  std::vector<double> numbers(columns * taps_);
+  for (int64_t row = 0; row < rows; ++row) {
+    old.Read<double>(row * std::ssize(numbers), numbers);
+    const int64_t first = row / (rows / groups_) * columns;
+    for (int64_t column = 0; column < columns; ++column) {
+      const int64_t input = inputs_first_ ? row : first + column;
+      const int64_t output = inputs_first_ ? first + column : row;
+      for (double& weight : std::span(numbers).subspan(column * taps_, taps_)) {
+        weight *= after.scale[output] * node_->attributes.alpha;
+        if (before.shift[input] != 0) bias[output] += weight * before.shift[input];
+        KeepLargest(largest[output], weight *= before.scale[input]);
+      }
+    }
+    scaled.Write<double>(row * std::ssize(numbers), numbers);
+  }
+  return Rebuilt(r, x, scaled, largest, bias);
+}
+
+Replacement Layer::Rebuilt(Rewriter& r, Value* x, const Tensor& weights,
+                           const std::vector<double>& largest,
+                           const std::vector<double>& bias) const {
   const DType dtype = result_->dtype();
   const int64_t outputs = std::ssize(bias);
-  if (!FitsType(bias, 1, dtype) || (weights != nullptr && !FitsType(*weights, outputs, dtype)))
+  double largest_bias = 0;
+  for (const double number : bias) KeepLargest(largest_bias, number);
+  const auto fits = [&](double number) { return FitsType(number, dtype); };
+  if (!fits(largest_bias) || !std::ranges::all_of(largest, fits))
     return r.Decline(absl::StrCat("the new weights or bias would leave the range of ", dtype));
   std::vector<Value*> operands = {x, node_->operands[1]};
   Attributes attributes = node_->attributes;
-  if (weights != nullptr) {
-    Ints sizes = operands[1]->type.sizes();
-    sizes[inputs_first_ ? 1 : 0] = inputs_first_ ? outputs / groups_ : outputs;
-    std::vector<double> stored(weights->size());
-    for (int64_t i = 0; i < std::ssize(stored); ++i)
-      stored[StoredIndex(i, outputs)] = (*weights)[i];
-    operands[1] = r.Constant(Tensor::Of(dtype, sizes, stored));
+  if (weights.has_value()) {
+    operands[1] = r.Constant(weights);
     attributes.alpha = 1;
   }
   if (std::ranges::count(bias, 0) != outputs)

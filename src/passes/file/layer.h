@@ -1,6 +1,7 @@
 // A convolution or a matmul with constant weights, and its constant bias, while still closed.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -11,6 +12,12 @@ namespace opf {
 // x * scale + shift, with a number for each channel.
 struct ChannelMap {
   std::vector<double> scale, shift;
+
+  static ChannelMap Identity(int64_t channels) {
+    return {std::vector(channels, 1.0), std::vector(channels, 0.0)};
+  }
+  bool scales() const { return std::ranges::count(scale, 1) != std::ssize(scale); }
+  bool shifts() const { return std::ranges::count(shift, 0) != std::ssize(shift); }
 };
 
 class Layer {
@@ -35,14 +42,20 @@ class Layer {
   // [outputs, inputs of a group, taps], with a matmul's alpha.
   std::vector<double> Weights() const;
   std::vector<double> Bias() const;
-  // The layer on `x` with these, which may have another number of outputs. Without weights it
-  // keeps its own. It declines if they would leave the range of their type.
-  Replacement With(Rewriter& r, Value* x, const std::vector<double>* weights,
+  // The layer on `x` with these, which may have another number of outputs. Both decline if the
+  // weights or the bias would leave the range of their type.
+  Replacement With(Rewriter& r, Value* x, const std::vector<double>& weights,
                    const std::vector<double>& bias) const;
+  // The layer that gives after(layer(before(x))).
+  Replacement Between(Rewriter& r, Value* x, const ChannelMap& before,
+                      const ChannelMap& after) const;
 
  private:
   // Between the stored layout and that of Weights.
   int64_t StoredIndex(int64_t index, int64_t outputs) const;
+  // `largest` has the largest magnitude among the weights of each output.
+  Replacement Rebuilt(Rewriter& r, Value* x, const Tensor& weights,
+                      const std::vector<double>& largest, const std::vector<double>& bias) const;
 
   const Node* node_ = nullptr;
   const Node* conv_ = nullptr;

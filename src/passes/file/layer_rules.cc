@@ -82,20 +82,13 @@ Replacement AffineAfterLayer(Rewriter& r) {
   if (!layer || x->users.size() > 1) return {};
   const std::optional<AffineNode> affine = AsAffine(r, r.node(), layer->channel_axis());
   if (!affine) return {};
-  const auto& [scale, shift] = affine->map;
-  const bool scales = std::ranges::count(scale, 1) != std::ssize(scale);
+  const bool scales = affine->map.scales();
   // This is how such a matmul is given its bias.
   if (!scales && !layer->has_bias() && layer->conv() == nullptr) return {};
   r.Absorb(x);
   r.Absorb(layer->node().result());
   if (scales && SharesWeights(*layer)) return r.Decline(std::string(kSharedWeights));
-  std::vector<double> bias = layer->Bias();
-  for (size_t i = 0; i < bias.size(); ++i) bias[i] = bias[i] * scale[i] + shift[i];
-  if (!scales) return layer->With(r, layer->input(), nullptr, bias);
-  std::vector<double> weights = layer->Weights();
-  const size_t length = weights.size() / bias.size();
-  for (size_t i = 0; i < weights.size(); ++i) weights[i] *= scale[i / length];
-  return layer->With(r, layer->input(), &weights, bias);
+  return layer->Between(r, layer->input(), ChannelMap::Identity(layer->inputs()), affine->map);
 }
 
 // w (x * s + t) + b = (w s) x + (w t + b)
@@ -108,24 +101,13 @@ Replacement AffineBeforeLayer(Rewriter& r) {
   const std::optional<Layer> layer = Layer::Of(r.root());
   const auto affine = layer ? AsAffine(r, before, layer->channel_axis()) : std::nullopt;
   if (!affine || (!affine->is_centered && before.op != Op::kComposite)) return {};
-  const auto& [scale, shift] = affine->map;
   r.Absorb(r.operand(0));
   if (!affine->is_centered)
     return r.Decline("the input's mean is so large that the sums would cancel");
   if (SharesWeights(*layer)) return r.Decline(std::string(kSharedWeights));
-  if (std::ranges::count(shift, 0) != std::ssize(shift) && !layer->MeetsEveryTap())
+  if (affine->map.shifts() && !layer->MeetsEveryTap())
     return r.Decline("the padding would not be shifted as the input is");
-  std::vector<double> weights = layer->Weights();
-  std::vector<double> bias = layer->Bias();
-  const int64_t group_inputs = layer->inputs() / layer->groups();
-  for (int64_t i = 0; i < std::ssize(weights); ++i) {
-    const int64_t output = i / layer->taps() / group_inputs;
-    const int64_t input = output / (layer->outputs() / layer->groups()) * group_inputs +
-                          i / layer->taps() % group_inputs;
-    bias[output] += weights[i] * shift[input];
-    weights[i] *= scale[input];
-  }
-  return layer->With(r, affine->x, &weights, bias);
+  return layer->Between(r, affine->x, affine->map, ChannelMap::Identity(layer->outputs()));
 }
 
 // v (w x + a) + b = (v w) x + (v a + b), where v works on each position by itself.
@@ -161,7 +143,7 @@ Replacement MergeLayers(Rewriter& r) {
   const std::vector<double> weights = times(first->Weights(), depth);
   std::vector<double> bias = second->Bias();
   std::ranges::transform(bias, times(first->Bias(), 1), bias.begin(), std::plus());
-  const Replacement merged = first->With(r, first->input(), &weights, bias);
+  const Replacement merged = first->With(r, first->input(), weights, bias);
   return merged.empty() || r.options().portable ? merged : InfinityAsNaN(r.Wrap(merged[0]));
 }
 
