@@ -61,10 +61,15 @@ def run_case(name: str, batch: int, precision: str, models: Path, run: Json) -> 
             peers.release_memory()
         else:
             row["peer_us"] = row["stored_peer_us"]
+        folds_norms = any(isinstance(part, torch.nn.BatchNorm2d) for part in module.modules())
         with Lock("gpu"):
             row |= in_process.measure(path, module, inputs, precision, REFERENCE_SAMPLES)
             del module, inputs
             torch.cuda.empty_cache()
+        # The exporter folds BatchNorm in fp16, so such a file is not quite the module.
+        if precision == "fp16" and folds_norms:
+            report = reports.compare(path, *flags)
+            row |= {"verdict": report["verdict"], "error": report["fused"]["error"]}
     except Exception as error:  # One failing case must not end the sweep.
         row |= {"verdict": "error", "reason": repr(error)[:400]}
     return row

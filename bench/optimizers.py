@@ -57,7 +57,7 @@ print(time.perf_counter() - began)"""
 
 def with_peer(name: str, source: Path, target: Path) -> float:
     """Returns its seconds without starting Python and importing."""
-    command = [sys.executable, "-c", PEER_PROGRAM.format(*PEERS[name]), source, target]
+    command = [sys.executable, "-c", PEER_PROGRAM.format(*PEERS[name]), str(source), str(target)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     return round(float(done.stdout.split()[-1]), 3)
 

@@ -47,7 +47,9 @@ void EraseUnused(Graph& graph, const Node& node, int first_new_id) {
 
 bool ApplyFirstMatch(Graph& graph, Node& node, const std::vector<Rule>& rules,
                      PassContext& context) {
-  const PassOptions options = context.options.For(node.origins);
+  std::optional<PassOptions> own;
+  if (!context.options.switches.in_fp32.patterns.empty()) own = context.options.For(node.origins);
+  const PassOptions& options = own ? *own : context.options;
   for (const Rule& rule : rules) {
     if (!IsTriedOn(rule, node, options)) continue;
     const int first_new_id = graph.next_id();

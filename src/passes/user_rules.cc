@@ -35,6 +35,7 @@ Pass UserRulesPass() {
             // What a replacement adds is not searched again, so no set of rules runs forever.
             const int first_new_id = graph.next_id();
             std::vector<Rule> rules;
+            rules.reserve(context.options.user_rules.size());
             for (const std::shared_ptr<const TextRule>& rule : context.options.user_rules) {
               rules.push_back({NameOf(*rule), {}, [rule, first_new_id](Rewriter& r) {
                                  return ApplyTextRule(r, *rule, first_new_id);

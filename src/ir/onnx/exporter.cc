@@ -1,8 +1,10 @@
 #include "ir/onnx/exporter.h"
 
 #include <algorithm>
+#include <array>
 
 #include "absl/strings/str_join.h"
+#include "google/protobuf/io/coded_stream.h"
 #include "ir/error.h"
 #include "ir/onnx/node_writer.h"
 
@@ -155,7 +157,45 @@ void StoreExternally(const Tensor& tensor, const Path& name, PendingFile& file,
   file.Append(tensor.view());
 }
 
-void WriteFiles(pb::ModelProto& model, const std::vector<Tensor>& data, const SourceModel& source,
+// What precedes the `bytes` of a message's field.
+std::string FieldHeader(int number, int64_t bytes) {
+  using Coded = google::protobuf::io::CodedOutputStream;
+  constexpr uint32_t kLengthDelimited = 2;
+  std::array<uint8_t, 16> header{};
+  uint8_t* length = Coded::WriteTagToArray(number * 8 + kLengthDelimited, header.data());
+  return {header.data(), Coded::WriteVarint64ToArray(bytes, length)};
+}
+
+// `data` is the raw_data of each initializer. It goes straight to the file, because copying it into
+// the message and out again would take longer than all the rest of optimizing.
+void WriteModel(pb::ModelProto model, const std::vector<Tensor>& data, PendingFile& file) {
+  pb::GraphProto graph = std::move(*model.mutable_graph());
+  model.clear_graph();
+  std::vector<std::string> headers;
+  int64_t bytes = 0;
+  for (const Tensor& tensor : data) {
+    std::string fields = graph.initializer(static_cast<int>(headers.size())).SerializeAsString();
+    const int64_t raw = tensor.has_value() ? tensor.bytes() : 0;
+    if (tensor.has_value()) fields += FieldHeader(pb::TensorProto::kRawDataFieldNumber, raw);
+    headers.push_back(
+        FieldHeader(pb::GraphProto::kInitializerFieldNumber, std::ssize(fields) + raw) + fields);
+    bytes += std::ssize(headers.back()) + raw;
+  }
+  graph.clear_initializer();
+  bytes += static_cast<int64_t>(graph.ByteSizeLong());
+  if (bytes + static_cast<int64_t>(model.ByteSizeLong()) > kMaxMessageBytes) {
+    throw Unsupported("the model's nodes and subgraphs alone take more than 2 GB");
+  }
+  file.Append(model.SerializeAsString());
+  file.Append(FieldHeader(pb::ModelProto::kGraphFieldNumber, bytes));
+  file.Append(graph.SerializeAsString());
+  for (size_t i = 0; i < data.size(); ++i) {
+    file.Append(headers[i]);
+    if (data[i].has_value()) file.Append(data[i].view());
+  }
+}
+
+void WriteFiles(pb::ModelProto model, const std::vector<Tensor>& data, const SourceModel& source,
                 const Path& path, ExportSummary& summary) {
   constexpr int64_t kTensorOverhead = 16;
   auto total = static_cast<int64_t>(model.ByteSizeLong());
@@ -165,19 +205,14 @@ void WriteFiles(pb::ModelProto& model, const std::vector<Tensor>& data, const So
   PendingFile model_file(path);
   std::optional<PendingFile> data_file;
   const Path data_path = ChooseDataFile(path, source);
+  std::vector<Tensor> embedded = data;
   for (size_t i = 0; i < data.size(); ++i) {
-    pb::TensorProto& proto = *model.mutable_graph()->mutable_initializer(static_cast<int>(i));
-    if (external && data[i].bytes() > kMaxEmbeddedTensorBytes) {
-      StoreExternally(data[i], data_path, data_file ? *data_file : data_file.emplace(data_path),
-                      proto);
-    } else if (data[i].has_value()) {
-      StoreTensor(data[i], proto);
-    }
+    if (!external || data[i].bytes() <= kMaxEmbeddedTensorBytes) continue;
+    StoreExternally(data[i], data_path, data_file ? *data_file : data_file.emplace(data_path),
+                    *model.mutable_graph()->mutable_initializer(static_cast<int>(i)));
+    embedded[i] = {};
   }
-  if (model.ByteSizeLong() > kMaxMessageBytes) {
-    throw Unsupported("the model's nodes and subgraphs alone take more than 2 GB");
-  }
-  model_file.Append(model.SerializeAsString());
+  WriteModel(std::move(model), embedded, model_file);
   // Both files are complete before either replaces an old one.
   model_file.Close();
   summary.bytes = model_file.size();
@@ -227,7 +262,8 @@ ExportSummary Export(const Graph& graph, const SourceModel& source, const Path& 
   }
   Require(kFusedDomain, 1, model);
   for (const auto& [domain, version] : imports) Require(domain, version, model);
-  WriteFiles(model, DescribeInitializers(writer.constants(), source, proto), source, path, summary);
+  const std::vector<Tensor> data = DescribeInitializers(writer.constants(), source, proto);
+  WriteFiles(std::move(model), data, source, path, summary);
   return summary;
 }
 

@@ -12,11 +12,6 @@
 namespace opf {
 namespace {
 
-template <class Field, class Predicate>
-void EraseIf(Field& field, const Predicate& predicate) {
-  field.erase(std::remove_if(field.begin(), field.end(), predicate), field.end());
-}
-
 // Our own functions use the caller's names, so their nodes go back unchanged. ONNX's inliner would
 // rename them, and optimizing twice would give a different file.
 void SpliceFusedFunctions(pb::ModelProto& model) {

@@ -1,6 +1,7 @@
 // ONNX's messages. They are slow to compile, so only the sources in this folder include them.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "onnx/onnx_pb.h"
@@ -15,6 +16,11 @@ inline bool IsStandardDomain(const std::string& domain) {
 
 // The domain of the model-local functions in which `optimize` shows fusions.
 inline constexpr std::string_view kFusedDomain = "opfuse.fused";
+
+template <class Field, class Predicate>
+void EraseIf(Field& field, const Predicate& predicate) {
+  field.erase(std::remove_if(field.begin(), field.end(), predicate), field.end());
+}
 
 // Calls `visit` on each graph that an attribute of `node` holds.
 void ForEachSubgraph(const pb::NodeProto& node,

@@ -10,9 +10,7 @@ namespace opf {
 namespace {
 
 void Change(pb::NodeProto& proto, const std::string& name, const OnnxAttribute& value) {
-  auto& all = *proto.mutable_attribute();
-  all.erase(std::remove_if(all.begin(), all.end(), [&](auto& old) { return old.name() == name; }),
-            all.end());
+  EraseIf(*proto.mutable_attribute(), [&](const auto& old) { return old.name() == name; });
   std::visit(
       [&]<class T>(const T& given) {
         if constexpr (!std::is_same_v<T, std::monostate>) SetAttribute(proto, name, given);

@@ -1,6 +1,7 @@
 #include "ir/onnx/text_rules.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "ir/error.h"
@@ -63,9 +64,9 @@ void ReadPattern(TextRule& rule) {
       rule.producers[name] = &node;
     }
   }
-  for (auto node = pattern.node().rbegin(); node != pattern.node().rend(); ++node) {
-    if (read.contains(node->output(0)) && rule.producers.contains(node->output(0)))
-      read.insert(node->input().begin(), node->input().end());
+  for (const pb::NodeProto& node : pattern.node() | std::views::reverse) {
+    if (read.contains(node.output(0)) && rule.producers.contains(node.output(0)))
+      read.insert(node.input().begin(), node.input().end());
   }
   if (pattern.output_size() != 1 || !rule.producers.contains(pattern.output(0)))
     throw InvalidInput("a pattern has one output, which an operator gives");

@@ -98,9 +98,8 @@ void UpgradeOpset(pb::ModelProto& model, const pb::ModelProto& with_data, int fr
   }
   // From IR version 4 on, an initializer that is listed as an input is no constant.
   if (model.ir_version() < 4 && LeastIrVersion(to) >= 4) {
-    auto& inputs = *graph.mutable_input();
-    const auto is_constant = [&](const auto& input) { return initializers.contains(input.name()); };
-    inputs.erase(std::remove_if(inputs.begin(), inputs.end(), is_constant), inputs.end());
+    EraseIf(*graph.mutable_input(),
+            [&](const auto& input) { return initializers.contains(input.name()); });
   }
   model.set_ir_version(std::max(model.ir_version(), LeastIrVersion(to)));
   for (pb::OperatorSetIdProto& import : *model.mutable_opset_import()) {

@@ -47,7 +47,7 @@ class FormulaReader {
     if (!Opens(value)) return algebra_.Of(value);
     const Node& node = *value->producer;
     if (node.op == Op::kComposite) return OfComposite(node);
-    const Formula x = Read(node.operands[0]);
+    Formula x = Read(node.operands[0]);
     const auto second = [&] { return Read(node.operands[1]); };
     switch (node.op) {
       case Op::kAdd: return x + second();

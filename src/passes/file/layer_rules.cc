@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "ir/eval/evaluator.h"
 #include "ir/onnx/onnx_op.h"
@@ -199,9 +200,9 @@ Replacement ScaleThroughViews(Rewriter& r) {
       (scale.elements() > 1 && scale.sizes()[layer->channel_axis()] == 1))
     return {};
   Expr y = Apply(r.node().op, r.Wrap(x), r.Constant(scale));
-  for (auto view = views.rbegin(); view != views.rend(); ++view) {
-    r.set_origins((*view)->origins);
-    y = r.Emit((*view)->op, {y}, (*view)->attributes, (*view)->result()->type);
+  for (const Node* view : views | std::views::reverse) {
+    r.set_origins(view->origins);
+    y = r.Emit(view->op, {y}, view->attributes, view->result()->type);
   }
   return y;
 }

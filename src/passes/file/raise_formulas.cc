@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <ranges>
 
 #include "absl/strings/str_cat.h"
 #include "ir/onnx/spell.h"
@@ -43,8 +44,8 @@ NodeSet NodesAfter(const Value* x, const std::vector<const Node*>& nodes) {
   const auto follows = [&](const Value* value) {
     return value == x || after.contains(value->producer);
   };
-  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    if (std::ranges::any_of((*node)->operands, follows)) after.insert(*node);
+  for (const Node* node : nodes | std::views::reverse) {
+    if (std::ranges::any_of(node->operands, follows)) after.insert(node);
   }
   return after;
 }
@@ -162,6 +163,19 @@ Expr SpellRaised(Rewriter& r, const Raised& raised, Value* x) {
   return Spell(r, r.options().opset, raised.op_type, inputs, raised.attributes);
 }
 
+// The one that lies furthest back comes first, as it takes the most nodes with it.
+std::vector<Value*> PossibleInputs(const std::vector<const Node*>& nodes) {
+  std::vector<Value*> inputs;
+  for (const Node* node : nodes | std::views::reverse) {
+    for (Value* x : node->operands) {
+      if (x->type == nodes[0]->result()->type && x->constant() == nullptr &&
+          std::ranges::count(inputs, x) == 0)
+        inputs.push_back(x);
+    }
+  }
+  return inputs;
+}
+
 Replacement RaiseFormula(Rewriter& r) {
   if (!IsAlgebraic(r.node())) return {};
   const std::vector<const Node*> nodes = PrivateNodes(r.node());
@@ -169,24 +183,18 @@ Replacement RaiseFormula(Rewriter& r) {
     return node->op == Op::kComposite || (Info(node->op).arity == 1 && Info(node->op).cost > 1);
   };
   if (std::ranges::none_of(nodes, is_telling)) return {};
-  // The input that lies furthest back takes the most nodes with it.
-  absl::flat_hash_set<const Value*> tried;
-  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-    for (Value* x : (*node)->operands) {
-      if (x->type != r.root()->type || x->constant() != nullptr || !tried.insert(x).second)
-        continue;
-      const NodeSet inner = NodesAfter(x, nodes);
-      const auto raised = inner.size() > 1 ? MatchFormula(r.root(), x, inner) : std::nullopt;
-      if (!raised) continue;
-      if (r.options().opset < raised->least_opset) {
-        r.Decline(NeedsOpset(raised->op_type, raised->least_opset));
-        continue;
-      }
-      for (const Node* part : nodes) {
-        if (inner.contains(part)) r.Absorb(part->result());
-      }
-      return SpellRaised(r, *raised, x);
+  for (Value* x : PossibleInputs(nodes)) {
+    const NodeSet inner = NodesAfter(x, nodes);
+    const auto raised = inner.size() > 1 ? MatchFormula(r.root(), x, inner) : std::nullopt;
+    if (!raised) continue;
+    if (r.options().opset < raised->least_opset) {
+      r.Decline(NeedsOpset(raised->op_type, raised->least_opset));
+      continue;
     }
+    for (const Node* part : nodes) {
+      if (inner.contains(part)) r.Absorb(part->result());
+    }
+    return SpellRaised(r, *raised, x);
   }
   return {};
 }

@@ -92,7 +92,7 @@ class ComposedView {
   }
 
   // None unless the pieces of each axis lie together in the source.
-  std::optional<Steps> Moving(const std::vector<Axis>& axes) const {
+  static std::optional<Steps> Moving(const std::vector<Axis>& axes) {
     Ints sorted = Range(0, std::ssize(axes));
     // An axis of size 1 stays in front.
     std::ranges::stable_sort(sorted, {}, [&](int64_t axis) {
@@ -147,7 +147,8 @@ Replacement MergeViews(Rewriter& r) {
   for (; run.size() > 1; run.pop_back()) {
     const Expr x = r.Wrap(run.back()->operands[0]);
     ComposedView view(x.shape());
-    if (!std::all_of(run.rbegin(), run.rend(), [&](const Node* node) { return view.Then(*node); }))
+    if (!std::ranges::all_of(run | std::views::reverse,
+                             [&](const Node* node) { return view.Then(*node); }))
       continue;
     const auto cost = [&](const ComposedView::Steps& steps) {
       return steps.order.size() > kMostAxes ? run.size()

@@ -19,6 +19,13 @@ struct ConvAxis {
     return position >= offset && (position - offset) % stride == 0 &&
            (position - offset) / stride < output;
   }
+
+  // `share` for each tap that meets the position, and 0 for the others.
+  std::vector<double> TapsAt(int64_t position, double share) const {
+    std::vector<double> row(kernel);
+    for (int64_t tap = 0; tap < kernel; ++tap) row[tap] = Meets(position, tap) ? share : 0;
+    return row;
+  }
 };
 
 // Elements that follow each other in the input, or in the sums of its interior.
@@ -55,11 +62,8 @@ std::optional<PooledAxis> SumAxis(const ConvAxis& conv) {
     const int64_t inner = position - axis.interior;
     const bool is_interior = inner >= 0 && inner < axis.periods * axis.period;
     if (is_interior && inner >= axis.period) continue;
-    std::vector<double> row(conv.kernel);
-    for (int64_t tap = 0; tap < conv.kernel; ++tap) {
-      if (conv.Meets(position, tap))
-        row[tap] = (is_interior ? PowerOfTwoFrom(axis.periods) : 1) / axis.divisor;
-    }
+    std::vector<double> row =
+        conv.TapsAt(position, (is_interior ? PowerOfTwoFrom(axis.periods) : 1) / axis.divisor);
     if (std::ranges::max(row) == 0) continue;
     axis.taps.push_back(std::move(row));
     const int64_t index = is_interior ? inner : position;

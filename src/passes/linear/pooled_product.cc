@@ -40,6 +40,20 @@ Pooling OnOperand(const Value* operand, const Pooling& result, bool is_left, boo
   return pooling;
 }
 
+Expr ScaledColumns(Expr b, Expr factors, const Attributes& matmul) {
+  const Shape shape = matmul.transpose_b ? Shape{b.dim(-2), 1} : Shape{b.dim(-1)};
+  return Convert(b, factors.dtype()) * Reshape(factors, shape);
+}
+
+// As a sum along rows, it reads `a` in its stored type and fuses with what follows.
+Expr RowsTimesVector(Expr a, Expr vector) {
+  Shape row = vector.shape();
+  row.end()[-2] = 1;
+  row.back() = a.dim(-1);
+  const Expr terms = a * Reshape(vector, row);
+  return Reduce(Op::kReduceSum, terms, {terms.rank() - 1});
+}
+
 }  // namespace
 
 bool IsWeight(const Value* value) {
@@ -97,21 +111,12 @@ std::optional<PooledProduct> PoolMatMul(const Node& matmul, const Pooling& pooli
     const auto pool = [&](Expr x, const Pooling& own) {
       return Convert(own.is_none() ? x : Pooled(x, own, own.divisor()), dtype);
     };
-    Expr b = builder.Wrap(right);
-    if (factors) {
-      const Dim& n = pooling.back().length;
-      b = Convert(b, wide) * Reshape(*factors, attributes.transpose_b ? Shape{n, 1} : Shape{n});
-    }
+    const Expr columns = builder.Wrap(right);
     const Expr a = pool(builder.Wrap(left), of_left);
-    b = pool(b, of_right);
-    if (!is_vector || attributes.transpose_a || builder.options().portable)
-      return Convert(builder.Emit(Op::kMatMul, {a, b}, attributes), wide);
-    // As a sum along rows, it reads `left` in its own type and fuses with what follows.
-    Shape row = b.shape();
-    row.end()[-2] = 1;
-    row.back() = a.dim(-1);
-    const Expr terms = a * Reshape(b, row);
-    return Reduce(Op::kReduceSum, terms, {terms.rank() - 1}) * attributes.alpha;
+    const Expr b = pool(factors ? ScaledColumns(columns, *factors, attributes) : columns, of_right);
+    if (is_vector && !attributes.transpose_a && !builder.options().portable)
+      return RowsTimesVector(a, b) * attributes.alpha;
+    return Convert(builder.Emit(Op::kMatMul, {a, b}, attributes), wide);
   };
   return pooled;
 }

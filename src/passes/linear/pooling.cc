@@ -16,10 +16,8 @@ bool MapRun(std::span<const AxisPool> to, std::span<AxisPool*> from) {
   const auto first_whole = std::ranges::find_if_not(to, &AxisPool::is_none);
   if (!std::all_of(first_whole, to.end(), std::mem_fn(&AxisPool::is_whole))) return false;
   if (first_whole == to.begin()) {
-    for (AxisPool* axis : from) {
-      if (!axis->length.is_constant()) return false;
-      *axis = AxisPool::Whole(axis->length.constant());
-    }
+    if (!std::ranges::all_of(from, &Dim::is_constant, &AxisPool::length)) return false;
+    for (AxisPool* axis : from) *axis = AxisPool::Whole(axis->length.constant());
     return true;
   }
   // An axis that was split, and summed over its inner part, is pooled.

@@ -37,6 +37,23 @@ bool IsPlainProduct(const Node& node) {
          (IsConv(node.op) && node.operands.size() == 2);
 }
 
+// The first operands, in each of which the node is affine.
+size_t CountLinearOperands(const Node& node) {
+  switch (node.op) {
+    case Op::kAdd:
+    case Op::kSub:
+    case Op::kMul: return 2;
+    case Op::kDiv:
+    case Op::kNeg:
+    case Op::kConvert: return 1;
+    case Op::kCast: {
+      const DType from = node.operands[0]->dtype();
+      return IsHalf(from) && node.result()->dtype() == Widened(from) ? 1 : 0;
+    }
+    default: return 0;
+  }
+}
+
 // Appends the steps from `value` back to a product, if nothing else reads what lies between.
 bool FindPath(const Value* value, const Pooling& pooling, bool has_factors, LinearPath& path) {
   constexpr size_t kMostSteps = 24;
@@ -50,12 +67,7 @@ bool FindPath(const Value* value, const Pooling& pooling, bool has_factors, Line
     if (before && FindPath(node.operands[0], *before, false, path)) return true;
   }
   const bool scales = node.op == Op::kMul || node.op == Op::kDiv;
-  const bool widens = node.op == Op::kCast && IsHalf(node.operands[0]->dtype()) &&
-                      value->dtype() == Widened(node.operands[0]->dtype());
-  const bool is_linear = scales || widens || node.op == Op::kAdd || node.op == Op::kSub ||
-                         node.op == Op::kNeg || node.op == Op::kConvert;
-  const size_t sides = node.op == Op::kDiv ? 1 : node.operands.size();
-  for (size_t side = 0; is_linear && side < sides; ++side) {
+  for (size_t side = 0; side < CountLinearOperands(node); ++side) {
     const bool varies = scales && !pooling.IsUniform(node.operands[1 - side]);
     // An infinite factor makes NaN of terms with both signs, so it must be known.
     if (node.operands[side]->shape() != value->shape() ||
