@@ -37,6 +37,11 @@ def is_failure(row: Json) -> bool:
     return (row["verdict"] != "passed" and not excused) or "peer_failure" in row
 
 
+def rounded(ratio: float) -> float:
+    """To four digits, so that a tiny ratio does not become zero."""
+    return float(f"{ratio:.4g}")
+
+
 def with_ratios(row: Json) -> Json:
     """Adds opfuse's time over each other time that is known, so less is better."""
     others = {name: row.get(f"{name}_us") for name in ("peer", "floor", "unfused", "bias_relu")}
@@ -45,7 +50,7 @@ def with_ratios(row: Json) -> Json:
     # cuDNN settles for a slow algorithm when memory is short, which must not count as our gain.
     if others["peer"] and row.get("stored_peer_us"):
         others["peer"] = min(others["peer"], row["stored_peer_us"])
-    return row | {f"to_{name}": round(row["time_us"] / us, 4) for name, us in others.items() if us}
+    return row | {f"to_{name}": rounded(row["time_us"] / us) for name, us in others.items() if us}
 
 
 def geometric_means(rows: list[Json]) -> list[Json]:
@@ -61,7 +66,7 @@ def geometric_means(rows: list[Json]) -> list[Json]:
         for ratio in RATIOS:
             # A mean over only some of the scored chains would pass for that of all.
             if scored and all(ratio in row for row in scored):
-                mean[ratio] = round(statistics.geometric_mean(row[ratio] for row in scored), 4)
+                mean[ratio] = rounded(statistics.geometric_mean(row[ratio] for row in scored))
         means.append(mean)
     return means
 

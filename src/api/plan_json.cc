@@ -1,6 +1,7 @@
 #include "api/plan_json.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
@@ -23,7 +24,10 @@ std::string LikenessOf(const Launch& launch) {
   const auto* kernel = std::get_if<KernelCall>(&launch.candidates.front());
   std::string key = absl::StrCat(Describe(launch.candidates.front()), " ", launch.cost.bytes, " ",
                                  kernel != nullptr ? kernel->source : "");
-  for (const auto& origin : launch.nodes()) absl::StrAppend(&key, " ", origin->op_type);
+  // Nodes that all layers share lie before one layer's own, and behind another's.
+  std::multiset<std::string> op_types;
+  for (const auto& origin : launch.nodes()) op_types.insert(origin->op_type);
+  for (const std::string& op_type : op_types) absl::StrAppend(&key, " ", op_type);
   return key;
 }
 

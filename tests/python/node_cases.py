@@ -60,6 +60,8 @@ NOISY = {
     "attention_4d_causal_fp16": 5e-4,
     "attention_4d_causal_fp16_expanded": 5e-4,
 }
+if not onnx.__version__.startswith("1.21."):
+    NOISY["attention_4d_fp16"] = 5e-4  # Likewise: some lie 1.4 units from the fp64 result.
 
 
 @functools.cache

@@ -11,6 +11,8 @@ FINDINGS = [
     4305,
     8949,
     20975,  # The zero that an old Gemm needs was written beside an equal constant.
+    1001320,  # A second run moved that zero among the initializers.
+    1002705,  # Two products become one behind an infinity.
 ]
 
 

@@ -81,3 +81,9 @@ def test_fp16_precision_keeps_values_beyond_its_range(device, tmp_path, large):
     onnx.save(model, tmp_path / "model.onnx")
     (y,) = run(tmp_path / "model.onnx", {"x": x}, device=device, precision="fp16").values()
     np.testing.assert_allclose(y, 1 / (1 + np.exp(-q * c)), rtol=1e-3)
+
+
+@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
+def test_layers_that_share_a_mask_are_shown_once(opfuse, exporter):
+    kernels = explained(opfuse, "bert_base", exporter, True)["kernels"]
+    assert len({kernel["like"] for kernel in kernels if kernel["emitter"] == "attention"}) == 1

@@ -53,8 +53,9 @@ def test_the_zoo_is_one_subgraph(device, name, dynamic, tmp_path):
     session = Session(path, tmp_path, device=device, tune=not dynamic)
     for inputs, _ in examples(name, dynamic)[-2:]:
         assert_matches(session.outputs(inputs), run_onnxruntime(path, inputs)["output"])
-    # Only this export has a loop.
-    assert (session.steps() == ["opfuse"]) != ((name, dynamic) == ("convnext_tiny", False))
+    # A loop stays with ONNX Runtime, unless that folds it first.
+    has_loop = any(node.op_type == "Loop" for node in onnx.load(path).graph.node)
+    assert session.steps() == ["opfuse"] or (has_loop and "opfuse" in session.steps())
 
 
 @pytest.mark.gpu

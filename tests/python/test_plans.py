@@ -217,18 +217,20 @@ def test_the_current_format_has_a_sample(plan):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "flags"),
     [
-        ("resnet50", {"dim": {"batch": 2}}),
-        ("resnet50", {"dim": {"batch": 2}, "products": "library"}),
-        ("bert_base", {"dim": {"batch": 2, "seq": (1, 16, 24)}}),
-        ("gpt2", {"dim": {"batch": (1, 2, 4), "seq": 16}, "precision": "fp16"}),
+        ("resnet50", "--dim batch=2"),
+        ("resnet50", "--dim batch=2 --products library"),
+        ("bert_base", "--dim batch=2 --dim seq=1:16:24"),
+        ("gpt2", "--dim batch=1:2:4 --dim seq=16 --precision fp16"),
     ],
 )
-def test_loading_compiles_and_tunes_nothing(name, options, tmp_path):
+def test_loading_compiles_and_tunes_nothing(name, flags, tmp_path):
     plan, cache = tmp_path / "model.plan", tmp_path / "cache"
     model = tiny_model(name, "torchscript", dynamic=True)
-    assert opfuse.write_plan(model, plan, device="cuda", **options)["cubins"] > 0
+    # Not in this process, where PyTorch may have loaded another cuDNN than the system's.
+    written = command_line.json("compile", model, "-o", plan, "--device", "cuda", *flags.split())
+    assert written["cubins"] > 0
     results = []
     for folder in (tmp_path / "first", tmp_path / "second"):
         environment = os.environ | {"OPFUSE_CACHE_DIR": str(cache)}
@@ -238,7 +240,7 @@ def test_loading_compiles_and_tunes_nothing(name, options, tmp_path):
     assert results[0] == results[1]
     command_line.json("profile", plan, env=environment)
     assert not cache.exists()  # Any new kernel or choice would be in it.
-    assert opfuse.compare(plan, device="cuda")["passed"]
+    assert command_line.json("compare", plan, "--device", "cuda")["passed"]
 
 
 @pytest.mark.gpu

@@ -99,6 +99,10 @@ void WriteInterface(const Graph& graph, const SourceModel& source, pb::GraphProt
 // Returns the data of the graph's initializers, in order. A string tensor already holds its own.
 std::vector<Tensor> DescribeInitializers(std::vector<NamedTensor> constants,
                                          const SourceModel& source, pb::GraphProto& proto) {
+  // A second run names made-up constants at other moments, and must write the same file.
+  std::ranges::stable_partition(constants, [](const NamedTensor& constant) {
+    return !constant.name.starts_with(kMadeUpPrefix);
+  });
   for (const Port& input : source.inputs()) {
     if (input.default_value.has_value()) constants.push_back({input.name, input.default_value});
   }
