@@ -31,6 +31,7 @@ type Json = dict[str, Any]
 PUBLISHED = "all-MiniLM-L6-v2"
 BATCH, SEQUENCE = 2, 16
 RUNTIME_ROUNDS = 7
+MOST_RUNS, ENOUGH_SECONDS = 3, 4
 
 
 def with_opfuse(source: Path, target: Path, flags: Sequence[str] = ()) -> None:
@@ -45,7 +46,8 @@ PEERS = {
     "onnxscript": (
         "onnx_ir, onnxscript.optimizer as optimizer",
         # Without external_data the result would point at the source's weights.
-        "onnx_ir.save(optimizer.optimize(onnx_ir.load(source)), target, external_data='peer.data')",
+        "model = optimizer.optimize(onnx_ir.load(source))\n"
+        "onnx_ir.save(model, target, external_data='onnxscript.onnx.data')",
     ),
 }
 PEER_PROGRAM = """import sys, time, {}
@@ -119,11 +121,19 @@ def in_onnxruntime(paths: list[Path], inputs: Json) -> list[Json]:
 
 
 def timed(optimize: Callable[[Path, Path], float | None], source: Path, target: Path) -> Json:
-    os.sync()  # Or it would wait for what the one before it wrote.
-    began = time.perf_counter()
-    working = optimize(source, target)
-    seconds = round(time.perf_counter() - began, 3)
-    return {"seconds": seconds, "working_seconds": working or seconds, "nodes": count_nodes(target)}
+    """The best of a few runs."""
+    runs: list[tuple[float, float]] = []
+    while len(runs) < MOST_RUNS and sum(seconds for seconds, _ in runs) < ENOUGH_SECONDS:
+        # Replacing a file, or writing behind another, would wait for the disk.
+        for old in target.parent.glob(f"{target.name}*"):
+            old.unlink()
+        os.sync()
+        began = time.perf_counter()
+        working = optimize(source, target)
+        seconds = round(time.perf_counter() - began, 3)
+        runs.append((seconds, working or seconds))
+    seconds, working = map(min, zip(*runs, strict=True))
+    return {"seconds": seconds, "working_seconds": working, "nodes": count_nodes(target)}
 
 
 def measure(source: Path, folder: Path) -> Json:

@@ -105,6 +105,11 @@ MISSES = {
             p = Conv(x, W, B) q = Mul(p, S) r = Relu(q) y = Conv(r, W) }}""",
         "the weights are read elsewhere",
     ),
+    "softmax over two axes": (
+        """(float[n,4,6] x) => (float[n,4,6] y) <int64[3] s = {-1, 4, 6}> {
+            p = Flatten(x) q = Softmax(p) y = Reshape(q, s) }""",
+        "",
+    ),
     "bottleneck": (
         """(float[5,16] x, float[16,2] W, float[2,16] U) => (float[5,16] y) {
             p = MatMul(x, W) y = MatMul(p, U) }""",
@@ -188,6 +193,11 @@ VIEWS = {
         """(float[n,4,6] x) => (float[n,6] y) <int64[1] a = {1}> {
             p = ReduceMax(x, a) y = Squeeze(p, a) }""",
         {"ReduceMax": 1},
+    ),
+    "unflatten-softmax": (
+        """(float[n,4,6] x) => (float[n,4,6] y) <int64[3] s = {-1, 4, 6}, int64[2] t = {-1, 6}> {
+            p = Reshape(x, t) q = Softmax(p) y = Reshape(q, s) }""",
+        {"Softmax": 1},
     ),
     "flatten-rows": (
         """(float[n,4,6] x, float[6,6] W, float[6] B) => (float[n,4,6] y) {

@@ -47,3 +47,11 @@ def test_optimize(opfuse, tmp_path):
     before, after = onnx.load(path), onnx.load(optimized)
     assert after.graph.input == before.graph.input
     assert count_operators(after)["Shape"] < count_operators(before)["Shape"] / 4
+
+
+def test_a_newer_opset_raises_every_layer(opfuse, tmp_path):
+    path, inputs = download("model.onnx"), sentences(3, 24)
+    raised = optimize(opfuse, path, tmp_path, "--opset", 23)
+    operators = count_operators(onnx.load(raised))
+    assert [operators[name] for name in ("Attention", "Gelu", "LayerNormalization")] == [6, 6, 13]
+    assert_same_tensors(run_onnxruntime(raised, inputs), run_onnxruntime(path, inputs))

@@ -89,6 +89,16 @@ def test_optimize(opfuse, tmp_path, name, exporter, dynamic):
     assert operators["Shape"] <= (3 if dynamic else 0)
 
 
+@static_and_dynamic
+def test_optimize_to_a_newer_opset(opfuse, tmp_path, name, exporter, dynamic):
+    optimized = optimize(opfuse, tiny_model(name, exporter, dynamic), tmp_path, "--opset", 23)
+    for inputs, expected in examples(name, dynamic):
+        assert_matches(run_onnxruntime(optimized, inputs), expected)
+    assert_matches(run(optimized, inputs, device="cpu"), expected)
+    operators = count_operators(onnx.load(optimized))
+    assert not {"Softmax", "Erf", "Tanh", "Sqrt", "Neg"} & set(operators)
+
+
 def test_optimize_pins_dimensions(opfuse, tmp_path, name, exporter):
     flags = ["--dim", "batch=3", *(["--dim", "seq=32"] if name in TEXT else [])]
     pinned = optimize(opfuse, tiny_model(name, exporter, dynamic=True), tmp_path, *flags)

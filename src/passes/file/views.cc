@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "ir/onnx/onnx_op.h"
 #include "ir/onnx/spell.h"
 #include "passes/file/file_rules.h"
 
@@ -247,6 +248,22 @@ Replacement DropKeptAxes(Rewriter& r) {
   return {};
 }
 
+// ONNX's converter flattens around a Softmax wherever it does not know the rank.
+Replacement UnflattenSoftmax(Rewriter& r) {
+  const Node& softmax = *r.operand(0)->producer;
+  if ((!IsOnnx(softmax, "Softmax") && !IsOnnx(softmax, "LogSoftmax")) ||
+      r.operand(0)->users.size() > 1 || r.operand(0).rank() != 2 || r.root().rank() == 0)
+    return {};
+  const Node& flatten = *softmax.operands[0]->producer;
+  const OnnxOp op(*softmax.attributes.spelling->proto, 0, r, {});
+  if (flatten.op != Op::kReshape || flatten.operands[0]->type != r.root()->type ||
+      r.root().dim(-1) != r.operand(0).dim(1) || r.operand(0).Axis(op.Int("axis", 1)) != 1)
+    return {};
+  r.Absorb(r.operand(0));
+  return Respell(r, r.options().opset, softmax, {flatten.operands[0]},
+                 {{"axis", int64_t{r.root().rank() - 1}}});
+}
+
 }  // namespace
 
 bool HasInputSizes(const Graph& graph, const Shape& shape) {
@@ -283,6 +300,7 @@ std::optional<AxisPart> AsAxisPart(const Value* value) {
 std::vector<Rule> ViewRules() {
   return {{"merge-views", {Op::kReshape, Op::kTranspose}, MergeViews},
           {"drop-kept-axes", {Op::kReshape}, DropKeptAxes},
+          {"unflatten-softmax", {Op::kReshape}, UnflattenSoftmax},
           {"open-reshape", {Op::kComposite}, OpenReshape},
           {"slices-as-split", {Op::kComposite}, SlicesAsSplit}};
 }
