@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "ir/convolution.h"
 #include "ir/onnx/spell.h"
+#include "ir/parallel.h"
 #include "passes/pattern.h"
 
 namespace opf {
@@ -140,23 +141,40 @@ Replacement Layer::Between(Rewriter& r, Value* x, const ChannelMap& before,
   const int64_t rows = old.sizes()[0];
   const int64_t columns = old.sizes()[1];
   Tensor scaled(old.dtype(), old.sizes());
-  std::vector<double> largest(outputs_);
-  std::vector<double> numbers(columns * taps_);
-  for (int64_t row = 0; row < rows; ++row) {
-    old.Read<double>(row * std::ssize(numbers), numbers);
-    const int64_t first = row / (rows / groups_) * columns;
-    for (int64_t column = 0; column < columns; ++column) {
-      const int64_t input = inputs_first_ ? row : first + column;
-      const int64_t output = inputs_first_ ? first + column : row;
-      for (double& weight : std::span(numbers).subspan(column * taps_, taps_)) {
-        weight *= after.scale[output] * node_->attributes.alpha;
-        if (before.shift[input] != 0) bias[output] += weight * before.shift[input];
-        KeepLargest(largest[output], weight *= before.scale[input]);
-      }
+  // Their number is fixed, so that the bias does not depend on the machine.
+  constexpr int64_t kParts = 8;
+  std::vector shifts(kParts, std::vector(outputs_, 0.0));
+  std::vector tops = shifts;
+  ParallelFor(kParts, [&](int64_t part) {
+    std::vector<double> numbers(columns * taps_);
+    for (int64_t row = rows * part / kParts; row < rows * (part + 1) / kParts; ++row) {
+      old.Read<double>(row * std::ssize(numbers), numbers);
+      MapRow(numbers, row, before, after, shifts[part], tops[part]);
+      scaled.Write<double>(row * std::ssize(numbers), numbers);
     }
-    scaled.Write<double>(row * std::ssize(numbers), numbers);
+  });
+  for (int64_t i = 0; i < kParts * outputs_; ++i) {
+    bias[i % outputs_] += shifts[i / outputs_][i % outputs_];
+    KeepLargest(tops[0][i % outputs_], tops[i / outputs_][i % outputs_]);
   }
-  return Rebuilt(r, x, scaled, largest, bias);
+  return Rebuilt(r, x, scaled, tops[0], bias);
+}
+
+void Layer::MapRow(std::span<double> weights, int64_t row, const ChannelMap& before,
+                   const ChannelMap& after, std::span<double> bias,
+                   std::span<double> largest) const {
+  const int64_t columns = std::ssize(weights) / taps_;
+  const int64_t first = row / ((inputs_first_ ? inputs_ : outputs_) / groups_) * columns;
+  const double alpha = node_->attributes.alpha;
+  for (int64_t column = 0; column < columns; ++column) {
+    const int64_t input = inputs_first_ ? row : first + column;
+    const int64_t output = inputs_first_ ? first + column : row;
+    for (double& weight : weights.subspan(column * taps_, taps_)) {
+      const double mapped = weight * after.scale[output] * alpha;
+      if (before.shift[input] != 0) bias[output] += mapped * before.shift[input];
+      KeepLargest(largest[output], weight = mapped * before.scale[input]);
+    }
+  }
 }
 
 Replacement Layer::Rebuilt(Rewriter& r, Value* x, const Tensor& weights,

@@ -53,6 +53,9 @@ class Layer {
  private:
   // Between the stored layout and that of Weights.
   int64_t StoredIndex(int64_t index, int64_t outputs) const;
+  // Changes one stored row of weights, and adds what follows from it to `bias` and `largest`.
+  void MapRow(std::span<double> weights, int64_t row, const ChannelMap& before,
+              const ChannelMap& after, std::span<double> bias, std::span<double> largest) const;
   // `largest` has the largest magnitude among the weights of each output.
   Replacement Rebuilt(Rewriter& r, Value* x, const Tensor& weights,
                       const std::vector<double>& largest, const std::vector<double>& bias) const;
