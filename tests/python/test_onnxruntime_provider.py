@@ -55,7 +55,8 @@ def test_the_zoo_is_one_subgraph(device, name, dynamic, tmp_path):
         assert_matches(session.outputs(inputs), run_onnxruntime(path, inputs)["output"])
     # A loop stays with ONNX Runtime, unless that folds it first.
     has_loop = any(node.op_type == "Loop" for node in onnx.load(path).graph.node)
-    assert session.steps() == ["opfuse"] or (has_loop and "opfuse" in session.steps())
+    steps = session.steps()
+    assert steps == ["opfuse"] or (has_loop and "opfuse" in steps)
 
 
 @pytest.mark.gpu
