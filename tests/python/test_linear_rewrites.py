@@ -47,6 +47,18 @@ MOVES = {
             p = Gemm(x, W, B) y = Div(p, V) }""",
         {"Gemm": 1},
     ),
+    "scale behind a transpose": (
+        "scale-through-views",
+        """(float[3,5,8] x, float[8,4] W, float[4,1] V) => (float[3,4,5] y) {
+            p = MatMul(x, W) t = Transpose <perm = [0, 2, 1]> (p) y = Mul(t, V) }""",
+        {"MatMul": 1, "Transpose": 1},
+    ),
+    "scales of both operands": (
+        "merge-operand-scales",
+        """(float[3,5,8] a, float[3,8,4] b) => (float[3,5,4] y) <float s = {0.5}> {
+            p = Mul(a, s) q = Mul(b, s) y = MatMul(p, q) }""",
+        {"Mul": 1, "MatMul": 1},
+    ),
     "two matrices": (
         "merge-layers",
         """(float[5,4] x, float[4,16] W, float[16] B, float[16,3] U) => (float[5,3] y) {
@@ -108,6 +120,21 @@ MISSES = {
     "softmax over two axes": (
         """(float[n,4,6] x) => (float[n,4,6] y) <int64[3] s = {-1, 4, 6}> {
             p = Flatten(x) q = Softmax(p) y = Reshape(q, s) }""",
+        "",
+    ),
+    "scale of rows behind a transpose": (
+        """(float[3,5,8] x, float[8,4] W, float[5] V) => (float[3,4,5] y) {
+            p = MatMul(x, W) t = Transpose <perm = [0, 2, 1]> (p) y = Mul(t, V) }""",
+        "",
+    ),
+    "scales that could overflow together": (
+        """(float[3,5,8] a, float[3,8,4] b) => (float[3,5,4] y) <float s = {4}> {
+            p = Mul(a, s) q = Mul(b, s) y = MatMul(p, q) }""",
+        "",
+    ),
+    "reduction of size 1 that computes": (
+        """(float[n,1,4] x) => (float[n,4] y) <int64[1] a = {1}> {
+            y = ReduceL1 <keepdims = 0> (x, a) }""",
         "",
     ),
     "bottleneck": (
