@@ -55,13 +55,11 @@ bool ApplyFirstMatch(Graph& graph, Node& node, const std::vector<Rule>& rules,
     const int first_new_id = graph.next_id();
     Rewriter rewriter(graph, node, options);
     const Replacement replacement = rule.apply(rewriter);
-    if (!replacement.empty()) {
-      if (MayApply(rule, rewriter.origins(), context)) {
-        Replace(node, replacement, rule);
-        return true;
-      }
-      EraseUnused(graph, node, first_new_id);
+    if (!replacement.empty() && MayApply(rule, rewriter.origins(), context)) {
+      Replace(node, replacement, rule);
+      return true;
     }
+    EraseUnused(graph, node, first_new_id);
     if (!rewriter.declined().empty()) {
       context.remarks.push_back(
           {Remark::Kind::kDeclined, rule.name, rewriter.origins(), rewriter.declined()});

@@ -41,17 +41,15 @@ std::set<int> DeclareOperands(const SourceModel& model, std::set<int> positions,
       } else {
         pb::TensorProto& initializer = *graph.add_initializer();
         initializer.set_name(name);
-        DescribeTensor(model.initializers().at(name), initializer);
         StoreTensor(model.initializers().at(name), initializer);
       }
     }
   }
   // A node that came along for one result may give another that was taken as an input.
-  auto& inputs = *graph.mutable_input();
   const auto is_computed = [&](const pb::ValueInfoProto& input) {
     return writers.contains(input.name()) && positions.contains(writers.at(input.name()));
   };
-  inputs.erase(std::ranges::remove_if(inputs, is_computed).begin(), inputs.end());
+  EraseIf(*graph.mutable_input(), is_computed);
   return positions;
 }
 

@@ -149,15 +149,7 @@ Path ChooseDataFile(const Path& path, const SourceModel& source) {
 void StoreExternally(const Tensor& tensor, const Path& name, PendingFile& file,
                      pb::TensorProto& proto) {
   file.Append(std::string(RoundUp(file.size(), kDataAlignment) - file.size(), '\0'));
-  const auto set = [&](const std::string& key, const std::string& value) {
-    auto& entry = *proto.add_external_data();
-    entry.set_key(key);
-    entry.set_value(value);
-  };
-  proto.set_data_location(pb::TensorProto::EXTERNAL);
-  set("location", name.filename().string());
-  set("offset", absl::StrCat(file.size()));
-  set("length", absl::StrCat(tensor.bytes()));
+  LocateData(name.filename().string(), file.size(), tensor.bytes(), proto);
   file.Append(tensor.view());
 }
 

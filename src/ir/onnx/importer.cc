@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/onnx/excerpt.h"
 #include "ir/onnx/node_importer.h"
 
 namespace opf {
@@ -69,9 +70,7 @@ class Importer {
 
   void FindLastReaders() {
     for (const auto& origin : model_.nodes()) {
-      const auto note = [&](const std::string& name) { last_readers_[name] = origin->position; };
-      std::ranges::for_each(origin->proto->input(), note);
-      std::ranges::for_each(CapturedNames(*origin->proto), note);
+      for (const std::string& name : NamesReadBy(*origin)) last_readers_[name] = origin->position;
     }
     for (const Port& output : model_.outputs()) last_readers_[output.name] = INT32_MAX;
     last_readers_.erase("");
@@ -128,11 +127,8 @@ class Importer {
   std::vector<Value*> Keep(const OriginPtr& origin, const std::vector<Type>& types,
                            const std::string& why) {
     std::vector<Value*> operands;
-    const auto read = [&](const std::string& name) {
-      if (!name.empty()) operands.push_back(nodes_.Read(name, scope_).value);
-    };
-    std::ranges::for_each(origin->proto->input(), read);
-    std::ranges::for_each(CapturedNames(*origin->proto), read);
+    for (const std::string& name : NamesReadBy(*origin))
+      operands.push_back(nodes_.Read(name, scope_).value);
     return builder_
         .EmitNode(Op::kOpaque, std::move(operands), {.text = why, .spelling = origin}, types)
         .result_values();

@@ -17,14 +17,7 @@ PackedModel PackModel(const SourceModel& model) {
     const auto data = model.initializers().find(proto.name());
     if (data == model.initializers().end()) continue;
     const int64_t bytes = data->second.bytes();
-    proto.set_data_location(pb::TensorProto::EXTERNAL);
-    for (const auto& [key, value] : {std::pair("location", std::string("weights.bin")),
-                                     {"offset", absl::StrCat(offset)},
-                                     {"length", absl::StrCat(bytes)}}) {
-      auto& entry = *proto.add_external_data();
-      entry.set_key(key);
-      entry.set_value(value);
-    }
+    LocateData("weights.bin", offset, bytes, proto);
     const int64_t padded = RoundUp(bytes, std::ssize(kPadding));
     packed.weights.push_back(data->second.view());
     packed.weights.emplace_back(kPadding.data(), padded - bytes);

@@ -11,11 +11,7 @@ namespace {
 
 void Change(pb::NodeProto& proto, const std::string& name, const OnnxAttribute& value) {
   EraseIf(*proto.mutable_attribute(), [&](const auto& old) { return old.name() == name; });
-  std::visit(
-      [&]<class T>(const T& given) {
-        if constexpr (!std::is_same_v<T, std::monostate>) SetAttribute(proto, name, given);
-      },
-      value);
+  std::visit([&](const auto& given) { SetAttribute(proto, name, given); }, value);
 }
 
 std::vector<Expr> ImportSpelled(Builder& builder, int opset, pb::NodeProto proto,

@@ -11,8 +11,7 @@
 
 namespace opf {
 
-// An empty value removes the attribute.
-using OnnxAttribute = std::variant<std::monostate, int64_t, double, std::string, Ints>;
+using OnnxAttribute = std::variant<int64_t, double, std::string, Ints>;
 using OnnxAttributes = std::map<std::string, OnnxAttribute>;
 
 // An omitted input is null.

@@ -156,6 +156,17 @@ void StoreTensor(const Tensor& tensor, pb::TensorProto& proto) {
   proto.set_raw_data(tensor.view());
 }
 
+void LocateData(const std::string& file, int64_t offset, int64_t bytes, pb::TensorProto& proto) {
+  proto.set_data_location(pb::TensorProto::EXTERNAL);
+  for (const auto& [key, value] : {std::pair("location", file),
+                                   {"offset", absl::StrCat(offset)},
+                                   {"length", absl::StrCat(bytes)}}) {
+    auto& entry = *proto.add_external_data();
+    entry.set_key(key);
+    entry.set_value(value);
+  }
+}
+
 NamedTensor ReadTensorFile(const Path& path) {
   const MappedFile file = MappedFile::Open(path);
   pb::TensorProto proto;

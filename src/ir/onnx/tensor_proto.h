@@ -41,6 +41,9 @@ Tensor ReadTensor(const opfuse_onnx::TensorProto& proto);
 // Sets the element type and the dims alone.
 void DescribeTensor(const Tensor& tensor, opfuse_onnx::TensorProto& proto);
 void StoreTensor(const Tensor& tensor, opfuse_onnx::TensorProto& proto);
+// Says where in an external file the data is.
+void LocateData(const std::string& file, int64_t offset, int64_t bytes,
+                opfuse_onnx::TensorProto& proto);
 
 struct NamedTensor {
   std::string name;

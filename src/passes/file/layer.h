@@ -42,8 +42,8 @@ class Layer {
   // [outputs, inputs of a group, taps], with a matmul's alpha.
   std::vector<double> Weights() const;
   std::vector<double> Bias() const;
-  // The layer on `x` with these, which may have another number of outputs. Both decline if the
-  // weights or the bias would leave the range of their type.
+  // The layer on `x` with these, which may have another number of outputs. This and the next
+  // decline if the weights or the bias would leave the range of their type.
   Replacement With(Rewriter& r, Value* x, const std::vector<double>& weights,
                    const std::vector<double>& bias) const;
   // The layer that gives after(layer(before(x))).

@@ -4,7 +4,6 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "ir/convolution.h"
-#include "ir/eval/evaluator.h"
 #include "ir/onnx/spell.h"
 #include "passes/file/file_rules.h"
 #include "passes/linear/pooled_product.h"
@@ -56,15 +55,8 @@ Graph Opened(const std::vector<const Node*>& run, std::vector<Value*>& inputs) {
   return graph;
 }
 
-Replacement FoldAnySize(Rewriter& r) {
-  const Node& node = r.node();
-  if (node.operands.empty() || !r.root()->type.is_static() ||
-      !std::ranges::all_of(node.operands, &Value::constant))
-    return {};
-  std::vector<Tensor> operands;
-  operands.reserve(node.operands.size());
-  for (const Value* operand : node.operands) operands.push_back(*operand->constant());
-  return r.Constant(EvaluateNode(node, operands)[0]);
+bool HasStaticResult(const Node& node, const PassOptions& /*options*/) {
+  return node.result()->type.is_static();
 }
 
 // Another runtime would store the scaled input.
@@ -170,7 +162,7 @@ Replacement OpenSum(Rewriter& r) {
   constexpr int kMostSteps = 12;
   constexpr double kFlopsOfANode = 1e9;  // So much saved is worth one more node.
   static const std::vector<Rule> kMoving = {SumThroughProductRule()};
-  static const std::vector<Rule> kTidying = {{"fold", {}, FoldAnySize},
+  static const std::vector<Rule> kTidying = {FoldConstantsRule(HasStaticResult),
                                              {"scale", {Op::kReduceSum}, ScaleAfterSum}};
   std::vector<const Node*> run;
   if (!IsClosedSum(r.node()) || !FindLinearRun(r.node(), kMostSteps, run) ||

@@ -11,7 +11,7 @@ namespace {
 // A run of reshapes and transposes. It cuts the source's axes into pieces, and reorders those.
 class ComposedView {
  public:
-  explicit ComposedView(const Shape& source) : source_(source) {
+  explicit ComposedView(const Shape& source) {
     for (int64_t axis = 0; axis < std::ssize(source); ++axis) {
       axes_.emplace_back();
       if (source[axis] != 1) axes_.back().push_back({source[axis], {axis}});
@@ -110,7 +110,6 @@ class ComposedView {
     return steps;
   }
 
-  Shape source_;
   std::vector<Axis> axes_;
 };
 
@@ -243,9 +242,7 @@ Replacement DropKeptAxes(Rewriter& r) {
   r.Absorb(r.operand(0));
   const Expr dropped =
       Respell(r, r.options().opset, reduce, reduce.operands, {{"keepdims", int64_t{0}}});
-  if (dropped->type == r.root()->type) return dropped;
-  r.graph().EraseIfDead(*dropped->producer);
-  return {};
+  return dropped->type == r.root()->type ? dropped : Replacement();
 }
 
 // ONNX's converter flattens around a Softmax wherever it does not know the rank.

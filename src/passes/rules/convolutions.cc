@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ir/convolution.h"
+#include "passes/file/layer.h"
 #include "passes/pattern.h"
 #include "passes/rules/rules.h"
 
@@ -48,17 +49,6 @@ struct Affine {
   }
 };
 
-std::optional<std::vector<double>> ForEachChannel(const Value* operand, const Type& result) {
-  const Tensor* tensor = operand->constant();
-  const int64_t channels = result.shape[1].constant();
-  if (tensor == nullptr) return std::nullopt;
-  if (tensor->elements() == 1) return std::vector(channels, tensor->At<double>(0));
-  const int axis = operand->type.rank() - result.rank() + 1;
-  if (axis < 0 || tensor->elements() != channels || tensor->sizes()[axis] != channels)
-    return std::nullopt;
-  return tensor->ToVector<double>();
-}
-
 // What lies between a convolution and `value`, if it is affine and nothing else reads it.
 std::optional<Affine> AffineBehind(Value* value, int steps_left) {
   const Node& node = *value->producer;
@@ -76,7 +66,7 @@ std::optional<Affine> AffineBehind(Value* value, int steps_left) {
   if (!affine) return std::nullopt;
   affine->steps.push_back(value);
   if (!is_affine) return affine;
-  const auto numbers = ForEachChannel(node.operands[1 - side], value->type);
+  const auto numbers = AlongChannels(node.operands[1 - side], value->type, 1);
   if (!numbers) return std::nullopt;
   affine->Then(node.op, *numbers);
   return affine;

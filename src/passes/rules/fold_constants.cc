@@ -50,11 +50,11 @@ bool IsWorthFolding(const Node& node, const PassOptions& options) {
   return StaysWithin(node, kMaxElementsForPlan);
 }
 
-Replacement Fold(Rewriter& rewriter) {
+Replacement Fold(Rewriter& rewriter, FoldingTest is_worth_it) {
   const Node& node = rewriter.node();
   if (node.operands.empty() || node.op == Op::kOpaque ||
       !std::ranges::all_of(node.operands, &Value::constant) ||
-      !IsWorthFolding(node, rewriter.options())) {
+      !is_worth_it(node, rewriter.options())) {
     return {};
   }
   std::vector<Tensor> operands;
@@ -69,6 +69,10 @@ Replacement Fold(Rewriter& rewriter) {
 
 }  // namespace
 
-Rule FoldConstantsRule() { return {"fold-constants", {}, Fold}; }
+Rule FoldConstantsRule(FoldingTest is_worth_it) {
+  return {"fold-constants", {}, [=](Rewriter& rewriter) { return Fold(rewriter, is_worth_it); }};
+}
+
+Rule FoldConstantsRule() { return FoldConstantsRule(IsWorthFolding); }
 
 }  // namespace opf

@@ -8,6 +8,8 @@
 namespace opf {
 
 Rule FoldConstantsRule();
+using FoldingTest = bool (*)(const Node&, const PassOptions&);
+Rule FoldConstantsRule(FoldingTest is_worth_it);
 // Operations that cancel or change nothing.
 std::vector<Rule> IdentityRules();
 // Transposes, scales and biases that become part of a MatMul.
