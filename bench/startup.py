@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -71,6 +72,7 @@ def new_lengths(folder: Path, **options: list[str]) -> Json:
     return {
         "compile_s": round(compile_s, 1),
         "median_ms": round(statistics.median(times_ms), 1),
+        "ninth_decile_ms": round(statistics.quantiles(times_ms, n=10)[-1], 1),
         "worst_ms": round(max(times_ms), 1),
         "lengths_that_compiled": compiling,
         "largest_error": torch.stack(errors).max().item(),
@@ -81,7 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=Path, required=True, help="keeps the exports")
     parser.add_argument("--names", nargs="*", choices=zoo.NAMES, default=zoo.NAMES)
-    parser.add_argument("--dtype", choices=zoo.DTYPES, default="fp16")
+    parser.add_argument("--dtypes", nargs="+", choices=zoo.DTYPES, default=list(zoo.DTYPES))
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--output", type=Path, help="also write the figures as JSON")
     args = parser.parse_args()
@@ -90,8 +92,8 @@ def main() -> None:
         report["new_lengths"] = new_lengths(args.models)
         report["in_range"] = new_lengths(args.models, dim=[f"seq=1:128:{LONGEST}", "batch=1"])
         print(report["new_lengths"], report["in_range"], sep="\n", flush=True)
-        for name in args.names:
-            report["first_result"].append(first_result(name, args.dtype, args.batch, args.models))
+        for dtype, name in product(args.dtypes, args.names):
+            report["first_result"].append(first_result(name, dtype, args.batch, args.models))
             print(report["first_result"][-1], flush=True)
     if args.output:
         args.output.write_text(json.dumps(report, indent=1) + "\n")

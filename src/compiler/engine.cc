@@ -48,17 +48,14 @@ Engine::Engine(std::shared_ptr<const SourceModel> model, Options options,
   if (backend_.gpu() == nullptr) return;
   if (options_.tune && !traces_.empty()) tuned_key_ = traces_.front().key;
   backend_.gpu()->kernels().Generalize();
-  RangePlans plans = CompileForRanges(*model_, options_, backend_);
-  // Such a program needs its graph, in case a run overflows. The kernels stay loaded.
-  if (options_.passes.precision != Precision::kFp16)
-    range_plans_ = std::make_shared<const RangePlans>(std::move(plans));
+  PlanOtherSizes(BindInputs(*model_, options_, MatchPorts(model_->inputs(), examples, "input")));
 }
 
 Engine::Engine(ContextOf context)
     : model_(context.first.model_),
       options_(context.first.options_),
       backend_(context.first.backend_.NewContext()),
-      range_plans_(context.first.range_plans_),
+      size_plans_(context.first.size_plans_),
       tuned_key_(context.first.tuned_key_) {
   const auto scope = backend_.Enter();
   if (backend_.gpu() != nullptr) last_run_ = MakeEvent(cudaEventDisableTiming);
@@ -96,6 +93,18 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
   WithProgram(inputs, nullptr, [](Program&, const auto&) {}, options_.tune);
 }
 
+void Engine::PlanOtherSizes(const Bindings& first) {
+  Gpu& gpu = *backend_.gpu();
+  int64_t most_plans = SizePlans::MostPlansFor(*model_);
+  // A plan file has kernels for the sizes that its own machine took, however many cores this has.
+  if (!options_.ranges.empty())
+    most_plans = gpu.artifacts().Recall("most plans of a range", most_plans);
+  auto plans = std::make_shared<SizePlans>(model_, options_, backend_.target(), first, most_plans);
+  gpu.kernels().Load(plans->PlanRanges());
+  // Such a program needs its graph, in case a run overflows. The kernels stay loaded.
+  if (options_.passes.precision != Precision::kFp16) size_plans_ = std::move(plans);
+}
+
 bool Engine::FollowsTuned(const StagedRun& run) const {
   return tuned_key_ && tuned_key_->starts_with(run.key());
 }
@@ -106,11 +115,10 @@ Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& r
   // Loading prepares weights on another stream, with the workspace that the last run may still use.
   if (last_run_) Check(cudaEventSynchronize(last_run_.get()), "running on the GPU");
   const Bindings bindings = BindInputs(*model_, options_, inputs);
-  if (const auto ready = range_plans_->find(ShapesKey(*model_, bindings));
-      ready != range_plans_->end() && !FollowsTuned(run)) {
+  if (auto ready = size_plans_ && !FollowsTuned(run) ? size_plans_->Find(bindings) : std::nullopt) {
     const Ints ports = Range(0, std::ssize(inputs));
     const auto stage = std::make_shared<Stage>(Wiring{{ports.begin(), ports.end()}});
-    stage->program = std::make_unique<Program>(ready->second, options_, backend_);
+    stage->program = std::make_unique<Program>(std::move(*ready), options_, backend_);
     return {run.key(), {stage}};
   }
   const auto compile = [&](StageGraph part, bool computes) {

@@ -9,7 +9,7 @@
 #include <span>
 #include <string>
 
-#include "compiler/range_plans.h"
+#include "compiler/size_plans.h"
 #include "compiler/staged_run.h"
 
 namespace opf {
@@ -65,6 +65,7 @@ class Engine {
   using Use = std::function<void(Program&, const std::vector<TensorView>&)>;
 
   void CompileAhead(const std::vector<TensorView>& examples);
+  void PlanOtherSizes(const Bindings& first);
   // False unless this was a trace's last call.
   bool Repeat(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
               cudaStream_t stream);
@@ -81,7 +82,7 @@ class Engine {
   Options options_;
   Backend backend_;
   CompileMemory untuned_memory_;
-  std::shared_ptr<const RangePlans> range_plans_ = std::make_shared<const RangePlans>();
+  std::shared_ptr<SizePlans> size_plans_;  // May be null.
   std::optional<std::string> tuned_key_;
   mutable std::mutex mutex_;
   Event last_run_;

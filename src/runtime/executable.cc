@@ -32,11 +32,16 @@ Executable::Executable(Plan plan, Gpu& gpu)
   for (size_t i = 0; i < weights_.size(); ++i) {
     if (weights_[i]) addresses_[i] = weights_[i]->memory.get();
   }
+  // Equal layers share one.
+  absl::flat_hash_map<const KernelCall*, std::shared_ptr<const Launcher>> launchers;
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
     const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
     if (segment == nullptr) continue;
     for (const Launch& launch : segment->launches) {
-      segments_[i].launchers.push_back(gpu_.LaunchersFor(launch, 1).front());
+      const KernelCall* kernel = FirstKernel(launch);
+      std::shared_ptr<const Launcher>& launcher = launchers[kernel];
+      if (!launcher || kernel == nullptr) launcher = gpu_.LaunchersFor(launch, 1).front();
+      segments_[i].launchers.push_back(launcher);
       has_checks_ |= ChecksIndices(launch);
       if (ChecksIndices(launch)) Merge(index_readers_, launch.origins);
     }
@@ -139,6 +144,11 @@ MemoryUse Executable::UseOf(const Launch& launch) const {
     if (!weights_[input]) use.reads.push_back(range(input));
   }
   for (const int output : launch.outputs) use.writes.push_back(range(output));
+  // Equal launches may share a launcher, and so its partial sums. Their kernel stands for those.
+  if (const KernelCall* kernel = FirstKernel(launch); kernel != nullptr && launch.kernels() > 1) {
+    const auto name = std::bit_cast<intptr_t>(kernel);
+    use.writes.push_back({name, name + 1});
+  }
   return use;
 }
 

@@ -1,0 +1,166 @@
+#include "compiler/size_plans.h"
+
+#include <algorithm>
+#include <atomic>
+#include <set>
+
+#include "absl/strings/str_join.h"
+#include "compiler/inputs.h"
+#include "ir/error.h"
+#include "ir/parallel.h"
+#include "runtime/progress.h"
+
+namespace opf {
+namespace {
+
+using DimSizes = std::map<std::string, int64_t>;
+
+std::set<int64_t> SizesIn(const DimRange& range, int64_t most_plans) {
+  const bool takes_all = range.most - range.least < most_plans;
+  std::set<int64_t> sizes;
+  for (int64_t size = range.least; size < range.most;
+       size += takes_all ? 1 : std::clamp<int64_t>(size / 2, 1, range.most - size)) {
+    sizes.insert({size, size + 1});
+  }
+  return sizes;
+}
+
+std::string ShapesKey(const SourceModel& model, const Bindings& bindings) {
+  std::string key = absl::StrJoin(BindInputTypes(model, bindings), " ");
+  for (const auto& [name, value] : bindings.values) absl::StrAppend(&key, " ", name);
+  return key;
+}
+
+// Of the named dimensions. Empty if those do not give every input's shape.
+DimSizes SizesOfDims(const SourceModel& model, const Bindings& bindings) {
+  const std::vector<Type> types = BindInputTypes(model, bindings);
+  DimSizes sizes;
+  for (size_t i = 0; i < types.size(); ++i) {
+    const Type& declared = model.inputs()[i].type;
+    if (!declared.has_shape || !types[i].is_static()) return {};
+    for (int axis = 0; axis < declared.rank(); ++axis) {
+      if (const std::string* name = declared.shape[axis].symbol())
+        sizes[*name] = types[i].shape[axis].constant();
+    }
+  }
+  return sizes;
+}
+
+std::optional<std::string> SoleChange(const DimSizes& before, const DimSizes& now) {
+  std::vector<DimSizes::value_type> changed;
+  std::ranges::set_difference(now, before, std::back_inserter(changed));
+  if (before.empty() || changed.size() != 1) return std::nullopt;
+  return changed[0].first;
+}
+
+}  // namespace
+
+SizePlans::SizePlans(std::shared_ptr<const SourceModel> model, Options options,
+                     DeviceDescription device, const Bindings& first, int64_t most_plans)
+    : model_(std::move(model)),
+      options_(std::move(options)),
+      device_(std::move(device)),
+      most_plans_(most_plans),
+      last_sizes_(SizesOfDims(*model_, first)) {
+  options_.tune = false;
+}
+
+int64_t SizePlans::MostPlansFor(const SourceModel& model) {
+  // A plan takes about 20 us for each node.
+  return std::min<int64_t>(2048, 250'000 * CountCores() / (std::ssize(model.nodes()) + 1));
+}
+
+std::vector<const KernelCall*> SizePlans::PlanRanges() {
+  if (options_.ranges.empty()) return {};
+  const Bindings typical = BindInputs(*model_, options_, MatchPorts(model_->inputs(), {}, "input"));
+  if (!std::ranges::all_of(BindInputTypes(*model_, typical), &Type::is_static) ||
+      Import(*model_, typical).depends_on_data) {
+    return {};
+  }
+  std::vector<Bindings> all;
+  for (const auto& [name, range] : options_.ranges) {
+    for (const int64_t size : SizesIn(range, most_plans_))
+      all.emplace_back(typical).dims[name] = size;
+  }
+  std::vector<const KernelCall*> kernels;
+  for (const Plan* plan : Add(all, options_.progress))
+    std::ranges::copy(plan->first_kernels(), std::back_inserter(kernels));
+  return kernels;
+}
+
+std::optional<Plan> SizePlans::Find(const Bindings& bindings) {
+  const Bindings wanted{.dims = SizesOfDims(*model_, bindings), .values = bindings.values};
+  std::vector<Bindings> all;
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto dim = SoleChange(std::exchange(last_sizes_, wanted.dims), wanted.dims);
+    if (dim && !depends_on_data_ && !plans_.contains(ShapesKey(*model_, bindings)))
+      all = Around(wanted, *dim);
+  }
+  Add(all, /*shows_progress=*/false);
+  return Known(bindings);
+}
+
+int64_t SizePlans::size() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ssize(plans_);
+}
+
+std::vector<Bindings> SizePlans::Around(const Bindings& wanted, const std::string& dim) const {
+  // More threads would keep the run waiting for longer.
+  constexpr int64_t kMostAtOnce = 8;
+  const int64_t most = std::min({CountCores(), kMostAtOnce, most_plans_ - std::ssize(plans_)});
+  const int64_t size = wanted.dims.at(dim);
+  const auto range = options_.ranges.find(dim);
+  std::vector<Bindings> all;
+  // The size itself, one more, one less, two more, and so on.
+  for (int64_t nth = 0; nth < 4 * most && std::ssize(all) < most; ++nth) {
+    Bindings near = wanted;
+    const int64_t other = near.dims[dim] = size + (nth % 2 == 1 ? (nth + 1) / 2 : -nth / 2);
+    const bool is_allowed = range == options_.ranges.end()
+                                ? other > 0
+                                : other >= range->second.least && other <= range->second.most;
+    try {
+      if (is_allowed && !plans_.contains(ShapesKey(*model_, near))) all.push_back(std::move(near));
+    } catch (const Error&) {
+      return {};  // An input's default value has this dimension.
+    }
+  }
+  return all;
+}
+
+std::vector<const Plan*> SizePlans::Add(const std::vector<Bindings>& all, bool shows_progress) {
+  std::vector<std::optional<Plan>> compiled(all.size());
+  std::atomic<bool> depends_on_data = false;
+  Progress progress(shows_progress, "planning sizes", std::ssize(all));
+  const int64_t cores = std::min(CountCores(), std::ssize(all));
+  ParallelFor(cores, [&](int64_t core) {
+    const CompileMemory memory;
+    for (int64_t i = core; i < std::ssize(all); i += cores, progress.Advance()) {
+      try {
+        Imported imported = Import(*model_, all[i]);
+        if (imported.depends_on_data) depends_on_data = true;
+        if (!imported.depends_on_data)
+          compiled[i] = Compile(std::move(imported.graph), options_, device_, memory).plan;
+      } catch (const Error&) {
+        continue;  // A size that the model cannot take is an error only in a run that has it.
+      }
+    }
+  });
+  const std::scoped_lock lock(mutex_);
+  depends_on_data_ |= depends_on_data;
+  std::vector<const Plan*> added;
+  for (size_t i = 0; i < all.size(); ++i) {
+    const auto entry = plans_.emplace(ShapesKey(*model_, all[i]), std::move(compiled[i])).first;
+    if (const std::optional<Plan>& plan = entry->second) added.push_back(&*plan);
+  }
+  return added;
+}
+
+std::optional<Plan> SizePlans::Known(const Bindings& bindings) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = plans_.find(ShapesKey(*model_, bindings));
+  return found == plans_.end() ? std::nullopt : found->second;
+}
+
+}  // namespace opf
