@@ -1,128 +1,15 @@
-// An attention kernel is one of two hand-written main loops, given where each head lies, each row's
-// span of keys, and the logits.
+// An attention kernel is one of three hand-written main loops, given where each head lies, each
+// row's span of keys, and the logits.
 #include <algorithm>
 
 #include "absl/strings/substitute.h"
+#include "codegen/attention_tilings.h"
 #include "codegen/emitters.h"
 #include "codegen/kernel_writer.h"
 #include "codegen/tensor_cores.h"
-#include "codegen/tilings.h"
 
 namespace opf {
 namespace {
-
-// kernels/hopper_attention.cuh says what these mean.
-struct AttentionTiling {
-  bool wgmma;
-  int rows, keys;
-  int query_stages = 1, stages = 1, boxes = 0;
-  int64_t parts = 1;
-
-  bool is_light() const { return rows == 64; }
-  int threads() const { return !wgmma ? rows * 2 : rows * 2 + (is_light() ? 32 : 128); }
-};
-
-int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tiling) {
-  const auto row_bytes = [&](const HeadTensor& tensor) {
-    return static_cast<int>(RoundUp(tensor.columns * ByteWidth(attention.dtype), kStepBytes));
-  };
-  return tiling.query_stages * tiling.rows * row_bytes(attention.queries) +
-         tiling.stages * tiling.keys * (row_bytes(attention.keys) + row_bytes(attention.values)) +
-         tiling.rows / 16 * tiling.boxes * kBoxBytes + (tiling.wgmma ? kBarrierBytes : 0);
-}
-
-int64_t CountTasks(const AttentionSchedule& attention, const AttentionTiling& tiling) {
-  return attention.heads * CeilDiv(attention.queries.rows, tiling.rows);
-}
-
-// Such as those of a cache's newest token. Their kernel serves any number of keys.
-bool HasFewQueries(const AttentionSchedule& attention) { return attention.queries.rows <= 64; }
-
-// Too few tasks to fill the GPU each take a part of the keys, and a second kernel joins the parts.
-AttentionTiling InParts(const AttentionSchedule& attention, AttentionTiling tiling, int sms) {
-  constexpr int64_t kMostParts = 32;
-  // The second kernel takes about as long as this many keys do.
-  const int64_t least_saved = IsHalf(attention.dtype) ? 384 : 64;
-  const int64_t keys = attention.keys.rows;
-  const int64_t at_once = int64_t{sms} * (tiling.wgmma ? 2 : 3);
-  const int64_t parts = std::clamp<int64_t>(at_once / CountTasks(attention, tiling), 1,
-                                            std::min(CeilDiv(keys, tiling.keys), kMostParts));
-  if (keys - keys / parts >= least_saved) tiling.parts = parts;
-  return tiling;
-}
-
-// As deep as shared memory allows, or nothing.
-std::optional<AttentionTiling> WithStages(const AttentionSchedule& attention,
-                                          AttentionTiling tiling) {
-  const int room = tiling.is_light() ? kLightSharedBytes : kHopperSharedBytes;
-  for (const auto& [query_stages, stages, boxes] :
-       {std::array{2, 3, 2}, {2, 2, 2}, {2, 2, 1}, {1, 2, 2}, {1, 2, 1}}) {
-    tiling.query_stages = query_stages;
-    tiling.stages = stages;
-    tiling.boxes = boxes;
-    if (SharedBytes(attention, tiling) <= room) return tiling;
-  }
-  return std::nullopt;
-}
-
-double PredictCycles(const AttentionSchedule& attention, const AttentionTiling& tiling, int sms) {
-  constexpr double kTaskCycles = 900;
-  const auto size = static_cast<double>(RoundUp(attention.keys.columns, 16) +
-                                        RoundUp(attention.values.columns, 64));
-  // For one group and one key: on tensor cores, and for its softmax.
-  const double products = size / 32;
-  const double softmax = 4 + 160.0 / tiling.keys;
-  const double loads = 2 * size / 33;
-  const int64_t waves = CeilDiv(CountTasks(attention, tiling), sms);
-  const double groups =
-      tiling.is_light() ? std::min<double>(static_cast<double>(waves), 2) : tiling.rows / 64.0;
-  const double key = std::max({products + softmax, groups * (std::max(products, softmax) + 1),
-                               loads * (tiling.is_light() ? groups : 1)});
-  const double task =
-      kTaskCycles + key * static_cast<double>(RoundUp(attention.keys.rows, tiling.keys));
-  return task * static_cast<double>(waves) / (tiling.is_light() ? groups : 1) +
-         (tiling.is_light() ? 0 : kHeavyStartCycles);
-}
-
-std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& attention, int sms) {
-  // A thread has the sums of its values, its scores, and its weights.
-  const auto registers = [&](int keys) {
-    return RoundUp(attention.values.columns, 64) / 2 + keys / 2 + keys / 4;
-  };
-  std::vector<AttentionTiling> tilings;
-  for (const int rows : {64, 128, 192}) {
-    if (rows > 64 && !tilings.empty() && HasFewQueries(attention)) break;
-    for (const int keys : {128, 64}) {
-      auto staged = WithStages(attention, {true, rows, keys});
-      if (!staged || registers(keys) > (rows == 128 ? 176 : 128)) continue;
-      // TMA would only delay the stores of a block's one task.
-      if (staged->is_light() && CountTasks(attention, *staged) <= 2 * int64_t{sms})
-        staged->boxes = 0;
-      tilings.push_back(HasFewQueries(attention) ? InParts(attention, *staged, sms) : *staged);
-      // Narrow tiles waste less at the ends of short spans.
-      if (rows > 64 || HasFewQueries(attention)) break;
-    }
-  }
-  std::ranges::stable_sort(tilings, {}, [&](const AttentionTiling& tiling) {
-    return PredictCycles(attention, tiling, sms);
-  });
-  const double hopeless = 1.5 * PredictCycles(attention, tilings[0], sms);
-  std::erase_if(tilings, [&](const AttentionTiling& tiling) {
-    return PredictCycles(attention, tiling, sms) > hopeless;
-  });
-  return tilings;
-}
-
-std::vector<AttentionTiling> PortableAttentionTilings(const AttentionSchedule& attention, int sms) {
-  const int64_t row_bytes =
-      std::max(attention.keys.columns, attention.values.columns) * ByteWidth(attention.dtype);
-  const int keys = row_bytes <= 256 && IsHalf(attention.dtype) ? 64 : row_bytes <= 512 ? 32 : 16;
-  std::vector<AttentionTiling> tilings = {InParts(attention, {false, 64, keys}, sms)};
-  if (HasFewQueries(attention)) return tilings;
-  if (tilings[0].parts > 1) tilings.push_back({false, 32, keys});
-  if (tilings[0].parts == 1 && row_bytes <= 256) tilings.push_back({false, 128, keys});
-  return tilings;
-}
 
 class AttentionWriter {
  public:
@@ -146,17 +33,17 @@ class AttentionWriter {
         .variant =
             absl::StrCat(is_split_ ? "fp32 as 3 x tf32, " : "", tf32 ? "tf32, " : "", Variant()),
         .extent = attention_.heads,
-        .blocks =
-            tiling_.wgmma ? std::min<int64_t>(tasks, tiling_.is_light() ? 2 * sms_ : sms_) : tasks,
+        .blocks = tiling_.wgmma() ? std::min<int64_t>(tasks, tiling_.is_light() ? 2 * sms_ : sms_)
+                                  : tasks,
         .threads = tiling_.threads(),
-        .resident_blocks = tiling_.wgmma ? (tiling_.is_light() ? 2 : 1) : 0,
-        .shared_bytes = SharedBytes(attention_, tiling_),
-        .is_one_light_wave = tiling_.wgmma && tiling_.is_light() && tasks <= sms_,
+        .resident_blocks = tiling_.wgmma() ? (tiling_.is_light() ? 2 : 1) : 0,
+        .shared_bytes = SharedBytes(attention_, tiling_, is_split_),
+        .is_one_light_wave = tiling_.is_light() && tasks <= sms_,
         .tf32 = tf32,
         .splits_fp32 = is_split_};
     for (const HeadTensor* tensor : tensors()) {
       call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, tensor->argument});
-      if (tiling_.wgmma) call.tensor_maps.push_back(MapOf(*tensor));
+      if (tiling_.uses_tma()) call.tensor_maps.push_back(MapOf(*tensor));
     }
     const std::string start = ProblemSource();
     std::string finisher;
@@ -171,7 +58,7 @@ class AttentionWriter {
           "$0  JoinParts<Tile>(problem, blockIdx.x * $1 + threadIdx.x, out0, locate);\n",
           start, KernelCall::kFinisherThreads);
     }
-    if (tiling_.wgmma) writer_.LeaveWaitToBody();
+    if (tiling_.wgmma()) writer_.LeaveWaitToBody();
     const std::string body = start + FunctionsSource() + RunSource();
     return writer_.Finish(std::move(call), "attention", body, TileSource(), finisher);
   }
@@ -189,7 +76,7 @@ class AttentionWriter {
   }
 
   std::string Variant() const {
-    return absl::StrCat(tiling_.wgmma ? "wgmma, " : "mma.sync, ", tiling_.rows, " queries by ",
+    return absl::StrCat(tiling_.wgmma() ? "wgmma, " : "mma.sync, ", tiling_.rows, " queries by ",
                         tiling_.keys, " keys",
                         parts_ > 1 ? absl::StrCat(", in ", parts_, " parts") : "",
                         attention_.span[0] != nullptr ? ", masked tiles skipped" : "");
@@ -237,19 +124,20 @@ $1  };
   }
 
   std::string RunSource() const {
-    if (tiling_.wgmma) {
+    if (tiling_.uses_tma()) {
       return "  HopperAttention<Tile>::Run(problem, {map0, map1, map2, map3}, out0, locate, "
              "span_of, "
              "logits);\n";
     }
     return absl::Substitute(
-        "  PortableAttention<Tile>::Run(problem, {in$0, in$1, in$2, out0}, locate, span_of, "
-        "logits);\n",
-        attention_.queries.argument, attention_.keys.argument, attention_.values.argument);
+        "  $0Attention<Tile>::Run(problem, {in$1, in$2, in$3, out0}, locate, span_of, logits);\n",
+        tiling_.wgmma() ? "Tf32" : "Portable", attention_.queries.argument,
+        attention_.keys.argument, attention_.values.argument);
   }
 
   std::string TileSource() const {
     constexpr std::array kZeroes = {"None", "BlindRows", "NaNRows"};
+    constexpr std::array kHeaders = {"portable", "hopper", "tf32"};
     const DType dtype = attention_.dtype;
     std::string source = absl::Substitute(
         R"(#include "$0_attention.cuh"
@@ -262,17 +150,18 @@ struct Tile {
   static constexpr f32 kScale = $5;
   static constexpr int kDepth = $6, kWidth = $7, kRows = $8, kKeys = $9;
 )",
-        tiling_.wgmma ? "hopper" : "portable", dtype, TypeOf(attention_.result).dtype,
+        kHeaders[static_cast<int>(tiling_.loop)], dtype, TypeOf(attention_.result).dtype,
         is_split_ ? "Split" : OperandsName(dtype), kZeroes[static_cast<int>(attention_.zeroes)],
         absl::StrFormat("%#.9gf", attention_.scale), attention_.keys.columns,
         attention_.values.columns, tiling_.rows, tiling_.keys);
     absl::SubstituteAndAppend(&source, R"(  static constexpr int kSharedBytes = $0;
   static constexpr bool kMaySplit = $1, kPlainnessVaries = $2, kIsNarrow = $3;
 )",
-                              SharedBytes(attention_, tiling_), may_split_,
+                              SharedBytes(attention_, tiling_, is_split_), may_split_,
                               attention_.span[2] != nullptr,
                               dtype == DType::kF16 && options_.precision != Precision::kFp16);
-    if (!tiling_.wgmma) return source + "};\n";
+    if (!tiling_.wgmma()) return source + "};\n";
+    if (!tiling_.uses_tma()) return source + Tf32Source() + "};\n";
     absl::SubstituteAndAppend(
         &source, R"(  static constexpr int kStages = $0, kQueryStages = $1, kBoxes = $2;
   static constexpr bool kIsLight = $3;
@@ -282,6 +171,14 @@ $4$5};
         WgmmaSource(dtype, tiling_.keys),
         RegisterWgmmaSource(dtype, static_cast<int>(RoundUp(attention_.values.columns, 64))));
     return source;
+  }
+
+  std::string Tf32Source() const {
+    const int columns = CeilDiv(attention_.values.columns, 32) % 2 == 0 ? 64 : 32;
+    return absl::Substitute(
+        "  static constexpr int kStages = $0, kValueColumns = $1;\n$2$3", tiling_.stages, columns,
+        RegisterWgmmaSource(DType::kF32, tiling_.keys),
+        columns == tiling_.keys ? "" : RegisterWgmmaSource(DType::kF32, columns));
   }
 
   const Region& region_;
@@ -299,16 +196,8 @@ $4$5};
 std::vector<KernelCall> EmitAttention(const Region& region, const Schedule& schedule,
                                       const PassOptions& options) {
   const auto& attention = std::get<AttentionSchedule>(schedule.form);
-  // TMA counts a head's start in 31 bits.
-  const auto is_in_reach = [](const Value* value) {
-    return value->type.bytes() / kTileAlignment <= INT32_MAX;
-  };
-  const bool wgmma = options.uses_wgmma() && IsHalf(attention.dtype) &&
-                     std::ranges::all_of(region.inputs, is_in_reach) &&
-                     is_in_reach(region.outputs[0]);
   std::vector<KernelCall> candidates;
-  for (const AttentionTiling& tiling : (wgmma ? HopperAttentionTilings : PortableAttentionTilings)(
-           attention, options.device.multiprocessors)) {
+  for (const AttentionTiling& tiling : ChooseAttentionTilings(region, attention, options)) {
     candidates.push_back(AttentionWriter(region, attention, tiling, options).Write());
     if (!options.tunes) break;
   }

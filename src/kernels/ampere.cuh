@@ -10,7 +10,7 @@ inline void CopyRows(const Matrix& matrix, int batch, int first, int rows, int f
   const int offset = first_byte + vector * 16;
 #pragma unroll
   for (int pass = 0; pass < CeilDiv(kCount * 8, kThreads); ++pass) {
-    const int row = (pass * kThreads + threadIdx.x) / 8;
+    const int row = (pass * kThreads + threadIdx.x % kThreads) / 8;
     if (kCount * 8 % kThreads != 0 && row >= kCount) break;
     const bool inside = first + row < rows && offset < matrix.row_bytes;
     const i64 from = batch * matrix.batch_stride + (first + row) * matrix.pitch + offset;

@@ -31,6 +31,12 @@ struct AttentionProblem {
   f32* partials;
 };
 
+template <class Tile>
+struct AttentionTensors {
+  const typename Tile::Operand *queries, *keys, *values;
+  typename Tile::Result* result;
+};
+
 // In elements.
 struct HeadStarts {
   i64 queries, keys, values, result;

@@ -81,11 +81,6 @@ class HopperAttention {
     __syncthreads();
   }
 
-  // Every other round runs backwards, so that a block with a long task then has a short one.
-  static u32 TaskNumber(u32 nth) {
-    return nth * gridDim.x + (nth % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-  }
-
   template <int kStages, int kPanels, int kBytes>
   static void LoadStage(const TensorMap& map, int row, i64 start, Ring<kStages>& ring,
                         Slot<kStages> slot, u8 (&stages)[kStages][kPanels][kBytes]) {

@@ -7,12 +7,6 @@
 
 #include "attention.cuh"
 
-template <class Tile>
-struct AttentionTensors {
-  const typename Tile::Operand *queries, *keys, *values;
-  typename Tile::Result* result;
-};
-
 #ifdef __CUDA_ARCH__
 
 #include "ampere.cuh"
@@ -81,11 +75,6 @@ class PortableAttention {
     u8 values[CeilDiv(Tile::kWidth, kPanel)][Tile::kKeys * kStepBytes];
   };
   static_assert(sizeof(Memory) <= Tile::kSharedBytes);
-
-  static Matrix MatrixAt(const Operand* first, int pitch, int columns) {
-    return {reinterpret_cast<const u8*>(first), i64{pitch} * i64{sizeof(Operand)}, 0,
-            columns * int{sizeof(Operand)}};
-  }
 
   template <int kPanels, int kBytes>
   static void CopyPanels(const Matrix& matrix, int first, int rows, u8 (&to)[kPanels][kBytes]) {

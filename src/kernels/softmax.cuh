@@ -1,9 +1,15 @@
-// What the two main loops of attention share: the order of the work, and a softmax that takes the
+// What the main loops of attention share: the order of the work, and a softmax that takes the
 // keys a tile at a time. A warp has 16 rows, and its scores and values lie as tiles.cuh's sums do.
 #pragma once
 
 #include "attention.cuh"
 #include "tiles.cuh"
+
+template <class T>
+inline Matrix MatrixAt(const T* first, int pitch, int columns) {
+  return {reinterpret_cast<const u8*>(first), i64{pitch} * i64{sizeof(T)}, 0,
+          columns * int{sizeof(T)}};
+}
 
 // What one block computes at a time.
 struct Task {
@@ -31,6 +37,12 @@ struct TaskOrder {
             int(in_head % parts)};
   }
 };
+
+// Of the nth task of a block that stays on its multiprocessor. Every other round runs backwards, so
+// that a block with a long task then has a short one.
+inline u32 TaskNumber(u32 nth) {
+  return nth * gridDim.x + (nth % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+}
 
 struct KeyTiles {
   int first_key, count;
@@ -149,12 +161,18 @@ class RunningSoftmax {
     return true;
   }
 
-  template <int kCount, class ColumnOf, class RowStart>
+  // With runs of 4 columns, values[i + 4] follows the pair at values[i].
+  template <int kRun = 2, int kCount, class ColumnOf, class RowStart>
   void StoreRows(const f32 (&values)[kCount], ColumnOf column_of, RowStart row_start) const {
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
-      if (HasRow(i / 2 % 2) && column_of(i) < Tile::kWidth)
-        Store(row_start(Row(i / 2 % 2)) + column_of(i), values[i], values[i + 1]);
+      if (i % (2 * kRun) >= 4 || !HasRow(i / 2 % 2) || column_of(i) >= Tile::kWidth) continue;
+      auto* to = row_start(Row(i / 2 % 2)) + column_of(i);
+      if constexpr (kRun == 2) {
+        Store(to, values[i], values[i + 1]);
+      } else {
+        Store(to, values[i], values[i + 1], values[i + 4], values[i + 5]);
+      }
     }
   }
 

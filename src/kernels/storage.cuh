@@ -98,6 +98,8 @@ inline f32 RoundToTf32(f32 value) {
   return BitCast<f32>(bits);
 }
 
+inline f32 TruncateToTf32(f32 value) { return BitCast<f32>(BitCast<u32>(value) & ~0x1fff); }
+
 // The type that moves this many bytes in one instruction.
 template <int kBytes>
 struct Word;

@@ -17,8 +17,7 @@ InNetwork InNetworkFor(const Launch& launch) {
   if (kernel == nullptr) return {3.5, 1};
   // These fill a pipeline before their first product, and their last wave is partly idle.
   if (launch.emitter == "tile") return {2.8, 1.2};
-  if (launch.emitter == "attention")
-    return kernel->splits_fp32 ? InNetwork{9, 1.75} : InNetwork{5.5, 1.05};
+  if (launch.emitter == "attention") return {5.5, kernel->splits_fp32 ? 0.85 : 1.05};
   // The others start behind the kernel before them, and find much of what it wrote in L2.
   return {1.3, launch.cost.bytes <= 2 * kMostCachedBytes ? 0.8 : 1};
 }

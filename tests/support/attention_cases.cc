@@ -71,7 +71,10 @@ Case AttentionForm::ToCase() const {
                   is_guarded ? R"(%nan = isnan(%p) %nil = constant() values=[0] : f32[]
                                   %g = where(%nan, %nil, %p) %w = convert(%g) : T[])"
                              : "%w = convert(%p) : T[]",
-                  " %o = matmul(%w, %v_heads) ",
+                  has_infinite_values ? R"(%far = constant() values=[3] : T[]
+                      %inf = constant() values=[inf] : T[] %is_far = greater(%v_heads, %far)
+                      %some = where(%is_far, %inf, %v_heads) %o = matmul(%w, %some) )"
+                                      : " %o = matmul(%w, %v_heads) ",
                   splits_heads ? R"(%merged = transpose(%o) axes=[0,2,1,3]
                                     %y = reshape(%merged) : T[BATCH,QUERIES,HEADS*WIDTH] return %y })"
                                : "return %o }");
@@ -97,7 +100,7 @@ std::vector<Case> AttentionCases(bool large) {
   const auto add = [&](AttentionForm form) {
     forms.push_back(form);
     form.options.mma_sync = true;
-    if (form.dtype != "f32") forms.push_back(form);
+    forms.push_back(form);
   };
   const int queries = large ? 330 : 5;
   for (const Mask mask : {kNone, kCausal, kWindow, kPadding, kLowest, kRandom, kBias, kCapped}) {
@@ -147,15 +150,26 @@ std::vector<Case> AttentionCases(bool large) {
   if (large) {
     for (const int depth : {16, 80, 128, 192, 256})
       add({.batch = 1, .queries = 200, .keys = 300, .depth = depth, .mask = kCausal});
-    for (const int depth : {20, 128, 256})
+    for (const int depth : {20, 96, 128, 256})
       add({.dtype = "f32", .batch = 1, .queries = 70, .keys = 100, .depth = depth});
+    add({.dtype = "f32", .queries = 100, .keys = 200, .has_infinite_values = true});
+    add({.dtype = "f32", .batch = 1, .queries = 130, .keys = 900, .mask = kCausal});
+    add({.dtype = "f32", .queries = 200, .keys = 100, .mask = kCausal, .is_guarded = true});
+    add({.dtype = "f32",
+         .queries = 100,
+         .keys = 200,
+         .depth = 128,
+         .options = {.precision = Precision::kTf32}});
     // Several tasks for each block.
-    add({.batch = 30,
-         .heads = 10,
-         .queries = 260,
-         .keys = 260,
-         .mask = kPadding,
-         .is_guarded = true});
+    for (const char* dtype : {"f16", "f32"}) {
+      add({.dtype = dtype,
+           .batch = 30,
+           .heads = 10,
+           .queries = 260,
+           .keys = 260,
+           .mask = kPadding,
+           .is_guarded = true});
+    }
   }
   std::vector<Case> cases;
   cases.reserve(forms.size());

@@ -25,6 +25,7 @@ struct AttentionForm {
   int group = 1;  // The heads that share their keys and values.
   Mask mask = Mask::kNone;
   bool is_guarded = false;
+  bool has_infinite_values = false;
   // Heads are split from [batch, sequence, features], and merged again.
   bool splits_heads = true;
   PassOptions options;

@@ -17,7 +17,9 @@ namespace opf {
 namespace {
 
 // Only a GPU has TMA.
-bool IsPlainCpp(const KernelCall& call) { return call.tensor_maps.empty(); }
+bool IsPlainCpp(const KernelCall& call) {
+  return call.tensor_maps.empty() && !absl::StrContains(call.source, "wgmma");
+}
 
 std::vector<const Call*> RunnableCalls(const Launch& launch) {
   std::vector<const Call*> calls;
