@@ -71,8 +71,9 @@ $6)",
     absl::SubstituteAndAppend(
         &source,
         "  static constexpr bool kIsLight = $0, kHasWeights = $1, kStagesResidual = $3;\n"
-        "  static constexpr int kSumsPerResult = $2;\n",
-        tiling.is_light, has_weights, product.sums_per_result(), tiling.stages_residual);
+        "  static constexpr int kSumsPerResult = $2;\n  static constexpr bool kKeepsB = $4;\n",
+        tiling.is_light, has_weights, product.sums_per_result(), tiling.stages_residual,
+        tiling.kept_steps > 0);
     source += WindowsSource(product.operands[0]);
   }
   return source + "};\n";
@@ -82,8 +83,10 @@ $6)",
 std::string ProblemSource(const TileSchedule& product) {
   std::string source = absl::Substitute(
       "$0, $1, $2, $3, $4",
-      product.batch == 1 ? "1, int(extent)" : absl::StrCat("int(extent), ", product.m), product.n,
-      CountSteps(product), product.operands[0].matrices > 1, product.operands[1].matrices > 1);
+      product.batch == 1 ? "1, int(extent)"
+                         : absl::StrCat("int(extent), int(", SizeText(product.m), ")"),
+      product.n, CountSteps(product), product.operands[0].matrices > 1,
+      product.operands[1].matrices > 1);
   for (const int argument : product.units) absl::StrAppend(&source, ", in", argument);
   return source;
 }

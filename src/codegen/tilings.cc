@@ -1,6 +1,7 @@
 #include "codegen/tilings.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_cat.h"
 #include "codegen/emitters.h"
@@ -61,6 +62,7 @@ double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multipr
   constexpr double kInstructionsPerCycle = 80;
   constexpr double kInputBytesPerCycle = 47;  // From L2, or from the other block of a pair.
   constexpr double kLatencyCycles = 1200;
+  constexpr double kTileCycles = 1400;
   constexpr double kTf32PartsCycles = 750;  // Of a step, whose instructions wait for each other.
   const auto& product = std::get<TileSchedule>(schedule.form);
   const double rows = tiling.rows;
@@ -89,10 +91,12 @@ double PredictCycles(const Schedule& schedule, const Tiling& tiling, int multipr
       kInstructionsPerCycle;
   const auto waves = static_cast<double>(CeilDiv(tiles, multiprocessors));
   const double start = tiling.is_light ? 0 : kHeavyStartCycles;
-  if (tiling.groups == 2 && !tiling.is_light) return start + waves * (loop + epilogue);
   // One group alone has half the threads for its epilogue. Two light blocks take turns by chance.
-  return start + (waves - 1) * std::max(loop, loop / 2 + epilogue) + loop +
-         2 * epilogue / tiling.groups;
+  const bool overlaps = tiling.groups == 1 || tiling.is_light;
+  double further_tile = overlaps ? std::max(loop, loop / 2 + epilogue) : loop + epilogue;
+  // So short a loop hides neither a tile's start nor TMA's time for each row.
+  if (CountSteps(product) <= 2) further_tile = std::hypot(further_tile, kTileCycles + 10 * rows);
+  return start + (waves - 1) * further_tile + loop + 2 * epilogue / tiling.groups;
 }
 
 // Tiles come in pairs unless that leaves one of a pair idle.
@@ -106,8 +110,20 @@ Tiling Paired(Tiling tiling, const TileSchedule& product) {
   return tiling;
 }
 
-// A thread holds up to 192 sums, 96 twice over, or 48 three times. Beside 192, only a short
-// epilogue has room.
+// All blocks would otherwise ask the same few slices of L2 for a small B, again and again.
+Tiling KeepingB(Tiling tiling, const TileSchedule& product, int multiprocessors) {
+  const int64_t steps = CountSteps(product);
+  const int64_t stages = tiling.stages() - tiling.stages() % steps;
+  if (product.n <= int64_t{tiling.columns} * (tiling.pairing == kSideBySide ? 2 : 1) &&
+      product.operands[1].matrices == 1 && stages >= std::min(tiling.stages(), 4) &&
+      CountTiles(product, tiling) > int64_t{multiprocessors} * (tiling.is_light ? 2 : 1)) {
+    tiling.kept_steps = static_cast<int>(steps);
+  }
+  return tiling;
+}
+
+// A thread holds up to 192 sums, 96 twice over, or 80 twice beside the parts of A. Beside 192, only
+// a short epilogue has room.
 std::vector<Tiling> WidestTilings(const Schedule& schedule, int multiprocessors) {
   const auto& product = std::get<TileSchedule>(schedule.form);
   const auto heavy = [&](int rows, int columns, int groups) {
@@ -116,7 +132,9 @@ std::vector<Tiling> WidestTilings(const Schedule& schedule, int multiprocessors)
   const auto light = [&](int rows, int columns) {
     return Tiling{true, rows, columns, rows / 64, kNone, 0, true, product.has_parts()};
   };
-  if (product.has_parts()) return {heavy(128, 96, 2), light(64, 64), light(128, 32)};
+  if (product.has_parts())
+    return {heavy(128, 160, 2), heavy(128, 128, 2), heavy(128, 96, 2), light(64, 64),
+            light(128, 32)};
   if (product.is_split()) return {heavy(128, 192, 2), heavy(128, 128, 2), light(64, 96)};
   std::vector<Tiling> widest = {heavy(128, 256, 2), heavy(256, 128, 2), heavy(128, 128, 1),
                                 heavy(64, 256, 1),  light(64, 128),     light(128, 64)};
@@ -150,16 +168,17 @@ std::vector<Tiling> HopperTilings(const Schedule& schedule, int multiprocessors)
   tilings.erase(first, last);
   const double hopeless = 1.4 * cycles(tilings[0]);
   std::erase_if(tilings, [&](const Tiling& tiling) { return cycles(tiling) > hopeless; });
+  for (Tiling& tiling : tilings) tiling = KeepingB(tiling, product, multiprocessors);
   return tilings;
 }
 
 }  // namespace
 
 int Tiling::stages() const {
-  const int room = is_light ? kLightSharedBytes : kHopperSharedBytes;
-  return wgmma
-             ? std::min((room - HopperReservedBytes(*this)) / StageBytes(*this), kHopperMostStages)
-             : std::min(kPortableSharedBytes / StageBytes(*this), kPortableMostStages);
+  if (!wgmma) return std::min(kPortableSharedBytes / StageBytes(*this), kPortableMostStages);
+  const int room = (is_light ? kLightSharedBytes : kHopperSharedBytes) - HopperReservedBytes(*this);
+  const int most = std::min(room / StageBytes(*this), kHopperMostStages);
+  return kept_steps > 0 ? most - most % kept_steps : most;
 }
 
 int Tiling::shared_bytes() const {

@@ -29,6 +29,7 @@ struct Tiling {
   bool is_light = false;
   bool has_parts = false;
   bool stages_residual = false;
+  int kept_steps = 0;  // If B stays in the stages, which then are a multiple of this.
 
   bool takes_turns() const { return wgmma && groups == 1 && !is_light; }
   int consumers() const { return takes_turns() ? 2 : groups; }

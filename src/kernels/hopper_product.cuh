@@ -7,6 +7,7 @@
 //   kStreamsA, kStreamsB  No later tile reads the same part of that operand.
 //   kIsLight   Two blocks fit a multiprocessor, so one can start beside the kernel before it.
 //   kHasWeights  No earlier kernel writes B.
+//   kKeepsB    Every lap of the ring would load the same B.
 //   kBoxes     See box_epilogue.cuh. With 0, the sums leave in pairs or in pieces.
 //   Window     If A's rows are windows of an image, where a row and a place along K lie in it.
 //   Wgmma      The instruction for 64 rows of the tile.
@@ -157,7 +158,11 @@ class HopperProduct {
         const int k = step * step_elements;
         if (nth > 0 || step >= kEarlySteps) {
           memory_.ring.empty[slot.stage].Wait(slot.lap - 1);
-          LoadB(maps.b, corner, step, k, slot.stage);
+          if (Tile::kKeepsB && slot.lap > 0) {
+            memory_.ring.full[slot.stage].ArriveExpecting(Tile::kRowsOfA * kStepBytes);
+          } else {
+            LoadB(maps.b, corner, step, k, slot.stage);
+          }
         }
         if (kSideBySide && step % kCluster != Rank()) continue;
         Barrier& full = memory_.ring.full[slot.stage];
@@ -254,12 +259,12 @@ class HopperProduct {
     });
   }
 
-  // A's low parts are made in registers. The two small products have sums of their own, which are
-  // dropped where the large one is not finite, so that an infinity stays one.
+  // A's low parts are made in registers. Like B's, each has its number's sign and is not zero, so
+  // that an infinity on either side stays one.
   template <class Issued>
   void MultiplyParts(int first_row, Slot slot, f32 (&sums)[Tile::kColumns / 2], Issued issued) {
     const int lane = threadIdx.x % 32;
-    f32 part[Tile::kColumns / 2], small[Tile::kColumns / 2] = {};
+    f32 part[Tile::kColumns / 2];
 #pragma unroll
     for (f32& sum : sums) sum = 0;
 #pragma unroll 1
@@ -267,45 +272,41 @@ class HopperProduct {
       memory_.ring.full[slot.stage].Wait(slot.lap);
       const u8* stage = memory_.stages[slot.stage];
       const u64 b = Descriptor(SharedAddress(stage) + Tile::kRows * kStepBytes);
+      const auto multiply = [&](const u32(&a)[4][4], int first_row_of_b, bool adds) {
+#pragma unroll
+        for (int slice = 0; slice < 4; ++slice) {
+          Tile::Wgmma(part, a[slice], b + (first_row_of_b * kStepBytes + slice * kSliceBytes) / 16,
+                      adds || slice > 0);
+        }
+      };
       u32 high[4][4], low[4][4];
 #pragma unroll
       for (int slice = 0; slice < 4; ++slice) {
         const int row = first_row + threadIdx.x / 32 % 4 * 16 + lane % 16;
         LoadFragment(stage + Swizzled(row, slice * 2 + lane / 16), high[slice]);
       }
-      Pin(small);
       FenceWgmma();
-#pragma unroll
-      for (int slice = 0; slice < 4; ++slice)
-        Tile::Wgmma(part, high[slice], b + slice * kSliceBytes / 16, slice > 0);
-#pragma unroll
-      for (int slice = 0; slice < 4; ++slice) {
-        Tile::Wgmma(small, high[slice],
-                    b + (Tile::kColumns * kStepBytes + slice * kSliceBytes) / 16, true);
-      }
+      multiply(high, Tile::kColumns, false);
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        const u32 bits = high[i / 4][i % 4];
+        const f32 whole = BitCast<f32>(high[i / 4][i % 4]);
+        const f32 rest = whole - TruncateToTf32(whole);
         // Tensor cores drop the last 13 bits, so adding half of those rounds.
         low[i / 4][i % 4] =
-            BitCast<u32>(BitCast<f32>(bits) - BitCast<f32>(bits & ~0x1fff)) + 0x1000;
+            fabsf(rest) > 0 ? BitCast<u32>(rest) + 0x1000 : BitCast<u32>(whole * 0x1p-60f);
         asm volatile("" : "+r"(low[i / 4][i % 4]));
       }
       FenceWgmma();
-#pragma unroll
-      for (int slice = 0; slice < 4; ++slice)
-        Tile::Wgmma(small, low[slice], b + slice * kSliceBytes / 16, true);
+      multiply(low, 0, true);
+      multiply(high, 0, true);
       CommitWgmma();
       issued(left);
       AwaitWgmma<0>();
       Pin(part);
-      Pin(small);
       Release(slot.stage);
 #pragma unroll
       for (int i = 0; i < Tile::kColumns / 2; ++i) sums[i] += part[i];
     }
-#pragma unroll
-    for (int i = 0; i < Tile::kColumns / 2; ++i) sums[i] += isfinite(sums[i]) ? small[i] : 0;
   }
 
   template <class Mix, class Epilogue, class Prefetch>

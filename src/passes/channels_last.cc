@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "ir/builder.h"
 #include "ir/convolution.h"
+#include "passes/tile_conv.h"
 #include "passes/window_matrix.h"
 
 namespace opf {
@@ -57,6 +58,15 @@ bool IsPointwise(const Node& conv) {
          shape.pads == Ints(shape.pads.size());
 }
 
+// TMA takes as long for a part of 128 bytes as for all, and the convolution's kernel does not.
+bool HasManyShortRows(const Node& conv, const PassOptions& options) {
+  constexpr int64_t kLeastPixels = 1 << 14;
+  const ConvShape shape = ConvShape::Of(conv);
+  return IsHalf(options.Narrowed(conv.operands[0]->dtype())) && shape.wide_channels < 128 &&
+         shape.wide_channels != 64 && shape.narrow_channels <= 256 &&
+         shape.batch * Product(shape.wide) >= kLeastPixels && TileOperandsOf(conv, options);
+}
+
 class LayoutChanger {
  public:
   LayoutChanger(Graph& graph, PassContext& context) : graph_(graph), context_(context) {
@@ -100,8 +110,9 @@ class LayoutChanger {
     const int64_t rank = conv.result()->type.rank();
     const PassOptions options = context_.options.For(conv.origins);
     const auto image = twins_.find(conv.operands[0]);
-    const bool is_matmul = image != twins_.end() && image->second.image_rank == rank &&
-                           (IsPointwise(conv) || SuitsWindowMatrix(conv, options));
+    const bool is_matmul =
+        image != twins_.end() && image->second.image_rank == rank &&
+        (IsPointwise(conv) ? !HasManyShortRows(conv, options) : SuitsWindowMatrix(conv, options));
     if (!IsFloat(conv.result()->dtype()) ||
         !(wanted_.contains(conv.result()) || (is_matmul && reduced_.contains(conv.result()))) ||
         !context_.Decide(step::kChannelsLast, conv.origins))

@@ -150,11 +150,20 @@ Schedule ScheduleRows(const Region& region, const Node& reduction,
   const bool strided = IsStrided(program, loads);
   schedule.strided = strided && schedule.longest <= kStridedRowCapacity;
 
+  const auto convolves = [](const Node* node) { return IsShortDepthwise(*node); };
+  // A launch takes longer than loading so few again.
+  constexpr int64_t kFewElements = 1 << 14;
+  if (schedule.strided && rows * schedule.longest > kFewElements &&
+      std::ranges::any_of(region.nodes, convolves)) {
+    throw Refusal("its threads would load each tap again, which a convolution alone does not");
+  }
+
   const Work work = CountWork(program);
   const double elements = static_cast<double>(rows) * static_cast<double>(schedule.longest);
   const double threads = std::max(elements / 16, static_cast<double>(rows));
-  const double blocks = std::min(elements / kElementsPerBlock,
-                                 static_cast<double>(rows) * (device.has_clusters() ? 8 : 1));
+  const double blocks_per_row = schedule.strided ? 1.0 / 32 : device.has_clusters() ? 8 : 1;
+  const double blocks =
+      std::min(elements / kElementsPerBlock, static_cast<double>(rows) * blocks_per_row);
   Cost cost = KernelCost(
       region,
       (work.per_column + CountRepeatedLoads(program, false)) * elements + work.per_row * threads,

@@ -160,29 +160,39 @@ class Fuser {
     return together;
   }
 
-  // Whether elementwise work is better left to the product in front of it: `consumer` would repeat
-  // it for each tap of a window, or would have to store it for others, as a residual sum.
+  // Whether elementwise work is better left to the product in front of it: the product would then
+  // store less, or `consumer` would repeat the work for each tap of a window, or would have to
+  // store it for others, as a residual sum.
   bool SuitsAnEpilogue(const Cluster& work, const Cluster& consumer) const {
-    const auto is_product = [](const Cluster* cluster) {
-      return cluster->kind == Cluster::Kind::kTile;
-    };
     const auto slides = [](const Node* node) {
       return IsShortDepthwise(*node) || node->op == Op::kWindow;
     };
     if (work.estimate.emitter != "loop" || work.home == consumer.home) return false;
     const Region region = work.region();
-    const auto is_whole_product = [&](const Value* input) {
+    if (region.outputs.size() != 1) return false;
+    const Value* result = region.outputs[0];
+    const auto is_product = [&](const Value* input) {
       const Cluster* source = clusters_.Of(input->producer);
-      return source != nullptr && is_product(source) && input->users.size() == 1 &&
-             input->type.bytes() == region.outputs[0]->type.bytes();
+      return source != nullptr && source->kind == Cluster::Kind::kTile;
     };
-    if (region.outputs.size() != 1 || std::ranges::none_of(region.inputs, is_whole_product))
-      return false;
+    const auto is_gated_product = [&](const Value* input) {
+      return is_product(input) && input->type.bytes() == 2 * result->type.bytes() &&
+             input->dtype() == result->dtype() &&
+             std::ranges::all_of(input->users,
+                                 [&](const Node* user) { return clusters_.Of(user) == &work; });
+    };
+    const auto is_whole_product = [&](const Value* input) {
+      return is_product(input) && input->users.size() == 1 &&
+             input->type.bytes() == result->type.bytes();
+    };
+    if (result->users.size() > 1 && std::ranges::any_of(region.inputs, is_gated_product))
+      return true;
+    if (std::ranges::none_of(region.inputs, is_whole_product)) return false;
     if (std::ranges::any_of(consumer.nodes, slides)) return true;
     // A small sum stays in L2, and costs a row kernel next to nothing.
     constexpr int64_t kLeastResidualBytes = 2 << 20;
-    return region.outputs[0]->type.bytes() >= kLeastResidualBytes &&
-           work.nodes.back()->op == Op::kAdd && IsResidual(region.outputs[0]);
+    return result->type.bytes() >= kLeastResidualBytes && work.nodes.back()->op == Op::kAdd &&
+           IsResidual(result);
   }
 
   bool MergeBestProducer(Cluster& consumer) {

@@ -47,6 +47,10 @@ void TileConvolutions(Graph& graph, PassContext& context) {
                         context.options.PicksTiles({}, context.options.device.capability == 90);
   if (lays_out && PutChannelsLast(graph, context)) Simplify(graph, context);
   Rewrite(graph, kRules, context);
+  if (const int decisions = context.decisions; lays_out) {
+    Rewrite(graph, {PatchesAsProductRule()}, context);
+    if (context.decisions > decisions) Simplify(graph, context);
+  }
   if (std::ranges::none_of(graph.nodes(), IsTileConv)) return;
   // An epilogue can then store what a matmul reads.
   Rewrite(graph, Required({NarrowProductRule()}), context);

@@ -17,20 +17,22 @@ struct FormCosts {
   double least_step_us;  // Its instructions wait for each other.
 };
 constexpr auto kFormCosts = std::to_array<FormCosts>(
-    {{64, 1, 2, 256, 0.1}, {32, 2, 4, 256, 0.1}, {32, 3, 4, 192, 0.2}, {32, 6, 8, 96, 0.42}});
+    {{64, 1, 2, 256, 0.1}, {32, 2, 4, 256, 0.1}, {32, 3, 4, 192, 0.2}, {32, 6, 8, 128, 0.42}});
 
 constexpr double kTensorEfficiency = 0.72;
 // What one multiprocessor can take in, and what all together get from L2.
 constexpr double kBytesPerUsOfOne = 74e3;
 constexpr double kL2BytesPerUs = 4e6;
 constexpr double kExtraKernelUs = 1.5;
+// A row kernel that splits makes several reductions, one after another.
+constexpr double kSplittingUs = 6;
 
 double Counted(int64_t count) { return static_cast<double>(count); }
 
 double StreamedUs(const ProductProblem& problem, int64_t input_bytes, int64_t weight_bytes,
                   const DeviceDescription& device) {
-  const auto [m, n, k, unused] = problem;
-  return (Counted(m) * Counted((n + k) * input_bytes) + Counted(n * k * weight_bytes)) /
+  return (Counted(problem.m) * Counted((problem.n + problem.k) * input_bytes) +
+          Counted(problem.n * problem.k * weight_bytes)) /
          device.bytes_per_us;
 }
 
@@ -79,8 +81,9 @@ ProductTime PredictProduct(const ProductProblem& problem, ProductForm form,
     const double us = std::max(OneWaveUs(problem, costs, parts, device), least_us) + adding_us;
     if (us < best.us) best = {parts, us};
   }
-  if (form == ProductForm::kHalves)
-    best.us += 2 * kExtraKernelUs + 8 * Counted(problem.m * problem.k) / device.bytes_per_us;
+  if (form != ProductForm::kHalves) return best;
+  const double pass_us = 4 * Counted(problem.m * problem.k) / device.bytes_per_us;
+  best.us += problem.has_row_kernel_before ? kExtraKernelUs + pass_us : kSplittingUs + 2 * pass_us;
   return best;
 }
 

@@ -12,6 +12,7 @@ enum class ProductForm { k16Bit, kTf32, kHalves, kTf32Parts };
 struct ProductProblem {
   int64_t m, n, k;
   bool has_row_kernel_behind = false;  // Which can add the parts.
+  bool has_row_kernel_before = false;  // Which can split the input.
 };
 
 struct ProductTime {

@@ -385,6 +385,38 @@ class Scalarizer {
   absl::flat_hash_map<std::tuple<const Value*, Index, Scalar>, Scalar> known_;
 };
 
+// Where whole rows are joined side by side, a thread stores its own columns of each. It would
+// otherwise compute those of other threads again.
+std::vector<const Value*> PartsOfRows(const Region& region, const Value* value,
+                                      const RowShare& share) {
+  const Node& node = *value->producer;
+  if (node.op != Op::kConcat || region.InputIndex(value) >= 0) return {value};
+  const int64_t rows = share.maps.kept.extent();
+  const bool are_contiguous =
+      share.maps.reduced.axes.size() == 1 && share.maps.reduced.axes[0].stride == 1;
+  const auto is_row = [&](const Value* part) {
+    return part->type.elements() >= rows * share.maps.reduced.extent();
+  };
+  if (!are_contiguous || !std::ranges::all_of(node.operands, is_row) ||
+      Product(std::span(value->shape()).first(node.attributes.axes[0])) != rows) {
+    return {value};
+  }
+  return {node.operands.begin(), node.operands.end()};
+}
+
+// The positions that a thread stores, in a value whose rows have `width` elements.
+std::vector<Column> ShareOfRow(const RowShare& share, int64_t width, ScalarProgram& program) {
+  if (width == 1) return {{share.row, share.leads}};
+  std::vector<Column> columns = share.columns(width);
+  for (Column& column : columns) {
+    column.index = width == share.maps.reduced.extent()
+                       ? program.Apply(share.maps.kept, share.row) +
+                             program.Apply(share.maps.reduced, column.index)
+                       : share.row * width + column.index;
+  }
+  return columns;
+}
+
 }  // namespace
 
 Permuted Permuted::Of(const Region& region, const Value* output) {
@@ -458,26 +490,24 @@ void ScalarizeRow(const Region& region, const RowShare& share, ScalarProgram& pr
       throw Refusal(
           absl::StrCat("the result ", output->type, " does not have the kernel's ", rows, " rows"));
     }
-    const int64_t width = output->type.elements() / rows;
-    if (width > 1) elements = std::max(elements, share.columns(width).size());
+    for (const Value* part : PartsOfRows(region, Permuted::Of(region, output).source, share)) {
+      const int64_t width = part->type.elements() / rows;
+      if (width > 1) elements = std::max(elements, share.columns(width).size());
+    }
   }
   Scalarizer scalarizer(region, &share, elements, program);
   for (size_t i = 0; i < region.outputs.size(); ++i) {
     const Permuted permuted = Permuted::Of(region, region.outputs[i]);
-    const auto store = [&](const Index& from, Scalar mask) {
-      scalarizer.Store(i, permuted.source, from, permuted.Place(from, program),
-                       program.Both(share.has_row, mask));
-    };
-    const int64_t width = permuted.source->type.elements() / rows;
-    if (width == 1) {
-      store(share.row, share.leads);
-      continue;
-    }
-    for (const Column& column : share.columns(width)) {
-      store(width == length ? program.Apply(share.maps.kept, share.row) +
-                                  program.Apply(share.maps.reduced, column.index)
-                            : share.row * width + column.index,
-            column.valid);
+    const int64_t whole = permuted.source->type.elements() / rows;
+    int64_t before = 0;
+    for (const Value* part : PartsOfRows(region, permuted.source, share)) {
+      const int64_t width = part->type.elements() / rows;
+      for (const auto& [from, valid] : ShareOfRow(share, width, program)) {
+        const Index to = from + share.row * (whole - width) + before;
+        scalarizer.Store(i, part, from, permuted.Place(to, program),
+                         program.Both(share.has_row, valid));
+      }
+      before += width;
     }
   }
 }

@@ -22,6 +22,16 @@ bool FitsTma(const TensorMap::Windows& windows, DType dtype) {
   return fits;
 }
 
+// A sequence is an image of one row.
+ConvShape AsPlanar(const Node& conv) {
+  ConvShape shape = ConvShape::Of(conv);
+  if (shape.kernel.size() != 1) return shape;
+  for (Ints* sizes : {&shape.wide, &shape.narrow, &shape.kernel, &shape.strides, &shape.dilations})
+    sizes->insert(sizes->begin(), 1);
+  shape.pads.insert(shape.pads.begin(), 0);
+  return shape;
+}
+
 }  // namespace
 
 bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
@@ -29,7 +39,7 @@ bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
   constexpr int64_t kLeastOutputChannels = 128;
   // So few cost little to load again, and their patches would be too few to fill the GPU.
   constexpr int64_t kFewElements = 1 << 21;
-  const ConvShape shape = ConvShape::Of(conv);
+  const ConvShape shape = AsPlanar(conv);
   const DType dtype = options.Narrowed(conv.operands[0]->dtype());
   if (!options.uses_wgmma() || !options.PicksTiles(conv, true) || shape.transposed ||
       shape.groups != 1 || shape.kernel.size() != 2 || conv.operands[0]->type.elements() == 0 ||
@@ -58,9 +68,12 @@ bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
 }
 
 Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options) {
-  const ConvShape shape = ConvShape::Of(conv);
+  const ConvShape shape = AsPlanar(conv);
   const DType dtype = options.Narrowed(image.dtype());
-  image = Convert(image, dtype);
+  Shape matrix = conv.result()->shape();
+  matrix.erase(matrix.begin() + 1);
+  image = Reshape(Convert(image, dtype),
+                  {shape.batch, shape.wide[0], shape.wide[1], shape.wide_channels});
   Shape before(4, 0);
   Shape after(4, 0);
   std::vector<WindowAxis> axes;
@@ -74,11 +87,12 @@ Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options) {
   const int64_t k = Product(shape.kernel) * shape.wide_channels;
   const Expr windows =
       Transpose(Window(Pad(image, before, after, image.Literal(0)), axes), kTapsBeforeChannels);
-  const Expr weights =
-      Transpose(Convert(image.builder().Wrap(conv.operands[1]), dtype), {0, 2, 3, 1});
-  return image.builder().Emit(Op::kMatMul,
-                              {Reshape(windows, {shape.batch, shape.narrow[0], shape.narrow[1], k}),
-                               Reshape(weights, {shape.narrow_channels, k})},
+  const Expr filters =
+      Reshape(Convert(image.builder().Wrap(conv.operands[1]), dtype),
+              {shape.narrow_channels, shape.wide_channels, shape.kernel[0], shape.kernel[1]});
+  const Expr weights = Reshape(Transpose(filters, {0, 2, 3, 1}), {shape.narrow_channels, k});
+  matrix.emplace_back(k);
+  return image.builder().Emit(Op::kMatMul, {Reshape(windows, matrix), weights},
                               {.transpose_b = true}, {conv.result()->dtype()});
 }
 

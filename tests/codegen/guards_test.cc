@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "absl/strings/substitute.h"
+#include "runtime/kernel_families.h"
 #include "support/kernel_cases.h"
 
 namespace opf {
@@ -40,6 +41,22 @@ TEST(Guards, OtherExtentsShareTheKernel) {
   EXPECT_GE(MostExtent(small), large.extent);
   EXPECT_EQ(OnlyKernel(Softmax("f32[10,768]", 1)).source,
             OnlyKernel(Softmax("f32[33,768]", 1)).source);
+}
+
+TEST(Guards, ProductsThatAreCutAlongKShareKernelsOverTheirRows) {
+  KernelFamilies families;
+  std::set<std::string> sources;
+  for (int rows = 97; rows <= 127; ++rows) {
+    const Plan plan = PlanFor({Substitute("graph(%x: f16[$0,3072], %w: f16[768,3072]) { "
+                                          "%y = matmul(%x, %w) transpose_b return %y }",
+                                          rows),
+                               Data::kRandom,
+                               {.products = Products::kGenerated}},
+                              DescribeTarget("h100"));
+    ASSERT_EQ(plan.launches().size(), 2);
+    sources.insert(families.Generalize(*KernelsOf(plan.launches()).at(0)).source);
+  }
+  EXPECT_LE(sources.size(), 4);
 }
 
 TEST(Guards, NarrowIndicesStopShortOfOverflow) {

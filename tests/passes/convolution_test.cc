@@ -1,6 +1,7 @@
 // What becomes part of a convolution: of its weights, and of its kernel.
 #include <gmock/gmock.h>
 
+#include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "ir/eval/evaluator.h"
 #include "ir/text.h"
@@ -88,6 +89,48 @@ TEST(ChannelsLast, NoKernelOnlyTransposes) {
   const ConvPlan plan = PlanConv(Networks(/*large=*/true)[0]);
   EXPECT_THAT(plan.kernels, Contains(HasSubstr("tile_pad_window")));
   EXPECT_THAT(plan.kernels, Not(Contains("loop_transpose")));
+}
+
+TEST(ChannelsLast, FewChannelsOfManyPixelsAreNoMatmul) {
+  const auto kernels = [](int channels, int side) {
+    return PlanConv({Substitute(R"(graph(%x: f16[8,$1,$1,$0]) { %w = constant() : f16[24,$0,1,1]
+      %image = transpose(%x) axes=[0,3,1,2]
+      %c = conv(%image, %w) offsets=[0,0] steps=[1,1] dilations=[1,1] : f16[8,24,$1,$1]
+      %y = transpose(%c) axes=[0,2,3,1] return %y })",
+                                channels, side),
+                     Data::kRandom,
+                     {.products = Products::kGenerated}})
+        .kernels;
+  };
+  EXPECT_THAT(kernels(16, 56), ElementsAre(HasSubstr("conv")));
+  EXPECT_THAT(kernels(64, 56), ElementsAre(HasSubstr("matmul")));
+  EXPECT_THAT(kernels(16, 14), ElementsAre(HasSubstr("matmul")));
+}
+
+TEST(ChannelsLast, ASequenceIsReadAsWindowsToo) {
+  const Case test = SequenceConvolution("f16");
+  const ConvPlan plan = PlanConv(test);
+  EXPECT_THAT(plan.kernels, ElementsAre(HasSubstr("tile_pad_window")));
+  const std::vector<Tensor> inputs = InputsFor(test);
+  ExpectOutputs(test, Evaluate(plan.compiled.graph, inputs), ExpectedOutputs(test, inputs));
+}
+
+TEST(ChannelsLast, ADepthwiseConvolutionStaysOutOfAPoolsKernel) {
+  const ConvPlan plan = PlanConv({R"(graph(%x: f32[32,56,56,72]) { %w = constant() : f32[72,1,5,5]
+    %image = transpose(%x) axes=[0,3,1,2]
+    %c = conv(%image, %w) offsets=[2,2] steps=[2,2] dilations=[1,1] : f32[32,72,28,28]
+    %r = relu(%c) %y = transpose(%r) axes=[0,2,3,1] %z = reducesum(%y) axes=[1,2]
+    return %y, %z })",
+                                  Data::kRandom,
+                                  {}});
+  EXPECT_THAT(plan.kernels, ElementsAre(HasSubstr("loop_"), "row_reducesum"));
+}
+
+TEST(ConvRules, OnlyLargePatchesThatDoNotOverlapBecomeAProduct) {
+  Case test = LargePatches();
+  EXPECT_THAT(PlanConv(test).rules, Contains("patches-as-product"));
+  absl::StrReplaceAll({{"steps=[33,32]", "steps=[32,32]"}}, &test.graph);
+  EXPECT_THAT(PlanConv(test).rules, Not(Contains("patches-as-product")));
 }
 
 // Also checks that the rewritten graph gives the same.

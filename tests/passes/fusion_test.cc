@@ -35,6 +35,30 @@ Fused Fuse(const std::string& text, const PassOptions& options = {.products = Pr
   return fused;
 }
 
+TEST(Fusion, SplittingFp32TakesAKernelOnlyWhereTheProductIsLarge) {
+  const auto emitters = [](int rows) {
+    const std::string text = Substitute(R"(graph(%x: f32[$0,768]) {
+      %u = constant() : f32[768,3072] %v = constant() : f32[3072,768]
+      %top = reducemax(%x) axes=[1] %n = div(%x, %top) %p = matmul(%n, %u) %e = erf(%p)
+      %g = mul(%p, %e) %q = matmul(%g, %v) %s = reducesum(%q) axes=[1] %y = div(%q, %s)
+      return %y })",
+                                        rows);
+    return Fuse(text, {}).emitters;
+  };
+  EXPECT_THAT(emitters(512), ElementsAre("row", "tile", "tile", "row"));
+  EXPECT_THAT(emitters(4096), ElementsAre("row", "tile", "row", "tile", "row"));
+}
+
+TEST(Fusion, AGateStaysInItsProductThoughItsResultIsSplit) {
+  const Fused fused = Fuse(R"(graph(%x: f32[16384,576]) {
+      %u = constant() : f32[576,1536] %v = constant() : f32[576,1536]
+      %w = constant() : f32[1536,576] %p = matmul(%x, %u) %q = matmul(%x, %v) %s = sigmoid(%p)
+      %g = mul(%s, %q) %y = matmul(%g, %w) return %y })",
+                           {});
+  ASSERT_THAT(fused.emitters, ElementsAre("row", "tile", "row", "tile"));
+  EXPECT_THAT(Names(fused.compiled.plan.launches()[1]->origins), Contains("g"));
+}
+
 TEST(Fusion, ElementwiseWorkAndMovementAreOneKernel) {
   const std::string text = R"(graph(%x: f32[64,32], %b: f32[64]) {
     %e = exp(%x) %t = transpose(%e) axes=[1,0] %s = add(%t, %b) %y = tanh(%s) return %y, %s })";

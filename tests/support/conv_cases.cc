@@ -210,7 +210,23 @@ std::vector<Case> Networks(bool large) {
          .options = {.precision = precision, .products = Products::kGenerated, .mma_sync = !large},
          .condition = 3});
   }
+  if (large) cases.insert(cases.end(), {SequenceConvolution("f16"), SequenceConvolution("f32")});
   return cases;
+}
+
+Case LargePatches() {
+  return {.graph = R"(graph(%x: f32[2,2,70,99]) { %w = constant() : f32[9,2,33,32]
+    %y = conv(%x, %w) offsets=[0,0] steps=[33,32] dilations=[1,1] : f32[2,9,2,3] return %y })",
+          .options = {.products = Products::kGenerated}};
+}
+
+Case SequenceConvolution(std::string_view dtype) {
+  return {.graph = absl::Substitute(R"(graph(%x: $0[3,1001,64]) { %w = constant() : $0[136,64,3]
+    %sequence = transpose(%x) axes=[0,2,1]
+    %c = conv(%sequence, %w) offsets=[2] steps=[2] dilations=[2] : $0[3,136,501]
+    %y = transpose(%c) axes=[0,2,1] return %y })",
+                                    dtype),
+          .options = {.products = Products::kGenerated}};
 }
 
 std::vector<Case> RepeatedConvolutions() {

@@ -283,6 +283,13 @@ Cases Rows() {
       Of("%x: f16[20,72]",
          "%s = reducemax(%x) axes=[1] %d = sub(%x, %s) %y = transpose(%d) axes=[1,0]"),
       Of("%x: f32[6,7,40]", "%s = reducesum(%x) axes=[2] %y = transpose(%s) axes=[1,0,2]"),
+      // Rows that are stored side by side, and interleaved.
+      Of("%x: f32[5,72], %z: f32[5,80]",
+         "%s = reducesum(%x) axes=[1] %d = sub(%x, %s) %e = mul(%z, %s) "
+         "%y = concat(%d, %e, %x) axes=[1]"),
+      Of("%x: f16[2,3,64]",
+         "%s = reducemax(%x) axes=[2] %d = sub(%x, %s) %c = concat(%d, %x) axes=[2] "
+         "%r = reshape(%c) : f16[2,3,2,4,16] %y = transpose(%r) axes=[1,0,3,2,4]"),
       // Rows of several lengths in one kernel.
       Of("%x: f32[9,100], %z: f32[9,36]",
          "%s = reducesum(%x) axes=[1] %p = mul(%z, %s) %m = reducemax(%p) axes=[1] "
@@ -482,6 +489,9 @@ Cases TunedTiles() {
       Gated("f16", 1000, 1200, 520),
       WithEpilogue("f16", 2500, 1000, 136, "%y = add(%p, %z)"),
       WithEpilogue("f32", 2500, 200, 72, "%y = mul(%p, %z)"),
+      // The weights stay in their stages.
+      WithEpilogue("f16", 90001, 24, 72, "%y = add(%p, %z)"),
+      WithEpilogue("f32", 60001, 72, 24, "%y = relu(%p)"),
       ProductCase("f16[70,130,64]", "f16[70,64,200]"),
       ProductCase("f32[40,130,48]", "f32[40,150,48]", "transpose_b"),
   };
@@ -520,6 +530,7 @@ Cases Convolutions() {
     cases.push_back(With(form, {.products = Products::kPlain}));
   }
   std::ranges::copy(OnTiles(forms), std::back_inserter(cases));
+  cases.push_back(LargePatches());
   return cases;
 }
 

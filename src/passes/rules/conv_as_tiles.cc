@@ -96,8 +96,37 @@ Replacement ConvAsTiles(Rewriter& r) {
   return Convert(sums, r.root().dtype());
 }
 
+// Windows that do not overlap, and are too large for the convolution's kernel, are copied into
+// rows.
+Replacement PatchesAsProduct(Rewriter& r) {
+  const ConvShape conv = ConvShape::Of(r.node());
+  const int64_t rank = std::ssize(conv.kernel);
+  if (!r.options().PicksTiles(r.node(), r.options().device.capability == 90) || conv.groups != 1 ||
+      conv.flops() == 0 || conv.strides != conv.kernel || conv.pads != Ints(rank, 0) ||
+      Product(conv.dilations) != 1 || Widened(r.root().dtype()) != DType::kF32 ||
+      r.options().strict || IsTileConv(r.node()) || TileOperandsOf(r.node(), r.options())) {
+    return {};
+  }
+  std::vector<WindowAxis> axes;
+  for (int axis = 0; axis < rank; ++axis) {
+    if (conv.narrow[axis] * conv.kernel[axis] > conv.wide[axis]) return {};
+    axes.push_back({axis + 2, conv.narrow[axis], conv.kernel[axis], conv.strides[axis], 1});
+  }
+  Ints channels_before_taps = Range(0, 2 + 2 * rank);
+  const auto channels = channels_before_taps.begin() + 1;
+  std::rotate(channels, channels + 1, channels + 1 + rank);
+  const int64_t k = conv.wide_channels * Product(conv.kernel);
+  const Expr patches = Reshape(Transpose(Window(r.operand(0), axes), channels_before_taps),
+                               {conv.batch, Product(conv.narrow), k});
+  const Expr sums = r.Emit(Op::kMatMul, {patches, Reshape(r.operand(1), {conv.narrow_channels, k})},
+                           {.transpose_b = true});
+  return Reshape(Transpose(sums, {0, 2, 1}), r.root().shape());
+}
+
 }  // namespace
 
 Rule ConvAsTilesRule() { return {"conv-as-tiles", {Op::kConv, Op::kConvTranspose}, ConvAsTiles}; }
+
+Rule PatchesAsProductRule() { return {"patches-as-product", {Op::kConv}, PatchesAsProduct}; }
 
 }  // namespace opf

@@ -24,6 +24,15 @@ bool LeadsToReduction(const Value* value, int steps) {
   });
 }
 
+// Whether a row kernel gives it anyway, as for a norm.
+bool FollowsReduction(const Value* value, int steps) {
+  const Node& node = *value->producer;
+  if (IsReduce(node.op)) return node.attributes.axes == Ints{value->type.rank() - 1};
+  const auto follows = [&](const Value* operand) { return FollowsReduction(operand, steps - 1); };
+  return (IsElementwise(node.op) || IsView(node.op)) && steps > 0 &&
+         std::ranges::any_of(node.operands, follows);
+}
+
 Expr Multiply(Expr a, Expr b, ProductForm form) {
   if (form == ProductForm::kHalves) return SplitMatMul(a, b);
   if (form == ProductForm::kTf32Parts) return Tf32PartsMatMul(a, b);
@@ -42,7 +51,8 @@ Replacement ProductAsTiles(Rewriter& r) {
   if (b.dim(0) == 1) a = Reshape(a, {1, rows, k});
   constexpr int kMostStepsToNorm = 6;
   const ProductProblem problem{rows, b.dim(1).constant(), k,
-                               LeadsToReduction(r.root(), kMostStepsToNorm)};
+                               LeadsToReduction(r.root(), kMostStepsToNorm),
+                               FollowsReduction(r.operand(0), 2 * kMostStepsToNorm)};
   const ProductForm form = r.options().Splits(a.dtype()) && ReadsWindows(a, r.options())
                                ? ProductForm::kTf32Parts
                                : ChooseForm(problem, a.dtype(), r.options());

@@ -23,6 +23,7 @@ Rule MonotoneAfterExtremeRule();
 std::vector<Rule> LegalizingRules();
 std::vector<Rule> ConvLegalizingRules();
 Rule ConvAsTilesRule();
+Rule PatchesAsProductRule();
 // Three of the legalizing rules.
 Rule NarrowProductRule();
 Rule ProductAsTilesRule();

@@ -108,7 +108,9 @@ Expr Tf32PartsMatMul(Expr a, Expr b) {
   const auto instructions = std::min<int64_t>(CeilDiv(b.dim(2).constant(), 8), 4);
   const Expr low =
       AsTf32(AgainstTruncation(rest, b, static_cast<double>(instructions + 1) / 2), Op::kRound);
-  return a.builder().Emit(Op::kSplitMatMul, {PadToMultiple(a, multiple), b, low},
+  // An infinity must not meet a zero. This share is too small to change an exact sum.
+  const Expr never_zero = Where(Above(Apply(Op::kAbs, low), 0), low, b * 0x1p-60);
+  return a.builder().Emit(Op::kSplitMatMul, {PadToMultiple(a, multiple), b, never_zero},
                           {.transpose_b = true});
 }
 
