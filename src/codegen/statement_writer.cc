@@ -92,6 +92,15 @@ class StatementWriter {
     if (kind == Kind::kRowReduce || kind == Kind::kCheckedIndex) Text(scalar);
   }
 
+  // What a 16-bit number lacks of its source, as in the halves of a split product. The two hold
+  // nearly all bits, though each is stored in 16.
+  bool IsRoundingError(const Instruction& difference) const {
+    if (difference.kind != Kind::kCompute || difference.op != Op::kSub) return false;
+    const Instruction& rounded = program_[difference.operands[1]];
+    return rounded.kind == Kind::kCompute && rounded.op == Op::kCast && IsHalf(rounded.dtype) &&
+           rounded.operands[0] == difference.operands[0];
+  }
+
   void TraceUses() {
     for (Scalar scalar = program_.size(); scalar-- > 0;) {
       if (!live_[scalar]) continue;
@@ -99,6 +108,7 @@ class StatementWriter {
       Accuracy needed = needed_[scalar];
       if (IsDiscontinuous(instruction)) needed = std::max(needed, Accuracy::kLastBit);
       if (instruction.is_result() && !IsHalf(instruction.dtype)) needed = accuracy_;
+      if (IsRoundingError(instruction)) needed = std::max(needed, accuracy_);
       for (const Scalar used : instruction.dependencies()) {
         ++uses_[used];
         needed_[used] = std::max(needed_[used], needed);

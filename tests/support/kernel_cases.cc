@@ -476,6 +476,10 @@ Cases TileProducts() {
        ProductCase("f32[2,1,5,20]", "f32[3,20,9]"), ProductCase("f32[5,20]", "f32[3,20,9]"),
        ProductCase("f16[2,20,5]", "f16[2,20,9]", "transpose_a"),
        ProductCase("f32[2,1024]", "f32[1024,8]"), ProductCase("f16[1,1536]", "f16[1536,8]")});
+  // These rows are padded, so their halves follow from values that no fp32 result shares.
+  forms.push_back(Of("%x: f32[5,20], %w: f32[9,20]",
+                     "%small = constant() values=[0.01] : f32[] %s = mul(%x, %small) %e = erf(%s) "
+                     "%y = matmul(%e, %w) transpose_b"));
   return OnTiles(forms);
 }
 
