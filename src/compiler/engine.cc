@@ -99,7 +99,8 @@ void Engine::PlanOtherSizes(const Bindings& first) {
   // A plan file has kernels for the sizes that its own machine took, however many cores this has.
   if (!options_.ranges.empty())
     most_plans = gpu.artifacts().Recall("most plans of a range", most_plans);
-  auto plans = std::make_shared<SizePlans>(model_, options_, backend_.target(), first, most_plans);
+  auto plans = std::make_shared<SizePlans>(model_, options_, backend_.target(), first,
+                                           SizePlans::Limits{most_plans});
   gpu.kernels().Load(plans->PlanRanges());
   // Such a program needs its graph, in case a run overflows. The kernels stay loaded.
   if (options_.passes.precision != Precision::kFp16) size_plans_ = std::move(plans);

@@ -56,11 +56,11 @@ std::optional<std::string> SoleChange(const DimSizes& before, const DimSizes& no
 }  // namespace
 
 SizePlans::SizePlans(std::shared_ptr<const SourceModel> model, Options options,
-                     DeviceDescription device, const Bindings& first, int64_t most_plans)
+                     DeviceDescription device, const Bindings& first, Limits limits)
     : model_(std::move(model)),
       options_(std::move(options)),
       device_(std::move(device)),
-      most_plans_(most_plans),
+      limits_(limits),
       last_sizes_(SizesOfDims(*model_, first)) {
   options_.tune = false;
 }
@@ -79,7 +79,7 @@ std::vector<const KernelCall*> SizePlans::PlanRanges() {
   }
   std::vector<Bindings> all;
   for (const auto& [name, range] : options_.ranges) {
-    for (const int64_t size : SizesIn(range, most_plans_))
+    for (const int64_t size : SizesIn(range, limits_.plans))
       all.emplace_back(typical).dims[name] = size;
   }
   std::vector<const KernelCall*> kernels;
@@ -94,7 +94,8 @@ std::optional<Plan> SizePlans::Find(const Bindings& bindings) {
   {
     const std::scoped_lock lock(mutex_);
     const auto dim = SoleChange(std::exchange(last_sizes_, wanted.dims), wanted.dims);
-    if (dim && !depends_on_data_ && !plans_.contains(ShapesKey(*model_, bindings)))
+    if (dim && !depends_on_data_ && bytes_ < limits_.bytes &&
+        !plans_.contains(ShapesKey(*model_, bindings)))
       all = Around(wanted, *dim);
   }
   Add(all, /*shows_progress=*/false);
@@ -109,7 +110,7 @@ int64_t SizePlans::size() const {
 std::vector<Bindings> SizePlans::Around(const Bindings& wanted, const std::string& dim) const {
   // More threads would keep the run waiting for longer.
   constexpr int64_t kMostAtOnce = 8;
-  const int64_t most = std::min({CountCores(), kMostAtOnce, most_plans_ - std::ssize(plans_)});
+  const int64_t most = std::min({CountCores(), kMostAtOnce, limits_.plans - std::ssize(plans_)});
   const int64_t size = wanted.dims.at(dim);
   const auto range = options_.ranges.find(dim);
   std::vector<Bindings> all;
@@ -154,7 +155,20 @@ std::vector<const Plan*> SizePlans::Add(const std::vector<Bindings>& all, bool s
     const auto entry = plans_.emplace(ShapesKey(*model_, all[i]), std::move(compiled[i])).first;
     if (const std::optional<Plan>& plan = entry->second) added.push_back(&*plan);
   }
+  for (const Plan* plan : added) CountBytes(*plan);
   return added;
+}
+
+// Folding makes some constants anew for each plan. Those of the first are mostly the model's own.
+void SizePlans::CountBytes(const Plan& plan) {
+  constexpr int64_t kBytesOfLaunch = 2 << 10;
+  const bool is_first = bytes_ == 0;
+  bytes_ += kBytesOfLaunch * (1 + std::ssize(plan.launches()) + std::ssize(plan.preparation));
+  for (const Buffer& buffer : plan.buffers) {
+    const bool is_new =
+        buffer.constant.has_value() && constants_.insert(buffer.constant.data()).second;
+    if (is_new && !is_first) bytes_ += buffer.bytes;
+  }
 }
 
 std::optional<Plan> SizePlans::Known(const Bindings& bindings) const {

@@ -8,16 +8,22 @@
 #include <optional>
 #include <string>
 
+#include "absl/container/flat_hash_set.h"
 #include "compiler/pipelines.h"
 
 namespace opf {
 
 class SizePlans {
  public:
-  // The model is compiled for `first` already. No more sizes are guessed once there are
-  // `most_plans`.
+  // No more sizes are guessed once either is reached.
+  struct Limits {
+    int64_t plans;
+    int64_t bytes = int64_t{512} << 20;  // Of host memory, roughly.
+  };
+
+  // The model is compiled for `first` already.
   SizePlans(std::shared_ptr<const SourceModel> model, Options options, DeviceDescription device,
-            const Bindings& first, int64_t most_plans);
+            const Bindings& first, Limits limits);
 
   // About as many as all cores plan in five seconds.
   static int64_t MostPlansFor(const SourceModel& model);
@@ -36,17 +42,20 @@ class SizePlans {
  private:
   std::vector<Bindings> Around(const Bindings& wanted, const std::string& dim) const;
   std::vector<const Plan*> Add(const std::vector<Bindings>& all, bool shows_progress);
+  void CountBytes(const Plan& plan);
   std::optional<Plan> Known(const Bindings& bindings) const;
 
   std::shared_ptr<const SourceModel> model_;
   Options options_;
   DeviceDescription device_;
-  int64_t most_plans_;
+  Limits limits_;
   mutable std::mutex mutex_;
   // By the inputs' types. Nothing for sizes that the model cannot take.
   std::map<std::string, std::optional<Plan>> plans_;
   std::map<std::string, int64_t> last_sizes_;
   bool depends_on_data_ = false;
+  absl::flat_hash_set<const void*> constants_;
+  int64_t bytes_ = 0;
 };
 
 }  // namespace opf

@@ -13,9 +13,10 @@ constexpr std::string_view kRows = "g (float[n,m] x) => (float[n,m] y) { y = Sof
 
 Bindings Sized(int64_t n, int64_t m) { return {.shapes = {{"x", {n, m}}}}; }
 
-SizePlans PlansOf(std::string_view graph, const Options& options = {}, int64_t most_plans = 100) {
+SizePlans PlansOf(std::string_view graph, const Options& options = {},
+                  SizePlans::Limits limits = {100}) {
   return {SourceModel::FromBytes(OnnxFromText(std::string(graph))), options, DescribeTarget("h100"),
-          Sized(4, 8), most_plans};
+          Sized(4, 8), limits};
 }
 
 Ints InputOf(const std::optional<Plan>& plan) {
@@ -40,11 +41,17 @@ TEST(SizePlans, NothingIsGuessedWhereTwoSizesChange) {
 }
 
 TEST(SizePlans, GuessesEndAtTheLimit) {
-  SizePlans plans = PlansOf(kRows, {}, 3);
+  SizePlans plans = PlansOf(kRows, {}, {3});
   for (const int m : {20, 40, 60, 80}) plans.Find(Sized(4, m));
   EXPECT_EQ(plans.size(), 3);
   EXPECT_FALSE(plans.Find(Sized(4, 100)));
   EXPECT_TRUE(plans.Find(Sized(4, 20)));
+}
+
+TEST(SizePlans, GuessesEndWhenTheirMemoryIsSpent) {
+  SizePlans plans = PlansOf(kRows, {}, {.plans = 100, .bytes = 1});
+  EXPECT_TRUE(plans.Find(Sized(4, 20)));
+  EXPECT_FALSE(plans.Find(Sized(4, 40)));
 }
 
 TEST(SizePlans, ASizeThatTheModelCannotTakeIsLeftToTheCaller) {
