@@ -83,7 +83,7 @@ std::vector<const KernelCall*> SizePlans::PlanRanges() {
       all.emplace_back(typical).dims[name] = size;
   }
   std::vector<const KernelCall*> kernels;
-  for (const Plan* plan : Add(all, options_.progress))
+  for (const Plan* plan : Add(all, /*are_guesses=*/false))
     std::ranges::copy(plan->first_kernels(), std::back_inserter(kernels));
   return kernels;
 }
@@ -98,7 +98,7 @@ std::optional<Plan> SizePlans::Find(const Bindings& bindings) {
         !plans_.contains(ShapesKey(*model_, bindings)))
       all = Around(wanted, *dim);
   }
-  Add(all, /*shows_progress=*/false);
+  Add(all, /*are_guesses=*/true);
   return Known(bindings);
 }
 
@@ -130,10 +130,10 @@ std::vector<Bindings> SizePlans::Around(const Bindings& wanted, const std::strin
   return all;
 }
 
-std::vector<const Plan*> SizePlans::Add(const std::vector<Bindings>& all, bool shows_progress) {
+std::vector<const Plan*> SizePlans::Add(const std::vector<Bindings>& all, bool are_guesses) {
   std::vector<std::optional<Plan>> compiled(all.size());
   std::atomic<bool> depends_on_data = false;
-  Progress progress(shows_progress, "planning sizes", std::ssize(all));
+  Progress progress(options_.progress && !are_guesses, "planning sizes", std::ssize(all));
   const int64_t cores = std::min(CountCores(), std::ssize(all));
   ParallelFor(cores, [&](int64_t core) {
     const CompileMemory memory;
@@ -143,8 +143,9 @@ std::vector<const Plan*> SizePlans::Add(const std::vector<Bindings>& all, bool s
         if (imported.depends_on_data) depends_on_data = true;
         if (!imported.depends_on_data)
           compiled[i] = Compile(std::move(imported.graph), options_, device_, memory).plan;
-      } catch (const Error&) {
-        continue;  // A size that the model cannot take is an error only in a run that has it.
+      } catch (const Error& error) {
+        // A size that the model cannot take is an error only in a run that has it.
+        if (error.code() == ErrorCode::kInternal && !are_guesses) throw;
       }
     }
   });

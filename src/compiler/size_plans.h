@@ -41,7 +41,7 @@ class SizePlans {
 
  private:
   std::vector<Bindings> Around(const Bindings& wanted, const std::string& dim) const;
-  std::vector<const Plan*> Add(const std::vector<Bindings>& all, bool shows_progress);
+  std::vector<const Plan*> Add(const std::vector<Bindings>& all, bool are_guesses);
   void CountBytes(const Plan& plan);
   std::optional<Plan> Known(const Bindings& bindings) const;
 

@@ -3,6 +3,7 @@
 
 #include <gmock/gmock.h>
 
+#include "ir/error.h"
 #include "ir/parallel.h"
 #include "support/onnx_text.h"
 
@@ -68,6 +69,15 @@ TEST(SizePlans, AModelWhoseShapesDependOnDataHasNone) {
   const int64_t tried = plans.size();
   EXPECT_FALSE(plans.Find(Sized(4, 60)));
   EXPECT_EQ(plans.size(), tried);
+}
+
+TEST(SizePlans, AFaultOfOursFailsARangeButNoGuess) {
+  Options options;
+  options.Set("dim", "n=4");
+  options.Set("dim", "m=1:8:12");
+  options.extra_passes = {{"faulty", [](Graph&, PassContext&) { throw InternalError("a fault"); }}};
+  EXPECT_THROW(PlansOf(kRows, options).PlanRanges(), Error);
+  EXPECT_FALSE(PlansOf(kRows, options).Find(Sized(4, 10)));
 }
 
 TEST(SizePlans, ARangeIsPlannedWhole) {
