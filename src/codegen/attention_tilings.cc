@@ -9,6 +9,16 @@ namespace {
 
 using enum AttentionTiling::Loop;
 
+// In the order of their cycles, without those that take over `slack` times the first's.
+template <class Cycles>
+std::vector<AttentionTiling> Fastest(std::vector<AttentionTiling> tilings, double slack,
+                                     Cycles cycles) {
+  std::ranges::stable_sort(tilings, {}, cycles);
+  const double hopeless = slack * cycles(tilings[0]);
+  std::erase_if(tilings, [&](const AttentionTiling& tiling) { return cycles(tiling) > hopeless; });
+  return tilings;
+}
+
 // Too few tasks to fill the GPU each take a part of the keys, and a second kernel joins the parts.
 AttentionTiling InParts(const AttentionSchedule& attention, AttentionTiling tiling, int sms) {
   constexpr int64_t kMostParts = 32;
@@ -74,14 +84,9 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
       if (rows > 64 || HasFewQueries(attention)) break;
     }
   }
-  std::ranges::stable_sort(tilings, {}, [&](const AttentionTiling& tiling) {
+  return Fastest(std::move(tilings), 1.5, [&](const AttentionTiling& tiling) {
     return PredictCycles(attention, tiling, sms);
   });
-  const double hopeless = 1.5 * PredictCycles(attention, tilings[0], sms);
-  std::erase_if(tilings, [&](const AttentionTiling& tiling) {
-    return PredictCycles(attention, tiling, sms) > hopeless;
-  });
-  return tilings;
 }
 
 std::vector<AttentionTiling> PortableAttentionTilings(const AttentionSchedule& attention, int sms) {
@@ -131,10 +136,7 @@ std::vector<AttentionTiling> Tf32AttentionTilings(const AttentionSchedule& atten
       best = std::ranges::min(best, tiling, {}, cycles);
     if (best.parts > 1) tilings.push_back(best);
   }
-  std::ranges::stable_sort(tilings, {}, cycles);
-  const double hopeless = 1.35 * cycles(tilings[0]);
-  std::erase_if(tilings, [&](const AttentionTiling& tiling) { return cycles(tiling) > hopeless; });
-  return tilings;
+  return Fastest(std::move(tilings), 1.35, cycles);
 }
 
 }  // namespace

@@ -85,8 +85,8 @@ class Tf32Attention {
     return loaded;
   }
 
-  // Tensor cores drop the last 13 bits of a number. After this, that rounds it nearly as well as
-  // the much slower instruction does, and no finite number becomes infinite.
+  // Tensor cores drop the last 13 bits of a number. After this, that rounds it nearly to the
+  // nearest, and no finite number becomes infinite.
   static f32 Enlarged(f32 value) { return __fmul_rz(value, 1 + 3.5e-4f); }
 
   template <int kPanels, int kBytes>

@@ -13,13 +13,6 @@
 namespace opf {
 namespace {
 
-// Moves axis 1 behind the other axes of an image of `image_rank`. Axes beyond those stay.
-Ints ToLast(int64_t image_rank, int64_t rank) {
-  Ints order = Range(0, rank);
-  std::rotate(order.begin() + 1, order.begin() + 2, order.begin() + image_rank);
-  return order;
-}
-
 Ints ToFirst(int64_t image_rank, int64_t rank) {
   Ints order = Range(0, rank);
   std::rotate(order.begin() + 1, order.begin() + image_rank - 1, order.begin() + image_rank);
@@ -63,7 +56,7 @@ bool HasManyShortRows(const Node& conv, const PassOptions& options) {
   constexpr int64_t kLeastPixels = 1 << 14;
   const ConvShape shape = ConvShape::Of(conv);
   return IsHalf(options.Narrowed(conv.operands[0]->dtype())) && shape.wide_channels < 128 &&
-         shape.wide_channels != 64 && shape.narrow_channels <= 256 &&
+         shape.wide_channels % 64 != 0 && shape.narrow_channels <= 256 &&
          shape.batch * Product(shape.wide) >= kLeastPixels && TileOperandsOf(conv, options);
 }
 
@@ -172,6 +165,12 @@ class LayoutChanger {
 };
 
 }  // namespace
+
+Ints ToLast(int64_t image_rank, int64_t rank) {
+  Ints order = Range(0, rank);
+  std::rotate(order.begin() + 1, order.begin() + 2, order.begin() + image_rank);
+  return order;
+}
 
 bool PutChannelsLast(Graph& graph, PassContext& context) {
   const auto convolves = [](const Node& node) { return IsConv(node.op); };

@@ -38,12 +38,11 @@ def check(opfuse, seed, device, folder):
     assert_close(run(path, case.inputs, device=device, tune=False), unfused)
     flags = ("--opset", 23) if seed >= FIRST_ALGEBRA_SEED and seed % 2 else ()
     outputs = run_onnxruntime(optimize(opfuse, path, folder, *flags), case.inputs)
-    if merges_weights(opfuse, path, folder):
-        for name, wanted in expected.items():
-            if wanted.dtype.kind == "f":
-                outputs[name] = np.where(
-                    np.isnan(wanted) & np.isinf(outputs[name]), wanted, outputs[name]
-                )
+    for name, wanted in expected.items():
+        if wanted.dtype.kind == "f":
+            lost_nan = np.isnan(wanted) & np.isinf(outputs[name])
+            if lost_nan.any() and merges_weights(opfuse, path, folder):
+                outputs[name] = np.where(lost_nan, wanted, outputs[name])
     assert_close(outputs, expected)
 
 

@@ -15,11 +15,12 @@ std::vector<Case> RandomConvolutions(int first_seed, int count, bool large);
 // there are channels enough for TMA to load windows, and rows enough for stencils.
 std::vector<Case> Networks(bool large);
 
-// Cheap convolutions of large images, which run twice rather than store their result for a norm.
 // Windows that do not overlap, of more taps than the convolution's kernel takes.
 Case LargePatches();
 // A convolution along one axis, with its channels last.
 Case SequenceConvolution(std::string_view dtype);
+
+// Cheap convolutions of large images, which run twice rather than store their result for a norm.
 std::vector<Case> RepeatedConvolutions();
 
 }  // namespace opf

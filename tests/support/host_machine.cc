@@ -16,7 +16,7 @@
 namespace opf {
 namespace {
 
-// Only a GPU has TMA.
+// Only a GPU has TMA and wgmma.
 bool IsPlainCpp(const KernelCall& call) {
   return call.tensor_maps.empty() && !absl::StrContains(call.source, "wgmma");
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "passes/channels_last.h"
 #include "passes/rules/rules.h"
 #include "passes/rules/split_fp32.h"
 #include "passes/tile_conv.h"
@@ -112,12 +113,10 @@ Replacement PatchesAsProduct(Rewriter& r) {
     if (conv.narrow[axis] * conv.kernel[axis] > conv.wide[axis]) return {};
     axes.push_back({axis + 2, conv.narrow[axis], conv.kernel[axis], conv.strides[axis], 1});
   }
-  Ints channels_before_taps = Range(0, 2 + 2 * rank);
-  const auto channels = channels_before_taps.begin() + 1;
-  std::rotate(channels, channels + 1, channels + 1 + rank);
   const int64_t k = conv.wide_channels * Product(conv.kernel);
-  const Expr patches = Reshape(Transpose(Window(r.operand(0), axes), channels_before_taps),
-                               {conv.batch, Product(conv.narrow), k});
+  const Expr patches =
+      Reshape(Transpose(Window(r.operand(0), axes), ToLast(2 + rank, 2 + 2 * rank)),
+              {conv.batch, Product(conv.narrow), k});
   const Expr sums = r.Emit(Op::kMatMul, {patches, Reshape(r.operand(1), {conv.narrow_channels, k})},
                            {.transpose_b = true});
   return Reshape(Transpose(sums, {0, 2, 1}), r.root().shape());
