@@ -56,7 +56,7 @@ function(opfuse_unite_folders target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 endfunction()
 
-add_subdirectory(src)
+include(cmake/Layers.cmake)
 include(cmake/Package.cmake)
 if(OPFUSE_ONNXRUNTIME_ROOT)
   add_subdirectory(integrations/onnxruntime)

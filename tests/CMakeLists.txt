@@ -3,20 +3,20 @@ find_package(GTest CONFIG REQUIRED)
 # The tests spend their time in the library, so optimizing them would only slow the build.
 add_compile_options(-O0)
 
-add_library(opfuse_onnx_text STATIC support/onnx_text.cc)
+add_library(opfuse_onnx_text STATIC harness/onnx_text.cc)
 target_include_directories(opfuse_onnx_text PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(opfuse_onnx_text PRIVATE onnx_static)
 
-add_library(opfuse_test_support STATIC
-  support/attention_cases.cc support/conv_cases.cc support/kernel_cases.cc support/oracle.cc
-  support/random_graph.cc support/split_accuracy.cc)
-target_include_directories(opfuse_test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
-target_link_libraries(opfuse_test_support PUBLIC opfuse_compiler absl::str_format GTest::gmock_main)
-opfuse_unite_folders(opfuse_test_support)
+add_library(opfuse_test_harness STATIC
+  harness/attention_cases.cc harness/conv_cases.cc harness/kernel_cases.cc harness/oracle.cc
+  harness/random_graph.cc harness/split_accuracy.cc)
+target_include_directories(opfuse_test_harness PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(opfuse_test_harness PUBLIC opfuse_diagnostics GTest::gmock_main)
+opfuse_unite_folders(opfuse_test_harness)
 
 function(opfuse_add_tests name)
   add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE opfuse_test_support opfuse_onnx_text)
+  target_link_libraries(${name} PRIVATE opfuse_test_harness opfuse_onnx_text)
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES
@@ -24,9 +24,10 @@ function(opfuse_add_tests name)
 endfunction()
 
 # These need no GPU, but they do need the source tree and the compiler.
-file(GLOB host_tests CONFIGURE_DEPENDS compiler/*.cc ir/*.cc passes/*.cc runtime/*.cc)
+file(GLOB_RECURSE host_tests CONFIGURE_DEPENDS
+  support/*.cc ir/*.cc passes/*.cc runtime/*.cc engine/*.cc diagnostics/*.cc)
 opfuse_add_tests(opfuse_host_tests
-  codegen/guards_test.cc codegen/kernels_test.cc ${host_tests} support/host_machine.cc)
+  codegen/guards_test.cc codegen/kernels_test.cc ${host_tests} harness/host_machine.cc)
 target_compile_definitions(opfuse_host_tests PRIVATE
   "OPFUSE_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\"" "OPFUSE_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 

@@ -1,13 +1,13 @@
 // Bisecting planted faults, on the CPU and on a GPU.
 #include <gmock/gmock.h>
 
-#include "compiler/compare.h"
-#include "compiler/tensor_files.h"
+#include "diagnostics/compare/compare.h"
+#include "frontend/tensors/tensor_files.h"
+#include "harness/onnx_text.h"
+#include "harness/scratch_folder.h"
 #include "passes/pattern.h"
 #include "passes/rewriter.h"
-#include "runtime/devices.h"
-#include "support/onnx_text.h"
-#include "support/scratch_folder.h"
+#include "runtime/cuda/devices.h"
 
 namespace opf {
 namespace {

@@ -5,8 +5,8 @@
 #include <future>
 #include <thread>
 
+#include "harness/library.h"
 #include "opfuse/opfuse.hpp"
-#include "support/library.h"
 
 namespace opfuse {
 namespace {

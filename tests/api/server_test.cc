@@ -3,7 +3,7 @@
 #include <future>
 #include <thread>
 
-#include "support/library.h"
+#include "harness/library.h"
 
 namespace opfuse {
 namespace {

@@ -3,12 +3,12 @@
 #include <random>
 
 #include "absl/strings/substitute.h"
-#include "compiler/program.h"
-#include "ir/text.h"
-#include "runtime/devices.h"
-#include "support/kernel_cases.h"
-#include "support/random_graph.h"
-#include "support/split_accuracy.h"
+#include "engine/program.h"
+#include "harness/kernel_cases.h"
+#include "harness/random_graph.h"
+#include "harness/split_accuracy.h"
+#include "ir/graph/text.h"
+#include "runtime/cuda/devices.h"
 
 namespace opf {
 namespace {

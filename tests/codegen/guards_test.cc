@@ -2,8 +2,8 @@
 #include <gmock/gmock.h>
 
 #include "absl/strings/substitute.h"
+#include "harness/kernel_cases.h"
 #include "runtime/kernel_families.h"
-#include "support/kernel_cases.h"
 
 namespace opf {
 namespace {

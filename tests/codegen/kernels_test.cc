@@ -4,11 +4,11 @@
 
 #include <random>
 
-#include "ir/parallel.h"
-#include "runtime/nvrtc.h"
-#include "support/host_machine.h"
-#include "support/kernel_cases.h"
-#include "support/split_accuracy.h"
+#include "harness/host_machine.h"
+#include "harness/kernel_cases.h"
+#include "harness/split_accuracy.h"
+#include "runtime/cuda/nvrtc.h"
+#include "support/parallel.h"
 
 namespace opf {
 namespace {

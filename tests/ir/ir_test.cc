@@ -1,11 +1,11 @@
 // Symbolic sizes, the text form, the verifier and .npy files.
-#include "compiler/pipelines.h"
-#include "ir/npy.h"
-#include "ir/text.h"
-#include "ir/verifier.h"
-#include "support/expect_error.h"
-#include "support/random_graph.h"
-#include "support/scratch_folder.h"
+#include "engine/pipelines.h"
+#include "frontend/tensors/npy.h"
+#include "harness/expect_error.h"
+#include "harness/random_graph.h"
+#include "harness/scratch_folder.h"
+#include "ir/graph/text.h"
+#include "ir/graph/verifier.h"
 
 namespace opf {
 namespace {

@@ -3,9 +3,9 @@
 
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
+#include "harness/conv_cases.h"
 #include "ir/eval/evaluator.h"
-#include "ir/text.h"
-#include "support/conv_cases.h"
+#include "ir/graph/text.h"
 
 namespace opf {
 namespace {

@@ -4,11 +4,11 @@
 #include <random>
 
 #include "absl/strings/substitute.h"
+#include "harness/kernel_cases.h"
+#include "harness/random_graph.h"
 #include "ir/eval/evaluator.h"
-#include "ir/text.h"
+#include "ir/graph/text.h"
 #include "passes/scalar_program.h"
-#include "support/kernel_cases.h"
-#include "support/random_graph.h"
 
 namespace opf {
 namespace {

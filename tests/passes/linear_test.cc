@@ -7,10 +7,10 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
+#include "frontend/import/importer.h"
+#include "harness/onnx_text.h"
 #include "ir/eval/evaluator.h"
-#include "ir/onnx/importer.h"
 #include "passes/simplify.h"
-#include "support/onnx_text.h"
 
 namespace opf {
 namespace {

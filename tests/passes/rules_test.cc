@@ -3,7 +3,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/substitute.h"
-#include "ir/text.h"
+#include "ir/graph/text.h"
 #include "passes/pass.h"
 
 namespace opf {

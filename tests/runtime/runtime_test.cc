@@ -5,13 +5,13 @@
 #include <random>
 #include <set>
 
-#include "runtime/disk_cache.h"
+#include "harness/expect_error.h"
+#include "harness/scratch_folder.h"
+#include "runtime/cache/disk_cache.h"
+#include "runtime/cuda/nvrtc.h"
 #include "runtime/kernel_families.h"
 #include "runtime/launch_order.h"
 #include "runtime/memory_plan.h"
-#include "runtime/nvrtc.h"
-#include "support/expect_error.h"
-#include "support/scratch_folder.h"
 
 namespace opf {
 namespace {

@@ -8,10 +8,10 @@
 #include <fstream>
 #include <functional>
 
-#include "runtime/artifacts.h"
-#include "runtime/disk_cache.h"
-#include "support/expect_error.h"
-#include "support/scratch_folder.h"
+#include "harness/expect_error.h"
+#include "harness/scratch_folder.h"
+#include "runtime/cache/artifacts.h"
+#include "runtime/cache/disk_cache.h"
 
 namespace opf {
 namespace {

@@ -1,0 +1,432 @@
+#include <algorithm>
+
+#include "diagnostics/reports/engine_reports.h"
+#include "diagnostics/reports/reports.h"
+#include "frontend/tensors/tensor_files.h"
+#include "opfuse/opfuse.h"
+#include "support/error.h"
+
+// NOLINTBEGIN(readability-identifier-naming)
+struct opfuse_error {
+  opfuse_code code;
+  std::string message;
+};
+
+struct opfuse_report {
+  std::string json;
+};
+
+struct opfuse_options {
+  opf::Settings settings;
+};
+
+struct opfuse_model {
+  opf::PlanFile plan;
+};
+
+struct opfuse_engine : opf::LoadedEngine {
+  using LoadedEngine::LoadedEngine;
+};
+
+struct opfuse_tensors {
+  std::vector<opf::NamedTensor> owned;
+  opfuse_memory memory = OPFUSE_HOST;
+  std::vector<opfuse_tensor> views;
+
+  const std::vector<opf::NamedTensor>& OnHost() const {
+    if (memory == OPFUSE_HOST) return owned;
+    throw opf::InvalidInput("the tensors are in GPU memory, where host memory is needed");
+  }
+
+  // Replaces a tensor of the same name.
+  void Put(opf::NamedTensor named) {
+    OnHost();
+    std::erase_if(owned, [&](const auto& old) { return old.name == named.name; });
+    owned.push_back(std::move(named));
+    Refresh();
+  }
+
+  void Refresh() {
+    views.clear();
+    for (const auto& [name, tensor] : owned) {
+      views.push_back({name.c_str(), const_cast<std::byte*>(tensor.data()), tensor.sizes().data(),
+                       static_cast<int32_t>(tensor.sizes().size()),
+                       static_cast<int32_t>(tensor.dtype()), memory});
+    }
+  }
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace {
+
+using namespace opf;
+
+static_assert(static_cast<int>(ErrorCode::kInvalidInput) == OPFUSE_INVALID_INPUT &&
+              static_cast<int>(ErrorCode::kInternal) == OPFUSE_INTERNAL_FAILURE);
+
+// Reporting this must not need memory.
+opfuse_error out_of_memory{OPFUSE_DEVICE_FAILURE, "out of memory"};
+
+template <class Body>
+opfuse_error* Guarded(const Body& body) noexcept {
+  try {
+    try {
+      body();
+      return nullptr;
+    } catch (const Error& error) {
+      return new opfuse_error{static_cast<opfuse_code>(error.code()), error.what()};
+    } catch (const std::filesystem::filesystem_error& error) {
+      return new opfuse_error{OPFUSE_INVALID_INPUT, error.what()};
+    } catch (const std::bad_alloc&) {
+      return &out_of_memory;
+    } catch (const std::exception& error) {
+      return new opfuse_error{OPFUSE_INTERNAL_FAILURE, error.what()};
+    }
+  } catch (...) {
+    return &out_of_memory;
+  }
+}
+
+template <class Pointer>
+Pointer NonNull(Pointer pointer, std::string_view name) {
+  if (pointer == nullptr) throw InvalidInput("the argument '", name, "' is null");
+  return pointer;
+}
+#define OPFUSE_ARGUMENT(name) NonNull(name, #name)
+
+template <class Handle, class Make>
+opfuse_error* Produce(Handle** result, const Make& make) {
+  return Guarded([&] {
+    Handle*& slot = *OPFUSE_ARGUMENT(result);
+    slot = make();
+  });
+}
+
+template <class Make>
+opfuse_error* ProduceReport(opfuse_report** report, const Make& make) {
+  return Produce(report, [&] { return new opfuse_report{make()}; });
+}
+
+const SourceModel& SourceOf(const opfuse_model* model) {
+  return *OPFUSE_ARGUMENT(model)->plan.model;
+}
+
+Settings SettingsOf(const opfuse_options* options) {
+  return options == nullptr ? Settings() : options->settings;
+}
+
+PlanFile Request(const opfuse_model* model, const opfuse_options* options) {
+  return WithSettings(OPFUSE_ARGUMENT(model)->plan, SettingsOf(options));
+}
+
+// Inputs that are given may have other shapes than a plan's examples.
+Options OptionsFor(const opfuse_model* model, const opfuse_options* options, size_t given_inputs) {
+  const PlanFile request = Request(model, options);
+  return given_inputs == 0 ? SizedOptionsOf(request) : OptionsOf(request);
+}
+
+PlanFile ReadModelOrPlan(const Path& path) {
+  const MappedFile file = MappedFile::Open(path);
+  if (!IsPlanFile(file.bytes)) return {SourceModel::Load(path)};
+  try {
+    return ReadPlanFile(file);
+  } catch (const Error& error) {
+    throw error.Within(Quoted(path.string()));
+  }
+}
+
+PlanFile ParseModelOrPlan(std::string_view bytes) {
+  if (!IsPlanFile(bytes)) return {SourceModel::FromBytes(bytes)};
+  const auto copy = std::make_shared<const std::string>(bytes);
+  return ReadPlanFile({copy, *copy});
+}
+
+// Into the start of `views`, whose memory it reuses.
+std::span<const TensorView> ReadViews(const opfuse_tensor* tensors, size_t count,
+                                      std::vector<TensorView>& views) {
+  for (size_t i = 0; i < count; ++i) {
+    const opfuse_tensor& tensor = OPFUSE_ARGUMENT(tensors)[i];
+    const std::string_view name = tensor.name == nullptr ? "" : tensor.name;
+    if (tensor.rank < 0 || tensor.rank > kMaxRank || (tensor.rank > 0 && tensor.shape == nullptr)) {
+      throw InvalidInput("tensor ", i, " (", Quoted(name), ") has no valid shape");
+    }
+    if (tensor.memory != OPFUSE_HOST && tensor.memory != OPFUSE_DEVICE) {
+      throw InvalidInput("tensor ", i, " (", Quoted(name), ") is in an unknown kind of memory");
+    }
+    TensorView& view = i < views.size() ? views[i] : views.emplace_back();
+    view.name = name;
+    view.dtype = static_cast<DType>(tensor.dtype);
+    view.sizes.assign(tensor.shape, tensor.shape + tensor.rank);
+    view.data = tensor.data;
+    view.on_device = tensor.memory == OPFUSE_DEVICE;
+  }
+  return std::span(views).first(count);
+}
+
+std::vector<TensorView> Views(const opfuse_tensor* tensors, size_t count) {
+  std::vector<TensorView> views;
+  ReadViews(tensors, count, views);
+  return views;
+}
+
+opfuse_tensors* NewTensors(std::vector<NamedTensor> tensors, opfuse_memory memory = OPFUSE_HOST) {
+  auto list = std::make_unique<opfuse_tensors>(std::move(tensors), memory);
+  list->Refresh();
+  return list.release();
+}
+
+opfuse_tensors* DescribePorts(const std::vector<Port>& ports) {
+  std::vector<NamedTensor> described;
+  for (const Port& port : ports) {
+    Ints sizes;
+    for (const Dim& dim : port.type.shape) sizes.push_back(dim.is_constant() ? dim.constant() : -1);
+    described.push_back({port.name, Tensor(port.type.dtype, sizes, nullptr)});
+  }
+  opfuse_tensors* list = NewTensors(std::move(described));
+  for (size_t i = 0; i < ports.size(); ++i) {
+    if (!ports[i].type.has_shape) list->views[i].rank = -1;
+  }
+  return list;
+}
+
+}  // namespace
+
+const char* opfuse_version() { return OPFUSE_VERSION; }
+
+opfuse_code opfuse_error_code(const opfuse_error* error) {
+  return error == nullptr ? OPFUSE_OK : error->code;
+}
+
+const char* opfuse_error_message(const opfuse_error* error) {
+  return error == nullptr ? "" : error->message.c_str();
+}
+
+void opfuse_error_free(opfuse_error* error) {
+  if (error != &out_of_memory) delete error;
+}
+
+const char* opfuse_report_json(const opfuse_report* report) {
+  return report == nullptr ? "" : report->json.c_str();
+}
+
+void opfuse_report_free(opfuse_report* report) { delete report; }
+
+opfuse_error* opfuse_options_create(opfuse_options** options) {
+  return Produce(options, [] { return new opfuse_options; });
+}
+
+opfuse_error* opfuse_options_set(opfuse_options* options, const char* name, const char* value) {
+  return Guarded([&] {
+    Settings& settings = OPFUSE_ARGUMENT(options)->settings;
+    // A bad one fails here, not where the options are used.
+    Options().Set(OPFUSE_ARGUMENT(name), OPFUSE_ARGUMENT(value));
+    settings.emplace_back(name, value);
+  });
+}
+
+void opfuse_options_free(opfuse_options* options) { delete options; }
+
+opfuse_error* opfuse_model_load(const char* path, opfuse_model** model) {
+  return Produce(model, [&] { return new opfuse_model{ReadModelOrPlan(OPFUSE_ARGUMENT(path))}; });
+}
+
+opfuse_error* opfuse_model_load_bytes(const void* bytes, size_t size, opfuse_model** model) {
+  return Produce(model, [&] {
+    return new opfuse_model{
+        ParseModelOrPlan({static_cast<const char*>(OPFUSE_ARGUMENT(bytes)), size})};
+  });
+}
+
+opfuse_error* opfuse_model_define(const opfuse_model* model, const char* text,
+                                  opfuse_model** defined) {
+  return Produce(defined, [&] {
+    PlanFile plan = OPFUSE_ARGUMENT(model)->plan;
+    plan.Define(OPFUSE_ARGUMENT(text));
+    return new opfuse_model{std::move(plan)};
+  });
+}
+
+opfuse_error* opfuse_model_inputs(const opfuse_model* model, opfuse_tensors** inputs) {
+  return Produce(inputs, [&] { return DescribePorts(SourceOf(model).inputs()); });
+}
+
+opfuse_error* opfuse_model_outputs(const opfuse_model* model, opfuse_tensors** outputs) {
+  return Produce(outputs, [&] { return DescribePorts(SourceOf(model).outputs()); });
+}
+
+void opfuse_model_free(opfuse_model* model) { delete model; }
+
+opfuse_error* opfuse_optimize(const opfuse_model* model, const opfuse_options* options,
+                              const char* path, opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    const Path output = OPFUSE_ARGUMENT(path);
+    // A plan's own options are for compiling.
+    const Options asked = OptionsOf({.settings = SettingsOf(options)});
+    return OptimizeReport(SourceOf(model), Optimize(SourceOf(model), asked, output), output);
+  });
+}
+
+opfuse_error* opfuse_explain(const opfuse_model* model, const opfuse_options* options,
+                             const opfuse_tensor* inputs, size_t input_count,
+                             opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    return ExplainReport(SourceOf(model), OptionsFor(model, options, input_count),
+                         Views(inputs, input_count));
+  });
+}
+
+opfuse_error* opfuse_compare(const opfuse_model* model, const opfuse_options* options,
+                             const opfuse_tensor* inputs, size_t input_count,
+                             opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    return CompareReport(SourceOf(model), OptionsFor(model, options, input_count),
+                         Views(inputs, input_count));
+  });
+}
+
+opfuse_error* opfuse_profile(const opfuse_model* model, const opfuse_options* options,
+                             const opfuse_tensor* inputs, size_t input_count,
+                             opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    const SourceModel& source = SourceOf(model);
+    return ProfileReport(source, OptionsFor(model, options, input_count),
+                         Views(inputs, input_count), StoreOf(model->plan.artifacts));
+  });
+}
+
+opfuse_error* opfuse_devices(opfuse_report** report) {
+  return ProduceReport(report, DevicesReport);
+}
+
+opfuse_error* opfuse_compile(const opfuse_model* model, const opfuse_options* options,
+                             const opfuse_tensor* examples, size_t example_count,
+                             opfuse_engine** engine) {
+  return Produce(engine, [&] {
+    return new opfuse_engine(Request(model, options), Views(examples, example_count));
+  });
+}
+
+opfuse_error* opfuse_write_plan(const opfuse_model* model, const opfuse_options* options,
+                                const opfuse_tensor* examples, size_t example_count,
+                                const char* path, opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    return WritePlan(Request(model, options), Views(examples, example_count),
+                     OPFUSE_ARGUMENT(path));
+  });
+}
+
+opfuse_error* opfuse_engine_new_context(const opfuse_engine* engine, opfuse_engine** context) {
+  return Produce(context, [&] {
+    const opfuse_engine& first = *OPFUSE_ARGUMENT(engine);
+    return new opfuse_engine(Engine::ContextOf{first}, first.differences());
+  });
+}
+
+opfuse_error* opfuse_engine_describe(const opfuse_engine* engine, opfuse_report** report) {
+  return ProduceReport(report, [&] { return EngineReport(*OPFUSE_ARGUMENT(engine)); });
+}
+
+opfuse_error* opfuse_engine_output_shapes(opfuse_engine* engine, const opfuse_tensor* inputs,
+                                          size_t input_count, void* stream,
+                                          opfuse_tensors** outputs) {
+  return Produce(outputs, [&] {
+    std::vector<Port> ports = OPFUSE_ARGUMENT(engine)->model().outputs();
+    const std::vector<Type> types =
+        engine->OutputTypes(Views(inputs, input_count), static_cast<cudaStream_t>(stream));
+    for (size_t i = 0; i < ports.size(); ++i) ports[i].type = types[i];
+    return DescribePorts(ports);
+  });
+}
+
+opfuse_error* opfuse_engine_run(opfuse_engine* engine, const opfuse_tensor* inputs,
+                                size_t input_count, void* stream, opfuse_tensors** outputs) {
+  return Produce(outputs, [&] {
+    return NewTensors(OPFUSE_ARGUMENT(engine)->Run(Views(inputs, input_count),
+                                                   static_cast<cudaStream_t>(stream)));
+  });
+}
+
+opfuse_error* opfuse_engine_run_to_device(opfuse_engine* engine, const opfuse_tensor* inputs,
+                                          size_t input_count, void* stream,
+                                          opfuse_tensors** outputs) {
+  return Produce(outputs, [&] {
+    return NewTensors(OPFUSE_ARGUMENT(engine)->RunToDevice(Views(inputs, input_count),
+                                                           static_cast<cudaStream_t>(stream)),
+                      OPFUSE_DEVICE);
+  });
+}
+
+opfuse_error* opfuse_engine_run_into(opfuse_engine* engine, const opfuse_tensor* inputs,
+                                     size_t input_count, const opfuse_tensor* outputs,
+                                     size_t output_count, void* stream) {
+  return Guarded([&] {
+    thread_local std::vector<TensorView> input_views;
+    thread_local std::vector<TensorView> output_views;
+    OPFUSE_ARGUMENT(engine)->Run(ReadViews(inputs, input_count, input_views),
+                                 ReadViews(outputs, output_count, output_views),
+                                 static_cast<cudaStream_t>(stream));
+  });
+}
+
+void opfuse_engine_free(opfuse_engine* engine) { delete engine; }
+
+opfuse_error* opfuse_tensors_create(opfuse_tensors** tensors) {
+  return Produce(tensors, [] { return new opfuse_tensors; });
+}
+
+size_t opfuse_tensors_count(const opfuse_tensors* tensors) {
+  return tensors == nullptr ? 0 : tensors->views.size();
+}
+
+const opfuse_tensor* opfuse_tensors_data(const opfuse_tensors* tensors) {
+  return tensors == nullptr ? nullptr : tensors->views.data();
+}
+
+opfuse_error* opfuse_tensors_read_file(opfuse_tensors* tensors, const char* name,
+                                       const char* path) {
+  return Guarded([&] {
+    const std::string input = OPFUSE_ARGUMENT(name);
+    try {
+      OPFUSE_ARGUMENT(tensors)->Put({input, ReadTensorByExtension(OPFUSE_ARGUMENT(path))});
+    } catch (const Error& error) {
+      throw error.Within("input ", Quoted(input));
+    }
+  });
+}
+
+opfuse_error* opfuse_tensors_read_folder(opfuse_tensors* tensors, const opfuse_model* model,
+                                         const char* folder) {
+  return Guarded([&] {
+    const std::vector<NamedTensor> inputs =
+        ReadInputFolder(SourceOf(model), OPFUSE_ARGUMENT(folder));
+    MatchPorts(SourceOf(model).inputs(), ViewsOf(inputs), "input");
+    for (const NamedTensor& input : inputs) OPFUSE_ARGUMENT(tensors)->Put(input);
+  });
+}
+
+opfuse_error* opfuse_tensors_fill_random(opfuse_tensors* tensors, const opfuse_model* model,
+                                         const opfuse_options* options) {
+  return Guarded([&] {
+    const std::vector<NamedTensor> given = OPFUSE_ARGUMENT(tensors)->OnHost();
+    for (const NamedTensor& input : CompleteInputs(
+             SourceOf(model), OptionsFor(model, options, given.size()), ViewsOf(given))) {
+      if (std::ranges::count(given, input.name, &NamedTensor::name) == 0) tensors->Put(input);
+    }
+  });
+}
+
+opfuse_error* opfuse_tensors_write_folder(const opfuse_tensors* tensors, const char* folder,
+                                          const char* format) {
+  return Guarded([&] {
+    for (const auto& [name, tensor] : OPFUSE_ARGUMENT(tensors)->OnHost()) {
+      if (tensor.data() == nullptr) throw InvalidInput(Quoted(name), " has no data");
+    }
+    WriteOutputFolder(tensors->owned, OPFUSE_ARGUMENT(folder), OPFUSE_ARGUMENT(format));
+  });
+}
+
+opfuse_error* opfuse_tensors_describe(const opfuse_tensors* tensors, opfuse_report** report) {
+  return ProduceReport(report, [&] { return TensorsReport(OPFUSE_ARGUMENT(tensors)->OnHost()); });
+}
+
+void opfuse_tensors_free(opfuse_tensors* tensors) { delete tensors; }

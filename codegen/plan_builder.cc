@@ -1,0 +1,246 @@
+#include "codegen/plan_builder.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "codegen/emitters.h"
+#include "support/error.h"
+
+namespace opf {
+namespace {
+
+std::vector<Call> CallsFor(const Region& region, const Schedule& schedule,
+                           const PassOptions& options) {
+  const auto* product = std::get_if<ProductCall>(&schedule.form);
+  const auto* conv = std::get_if<ConvCall>(&schedule.form);
+  if (product != nullptr || conv != nullptr) {
+    // The library may have no algorithm for a problem, so a plain kernel stands behind it.
+    PassOptions without_library = options;
+    without_library.products = Products::kPlain;
+    std::vector<Call> calls = {product != nullptr ? Call(*product) : Call(*conv)};
+    if (Decision plain = Classify(region, without_library); plain.schedule) {
+      plain.schedule->cost.bytes = 0;  // One variant is enough.
+      calls.push_back(CallsFor(region, *plain.schedule, without_library).front());
+    }
+    return calls;
+  }
+  const auto* loop = std::get_if<LoopSchedule>(&schedule.form);
+  auto emit = std::holds_alternative<TileSchedule>(schedule.form) ? EmitTiles : EmitRows;
+  if (std::holds_alternative<ConvSchedule>(schedule.form)) emit = EmitConv;
+  if (std::holds_alternative<AttentionSchedule>(schedule.form)) emit = EmitAttention;
+  if (loop != nullptr) emit = loop->transposed ? EmitTransposed : EmitLoop;
+  const std::vector<KernelCall> kernels = emit(region, schedule, options);
+  return {kernels.begin(), kernels.end()};
+}
+
+Launch EmitLaunch(const Region& region, const PassOptions& options) {
+  const Decision decision = Classify(region, options);
+  if (!decision.schedule) throw InternalError("a fusion has no schedule: ", decision.reason);
+  return {.emitter = decision.schedule->emitter(),
+          .cost = decision.schedule->cost,
+          .candidates = Candidates(CallsFor(region, *decision.schedule, options))};
+}
+
+const Value* Stored(const Value* value) {
+  while (value->producer->op == Op::kReshape) value = value->producer->operands[0];
+  return value;
+}
+
+// For a cache of fixed size: the input of the graph that `fusion` alone reads, and only to give it
+// out again with some elements replaced.
+std::optional<int> UpdatedInput(const Node& fusion) {
+  const Graph& body = *fusion.attributes.body;
+  const Node& choice = *body.outputs()[0]->producer;
+  if (fusion.attributes.text != "loop" || fusion.results.size() != 1 || choice.op != Op::kWhere ||
+      std::ranges::count(fusion.result()->users, Op::kReturn, &Node::op) != 1) {
+    return std::nullopt;
+  }
+  for (int i = 0; i < std::ssize(fusion.operands); ++i) {
+    const Value* inner = body.inputs()[i];
+    const Value* outer = fusion.operands[i];
+    if (outer->producer->op == Op::kInput && outer->users.size() == 1 && inner->users.size() == 1 &&
+        inner->type == choice.result()->type && inner->type.elements() > 1 &&
+        (inner == choice.operands[1] || inner == choice.operands[2])) {
+      return i;
+    }
+  }
+  return std::nullopt;
+}
+
+// The ONNX nodes for which `node` does more than round or rearrange a value.
+void AddComputedBy(const Node& node, absl::flat_hash_set<const Origin*>& computed) {
+  if (node.op == Op::kFusion) {
+    for (const Node& inner : node.attributes.body->nodes()) AddComputedBy(inner, computed);
+  } else if (!node.operands.empty() && node.op != Op::kConvert && !IsView(node.op)) {
+    for (const auto& origin : node.origins) computed.insert(origin.get());
+  }
+}
+
+class PlanBuilder {
+ public:
+  PlanBuilder(const Graph& graph, const PassOptions& options, ByRegion<Launch>& emitted)
+      : graph_(graph), options_(options), emitted_(emitted) {}
+
+  Plan Build() && {
+    for (const Node& node : graph_.nodes()) AddComputedBy(node, computed_);
+    for (const Value* input : graph_.inputs()) {
+      Define(input, Buffer::Kind::kInput).port = static_cast<int>(plan_.input_types.size());
+      plan_.input_types.push_back(input->type);
+    }
+    for (const Node& node : graph_.nodes()) {
+      if (node.op == Op::kConstant)
+        Define(node.result(), Buffer::Kind::kConstant).constant = node.attributes.tensor;
+      if (node.op == Op::kFusion) AddFusion(node);
+      if (node.op == Op::kHost) AddHostStep(node);
+      if (node.op == Op::kConcat) AddPlacedConcat(node);
+    }
+    for (const Value* output : graph_.outputs()) AddOutput(output);
+    return std::move(plan_);
+  }
+
+ private:
+  Buffer& Define(const Value* value, Buffer::Kind kind) {
+    buffer_of_[value] = static_cast<int>(plan_.buffers.size());
+    return plan_.buffers.emplace_back(Buffer{.kind = kind,
+                                             .dtype = value->dtype(),
+                                             .bytes = value->type.bytes(),
+                                             .origins = value->producer->origins});
+  }
+
+  std::vector<int> BuffersOf(const std::vector<Value*>& values) const {
+    std::vector<int> buffers;
+    buffers.reserve(values.size());
+    for (const Value* value : values) buffers.push_back(buffer_of_.at(Stored(value)));
+    return buffers;
+  }
+
+  std::vector<int> DefineResults(const Node& node, Buffer::Kind kind) {
+    for (const Value* result : node.result_values()) Define(result, kind);
+    return BuffersOf(node.result_values());
+  }
+
+  void AddToSegment(Launch launch) {
+    if (plan_.steps.empty() || !std::holds_alternative<Segment>(plan_.steps.back())) {
+      plan_.steps.emplace_back(Segment{});
+    }
+    std::get<Segment>(plan_.steps.back()).launches.push_back(std::move(launch));
+  }
+
+  Origins ServedBy(const Node& fusion) const {
+    absl::flat_hash_set<const Origin*> here;
+    AddComputedBy(fusion, here);
+    Origins served = fusion.origins;
+    std::erase_if(served, [&](const auto& origin) {
+      return here.contains(origin.get()) || !computed_.contains(origin.get());
+    });
+    return served;
+  }
+
+  Launch Emit(const Region& region) {
+    const auto emit = [&] {
+      PassOptions options = OptionsFor(region, options_);
+      options.tunes &= region.weights.size() < region.inputs.size();
+      return EmitLaunch(region, options);
+    };
+    Launch launch = IsKeptInFp32(region, options_) ? emit() : emitted_.Find(region, emit);
+    launch.origins = region.origins();
+    return launch;
+  }
+
+  // Returns the copy's buffer, which is a temporary.
+  int AddCopy(const Value* value, Origins origins) {
+    if (!IsComputable(value->dtype()))
+      throw Unsupported("the type ", value->dtype(), " is not supported");
+    Graph identity;
+    identity.AddOutput(identity.AddInput(value->type));
+    Launch copy = Emit(Region::OfBody(identity));
+    const int buffer = static_cast<int>(plan_.buffers.size());
+    copy.origins = std::move(origins);
+    copy.inputs = {buffer_of_.at(Stored(value))};
+    copy.outputs = {buffer};
+    copy.kept_input = 0;
+    copy.is_copy = true;
+    plan_.buffers.push_back({.kind = Buffer::Kind::kTemporary,
+                             .dtype = value->dtype(),
+                             .bytes = value->type.bytes(),
+                             .origins = copy.origins});
+    AddToSegment(std::move(copy));
+    return buffer;
+  }
+
+  void AddPlacedConcat(const Node& concat) {
+    Buffer::Place place{DefineResults(concat, Buffer::Kind::kTemporary)[0]};
+    for (const Value* operand : concat.operands) {
+      int part = buffer_of_.at(Stored(operand));
+      if (plan_.buffers[part].kind != Buffer::Kind::kTemporary)
+        part = AddCopy(operand, concat.origins);
+      plan_.buffers[part].kind = Buffer::Kind::kPart;
+      plan_.buffers[part].place = place;
+      place.offset += operand->type.bytes();
+    }
+  }
+
+  void AddFusion(const Node& node) {
+    const std::vector<int> inputs = BuffersOf(node.operands);
+    Region region = Region::OfBody(*node.attributes.body);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Buffer::Kind kind = plan_.buffers[inputs[i]].kind;
+      if (kind == Buffer::Kind::kConstant || kind == Buffer::Kind::kPrepared)
+        region.weights.push_back(region.inputs[i]);
+    }
+    const bool prepared = region.weights.size() == inputs.size();
+    // A run that overflows is repeated, from the same inputs.
+    if (!options_.checks_fp16_range) region.updated_input = UpdatedInput(node);
+    Launch launch = Emit(region);
+    launch.fusion = fusions_++;
+    launch.served = ServedBy(node);
+    launch.kept_input = region.updated_input;
+    launch.inputs = inputs;
+    launch.outputs =
+        DefineResults(node, prepared ? Buffer::Kind::kPrepared : Buffer::Kind::kTemporary);
+    if (prepared) {
+      plan_.preparation.push_back(std::move(launch));
+    } else {
+      AddToSegment(std::move(launch));
+    }
+  }
+
+  void AddHostStep(const Node& node) {
+    HostStep step{.name = node.attributes.text,
+                  .origins = node.origins,
+                  .inputs = BuffersOf(node.operands),
+                  .outputs = DefineResults(node, Buffer::Kind::kTemporary),
+                  .function = node.attributes.host};
+    for (const Value* operand : node.operands) step.input_types.push_back(operand->type);
+    plan_.steps.emplace_back(std::move(step));
+  }
+
+  // A value is written straight to the caller's buffer where it can be, and otherwise copied.
+  void AddOutput(const Value* output) {
+    int buffer = buffer_of_.at(Stored(output));
+    const int port = static_cast<int>(plan_.output_types.size());
+    plan_.output_types.push_back(output->type);
+    if (output->type.elements() == 0) return;
+    if (plan_.buffers[buffer].kind != Buffer::Kind::kTemporary)
+      buffer = AddCopy(output, output->producer->origins);
+    plan_.buffers[buffer].kind = Buffer::Kind::kOutput;
+    plan_.buffers[buffer].port = port;
+  }
+
+  const Graph& graph_;
+  const PassOptions& options_;
+  ByRegion<Launch>& emitted_;
+  Plan plan_;
+  int fusions_ = 0;
+  absl::flat_hash_set<const Origin*> computed_;
+  absl::flat_hash_map<const Value*, int> buffer_of_;
+};
+
+}  // namespace
+
+Plan BuildPlan(const Graph& fused, const PassOptions& options, ByRegion<Launch>& emitted) {
+  return PlanBuilder(fused, options, emitted).Build();
+}
+
+}  // namespace opf

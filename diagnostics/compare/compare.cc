@@ -1,0 +1,153 @@
+#include "diagnostics/compare/compare.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "absl/strings/str_format.h"
+#include "diagnostics/compile_log.h"
+#include "runtime/cuda/timing.h"
+
+namespace opf {
+namespace {
+
+std::string PrecisionName(DType narrowest, Precision precision) {
+  if (narrowest == DType::kF16) return "fp16";
+  if (narrowest == DType::kBF16) return "bf16";
+  return narrowest == DType::kF64 ? "fp64" : std::string(Name(precision));
+}
+
+Comparison::Side Summarize(const Plan& plan) {
+  Comparison::Side side;
+  for (const Launch* launch : plan.launches()) {
+    side.kernels += launch->kernels();
+    side.bytes += launch->cost.bytes;
+    side.flops += launch->cost.flops;
+  }
+  for (const Step& step : plan.steps)
+    side.host_steps += std::holds_alternative<HostStep>(step) ? 1 : 0;
+  return side;
+}
+
+// The ONNX nodes of the kernels that split fp32.
+std::set<int> SplitProducts(const Plan& plan) {
+  std::set<int> positions;
+  for (const Launch* launch : plan.launches()) {
+    const auto* kernel = std::get_if<KernelCall>(&launch->candidates.front());
+    if (kernel == nullptr || !kernel->splits_fp32) continue;
+    for (const auto& origin : launch->origins) positions.insert(origin->position);
+  }
+  return positions;
+}
+
+class Comparer {
+ public:
+  Comparer(const SourceModel& model, const Options& options, const std::vector<TensorView>& given)
+      : referee_(model, options, given), expected_(FindExpectedOutputs(referee_, given.size())) {}
+
+  Comparison Run() && {
+    const Options& options = referee_.options();
+    comparison_.device = referee_.backend().name();
+    comparison_.target = referee_.backend().target();
+    comparison_.precision = PrecisionName(referee_.narrowest(), options.passes.precision);
+    const std::vector<Tensor> fused = RunBothSides();
+    const bool breaks_rule = JudgeOutputs(fused);
+    if (log_.has_widened) NameOverflows();
+    if (options.bisect && comparison_.verdict == Verdict::kMismatch)
+      comparison_.bisection = Bisect(referee_, breaks_rule ? nullptr : &expected_);
+    comparison_.remarks = std::move(log_.remarks);
+    return std::move(comparison_);
+  }
+
+ private:
+  // Returns the fused results.
+  std::vector<Tensor> RunBothSides() {
+    const auto start = std::chrono::steady_clock::now();
+    Program fused = referee_.Build(log_.Watching(referee_.options()));
+    comparison_.compile_seconds =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    Program unfused = referee_.Build(referee_.UnfusedOptions());
+    comparison_.plan = fused.plan();
+    comparison_.fused = Summarize(fused.plan());
+    comparison_.unfused = Summarize(unfused.plan());
+
+    std::vector<Tensor> results = referee_.RunPooled(fused);
+    referee_.SetUnfused(referee_.RunPooled(unfused));
+    if (referee_.backend().gpu() != nullptr) Time(unfused, fused);
+    return results;
+  }
+
+  void Time(Program& unfused, Program& fused) {
+    std::vector<std::function<void()>> contenders = {[&] { unfused.Replay(); },
+                                                     [&] { fused.Replay(); }};
+    std::optional<Program> split;
+    if (std::set<int> products = SplitProducts(fused.plan()); !products.empty()) {
+      Options options = referee_.UnfusedOptions();
+      options.passes.products = Products::kAuto;
+      options.passes.overruled = std::move(products);
+      split.emplace(referee_.Build(options)).Upload(referee_.Matched(referee_.samples()[0]));
+      contenders.emplace_back([&] { split->Replay(); });
+    }
+    const std::vector<double> times =
+        Stopwatch(referee_.backend().gpu()->stream()).MedianUs(contenders);
+    comparison_.unfused.time_us = times[0];
+    comparison_.fused.time_us = times[1];
+    if (split) comparison_.unfused_split_us = times[2];
+  }
+
+  // Returns whether one breaks the precision rule.
+  bool JudgeOutputs(const std::vector<Tensor>& fused) {
+    bool mismatches = false;
+    for (size_t i = 0; i < fused.size(); ++i) {
+      auto& [name, judged, agreement] =
+          comparison_.outputs.emplace_back(referee_.model().outputs()[i].name,
+                                           referee_.JudgeOutput(i, fused[i], referee_.FloorOf(i)));
+      mismatches |= judged.verdict == Verdict::kMismatch;
+      if (expected_.pooled[i].has_value())
+        agreement = JudgeAgreement(referee_, expected_, i, fused[i]);
+      if (agreement && !agreement->holds && judged.verdict != Verdict::kMismatch) {
+        judged.verdict = Verdict::kMismatch;
+        judged.reason = Disagreement(*agreement);
+      }
+      comparison_.unfused.error = std::max(comparison_.unfused.error, judged.unfused.error);
+      comparison_.fused.error = std::max(comparison_.fused.error, judged.fused.error);
+      comparison_.verdict = std::max(comparison_.verdict, judged.verdict);
+    }
+    return mismatches;
+  }
+
+  std::string Disagreement(const Agreement& agreement) const {
+    const auto& [distance, tolerance, holds] = agreement;
+    const std::string_view other =
+        referee_.options().expected.model.empty() ? "the expected output" : "the second model's";
+    if (distance.largest == 0)
+      return absl::StrCat("it differs from ", other, " in being NaN or infinite");
+    return absl::StrFormat(
+        "it differs from %s by %.2g, and by %.2g in one element; the tolerance is %.2g", other,
+        distance.error, distance.largest, tolerance);
+  }
+
+  void NameOverflows() {
+    for (const Sample& sample : referee_.samples()) {
+      comparison_.overflows = FindOverflows(referee_.Import(), log_.graph, referee_.options(),
+                                            referee_.Matched(sample));
+      if (!comparison_.overflows.empty()) return;
+    }
+  }
+
+  Referee referee_;
+  ExpectedResults expected_;
+  CompileLog log_;
+  Comparison comparison_;
+};
+
+}  // namespace
+
+Comparison Compare(const SourceModel& model, const Options& options,
+                   const std::vector<TensorView>& given) {
+  if (options.bisect && !options.reproducer.empty()) CheckReproducerFolder(options.reproducer);
+  Options fused = options;
+  fused.passes.fuse = true;
+  return Comparer(model, fused, given).Run();
+}
+
+}  // namespace opf

@@ -1,0 +1,91 @@
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "diagnostics/reports/page.h"
+#include "diagnostics/reports/plan_json.h"
+#include "diagnostics/reports/reports.h"
+#include "ir/graph/text.h"
+#include "runtime/memory_plan.h"
+#include "support/error.h"
+
+namespace opf {
+namespace {
+
+// Also gives the IR after the pass that the options select.
+Compiled CompileToExplain(Graph graph, Options options, const DeviceDescription& target,
+                          std::string& ir) {
+  const std::string& wanted = options.selection.ir_after;
+  std::vector<std::string> passes;
+  options.after_pass = [&](const std::string& pass, const Graph& after) {
+    passes.push_back(pass);
+    if (pass == wanted) ir = ToText(after);
+  };
+  Compiled compiled = Compile(std::move(graph), options, target);
+  if (!wanted.empty() && ir.empty()) {
+    throw InvalidInput(
+        "ir-after: there is no pass ", Quoted(wanted),
+        Suggestion(wanted, passes, "; choose one of " + absl::StrJoin(passes, ", ")));
+  }
+  return compiled;
+}
+
+std::string SourceOfKernel(const Plan& plan, int64_t number) {
+  const std::vector<const Launch*> launches = plan.launches();
+  if (number < 1 || number > std::ssize(launches)) {
+    throw InvalidInput("kernel: there is no kernel ", number, "; the plan has ", launches.size(),
+                       ", counted from 1");
+  }
+  const Call& call = launches[number - 1]->candidates.front();
+  if (const auto* kernel = std::get_if<KernelCall>(&call)) return kernel->source;
+  throw InvalidInput("kernel: ", number, " has no source, since it is a call of ", Describe(call));
+}
+
+void KeepWhatTouches(const NodeNames& selected, const SourceModel& model, Json& report) {
+  const auto is_selected = [&](const Json& name) {
+    return selected.Includes({.name = name.get<std::string>()});
+  };
+  std::set<std::string> computed;
+  for (const std::string key :
+       {"kernels", "prepared", "host_steps", "rewrites", "fusions", "refused"}) {
+    auto& entries = report[key].get_ref<Json::array_t&>();
+    std::erase_if(entries, [&](const Json& entry) {
+      return std::none_of(entry["nodes"].begin(), entry["nodes"].end(), is_selected);
+    });
+    for (const Json& entry : entries) {
+      if (!entry.contains("rule")) computed.merge(entry["nodes"].get<std::set<std::string>>());
+    }
+  }
+  report["in_no_kernel"] = Json::array();
+  for (const auto& node : model.nodes()) {
+    if (selected.Includes(*node) && !computed.contains(node->name))
+      report["in_no_kernel"].push_back(node->name);
+  }
+}
+
+}  // namespace
+
+std::string ExplainReport(const SourceModel& model, const Options& options,
+                          const std::vector<TensorView>& inputs) {
+  const Selection& selection = options.selection;
+  CheckNodeNames(selection.nodes, model.nodes(), "node");
+  Page page(model, options, inputs);
+  const DeviceDescription target = ChooseTarget(options);
+  std::string ir;
+  const Compiled compiled =
+      CompileToExplain(ImportFor(model, options, inputs), options, target, ir);
+  if (options.assemble) Assemble(compiled.plan, target);
+  const MemoryPlan memory = PlanMemory(compiled.plan);
+  Json json = {{"target", target.name},
+               {"arena_bytes", memory.bytes},
+               {"most_alive_bytes", memory.most_alive_bytes}};
+  page.Write("explain", json, compiled.plan, compiled.remarks, target);
+  json.update(StepsJson(compiled.plan, target, {.sources = options.with_source}));
+  json.update(DecisionsJson(compiled.remarks));
+  if (!selection.nodes.patterns.empty()) KeepWhatTouches(selection.nodes, model, json);
+  if (options.with_source) json["ir"] = ToText(compiled.graph);
+  if (!selection.ir_after.empty()) json["ir_after"] = ir;
+  if (selection.kernel) json["kernel_source"] = SourceOfKernel(compiled.plan, *selection.kernel);
+  return Dump(json);
+}
+
+}  // namespace opf

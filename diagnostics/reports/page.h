@@ -1,0 +1,30 @@
+// The page that `--report` writes: the files of diagnostics/page/, and what they show as JSON.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "engine/inputs/inputs.h"
+#include "ir/plan/plan.h"
+#include "support/json.h"
+
+namespace opf {
+
+// Does nothing unless the options ask for a report.
+class Page {
+ public:
+  // Opens the file, so that a bad path fails before the work that the page is about.
+  Page(const SourceModel& model, const Options& options, const std::vector<TensorView>& inputs);
+
+  void Write(std::string_view command, const Json& report, const Plan& plan,
+             const std::vector<Remark>& remarks, const DeviceDescription& target);
+
+ private:
+  const SourceModel& model_;
+  const Options& options_;
+  const std::vector<TensorView>& inputs_;
+  std::optional<PendingFile> file_;
+};
+
+}  // namespace opf

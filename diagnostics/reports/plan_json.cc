@@ -1,0 +1,114 @@
+#include "diagnostics/reports/plan_json.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "passes/forecast.h"
+
+namespace opf {
+namespace {
+
+Json NodesJson(const Origins& origins, Details details) {
+  Json json = {{"nodes", Names(origins)}, {"operators", Json::array()}};
+  for (const auto& origin : origins) json["operators"].push_back(origin->op_type);
+  if (!details.positions) return json;
+  json["positions"] = Json::array();
+  for (const auto& origin : origins) json["positions"].push_back(origin->position);
+  return json;
+}
+
+// Equal for the kernels that play one part in repeated layers.
+std::string LikenessOf(const Launch& launch) {
+  const auto* kernel = std::get_if<KernelCall>(&launch.candidates.front());
+  std::string key = absl::StrCat(Describe(launch.candidates.front()), " ", launch.cost.bytes, " ",
+                                 kernel != nullptr ? kernel->source : "");
+  // Nodes that all layers share lie before one layer's own, and behind another's.
+  std::multiset<std::string> op_types;
+  for (const auto& origin : launch.nodes()) op_types.insert(origin->op_type);
+  for (const std::string& op_type : op_types) absl::StrAppend(&key, " ", op_type);
+  return key;
+}
+
+Json LaunchesJson(const std::vector<const Launch*>& launches, Details details) {
+  Json list = Json::array();
+  absl::flat_hash_map<std::string, size_t> first_alike;
+  for (const Launch* launch : launches) {
+    const size_t number = list.size() + 1;
+    Json& json = list.emplace_back(
+        Json{{"number", number},
+             {"like", first_alike.try_emplace(LikenessOf(*launch), number).first->second},
+             {"name", launch->name()},
+             {"emitter", launch->emitter}});
+    json.update(NodesJson(launch->nodes(), details));
+    if (const auto* kernel = std::get_if<KernelCall>(&launch->candidates.front())) {
+      json["guards"] = Json::array();
+      for (const Guard& guard : kernel->guards) json["guards"].push_back(ToString(guard));
+      if (details.sources) json["source"] = kernel->source;
+    }
+    json["detail"] = Describe(launch->candidates.front());
+    json["bytes"] = launch->cost.bytes;
+    json["flops"] = launch->cost.flops;
+    json["estimated_us"] = json["predicted_us"] = launch->cost.time_us;
+  }
+  return list;
+}
+
+}  // namespace
+
+Json RemarkJson(const Remark& remark, Details details) {
+  Json json = {{"rule", remark.rule}};
+  if (remark.decision > 0) json["decision"] = remark.decision;
+  json.update(NodesJson(remark.origins, details));
+  if (!remark.reason.empty()) json["reason"] = remark.reason;
+  if (!remark.advice.empty()) json["advice"] = remark.advice;
+  return json;
+}
+
+Json RemarksJson(const std::vector<Remark>& remarks, std::initializer_list<Remark::Kind> kinds,
+                 Details details) {
+  Json list = Json::array();
+  for (const Remark& remark : remarks) {
+    if (std::ranges::count(kinds, remark.kind) > 0) list.push_back(RemarkJson(remark, details));
+  }
+  return list;
+}
+
+Json StepsJson(const Plan& plan, const DeviceDescription& device, Details details) {
+  std::vector<const Launch*> prepared;
+  prepared.reserve(plan.preparation.size());
+  for (const Launch& launch : plan.preparation) prepared.push_back(&launch);
+  Json json = {{"kernels", LaunchesJson(plan.launches(), details)},
+               {"prepared", LaunchesJson(prepared, details)},
+               {"host_steps", Json::array()}};
+  for (size_t i = 0; const double us : ForecastUs(plan, device))
+    json["kernels"][i++]["predicted_us"] = us;
+  for (const Step& step : plan.steps) {
+    if (const auto* host = std::get_if<HostStep>(&step))
+      json["host_steps"]
+          .emplace_back(Json{{"name", host->name}})
+          .update(NodesJson(host->origins, details));
+  }
+  return json;
+}
+
+Json DecisionsJson(const std::vector<Remark>& remarks, Details details) {
+  using enum Remark::Kind;
+  return {{"rewrites", RemarksJson(remarks, {kRewritten}, details)},
+          {"fusions", RemarksJson(remarks, {kFused}, details)},
+          {"refused", RemarksJson(remarks, {kDeclined, kRefused}, details)}};
+}
+
+Json CeilingsJson(const DeviceDescription& device) {
+  const auto tera = [&](DType operands, bool tf32) {
+    return device.product_flops_per_us(operands, tf32) / 1e6;
+  };
+  return {{"memory_tb_per_s", device.bytes_per_us / 1e6},
+          {"tflop_per_s",
+           {{"fp16", tera(DType::kF16, false)},
+            {"tf32", tera(DType::kF32, true)},
+            {"fp32", tera(DType::kF32, false)}}}};
+}
+
+}  // namespace opf

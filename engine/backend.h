@@ -1,0 +1,42 @@
+// Where models run: one GPU, or the CPU evaluator.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "engine/options.h"
+#include "runtime/gpu.h"
+
+namespace opf {
+
+// The GPU that the options ask for, or none for the CPU. Asking for one that is absent is an error.
+std::optional<int> ChooseGpu(const Options& options);
+
+// What to compile for: the named target, else the GPU that is present, else an H100.
+DeviceDescription ChooseTarget(const Options& options);
+
+class Backend {
+ public:
+  explicit Backend(const Options& options, const std::shared_ptr<ArtifactStore>& artifacts =
+                                               std::make_shared<ArtifactStore>());
+
+  // On the same device, and with the same kernels and weights.
+  Backend NewContext() const;
+
+  Gpu* gpu() const { return gpu_.get(); }  // Null for the CPU.
+  const DeviceDescription& target() const { return target_; }
+  std::string name() const { return gpu_ ? target_.name : "cpu"; }
+
+  // Keep the result while using the GPU.
+  std::unique_ptr<DeviceScope> Enter() const;
+
+ private:
+  Backend(std::unique_ptr<Gpu> gpu, DeviceDescription target)
+      : gpu_(std::move(gpu)), target_(std::move(target)) {}
+
+  std::unique_ptr<Gpu> gpu_;
+  DeviceDescription target_;
+};
+
+}  // namespace opf

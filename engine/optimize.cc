@@ -1,0 +1,34 @@
+#include "engine/optimize.h"
+
+#include "frontend/import/text_rules.h"
+#include "passes/simplify.h"
+#include "support/error.h"
+
+namespace opf {
+
+Optimized Optimize(const SourceModel& model, const Options& options, const Path& path) {
+  if (options.passes.precision != Precision::kModel) {
+    throw InvalidInput("an optimized file keeps the model's types, so it takes no precision");
+  }
+  const int opset = options.passes.opset;
+  if (opset != 0 && opset != model.opset() && model.opset() != 0)
+    return Optimize(*model.WithOpset(opset), options, path);
+  std::map<std::string, int64_t> imports;
+  for (const auto& rule : options.passes.user_rules) {
+    CheckFitsOpset(*rule, model.opset());
+    imports.merge(ImportsOf(*rule));
+  }
+  CheckNodeNames(options.passes.switches, model.nodes());
+  Graph graph = Import(model, options.pinned).graph;
+  PassContext context{options.passes};
+  context.options.portable = true;
+  context.options.opset = model.opset();
+  std::vector<Pass> passes = {UserRulesPass(), SimplifyPass()};
+  passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
+  if (!options.inline_functions) passes.push_back(GroupPass());
+  RunPasses(passes, graph, context);
+  CheckRuleNames(options.passes.switches, context.offered_rules);
+  return {Export(graph, model, path, imports), std::move(context.remarks)};
+}
+
+}  // namespace opf

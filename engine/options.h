@@ -1,0 +1,69 @@
+// What a user can ask for. The command line and the library both set options by name.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "frontend/import/importer.h"
+#include "passes/pass.h"
+
+namespace opf {
+
+struct DimRange {
+  int64_t least, typical, most;
+};
+
+struct Compiled;
+
+// What `explain` shows in place of everything.
+struct Selection {
+  NodeNames nodes;
+  std::optional<int64_t> kernel;  // Its source. They count from 1.
+  std::string ir_after;           // A pass.
+};
+
+// What `compare` holds the outputs against, besides the unfused ones.
+struct Expectations {
+  Path folder;
+  std::map<std::string, Path> files;  // By output.
+  Path model;
+  std::optional<double> tolerance;
+};
+
+struct Options {
+  enum class Device { kAuto, kCpu, kCuda };
+
+  Device device = Device::kAuto;
+  int ordinal = 0;
+  std::string target;  // Compile for this GPU instead of the one that is present.
+  PassOptions passes;
+  bool tune = true;
+  bool async =
+      false;  // A run on GPU buffers does not wait for its checks. A later run reports them.
+  bool inline_functions = false;
+  bool with_source = false;
+  bool assemble = false;
+  bool progress = false;  // Long work counts its steps on stderr.
+  uint64_t seed = 0;
+  Bindings pinned;
+  std::map<std::string, DimRange> ranges;
+  // These run on the fused side, after the built-in rewrites.
+  std::vector<Pass> extra_passes;
+  Selection selection;
+  Expectations expected;
+  bool bisect = false;
+  Path reproducer, report, trace;  // Each is written if it is set.
+  // These see every compilation.
+  PassObserver after_pass;
+  std::function<void(Compiled&, const PassOptions&)> on_compiled;
+
+  // The names and values are the command line's, as in Set("dim", "batch=8").
+  void Set(std::string_view name, std::string_view value);
+};
+
+std::string_view Name(Precision precision);
+
+}  // namespace opf

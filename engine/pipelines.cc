@@ -1,0 +1,96 @@
+#include "engine/pipelines.h"
+
+#include <algorithm>
+
+#include "codegen/plan_builder.h"
+#include "passes/placed_concats.h"
+#include "passes/simplify.h"
+#include "runtime/cuda/nvrtc.h"
+#include "runtime/libraries/cudnn.h"
+#include "support/error.h"
+#include "support/parallel.h"
+
+namespace opf {
+namespace {
+
+void ExpectStatic(const Port& port, const Type& type) {
+  const std::string input = Quoted(port.name);
+  if (!IsComputable(type.dtype)) {
+    throw Unsupported("input ", input, " is not a tensor of numbers (its type is ", type.dtype,
+                      "), which is not supported");
+  }
+  if (!type.has_shape) {
+    throw InvalidInput("the shape of input ", input, " is not known; give it with --shape ",
+                       port.name, "=...");
+  }
+  for (const Dim& dim : type.shape) {
+    if (dim.is_constant()) continue;
+    throw InvalidInput("the dimension ", Quoted(dim.ToString()), " of input ", input,
+                       " has no size; give it with --dim ", dim, "=N or --shape ", port.name,
+                       "=...");
+  }
+}
+
+bool Convolves(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes(), [](const Node& node) {
+    return IsConv(node.op) || (node.attributes.body && Convolves(*node.attributes.body));
+  });
+}
+
+}  // namespace
+
+Graph ImportBound(const SourceModel& model, const Bindings& bindings, const Oracle& oracle,
+                  FloatTypes floats) {
+  const std::vector<Type> types = BindInputTypes(model, bindings);
+  for (size_t i = 0; i < types.size(); ++i) ExpectStatic(model.inputs()[i], types[i]);
+  return Import(model, bindings, floats, oracle).graph;
+}
+
+Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device,
+                 const CompileMemory& memory) {
+  PassContext context{options.passes, {}, memory.estimates};
+  context.options.tunes = options.tune;
+  context.options.checks_fp16_range = NarrowsToFp16(graph, options);
+  context.options.device = device;
+  if (!device.cudnn_version && Convolves(graph))
+    context.options.device.cudnn_version = Cudnn::Version();
+  std::vector<Pass> passes = {LowerPass(), options.passes.fuse ? SimplifyPass() : FoldPass()};
+  if (options.passes.fuse) {
+    passes.insert(passes.begin(), {UserRulesPass(), MergeLayersPass()});
+    passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
+  }
+  passes.insert(passes.end(),
+                {TileConvolutionsPass(), LegalizePass(), FusePass(), PlaceConcatsPass()});
+  if (options.after_pass) options.after_pass("import", graph);
+  RunPasses(passes, graph, context, options.after_pass);
+  // An unfused plan is offered few of the rules.
+  if (options.passes.fuse) CheckRuleNames(options.passes.switches, context.offered_rules);
+  Plan plan = BuildPlan(graph, context.options, *memory.launches);
+  Compiled compiled{std::move(graph), std::move(plan), std::move(context.remarks)};
+  if (options.on_compiled) options.on_compiled(compiled, context.options);
+  return compiled;
+}
+
+bool NarrowsToFp16(const Graph& graph, const Options& options) {
+  return options.passes.precision == Precision::kFp16 &&
+         std::ranges::any_of(graph.nodes(), [&](const Node& node) {
+           if (node.attributes.body) return NarrowsToFp16(*node.attributes.body, options);
+           return Info(node.op).kind == OpKind::kProduct &&
+                  node.operands[0]->dtype() == DType::kF32;
+         });
+}
+
+void Assemble(const Plan& plan, const DeviceDescription& device) {
+  std::vector<const Launch*> launches = plan.launches();
+  for (const Launch& launch : plan.preparation) launches.push_back(&launch);
+  std::set<std::string> distinct;
+  for (const Launch* launch : launches) {
+    if (!std::holds_alternative<KernelCall>(launch->candidates.front())) continue;
+    for (const Call& call : launch->candidates) distinct.insert(std::get<KernelCall>(call).source);
+  }
+  const std::vector<std::string> sources(distinct.begin(), distinct.end());
+  ParallelFor(std::ssize(sources),
+              [&](int64_t i) { CompileKernel(sources[i], device.capability); });
+}
+
+}  // namespace opf

@@ -1,0 +1,179 @@
+#include "engine/plan_file/plan_file.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "absl/crc/crc32c.h"
+#include "frontend/model/packed_model.h"
+#include "support/error.h"
+#include "support/json.h"
+
+namespace opf {
+namespace {
+
+constexpr std::string_view kPlanMagic = "\x8fOPFUSE\n";
+
+// Later formats keep the first two fields.
+struct PlanHeader {
+  std::array<char, 8> magic;
+  uint32_t format;
+  uint32_t checksum;  // Of all that follows it.
+  uint64_t size;
+  uint64_t manifest_offset;
+};
+static_assert(sizeof(PlanHeader) == 32 && std::endian::native == std::endian::little);
+constexpr size_t kCheckedFrom = offsetof(PlanHeader, size);
+
+// What follows the header, in pieces that are not copied until they are written.
+class PlanBody {
+ public:
+  // Returns the span that they take together.
+  Json Add(const std::vector<std::string_view>& pieces) {
+    static constexpr std::array<char, 64> kZeros{};
+    Append({kZeros.data(), static_cast<size_t>(RoundUp(size_, std::ssize(kZeros)) - size_)});
+    const int64_t offset = size_;
+    for (const std::string_view piece : pieces) Append(piece);
+    return {offset, size_ - offset};
+  }
+
+  Json AddTable(const Artifacts::Table& table) {
+    Json entries = Json::array();
+    for (const auto& [key, value] : table)
+      entries.push_back({{"key", Add({key})}, {"value", Add({value})}});
+    return entries;
+  }
+
+  int64_t Write(const Json& manifest, const Path& path) && {
+    const std::string text = manifest.dump();
+    PlanHeader header{.format = kPlanFormat, .manifest_offset = Add({text})[0]};
+    std::ranges::copy(kPlanMagic, header.magic.begin());
+    header.size = size_;
+    const std::string_view head(reinterpret_cast<const char*>(&header), sizeof(header));
+    absl::crc32c_t checksum = absl::ComputeCrc32c(head.substr(kCheckedFrom));
+    for (const std::string_view piece : pieces_) checksum = absl::ExtendCrc32c(checksum, piece);
+    header.checksum = static_cast<uint32_t>(checksum);
+    PendingFile file(path);
+    file.Append(head);
+    for (const std::string_view piece : pieces_) file.Append(piece);
+    file.Commit();
+    return size_;
+  }
+
+ private:
+  void Append(std::string_view piece) {
+    pieces_.push_back(piece);
+    size_ += std::ssize(piece);
+  }
+
+  std::vector<std::string_view> pieces_;
+  int64_t size_ = sizeof(PlanHeader);
+};
+
+template <class... Parts>
+Error CorruptPlan(const Parts&... why) {
+  return InvalidInput("the plan is corrupt: ", why...);
+}
+
+std::string_view CheckedManifest(std::string_view bytes) {
+  PlanHeader header{};
+  if (bytes.size() < sizeof(header)) throw InvalidInput("the plan is truncated within its header");
+  std::memcpy(&header, bytes.data(), sizeof(header));
+  if (header.format > kPlanFormat) {
+    throw Unsupported("the plan has format ", header.format, ", and opfuse " OPFUSE_VERSION,
+                      " reads none newer than ", kPlanFormat, "; it needs a newer opfuse");
+  }
+  if (header.format == 0) throw CorruptPlan("there is no format 0");
+  if (bytes.size() < header.size)
+    throw InvalidInput("the plan is truncated: it has ", bytes.size(), " bytes of ", header.size);
+  if (absl::ComputeCrc32c(bytes.substr(kCheckedFrom)) != absl::crc32c_t(header.checksum))
+    throw CorruptPlan("its checksum does not match");
+  return bytes.substr(std::min(header.manifest_offset, bytes.size()));
+}
+
+std::string_view BytesAt(const Json& span, std::string_view bytes) {
+  const auto [offset, size] = span.get<std::pair<uint64_t, uint64_t>>();
+  if (offset > bytes.size() || size > bytes.size() - offset)
+    throw CorruptPlan("a part lies past its end");
+  return bytes.substr(offset, size);
+}
+
+Artifacts::Table ReadTable(const Json& entries, std::string_view bytes) {
+  Artifacts::Table table;
+  for (const Json& entry : entries)
+    table.emplace(BytesAt(entry.at("key"), bytes), BytesAt(entry.at("value"), bytes));
+  return table;
+}
+
+NamedTensor ReadExample(const Json& example, const SourceModel& model, std::string_view bytes) {
+  const auto input = example.at("input").get<size_t>();
+  const auto sizes = example.at("shape").get<Ints>();
+  if (input >= model.inputs().size() || sizes.size() > kMaxRank ||
+      std::ranges::any_of(sizes, [](int64_t size) { return size < 0; })) {
+    throw CorruptPlan("an example fits no input");
+  }
+  const Port& port = model.inputs()[input];
+  if (!example.contains("data")) return {port.name, Tensor(port.type.dtype, sizes, nullptr)};
+  const std::string_view data = BytesAt(example.at("data"), bytes);
+  if (std::ssize(data) != ByteSize(port.type.dtype, sizes))
+    throw CorruptPlan("an example's data does not fit its shape");
+  return {port.name, Tensor::CopyOf(port.type.dtype, sizes, data.data())};
+}
+
+}  // namespace
+
+void PlanFile::Define(std::string_view text) {
+  if (definitions.empty()) undefined_model = model;
+  model = model->WithDefinitions(text);
+  definitions.emplace_back(text);
+}
+
+bool IsPlanFile(std::string_view bytes) {
+  return !bytes.empty() && kPlanMagic.starts_with(bytes.substr(0, kPlanMagic.size()));
+}
+
+PlanFile ReadPlanFile(const MappedFile& file) try {
+  const Json manifest = Json::parse(CheckedManifest(file.bytes));
+  PlanFile plan;
+  plan.model =
+      SourceModel::FromBytes(BytesAt(manifest.at("model"), file.bytes),
+                             MappedFile{file.owner, BytesAt(manifest.at("weights"), file.bytes)});
+  for (const Json& text : manifest.at("definitions")) plan.Define(BytesAt(text, file.bytes));
+  for (const Json& option : manifest.at("options"))
+    plan.settings.emplace_back(option.at("name"), BytesAt(option.at("value"), file.bytes));
+  for (const Json& example : manifest.at("examples"))
+    plan.examples.push_back(ReadExample(example, *plan.model, file.bytes));
+  plan.artifacts = std::make_shared<const Artifacts>(
+      ReadTable(manifest.at("kernels"), file.bytes), ReadTable(manifest.at("choices"), file.bytes),
+      manifest.at("made_with").get<Artifacts::Table>());
+  return plan;
+} catch (const Json::exception& error) {
+  throw CorruptPlan("its manifest is not valid: ", Quoted(error.what()));
+}
+
+int64_t WritePlanFile(const PlanFile& plan, const Path& path) {
+  const PackedModel model = PackModel(plan.model_as_loaded());
+  PlanBody body;
+  Json manifest = {{"made_with", plan.artifacts->facts},
+                   {"model", body.Add({model.message})},
+                   {"weights", body.Add(model.weights)},
+                   {"definitions", Json::array()},
+                   {"options", Json::array()},
+                   {"examples", Json::array()},
+                   {"kernels", body.AddTable(plan.artifacts->kernels)},
+                   {"choices", body.AddTable(plan.artifacts->choices)}};
+  for (const std::string& text : plan.definitions)
+    manifest["definitions"].push_back(body.Add({text}));
+  for (const auto& [name, value] : plan.settings)
+    manifest["options"].push_back({{"name", name}, {"value", body.Add({value})}});
+  const std::vector<Port>& inputs = plan.model->inputs();
+  for (const auto& [name, tensor] : plan.examples) {
+    Json& example = manifest["examples"].emplace_back(
+        Json{{"input", std::ranges::find(inputs, name, &Port::name) - inputs.begin()},
+             {"shape", tensor.sizes()}});
+    if (tensor.data() != nullptr) example["data"] = body.Add({tensor.view()});
+  }
+  return std::move(body).Write(manifest, path);
+}
+
+}  // namespace opf

@@ -1,0 +1,48 @@
+// Making a plan, and using one. Loading repeats the compilation that made it, in which the kernels
+// and the tuner's choices now come from the file.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/plan_file/plan_file.h"
+
+namespace opf {
+
+// Where a compilation finds what a plan brings. `shipped` may be null.
+std::shared_ptr<ArtifactStore> StoreOf(const std::shared_ptr<const Artifacts>& shipped,
+                                       Artifacts* used = nullptr);
+
+// The plan with the caller's settings after its own. If those give sizes, its examples no longer
+// hold.
+PlanFile WithSettings(PlanFile plan, const Settings& settings);
+
+Options OptionsOf(const PlanFile& plan);
+// With the inputs' shapes fixed as its examples', for making up inputs.
+Options SizedOptionsOf(const PlanFile& plan);
+
+// An engine, and if it came from a plan file, why that did not serve as it was.
+class LoadedEngine : public Engine {
+ public:
+  // The examples count only if the plan has none.
+  LoadedEngine(const PlanFile& plan, const std::vector<TensorView>& examples);
+  LoadedEngine(ContextOf context, std::optional<std::vector<std::string>> differences)
+      : Engine(context), differences_(std::move(differences)) {}
+
+  const std::optional<std::vector<std::string>>& differences() const { return differences_; }
+
+ private:
+  LoadedEngine(const PlanFile& plan, const std::vector<TensorView>& examples,
+               const std::shared_ptr<ArtifactStore>& store);
+
+  std::optional<std::vector<std::string>> differences_;
+};
+
+// Compiles and tunes what `request` describes, writes it to `path`, and returns a report.
+std::string WritePlan(const PlanFile& request, const std::vector<TensorView>& examples,
+                      const Path& path);
+
+}  // namespace opf

@@ -1,0 +1,49 @@
+// One run of a model, stage by stage. See stages.h for the slots.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/program.h"
+#include "engine/staging/stages.h"
+
+namespace opf {
+
+// A stage, compiled.
+struct Stage {
+  Wiring wiring;
+  std::unique_ptr<Program> program;  // Null if there is nothing to compute.
+};
+using Stages = std::vector<std::shared_ptr<const Stage>>;
+
+class StagedRun {
+ public:
+  // Takes one view for each input of the model. The backend's GPU must be current.
+  StagedRun(const std::vector<TensorView>& inputs, const Backend& backend, cudaStream_t stream);
+
+  // The shapes of the inputs, and the replies so far. Runs with equal keys go on with the same
+  // stage, and no key of a finished run begins another.
+  const std::string& key() const { return key_; }
+  cudaStream_t stream() const { return stream_; }
+  const Stages& stages() const { return stages_; }
+  const std::vector<Tensor>& reply(size_t stage) const { return replies_[stage]; }
+
+  std::vector<TensorView> InputsOf(const Stage& stage) const;
+  // Runs a stage that ends in a question, and waits for it. Its outputs go to host memory.
+  void Advance(std::shared_ptr<const Stage> stage);
+
+ private:
+  void Hold(const std::vector<Tensor>& tensors);
+  Tensor Read(size_t slot) const;
+
+  bool has_gpu_;
+  cudaStream_t stream_;
+  std::vector<TensorView> inputs_;
+  std::vector<Tensor> held_;  // The slots after the inputs.
+  std::string key_;
+  Stages stages_;
+  std::vector<std::vector<Tensor>> replies_;
+};
+
+}  // namespace opf

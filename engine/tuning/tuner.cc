@@ -1,0 +1,217 @@
+#include "engine/tuning/tuner.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "engine/tuning/judge.h"
+#include "runtime/cuda/timing.h"
+#include "support/error.h"
+#include "support/progress.h"
+
+namespace opf {
+namespace {
+
+constexpr size_t kMaxCandidates = 8;
+// Shorter launches take as long as launching does, whichever candidate runs.
+constexpr double kMinTunedUs = 2.5;
+// A smaller gain is noise.
+constexpr double kMinGain = 0.005;
+constexpr int64_t kSampleElements = int64_t{1} << 15;
+
+void Log(const Launch& launch, const std::vector<double>& times) {
+  const bool generated = std::holds_alternative<KernelCall>(launch.candidates.front());
+  absl::FPrintF(stderr, "opfuse: tuning %s, predicted at %.1f us\n",
+                Quoted(launch.origins.empty() ? "" : launch.origins.back()->name),
+                launch.cost.time_us);
+  for (size_t i = 0; i < times.size(); ++i) {
+    absl::FPrintF(stderr, "opfuse: %9.1f us  candidate %d: %s\n", times[i], i,
+                  Describe(launch.candidates[generated ? i : 0]));
+  }
+}
+
+// The start, the middle and the end of a buffer.
+void AddSamples(const void* buffer, DType dtype, int64_t bytes, const Gpu& gpu,
+                std::vector<Tensor>& samples) {
+  const int64_t elements = bytes / ByteWidth(dtype);
+  const int64_t count = std::min(elements, kSampleElements);
+  for (const int64_t first : {int64_t{0}, (elements - count) / 2, elements - count}) {
+    const std::byte* start = static_cast<const std::byte*>(buffer) + first * ByteWidth(dtype);
+    samples.push_back(Download(start, {dtype, {count}}, gpu.stream()));
+  }
+}
+
+bool Agree(const std::vector<Tensor>& expected, const std::vector<Tensor>& actual,
+           Precision precision, double floors) {
+  return std::ranges::equal(expected, actual, [&](const Tensor& first, const Tensor& other) {
+    return Judge({first, first, other}, floors * ErrorFloor(first.dtype(), precision)).verdict ==
+           Verdict::kPassed;
+  });
+}
+
+class Tuner {
+ public:
+  // Compiles the candidates of all launches together.
+  Tuner(const Plan& plan, Gpu& gpu) : plan_(plan), gpu_(gpu), is_network_(IsNetwork(plan, gpu)) {
+    std::vector<const KernelCall*> kernels;
+    for (const Launch* launch : plan.launches()) {
+      const bool is_generated = std::holds_alternative<KernelCall>(launch->candidates.front());
+      if (launch->cost.time_us < kMinTunedUs) continue;
+      if (is_generated && launch->candidates.size() == 1) continue;
+      const std::string& key = keys_[launch] =
+          TuningKey(*launch, gpu) + (IsShort(*launch) ? "short" : "");
+      if (!choices_.contains(key)) choices_[key] = StoredChoice(key);
+      for (size_t i = 0; is_generated && i < std::min(launch->candidates.size(), kMaxCandidates);
+           ++i) {
+        if (choices_[key].value_or(i) == i)
+          kernels.push_back(&std::get<KernelCall>(launch->candidates[i]));
+      }
+    }
+    gpu.kernels().Load(kernels);
+  }
+
+  std::shared_ptr<const Launcher> Choose(const Launch& launch, const Arguments& arguments) {
+    if (!keys_.contains(&launch)) return nullptr;
+    std::optional<size_t>& choice = choices_[keys_[&launch]];
+    if (choice == 0) return nullptr;
+    if (choice && *choice < launch.candidates.size() &&
+        std::holds_alternative<KernelCall>(launch.candidates.front())) {
+      return gpu_.kernels().LauncherFor(std::get<KernelCall>(launch.candidates[*choice]));
+    }
+    const Launchers launchers = gpu_.LaunchersFor(launch, kMaxCandidates);
+    if (launchers.size() == 1) return nullptr;
+    if (!choice || *choice >= launchers.size()) {
+      choice = Race(launch, launchers, arguments);
+      gpu_.artifacts().KeepChoice(keys_[&launch], absl::StrCat(*choice));
+    }
+    return launchers[*choice];
+  }
+
+ private:
+  std::optional<size_t> StoredChoice(const std::string& key) {
+    size_t choice = 0;
+    if (!absl::SimpleAtoi(gpu_.artifacts().FindChoice(key).value_or(""), &choice))
+      return std::nullopt;
+    return choice;
+  }
+
+  // It finds its operands in L2, and much of its time is how it starts and ends.
+  bool IsShort(const Launch& launch) const {
+    return is_network_ && launch.cost.bytes <= kMostCachedBytes &&
+           launch.cost.time_us < kShortLaunchUs;
+  }
+
+  // A short launch is timed as it will run: in a graph, right behind another kernel.
+  std::vector<double> Time(const Launch& launch, const Launchers& launchers, Arguments arguments) {
+    const int repeats = IsShort(launch) ? 8 : 1;
+    arguments.starts_early = repeats > 1;
+    std::vector<CudaGraph> graphs(launchers.size());
+    std::vector<std::function<void()>> contenders;
+    for (size_t i = 0; i < launchers.size(); ++i) {
+      contenders.emplace_back([&, i] {
+        for (int run = 0; run < repeats; ++run) launchers[i]->Enqueue(arguments, gpu_.stream());
+      });
+      if (repeats == 1) continue;
+      graphs[i].Record(gpu_.stream(), contenders[i]);
+      contenders[i] = [&, i] { graphs[i].Launch(gpu_.stream()); };
+    }
+    if (!stopwatch_) stopwatch_.emplace(gpu_.stream());
+    std::vector<double> times = stopwatch_->MedianUs(
+        contenders, {.least = 3, .most = repeats > 1 ? 5 : 11, .budget_us = 3e3});
+    for (double& time : times) time /= repeats;
+    return times;
+  }
+
+  // Of each output, computed afresh.
+  std::vector<Tensor> Sample(const Launch& launch, const Launcher& launcher,
+                             const Arguments& arguments) {
+    const std::span<void* const> outputs = std::span(arguments.buffers).last(launch.outputs.size());
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      FillWithNaN(outputs[i], plan_.buffers[launch.outputs[i]].bytes, gpu_.stream());
+    }
+    launcher.Enqueue(arguments, gpu_.stream());
+    std::vector<Tensor> samples;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const Buffer& buffer = plan_.buffers[launch.outputs[i]];
+      AddSamples(outputs[i], buffer.dtype, buffer.bytes, gpu_, samples);
+    }
+    return samples;
+  }
+
+  size_t Race(const Launch& launch, const Launchers& launchers, const Arguments& arguments) {
+    const std::vector<Tensor> expected = Sample(launch, *launchers[0], arguments);
+    const std::vector<double> times = Time(launch, launchers, arguments);
+    if (std::getenv("OPFUSE_LOG_TUNING") != nullptr) Log(launch, times);
+    const Precision precision =
+        UsesTf32(launch.candidates.front()) ? Precision::kTf32 : Precision::kModel;
+    Ints ranking = Range(0, std::ssize(times));
+    std::ranges::sort(ranking, {}, [&](int64_t i) { return times[i]; });
+    for (const int64_t candidate : ranking) {
+      if (times[candidate] > times[0] * (1 - kMinGain)) break;
+      // Each is about a floor away from the truth.
+      if (Agree(expected, Sample(launch, *launchers[candidate], arguments), precision, 4))
+        return candidate;
+    }
+    return 0;
+  }
+
+  const Plan& plan_;
+  Gpu& gpu_;
+  bool is_network_;
+  std::map<const Launch*, std::string> keys_;  // Of those that have a choice.
+  std::map<std::string, std::optional<size_t>> choices_;
+  std::optional<Stopwatch> stopwatch_;
+};
+
+}  // namespace
+
+bool IsNetwork(const Plan& plan, const Gpu& gpu) {
+  constexpr size_t kLeastLaunches = 8;
+  return gpu.description().starts_kernels_early() && plan.launches().size() >= kLeastLaunches;
+}
+
+std::string TuningKey(const Launch& launch, const Gpu& gpu) {
+  std::string key = gpu.description().name + "\n";
+  for (const Call& call : launch.candidates) {
+    if (const auto* kernel = std::get_if<KernelCall>(&call)) {
+      absl::StrAppend(&key, kernel->name, " ", kernel->extent, " ",
+                      std::hash<std::string>()(kernel->source), "\n");
+    } else {
+      const bool convolves = std::holds_alternative<ConvCall>(call);
+      absl::StrAppend(&key, convolves ? Cudnn::Version() : CublasLt::Version(), " ", Describe(call),
+                      "\n");
+    }
+  }
+  return key;
+}
+
+bool GiveTheSame(Executable& a, Executable& b, const PortBuffers& ports, Gpu& gpu) {
+  // Rounding adds up over a whole model, in whatever type its inner values have.
+  constexpr double kFloors = 20;
+  const auto sample = [&](Executable& executable) {
+    executable.Poison(ports);
+    executable.Enqueue(ports, gpu.stream());
+    std::vector<Tensor> samples;
+    for (size_t i = 0; i < ports.outputs.size(); ++i) {
+      const Type& type = executable.plan().output_types[i];
+      if (IsFloat(type.dtype)) AddSamples(ports.outputs[i], type.dtype, type.bytes(), gpu, samples);
+    }
+    return samples;
+  };
+  const bool agree = Agree(sample(a), sample(b), Precision::kFp16, kFloors);
+  gpu.ClearFault();
+  return agree;
+}
+
+void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu) {
+  Tuner tuner(executable.plan(), gpu);
+  Progress progress(gpu.shows_progress(), "tuning", std::ssize(executable.plan().launches()));
+  executable.Tune(ports, [&](const Launch& launch, const Arguments& arguments) {
+    progress.Advance();
+    return tuner.Choose(launch, arguments);
+  });
+}
+
+}  // namespace opf

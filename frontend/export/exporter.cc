@@ -1,0 +1,266 @@
+#include "frontend/export/exporter.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_join.h"
+#include "frontend/export/node_writer.h"
+#include "google/protobuf/io/coded_stream.h"
+#include "support/error.h"
+
+namespace opf {
+namespace {
+
+constexpr int kFirstIrVersionWithFunctions = 8;
+constexpr int kMaxFunctions = 10000;  // ONNX's checker refuses more.
+constexpr int64_t kMaxEmbeddedTensorBytes = 1024;
+constexpr int64_t kDataAlignment = 4096;
+
+std::string FunctionName(const NodeList& nodes, int number) {
+  constexpr size_t kMaxParts = 4;
+  std::vector<std::string> parts;
+  for (const pb::NodeProto& node : nodes) {
+    if (parts.size() < kMaxParts) parts.push_back(node.op_type());
+  }
+  return absl::StrCat(absl::StrJoin(parts, "_"), "_", number);
+}
+
+void WriteFusion(const Node& fusion, NodeWriter& writer, pb::ModelProto& model) {
+  NodeList nodes;
+  writer.WriteBody(fusion, nodes);
+  const auto is_standard = [](const pb::NodeProto& node) { return node.domain().empty(); };
+  if (model.ir_version() < kFirstIrVersionWithFunctions ||
+      model.functions_size() >= kMaxFunctions || !std::ranges::all_of(nodes, is_standard)) {
+    model.mutable_graph()->mutable_node()->MergeFrom(nodes);
+    return;
+  }
+  pb::FunctionProto& function = *model.add_functions();
+  function.set_name(FunctionName(nodes, model.functions_size()));
+  function.set_domain(kFusedDomain);
+  for (const auto& import : model.opset_import()) {
+    if (IsStandardDomain(import.domain())) *function.add_opset_import() = import;
+  }
+  absl::flat_hash_set<std::string> known = {""};
+  for (const pb::NodeProto& node : nodes) {
+    for (const std::string& name : node.input()) {
+      if (known.insert(name).second) function.add_input(name);
+    }
+    known.insert(node.output().begin(), node.output().end());
+  }
+  for (const Value* result : fusion.result_values()) function.add_output(writer.NameOf(result));
+  function.mutable_node()->Swap(&nodes);
+
+  pb::NodeProto& call = *model.mutable_graph()->add_node();
+  call.set_name(function.name());
+  call.set_op_type(function.name());
+  call.set_domain(kFusedDomain);
+  *call.mutable_input() = function.input();
+  *call.mutable_output() = function.output();
+}
+
+// Writes the sizes that were pinned, and those that follow from them.
+void StateKnownSizes(const Type& type, pb::ValueInfoProto& info) {
+  if (!type.has_shape || !info.type().has_tensor_type()) return;
+  auto& dims = *info.mutable_type()->mutable_tensor_type()->mutable_shape()->mutable_dim();
+  if (dims.empty()) {
+    for (int axis = 0; axis < type.rank(); ++axis) dims.Add();
+  }
+  for (int axis = 0; axis < type.rank() && dims.size() == type.rank(); ++axis) {
+    if (type.shape[axis].is_constant()) dims[axis].set_dim_value(type.shape[axis].constant());
+  }
+}
+
+void WriteInterface(const Graph& graph, const SourceModel& source, pb::GraphProto& proto) {
+  bool pinned = false;
+  proto.clear_input();
+  for (const pb::ValueInfoProto& info : source.proto().graph().input()) {
+    const size_t next = proto.input_size();
+    if (next == graph.inputs().size() || graph.inputs()[next]->name != info.name()) continue;
+    pb::ValueInfoProto& input = *proto.add_input() = info;
+    if (graph.inputs()[next]->type == source.inputs()[next].type) continue;
+    StateKnownSizes(graph.inputs()[next]->type, input);
+    pinned = true;
+  }
+  for (int i = 0; pinned && i < proto.output_size(); ++i) {
+    StateKnownSizes(graph.outputs()[i]->type, *proto.mutable_output(i));
+  }
+  absl::flat_hash_set<std::string_view> computed;
+  for (const pb::NodeProto& node : proto.node()) {
+    computed.insert(node.output().begin(), node.output().end());
+  }
+  proto.clear_value_info();
+  for (const pb::ValueInfoProto& info : source.proto().graph().value_info()) {
+    if (computed.contains(info.name()) && !info.name().starts_with(kMadeUpPrefix)) {
+      *proto.add_value_info() = info;
+    }
+  }
+}
+
+// Returns the data of the graph's initializers, in order. A string tensor already holds its own.
+std::vector<Tensor> DescribeInitializers(std::vector<NamedTensor> constants,
+                                         const SourceModel& source, pb::GraphProto& proto) {
+  // A second run names made-up constants at other moments, and must write the same file.
+  std::ranges::stable_partition(constants, [](const NamedTensor& constant) {
+    return !constant.name.starts_with(kMadeUpPrefix);
+  });
+  for (const Port& input : source.inputs()) {
+    if (input.default_value.has_value()) constants.push_back({input.name, input.default_value});
+  }
+  absl::flat_hash_map<std::string_view, const pb::TensorProto*> originals;
+  std::vector<Tensor> data;
+  proto.clear_initializer();
+  for (const pb::TensorProto& original : source.proto().graph().initializer()) {
+    originals[original.name()] = &original;
+    if (source.initializers().contains(original.name())) continue;
+    *proto.add_initializer() = original;
+    data.emplace_back();
+  }
+  for (const auto& [name, tensor] : constants) {
+    pb::TensorProto& initializer = *proto.add_initializer();
+    if (originals.contains(name)) initializer = *originals[name];
+    initializer.set_name(name);
+    DescribeTensor(tensor, initializer);
+    data.push_back(tensor);
+    if (source.proto().ir_version() >= 4) continue;
+    pb::ValueInfoProto& input = *proto.add_input();
+    input.set_name(name);
+    input.mutable_type()->mutable_tensor_type()->set_elem_type(initializer.data_type());
+    StateKnownSizes(tensor.type(), input);
+  }
+  return data;
+}
+
+// Beside `path`, and never a file that the source still needs afterwards.
+Path ChooseDataFile(const Path& path, const SourceModel& source) {
+  namespace fs = std::filesystem;
+  const auto entry = [](const Path& file) {
+    return fs::weakly_canonical(fs::absolute(file).parent_path()) / file.filename();
+  };
+  const bool replaces_source = source.path() && entry(*source.path()) == entry(path);
+  for (int attempt = 0;; ++attempt) {
+    Path file =
+        absl::StrCat(path.string(), attempt == 0 ? "" : absl::StrCat(".", attempt), ".data");
+    const bool needed =
+        std::ranges::count(source.data_files(), fs::weakly_canonical(entry(file))) > 0;
+    if (replaces_source || !needed) return file;
+  }
+}
+
+void StoreExternally(const Tensor& tensor, const Path& name, PendingFile& file,
+                     pb::TensorProto& proto) {
+  file.Append(std::string(RoundUp(file.size(), kDataAlignment) - file.size(), '\0'));
+  LocateData(name.filename().string(), file.size(), tensor.bytes(), proto);
+  file.Append(tensor.view());
+}
+
+// What precedes the `bytes` of a message's field.
+std::string FieldHeader(int number, int64_t bytes) {
+  using Coded = google::protobuf::io::CodedOutputStream;
+  constexpr uint32_t kLengthDelimited = 2;
+  std::array<uint8_t, 16> header{};
+  uint8_t* length = Coded::WriteTagToArray(number * 8 + kLengthDelimited, header.data());
+  return {header.data(), Coded::WriteVarint64ToArray(bytes, length)};
+}
+
+// `data` is the raw_data of each initializer. It goes straight to the file, because copying it into
+// the message and out again would take longer than all the rest of optimizing.
+void WriteModel(pb::ModelProto model, const std::vector<Tensor>& data, PendingFile& file) {
+  pb::GraphProto graph = std::move(*model.mutable_graph());
+  model.clear_graph();
+  std::vector<std::string> headers;
+  int64_t bytes = 0;
+  for (const Tensor& tensor : data) {
+    std::string fields = graph.initializer(static_cast<int>(headers.size())).SerializeAsString();
+    const int64_t raw = tensor.has_value() ? tensor.bytes() : 0;
+    if (tensor.has_value()) fields += FieldHeader(pb::TensorProto::kRawDataFieldNumber, raw);
+    headers.push_back(
+        FieldHeader(pb::GraphProto::kInitializerFieldNumber, std::ssize(fields) + raw) + fields);
+    bytes += std::ssize(headers.back()) + raw;
+  }
+  graph.clear_initializer();
+  bytes += static_cast<int64_t>(graph.ByteSizeLong());
+  if (bytes + static_cast<int64_t>(model.ByteSizeLong()) > kMaxMessageBytes) {
+    throw Unsupported("the model's nodes and subgraphs alone take more than 2 GB");
+  }
+  file.Append(model.SerializeAsString());
+  file.Append(FieldHeader(pb::ModelProto::kGraphFieldNumber, bytes));
+  file.Append(graph.SerializeAsString());
+  for (size_t i = 0; i < data.size(); ++i) {
+    file.Append(headers[i]);
+    if (data[i].has_value()) file.Append(data[i].view());
+  }
+}
+
+void WriteFiles(pb::ModelProto model, const std::vector<Tensor>& data, const SourceModel& source,
+                const Path& path, ExportSummary& summary) {
+  constexpr int64_t kTensorOverhead = 16;
+  auto total = static_cast<int64_t>(model.ByteSizeLong());
+  for (const Tensor& tensor : data) total += tensor.bytes() + kTensorOverhead;
+  const bool external = !source.data_files().empty() || total > kMaxMessageBytes;
+
+  PendingFile model_file(path);
+  std::optional<PendingFile> data_file;
+  const Path data_path = ChooseDataFile(path, source);
+  std::vector<Tensor> embedded = data;
+  for (size_t i = 0; i < data.size(); ++i) {
+    if (!external || data[i].bytes() <= kMaxEmbeddedTensorBytes) continue;
+    StoreExternally(data[i], data_path, data_file ? *data_file : data_file.emplace(data_path),
+                    *model.mutable_graph()->mutable_initializer(static_cast<int>(i)));
+    embedded[i] = {};
+  }
+  WriteModel(std::move(model), embedded, model_file);
+  // Both files are complete before either replaces an old one.
+  model_file.Close();
+  summary.bytes = model_file.size();
+  if (data_file) {
+    data_file->Commit();
+    summary.bytes += data_file->size();
+    summary.data_file = data_path;
+  }
+  model_file.Commit();
+}
+
+// Imports `domain` if a node needs it.
+void Require(std::string_view domain, int64_t version, pb::ModelProto& model) {
+  if (domain.empty() ||
+      std::ranges::count(model.graph().node(), domain, &pb::NodeProto::domain) == 0 ||
+      std::ranges::count(model.opset_import(), domain, &pb::OperatorSetIdProto::domain) > 0)
+    return;
+  pb::OperatorSetIdProto& import = *model.add_opset_import();
+  import.set_domain(domain);
+  import.set_version(version);
+}
+
+}  // namespace
+
+ExportSummary Export(const Graph& graph, const SourceModel& source, const Path& path,
+                     const std::map<std::string, int64_t>& imports) {
+  pb::ModelProto model = source.proto();
+  pb::GraphProto& proto = *model.mutable_graph();
+  proto.clear_node();
+  NodeWriter writer(graph, source, *proto.mutable_node());
+  const int kept_functions = model.functions_size();
+  for (const Node& node : graph.nodes()) {
+    if (node.op == Op::kFusion) {
+      WriteFusion(node, writer, model);
+    } else {
+      writer.Write(node);
+    }
+  }
+  WriteInterface(graph, source, proto);
+
+  ExportSummary summary{.functions = model.functions_size() - kept_functions};
+  for (const pb::NodeProto& node : proto.node()) {
+    if (node.domain() != kFusedDomain) ++summary.operators[node.op_type()];
+  }
+  for (int i = kept_functions; i < model.functions_size(); ++i) {
+    for (const pb::NodeProto& node : model.functions(i).node()) ++summary.operators[node.op_type()];
+  }
+  Require(kFusedDomain, 1, model);
+  for (const auto& [domain, version] : imports) Require(domain, version, model);
+  const std::vector<Tensor> data = DescribeInitializers(writer.constants(), source, proto);
+  WriteFiles(std::move(model), data, source, path, summary);
+  return summary;
+}
+
+}  // namespace opf

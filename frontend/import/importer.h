@@ -1,0 +1,53 @@
+// From a source model to a graph. Importing with the inputs' shapes is how sizes are bound.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "frontend/model/source_model.h"
+
+namespace opf {
+
+struct Bindings {
+  std::map<std::string, int64_t> dims;   // Sizes of symbolic dimensions.
+  std::map<std::string, Ints> shapes;    // Shapes of inputs.
+  std::map<std::string, Tensor> values;  // Inputs that are taken as constants.
+};
+
+struct Imported {
+  // It has every input and output of the model, in order.
+  Graph graph;
+  // Whether the elements of an input decide a shape, a branch or the length of a loop.
+  bool depends_on_data = false;
+};
+
+// What an import must know of the graph so far, before it can go on.
+struct Question {
+  const Graph& graph;
+  std::vector<Value*> values;
+  // A host node on `values`, whose results have no sizes yet. Null if it asks for `values` alone.
+  const Node* sizer = nullptr;
+  // Whether nodes that are still to come read a value. A hint: it may be wrong either way.
+  std::function<bool(const Value*)> is_read_later;
+};
+
+// Computes the results of the question's sizer if it has one, else its values. Equal bindings and
+// equal replies always lead to the same next question.
+using Oracle = std::function<std::vector<Tensor>(const Question&)>;
+
+enum class FloatTypes {
+  kAsWritten,
+  kAllF64,  // For a reference. Inputs keep their types, and a Cast still rounds.
+};
+
+// With an oracle, the graph holds only for inputs that lead to the same replies. Without one, a
+// node that would need it stays opaque.
+Imported Import(const SourceModel& model, const Bindings& bindings = {},
+                FloatTypes floats = FloatTypes::kAsWritten, const Oracle& oracle = {});
+
+// The inputs' types under `bindings`. A name that the model lacks, and a size that contradicts the
+// model or another size, are errors.
+std::vector<Type> BindInputTypes(const SourceModel& model, const Bindings& bindings);
+
+}  // namespace opf

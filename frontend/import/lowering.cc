@@ -1,0 +1,47 @@
+#include "frontend/import/lowering.h"
+
+#include "frontend/lowerings/families.h"
+
+namespace opf {
+
+const LoweringTable& LoweringTable::Get() {
+  static const LoweringTable kTable = [] {
+    LoweringTable table;
+    AddActivations(table);
+    AddArithmetic(table);
+    AddAttention(table);
+    AddConstants(table);
+    AddConvolutions(table);
+    AddEinsum(table);
+    AddIndexing(table);
+    AddMovement(table);
+    AddNormalizations(table);
+    AddPadding(table);
+    AddPools(table);
+    AddProducts(table);
+    AddQuantization(table);
+    AddRecurrent(table);
+    AddReductions(table);
+    AddResize(table);
+    AddRuntimeFusions(table);
+    AddSampling(table);
+    AddScans(table);
+    AddScatters(table);
+    AddSignals(table);
+    return table;
+  }();
+  return kTable;
+}
+
+void LoweringTable::Add(const std::string& name, Form form, std::function<Results(OnnxOp&)> lower) {
+  if (!lowerings_.emplace(name, Lowering{form, std::move(lower)}).second) {
+    throw InternalError(name, " has two lowerings");
+  }
+}
+
+const Lowering* LoweringTable::Find(const std::string& name) const {
+  const auto found = lowerings_.find(name);
+  return found == lowerings_.end() ? nullptr : &found->second;
+}
+
+}  // namespace opf

@@ -1,0 +1,360 @@
+#include "frontend/import/node_importer.h"
+
+#include <algorithm>
+
+#include "frontend/flow/flow.h"
+#include "frontend/import/function_body.h"
+#include "frontend/model/normalize.h"
+#include "frontend/tensors/tensor_proto.h"
+#include "ir/eval/evaluator.h"
+#include "ir/graph/subgraph.h"
+
+namespace opf {
+namespace {
+
+// Constants that decide shapes are few and small. These bound the search for them.
+constexpr size_t kMaxConstantValues = 256;
+constexpr int64_t kMaxConstantElements = int64_t{1} << 16;
+
+bool IsKnown(const Value* value) {
+  return value->producer->op == Op::kConstant || value->producer->op == Op::kDims;
+}
+
+bool IsCheap(const Node& node) {
+  const auto is_small = [](const auto& value) {
+    return value->type.is_static() && value->type.elements() <= kMaxConstantElements;
+  };
+  return node.op != Op::kOpaque && std::ranges::all_of(node.results, is_small) &&
+         std::ranges::all_of(node.attributes.offsets, &Dim::is_constant) &&
+         (!node.attributes.body || std::ranges::all_of(node.attributes.body->nodes(), IsCheap));
+}
+
+// The elements of a value that constants alone give.
+std::optional<Tensor> EvaluateConstant(Value* value) {
+  size_t visited = 0;
+  const Subgraph part = Extract({value}, [&](const Value* next) {
+    const Node& node = *next->producer;
+    return ++visited > kMaxConstantValues || node.op == Op::kInput || !IsCheap(node);
+  });
+  if (!part.inputs.empty()) return std::nullopt;
+  return Evaluate(part.graph, {})[0];
+}
+
+// The builder folds small primitives, but not a body that counts positions, as Range's does.
+std::vector<Value*> FoldIfSmall(Builder& builder, const Node& node) {
+  const auto is_small = [](const Value* value) {
+    return value->type.elements() <= kMaxEagerElements;
+  };
+  std::vector<Value*> results = node.result_values();
+  if (!std::ranges::all_of(node.operands, &Value::constant) || !IsCheap(node) ||
+      !std::ranges::all_of(results, is_small)) {
+    return results;
+  }
+  std::vector<Tensor> operands;
+  operands.reserve(node.operands.size());
+  for (const Value* operand : node.operands) operands.push_back(*operand->constant());
+  results.clear();
+  for (const Tensor& tensor : EvaluateNode(node, operands))
+    results.push_back(builder.Constant(tensor));
+  return results;
+}
+
+Lowering FindLowering(const pb::NodeProto& proto, const ImportSettings& settings) {
+  const bool standard = IsStandardDomain(proto.domain());
+  const Lowering* lowering = LoweringTable::Get().Find(
+      standard ? proto.op_type() : absl::StrCat(proto.domain(), ".", proto.op_type()));
+  if (lowering != nullptr) return *lowering;
+  if (standard && HasFunctionBody(proto, settings.opset)) {
+    return {Form::kWidened,
+            [floats = settings.floats](OnnxOp& op) { return LowerFunctionBody(op, floats); }};
+  }
+  throw Unsupported("the operator ", Quoted(proto.op_type()),
+                    standard ? "" : absl::StrCat(" of the domain ", Quoted(proto.domain())),
+                    " is not supported");
+}
+
+// One lowered node: a graph from the inputs that it gives to the outputs that it gives.
+Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Origins& origins,
+                  int opset, const std::vector<Value*>& inputs) {
+  Graph body;
+  Builder builder(body, body.return_node(), origins);
+  std::vector<Value*> local(inputs.size());
+  DType narrow = DType::kUnknown;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Value* outer = inputs[i];
+    if (outer == nullptr) continue;
+    if (!outer->type.has_shape) throw Unsupported("the shape of its input ", i, " is not known");
+    if (!IsComputable(outer->dtype())) {
+      throw Unsupported("the type ", outer->dtype(), " is not supported");
+    }
+    local[i] = body.AddInput(outer->type);
+    // The lowering sees constants themselves, so that it can read and fold them.
+    if (IsKnown(outer))
+      local[i] = body.InsertCopy(body.return_node(), *outer->producer, {}).result();
+    if (narrow == DType::kUnknown && IsFloat(outer->dtype())) narrow = outer->dtype();
+    if (lowering.form == Form::kWidened) {
+      local[i] = Convert(builder.Wrap(local[i]), Widened(outer->dtype()));
+    }
+  }
+  OnnxOp op(proto, opset, builder, std::move(local));
+  const Results results = lowering.lower(op);
+  for (int i = 0; i < op.output_count(); ++i) {
+    if (!op.has_output(i)) continue;
+    if (i >= std::ssize(results)) throw Unsupported("its output ", i, " is not supported");
+    if (results[i].rank() > kMaxRank) throw Unsupported("it gives more than ", kMaxRank, " axes");
+    const bool narrows =
+        lowering.form == Form::kWidened && IsHalf(narrow) && IsFloat(results[i].dtype());
+    body.AddOutput(narrows ? Convert(results[i], narrow) : results[i]);
+  }
+  body.EraseDeadNodes();
+  return body;
+}
+
+// Makes `body` read the operands themselves in place of its copies of them.
+void ShareConstants(Graph& body, const std::vector<Value*>& operands) {
+  for (Node& node : body.nodes()) {
+    for (size_t i = 0; node.op == Op::kConstant && i < operands.size(); ++i) {
+      const Tensor* tensor = operands[i]->constant();
+      if (tensor != nullptr && tensor->data() == node.attributes.tensor.data() &&
+          operands[i]->type == node.result()->type) {
+        Graph::ReplaceUses(node.result(), body.inputs()[i]);
+      }
+    }
+  }
+  body.EraseDeadNodes();
+}
+
+// A graph that is run again on other inputs must not write past the sizes that it was built for.
+HostFunction WithSizeCheck(HostFunction function, std::vector<Type> types) {
+  return [function = std::move(function), types = std::move(types)](const auto& operands) {
+    std::vector<Tensor> results = function(operands);
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (results[i].type() == types[i]) continue;
+      throw Unsupported("it gave ", types[i], " and now gives ", results[i].type(),
+                        ": its result changes with rounding");
+    }
+    return results;
+  };
+}
+
+}  // namespace
+
+Value* Item::tensor() const {
+  if (kind != Kind::kValue) throw Unsupported("it does not take a sequence or an optional");
+  return value;
+}
+
+const Item& Scope::Find(const std::string& name) {
+  for (Scope* scope = this;; scope = scope->outer_) {
+    if (const auto found = scope->items_.find(name); found != scope->items_.end()) {
+      return found->second;
+    }
+    if (scope->outer_ != nullptr) continue;
+    if (!scope->fallback_) throw InvalidInput("nothing defines the value ", Quoted(name));
+    return scope->items_[name] = scope->fallback_(name);
+  }
+}
+
+NodeImporter::NodeImporter(Builder& builder, ImportSettings settings)
+    : builder_(builder), settings_(std::move(settings)) {
+  for (const Value* input : builder.graph().inputs()) {
+    for (const Dim& dim : input->shape()) dim.CollectSymbols(input_symbols_);
+  }
+}
+
+void NodeImporter::Begin(const OriginPtr& origin) {
+  origins_ = {origin};
+  builder_.set_origins(origins_);
+  iterations_ = 0;
+  carried_.clear();
+}
+
+Item NodeImporter::Read(const std::string& name, Scope& scope) {
+  if (name.empty()) return {};
+  Item item = scope.Find(name);
+  if (settings_.floats == FloatTypes::kAllF64 && item.value != nullptr &&
+      IsFloat(item.value->dtype()) && item.value->type.has_shape) {
+    Value*& wide = widened_[item.value];
+    if (wide == nullptr) wide = Convert(builder_.Wrap(item.value), DType::kF64);
+    item.value = wide;
+  }
+  return item;
+}
+
+Items NodeImporter::ImportNode(const OriginPtr& origin, Scope& scope) {
+  const pb::NodeProto& proto = *origin->proto;
+  const bool standard = IsStandardDomain(proto.domain());
+  if (standard && opset() < kOldestOpset) {
+    throw Unsupported("opset ", opset(), " is not supported; the oldest is ", kOldestOpset);
+  }
+  Items inputs;
+  for (const std::string& name : proto.input()) inputs.push_back(Read(name, scope));
+  const FlowRule rule = standard ? FindFlowRule(proto.op_type(), inputs) : nullptr;
+  if (rule == nullptr) {
+    std::vector<Value*> operands;
+    for (const Item& input : inputs) operands.push_back(input.tensor());
+    const std::vector<Value*> results = Lower(origin, std::move(operands));
+    return {results.begin(), results.end()};
+  }
+  FlowNode node{*this, origin, scope, std::move(inputs), OnnxOp(proto, opset(), builder_, {})};
+  Items all = rule(node);
+  Items results;
+  for (int i = 0; i < proto.output_size(); ++i) {
+    if (proto.output(i).empty()) continue;
+    if (i >= std::ssize(all)) throw InvalidInput("it has no output ", i);
+    if (all[i].is_omitted()) throw InvalidInput("nothing gives its output ", i);
+    results.push_back(std::move(all[i]));
+  }
+  return results;
+}
+
+void NodeImporter::ImportNodes(const google::protobuf::RepeatedPtrField<pb::NodeProto>& nodes,
+                               const std::shared_ptr<const void>& owner, Scope& scope) {
+  for (const pb::NodeProto& node : nodes) {
+    CheckAgainstSchema(node, opset());
+    const OriginPtr origin = MakeOrigin({owner, &node}, 0);
+    try {
+      Items results = ImportNode(origin, scope);
+      auto result = results.begin();
+      for (const std::string& name : node.output()) {
+        if (!name.empty()) scope.Define(name, std::move(*result++));
+      }
+    } catch (const Error& error) {
+      throw error.Within(Describe({origin}));
+    }
+  }
+}
+
+Items NodeImporter::ImportGraph(const pb::GraphProto& graph, const OriginPtr& holder, Scope& outer,
+                                Items inputs) {
+  if (std::ssize(inputs) != graph.input_size()) {
+    throw InvalidInput("its subgraph has ", graph.input_size(), " inputs, expected ",
+                       inputs.size());
+  }
+  if (!graph.sparse_initializer().empty()) throw Unsupported("sparse tensors are not supported");
+  Scope scope(&outer);
+  for (const pb::TensorProto& tensor : graph.initializer()) {
+    Value*& constant = initializers_[std::shared_ptr<const void>(holder, &tensor)];
+    if (constant == nullptr) constant = builder_.Constant(ReadTensor(tensor));
+    scope.Define(tensor.name(), constant);
+  }
+  for (int i = 0; i < graph.input_size(); ++i) {
+    scope.Define(graph.input(i).name(), std::move(inputs[i]));
+  }
+  ImportNodes(graph.node(), holder, scope);
+  Items outputs;
+  for (const pb::ValueInfoProto& output : graph.output()) {
+    const Item& item = outputs.emplace_back(scope.Find(output.name()));
+    carried_.insert(item.value);
+  }
+  return outputs;
+}
+
+Value* NodeImporter::Apply(const std::string& op_type, const std::vector<Value*>& inputs,
+                           std::optional<int64_t> axis) {
+  const auto proto = std::make_shared<pb::NodeProto>();
+  proto->set_op_type(op_type);
+  for (size_t i = 0; i < inputs.size(); ++i) proto->add_input("x");
+  proto->add_output("y");
+  if (axis) {
+    pb::AttributeProto& attribute = *proto->add_attribute();
+    attribute.set_name("axis");
+    attribute.set_type(pb::AttributeProto::INT);
+    attribute.set_i(*axis);
+  }
+  return Lower(MakeOrigin(proto, 0), inputs)[0];
+}
+
+Expr NodeImporter::Sized(Value* value) {
+  if (!value->type.has_shape || !HaveInputSizesOnly({value})) {
+    throw Unsupported("the shape of ", Quoted(value->name), " is not known");
+  }
+  return builder_.Wrap(value);
+}
+
+std::vector<Value*> NodeImporter::Lower(const OriginPtr& origin, std::vector<Value*> inputs) {
+  const Lowering lowering = FindLowering(*origin->proto, settings_);
+  for (;;) {
+    try {
+      Graph body = LowerToBody(lowering, *origin->proto, origins_, opset(), inputs);
+      std::erase(inputs, nullptr);
+      return Place(std::move(body), lowering.form, origin, std::move(inputs));
+    } catch (const UnknownOperand& unknown) {
+      Value*& operand = inputs[unknown.index()];
+      if (operand->constant() != nullptr) throw;  // It is too large for the lowering to fold.
+      operand = Know(operand);
+    }
+  }
+}
+
+std::vector<Value*> NodeImporter::Place(Graph body, Form form, const OriginPtr& origin,
+                                        std::vector<Value*> operands) {
+  const bool trivial = std::ranges::all_of(body.outputs(), [](const Value* output) {
+    return IsKnown(output) || output->producer->op == Op::kInput;
+  });
+  // Export finds symbolic sizes in the graph's inputs, so a node on any other size stays whole.
+  if (settings_.primitives_only ||
+      ((form == Form::kPrimitive || trivial) && HaveInputSizesOnly(operands))) {
+    ShareConstants(body, operands);
+    const std::vector<Expr> results = builder_.Inline(body, operands);
+    return {results.begin(), results.end()};
+  }
+  std::vector<Type> types;
+  for (const Value* output : body.outputs()) types.push_back(output->type);
+  Attributes attributes{.text = origin->op_type,
+                        .body = std::make_shared<Graph>(std::move(body)),
+                        .spelling = origin};
+  const Node& node =
+      builder_.EmitNode(Op::kComposite, std::move(operands), std::move(attributes), types);
+  return FoldIfSmall(builder_, node);
+}
+
+bool NodeImporter::HaveInputSizesOnly(const std::vector<Value*>& values) const {
+  std::set<std::string> symbols;
+  for (const Value* value : values) {
+    for (const Dim& dim : value->shape()) dim.CollectSymbols(symbols);
+  }
+  return std::ranges::includes(input_symbols_, symbols);
+}
+
+std::vector<Tensor> NodeImporter::Ask(std::vector<Value*> values, const Node* sizer) {
+  depends_on_data_ = true;
+  if (!settings_.oracle) throw Unsupported("it needs a value that is known only as the model runs");
+  return settings_.oracle({builder_.graph(), std::move(values), sizer,
+                           [this](const Value* value) { return carried_.contains(value); }});
+}
+
+Value* NodeImporter::Know(Value* value) {
+  if (value->constant() != nullptr) return value;
+  if (const auto found = known_.find(value); found != known_.end()) return found->second;
+  const std::optional<Tensor> constant = EvaluateConstant(value);
+  return known_[value] = builder_.Constant(constant ? *constant : Ask({value}, nullptr)[0]);
+}
+
+std::vector<Value*> NodeImporter::HostOfUnknownSizes(std::string name, std::vector<Value*> operands,
+                                                     size_t count, HostFunction function) {
+  std::vector<Tensor> constants;
+  for (Value* operand : operands) {
+    if (std::optional<Tensor> tensor = EvaluateConstant(operand)) constants.push_back(*tensor);
+  }
+  if (constants.size() == operands.size()) {
+    std::vector<Value*> results;
+    for (const Tensor& tensor : function(constants)) results.push_back(builder_.Constant(tensor));
+    return results;
+  }
+  Node& node = builder_.EmitNode(Op::kHost, operands, {.text = std::move(name), .host = function},
+                                 std::vector(count, Type::Unranked(DType::kUnknown)));
+  const std::vector<Tensor> reply = Ask(std::move(operands), &node);
+  for (size_t i = 0; i < count; ++i) node.results[i]->type = reply[i].type();
+  node.attributes.host = WithSizeCheck(std::move(function), node.result_types());
+  return node.result_values();
+}
+
+void NodeImporter::CountIteration() {
+  if (++iterations_ > settings_.max_iterations) {
+    throw Unsupported("it takes more than ", settings_.max_iterations,
+                      " iterations, the most that are unrolled");
+  }
+}
+
+}  // namespace opf

@@ -1,0 +1,118 @@
+// Imports the nodes of a main graph, a subgraph or a function body into one flat graph.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/container/node_hash_map.h"
+#include "frontend/import/importer.h"
+#include "frontend/import/lowering.h"
+#include "frontend/model/proto.h"
+
+namespace opf {
+
+using OriginPtr = std::shared_ptr<const Origin>;
+
+// What a name stands for. Sequences and optionals exist only while importing, as lists.
+struct Item {
+  enum class Kind { kValue, kSequence, kOptional };
+
+  Item(Value* value = nullptr) : value(value) {}  // NOLINT(google-explicit-constructor)
+  Item(Kind kind, std::vector<Item> parts) : kind(kind), parts(std::move(parts)) {}
+
+  bool is_container() const { return kind != Kind::kValue; }
+  bool is_omitted() const { return !is_container() && value == nullptr; }
+  // The value, which is null for an omitted input. A container is an error.
+  Value* tensor() const;
+
+  Kind kind = Kind::kValue;
+  Value* value = nullptr;   // For a container, what a node that is kept whole reads.
+  std::vector<Item> parts;  // An optional has one or none.
+};
+using Items = std::vector<Item>;
+
+class Scope {
+ public:
+  // The outermost scope asks `fallback`, once, for a name that it lacks.
+  explicit Scope(std::function<Item(const std::string&)> fallback)
+      : fallback_(std::move(fallback)) {}
+  explicit Scope(Scope* outer) : outer_(outer) {}
+
+  void Define(const std::string& name, Item item) { items_[name] = std::move(item); }
+  const Item& Find(const std::string& name);
+
+ private:
+  Scope* outer_ = nullptr;
+  std::function<Item(const std::string&)> fallback_;
+  absl::node_hash_map<std::string, Item> items_;
+};
+
+struct ImportSettings {
+  int opset = 0;
+  FloatTypes floats = FloatTypes::kAsWritten;
+  int64_t max_iterations = 0;
+  Oracle oracle;
+  bool primitives_only = false;  // As the body of a composite must be.
+};
+
+// Its functions throw Unsupported for what they cannot express, and may leave dead nodes behind.
+class NodeImporter {
+ public:
+  // The builder's graph has all its inputs.
+  NodeImporter(Builder& builder, ImportSettings settings);
+
+  Builder& builder() const { return builder_; }
+  int opset() const { return settings_.opset; }
+  bool depends_on_data() const { return depends_on_data_; }
+
+  // What is imported from now on comes from this node of the main graph.
+  void Begin(const OriginPtr& origin);
+  Item Read(const std::string& name, Scope& scope);
+  // Returns an item for each output that has a name.
+  Items ImportNode(const OriginPtr& origin, Scope& scope);
+  // Defines the nodes' outputs in `scope`. `owner` keeps the nodes alive.
+  void ImportNodes(const google::protobuf::RepeatedPtrField<pb::NodeProto>& nodes,
+                   const std::shared_ptr<const void>& owner, Scope& scope);
+  // Inlines a subgraph of the node `holder`, and returns its outputs.
+  Items ImportGraph(const pb::GraphProto& graph, const OriginPtr& holder, Scope& outer,
+                    Items inputs);
+  // Throws when the loops of one node of the main graph have been unrolled too far.
+  void CountIteration();
+
+  // Adds a standard operator with one output, in a form that `optimize` can write.
+  Value* Apply(const std::string& op_type, const std::vector<Value*>& inputs,
+               std::optional<int64_t> axis = {});
+  // A value whose sizes `optimize` can write, as a Reshape of it needs.
+  Expr Sized(Value* value);
+
+  // These two ask the oracle, unless constants give the answer.
+  // A constant with the elements of `value`.
+  Value* Know(Value* value);
+  // The `count` results of a function whose operands' elements decide their sizes.
+  std::vector<Value*> HostOfUnknownSizes(std::string name, std::vector<Value*> operands,
+                                         size_t count, HostFunction function);
+
+ private:
+  std::vector<Value*> Lower(const OriginPtr& origin, std::vector<Value*> inputs);
+  std::vector<Value*> Place(Graph body, Form form, const OriginPtr& origin,
+                            std::vector<Value*> operands);
+  bool HaveInputSizesOnly(const std::vector<Value*>& values) const;
+  std::vector<Tensor> Ask(std::vector<Value*> values, const Node* sizer);
+
+  Builder& builder_;
+  ImportSettings settings_;
+  Origins origins_;
+  std::set<std::string> input_symbols_;
+  int64_t iterations_ = 0;
+  bool depends_on_data_ = false;
+  absl::flat_hash_map<const Value*, Value*> known_, widened_;
+  absl::flat_hash_map<std::shared_ptr<const void>, Value*> initializers_;  // Of subgraphs.
+  absl::flat_hash_set<const Value*> carried_;  // Out of the current node's subgraphs.
+};
+
+}  // namespace opf

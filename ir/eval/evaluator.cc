@@ -1,0 +1,109 @@
+#include "ir/eval/evaluator.h"
+
+#include "absl/container/flat_hash_map.h"
+#include "ir/eval/primitives.h"
+#include "support/error.h"
+
+namespace opf {
+namespace {
+
+std::vector<Tensor> EvaluateWidened(const Node& node, const std::vector<Tensor>& operands) {
+  const bool rounds = node.op == Op::kCast || Info(node.op).kind == OpKind::kOther;
+  std::vector<Tensor> results;
+  if (rounds) {
+    results = EvaluateNode(node, operands);
+  } else {
+    const Type& type = node.result()->type;
+    results = {
+        EvaluatePrimitive(node.op, node.attributes, operands, {Widened(type.dtype), type.shape})};
+  }
+  for (Tensor& result : results) result = result.As(Widened(result.dtype()));
+  return results;
+}
+
+std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, bool widen,
+                         const NodeObserver& after_node = {}) {
+  struct Live {
+    Tensor tensor;
+    size_t uses_left;
+  };
+  absl::flat_hash_map<const Value*, Live> live;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Value* input = graph.inputs()[i];
+    live[input] = {widen ? inputs[i].As(Widened(input->dtype())) : inputs[i], input->users.size()};
+  }
+  std::vector<Tensor> operands;
+  for (const Node& node : graph.nodes()) {
+    operands.clear();
+    for (const Value* operand : node.operands) {
+      Live& entry = live.at(operand);
+      operands.push_back(entry.tensor);
+      if (--entry.uses_left == 0) live.erase(operand);
+    }
+    if (node.op == Op::kInput || node.op == Op::kReturn) continue;
+    try {
+      auto results = widen ? EvaluateWidened(node, operands) : EvaluateNode(node, operands);
+      if (after_node) after_node(node, results);
+      for (size_t i = 0; i < results.size(); ++i) {
+        live[node.results[i].get()] = {std::move(results[i]), node.results[i]->users.size()};
+      }
+    } catch (const Error& error) {
+      if (node.attributes.body) throw;  // A node of the body has named itself.
+      throw error.Within(Describe(node.origins));
+    }
+  }
+  for (size_t i = 0; i < operands.size(); ++i) {
+    operands[i] = operands[i].As(graph.outputs()[i]->dtype());
+  }
+  return operands;
+}
+
+}  // namespace
+
+std::vector<Tensor> Evaluate(const Graph& graph, const std::vector<Tensor>& inputs,
+                             const NodeObserver& after_node) {
+  return Walk(graph, inputs, /*widen=*/false, after_node);
+}
+
+std::vector<Tensor> EvaluateNode(const Node& node, const std::vector<Tensor>& operands) {
+  if (node.attributes.body) return Walk(*node.attributes.body, operands, /*widen=*/true);
+  if (node.op == Op::kHost) return node.attributes.host(operands);
+  if (node.op == Op::kOpaque) throw Unsupported(node.attributes.text);
+  return {EvaluatePrimitive(node.op, node.attributes, operands, node.result()->type)};
+}
+
+Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<Tensor>& operands,
+                         const Type& type) {
+  if (op == Op::kConstant) return attributes.tensor;
+  const Ints sizes = type.sizes();
+  if (Product(sizes) == 0) return {type.dtype, sizes};
+  if (op == Op::kCast || op == Op::kConvert) return operands[0].As(type.dtype);
+  if (op == Op::kReshape) return operands[0].Reshaped(sizes);
+  if (IsElementwise(op)) return EvaluateElementwise(op, operands, type);
+  if (IsReduce(op)) return EvaluateReduce(op, operands[0], attributes.axes, sizes);
+  if (IsView(op)) {
+    return Pick(operands[0], ViewMap(op, attributes, operands[0].sizes(), sizes), sizes);
+  }
+  if (IsConv(op)) {
+    if (operands[1].elements() == 0) return BroadcastTo(Tensor::Scalar(type.dtype, 0), sizes);
+    const ConvShape shape =
+        ConvShape::Of(op, attributes, operands[0].sizes(), operands[1].sizes(), sizes);
+    return EvaluateConv(shape, operands[0], operands[1], type);
+  }
+  switch (op) {
+    case Op::kDims: return Tensor::Of(DType::kI64, sizes, ToInts(attributes.offsets));
+    case Op::kIota: {
+      Tensor iota(DType::kI64, sizes);
+      iota.Write<int64_t>(0, Range(0, iota.elements()));
+      return iota;
+    }
+    case Op::kConcat: return EvaluateConcat(operands, attributes.axes[0], sizes);
+    case Op::kPad: return EvaluatePad(operands[0], operands[1], ToInts(attributes.offsets), sizes);
+    case Op::kTake: return EvaluateTake(operands, sizes);
+    case Op::kMatMul: return EvaluateMatMul(operands, attributes, type);
+    case Op::kSplitMatMul: return EvaluateMatMul({operands[0], operands[1]}, attributes, type);
+    default: throw InternalError(Info(op).name, " is not a primitive");
+  }
+}
+
+}  // namespace opf

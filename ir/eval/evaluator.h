@@ -1,0 +1,25 @@
+// The CPU evaluator: the meaning of every op. It is the CPU device, the constant folder and the
+// oracle for generated kernels, with which it shares no arithmetic.
+#pragma once
+
+#include <vector>
+
+#include "ir/graph/graph.h"
+
+namespace opf {
+
+using NodeObserver = std::function<void(const Node&, const std::vector<Tensor>& results)>;
+
+// Sizes must be static. Inside a body, 16-bit floats are held as fp32, as in a kernel.
+std::vector<Tensor> Evaluate(const Graph& graph, const std::vector<Tensor>& inputs,
+                             const NodeObserver& after_node = {});
+std::vector<Tensor> EvaluateNode(const Node& node, const std::vector<Tensor>& operands);
+Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<Tensor>& operands,
+                         const Type& type);
+
+Tensor BroadcastTo(const Tensor& tensor, const Ints& sizes);
+
+// The result of a reduction over no elements.
+Tensor ReduceIdentity(Op reduce, DType dtype);
+
+}  // namespace opf

@@ -1,0 +1,68 @@
+#include <Eigen/Core>
+
+#include "ir/eval/evaluator.h"
+#include "ir/eval/primitives.h"
+#include "ir/graph/infer.h"
+
+namespace opf {
+namespace {
+
+// For each product of the batch, which matrix of `operand` it takes.
+Ints MatrixNumbers(const Tensor& operand, const Ints& batch) {
+  const Ints own = ToInts(BatchOf(ToShape(operand.sizes())));
+  return BroadcastTo(Tensor::Of(DType::kI64, own, Range(0, Product(own))), batch)
+      .ToVector<int64_t>();
+}
+
+template <class Scalar>
+Tensor Multiply(const Tensor& a, const Tensor& b, const Attributes& attributes, const Ints& sizes) {
+  using RowMajor = Eigen::Matrix<Scalar, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+  const ProductShape shape = MeasureProduct(ToShape(a.sizes()), ToShape(b.sizes()), attributes);
+  const int64_t m = shape.m.constant();
+  const int64_t n = shape.n.constant();
+  const auto matrix = [](const Tensor& tensor, int64_t number) {
+    const int64_t rows = tensor.sizes().end()[-2];
+    const int64_t columns = tensor.sizes().back();
+    return Eigen::Map<const RowMajor>(
+        reinterpret_cast<const Scalar*>(tensor.data()) + number * rows * columns, rows, columns);
+  };
+  const Ints lefts = MatrixNumbers(a, ToInts(shape.batch));
+  const Ints rights = MatrixNumbers(b, ToInts(shape.batch));
+  Tensor result(a.dtype(), sizes);
+  RowMajor transposed;
+  for (int64_t i = 0; i < std::ssize(lefts); ++i) {
+    Eigen::Map<RowMajor> out(reinterpret_cast<Scalar*>(result.mutable_data()) + i * m * n, m, n);
+    const auto stored = matrix(a, lefts[i]);
+    // Copying the rare transposed left side halves the product kernels that are compiled.
+    if (attributes.transpose_a) transposed = stored.transpose();
+    const Eigen::Map<const RowMajor> left(
+        attributes.transpose_a ? transposed.data() : stored.data(), m, shape.k.constant());
+    if (attributes.transpose_b) {
+      out.noalias() = left * matrix(b, rights[i]).transpose();
+    } else {
+      out.noalias() = left * matrix(b, rights[i]);
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const Attributes& attributes,
+                      const Type& type) {
+  Tensor result = WithProductScalar(type.dtype, [&]<class Scalar>(Scalar, DType wide) {
+    return Multiply<Scalar>(operands[0].As(wide), operands[1].As(wide), attributes, type.sizes());
+  });
+  const DType wide = result.dtype();
+  const Type wide_type{wide, type.shape};
+  if (attributes.alpha != 1) {
+    result =
+        EvaluateElementwise(Op::kMul, {result, Tensor::Scalar(wide, attributes.alpha)}, wide_type);
+  }
+  if (operands.size() == 3) {
+    result = EvaluateElementwise(Op::kAdd, {result, operands[2].As(wide)}, wide_type);
+  }
+  return result.As(type.dtype);
+}
+
+}  // namespace opf

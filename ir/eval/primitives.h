@@ -1,0 +1,58 @@
+// The evaluator's families of primitives.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "ir/graph/convolution.h"
+#include "ir/graph/graph.h"
+#include "ir/sizes/index_map.h"
+
+namespace opf {
+
+Tensor EvaluateElementwise(Op op, const std::vector<Tensor>& operands, const Type& type);
+
+// The elements of `source` that `map` picks, as a tensor of `sizes`.
+Tensor Pick(const Tensor& source, const IndexMap& map, const Ints& sizes);
+Tensor EvaluateConcat(const std::vector<Tensor>& parts, int64_t axis, const Ints& sizes);
+Tensor EvaluatePad(const Tensor& data, const Tensor& fill, const Ints& before, const Ints& sizes);
+Tensor EvaluateTake(const std::vector<Tensor>& operands, const Ints& sizes);
+
+Tensor EvaluateReduce(Op op, const Tensor& data, const Ints& axes, const Ints& sizes);
+Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const Attributes& attributes,
+                      const Type& type);
+
+Tensor EvaluateConv(const ConvShape& shape, const Tensor& x, const Tensor& weights,
+                    const Type& type);
+
+// Calls `visit` with a value of the type in which products of `dtype` are summed, and its DType.
+// Integers wrap, so the low bits of an unsigned product are right for every integer type.
+template <class Visitor>
+Tensor WithProductScalar(DType dtype, const Visitor& visit) {
+  if (dtype == DType::kF64) return visit(double{}, dtype);
+  return IsFloat(dtype) ? visit(float{}, DType::kF32) : visit(uint64_t{}, DType::kU64);
+}
+
+// Max and Min propagate NaN.
+template <class Lane>
+Lane Larger(Lane a, Lane b) {
+  return a > b || std::isnan(a) ? a : b;
+}
+template <class Lane>
+Lane Smaller(Lane a, Lane b) {
+  return a < b || std::isnan(a) ? a : b;
+}
+
+// Integers wrap, so they add and multiply as unsigned.
+template <class Lane>
+using Wrapping = std::conditional_t<std::is_integral_v<Lane>, uint64_t, Lane>;
+template <class Lane>
+Lane Sum(Lane a, Lane b) {
+  return static_cast<Lane>(static_cast<Wrapping<Lane>>(a) + static_cast<Wrapping<Lane>>(b));
+}
+template <class Lane>
+Lane Times(Lane a, Lane b) {
+  return static_cast<Lane>(static_cast<Wrapping<Lane>>(a) * static_cast<Wrapping<Lane>>(b));
+}
+
+}  // namespace opf

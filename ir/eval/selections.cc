@@ -1,0 +1,147 @@
+#include "ir/eval/selections.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <map>
+
+#include "support/error.h"
+
+namespace opf {
+namespace {
+
+// NaN comes last and equals itself, which makes the order total.
+struct SliceOrder {
+  template <class Lane>
+  bool operator()(const std::vector<Lane>& a, const std::vector<Lane>& b) const {
+    return std::ranges::lexicographical_compare(
+        a, b, [](Lane x, Lane y) { return x < y || (std::isnan(y) && !std::isnan(x)); });
+  }
+};
+
+// The positions of each distinct slice, in ascending order of the slices.
+template <class Lane>
+std::vector<Ints> GroupSlices(const Tensor& x, int64_t axis) {
+  const std::span<const int64_t> sizes = x.sizes();
+  const int64_t outer = Product(sizes.first(axis));
+  const int64_t inner = Product(sizes.subspan(axis + 1));
+  std::map<std::vector<Lane>, Ints, SliceOrder> positions;
+  std::vector<Lane> slice(outer * inner);
+  for (int64_t index = 0; index < sizes[axis]; ++index) {
+    for (int64_t row = 0; row < outer; ++row) {
+      x.Read<Lane>((row * sizes[axis] + index) * inner,
+                   std::span(slice).subspan(row * inner, inner));
+    }
+    positions[slice].push_back(index);
+  }
+  std::vector<Ints> groups;
+  groups.reserve(positions.size());
+  for (auto& entry : positions) groups.push_back(std::move(entry.second));
+  return groups;
+}
+
+// In fp32, as other runtimes compute, so that an overlap that equals the threshold stays equal.
+class Box {
+ public:
+  Box(std::span<const double> numbers, bool centered) {
+    for (size_t axis = 0; axis < 2; ++axis) {
+      const auto a = static_cast<float>(numbers[axis]);
+      const auto b = static_cast<float>(numbers[axis + 2]);
+      low_[axis] = centered ? a - b / 2 : std::min(a, b);
+      high_[axis] = centered ? a + b / 2 : std::max(a, b);
+    }
+  }
+
+  float IntersectionOverUnion(const Box& other) const {
+    float shared = 1;
+    for (size_t axis = 0; axis < 2; ++axis) {
+      shared *= std::max(
+          std::min(high_[axis], other.high_[axis]) - std::max(low_[axis], other.low_[axis]), 0.0F);
+    }
+    return shared > 0 ? shared / (Area() + other.Area() - shared) : 0;
+  }
+
+ private:
+  float Area() const { return (high_[0] - low_[0]) * (high_[1] - low_[1]); }
+
+  std::array<float, 2> low_{}, high_{};
+};
+
+Ints SelectInClass(std::span<const Box> boxes, std::span<const double> scores,
+                   const Suppression& rule) {
+  Ints candidates = Range(0, std::ssize(scores));
+  std::erase_if(candidates, [&](int64_t i) {
+    return std::isnan(scores[i]) || (rule.score_threshold && scores[i] <= *rule.score_threshold);
+  });
+  std::ranges::stable_sort(candidates, std::greater(), [&](int64_t i) { return scores[i]; });
+  Ints selected;
+  for (const int64_t candidate : candidates) {
+    if (std::ssize(selected) >= rule.max_per_class) break;
+    const auto suppresses = [&](int64_t better) {
+      return boxes[candidate].IntersectionOverUnion(boxes[better]) > rule.iou_threshold;
+    };
+    if (std::ranges::none_of(selected, suppresses)) selected.push_back(candidate);
+  }
+  return selected;
+}
+
+}  // namespace
+
+Tensor NonZeroIndices(const Tensor& mask) {
+  const std::vector<int64_t> elements = mask.ToVector<int64_t>();
+  Ints found;
+  for (int64_t i = 0; i < std::ssize(elements); ++i) {
+    if (elements[i] != 0) found.push_back(i);
+  }
+  const int64_t rank = std::ssize(mask.sizes());
+  const int64_t count = std::ssize(found);
+  Ints coordinates(rank * count);
+  for (int64_t axis = rank - 1; axis >= 0; --axis) {
+    for (int64_t i = 0; i < count; ++i) {
+      coordinates[axis * count + i] = found[i] % mask.sizes()[axis];
+      found[i] /= mask.sizes()[axis];
+    }
+  }
+  return Tensor::Of(DType::kI64, {rank, count}, coordinates);
+}
+
+std::vector<Tensor> UniqueSlices(const Tensor& x, int64_t axis, bool sorted) {
+  std::vector<Ints> groups =
+      WithLane(x.dtype(), [&](auto lane) { return GroupSlices<decltype(lane)>(x, axis); });
+  if (!sorted) std::ranges::sort(groups);
+  Ints firsts;
+  Ints inverse(x.sizes()[axis]);
+  Ints counts;
+  for (const Ints& group : groups) {
+    for (const int64_t position : group) inverse[position] = std::ssize(firsts);
+    firsts.push_back(group[0]);
+    counts.push_back(std::ssize(group));
+  }
+  return {Tensor::Vector(firsts), Tensor::Vector(inverse), Tensor::Vector(counts)};
+}
+
+Tensor SelectBoxes(const Tensor& boxes, const Tensor& scores, const Suppression& rule) {
+  const Ints& sizes = scores.sizes();
+  if (sizes.size() != 3 || boxes.sizes() != Ints{sizes[0], sizes[2], 4}) {
+    throw InvalidInput("the boxes ", boxes.type(), " do not fit the scores ", scores.type());
+  }
+  const std::vector<double> numbers = boxes.ToVector<double>();
+  const std::vector<double> all_scores = scores.ToVector<double>();
+  std::vector<Box> all_boxes;
+  for (size_t i = 0; i < numbers.size(); i += 4) {
+    all_boxes.emplace_back(std::span(numbers).subspan(i, 4), rule.centered);
+  }
+  const int64_t count = sizes[2];
+  Ints selected;
+  for (int64_t row = 0; row * count < std::ssize(all_scores); ++row) {
+    const int64_t batch = row / sizes[1];
+    for (const int64_t box :
+         SelectInClass(std::span(all_boxes).subspan(batch * count, count),
+                       std::span(all_scores).subspan(row * count, count), rule)) {
+      selected.insert(selected.end(), {batch, row % sizes[1], box});
+    }
+  }
+  return Tensor::Of(DType::kI64, {std::ssize(selected) / 3, 3}, selected);
+}
+
+}  // namespace opf

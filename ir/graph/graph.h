@@ -1,0 +1,124 @@
+// The graph: nodes in topological order, and the values between them.
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ir/graph/op.h"
+#include "ir/tensor/tensor.h"
+
+namespace opfuse_onnx {
+class NodeProto;
+}
+
+namespace opf {
+
+class Graph;
+struct Node;
+
+// A node of the imported file.
+struct Origin {
+  int position = 0;
+  std::string name;
+  std::string op_type;
+  // The operator, its attributes and which inputs and outputs are given. Equal signatures on equal
+  // operands give equal results. Empty when that is not known.
+  std::string signature;
+  std::shared_ptr<const opfuse_onnx::NodeProto> proto;
+};
+
+// Sorted by position.
+using Origins = std::vector<std::shared_ptr<const Origin>>;
+void Merge(Origins& into, const Origins& more);
+std::vector<std::string> Names(const Origins& origins);
+// For messages: "node 'a' (Add)", or "nodes 'a', 'b'".
+std::string Describe(const Origins& origins);
+
+using HostFunction = std::function<std::vector<Tensor>(const std::vector<Tensor>&)>;
+
+struct Attributes {
+  Ints axes;      // Transpose's order; the axes of a reduction, a Window or a Concat.
+  Shape offsets;  // Slice's first indices; the leading pads of a Pad or a Conv; the values of Dims.
+  Ints steps;     // Of a Slice, a Window or a Conv.
+  Ints dilations;  // Of a Window or a Conv.
+  double alpha = 1;
+  bool transpose_a = false;
+  bool transpose_b = false;
+  Tensor tensor;     // Of a Constant.
+  std::string text;  // A composite's or host op's name; a fusion's emitter; why a node is opaque.
+  HostFunction host;
+  std::shared_ptr<const Graph> body;
+  std::shared_ptr<const Origin> spelling;  // How `optimize` writes a composite or an opaque node.
+};
+
+struct Value {
+  Type type;
+  std::string name;  // In the ONNX file, if it has one.
+  Node* producer = nullptr;
+  std::vector<Node*> users;  // One entry for each use.
+
+  DType dtype() const { return type.dtype; }
+  const Shape& shape() const { return type.shape; }
+  // The tensor, if a Constant gives this value.
+  const Tensor* constant() const;
+};
+
+struct Node {
+  Op op = Op::kInput;
+  int id = 0;  // Unique in its graph.
+  std::vector<Value*> operands;
+  std::vector<std::unique_ptr<Value>> results;
+  Attributes attributes;
+  Origins origins;
+  std::list<Node>::iterator position;
+
+  Value* result() const { return results[0].get(); }
+  std::vector<Value*> result_values() const;
+  std::vector<Type> result_types() const;
+};
+
+class Graph {
+ public:
+  Graph();
+  Graph(Graph&&) = default;
+  Graph& operator=(Graph&&) = default;
+
+  Graph Copy() const;
+
+  // The last node is the Return, whose operands are the outputs.
+  std::list<Node>& nodes() { return nodes_; }
+  const std::list<Node>& nodes() const { return nodes_; }
+  const std::vector<Value*>& inputs() const { return inputs_; }
+  const std::vector<Value*>& outputs() const { return nodes_.back().operands; }
+  Node& return_node() { return nodes_.back(); }
+  // Nodes made from now on have this id or a higher one.
+  int next_id() const { return next_id_; }
+
+  Value* AddInput(Type type, std::string name = {});
+  void AddOutput(Value* value);
+
+  // Adds a node as given; Builder infers types and folds constants.
+  Node& Insert(Node& before, Op op, std::vector<Value*> operands, Attributes attributes,
+               const std::vector<Type>& types, Origins origins);
+  // Adds a copy of `node`, which may belong to another graph, on other operands.
+  Node& InsertCopy(Node& before, const Node& node, std::vector<Value*> operands);
+
+  static void SetOperand(Node& node, size_t index, Value* value);
+  static void ReplaceUses(Value* old_value, Value* new_value);
+
+  // Erases `node` if nothing reads it, and then its operands in the same way. Inputs stay.
+  void EraseIfDead(Node& node);
+  void EraseDeadNodes();
+  // Restores the order after operands were set to later values. Nodes move up no more than needed.
+  void Sort();
+
+ private:
+  std::list<Node> nodes_;
+  std::vector<Value*> inputs_;
+  int next_id_ = 1;
+};
+
+}  // namespace opf

@@ -1,0 +1,271 @@
+#include "ir/graph/infer.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace opf {
+namespace {
+
+using Operands = std::vector<Value*>;
+
+// Symbolic sizes get the benefit of the doubt: they are checked when they are bound.
+bool Differ(const Dim& a, const Dim& b) { return a.is_constant() && b.is_constant() && a != b; }
+bool IsNegative(const Dim& dim) { return dim.is_constant() && dim.constant() < 0; }
+
+void ExpectCount(const Operands& operands, size_t least, size_t most) {
+  if (operands.size() < least || operands.size() > most) {
+    throw InvalidInput("got ", operands.size(), " operands, expected ",
+                       operands.size() < least ? least : most);
+  }
+}
+
+void ExpectDType(const Operands& operands, size_t index, DType expected) {
+  if (operands[index]->dtype() != expected) {
+    throw InvalidInput("operand ", index, " is ", operands[index]->type, ", expected ", expected);
+  }
+}
+
+void ExpectPerAxis(size_t count, size_t axes, std::string_view what) {
+  if (count != axes) throw InvalidInput("got ", count, " ", what, " for ", axes, " axes");
+}
+
+void ExpectDistinctAxes(const Ints& axes, const Type& type) {
+  std::vector<bool> seen(type.rank());
+  for (const int64_t axis : axes) {
+    if (axis < 0 || axis >= type.rank() || seen[axis]) {
+      throw InvalidInput("the axes ", ToString(axes), " do not fit ", type);
+    }
+    seen[axis] = true;
+  }
+}
+
+void ExpectExpandable(const Shape& from, const Shape& to) {
+  const auto fits = [](const Dim& a, const Dim& b) { return a == 1 || !Differ(a, b); };
+  if (from.size() > to.size() || !std::equal(from.rbegin(), from.rend(), to.rbegin(), fits)) {
+    throw InvalidInput(ToString(from), " does not broadcast to ", ToString(to));
+  }
+}
+
+bool InDomain(DType dtype, Domain domain) {
+  switch (domain) {
+    case Domain::kNumber: return IsFloat(dtype) || IsInteger(dtype);
+    case Domain::kFloat: return IsFloat(dtype);
+    case Domain::kInteger: return IsInteger(dtype);
+    case Domain::kBool: return dtype == DType::kBool;
+    default: return true;
+  }
+}
+
+Type InferElementwise(const OpInfo& info, const Operands& operands, DType declared) {
+  ExpectCount(operands, info.arity, info.arity);
+  Type type{operands.back()->dtype(), {}};
+  if (!InDomain(type.dtype, info.domain)) {
+    throw Unsupported(info.name, " does not take ", type.dtype);
+  }
+  for (size_t i = 0; i < operands.size(); ++i) {
+    ExpectDType(operands, i, info.op == Op::kWhere && i == 0 ? DType::kBool : type.dtype);
+    type.shape = Broadcast(type.shape, operands[i]->shape());
+  }
+  if (info.predicate) type.dtype = DType::kBool;
+  if (info.op == Op::kCast || info.op == Op::kConvert) type.dtype = declared;
+  return type;
+}
+
+void CheckSlice(const Type& input, const Attributes& attributes, const Shape& shape) {
+  for (const size_t count : {attributes.offsets.size(), attributes.steps.size(), shape.size()}) {
+    ExpectPerAxis(count, input.rank(), "slice bounds");
+  }
+  for (int axis = 0; axis < input.rank(); ++axis) {
+    if (shape[axis] == 0) continue;
+    const Dim& first = attributes.offsets[axis];
+    for (const Dim& index : {first, first + (shape[axis] - 1) * attributes.steps[axis]}) {
+      if (IsNegative(index) || IsNegative(input.shape[axis] - index - 1)) {
+        throw InvalidInput("a slice reads index ", index, " on axis ", axis, " of ", input);
+      }
+    }
+  }
+}
+
+void CheckWindow(const Type& input, const Attributes& attributes, const Shape& shape) {
+  const Ints& axes = attributes.axes;
+  ExpectDistinctAxes(axes, input);
+  ExpectPerAxis(attributes.steps.size(), axes.size(), "strides");
+  ExpectPerAxis(attributes.dilations.size(), axes.size(), "dilations");
+  ExpectPerAxis(shape.size(), input.rank() + axes.size(), "sizes");
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const Dim last = (shape[axes[i]] - 1) * attributes.steps[i] +
+                     (shape[input.rank() + i] - 1) * attributes.dilations[i];
+    if (attributes.steps[i] < 1 || attributes.dilations[i] < 1 ||
+        (shape[axes[i]] != 0 && IsNegative(input.shape[axes[i]] - last - 1))) {
+      throw InvalidInput("a window does not fit axis ", axes[i], " of ", input);
+    }
+  }
+}
+
+Type InferView(Op op, const Type& input, const Attributes& attributes, Shape shape) {
+  if (op == Op::kReshape && Differ(Product(input.shape), Product(shape))) {
+    throw InvalidInput("cannot reshape ", input, " to ", ToString(shape));
+  }
+  if (op == Op::kExpand) ExpectExpandable(input.shape, shape);
+  if (op == Op::kSlice) CheckSlice(input, attributes, shape);
+  if (op == Op::kWindow) CheckWindow(input, attributes, shape);
+  if (op == Op::kTranspose) {
+    ExpectPerAxis(attributes.axes.size(), input.rank(), "positions");
+    ExpectDistinctAxes(attributes.axes, input);
+    shape.clear();
+    for (const int64_t axis : attributes.axes) shape.push_back(input.shape[axis]);
+  }
+  return {input.dtype, std::move(shape)};
+}
+
+Type InferConcat(const Operands& operands, const Ints& axes) {
+  ExpectCount(operands, 1, SIZE_MAX);
+  Type type = operands[0]->type;
+  ExpectPerAxis(axes.size(), 1, "axes");
+  ExpectDistinctAxes(axes, type);
+  for (size_t i = 1; i < operands.size(); ++i) {
+    const Type& part = operands[i]->type;
+    ExpectDType(operands, i, type.dtype);
+    bool fits = part.rank() == type.rank();
+    for (int axis = 0; fits && axis < type.rank(); ++axis) {
+      fits = axis == axes[0] || !Differ(part.shape[axis], type.shape[axis]);
+    }
+    if (!fits) throw InvalidInput("cannot join ", operands[0]->type, " and ", part);
+    type.shape[axes[0]] = type.shape[axes[0]] + part.shape[axes[0]];
+  }
+  return type;
+}
+
+Type InferPad(const Operands& operands, const Shape& before, const Shape& shape) {
+  ExpectCount(operands, 2, 2);
+  const Type& input = operands[0]->type;
+  ExpectDType(operands, 1, input.dtype);
+  ExpectExpandable(operands[1]->shape(), {});
+  ExpectPerAxis(before.size(), input.rank(), "pads");
+  ExpectPerAxis(shape.size(), input.rank(), "sizes");
+  for (int axis = 0; axis < input.rank(); ++axis) {
+    if (IsNegative(before[axis]) || IsNegative(shape[axis] - input.shape[axis] - before[axis])) {
+      throw InvalidInput("a pad on axis ", axis, " is negative");
+    }
+  }
+  return {input.dtype, shape};
+}
+
+Type InferTake(const Operands& operands) {
+  ExpectCount(operands, 2, SIZE_MAX);
+  const Type& data = operands[0]->type;
+  const int indexed = static_cast<int>(operands.size()) - 1;
+  if (indexed > data.rank()) throw InvalidInput(indexed, " indices are too many for ", data);
+  Shape shape;
+  for (size_t i = 1; i < operands.size(); ++i) {
+    ExpectDType(operands, i, DType::kI64);
+    shape = Broadcast(shape, operands[i]->shape());
+  }
+  shape.insert(shape.end(), data.shape.begin() + indexed, data.shape.end());
+  return {data.dtype, std::move(shape)};
+}
+
+Type InferReduce(Type type, const Ints& axes) {
+  ExpectDistinctAxes(axes, type);
+  for (const int64_t axis : axes) type.shape[axis] = 1;
+  return type;
+}
+
+Type InferMatMul(const Operands& operands, const Attributes& attributes, DType declared) {
+  ExpectCount(operands, 2, 3);
+  ExpectDType(operands, 1, operands[0]->dtype());
+  ProductShape product = MeasureProduct(operands[0]->shape(), operands[1]->shape(), attributes);
+  Type type{declared == DType::kUnknown ? operands[0]->dtype() : declared, product.batch};
+  type.shape.insert(type.shape.end(), {product.m, product.n});
+  if (operands.size() == 3) {
+    ExpectDType(operands, 2, type.dtype);
+    ExpectExpandable(operands[2]->shape(), type.shape);
+  }
+  return type;
+}
+
+Type InferConv(Op op, const Operands& operands, const Attributes& attributes, const Shape& shape) {
+  ExpectCount(operands, 2, 3);
+  const Type& x = operands[0]->type;
+  const Type& weights = operands[1]->type;
+  ExpectDType(operands, 1, x.dtype);
+  const auto misfit = [&] {
+    return InvalidInput("the weights ", weights, " do not turn ", x, " into ", ToString(shape));
+  };
+  if (x.rank() < 3 || weights.rank() != x.rank() || std::ssize(shape) != x.rank()) throw misfit();
+  for (const size_t count :
+       {attributes.offsets.size(), attributes.steps.size(), attributes.dilations.size()}) {
+    ExpectPerAxis(count, x.rank() - 2, "pads, strides or dilations");
+  }
+  const auto is_positive = [](int64_t value) { return value > 0; };
+  if (std::ranges::any_of(attributes.offsets, IsNegative) ||
+      !std::ranges::all_of(attributes.steps, is_positive) ||
+      !std::ranges::all_of(attributes.dilations, is_positive)) {
+    throw InvalidInput("a pad is negative, or a stride or a dilation is not positive");
+  }
+  const int64_t wide = (op == Op::kConv ? x.shape : shape)[1].constant();
+  const int64_t narrow = (op == Op::kConv ? shape : x.shape)[1].constant();
+  const int64_t per_group = weights.shape[1].constant();
+  const int64_t groups = per_group == 0 ? 1 : wide / per_group;
+  if (Differ(shape[0], x.shape[0]) || Differ(weights.shape[0], narrow) || groups == 0 ||
+      groups * per_group != wide || narrow % groups != 0) {
+    throw misfit();
+  }
+  return {operands.size() == 3 ? DType::kF32 : x.dtype, shape};
+}
+
+Type InferUnchecked(Op op, const Operands& operands, const Attributes& attributes,
+                    const Type& declared) {
+  if (IsElementwise(op)) return InferElementwise(Info(op), operands, declared.dtype);
+  if (IsView(op) || IsReduce(op)) {
+    ExpectCount(operands, 1, 1);
+    return IsView(op) ? InferView(op, operands[0]->type, attributes, declared.shape)
+                      : InferReduce(operands[0]->type, attributes.axes);
+  }
+  switch (op) {
+    case Op::kConstant: return attributes.tensor.type();
+    case Op::kDims:
+      ExpectPerAxis(attributes.offsets.size(), declared.elements(), "values");
+      return {DType::kI64, declared.shape};
+    case Op::kIota: return {DType::kI64, declared.shape};
+    case Op::kConcat: return InferConcat(operands, attributes.axes);
+    case Op::kPad: return InferPad(operands, attributes.offsets, declared.shape);
+    case Op::kTake: return InferTake(operands);
+    case Op::kConv:
+    case Op::kConvTranspose: return InferConv(op, operands, attributes, declared.shape);
+    case Op::kMatMul: return InferMatMul(operands, attributes, declared.dtype);
+    case Op::kSplitMatMul:
+      ExpectCount(operands, 3, 6);
+      return InferMatMul({operands[0], operands[1]}, attributes, DType::kF32);
+    default: throw InternalError(Info(op).name, " is not a primitive");
+  }
+}
+
+}  // namespace
+
+ProductShape MeasureProduct(const Shape& a, const Shape& b, const Attributes& attributes) {
+  const auto from_end = [](const Shape& shape, bool last) { return shape.end()[last ? -1 : -2]; };
+  if (a.size() < 2 || b.size() < 2 ||
+      Differ(from_end(a, !attributes.transpose_a), from_end(b, attributes.transpose_b))) {
+    throw InvalidInput("cannot multiply ", ToString(a), attributes.transpose_a ? " transposed" : "",
+                       " by ", ToString(b), attributes.transpose_b ? " transposed" : "");
+  }
+  return {Broadcast(BatchOf(a), BatchOf(b)), from_end(a, attributes.transpose_a),
+          from_end(b, !attributes.transpose_b), from_end(a, !attributes.transpose_a)};
+}
+
+Type InferType(Op op, const Operands& operands, const Attributes& attributes,
+               const Type& declared) {
+  Type type = InferUnchecked(op, operands, attributes, declared);
+  if (op != Op::kConstant && !IsComputable(type.dtype)) {
+    throw Unsupported("the type ", type.dtype, " is not supported");
+  }
+  if (std::ranges::any_of(type.shape, IsNegative)) {
+    throw InvalidInput("the result ", type, " has a negative dimension");
+  }
+  if (type.is_static()) ByteSize(type.dtype, type.sizes());  // Throws if it overflows.
+  return type;
+}
+
+}  // namespace opf

@@ -1,0 +1,30 @@
+// The type rules of the primitives.
+#pragma once
+
+#include <vector>
+
+#include "ir/graph/graph.h"
+
+namespace opf {
+
+// The result type of a primitive, or an error that says which operand is wrong. `declared` gives
+// what the operands do not: the element type of a Cast, a Convert or a MatMul, and the shape of
+// Dims, an Iota, a Reshape, an Expand, a Slice, a Window, a Pad or a convolution.
+Type InferType(Op op, const std::vector<Value*>& operands, const Attributes& attributes,
+               const Type& declared);
+
+// A MatMul as `batch` products of [m,k] by [k,n].
+struct ProductShape {
+  Shape batch;
+  Dim m, n, k;
+};
+ProductShape MeasureProduct(const Shape& a, const Shape& b, const Attributes& attributes);
+inline ProductShape MeasureProduct(const Node& matmul) {
+  return MeasureProduct(matmul.operands[0]->shape(), matmul.operands[1]->shape(),
+                        matmul.attributes);
+}
+
+// The axes of a MatMul operand before its last two.
+inline Shape BatchOf(const Shape& operand) { return {operand.begin(), operand.end() - 2}; }
+
+}  // namespace opf

@@ -1,0 +1,36 @@
+// Masks, whatever their spelling, as the span of keys that each row has. Ordinary kernels compute
+// the spans: once for all layers, and for a constant mask when the plan loads.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "ir/graph/builder.h"
+#include "passes/attention/match.h"
+
+namespace opf {
+
+// Adds `term` to the logits, or puts it in their place where `condition` is not `keeps_if`.
+struct Mask {
+  Value* term;
+  Value* condition = nullptr;
+  bool keeps_if = true;
+
+  auto operator<=>(const Mask&) const = default;
+};
+
+struct MaskedScores {
+  std::vector<Mask> masks;  // In the order in which they apply.
+  Shape shape;              // That they broadcast to.
+  Value* unmasked;
+  // If `unmasked` is only the scores times a number, that number.
+  std::optional<double> scale;
+};
+MaskedScores PeelMasks(const AttentionMatch& match);
+
+// The first key that has a weight, the end of those, and whether the masks leave all between as
+// they are. Each broadcasts to the shape of the masks.
+using KeySpans = std::array<Value*, 3>;
+KeySpans ComputeSpans(Builder& builder, const MaskedScores& masked);
+
+}  // namespace opf

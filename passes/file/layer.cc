@@ -1,0 +1,204 @@
+#include "passes/file/layer.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "frontend/import/spell.h"
+#include "ir/graph/convolution.h"
+#include "passes/pattern.h"
+#include "support/parallel.h"
+
+namespace opf {
+namespace {
+
+constexpr int kAnyRecentOpset = 20;
+
+// NaN counts as infinite.
+void KeepLargest(double& largest, double number) {
+  if (!(std::abs(number) <= largest)) largest = std::isnan(number) ? HUGE_VAL : std::abs(number);
+}
+
+// The largest of some numbers must stay finite, and their typical one normal.
+bool FitsType(double largest, DType dtype) {
+  constexpr double kLargestOverTypical = 4;
+  return std::isfinite(RoundTo(dtype, largest)) &&
+         (largest == 0 || largest >= kLargestOverTypical * SmallestNormal(dtype));
+}
+
+}  // namespace
+
+std::optional<std::vector<double>> AlongChannels(const Value* constant, const Type& result,
+                                                 int axis) {
+  const Tensor* tensor = constant->constant();
+  if (tensor == nullptr || !result.shape[axis].is_constant() ||
+      constant->type.rank() > result.rank())
+    return std::nullopt;
+  const int64_t channels = result.shape[axis].constant();
+  if (tensor->elements() == 1) return std::vector(channels, tensor->At<double>(0));
+  axis += constant->type.rank() - result.rank();
+  if (axis < 0 || tensor->elements() != channels || tensor->sizes()[axis] != channels)
+    return std::nullopt;
+  return tensor->ToVector<double>();
+}
+
+std::optional<Layer> Layer::Of(Value* result) {
+  using namespace pattern;
+  Layer layer;
+  layer.result_ = result;
+  Value* product = result;
+  Value* bias = nullptr;
+  if (!Is(Op::kAdd, From(Op::kMatMul, product), Const(bias))(result))
+    std::tie(product, bias) = std::pair(result, nullptr);
+  const Node& node = *(layer.node_ = product->producer);
+  const bool is_conv = IsOnnx(node, "Conv") || IsOnnx(node, "ConvTranspose");
+  if ((!is_conv && node.op != Op::kMatMul) || !IsFloat(result->dtype()) ||
+      node.operands[1]->constant() == nullptr || node.operands[1]->type.elements() == 0 ||
+      (bias != nullptr &&
+       (node.operands.size() == 3 || product->users.size() > 1 || product->type != result->type)))
+    return std::nullopt;
+  const Ints sizes = node.operands[1]->type.sizes();
+  if (is_conv) {
+    const std::list<Node>& body = node.attributes.body->nodes();
+    const auto conv = std::ranges::find_if(body, IsConv, &Node::op);
+    if (conv == body.end()) return std::nullopt;
+    layer.conv_ = &*conv;
+    layer.inputs_first_ = conv->op == Op::kConvTranspose;
+    layer.groups_ =
+        (layer.inputs_first_ ? result : layer.input())->shape()[1].constant() / sizes[1];
+    layer.taps_ = Product(std::span(sizes).subspan(2));
+  } else {
+    if (sizes.size() != 2 || node.attributes.transpose_a) return std::nullopt;
+    layer.inputs_first_ = !node.attributes.transpose_b;
+  }
+  layer.inputs_ = layer.inputs_first_ ? sizes[0] : sizes[1] * layer.groups_;
+  layer.outputs_ = layer.inputs_first_ ? sizes[1] * layer.groups_ : sizes[0];
+  if (node.operands.size() == 3) bias = node.operands[2];
+  if (bias == nullptr) return layer;
+  layer.bias_ = bias->constant();
+  if (layer.bias_ == nullptr ||
+      (!is_conv && !AlongChannels(bias, result->type, layer.channel_axis())))
+    return std::nullopt;
+  return layer;
+}
+
+bool Layer::MeetsEveryTap() const {
+  if (conv_ == nullptr) return true;
+  const Attributes& attributes = conv_->attributes;
+  for (size_t i = 0; i < attributes.steps.size(); ++i) {
+    const Dim last = (result_->shape()[i + 2] - 1) * attributes.steps[i] +
+                     (conv_->operands[1]->shape()[i + 2] - 1) * attributes.dilations[i];
+    if (attributes.offsets[i] != 0 || !(input()->shape()[i + 2] - last - 1).IsNonNegative())
+      return false;
+  }
+  return !inputs_first_;
+}
+
+int64_t Layer::StoredIndex(int64_t index, int64_t outputs) const {
+  if (!inputs_first_) return index;
+  const int64_t group_inputs = inputs_ / groups_;
+  const int64_t group_outputs = outputs / groups_;
+  const int64_t output = index / taps_ / group_inputs;
+  const int64_t input = output / group_outputs * group_inputs + index / taps_ % group_inputs;
+  return (input * group_outputs + output % group_outputs) * taps_ + index % taps_;
+}
+
+std::vector<double> Layer::Weights() const {
+  const std::vector<double> stored = node_->operands[1]->constant()->ToVector<double>();
+  std::vector<double> weights(stored.size());
+  for (int64_t i = 0; i < std::ssize(stored); ++i)
+    weights[i] = stored[StoredIndex(i, outputs_)] * node_->attributes.alpha;
+  return weights;
+}
+
+std::vector<double> Layer::Bias() const {
+  if (bias_ != nullptr && bias_->elements() == outputs_) return bias_->ToVector<double>();
+  std::vector bias(outputs_, bias_ == nullptr ? 0 : bias_->At<double>(0));
+  return bias;
+}
+
+Replacement Layer::With(Rewriter& r, Value* x, const std::vector<double>& weights,
+                        const std::vector<double>& bias) const {
+  const int64_t outputs = std::ssize(bias);
+  Ints sizes = node_->operands[1]->type.sizes();
+  sizes[inputs_first_ ? 1 : 0] = inputs_first_ ? outputs / groups_ : outputs;
+  std::vector<double> stored(weights.size());
+  std::vector<double> largest(outputs);
+  for (int64_t i = 0; i < std::ssize(stored); ++i) {
+    stored[StoredIndex(i, outputs)] = weights[i];
+    KeepLargest(largest[i / (std::ssize(stored) / outputs)], weights[i]);
+  }
+  return Rebuilt(r, x, Tensor::Of(result_->dtype(), sizes, stored), largest, bias);
+}
+
+// Most of a model's weights may pass through here, so they go row by row as they are stored.
+Replacement Layer::Between(Rewriter& r, Value* x, const ChannelMap& before,
+                           const ChannelMap& after) const {
+  std::vector<double> bias = Bias();
+  for (int64_t i = 0; i < outputs_; ++i) bias[i] = bias[i] * after.scale[i] + after.shift[i];
+  if (!before.scales() && !before.shifts() && !after.scales()) return Rebuilt(r, x, {}, {}, bias);
+  const Tensor& old = *node_->operands[1]->constant();
+  const int64_t rows = old.sizes()[0];
+  const int64_t columns = old.sizes()[1];
+  Tensor scaled(old.dtype(), old.sizes());
+  // Their number is fixed, so that the bias does not depend on the machine.
+  constexpr int64_t kParts = 8;
+  std::vector shifts(kParts, std::vector(outputs_, 0.0));
+  std::vector tops = shifts;
+  ParallelFor(kParts, [&](int64_t part) {
+    std::vector<double> numbers(columns * taps_);
+    for (int64_t row = rows * part / kParts; row < rows * (part + 1) / kParts; ++row) {
+      old.Read<double>(row * std::ssize(numbers), numbers);
+      MapRow(numbers, row, before, after, shifts[part], tops[part]);
+      scaled.Write<double>(row * std::ssize(numbers), numbers);
+    }
+  });
+  for (int64_t i = 0; i < kParts * outputs_; ++i) {
+    bias[i % outputs_] += shifts[i / outputs_][i % outputs_];
+    KeepLargest(tops[0][i % outputs_], tops[i / outputs_][i % outputs_]);
+  }
+  return Rebuilt(r, x, scaled, tops[0], bias);
+}
+
+void Layer::MapRow(std::span<double> weights, int64_t row, const ChannelMap& before,
+                   const ChannelMap& after, std::span<double> bias,
+                   std::span<double> largest) const {
+  const int64_t columns = std::ssize(weights) / taps_;
+  const int64_t first = row / ((inputs_first_ ? inputs_ : outputs_) / groups_) * columns;
+  const double alpha = node_->attributes.alpha;
+  for (int64_t column = 0; column < columns; ++column) {
+    const int64_t input = inputs_first_ ? row : first + column;
+    const int64_t output = inputs_first_ ? first + column : row;
+    for (double& weight : weights.subspan(column * taps_, taps_)) {
+      const double mapped = weight * after.scale[output] * alpha;
+      if (before.shift[input] != 0) bias[output] += mapped * before.shift[input];
+      KeepLargest(largest[output], weight = mapped * before.scale[input]);
+    }
+  }
+}
+
+Replacement Layer::Rebuilt(Rewriter& r, Value* x, const Tensor& weights,
+                           const std::vector<double>& largest,
+                           const std::vector<double>& bias) const {
+  const DType dtype = result_->dtype();
+  const int64_t outputs = std::ssize(bias);
+  double largest_bias = 0;
+  for (const double number : bias) KeepLargest(largest_bias, number);
+  const auto fits = [&](double number) { return FitsType(number, dtype); };
+  if (!fits(largest_bias) || !std::ranges::all_of(largest, fits))
+    return r.Decline(absl::StrCat("the new weights or bias would leave the range of ", dtype));
+  std::vector<Value*> operands = {x, node_->operands[1]};
+  Attributes attributes = node_->attributes;
+  if (weights.has_value()) {
+    operands[1] = r.Constant(weights);
+    attributes.alpha = 1;
+  }
+  if (std::ranges::count(bias, 0) != outputs)
+    operands.push_back(r.Constant(Tensor::Of(dtype, {outputs}, bias)));
+  if (conv_ != nullptr)
+    return Respell(r, r.options().portable ? r.options().opset : kAnyRecentOpset, *node_, operands);
+  if (operands.size() == 2 || x->type.rank() == 2) return r.Emit(Op::kMatMul, operands, attributes);
+  return r.Emit(Op::kMatMul, {x, operands[1]}, attributes) + r.Wrap(operands[2]);
+}
+
+}  // namespace opf

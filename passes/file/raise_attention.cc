@@ -1,0 +1,309 @@
+// Attention and rotary embedding that an exporter spelled out become one operator each.
+#include <algorithm>
+#include <cmath>
+
+#include "frontend/import/spell.h"
+#include "passes/file/file_rules.h"
+#include "passes/pattern.h"
+
+namespace opf {
+namespace {
+
+using namespace pattern;
+
+const Ints kHeadsFirst = {0, 2, 1, 3};
+
+Expr Broadcasted(Rewriter& r, Expr x, const Shape& shape) {
+  return Spell(r, r.options().opset, "Expand", {x, r.Dims(shape, {std::ssize(shape)})});
+}
+
+// [batch, heads, sequence, size], as a transpose of `base`.
+struct HeadsView {
+  Value* base;
+  Ints order;
+
+  HeadsView(Value* value, Ints axes) : base(value), order(std::move(axes)) {
+    for (; base->producer->op == Op::kTranspose; base = base->producer->operands[0]) {
+      for (int64_t& axis : order) axis = base->producer->attributes.axes[axis];
+    }
+  }
+
+  const Dim& dim(int axis) const { return base->shape()[order[axis]]; }
+
+  // The heads before each was repeated, if they were.
+  std::optional<HeadsView> Unrepeated() const {
+    const Node& reshape = *base->producer;
+    if (reshape.op != Op::kReshape || !std::ranges::is_sorted(order)) return std::nullopt;
+    const Node& expand = *reshape.operands[0]->producer;
+    if (!IsOnnx(expand, "Expand") || expand.operands[0]->producer->op != Op::kReshape)
+      return std::nullopt;
+    Value* source = expand.operands[0]->producer->operands[0];
+    const Shape& to = expand.result()->shape();
+    if (to.size() != 5 || base->shape() != Shape{to[0], to[1] * to[2], to[3], to[4]} ||
+        expand.operands[0]->shape() != Shape{to[0], to[1], 1, to[3], to[4]} ||
+        source->shape() != Shape{to[0], to[1], to[3], to[4]})
+      return std::nullopt;
+    return HeadsView(source, order);
+  }
+
+  Expr Build(Builder& builder, bool merged) const {
+    return merged ? Reshape(builder.Wrap(base), {dim(0), dim(2), dim(1) * dim(3)})
+                  : Transpose(builder.Wrap(base), order);
+  }
+};
+
+struct SpelledAttention {
+  std::vector<const Value*> parts;
+  Value* query = nullptr;
+  Value* keys = nullptr;  // Transposed.
+  Value* mask = nullptr;  // Added to the scores, or a condition.
+  bool hides_where_true = false;
+  bool zeroes_nan = false;
+  double scale = 1;
+
+  // Passes `value` if only the next part reads it.
+  bool Take(const Value* value, size_t readers = 1) {
+    parts.push_back(value);
+    return value->users.size() == readers;
+  }
+
+  Value* Unscaled(Value* value) {
+    for (Value* x = nullptr;; value = x) {
+      double number = 0;
+      const bool divides = Is(Op::kDiv, Any(x), Number(number))(value);
+      if ((!divides && !Is(Op::kMul, Any(x), Number(number))(value)) || x->type != value->type ||
+          value->users.size() > 1)
+        return value;
+      parts.push_back(value);
+      scale = divides ? scale / number : scale * number;
+    }
+  }
+
+  bool ReadScores(Value* value) {
+    value = Unscaled(value);
+    const Node& product = *value->producer;
+    if (product.op != Op::kMatMul || !Take(value)) return false;
+    query = Unscaled(product.operands[0]);
+    keys = Unscaled(product.operands[1]);
+    return query->type.rank() == 4 && keys->type.rank() == 4;
+  }
+
+  bool ReadLogits(Value* value) {
+    const Node& node = *value->producer;
+    const size_t first = node.op == Op::kWhere ? 1 : 0;
+    if (node.op != Op::kAdd && node.op != Op::kWhere) return ReadScores(value);
+    for (const size_t side : {first, first + 1}) {
+      Value* other = node.operands[2 * first + 1 - side];
+      SpelledAttention attempt = *this;
+      attempt.mask = node.op == Op::kAdd ? other : node.operands[0];
+      attempt.hides_where_true = side == 2;
+      if ((node.op == Op::kAdd || Exactly(-HUGE_VAL)(other)) && attempt.Take(value) &&
+          node.operands[side]->type == value->type && attempt.ReadScores(node.operands[side])) {
+        *this = attempt;
+        return true;
+      }
+    }
+    return false;
+  }
+
+  bool ReadWeights(Value* value) {
+    Value* tested = nullptr;
+    const Node& guard = *value->producer;
+    zeroes_nan = guard.op == Op::kWhere && Is(Op::kIsNaN, Any(tested))(guard.operands[0]) &&
+                 Exactly(0)(guard.operands[1]) && tested == guard.operands[2];
+    if (zeroes_nan) {
+      if (!Take(value) || !Take(guard.operands[0])) return false;
+      value = tested;
+    }
+    if (!IsOnnx(*value->producer, "Softmax") || !Take(value, zeroes_nan ? 2 : 1)) return false;
+    const auto over_keys = [](const Node& node) {
+      return !IsReduce(node.op) || node.attributes.axes == Ints{3};
+    };
+    return value->shape()[3] != 1 &&
+           std::ranges::all_of(value->producer->attributes.body->nodes(), over_keys) &&
+           ReadLogits(value->producer->operands[0]);
+  }
+};
+
+// Whether only an overflow could make it infinite.
+bool IsFiniteMask(const Value* value, int steps) {
+  const Node& node = *value->producer;
+  if (!IsFloat(value->dtype())) return true;
+  if (node.op == Op::kConstant) {
+    return std::ranges::all_of(value->constant()->ToVector<double>(),
+                               [](double number) { return std::isfinite(number); });
+  }
+  const bool keeps = IsView(node.op) || IsOnnx(node, "Expand") || IsOnnx(node, "Slice") ||
+                     (IsElementwise(node.op) && Info(node.op).cost == 1);
+  return keeps && steps > 0 && std::ranges::all_of(node.operands, [&](const Value* operand) {
+           return IsFiniteMask(operand, steps - 1);
+         });
+}
+
+bool MayHideWholeRow(const Value* mask) {
+  constexpr int kMostSteps = 8;
+  if (mask->constant() == nullptr || mask->type.elements() == 0)
+    return !IsFiniteMask(mask, kMostSteps);
+  const std::vector<double> values = mask->constant()->ToVector<double>();
+  const int64_t keys = mask->shape().back().constant();
+  for (auto row = values.begin(); row != values.end(); row += keys) {
+    if (std::count(row, row + keys, -HUGE_VAL) == keys) return true;
+  }
+  return false;
+}
+
+// Additive, of rank 4.
+Expr MaskOf(Rewriter& r, const SpelledAttention& spelled) {
+  Expr mask = r.Wrap(spelled.mask);
+  if (mask.dtype() == DType::kBool) {
+    const Expr seen = r.root().Literal(0);
+    const Expr hidden = r.root().Literal(-HUGE_VAL);
+    mask = spelled.hides_where_true ? Where(mask, hidden, seen) : Where(mask, seen, hidden);
+  }
+  Shape shape = mask.shape();
+  shape.insert(shape.begin(), 4 - shape.size(), 1);
+  return mask->constant() != nullptr ? r.Constant(mask->constant()->Reshaped(ToInts(shape)))
+                                     : Reshape(mask, shape);
+}
+
+// Runtimes differ on a row that sees no key, so the graph goes on saying what it gives.
+Expr FillHiddenRows(Rewriter& r, Expr y, Expr mask, bool zeroes_nan) {
+  const Expr largest = Spell(r, r.options().opset, "ReduceMax", {mask, r.Dims({3}, {1})});
+  const Expr is_hidden = Apply(Op::kEqual, largest, -HUGE_VAL);
+  return Where(y.rank() == 3 ? Reshape(is_hidden, {mask.dim(0), mask.dim(2), 1}) : is_hidden,
+               y.Literal(zeroes_nan ? 0 : std::nan("")), y);
+}
+
+Replacement RaiseAttention(Rewriter& r) {
+  SpelledAttention spelled;
+  const Shape& shape = r.root().shape();
+  if (r.operand(0).rank() != 4 || r.operand(1).rank() != 4 || !spelled.ReadWeights(r.operand(0)))
+    return {};
+  const HeadsView query(spelled.query, {0, 1, 2, 3});
+  HeadsView keys(spelled.keys, {0, 1, 3, 2});
+  HeadsView values(r.operand(1), {0, 1, 2, 3});
+  const auto has_all_heads = [&](const HeadsView& view) {
+    return view.dim(0) == shape[0] && view.dim(1) == shape[1];
+  };
+  if (!std::ranges::all_of(std::array{query, keys, values}, has_all_heads) ||
+      !std::isnormal(static_cast<float>(spelled.scale)) || spelled.scale < 0 ||
+      r.root().dtype() == DType::kF64)
+    return {};
+  for (const Value* part : spelled.parts) r.Absorb(part);
+  if (r.options().opset < kAttentionOpset)
+    return r.Decline(NeedsOpset("Attention", kAttentionOpset));
+
+  const auto few_keys = keys.Unrepeated();
+  const auto few_values = values.Unrepeated();
+  if (few_keys && few_values && few_keys->dim(1) == few_values->dim(1))
+    std::tie(keys, values) = std::pair(*few_keys, *few_values);
+  const std::optional<Expr> mask =
+      spelled.mask != nullptr ? std::optional(MaskOf(r, spelled)) : std::nullopt;
+  const bool merged = query.order == kHeadsFirst && keys.order == kHeadsFirst &&
+                      values.order == kHeadsFirst && shape[1].is_constant() &&
+                      keys.dim(1).is_constant() && (!mask || mask->dim(1) == 1);
+  OnnxAttributes attributes = {{"scale", spelled.scale}};
+  if (merged) {
+    attributes["q_num_heads"] = shape[1].constant();
+    attributes["kv_num_heads"] = keys.dim(1).constant();
+  }
+  std::vector<Value*> inputs = {query.Build(r, merged), keys.Build(r, merged),
+                                values.Build(r, merged)};
+  // ONNX Runtime broadcasts a mask over samples and heads only.
+  if (mask)
+    inputs.push_back(Broadcasted(r, *mask, {mask->dim(0), mask->dim(1), shape[2], keys.dim(2)}));
+  Expr y = Spell(r, r.options().opset, "Attention", inputs, attributes);
+  if (mask && MayHideWholeRow(*mask)) y = FillHiddenRows(r, y, *mask, spelled.zeroes_nan);
+  return merged ? Transpose(Reshape(y, {shape[0], shape[2], shape[1], shape[3]}), kHeadsFirst) : y;
+}
+
+// The first half of the last axis, if the second is known to be the same. Without `r` it only
+// checks.
+Value* RepeatedHalf(Rewriter* r, Value* table) {
+  const Node& node = *table->producer;
+  if (table->type.rank() == 0) return nullptr;
+  Shape shape = table->shape();
+  shape.back() = FloorDiv(shape.back(), 2);
+  if (const Tensor* tensor = table->constant()) {
+    const std::vector<double> all = tensor->ToVector<double>();
+    const int64_t half = shape.back().constant();
+    std::vector<double> kept;
+    for (auto row = all.begin(); row != all.end(); row += 2 * half) {
+      if (!std::equal(row, row + half, row + half)) return nullptr;
+      kept.insert(kept.end(), row, row + half);
+    }
+    return r == nullptr ? table : r->Constant(Tensor::Of(tensor->dtype(), ToInts(shape), kept));
+  }
+  if (IsOnnx(node, "Concat")) {
+    const bool repeats = node.operands.size() == 2 && node.operands[0] == node.operands[1];
+    return repeats && node.operands[0]->shape() == shape ? node.operands[0] : nullptr;
+  }
+  const bool is_pointwise = IsElementwise(node.op) && Info(node.op).arity == 1;
+  if ((!is_pointwise && node.op != Op::kReshape) || node.operands[0]->type.rank() == 0 ||
+      node.operands[0]->shape().back() != table->shape().back())
+    return nullptr;
+  Value* half = RepeatedHalf(r, node.operands[0]);
+  if (half == nullptr || r == nullptr) return half;
+  return r->Emit(node.op, {half}, {}, {table->dtype(), shape});
+}
+
+// The x of concat(-x[half:], x[:half]).
+Value* RotatedOperand(const Value* value) {
+  const Node& concat = *value->producer;
+  Value* negated = nullptr;
+  if (!IsOnnx(concat, "Concat") || concat.operands.size() != 2 ||
+      !Is(Op::kNeg, Any(negated))(concat.operands[0]))
+    return nullptr;
+  const std::optional<AxisPart> upper = AsAxisPart(negated);
+  const std::optional<AxisPart> lower = AsAxisPart(concat.operands[1]);
+  const bool rotates = upper && lower && upper->whole == lower->whole && upper->axis == 3 &&
+                       lower->axis == 3 && lower->first == 0 && upper->first == lower->count &&
+                       upper->count == lower->count && upper->whole->type == value->type;
+  return rotates && upper->count > 0 ? upper->whole : nullptr;
+}
+
+Replacement RaiseRotary(Rewriter& r) {
+  Value* x = nullptr;
+  Value* cos = nullptr;
+  Value* sin = nullptr;
+  const auto rotated = [&](Value* value) { return (x = RotatedOperand(value)) != nullptr; };
+  const auto is_x = [&](const Value* value) { return value == x; };
+  if (r.root().rank() != 4 || r.root().dtype() == DType::kF64 ||
+      !Is(Op::kAdd, Is(Op::kMul, rotated, Any(sin)), Is(Op::kMul, is_x, Any(cos)))(r.root()) ||
+      x->type != r.root()->type)
+    return {};
+  const Shape& shape = x->shape();
+  const auto is_table = [&](Value* table) {
+    return table->type.rank() >= 2 && table->shape().back() == shape[3] &&
+           (table->type.rank() == 2 || table->shape().end()[-3] == 1) &&
+           RepeatedHalf(nullptr, table) != nullptr;
+  };
+  if (!is_table(cos) || !is_table(sin)) return {};
+  r.Absorb(r.operand(0));
+  r.Absorb(r.operand(1));
+  if (r.options().opset < kAttentionOpset)
+    return r.Decline(NeedsOpset("RotaryEmbedding", kAttentionOpset));
+  const auto cache = [&](Value* table) {
+    const Expr half = r.Wrap(RepeatedHalf(&r, table));
+    const Expr rows =
+        Reshape(half, {half.rank() == 4 ? half.dim(0) : 1, half.dim(-2), half.dim(-1)});
+    return Broadcasted(r, rows, {shape[0], shape[2], half.dim(-1)});
+  };
+  // On heads that are still merged, so that attention can take them as they are.
+  const HeadsView heads(x, {0, 1, 2, 3});
+  const bool merged = heads.order == kHeadsFirst && shape[1].is_constant();
+  OnnxAttributes attributes;
+  if (merged) attributes["num_heads"] = shape[1].constant();
+  const Expr y = Spell(r, r.options().opset, "RotaryEmbedding",
+                       {merged ? heads.Build(r, true) : x, cache(cos), cache(sin)}, attributes);
+  return merged ? Transpose(Reshape(y, heads.base->shape()), kHeadsFirst) : y;
+}
+
+}  // namespace
+
+std::vector<Rule> RaiseAttentionRules() {
+  return {{"raise-attention", {Op::kMatMul}, RaiseAttention, Numerics::kReorders},
+          {"raise-rotary", {Op::kAdd}, RaiseRotary, Numerics::kReorders}};
+}
+
+}  // namespace opf

@@ -1,0 +1,193 @@
+// max(f(x)) = f(max(x)) if f rises, and f(min(x)) if it falls. Then f runs on far fewer elements.
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+#include "frontend/import/spell.h"
+#include "ir/eval/evaluator.h"
+#include "passes/rules/rules.h"
+
+namespace opf {
+namespace {
+
+// A maximum or a minimum of `x`: over whole axes, or in windows that may be padded.
+struct Extreme {
+  const Node* reduce;
+  const Node* window = nullptr;
+  const Node* pad = nullptr;
+  Value* x;
+
+  explicit Extreme(const Node& node) : reduce(&node), x(node.operands[0]) {
+    if (x->producer->op != Op::kWindow || x->users.size() > 1) return;
+    window = x->producer;
+    x = window->operands[0];
+    const Node& before = *x->producer;
+    if (before.op != Op::kPad || x->users.size() > 1 || before.operands[1]->constant() == nullptr ||
+        before.operands[1]->constant()->view() != ReduceIdentity(node.op, x->dtype()).view())
+      return;
+    pad = &before;
+    x = pad->operands[0];
+  }
+
+  // Whether it has fewer results than `x` has elements, and each is one of those elements.
+  bool Shrinks() const {
+    const Shape& windows = reduce->operands[0]->shape();
+    const auto is_filled = [&](int64_t axis) {
+      return windows[axis].is_constant() && windows[axis] != 0;
+    };
+    if (!std::ranges::all_of(reduce->attributes.axes, is_filled)) return false;
+    if (window == nullptr) return true;
+    for (int axis = 0; pad != nullptr && axis < x->type.rank(); ++axis) {
+      if (!Slides(axis) && x->shape()[axis] != pad->result()->shape()[axis]) return false;
+    }
+    bool strides = false;
+    for (size_t i = 0; i < window->attributes.axes.size(); ++i) {
+      const int64_t axis = window->attributes.axes[i];
+      const int64_t step = window->attributes.steps[i];
+      strides |= step > 1 || windows[axis] == 1;
+      if (pad == nullptr) continue;
+      const Dim& before = pad->attributes.offsets[axis];
+      if (window->attributes.dilations[i] > 1 ||
+          !(windows[x->type.rank() + i] - before - 1).IsNonNegative() ||
+          !(x->shape()[axis] + before - (windows[axis] - 1) * step - 1).IsNonNegative())
+        return false;
+    }
+    return strides;
+  }
+
+  bool Slides(int64_t axis) const {
+    return window != nullptr && std::ranges::count(window->attributes.axes, axis) > 0;
+  }
+
+  bool IsUniform(const Value* constant) const {
+    const int missing = x->type.rank() - constant->type.rank();
+    for (int axis = missing; axis < x->type.rank(); ++axis) {
+      if (constant->shape()[axis - missing] != 1 &&
+          (Slides(axis) || std::ranges::count(reduce->attributes.axes, axis) > 0))
+        return false;
+    }
+    return true;
+  }
+
+  Expr Of(Expr other, Op op) const {
+    Builder& builder = other.builder();
+    const auto again = [&](const Node& node, std::vector<Value*> operands) {
+      return builder.Emit(node.op, std::move(operands), node.attributes,
+                          {other.dtype(), node.result()->shape()});
+    };
+    if (pad != nullptr)
+      other = again(*pad, {other, builder.Constant(ReduceIdentity(op, other.dtype()))});
+    if (window != nullptr) other = again(*window, {other});
+    return Reduce(op, other, reduce->attributes.axes);
+  }
+};
+
+struct MonotoneStep {
+  const Node* node;
+  size_t side;  // The operand that varies.
+  bool falls;
+};
+
+std::optional<MonotoneStep> AsMonotone(const Node& node, const Extreme& extreme) {
+  using enum Op;
+  for (const Op op : {kRelu, kTanh, kSigmoid, kExp, kExpm1, kErf, kAtan, kSinh, kAsinh, kFloor,
+                      kCeil, kRound, kConvert, kNeg}) {
+    if (node.op == op) return MonotoneStep{&node, 0, op == kNeg};
+  }
+  const bool scales = node.op == kMul || node.op == kDiv;
+  if (!scales && node.op != kAdd && node.op != kSub && node.op != kMax && node.op != kMin)
+    return std::nullopt;
+  const size_t side = node.operands[0]->constant() != nullptr && node.op != kDiv ? 1 : 0;
+  const Value* constant = node.operands[1 - side];
+  if (constant->constant() == nullptr || node.operands[side]->type != node.result()->type ||
+      !extreme.IsUniform(constant) || constant->type.elements() == 0)
+    return std::nullopt;
+  const std::vector<double> numbers = constant->constant()->ToVector<double>();
+  const auto is_usable = [&](double number) {
+    return std::isfinite(number) && (!scales || number * numbers[0] > 0);
+  };
+  if (!std::ranges::all_of(numbers, is_usable)) return std::nullopt;
+  return MonotoneStep{&node, side, scales ? numbers[0] < 0 : node.op == kSub && side == 1};
+}
+
+bool HoldsProduct(const Node& node) {
+  return Info(node.op).kind == OpKind::kProduct ||
+         (node.attributes.body && std::ranges::any_of(node.attributes.body->nodes(), HoldsProduct));
+}
+
+// From the last to the first. Cheap steps at the start stay where an epilogue takes them for free.
+std::vector<MonotoneStep> StepsWorthMoving(const Value* x, const Extreme& extreme, bool in_file) {
+  constexpr size_t kMostSteps = 16;
+  constexpr int kCheap = 3;
+  std::vector<MonotoneStep> steps;
+  while (x->users.size() == 1 && steps.size() < kMostSteps) {
+    const std::optional<MonotoneStep> step = AsMonotone(*x->producer, extreme);
+    if (!step || (in_file && step->node->op == Op::kConvert)) break;
+    steps.push_back(*step);
+    x = step->node->operands[step->side];
+  }
+  const bool has_epilogue = !in_file || HoldsProduct(*x->producer);
+  const auto is_cheap = [](const Node& node) {
+    return Info(node.op).cost <= kCheap || node.op == Op::kDiv;
+  };
+  while (has_epilogue && !steps.empty() && is_cheap(*steps.back().node)) steps.pop_back();
+  return steps;
+}
+
+// A composite that is one extreme and perhaps a Reshape.
+std::optional<Extreme> ExtremeOf(const Node& node) {
+  if (node.op != Op::kComposite) return Extreme(node);
+  const Graph& body = *node.attributes.body;
+  const Node* last = body.outputs()[0]->producer;
+  if (last->op == Op::kReshape) last = last->operands[0]->producer;
+  if (node.results.size() > 1 || (last->op != Op::kReduceMax && last->op != Op::kReduceMin))
+    return std::nullopt;
+  const Extreme extreme(*last);
+  if (extreme.x != body.inputs()[0]) return std::nullopt;
+  return extreme;
+}
+
+Replacement MonotoneAfterExtreme(Rewriter& r) {
+  const Node& node = r.node();
+  const bool is_closed = node.op == Op::kComposite;
+  const std::optional<Extreme> extreme = ExtremeOf(node);
+  if (!extreme || !IsFloat(r.root().dtype()) || !extreme->Shrinks()) return {};
+  const std::vector<MonotoneStep> steps =
+      StepsWorthMoving(is_closed ? node.operands[0] : extreme->x, *extreme, is_closed);
+  const auto is_shaped = [](const MonotoneStep& step) {
+    return step.node->operands.size() == 2 && step.node->operands[1 - step.side]->type.rank() > 0;
+  };
+  const int rank = extreme->x->type.rank();
+  if (steps.empty() || (r.root().rank() < rank && std::ranges::any_of(steps, is_shaped))) return {};
+  const bool falls = std::ranges::count_if(steps, &MonotoneStep::falls) % 2 == 1;
+  const Op op = (extreme->reduce->op == Op::kReduceMax) != falls ? Op::kReduceMax : Op::kReduceMin;
+  for (const MonotoneStep& step : steps) r.Absorb(step.node->result());
+  if (is_closed && falls && !node.attributes.text.starts_with("Reduce"))
+    return r.Decline("the function falls, and ONNX has no pooling by the minimum");
+
+  std::vector<Value*> operands = node.operands;
+  operands[0] = steps.back().node->operands[steps.back().side];
+  Expr y = !is_closed ? extreme->Of(r.Wrap(operands[0]), op)
+                      : Respell(r, r.options().opset, node, operands, {},
+                                falls ? Info(op).name : node.attributes.text);
+  // The positions in a window are trailing axes, which constants do not have.
+  if (y.rank() > rank) y = Reshape(y, Shape(y.shape().begin(), y.shape().begin() + rank));
+  for (const MonotoneStep& step : steps | std::views::reverse) {
+    operands = step.node->operands;
+    operands[step.side] = y;
+    y = r.Emit(step.node->op, operands, {}, {step.node->result()->dtype()});
+  }
+  return Reshape(y, r.root().shape());
+}
+
+}  // namespace
+
+// A library's tanh need not rise in its last bit.
+Rule MonotoneAfterExtremeRule() {
+  return {"monotone-after-extreme",
+          {Op::kReduceMax, Op::kReduceMin, Op::kComposite},
+          MonotoneAfterExtreme,
+          Numerics::kReorders};
+}
+
+}  // namespace opf

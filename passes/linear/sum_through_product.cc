@@ -1,0 +1,201 @@
+// sum(f(a @ b)) = f(a @ sum(b)), where f is affine. The same holds for rows, for windows and for
+// convolutions.
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "ir/graph/convolution.h"
+#include "passes/linear/pooled_product.h"
+#include "passes/pattern.h"
+#include "passes/rules/rules.h"
+
+namespace opf {
+namespace {
+
+// A node between the product and the sum, with the pooling of its result.
+struct LinearStep {
+  const Node* node;
+  Pooling pooling;
+  size_t side = 0;  // The operand that leads to the product.
+};
+using LinearPath = std::vector<LinearStep>;
+
+bool IsInfinityAsNaN(const Node& node) {
+  if (node.op != Op::kAdd) return false;
+  Value* x = node.operands[0];
+  const Node& difference = *node.operands[1]->producer;
+  return difference.op == Op::kSub && difference.operands == std::vector{x, x};
+}
+
+bool IsColumnFactor(const Value* factor, const Pooling& pooling) {
+  return factor->constant() != nullptr && factor->type.rank() > 0 &&
+         factor->shape().back() == pooling.back().length &&
+         factor->type.elements() == pooling.back().length;
+}
+
+bool IsPlainProduct(const Node& node) {
+  return (node.op == Op::kMatMul && node.attributes.text.empty()) ||
+         (IsConv(node.op) && node.operands.size() == 2);
+}
+
+// The first operands, in each of which the node is affine.
+size_t CountLinearOperands(const Node& node) {
+  switch (node.op) {
+    case Op::kAdd:
+    case Op::kSub:
+    case Op::kMul: return 2;
+    case Op::kDiv:
+    case Op::kNeg:
+    case Op::kConvert: return 1;
+    case Op::kCast: {
+      const DType from = node.operands[0]->dtype();
+      return IsHalf(from) && node.result()->dtype() == Widened(from) ? 1 : 0;
+    }
+    default: return 0;
+  }
+}
+
+// Appends the steps from `value` back to a product, if nothing else reads what lies between.
+bool FindPath(const Value* value, const Pooling& pooling, bool has_factors, LinearPath& path) {
+  constexpr size_t kMostSteps = 24;
+  const Node& node = *value->producer;
+  const size_t readers = !path.empty() && IsInfinityAsNaN(*path.back().node) ? 3 : 1;
+  if (value->users.size() != readers || path.size() == kMostSteps) return false;
+  path.push_back({&node, pooling});
+  if (IsPlainProduct(node) && (node.op == Op::kMatMul || !has_factors)) return true;
+  if ((node.op == Op::kReshape || node.op == Op::kTranspose) && !has_factors) {
+    const std::optional<Pooling> before = pooling.Before(node);
+    if (before && FindPath(node.operands[0], *before, false, path)) return true;
+  }
+  const bool scales = node.op == Op::kMul || node.op == Op::kDiv;
+  for (size_t side = 0; side < CountLinearOperands(node); ++side) {
+    const bool varies = scales && !pooling.IsUniform(node.operands[1 - side]);
+    // An infinite factor makes NaN of terms with both signs, so it must be known.
+    if (node.operands[side]->shape() != value->shape() ||
+        (scales && !IsWeight(node.operands[1 - side])) ||
+        (varies && !IsColumnFactor(node.operands[1 - side], pooling)))
+      continue;
+    path.back().side = side;
+    if (FindPath(node.operands[side], pooling, has_factors || varies, path)) return true;
+  }
+  path.pop_back();
+  return false;
+}
+
+class SumMover {
+ public:
+  SumMover(Rewriter& r, const LinearPath& path, const PooledProduct& product)
+      : r_(r), path_(path), product_(product), divisor_(path[0].pooling.divisor()) {}
+
+  Expr Sums() { return Build(0, std::nullopt) * divisor_; }
+
+ private:
+  Expr Wide(Value* value) { return Convert(r_.Wrap(value), Widened(value->dtype())); }
+
+  Expr Term(Value* value, const Pooling& pooling, std::optional<Expr> factors) {
+    return Pooled(factors ? Wide(value) * *factors : r_.Wrap(value), pooling, divisor_);
+  }
+
+  Expr Product(const LinearStep& step, std::optional<Expr> factors) {
+    Expr sums = product_.build(r_, factors);
+    if (product_.merged != nullptr && !r_.options().portable && MayMixSigns(product_.merged))
+      sums = InfinityAsNaN(sums);
+    if (product_.divisor != divisor_) sums = sums * (product_.divisor / divisor_);
+    const std::vector<Value*>& operands = step.node->operands;
+    return operands.size() == 3 ? sums + Term(operands[2], step.pooling, factors) : sums;
+  }
+
+  Expr Build(size_t index, std::optional<Expr> factors) {
+    const auto& [node, pooling, side] = path_[index];
+    if (index + 1 == path_.size()) return Product(path_[index], factors);
+    Value* other = node->operands.size() == 2 ? node->operands[1 - side] : nullptr;
+    const bool scales = node->op == Op::kMul || node->op == Op::kDiv;
+    if (scales && !pooling.IsUniform(other)) {
+      const Expr own = Wide(other);
+      return Build(index + 1, Apply(node->op, factors.value_or(own.Literal(1)), own));
+    }
+    const Expr sums = Build(index + 1, factors);
+    if (IsInfinityAsNaN(*node)) return InfinityAsNaN(sums);
+    switch (node->op) {
+      case Op::kReshape: return Reshape(sums, pooling.counts());
+      case Op::kTranspose: return Transpose(sums, node->attributes.axes);
+      case Op::kCast:
+      case Op::kConvert: return Convert(sums, Widened(node->result()->dtype()));
+      case Op::kNeg: return -sums;
+      default: break;
+    }
+    const Expr operand = scales ? Wide(other) : Term(other, pooling, factors);
+    return side == 0 ? Apply(node->op, sums, operand) : Apply(node->op, operand, sums);
+  }
+
+  Rewriter& r_;
+  const LinearPath& path_;
+  const PooledProduct& product_;
+  double divisor_;
+};
+
+// Sets `x` to what is pooled.
+std::optional<Pooling> PoolingOf(const Node& sum, Value*& x) {
+  x = sum.operands[0];
+  const Node& window = *x->producer;
+  const bool has_windows = window.op == Op::kWindow && x->users.size() == 1;
+  if (has_windows) x = window.operands[0];
+  Pooling pooling = Pooling::None(x->shape());
+  Ints axes = sum.attributes.axes;
+  for (int64_t i = 0; has_windows && i < std::ssize(window.attributes.axes); ++i) {
+    const int64_t axis = window.attributes.axes[i];
+    const int64_t size = window.result()->shape()[x->type.rank() + i].constant();
+    if ((std::erase(axes, x->type.rank() + i) == 0 && size > 1) ||
+        window.attributes.dilations[i] != 1 || !pooling[axis].is_none())
+      return std::nullopt;
+    pooling[axis] = {x->shape()[axis], window.result()->shape()[axis], size,
+                     window.attributes.steps[i]};
+  }
+  for (const int64_t axis : axes) {
+    if (!pooling[axis].is_none() || !x->shape()[axis].is_constant()) return std::nullopt;
+    pooling[axis] = AxisPool::Whole(x->shape()[axis].constant());
+  }
+  if (pooling.is_none() || Product(x->shape()) == 0) return std::nullopt;
+  return pooling;
+}
+
+// Empty if the smaller product pays. A file's reader may have no launches to count.
+std::string WhyNotSmaller(const PooledProduct& pooled, DType dtype, const PassOptions& options) {
+  constexpr double kMostShare = 0.75;
+  constexpr double kPassUs = 1.5;
+  if (pooled.flops_after > kMostShare * pooled.flops_before) {
+    return absl::StrFormat("the product would still take %.0f%% of its operations",
+                           100 * pooled.flops_after / pooled.flops_before);
+  }
+  if (options.portable) return "";
+  const double saved_us = (pooled.flops_before - pooled.flops_after) /
+                          options.device.product_flops_per_us(
+                              options.Narrowed(dtype), options.precision == Precision::kTf32);
+  if (saved_us >= kPassUs * pooled.passes) return "";
+  return absl::StrFormat("summing the input first would save %.1f us, and take %.1f us", saved_us,
+                         kPassUs * pooled.passes);
+}
+
+Replacement SumThroughProduct(Rewriter& r) {
+  Value* x = nullptr;
+  LinearPath path;
+  if (!IsFloat(r.root().dtype())) return {};
+  const std::optional<Pooling> pooling = PoolingOf(r.node(), x);
+  if (!pooling || !FindPath(x, *pooling, false, path)) return {};
+  const Node& product = *path.back().node;
+  const std::optional<PooledProduct> pooled =
+      (product.op == Op::kMatMul ? PoolMatMul : PoolConv)(product, path.back().pooling);
+  if (!pooled) return {};
+  for (const LinearStep& step : path) r.Absorb(step.node->result());
+  if (std::string why = WhyNotSmaller(*pooled, product.result()->dtype(), r.options());
+      !why.empty())
+    return r.Decline(std::move(why));
+  return Reshape(Convert(SumMover(r, path, *pooled).Sums(), r.root().dtype()), r.root().shape());
+}
+
+}  // namespace
+
+Rule SumThroughProductRule() {
+  return {"sum-through-product", {Op::kReduceSum}, SumThroughProduct, Numerics::kReorders};
+}
+
+}  // namespace opf

@@ -1,0 +1,39 @@
+// A set of nodes that may become one fusion.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/graph/graph.h"
+
+namespace opf {
+
+struct Region {
+  std::vector<const Node*> nodes;  // In the graph's order.
+  std::vector<Value*> inputs;
+  std::vector<Value*> outputs;
+  std::vector<const Value*> weights;  // The inputs that no run writes, once a plan knows them.
+  // The output is a choice between this input and other values, and may have its address.
+  std::optional<int> updated_input;
+
+  // A generated kernel holds literals in its source; a library call reads them like any input.
+  enum class Literals { kInside, kInputs };
+  static Region Of(std::vector<const Node*> nodes, Literals literals);
+  static Region OfBody(const Graph& body);
+
+  // The same region, but reading `value` rather than computing it.
+  Region WithInput(Value* value) const;
+
+  int InputIndex(const Value* value) const;  // -1 if it is no input.
+  bool IsWeight(int input) const;
+  Origins origins() const;
+};
+
+// A constant with one element.
+bool IsLiteral(const Value* value);
+
+// Replaces the region by one fusion node, which is placed before `before`.
+Node& Outline(Graph& graph, const Region& region, Node& before, std::string emitter);
+
+}  // namespace opf

@@ -1,0 +1,25 @@
+// A convolution of an image with many channels, stored last, as a matmul whose rows are the image's
+// windows. Hopper's TMA loads those as it does a matrix, so they are never stored.
+#pragma once
+
+#include <optional>
+
+#include "ir/graph/builder.h"
+#include "ir/plan/plan.h"
+#include "passes/pass.h"
+
+namespace opf {
+
+// Whether `conv` can be such a product, and is faster as one than from patches.
+bool SuitsWindowMatrix(const Node& conv, const PassOptions& options);
+// `image` and the result have their channels last.
+Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options);
+
+struct WindowMatrix {
+  TensorMap::Windows windows;
+  int nodes;  // Between the image and the matrix.
+};
+// Recognizes the first operand of such a product, also as [parts, rows, k / parts].
+std::optional<WindowMatrix> AsWindowMatrix(const Value* operand);
+
+}  // namespace opf

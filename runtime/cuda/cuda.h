@@ -1,0 +1,76 @@
+// Owning wrappers around the CUDA runtime. Every failure is a DeviceError.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+#include <string_view>
+
+#include "ir/tensor/tensor.h"
+
+namespace opf {
+
+void Check(cudaError_t status, std::string_view doing);
+
+template <auto kDestroy>
+struct Destroyer {
+  template <class Handle>
+  void operator()(Handle handle) const {
+    kDestroy(handle);
+  }
+};
+
+using DeviceMemory = std::unique_ptr<void, Destroyer<cudaFree>>;
+using Stream = std::unique_ptr<CUstream_st, Destroyer<cudaStreamDestroy>>;
+using Event = std::unique_ptr<CUevent_st, Destroyer<cudaEventDestroy>>;
+
+// Null for zero bytes. `purpose` completes "... bytes for".
+DeviceMemory Allocate(int64_t bytes, std::string_view purpose);
+Stream MakeStream();
+Event MakeEvent(unsigned flags = cudaEventDefault);
+double ElapsedUs(const Event& start, const Event& end);
+
+// Between any two kinds of memory, in the order of `stream`.
+void Copy(void* to, const void* from, int64_t bytes, cudaStream_t stream);
+// All bits set is NaN in every float type.
+void FillWithNaN(void* memory, int64_t bytes, cudaStream_t stream);
+void Synchronize(cudaStream_t stream);
+Tensor Download(const void* from, const Type& type, cudaStream_t stream);
+
+// Makes a GPU the thread's current one, and restores the caller's afterwards.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int ordinal);
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  int previous_ = 0;
+  int current_;
+};
+
+// While `stream` records a graph: makes what `enqueue` adds wait for `before` alone, and returns
+// the nodes in which that ends.
+using GraphNodes = std::vector<cudaGraphNode_t>;
+GraphNodes RecordAfter(GraphNodes before, cudaStream_t stream,
+                       const std::function<void()>& enqueue);
+
+// Waiting for a whole GPU is an error while any thread records a graph, so keep this meanwhile.
+std::unique_lock<std::shared_mutex> PauseRecording();
+
+// Work that was recorded once and is replayed with one launch.
+class CudaGraph {
+ public:
+  // Records what `enqueue` puts on `stream`. Recording again updates the graph in place if it can.
+  void Record(cudaStream_t stream, const std::function<void()>& enqueue);
+  void Launch(cudaStream_t stream) const;
+
+ private:
+  std::unique_ptr<CUgraphExec_st, Destroyer<cudaGraphExecDestroy>> executable_;
+};
+
+}  // namespace opf

@@ -1,0 +1,279 @@
+#include "runtime/executable.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "runtime/cuda/launch_range.h"
+#include "runtime/memory_plan.h"
+#include "runtime/weights.h"
+#include "support/error.h"
+
+namespace opf {
+namespace {
+
+const KernelCall* FirstKernel(const Launch& launch) {
+  return std::get_if<KernelCall>(&launch.candidates.front());
+}
+
+bool ChecksIndices(const Launch& launch) {
+  return FirstKernel(launch) != nullptr && FirstKernel(launch)->checks_indices;
+}
+
+}  // namespace
+
+Executable::Executable(Plan plan, Gpu& gpu)
+    : plan_(std::move(plan)),
+      gpu_(gpu),
+      addresses_(plan_.buffers.size()),
+      segments_(plan_.steps.size()) {
+  gpu_.kernels().Load(plan_.first_kernels());
+  weights_ = LoadWeights(plan_, gpu_);
+  AllocateArena();
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    if (weights_[i]) addresses_[i] = weights_[i]->memory.get();
+  }
+  // Equal layers share one.
+  absl::flat_hash_map<const KernelCall*, std::shared_ptr<const Launcher>> launchers;
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
+    if (segment == nullptr) continue;
+    for (const Launch& launch : segment->launches) {
+      const KernelCall* kernel = FirstKernel(launch);
+      std::shared_ptr<const Launcher>& launcher = launchers[kernel];
+      if (!launcher || kernel == nullptr) launcher = gpu_.LaunchersFor(launch, 1).front();
+      segments_[i].launchers.push_back(launcher);
+      has_checks_ |= ChecksIndices(launch);
+      if (ChecksIndices(launch)) Merge(index_readers_, launch.origins);
+    }
+  }
+  Synchronize(gpu_.stream());
+}
+
+void Executable::AllocateArena() {
+  const MemoryPlan memory = PlanMemory(plan_);
+  if (memory.bytes == 0) return;
+  const auto largest = std::ranges::max_element(plan_.buffers, {}, [](const Buffer& buffer) {
+    return buffer.kind == Buffer::Kind::kTemporary ? buffer.bytes : -1;
+  });
+  arena_ = Allocate(memory.bytes, absl::StrCat("intermediate values, the largest from ",
+                                               Describe(largest->origins)));
+  for (size_t i = 0; i < addresses_.size(); ++i) {
+    addresses_[i] = static_cast<std::byte*>(arena_.get()) + memory.offsets[i];
+  }
+}
+
+void Executable::Bind(const PortBuffers& ports) {
+  if (bound_to_ == ports) return;
+  bound_to_ = ports;
+  for (size_t i = 0; i < addresses_.size(); ++i) {
+    const Buffer& buffer = plan_.buffers[i];
+    if (buffer.kind == Buffer::Kind::kInput) addresses_[i] = ports.inputs[buffer.port];
+    if (buffer.kind == Buffer::Kind::kOutput) addresses_[i] = ports.outputs[buffer.port];
+  }
+  for (int i = 0; i < std::ssize(addresses_); ++i) {
+    const auto [whole, offset] = plan_.PlaceOf(i);
+    addresses_[i] = static_cast<std::byte*>(addresses_[whole]) + offset;
+  }
+}
+
+Arguments Executable::ArgumentsOf(const Launch& launch) const {
+  std::vector<void*> buffers;
+  buffers.reserve(launch.inputs.size() + launch.outputs.size());
+  for (const int input : launch.inputs) buffers.push_back(addresses_[input]);
+  for (const int output : launch.outputs) buffers.push_back(addresses_[output]);
+  return gpu_.ArgumentsFor(std::move(buffers));
+}
+
+// Its small weights first, since each would cost a whole trip to memory.
+Ahead Executable::WeightsOf(const Launch& launch) const {
+  // A kernel fetches larger ones itself, and no sooner than it can use them.
+  constexpr int64_t kMostBytes = 512 << 10;
+  std::vector<int> buffers = launch.inputs;
+  // A gather reads little of its table.
+  std::erase_if(buffers, [&](int buffer) {
+    const int64_t bytes = plan_.buffers[buffer].bytes;
+    return !weights_[buffer] || bytes < kBufferAlignment ||
+           bytes > std::min(launch.cost.bytes, kMostBytes);
+  });
+  std::ranges::sort(buffers, {}, [&](int buffer) { return plan_.buffers[buffer].bytes; });
+  Ahead ahead;
+  for (size_t i = 0; i < std::min(buffers.size(), ahead.data.size()); ++i) {
+    ahead.data[i] = addresses_[buffers[i]];
+    ahead.bytes[i] = plan_.buffers[buffers[i]].bytes / kBufferAlignment * kBufferAlignment;
+  }
+  return ahead;
+}
+
+Arguments Executable::ArgumentsInRun(const Segment& segment, size_t index) const {
+  const std::vector<Launch>& launches = segment.launches;
+  Arguments arguments = ArgumentsOf(launches[index]);
+  arguments.starts_early = gpu_.description().starts_kernels_early() && launches.size() > 1;
+  // A launch that streams much memory would push them out again.
+  if (index + 1 < launches.size() && launches[index].cost.bytes <= kMostCachedBytes)
+    arguments.ahead = WeightsOf(launches[index + 1]);
+  return arguments;
+}
+
+void Executable::Enqueue(const PortBuffers& ports, cudaStream_t stream) {
+  Bind(ports);
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    if (const auto* segment = std::get_if<Segment>(&plan_.steps[i])) {
+      RunSegment(*segment, segments_[i], ports, stream);
+    } else {
+      RunHostStep(std::get<HostStep>(plan_.steps[i]), stream);
+    }
+  }
+}
+
+void Executable::CheckIndices(cudaStream_t stream, bool waits) {
+  if (!has_checks_) return;
+  if (waits) Synchronize(stream);
+  gpu_.CheckFault(index_readers_);
+}
+
+MemoryUse Executable::UseOf(const Launch& launch) const {
+  // The libraries share one workspace, and a long launch fills the GPU by itself.
+  MemoryUse use{
+      .runs_alone = FirstKernel(launch) == nullptr || launch.cost.time_us > kShortLaunchUs,
+      .time_us = launch.cost.time_us};
+  const auto range = [&](int buffer) {
+    const auto begin = std::bit_cast<intptr_t>(addresses_[buffer]);
+    return MemoryUse::Range{begin, begin + plan_.buffers[buffer].bytes};
+  };
+  for (const int input : launch.inputs) {
+    if (!weights_[input]) use.reads.push_back(range(input));
+  }
+  for (const int output : launch.outputs) use.writes.push_back(range(output));
+  // Equal launches may share a launcher, and so its partial sums. Their kernel stands for those.
+  if (const KernelCall* kernel = FirstKernel(launch); kernel != nullptr && launch.kernels() > 1) {
+    const auto name = std::bit_cast<intptr_t>(kernel);
+    use.writes.push_back({name, name + 1});
+  }
+  return use;
+}
+
+void Executable::Record(const Segment& segment, const Launchers& launchers) const {
+  std::vector<size_t> needed;
+  std::vector<MemoryUse> uses;
+  for (size_t i = 0; i < segment.launches.size(); ++i) {
+    const Launch& launch = segment.launches[i];
+    if (launch.is_copy && addresses_[launch.inputs[0]] == addresses_[launch.outputs[0]]) continue;
+    needed.push_back(i);
+    uses.push_back(UseOf(launch));
+  }
+  std::vector<GraphNodes> ends;
+  bool has_spread = false;
+  for (const std::vector<size_t>& waits : ChooseWaits(uses)) {
+    const size_t index = needed[ends.size()];
+    GraphNodes before;
+    for (const size_t earlier : waits) std::ranges::copy(ends[earlier], std::back_inserter(before));
+    Arguments arguments = ArgumentsInRun(segment, index);
+    // Two that spread would not fit side by side.
+    arguments.spreads = has_spread = !has_spread && launchers[index]->CanSpread();
+    const LaunchRange range(segment.launches[index]);
+    ends.push_back(RecordAfter(std::move(before), gpu_.stream(),
+                               [&] { launchers[index]->Enqueue(arguments, gpu_.stream()); }));
+  }
+}
+
+void Executable::RunSegment(const Segment& segment, LoadedSegment& loaded, const PortBuffers& ports,
+                            cudaStream_t stream) {
+  if (loaded.recorded_for != ports) {
+    loaded.recorded_for.reset();
+    loaded.graph.Record(gpu_.stream(), [&] { Record(segment, loaded.launchers); });
+    loaded.recorded_for = ports;
+  }
+  loaded.graph.Launch(stream);
+}
+
+void Executable::RunHostStep(const HostStep& step, cudaStream_t stream) {
+  std::vector<Tensor> operands;
+  operands.reserve(step.inputs.size());
+  for (size_t i = 0; i < step.inputs.size(); ++i) {
+    operands.push_back(Download(addresses_[step.inputs[i]], step.input_types[i], stream));
+  }
+  try {
+    const std::vector<Tensor> results = step.function(operands);
+    for (size_t i = 0; i < results.size(); ++i) {
+      Copy(addresses_[step.outputs[i]], results[i].data(), results[i].bytes(), stream);
+    }
+    Synchronize(stream);
+  } catch (const Error& error) {
+    throw error.Within(Describe(step.origins));
+  }
+}
+
+void Executable::Poison(const PortBuffers& ports) {
+  Bind(ports);
+  for (size_t i = 0; i < addresses_.size(); ++i) {
+    const Buffer& buffer = plan_.buffers[i];
+    if (buffer.kind == Buffer::Kind::kTemporary || buffer.kind == Buffer::Kind::kOutput) {
+      FillWithNaN(addresses_[i], buffer.bytes, gpu_.stream());
+    }
+  }
+}
+
+void Executable::Tune(const PortBuffers& ports, const Chooser& choose) {
+  Bind(ports);
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
+    if (segment == nullptr) {
+      RunHostStep(std::get<HostStep>(plan_.steps[i]), gpu_.stream());
+      continue;
+    }
+    LoadedSegment& loaded = segments_[i];
+    loaded.recorded_for.reset();
+    for (size_t j = 0; j < segment->launches.size(); ++j) {
+      const Arguments arguments = ArgumentsOf(segment->launches[j]);
+      if (auto chosen = choose(segment->launches[j], arguments))
+        loaded.launchers[j] = std::move(chosen);
+      const LaunchRange range(segment->launches[j]);
+      loaded.launchers[j]->Enqueue(arguments, gpu_.stream());
+    }
+  }
+  Synchronize(gpu_.stream());
+  gpu_.ClearFault();
+}
+
+std::function<std::vector<double>()> Executable::LaunchTimer(const PortBuffers& ports) {
+  struct TimedSegment {
+    CudaGraph graph;
+    std::vector<Event> marks;  // Around each launch.
+  };
+  Bind(ports);
+  const auto timed = std::make_shared<std::vector<TimedSegment>>(plan_.steps.size());
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
+    if (segment == nullptr) continue;
+    const auto mark = [&] {
+      const Event& event = (*timed)[i].marks.emplace_back(MakeEvent());
+      Check(cudaEventRecordWithFlags(event.get(), gpu_.stream(), cudaEventRecordExternal),
+            "timing");
+    };
+    (*timed)[i].graph.Record(gpu_.stream(), [&] {
+      mark();
+      for (size_t j = 0; j < segment->launches.size(); ++j) {
+        segments_[i].launchers[j]->Enqueue(ArgumentsOf(segment->launches[j]), gpu_.stream());
+        mark();
+      }
+    });
+  }
+  return [this, timed] {
+    for (size_t i = 0; i < plan_.steps.size(); ++i) {
+      if (const auto* host = std::get_if<HostStep>(&plan_.steps[i])) {
+        RunHostStep(*host, gpu_.stream());
+      } else {
+        (*timed)[i].graph.Launch(gpu_.stream());
+      }
+    }
+    Synchronize(gpu_.stream());
+    gpu_.ClearFault();
+    std::vector<double> times;
+    for (const auto& [graph, marks] : *timed) {
+      for (size_t j = 1; j < marks.size(); ++j) times.push_back(ElapsedUs(marks[j - 1], marks[j]));
+    }
+    return times;
+  };
+}
+
+}  // namespace opf

@@ -1,0 +1,76 @@
+// A plan that is loaded on a GPU. Like the Gpu that it uses, it is not thread-safe.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "ir/plan/plan.h"
+#include "runtime/gpu.h"
+#include "runtime/launch_order.h"
+
+namespace opf {
+
+// Much of a shorter launch's time is how it starts and ends.
+inline constexpr double kShortLaunchUs = 25;
+
+// Device memory for each input and each output, aligned to kBufferAlignment.
+struct PortBuffers {
+  std::vector<void*> inputs, outputs;
+  bool operator==(const PortBuffers&) const = default;
+};
+
+class Executable {
+ public:
+  // Uploads the weights, runs the preparation, and takes the first candidate of each launch.
+  Executable(Plan plan, Gpu& gpu);
+
+  const Plan& plan() const { return plan_; }
+
+  // Waits for the stream only if the plan has host steps.
+  void Enqueue(const PortBuffers& ports, cudaStream_t stream);
+  // If kernels read at computed indices, throws if one was out of range. Without waiting for
+  // them, it finds only those of earlier runs.
+  void CheckIndices(cudaStream_t stream, bool waits);
+
+  // Fills the arena and the outputs with NaN, so that a value that no kernel writes shows.
+  void Poison(const PortBuffers& ports);
+
+  // Runs once on the Gpu's stream. Before each launch, with its inputs computed, `choose` may name
+  // another launcher to use from now on.
+  using Chooser = std::function<std::shared_ptr<const Launcher>(const Launch&, const Arguments&)>;
+  void Tune(const PortBuffers& ports, const Chooser& choose);
+
+  // A function that runs the plan on the Gpu's stream, and gives the time of each launch.
+  std::function<std::vector<double>()> LaunchTimer(const PortBuffers& ports);
+
+ private:
+  struct LoadedSegment {
+    Launchers launchers;
+    CudaGraph graph;
+    std::optional<PortBuffers> recorded_for;
+  };
+
+  void AllocateArena();
+  void Bind(const PortBuffers& ports);
+  Arguments ArgumentsOf(const Launch& launch) const;
+  Ahead WeightsOf(const Launch& launch) const;
+  Arguments ArgumentsInRun(const Segment& segment, size_t index) const;
+  MemoryUse UseOf(const Launch& launch) const;
+  void Record(const Segment& segment, const Launchers& launchers) const;
+  void RunSegment(const Segment& segment, LoadedSegment& loaded, const PortBuffers& ports,
+                  cudaStream_t stream);
+  void RunHostStep(const HostStep& step, cudaStream_t stream);
+
+  Plan plan_;
+  Gpu& gpu_;
+  DeviceMemory arena_;
+  std::vector<std::shared_ptr<Weight>> weights_;  // For each buffer; null unless it is a weight.
+  std::vector<void*> addresses_;
+  std::optional<PortBuffers> bound_to_;
+  std::vector<LoadedSegment> segments_;  // For each step.
+  bool has_checks_ = false;
+  Origins index_readers_;
+};
+
+}  // namespace opf

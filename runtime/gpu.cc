@@ -1,0 +1,90 @@
+#include "runtime/gpu.h"
+
+#include <atomic>
+
+#include "runtime/cuda/devices.h"
+#include "support/error.h"
+
+namespace opf {
+
+Gpu::Shared::Shared(int ordinal, bool shows_progress, std::shared_ptr<ArtifactStore> artifacts)
+    : ordinal(ordinal),
+      shows_progress(shows_progress),
+      description(FindGpus().gpus.at(ordinal)),
+      artifacts(std::move(artifacts)),
+      kernels(description.capability, shows_progress, *this->artifacts) {}
+
+Gpu::Gpu(int ordinal, bool shows_progress, std::shared_ptr<ArtifactStore> artifacts)
+    : Gpu(std::make_shared<Shared>(ordinal, shows_progress, std::move(artifacts))) {}
+
+Gpu::Gpu(std::shared_ptr<Shared> shared) : shared_(std::move(shared)), stream_(MakeStream()) {
+  void* fault = nullptr;
+  Check(cudaHostAlloc(&fault, sizeof(int64_t), cudaHostAllocMapped), "allocating the fault flag");
+  fault_.reset(static_cast<int64_t*>(fault));
+  *fault_ = 0;
+}
+
+Gpu::~Gpu() {
+  // The libraries wait for the whole GPU when their handles go.
+  const auto paused = PauseRecording();
+  cublaslt_.reset();
+  cudnn_.reset();
+}
+
+std::unique_ptr<Gpu> Gpu::NewContext() const { return std::unique_ptr<Gpu>(new Gpu(shared_)); }
+
+Launchers Gpu::LibraryLaunchers(const Call& call, int most) {
+  if (const auto* conv = std::get_if<ConvCall>(&call)) {
+    if (!cudnn_) artifacts().Note("cuDNN", absl::StrCat(Cudnn::Version()));
+    return (cudnn_ ? *cudnn_ : cudnn_.emplace()).Propose(*conv, most);
+  }
+  const auto* product = std::get_if<ProductCall>(&call);
+  if (product == nullptr) return {};
+  if (!workspace_) workspace_ = Allocate(kWorkspaceBytes, "cuBLASLt's workspace");
+  if (!cublaslt_) artifacts().Note("cuBLASLt", absl::StrCat(CublasLt::Version()));
+  return (cublaslt_ ? *cublaslt_ : cublaslt_.emplace()).Propose(*product, most);
+}
+
+Launchers Gpu::LaunchersFor(const Launch& launch, int most) {
+  if (Launchers algorithms = LibraryLaunchers(launch.candidates.front(), most);
+      !algorithms.empty()) {
+    return algorithms;
+  }
+  std::vector<const KernelCall*> calls;
+  for (const Call& call : launch.candidates) {
+    const auto* kernel = std::get_if<KernelCall>(&call);
+    if (kernel != nullptr && std::ssize(calls) < most) calls.push_back(kernel);
+  }
+  if (calls.empty())
+    throw Unsupported(Describe(launch.origins), ": the library has no algorithm for it");
+  if (calls.size() > 1) kernels().Load(calls);
+  Launchers launchers;
+  for (const KernelCall* call : calls) launchers.push_back(kernels().LauncherFor(*call));
+  return launchers;
+}
+
+Arguments Gpu::ArgumentsFor(std::vector<void*> buffers) const {
+  return {std::move(buffers), workspace_.get(), fault_.get()};
+}
+
+void Gpu::CheckFault(const Origins& suspects) {
+  // A kernel that still runs may set it at any time.
+  if (const int64_t extent = std::atomic_ref(*fault_).exchange(0); extent != 0) {
+    if (extent < 0) throw Fp16Overflow();
+    throw InvalidInput(Describe(suspects), ": an index is out of range for an axis of size ",
+                       extent);
+  }
+}
+
+std::shared_ptr<Weight> Gpu::FindWeight(const std::string& key) {
+  constexpr int64_t kSweepInterval = 1024;
+  std::weak_ptr<Weight>& known = shared_->weights[key];
+  if (std::shared_ptr<Weight> weight = known.lock()) return weight;
+  auto weight = std::make_shared<Weight>(Weight{.serial = ++shared_->serials});
+  known = weight;
+  if (weight->serial % kSweepInterval == 0)
+    absl::erase_if(shared_->weights, [](const auto& entry) { return entry.second.expired(); });
+  return weight;
+}
+
+}  // namespace opf

@@ -1,0 +1,85 @@
+// What the plans of one context share on a GPU: scratch memory and a stream, and with the other
+// contexts of its engine, kernels and weights. One thread uses it at a time, with its GPU current.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "ir/target/device_description.h"
+#include "runtime/kernel_launcher.h"
+#include "runtime/libraries/cublaslt.h"
+#include "runtime/libraries/cudnn.h"
+
+namespace opf {
+
+// Device memory that plans share for as long as one of them lives.
+struct Weight {
+  DeviceMemory memory;  // Null until it is filled, and again once only other weights needed it.
+  Tensor source;        // Keeps the host address that identifies it from being reused.
+  int64_t serial = 0;
+  bool is_read_by_runs = false;
+};
+
+// A kernel stored a finite value as an infinite fp16.
+struct Fp16Overflow : std::exception {};
+
+class Gpu {
+ public:
+  explicit Gpu(int ordinal, bool shows_progress = false,
+               std::shared_ptr<ArtifactStore> artifacts = std::make_shared<ArtifactStore>());
+  ~Gpu();
+
+  std::unique_ptr<Gpu> NewContext() const;
+  // Where there are several contexts, keep this while loading or tuning a plan. Runs need none.
+  std::unique_lock<std::mutex> LockForLoading() { return std::unique_lock(shared_->mutex); }
+
+  int ordinal() const { return shared_->ordinal; }
+  const DeviceDescription& description() const { return shared_->description; }
+  bool shows_progress() const { return shared_->shows_progress; }
+  cudaStream_t stream() const { return stream_.get(); }
+  KernelStore& kernels() { return shared_->kernels; }
+  ArtifactStore& artifacts() { return *shared_->artifacts; }
+
+  // The ways to run a launch, the cost model's choice first.
+  Launchers LaunchersFor(const Launch& launch, int most);
+  Arguments ArgumentsFor(std::vector<void*> buffers) const;
+  // Throws if a kernel met an index out of range, or an Fp16Overflow, since the last call.
+  void CheckFault(const Origins& suspects);
+  void ClearFault() { *fault_ = 0; }
+
+  // The same for equal texts, so that a key need not hold a long one.
+  size_t NumberOf(const std::string& text) {
+    return shared_->numbers.try_emplace(text, shared_->numbers.size()).first->second;
+  }
+  // A new one, unless a plan that lives has asked with the same key.
+  std::shared_ptr<Weight> FindWeight(const std::string& key);
+
+ private:
+  struct Shared {
+    Shared(int ordinal, bool shows_progress, std::shared_ptr<ArtifactStore> artifacts);
+
+    int ordinal;
+    bool shows_progress;
+    DeviceDescription description;
+    std::shared_ptr<ArtifactStore> artifacts;
+    std::mutex mutex;  // For all below, and for the fields of the weights.
+    KernelStore kernels;
+    absl::flat_hash_map<std::string, std::weak_ptr<Weight>> weights;
+    absl::flat_hash_map<std::string, size_t> numbers;
+    int64_t serials = 0;
+  };
+
+  explicit Gpu(std::shared_ptr<Shared> shared);
+  Launchers LibraryLaunchers(const Call& call, int most);
+
+  std::shared_ptr<Shared> shared_;
+  Stream stream_;
+  std::optional<CublasLt> cublaslt_;
+  std::optional<Cudnn> cudnn_;
+  DeviceMemory workspace_;
+  std::unique_ptr<int64_t, Destroyer<cudaFreeHost>> fault_;
+};
+
+}  // namespace opf

@@ -1,0 +1,172 @@
+#include "runtime/kernel_launcher.h"
+
+#include <bit>
+#include <limits>
+#include <set>
+
+#include "absl/container/flat_hash_set.h"
+#include "runtime/cuda/tensor_map.h"
+#include "support/error.h"
+#include "support/parallel.h"
+#include "support/progress.h"
+
+namespace opf {
+namespace {
+
+constexpr int kSpreadingBytes = 114 << 10;
+
+class KernelLauncher : public Launcher {
+ public:
+  KernelLauncher(KernelCall call, std::shared_ptr<CUlib_st> library, Ints sizes, bool is_hopper)
+      : call_(std::move(call)), library_(std::move(library)), sizes_(std::move(sizes)) {
+    if (call_.blocks > std::numeric_limits<int32_t>::max()) {
+      throw Unsupported("the kernel ", call_.name, " needs ", call_.blocks,
+                        " blocks, more than a GPU takes");
+    }
+    kernel_ = Find(call_.name);
+    if (call_.finisher_blocks > 0) finisher_ = Find(call_.finisher_name());
+    if (call_.scratch_bytes > 0) scratch_ = Allocate(call_.scratch_bytes, "partial sums");
+    if (call_.shared_bytes > 0) {
+      Check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 call_.resident_blocks == 2 && is_hopper
+                                     ? std::max(call_.shared_bytes, kSpreadingBytes)
+                                     : call_.shared_bytes),
+            "giving a kernel shared memory");
+    }
+    call_.source = {};
+    call_.sizes = {};
+  }
+
+  void Enqueue(const Arguments& arguments, cudaStream_t stream) const override {
+    for (const Guard& guard : call_.guards) {
+      if (!Holds(guard, arguments)) throw InternalError(call_.name, " needs ", ToString(guard));
+    }
+    Arguments values = arguments;
+    int64_t extent = call_.extent;
+    void* scratch = scratch_.get();
+    std::vector<void*> parameters;
+    std::vector<CUtensorMap> maps;
+    maps.reserve(call_.tensor_maps.size());
+    parameters.reserve(values.buffers.size() + call_.tensor_maps.size() + 5);
+    for (void*& buffer : values.buffers) parameters.push_back(static_cast<void*>(&buffer));
+    parameters.push_back(&extent);
+    parameters.push_back(&values.ahead);
+    if (!sizes_.empty()) parameters.push_back(const_cast<int64_t*>(sizes_.data()));
+    if (scratch != nullptr) parameters.push_back(static_cast<void*>(&scratch));
+    for (const TensorMap& map : call_.tensor_maps)
+      parameters.push_back(&maps.emplace_back(Encode(map, values.buffers[map.argument])));
+    parameters.push_back(static_cast<void*>(&values.fault));
+
+    const auto start = [&](cudaKernel_t kernel, const Geometry& geometry) {
+      Start(kernel, geometry, arguments.starts_early, parameters.data(), stream);
+    };
+    start(kernel_, {call_.blocks, call_.threads, call_.cluster,
+                    arguments.spreads ? kSpreadingBytes : call_.shared_bytes});
+    if (finisher_ != nullptr)
+      start(finisher_, {call_.finisher_blocks, KernelCall::kFinisherThreads});
+  }
+
+  bool CanSpread() const override { return call_.is_one_light_wave; }
+
+ private:
+  struct Geometry {
+    int64_t blocks;
+    int threads, cluster = 1, shared_bytes = 0;
+  };
+
+  void Start(cudaKernel_t kernel, const Geometry& geometry, bool starts_early, void** parameters,
+             cudaStream_t stream) const {
+    constexpr int64_t kMostThreadsOfShortKernel = 1 << 17;
+    std::vector<cudaLaunchAttribute> attributes;
+    const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+      return attributes.emplace_back(cudaLaunchAttribute{.id = id}).val;
+    };
+    if (geometry.cluster > 1) {
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {
+          static_cast<unsigned>(geometry.cluster), 1, 1};
+    }
+    if (starts_early) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+      // Two kernels share a multiprocessor only if they divide its cache in the same way.
+      if (geometry.blocks * geometry.threads <= kMostThreadsOfShortKernel)
+        add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = 100;
+    }
+    const cudaLaunchConfig_t config{.gridDim = dim3(geometry.blocks),
+                                    .blockDim = dim3(geometry.threads),
+                                    .dynamicSmemBytes = static_cast<size_t>(geometry.shared_bytes),
+                                    .stream = stream,
+                                    .attrs = attributes.data(),
+                                    .numAttrs = static_cast<unsigned>(attributes.size())};
+    Check(cudaLaunchKernelExC(&config, kernel, parameters), absl::StrCat("launching ", call_.name));
+  }
+
+  cudaKernel_t Find(const std::string& name) const {
+    cudaKernel_t kernel = nullptr;
+    Check(cudaLibraryGetKernel(&kernel, library_.get(), name.c_str()), "finding a kernel");
+    // Loading is lazy, and must not happen while a graph is recorded or a run is timed.
+    cudaFuncAttributes attributes{};
+    Check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    return kernel;
+  }
+
+  bool Holds(const Guard& guard, const Arguments& arguments) const {
+    if (guard.kind == Guard::Kind::kExtentAtMost) return call_.extent <= guard.value;
+    return std::bit_cast<intptr_t>(arguments.buffers[guard.argument]) % guard.value == 0;
+  }
+
+  KernelCall call_;
+  std::shared_ptr<CUlib_st> library_;
+  Ints sizes_;
+  cudaKernel_t kernel_ = nullptr, finisher_ = nullptr;
+  DeviceMemory scratch_;
+};
+
+}  // namespace
+
+KernelForm KernelStore::FormOf(const KernelCall& call) {
+  if (libraries_.contains(call.source)) return {call.source};
+  if (generalizes_) return families_.Generalize(call);
+  families_.Add(call);
+  return {call.source};
+}
+
+void KernelStore::Load(const std::vector<const KernelCall*>& calls) {
+  absl::flat_hash_set<const KernelCall*> seen;
+  absl::flat_hash_map<std::string_view, const KernelCall*> distinct;
+  for (const KernelCall* call : calls) {
+    if (!seen.insert(call).second) continue;
+    // A family's form is settled only once all its new members have joined it.
+    if (distinct.emplace(call->source, call).second) FormOf(*call);
+  }
+  std::set<std::string> missing;
+  for (const auto& [source, call] : distinct) {
+    if (KernelForm form = FormOf(*call); !libraries_.contains(form.source))
+      missing.insert(std::move(form.source));
+  }
+  Compile({missing.begin(), missing.end()});
+}
+
+void KernelStore::Compile(const std::vector<std::string>& sources) {
+  std::vector<std::string> cubins(sources.size());
+  Progress progress(shows_progress_, "compiling kernels", std::ssize(sources));
+  ParallelFor(std::ssize(sources), [&](int64_t i) {
+    cubins[i] = artifacts_.Kernel(sources[i], capability_);
+    progress.Advance();
+  });
+  for (size_t i = 0; i < sources.size(); ++i) {
+    cudaLibrary_t library = nullptr;
+    Check(cudaLibraryLoadData(&library, cubins[i].data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+          "loading a kernel");
+    libraries_[sources[i]] = std::shared_ptr<CUlib_st>(library, cudaLibraryUnload);
+  }
+}
+
+std::shared_ptr<const Launcher> KernelStore::LauncherFor(const KernelCall& call) {
+  KernelForm form = FormOf(call);
+  if (!libraries_.contains(form.source)) Compile({form.source});
+  return std::make_shared<KernelLauncher>(call, libraries_.at(form.source), std::move(form.sizes),
+                                          capability_ == 90);
+}
+
+}  // namespace opf

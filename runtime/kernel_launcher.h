@@ -1,0 +1,37 @@
+#pragma once
+
+#include "absl/container/flat_hash_map.h"
+#include "ir/plan/plan.h"
+#include "runtime/cache/artifacts.h"
+#include "runtime/kernel_families.h"
+#include "runtime/launcher.h"
+
+namespace opf {
+
+// The kernels that are loaded on one GPU. Launches with the same source share one.
+class KernelStore {
+ public:
+  KernelStore(int capability, bool shows_progress, ArtifactStore& artifacts)
+      : capability_(capability), shows_progress_(shows_progress), artifacts_(artifacts) {}
+
+  // Compiles those that are new, side by side.
+  void Load(const std::vector<const KernelCall*>& calls);
+  std::shared_ptr<const Launcher> LauncherFor(const KernelCall& call);
+
+  // From now on a new kernel may take sizes as arguments, which is a little slower.
+  void Generalize() { generalizes_ = true; }
+  int size() const { return static_cast<int>(libraries_.size()); }
+
+ private:
+  KernelForm FormOf(const KernelCall& call);
+  void Compile(const std::vector<std::string>& sources);
+
+  int capability_;
+  bool shows_progress_;
+  ArtifactStore& artifacts_;
+  bool generalizes_ = false;
+  KernelFamilies families_;
+  absl::flat_hash_map<std::string, std::shared_ptr<CUlib_st>> libraries_;
+};
+
+}  // namespace opf

@@ -1,0 +1,44 @@
+// A call of a plan, made ready to launch.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/cuda/cuda.h"
+
+namespace opf {
+
+// As kernels/launch.cuh has it.
+struct Ahead {
+  std::array<const void*, 4> data{};
+  std::array<uint32_t, 4> bytes{};
+};
+
+struct Arguments {
+  std::vector<void*> buffers;  // The launch's inputs, then its outputs.
+  void* workspace = nullptr;   // Of kWorkspaceBytes, for the library.
+  int64_t* fault = nullptr;
+  Ahead ahead;
+  // The kernel may start before the one in front of it in the stream ends, which writes no weights.
+  bool starts_early = false;
+  // Its blocks claim over half of a multiprocessor's shared memory, so that no two share one. They
+  // otherwise would, where the kernel before them leaves some multiprocessors first.
+  bool spreads = false;
+};
+
+inline constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;
+// What every buffer that a launcher sees is aligned to, at least.
+inline constexpr int64_t kBufferAlignment = 16;
+
+class Launcher {
+ public:
+  virtual ~Launcher() = default;
+  virtual void Enqueue(const Arguments& arguments, cudaStream_t stream) const = 0;
+  virtual bool CanSpread() const { return false; }
+};
+
+using Launchers = std::vector<std::shared_ptr<const Launcher>>;
+
+}  // namespace opf

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "ir/plan/plan.h"
+#include "runtime/launcher.h"
+
+struct cudnnContext;  // NOLINT(readability-identifier-naming)
+
+namespace opf {
+
+// cuDNN on the current GPU.
+class Cudnn {
+ public:
+  Cudnn();
+
+  // One launcher for each fitting algorithm, the library's favourite first. None is a normal
+  // answer.
+  Launchers Propose(const ConvCall& call, int most);
+
+  // Such as 91400, or 0 if cuDNN 9 is not installed or $OPFUSE_NO_CUDNN is set.
+  static int64_t Version();
+
+ private:
+  std::shared_ptr<void> WorkspaceOf(int64_t bytes);
+
+  std::shared_ptr<cudnnContext> handle_;
+  std::weak_ptr<void> workspace_;  // The largest that a launcher holds.
+  int64_t workspace_bytes_ = 0;
+};
+
+}  // namespace opf

@@ -1,0 +1,229 @@
+#include "harness/attention_cases.h"
+
+#include "absl/strings/str_replace.h"
+#include "absl/strings/substitute.h"
+
+namespace opf {
+namespace {
+
+using Mask = AttentionForm::Mask;
+
+// From the scores %s to the logits %l, both fp32.
+std::string MaskText(Mask mask) {
+  const std::string positions = R"(
+      %none = constant() values=[-inf] : f32[] %key = iota() : i64[KEYS]
+      %query = iota() : i64[QUERIES,1] %past = constant() values=[PAST] : i64[]
+      %last = add(%query, %past) %causal = lessorequal(%key, %last) )";
+  const std::string padding = positions + R"(
+      %zero = constant() values=[0] : f32[] %fifth = constant() values=[FIFTH] : i64[]
+      %scaled = mul(%lengths, %fifth) %shorter = add(%scaled, %fifth) %real = less(%key, %shorter) )";
+  switch (mask) {
+    case Mask::kNone: return "%l = reshape(%s) : f32[BATCH,HEADS,QUERIES,KEYS]";
+    case Mask::kCausal: return positions + "%l = where(%causal, %s, %none)";
+    case Mask::kWindow:
+      return positions + R"(%reach = constant() values=[40] : i64[] %first = sub(%last, %reach)
+          %old = lessorequal(%key, %first) %seen = where(%causal, %s, %none)
+          %l = where(%old, %none, %seen))";
+    case Mask::kPadding: return padding + "%m = where(%real, %zero, %none) %l = add(%s, %m)";
+    case Mask::kLowest:
+      return padding + R"(%lowest = constant() values=[-3.4028234e38] : f32[]
+          %m = where(%real, %zero, %lowest) %l = add(%m, %s))";
+    case Mask::kRandom: return positions + "%l = where(%keeps, %s, %none)";
+    case Mask::kBias: return "%wide = convert(%bias) : f32[] %l = add(%s, %wide)";
+    case Mask::kCapped: return positions + "%t = tanh(%s) %l = where(%causal, %t, %none)";
+  }
+  return {};
+}
+
+// From the input %NAME to %NAME_heads.
+std::string HeadsText(const AttentionForm& form, std::string_view name, std::string_view rows,
+                      std::string_view size, int group) {
+  std::string text =
+      form.splits_heads
+          ? "%NAME1 = reshape(%NAME) : T[BATCH,ROWS,OWN,SIZE] %NAME2 = transpose(%NAME1) "
+            "axes=[0,2,1,3]"
+          : "%NAME2 = reshape(%NAME) : T[BATCH,OWN,ROWS,SIZE]";
+  text += R"( %NAME3 = reshape(%NAME2) : T[BATCH,OWN,1,ROWS,SIZE]
+      %NAME4 = expand(%NAME3) : T[BATCH,OWN,GROUP,ROWS,SIZE]
+      %NAME_heads = reshape(%NAME4) : T[BATCH,HEADS,ROWS,SIZE] )";
+  return absl::StrReplaceAll(text, {{"NAME", name},
+                                    {"ROWS", rows},
+                                    {"SIZE", size},
+                                    {"OWN", absl::StrCat(form.heads / group)},
+                                    {"GROUP", absl::StrCat(group)}});
+}
+
+}  // namespace
+
+Case AttentionForm::ToCase() const {
+  std::string text = R"(graph(%q: T[BATCH,QUERIES,HEADS*DEPTH], %k: T[BATCH,KEYS,SHARED*DEPTH],
+      %v: T[BATCH,KEYS,SHARED*WIDTH], %lengths: i64[BATCH,1,1,1],
+      %keeps: bool[BATCH,1,QUERIES,KEYS], %bias: T[1,HEADS,QUERIES,KEYS]) { )";
+  absl::StrAppend(&text, HeadsText(*this, "q", "QUERIES", "DEPTH", 1),
+                  HeadsText(*this, "k", "KEYS", "DEPTH", group),
+                  HeadsText(*this, "v", "KEYS", "WIDTH", group), R"(
+      %scale = constant() values=[SCALE] : T[] %qs = mul(%q_heads, %scale)
+      %kt = transpose(%k_heads) axes=[0,1,3,2] %narrow = matmul(%qs, %kt)
+      %s = convert(%narrow) : f32[] )",
+                  MaskText(mask), R"(
+      %top = reducemax(%l) axes=[3] %d = sub(%l, %top) %e = exp(%d) %sum = reducesum(%e) axes=[3]
+      %p = div(%e, %sum) )",
+                  is_guarded ? R"(%nan = isnan(%p) %nil = constant() values=[0] : f32[]
+                                  %g = where(%nan, %nil, %p) %w = convert(%g) : T[])"
+                             : "%w = convert(%p) : T[]",
+                  has_infinite_values ? R"(%far = constant() values=[3] : T[]
+                      %inf = constant() values=[inf] : T[] %is_far = greater(%v_heads, %far)
+                      %some = where(%is_far, %inf, %v_heads) %o = matmul(%w, %some) )"
+                                      : " %o = matmul(%w, %v_heads) ",
+                  splits_heads ? R"(%merged = transpose(%o) axes=[0,2,1,3]
+                                    %y = reshape(%merged) : T[BATCH,QUERIES,HEADS*WIDTH] return %y })"
+                               : "return %o }");
+  using absl::StrCat;
+  text = absl::StrReplaceAll(text, {{"T[", dtype + "["},
+                                    {"BATCH", StrCat(batch)},
+                                    {"HEADS", StrCat(heads)},
+                                    {"SHARED", StrCat(heads / group)},
+                                    {"QUERIES", StrCat(queries)},
+                                    {"KEYS", StrCat(keys)},
+                                    {"DEPTH", StrCat(depth)},
+                                    {"WIDTH", StrCat(width)},
+                                    {"PAST", StrCat(keys - queries)},
+                                    {"FIFTH", StrCat(keys / 5)},
+                                    {"SCALE", depth < 64 ? "0.25" : "0.125"}});
+  // Exact arithmetic on operands that are rounded to tf32 is this far off already.
+  return {text, Data::kRandom, options, options.precision == Precision::kTf32 ? 2.0 : 1.0};
+}
+
+std::vector<Case> AttentionCases(bool large) {
+  using enum Mask;
+  std::vector<AttentionForm> forms;
+  const auto add = [&](AttentionForm form) {
+    forms.push_back(form);
+    form.options.mma_sync = true;
+    forms.push_back(form);
+  };
+  const int queries = large ? 330 : 5;
+  for (const Mask mask : {kNone, kCausal, kWindow, kPadding, kLowest, kRandom, kBias, kCapped}) {
+    const int odd = static_cast<int>(mask) % 2;
+    add({.batch = 4,
+         .queries = queries,
+         .keys = (large ? 400 : 50) + odd,
+         .depth = large ? 64 : 16,
+         .mask = mask,
+         .is_guarded = mask == kRandom});
+    add({.dtype = "f32",
+         .batch = 3,
+         .queries = queries / 2,
+         .keys = (large ? 131 : 11) - odd,
+         .depth = large ? 64 : 8,
+         .mask = mask,
+         .is_guarded = mask == kPadding});
+  }
+  // More queries than keys leave rows with none.
+  add({.queries = queries + 4, .keys = queries / 2, .mask = kCausal, .is_guarded = true});
+  add({.dtype = "bf16",
+       .heads = 6,
+       .queries = queries,
+       .keys = queries,
+       .depth = 32,
+       .group = 3,
+       .mask = kCausal});
+  add({.dtype = "f32",
+       .queries = queries,
+       .depth = 24,
+       .width = 40,
+       .options = {.precision = Precision::kTf32}});
+  add({.dtype = "f32", .queries = queries, .options = {.precision = Precision::kFp16}});
+  add({.queries = queries, .depth = 10, .width = 3, .splits_heads = false});
+  // One query against a cache, which is cut into parts where it is long.
+  for (const char* dtype : {"f16", "f32"}) {
+    add({.dtype = dtype, .heads = 4, .queries = 1, .keys = large ? 3001 : 520, .group = 2});
+    add({.dtype = dtype,
+         .batch = 3,
+         .heads = 1,
+         .queries = 1,
+         .keys = large ? 1000 : 600,
+         .mask = kPadding,
+         .is_guarded = true,
+         .splits_heads = false});
+  }
+  if (large) {
+    for (const int depth : {16, 80, 128, 192, 256})
+      add({.batch = 1, .queries = 200, .keys = 300, .depth = depth, .mask = kCausal});
+    for (const int depth : {20, 96, 128, 256})
+      add({.dtype = "f32", .batch = 1, .queries = 70, .keys = 100, .depth = depth});
+    add({.dtype = "f32", .queries = 100, .keys = 200, .has_infinite_values = true});
+    add({.dtype = "f32", .batch = 1, .queries = 130, .keys = 900, .mask = kCausal});
+    add({.dtype = "f32", .queries = 200, .keys = 100, .mask = kCausal, .is_guarded = true});
+    add({.dtype = "f32",
+         .queries = 100,
+         .keys = 200,
+         .depth = 128,
+         .options = {.precision = Precision::kTf32}});
+    // Several tasks for each block.
+    for (const char* dtype : {"f16", "f32"}) {
+      add({.dtype = dtype,
+           .batch = 30,
+           .heads = 10,
+           .queries = 260,
+           .keys = 260,
+           .mask = kPadding,
+           .is_guarded = true});
+    }
+  }
+  std::vector<Case> cases;
+  cases.reserve(forms.size());
+  for (const AttentionForm& form : forms) cases.push_back(form.ToCase());
+  return cases;
+}
+
+Case RotaryProducts(const std::string& dtype, int rows, int size, bool is_interleaved) {
+  const auto project = [&](std::string_view name, int heads) {
+    return absl::Substitute(R"(%$0w = constant() : T[40,$1*SIZE] %$0p = matmul(%x, %$0w)
+        %$0r = reshape(%$0p) : T[2,ROWS,$1,SIZE] %$0h = transpose(%$0r) axes=[0,2,1,3] )",
+                            name, heads);
+  };
+  const auto rotate = [&](std::string_view name, int heads) {
+    return project(name, heads) +
+           absl::Substitute(R"(
+        %$0a = slice(%$0h) offsets=[0,0,0,0] steps=[1,1,1,$2] : T[2,$1,ROWS,HALF]
+        %$0b = slice(%$0h) offsets=[0,0,0,$3] steps=[1,1,1,$2] : T[2,$1,ROWS,HALF] %$0n = neg(%$0b)
+        %$0n1 = reshape(%$0n) : T[2,$1,ROWS,$4] %$0a1 = reshape(%$0a) : T[2,$1,ROWS,$4]
+        %$0t1 = concat(%$0n1, %$0a1) axes=[$5] %$0t = reshape(%$0t1) : T[2,$1,ROWS,SIZE]
+        %$0c = mul(%$0h, %cos) %$0s = mul(%$0t, %sin) %$0 = add(%$0c, %$0s) )",
+                            name, heads, is_interleaved ? 2 : 1, is_interleaved ? 1 : size / 2,
+                            is_interleaved ? "HALF,1" : "HALF", is_interleaved ? 4 : 3);
+  };
+  const std::string text =
+      absl::StrCat("graph(%x: T[2,ROWS,40], %cos: T[ROWS,SIZE], %sin: T[ROWS,SIZE]) { ",
+                   rotate("q", 3), rotate("k", 1), project("v", 1), "return %q, %k, %vh }");
+  return {absl::StrReplaceAll(text, {{"T[", dtype + "["},
+                                     {"ROWS", absl::StrCat(rows)},
+                                     {"SIZE", absl::StrCat(size)},
+                                     {"HALF", absl::StrCat(size / 2)}}),
+          Data::kRandom,
+          {.products = Products::kGenerated}};
+}
+
+std::vector<Case> JoinedProducts(bool large) {
+  const int rows = large ? 1100 : 3;
+  std::vector<Case> cases = {
+      RotaryProducts("f16", rows, 64, false), RotaryProducts("f32", rows, 16, false),
+      RotaryProducts("bf16", rows, 128, false), RotaryProducts("f16", rows, 32, true),
+      // No thread holds both of a pair.
+      RotaryProducts("f16", rows, 24, false)};
+  cases.push_back({absl::Substitute(R"(graph(%x: f16[$0,24]) {
+      %u = constant() : f16[16,24] %v = constant() : f16[8,24] %b = constant() : f16[8]
+      %p = matmul(%x, %u) transpose_b alpha=0.125 %q = matmul(%x, %v, %b) transpose_b
+      %y = transpose(%p) axes=[1,0] %z = transpose(%q) axes=[1,0] return %y, %z })",
+                                    rows),
+                   Data::kRandom,
+                   {.products = Products::kGenerated}});
+  for (Case portable : std::vector(cases)) {
+    portable.options.mma_sync = true;
+    cases.push_back(std::move(portable));
+  }
+  return cases;
+}
+
+}  // namespace opf

@@ -1,0 +1,43 @@
+// Attention in many spellings, and the products in front of it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "harness/oracle.h"
+
+namespace opf {
+
+struct AttentionForm {
+  enum class Mask {
+    kNone,
+    kCausal,   // From positions, with the last query at the last key.
+    kWindow,   // The 40 keys up to that one.
+    kPadding,  // Each sample has a length, which may be 0.
+    kLowest,   // The same, by adding the lowest fp32 number.
+    kRandom,   // Of truth values.
+    kBias,     // For each head.
+    kCapped,   // Causal, after a tanh.
+  };
+
+  std::string dtype = "f16";
+  int batch = 2, heads = 2, queries = 5, keys = 7, depth = 16, width = depth;
+  int group = 1;  // The heads that share their keys and values.
+  Mask mask = Mask::kNone;
+  bool is_guarded = false;
+  bool has_infinite_values = false;
+  // Heads are split from [batch, sequence, features], and merged again.
+  bool splits_heads = true;
+  PassOptions options;
+
+  Case ToCase() const;
+};
+
+// Each is one attention kernel, and at most a few others.
+std::vector<Case> AttentionCases(bool large);
+
+// Three products of one input, of which two are rotated.
+Case RotaryProducts(const std::string& dtype, int rows, int size, bool is_interleaved);
+std::vector<Case> JoinedProducts(bool large);
+
+}  // namespace opf

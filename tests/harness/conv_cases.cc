@@ -1,0 +1,248 @@
+#include "harness/conv_cases.h"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/substitute.h"
+
+namespace opf {
+namespace {
+
+std::string Listed(const Ints& values) { return absl::StrJoin(values, ","); }
+
+class ConvWriter {
+ public:
+  ConvWriter(int seed, bool large) : random_(seed), large_(large) {}
+
+  Case Write() && {
+    dtype_ = Pick({0, 1, 2}) == 0 ? "f16" : Pick({0, 1, 2, 3}) == 0 ? "bf16" : "f32";
+    Convolve();
+    for (int64_t steps = Pick({0, 1, 2, 3}); steps > 0; --steps) AddStep();
+    if (Pick({0, 1, 2}) == 0) AddTotal();
+    Case test{
+        absl::Substitute("graph($0) { $1 return $2$3 }", inputs_, body_, value_, other_outputs_)};
+    test.options.products = Products::kGenerated;
+    // An fp32 output of a 16-bit model has the errors of its narrowest values.
+    if (narrow_ != "f32")
+      test.options.precision = narrow_ == "f16" ? Precision::kFp16 : Precision::kBf16;
+    if (narrow_ == "f32" && Pick({0, 1}) == 0)
+      test.options.precision = Pick({0, 1}) == 0 ? Precision::kTf32 : Precision::kFp16;
+    return test;
+  }
+
+ private:
+  int64_t Pick(const Ints& choices) { return choices[random_() % choices.size()]; }
+
+  std::string Input(const Ints& sizes) {
+    const std::string name = absl::StrCat("%in", names_++);
+    absl::SubstituteAndAppend(&inputs_, "$0$1: $2[$3]", inputs_.empty() ? "" : ", ", name, dtype_,
+                              Listed(sizes));
+    return name;
+  }
+
+  std::string Define(std::string_view op, std::string_view operands, std::string_view rest = "") {
+    const std::string name = absl::StrCat("%v", names_++);
+    absl::SubstituteAndAppend(&body_, "$0 = $1($2) $3\n", name, op, operands, rest);
+    return name;
+  }
+
+  std::string Typed(const Ints& sizes) const {
+    return absl::Substitute(" : $0[$1]", dtype_, Listed(sizes));
+  }
+  std::string Number(double value) {
+    return Define("constant", "", absl::StrCat("values=[", value, "]", Typed({})));
+  }
+
+  // Sometimes it is stored with its channels last.
+  std::string Image(Ints sizes) {
+    if (Pick({0, 1, 2}) != 0) return Input(sizes);
+    std::ranges::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());
+    Ints order = Range(0, std::ssize(sizes));
+    std::ranges::rotate(order.begin() + 1, order.end() - 1, order.end());
+    return Define("transpose", Input(sizes), absl::StrCat("axes=[", Listed(order), "]"));
+  }
+
+  void Convolve() {
+    const bool transposed = Pick({0, 1, 2}) == 0;
+    const int64_t rank = Pick({1, 2, 2, 2, 3});
+    const int64_t groups = Pick({1, 1, 1, 2});
+    const int64_t in = large_ ? Pick({3, 8, 16, 40, 64, 100}) : Pick({2, 3, 8, 20, 36});
+    const int64_t out = large_ ? Pick({8, 16, 24, 64, 130}) : Pick({2, 6, 16, 20});
+    Ints image = {Pick({1, 2, 3}), groups * in};
+    Ints weights = transposed ? Ints{groups * in, out} : Ints{groups * out, in};
+    sizes_ = {image[0], groups * out};
+    Ints pads;
+    Ints strides;
+    Ints dilations;
+    for (int64_t axis = 0; axis < rank; ++axis) {
+      weights.push_back(rank == 3 ? Pick({1, 2, 3}) : Pick({1, 2, 3, 3, 4, 5}));
+      strides.push_back(Pick({1, 1, 2, rank == 3 ? 2 : 3}));
+      dilations.push_back(Pick({1, 1, 1, 2}));
+      const int64_t span = (weights.back() - 1) * dilations.back() + 1;
+      pads.push_back(Pick({0, span / 2}));
+      const int64_t most = Ints{100, 12, 5}[rank - 1] * (large_ ? 3 : 1);
+      const int64_t narrow = Pick(Range(2, most));
+      const int64_t wide = std::max<int64_t>(
+          (narrow - 1) * strides.back() + span - 2 * pads.back() + Pick({0, 1}), 1);
+      image.push_back(transposed ? narrow : wide);
+      sizes_.push_back(transposed ? wide : narrow);
+    }
+    const std::string sums =
+        Define(transposed ? "convtranspose" : "conv", Image(image) + ", " + Input(weights),
+               absl::Substitute("offsets=[$0] steps=[$1] dilations=[$2]$3", Listed(pads),
+                                Listed(strides), Listed(dilations), Typed(sizes_)));
+    // In fp32 from here on, as the bodies of ONNX's operators are.
+    narrow_ = std::exchange(dtype_, "f32");
+    value_ = narrow_ == "f32" ? sums : Define("convert", sums, Typed(sizes_));
+    value_ =
+        Define("mul", value_ + ", " + Number(1 / std::sqrt(Product(weights) / (groups * out))));
+  }
+
+  void Pool(std::string_view reduce) {
+    const Ints axes = Range(2, std::ssize(sizes_));
+    Ints window;
+    Ints windows = sizes_;
+    for (const int64_t axis : axes) {
+      window.push_back(std::min(Pick({2, 2, 3}), sizes_[axis]));
+      windows[axis] = sizes_[axis] /= window.back();
+    }
+    windows.insert(windows.end(), window.begin(), window.end());
+    value_ = Define("window", value_,
+                    absl::Substitute("axes=[$0] steps=[$1] dilations=[$2]$3", Listed(axes),
+                                     Listed(window), Listed(Ints(axes.size(), 1)), Typed(windows)));
+    value_ =
+        Define(reduce, value_,
+               absl::StrCat("axes=[", Listed(Range(std::ssize(sizes_), std::ssize(windows))), "]"));
+    value_ = Define("reshape", value_, Typed(sizes_));
+  }
+
+  void AddStep() {
+    Ints per_channel(sizes_.size() - 1, 1);
+    per_channel[0] = sizes_[1];
+    const std::string axis = absl::StrCat("axes=[", Pick({1, std::ssize(sizes_) - 1}), "]");
+    switch (Pick(Range(0, 7))) {
+      case 0: value_ = Define("add", value_ + ", " + Input(per_channel)); break;
+      case 1: value_ = Define("add", value_ + ", " + Image(sizes_)); break;
+      case 2: value_ = Define("tanh", value_); break;
+      case 3: Pool("reducemax"); break;
+      case 4: Pool("reducesum"); break;
+      case 5: value_ = Define("sub", value_ + ", " + Define("reducemax", value_, axis)); break;
+      default: other_outputs_ += ", " + Narrowed(value_, Pick({0, 1}) == 0);
+    }
+  }
+
+  std::string Narrowed(std::string value, bool channels_last) {
+    if (narrow_ != "f32")
+      value = Define("convert", value, absl::Substitute(": $0[$1]", narrow_, Listed(sizes_)));
+    Ints order = Range(0, std::ssize(sizes_));
+    std::ranges::rotate(order.begin() + 1, order.begin() + 2, order.end());
+    return channels_last ? Define("transpose", value, absl::StrCat("axes=[", Listed(order), "]"))
+                         : value;
+  }
+
+  // A mean and a variance over each group of channels, or a global pool.
+  void AddTotal() {
+    const int64_t rows = sizes_[1] / Pick({1, 2});
+    const Ints grouped = {sizes_[0], rows, Product(sizes_) / sizes_[0] / rows};
+    const std::string x = Define("reshape", value_, Typed(grouped));
+    if (Pick({0, 1}) == 0) {
+      value_ = Define("reducemax", x, "axes=[2]");
+      return;
+    }
+    const std::string mean = Define(
+        "div", Define("reducesum", x, "axes=[2]") + ", " + Number(static_cast<double>(grouped[2])));
+    const std::string centered = Define("sub", x + ", " + mean);
+    value_ = Define(
+        "add",
+        mean + ", " + Define("reducesum", Define("mul", centered + ", " + centered), "axes=[2]"));
+  }
+
+  std::mt19937 random_;
+  bool large_;
+  int names_ = 0;
+  std::string dtype_, narrow_, inputs_, body_, value_, other_outputs_;
+  Ints sizes_;
+};
+
+}  // namespace
+
+std::vector<Case> RandomConvolutions(int first_seed, int count, bool large) {
+  std::vector<Case> cases;
+  for (int seed = first_seed; seed < first_seed + count; ++seed) {
+    Case test = ConvWriter(seed, large).Write();
+    for (const bool mma_sync : {false, true}) {
+      test.options.mma_sync = mma_sync;
+      cases.push_back(test);
+    }
+  }
+  return cases;
+}
+
+std::vector<Case> Networks(bool large) {
+  // $0 is the type, $1 and $2 the channels, and $3 and $4 the result's height and width.
+  constexpr std::string_view kBlock =
+      R"(graph(%x: $0[3,$5,$6,$1], %v: $0[$2,$1,1,1], %w: $0[$2,$2,1,1]) {
+    %u = constant() : $0[$2,$1,3,2]
+    %image = transpose(%x) axes=[0,3,1,2]
+    %a = conv(%image, %u) offsets=[1,1] steps=[2,3] dilations=[1,2] : $0[3,$2,$3,$4]
+    %b = conv(%image, %v) offsets=[0,0] steps=[2,3] dilations=[1,1] : $0[3,$2,$3,$4]
+    %small = constant() values=[0.03125] : $0[]
+    %sum = add(%a, %b) %scaled = mul(%sum, %small) %c = tanh(%scaled)
+    %taps = constant() : $0[$2,1,3,5]
+    %d = conv(%c, %taps) offsets=[1,2] steps=[1,1] dilations=[1,1] : $0[3,$2,$3,$4]
+    %e = conv(%d, %w) offsets=[0,0] steps=[1,1] dilations=[1,1] : $0[3,$2,$3,$4]
+    %joined = concat(%e, %c) axes=[1]
+    %y = transpose(%joined) axes=[0,2,3,1]
+    %z = reducemax(%e) axes=[2,3]
+    return %y, %z })";
+  std::vector<Case> cases;
+  for (const auto& [dtype, precision] : {std::pair("f16", Precision::kModel),
+                                         {"f32", Precision::kModel},
+                                         {"f32", Precision::kTf32},
+                                         {"f32", Precision::kBf16}}) {
+    const int height = large ? 97 : 9;
+    const int width = large ? 118 : 10;
+    cases.push_back(
+        {.graph = absl::Substitute(kBlock, dtype, large ? 64 : 6, large ? 136 : 20,
+                                   (height + 1) / 2, (width + 2) / 3, height, width),
+         .options = {.precision = precision, .products = Products::kGenerated, .mma_sync = !large},
+         .condition = 3});
+  }
+  if (large) cases.insert(cases.end(), {SequenceConvolution("f16"), SequenceConvolution("f32")});
+  return cases;
+}
+
+Case LargePatches() {
+  return {.graph = R"(graph(%x: f32[2,2,70,99]) { %w = constant() : f32[9,2,33,32]
+    %y = conv(%x, %w) offsets=[0,0] steps=[33,32] dilations=[1,1] : f32[2,9,2,3] return %y })",
+          .options = {.products = Products::kGenerated}};
+}
+
+Case SequenceConvolution(std::string_view dtype) {
+  return {.graph = absl::Substitute(R"(graph(%x: $0[3,1001,64]) { %w = constant() : $0[136,64,3]
+    %sequence = transpose(%x) axes=[0,2,1]
+    %c = conv(%sequence, %w) offsets=[2] steps=[2] dilations=[2] : $0[3,136,501]
+    %y = transpose(%c) axes=[0,2,1] return %y })",
+                                    dtype),
+          .options = {.products = Products::kGenerated}};
+}
+
+std::vector<Case> RepeatedConvolutions() {
+  // The mean is a thousand times the deviation, which a plain sum of squares would not survive.
+  constexpr std::string_view kNorm = R"(graph(%x: f32[6,2,258,256], %w: f32[16,2,3,1]) {
+    %sums = conv(%x, %w) offsets=[0,0] steps=[1,1] dilations=[1,1] : f32[6,16,256,256]
+    %bias = constant() values=[$0] : f32[]
+    %count = constant() values=[262144] : f32[]
+    %shifted = add(%sums, %bias) %g = reshape(%shifted) : f32[6,4,262144]
+    %total = reducesum(%g) axes=[2] %mean = div(%total, %count) %d = sub(%g, %mean)
+    %squares = mul(%d, %d) %spread = reducesum(%squares) axes=[2]
+    $1 })";
+  const PassOptions options = {.products = Products::kGenerated};
+  return {
+      {.graph = absl::Substitute(kNorm, 1, "%y = div(%d, %spread) return %y"), .options = options},
+      {.graph = absl::Substitute(kNorm, 2500, "return %spread"), .options = options}};
+}
+
+}  // namespace opf

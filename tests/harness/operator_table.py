@@ -1,0 +1,73 @@
+"""Runs ONNX's node tests on the CPU device, and rewrites the end of docs/operators.md."""
+
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import onnx
+
+from c_api import Model
+from harness import ROOT
+from node_cases import CORRECTED, NOISY, all_cases, name_of, passes, why_refused, write_case
+
+PAGE = ROOT / "docs" / "operators.md"
+MARK = "<!-- The rest of this page is written by tests/harness/operator_table.py. -->"
+
+
+def measure(case):
+    """Whether the case passes, and whether its plan for a GPU has a host step."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_case(case, Path(folder) / "case")
+        if not passes(case, path, "cpu"):
+            return False, False
+        with Model(path, target="h100") as model:
+            return True, bool(model.explain(path.parent)["host_steps"])
+
+
+def table(*rows):
+    lines = [f"| {' | '.join(map(str, row))} |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
+def summary(results):
+    passed, hosted = map(sum, zip(*results.values(), strict=True))
+    failed = [case for case in all_cases() if not results[case.name][0]]
+    refused = Counter(filter(None, map(why_refused, failed)))
+    noisy = [f"`{name_of(case)}`" for case in failed if name_of(case) in NOISY]
+    rows = [(count, f"Refused: {why}") for why, count in refused.most_common()]
+    for why, names in CORRECTED.items():
+        listed = ", ".join(f"`{name}`" for name in names)
+        rows.append((len(names), f"ONNX has since corrected them: {why} ({listed})"))
+    why = "Their expected values hold more rounding error than their tolerance allows"
+    rows.append((len(noisy), f"{why} ({', '.join(noisy)})"))
+    return (
+        f"Of the {len(results):,} node tests of onnx {onnx.__version__}, **{passed:,} pass** on "
+        f"the CPU device. For a GPU, {hosted} of those have a host step. The others:\n\n"
+        + table(("Tests", "Why they do not pass"), *rows)
+    )
+
+
+def operators(results):
+    by_operator = defaultdict(list)
+    for case in all_cases():
+        nodes = case.model.graph.node
+        if len(nodes) == 1 and not nodes[0].domain and "_expanded" not in case.name:
+            by_operator[nodes[0].op_type].append(results[case.name])
+    rows = []
+    for name, outcomes in sorted(by_operator.items()):
+        passed, hosted = map(sum, zip(*outcomes, strict=True))
+        rows.append((name, f"{passed} of {len(outcomes)}", "yes" if hosted else ""))
+    return "These are the tests that hold one node of the standard domain.\n\n" + table(
+        ("Operator", "Tests that pass", "Host step"), *rows
+    )
+
+
+def main():
+    results = {case.name: measure(case) for case in all_cases()}
+    start = PAGE.read_text().partition(MARK)[0]
+    parts = [MARK, "## Node tests", summary(results), "## By operator", operators(results)]
+    PAGE.write_text(start + "\n\n".join(parts) + "\n")
+
+
+if __name__ == "__main__":
+    main()
