@@ -1,11 +1,10 @@
 #include "frontend/export/exporter.h"
 
 #include <algorithm>
-#include <array>
 
 #include "absl/strings/str_join.h"
+#include "frontend/export/model_files.h"
 #include "frontend/export/node_writer.h"
-#include "google/protobuf/io/coded_stream.h"
 #include "support/error.h"
 
 namespace opf {
@@ -13,8 +12,6 @@ namespace {
 
 constexpr int kFirstIrVersionWithFunctions = 8;
 constexpr int kMaxFunctions = 10000;  // ONNX's checker refuses more.
-constexpr int64_t kMaxEmbeddedTensorBytes = 1024;
-constexpr int64_t kDataAlignment = 4096;
 
 std::string FunctionName(const NodeList& nodes, int number) {
   constexpr size_t kMaxParts = 4;
@@ -130,96 +127,6 @@ std::vector<Tensor> DescribeInitializers(std::vector<NamedTensor> constants,
   return data;
 }
 
-// Beside `path`, and never a file that the source still needs afterwards.
-Path ChooseDataFile(const Path& path, const SourceModel& source) {
-  namespace fs = std::filesystem;
-  const auto entry = [](const Path& file) {
-    return fs::weakly_canonical(fs::absolute(file).parent_path()) / file.filename();
-  };
-  const bool replaces_source = source.path() && entry(*source.path()) == entry(path);
-  for (int attempt = 0;; ++attempt) {
-    Path file =
-        absl::StrCat(path.string(), attempt == 0 ? "" : absl::StrCat(".", attempt), ".data");
-    const bool needed =
-        std::ranges::count(source.data_files(), fs::weakly_canonical(entry(file))) > 0;
-    if (replaces_source || !needed) return file;
-  }
-}
-
-void StoreExternally(const Tensor& tensor, const Path& name, PendingFile& file,
-                     pb::TensorProto& proto) {
-  file.Append(std::string(RoundUp(file.size(), kDataAlignment) - file.size(), '\0'));
-  LocateData(name.filename().string(), file.size(), tensor.bytes(), proto);
-  file.Append(tensor.view());
-}
-
-// What precedes the `bytes` of a message's field.
-std::string FieldHeader(int number, int64_t bytes) {
-  using Coded = google::protobuf::io::CodedOutputStream;
-  constexpr uint32_t kLengthDelimited = 2;
-  std::array<uint8_t, 16> header{};
-  uint8_t* length = Coded::WriteTagToArray(number * 8 + kLengthDelimited, header.data());
-  return {header.data(), Coded::WriteVarint64ToArray(bytes, length)};
-}
-
-// `data` is the raw_data of each initializer. It goes straight to the file, because copying it into
-// the message and out again would take longer than all the rest of optimizing.
-void WriteModel(pb::ModelProto model, const std::vector<Tensor>& data, PendingFile& file) {
-  pb::GraphProto graph = std::move(*model.mutable_graph());
-  model.clear_graph();
-  std::vector<std::string> headers;
-  int64_t bytes = 0;
-  for (const Tensor& tensor : data) {
-    std::string fields = graph.initializer(static_cast<int>(headers.size())).SerializeAsString();
-    const int64_t raw = tensor.has_value() ? tensor.bytes() : 0;
-    if (tensor.has_value()) fields += FieldHeader(pb::TensorProto::kRawDataFieldNumber, raw);
-    headers.push_back(
-        FieldHeader(pb::GraphProto::kInitializerFieldNumber, std::ssize(fields) + raw) + fields);
-    bytes += std::ssize(headers.back()) + raw;
-  }
-  graph.clear_initializer();
-  bytes += static_cast<int64_t>(graph.ByteSizeLong());
-  if (bytes + static_cast<int64_t>(model.ByteSizeLong()) > kMaxMessageBytes) {
-    throw Unsupported("the model's nodes and subgraphs alone take more than 2 GB");
-  }
-  file.Append(model.SerializeAsString());
-  file.Append(FieldHeader(pb::ModelProto::kGraphFieldNumber, bytes));
-  file.Append(graph.SerializeAsString());
-  for (size_t i = 0; i < data.size(); ++i) {
-    file.Append(headers[i]);
-    if (data[i].has_value()) file.Append(data[i].view());
-  }
-}
-
-void WriteFiles(pb::ModelProto model, const std::vector<Tensor>& data, const SourceModel& source,
-                const Path& path, ExportSummary& summary) {
-  constexpr int64_t kTensorOverhead = 16;
-  auto total = static_cast<int64_t>(model.ByteSizeLong());
-  for (const Tensor& tensor : data) total += tensor.bytes() + kTensorOverhead;
-  const bool external = !source.data_files().empty() || total > kMaxMessageBytes;
-
-  PendingFile model_file(path);
-  std::optional<PendingFile> data_file;
-  const Path data_path = ChooseDataFile(path, source);
-  std::vector<Tensor> embedded = data;
-  for (size_t i = 0; i < data.size(); ++i) {
-    if (!external || data[i].bytes() <= kMaxEmbeddedTensorBytes) continue;
-    StoreExternally(data[i], data_path, data_file ? *data_file : data_file.emplace(data_path),
-                    *model.mutable_graph()->mutable_initializer(static_cast<int>(i)));
-    embedded[i] = {};
-  }
-  WriteModel(std::move(model), embedded, model_file);
-  // Both files are complete before either replaces an old one.
-  model_file.Close();
-  summary.bytes = model_file.size();
-  if (data_file) {
-    data_file->Commit();
-    summary.bytes += data_file->size();
-    summary.data_file = data_path;
-  }
-  model_file.Commit();
-}
-
 // Imports `domain` if a node needs it.
 void Require(std::string_view domain, int64_t version, pb::ModelProto& model) {
   if (domain.empty() ||
@@ -259,7 +166,9 @@ ExportSummary Export(const Graph& graph, const SourceModel& source, const Path& 
   Require(kFusedDomain, 1, model);
   for (const auto& [domain, version] : imports) Require(domain, version, model);
   const std::vector<Tensor> data = DescribeInitializers(writer.constants(), source, proto);
-  WriteFiles(std::move(model), data, source, path, summary);
+  const WrittenFiles written = WriteModelFiles(std::move(model), data, source, path);
+  summary.bytes = written.bytes;
+  summary.data_file = written.data_file;
   return summary;
 }
 
