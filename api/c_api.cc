@@ -5,6 +5,9 @@
 #include "frontend/tensors/tensor_files.h"
 #include "opfuse/opfuse.h"
 #include "support/error.h"
+#include "support/fork.h"
+#include "support/interrupt.h"
+#include "support/option_spelling.h"
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct opfuse_error {
@@ -63,16 +66,26 @@ using namespace opf;
 
 static_assert(static_cast<int>(ErrorCode::kInvalidInput) == OPFUSE_INVALID_INPUT &&
               static_cast<int>(ErrorCode::kInternal) == OPFUSE_INTERNAL_FAILURE);
+static_assert(static_cast<int>(Caller::kCommandLine) == OPFUSE_CALLER_COMMAND_LINE &&
+              static_cast<int>(Caller::kPython) == OPFUSE_CALLER_PYTHON);
 
 // Reporting this must not need memory.
 opfuse_error out_of_memory{OPFUSE_DEVICE_FAILURE, "out of memory"};
 
+// For runs, which a fork may cut short at no harm to the child.
 template <class Body>
-opfuse_error* Guarded(const Body& body) noexcept {
+opfuse_error* GuardedRun(const Body& body) noexcept {
   try {
     try {
+      if (WasForkedInUnsafeScope()) {
+        throw Unsupported(
+            "this process was forked while another thread was loading or compiling a model, so it "
+            "cannot use opfuse; fork at another time, or spawn the process");
+      }
       body();
       return nullptr;
+    } catch (const Interrupted& error) {
+      return new opfuse_error{OPFUSE_INTERRUPTED, error.what()};
     } catch (const Error& error) {
       return new opfuse_error{static_cast<opfuse_code>(error.code()), error.what()};
     } catch (const std::filesystem::filesystem_error& error) {
@@ -81,10 +94,18 @@ opfuse_error* Guarded(const Body& body) noexcept {
       return &out_of_memory;
     } catch (const std::exception& error) {
       return new opfuse_error{OPFUSE_INTERNAL_FAILURE, error.what()};
+    } catch (...) {
+      return new opfuse_error{OPFUSE_INTERNAL_FAILURE, "an exception of an unknown type"};
     }
   } catch (...) {
     return &out_of_memory;
   }
+}
+
+template <class Body>
+opfuse_error* Guarded(const Body& body) noexcept {
+  const ForkUnsafeScope scope;
+  return GuardedRun(body);
 }
 
 template <class Pointer>
@@ -193,6 +214,12 @@ opfuse_tensors* DescribePorts(const std::vector<Port>& ports) {
 
 const char* opfuse_version() { return OPFUSE_VERSION; }
 
+void opfuse_set_caller(opfuse_caller caller) { SetCaller(static_cast<Caller>(caller)); }
+
+void opfuse_set_interrupt_check(int (*should_stop)(void*), void* argument) {
+  SetInterruptCheck(should_stop, argument);
+}
+
 opfuse_code opfuse_error_code(const opfuse_error* error) {
   return error == nullptr ? OPFUSE_OK : error->code;
 }
@@ -296,6 +323,13 @@ opfuse_error* opfuse_profile(const opfuse_model* model, const opfuse_options* op
 
 opfuse_error* opfuse_devices(opfuse_report** report) {
   return ProduceReport(report, DevicesReport);
+}
+
+opfuse_error* opfuse_check_device(const opfuse_options* options, opfuse_error** warning) {
+  return Produce(warning, [&] {
+    const std::string why = ChooseDevice(OptionsOf({.settings = SettingsOf(options)})).warning;
+    return why.empty() ? nullptr : new opfuse_error{OPFUSE_DEVICE_FAILURE, why};
+  });
 }
 
 opfuse_error* opfuse_compile(const opfuse_model* model, const opfuse_options* options,

@@ -1,28 +1,46 @@
 #include "engine/backend.h"
 
-#include "runtime/cuda/devices.h"
+#include <algorithm>
+
 #include "support/error.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 
-std::optional<int> ChooseGpu(const Options& options) {
-  if (options.device == Options::Device::kCpu) return std::nullopt;
-  const GpuList& list = FindGpus();
-  if (options.ordinal < std::ssize(list.gpus)) return options.ordinal;
-  if (options.device == Options::Device::kAuto) return std::nullopt;
+DeviceChoice ChooseDevice(const Options& options) {
+  // Looking for GPUs starts CUDA, which a forked child then cannot use.
+  if (options.device == Options::Device::kCpu) return {};
+  return ChooseDevice(options, FindGpus());
+}
+
+DeviceChoice ChooseDevice(const Options& options, const GpuList& list) {
+  if (options.device == Options::Device::kAuto) {
+    const auto usable = std::ranges::find_if(list.gpus, IsUsable);
+    if (usable != list.gpus.end()) return {static_cast<int>(usable - list.gpus.begin())};
+    return {.warning = absl::StrCat(
+                "no GPU can be used, so this runs on the slow reference CPU: ", list.why_none,
+                ". Choose the CPU with ", SpellOption("device", "cpu"), ", or require a GPU with ",
+                SpellOption("device", "cuda"))};
+  }
   if (list.gpus.empty()) throw DeviceError("there is no CUDA GPU: ", list.why_none);
-  throw DeviceError("there is no GPU cuda:", options.ordinal, "; this machine has ",
-                    list.gpus.size());
+  if (options.ordinal >= std::ssize(list.gpus)) {
+    throw DeviceError("there is no GPU cuda:", options.ordinal, "; this machine has ",
+                      list.gpus.size());
+  }
+  const DeviceDescription& gpu = list.gpus[options.ordinal];
+  if (!IsUsable(gpu))
+    throw DeviceError("cannot use cuda:", options.ordinal, ": ", WhyUnusable(gpu));
+  return {options.ordinal};
 }
 
 DeviceDescription ChooseTarget(const Options& options) {
   if (!options.target.empty()) return DescribeTarget(options.target);
-  const std::optional<int> ordinal = ChooseGpu(options);
+  const std::optional<int> ordinal = ChooseDevice(options).gpu;
   return ordinal ? FindGpus().gpus[*ordinal] : DescribeTarget("h100");
 }
 
 Backend::Backend(const Options& options, const std::shared_ptr<ArtifactStore>& artifacts) {
-  if (const std::optional<int> ordinal = ChooseGpu(options)) {
+  if (const std::optional<int> ordinal = ChooseDevice(options).gpu) {
     const DeviceScope scope(*ordinal);
     gpu_ = std::make_unique<Gpu>(*ordinal, options.progress, artifacts);
   }

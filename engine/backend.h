@@ -6,12 +6,19 @@
 #include <string>
 
 #include "engine/options.h"
+#include "runtime/cuda/devices.h"
 #include "runtime/gpu.h"
 
 namespace opf {
 
-// The GPU that the options ask for, or none for the CPU. Asking for one that is absent is an error.
-std::optional<int> ChooseGpu(const Options& options);
+struct DeviceChoice {
+  std::optional<int> gpu;  // None for the CPU.
+  std::string warning;     // Set if `auto` found no GPU that it can use.
+};
+
+// Asking for a GPU that is absent or too old is an error.
+DeviceChoice ChooseDevice(const Options& options);
+DeviceChoice ChooseDevice(const Options& options, const GpuList& list);
 
 // What to compile for: the named target, else the GPU that is present, else an H100.
 DeviceDescription ChooseTarget(const Options& options);

@@ -31,7 +31,8 @@ typedef enum opfuse_code {
   OPFUSE_INVALID_INPUT = 1,
   OPFUSE_UNSUPPORTED = 2,
   OPFUSE_DEVICE_FAILURE = 3,
-  OPFUSE_INTERNAL_FAILURE = 4
+  OPFUSE_INTERNAL_FAILURE = 4,
+  OPFUSE_INTERRUPTED = 5 /* See opfuse_set_interrupt_check. */
 } opfuse_code;
 
 /* The numbers are ONNX's. */
@@ -64,7 +65,20 @@ typedef struct opfuse_tensor {
   int32_t memory; /* An opfuse_memory. */
 } opfuse_tensor;
 
+typedef enum opfuse_caller {
+  OPFUSE_CALLER_LIBRARY = 0,
+  OPFUSE_CALLER_COMMAND_LINE = 1,
+  OPFUSE_CALLER_PYTHON = 2
+} opfuse_caller;
+
 OPFUSE_API const char* opfuse_version(void);
+
+/* For front ends. From now on, all messages in the process spell options as that caller does. */
+OPFUSE_API void opfuse_set_caller(opfuse_caller caller);
+/* Long calls on this thread ask `should_stop`, on this thread and up to ten times a second. If it
+ * returns nonzero they fail with OPFUSE_INTERRUPTED, and every object stays usable. It must not
+ * call opfuse. Null removes it. */
+OPFUSE_API void opfuse_set_interrupt_check(int (*should_stop)(void* argument), void* argument);
 
 OPFUSE_API opfuse_code opfuse_error_code(const opfuse_error* error);
 OPFUSE_API const char* opfuse_error_message(const opfuse_error* error);
@@ -118,6 +132,10 @@ OPFUSE_API opfuse_error* opfuse_profile(const opfuse_model* model, const opfuse_
                                         const opfuse_tensor* inputs, size_t input_count,
                                         opfuse_report** report);
 OPFUSE_API opfuse_error* opfuse_devices(opfuse_report** report);
+/* Fails if the options ask for a GPU that cannot be used. If their device is auto and no GPU can be
+ * used, models run on the slow reference CPU, and `warning` says so and why. Otherwise it is null.
+ * Free it like an error. */
+OPFUSE_API opfuse_error* opfuse_check_device(const opfuse_options* options, opfuse_error** warning);
 
 /* Compiles and tunes for the shapes that the model, the options and the optional example inputs
  * fix. Other shapes are compiled, but not tuned, when they first run. Examples for all inputs are

@@ -344,4 +344,14 @@ inline Result<> Tensors::FillRandom(const Model& model, const Options& options) 
 
 inline Result<Report> Devices() { return detail::MakeReport(opfuse_devices); }
 
+// A warning for the user if the device `auto` falls to the CPU, and otherwise an empty string.
+inline Result<std::string> CheckDevice(const Options& options = {}) {
+  opfuse_error* warning = nullptr;
+  const Result<> status = detail::Checked(
+      detail::WithOptions(options, [&](auto set) { return opfuse_check_device(set, &warning); }));
+  if (!status) return status.error();
+  const Result<> warned = detail::Checked(warning);
+  return std::string(warned ? "" : warned.error().what());
+}
+
 }  // namespace opfuse
