@@ -26,6 +26,7 @@ void AddSampling(LoweringTable& table);
 void AddScans(LoweringTable& table);
 void AddScatters(LoweringTable& table);
 void AddSignals(LoweringTable& table);
+void AddTraditionalMl(LoweringTable& table);
 
 Expr Gelu(Expr x);
 Expr Clamp(Expr x, double low, double high);

@@ -14,6 +14,8 @@ struct ResizedAxis {
   double roi_start = 0;
   double roi_end = 1;
 
+  bool Crops() const { return roi_start != 0 || roi_end != 1; }
+  bool KeepsExtent() const { return from == to && !Crops(); }
   double Scale() const {
     return scale ? *scale
                  : static_cast<double>(to.constant()) / static_cast<double>(from.constant());
@@ -41,10 +43,10 @@ Dim ScaledSize(const Dim& size, double scale) {
 
 void KeepAspectRatio(std::vector<ResizedAxis>& axes, bool not_larger) {
   const auto [least, most] = std::ranges::minmax(axes, {}, &ResizedAxis::Scale);
-  const double scale = (not_larger ? least : most).Scale();
+  const double scale = RoundTo(DType::kF32, (not_larger ? least : most).Scale());
   for (ResizedAxis& axis : axes) {
     axis.scale = scale;
-    axis.to = std::llround(scale * static_cast<double>(axis.from.constant()));
+    axis.to = std::llround(RoundTo(DType::kF32, scale * static_cast<double>(axis.from.constant())));
   }
 }
 
@@ -90,28 +92,36 @@ std::vector<ResizedAxis> ReadAxes(OnnxOp& op) {
 
 Expr AsReal(Builder& builder, const Dim& size) { return Cast(builder.Size(size), DType::kF64); }
 
+Expr RoundedToFp32(Expr x) { return Cast(Cast(x, DType::kF32), DType::kF64); }
+
 // For each position of the result, where it lies in the input.
-Expr SourcePositions(OnnxOp& op, const ResizedAxis& axis) {
+//
+// Where the position picks an element, each step rounds to fp32, as in PyTorch and ONNX Runtime.
+// A scale of 0.2 is stored as a little more than that, and only rounding makes 1 / 0.2 five again.
+// Casts do it, because a rewrite may change how an fp32 division rounds.
+Expr SourcePositions(OnnxOp& op, const ResizedAxis& axis, bool picks) {
   const std::string mode = CoordinateMode(op);
+  const auto rounded = [&](Expr x) { return picks ? RoundedToFp32(x) : x; };
   const Expr positions = Cast(op.builder().Iota({axis.to}), DType::kF64);
   const Expr from = AsReal(op.builder(), axis.from);
   const Expr to = AsReal(op.builder(), axis.to);
-  const Expr length = axis.scale ? from * *axis.scale : to;  // Before it is rounded.
-  const auto unscaled = [&](Expr x) { return x * from / length; };
-  const auto if_single = [&](Expr single, Expr otherwise) {
-    return Expand(Where(Apply(Op::kLessOrEqual, length, 1), single, otherwise), {axis.to});
-  };
-  if (mode == "asymmetric") return unscaled(positions);
-  if (mode == "tf_half_pixel_for_nn") return unscaled(positions + 0.5);
   if (mode == "align_corners" || mode == "tf_crop_and_resize") {
-    const Expr span = (from - 1) * (axis.roi_end - axis.roi_start);
-    const Expr single = span * (mode == "align_corners" ? 0 : 0.5);
-    return if_single(single, positions * span / (length - 1)) + (from - 1) * axis.roi_start;
+    if (axis.to == 1) {
+      const double middle = mode == "align_corners" ? 0 : (axis.roi_start + axis.roi_end) / 2;
+      return Expand(rounded((from - 1) * middle), {1});
+    }
+    const Expr steps = rounded(positions * rounded(from.Literal(axis.roi_end - axis.roi_start)));
+    return rounded(rounded(rounded(steps * (from - 1)) / (to - 1)) +
+                   rounded((from - 1) * axis.roi_start));
   }
-  const Expr centered = unscaled(positions + 0.5) - 0.5;
-  if (mode == "half_pixel_symmetric") return centered + unscaled(length - to) * 0.5;
   if (mode == "pytorch_half_pixel" && axis.to == 1) return Expand(from.Literal(0), {1});
-  return centered;
+  const Expr scale = rounded(axis.scale ? from.Literal(*axis.scale) : to / from);
+  if (mode == "asymmetric") return rounded(positions / scale);
+  const Expr centers = (positions + 0.5) / scale;
+  if (mode == "tf_half_pixel_for_nn") return rounded(centers);
+  if (mode != "half_pixel_symmetric") return rounded(centers) - 0.5;
+  const Expr covered = rounded(to / rounded(from * scale));
+  return rounded(rounded(from * 0.5 * (-covered + 1)) + centers - 0.5);
 }
 
 Expr NearestPositions(OnnxOp& op, const ResizedAxis& axis, Expr sources) {
@@ -146,18 +156,20 @@ Expr Interpolate(OnnxOp& op, Expr x, const ResizedAxis& axis, Expr sources, bool
 Expr Resize(OnnxOp& op) {
   const std::string mode = op.Choice("mode", {"nearest", "linear", "cubic"});
   const DType dtype = op.input().dtype();
+  const std::vector<ResizedAxis> axes = ReadAxes(op);
+  // Scales too near 1 to change a size copy the input, as in PyTorch and ONNX Runtime.
+  if (std::ranges::all_of(axes, &ResizedAxis::KeepsExtent)) return op.input();
   const bool rounds = mode != "nearest" && !IsFloat(dtype);
   Expr x = Cast(op.input(), rounds ? DType::kF64 : dtype);
   std::optional<Expr> inside;
-  for (const ResizedAxis& axis : ReadAxes(op)) {
-    const bool crops = axis.roi_start != 0 || axis.roi_end != 1;
-    if (axis.from == axis.to && axis.scale.value_or(1) == 1 && !crops) continue;
-    const Expr sources = SourcePositions(op, axis);
+  for (const ResizedAxis& axis : axes) {
+    if (axis.KeepsExtent() && axis.scale.value_or(1) == 1) continue;
+    const Expr sources = SourcePositions(op, axis, mode == "nearest" || axis.Crops());
     x = mode == "nearest"
             ? GatherAlong(x, axis.axis,
                           ClampedIndex(NearestPositions(op, axis, sources), axis.from))
             : Interpolate(op, x, axis, sources, mode == "cubic");
-    if (!crops) continue;
+    if (!axis.Crops()) continue;
     const Expr within = AlongAxis(IsWithin(sources, axis.from), axis.axis, x.rank());
     inside = inside ? Apply(Op::kAnd, *inside, within) : within;
   }

@@ -53,9 +53,10 @@ Expr MaxUnpool(OnnxOp& op) {
     shape.push_back((x.shape()[shape.size()] - 1) * axis.stride + axis.span() - axis.before -
                     axis.after);
   }
-  // ONNX's reference counts the indices in `shape`, and ONNX Runtime in the given one.
-  if (op.has_input(2) && op.InputDims(2) != shape) {
-    throw Unsupported("an output_shape other than ", ToString(shape), " is not supported");
+  // The indices count in the given shape, as in PyTorch and ONNX Runtime.
+  if (op.has_input(2)) {
+    op.input(2, {x.rank()});
+    shape = op.InputDims(2);
   }
   const Expr zeros = Expand(x.Literal(0), {Product(shape)});
   return Reshape(Scatter(zeros, {op.input(1, x.shape())}, x, ScatterMode::kReplace), shape);

@@ -3,6 +3,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "ir/eval/primitives.h"
 #include "support/error.h"
+#include "support/interrupt.h"
 
 namespace opf {
 namespace {
@@ -34,6 +35,7 @@ std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, 
   }
   std::vector<Tensor> operands;
   for (const Node& node : graph.nodes()) {
+    ThrowIfInterrupted();
     operands.clear();
     for (const Value* operand : node.operands) {
       Live& entry = live.at(operand);

@@ -11,7 +11,7 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from c_api import UNSUPPORTED, LibraryError, Model
-from harness import assert_same_tensors, read_tensors
+from harness import assert_same_tensors, read_tensors, run_onnxruntime
 
 TYPES = {
     getattr(TensorProto, name)
@@ -25,7 +25,6 @@ REFUSED = {
     "they draw random numbers": ["bernoulli", "training_dropout"],
     "they are not of the standard domain": ["ai_onnx_ml", "flexattention"],
     "they decode images or count words": ["image_decoder", "tfidfvectorizer"],
-    "ONNX and ONNX Runtime disagree on the indices": ["maxunpool_export_with_output_shape"],
     "their opset is older than 7": ["not_"],
 }
 
@@ -48,6 +47,16 @@ CORRECTED = {
         "qlinearmatmul_3D_int8_float16",
         "qlinearmatmul_3D_int8_float32",
     ],
+}
+
+# Cases in which PyTorch and ONNX Runtime agree against ONNX's reference. They are checked against
+# ONNX Runtime, and do not count as passed.
+OUTVOTED = {
+    "`align_corners` aligns the corners of the result, whatever the scale": [
+        "resize_downsample_scales_cubic_align_corners",
+        "resize_downsample_scales_linear_align_corners",
+    ],
+    "the indices count in `output_shape`": ["maxunpool_export_with_output_shape"],
 }
 
 # Cases whose expected values hold more rounding error than their own tolerance allows. They are
@@ -93,8 +102,13 @@ def is_corrected(case):
     return listed and onnx.__version__.startswith("1.21.")
 
 
+def is_outvoted(case):
+    return any(name_of(case) in names for names in OUTVOTED.values())
+
+
 def must_pass(case):
-    return not (why_refused(case) or is_corrected(case) or name_of(case) in NOISY)
+    doubtful = is_corrected(case) or is_outvoted(case) or name_of(case) in NOISY
+    return not (why_refused(case) or doubtful)
 
 
 def as_array(value):
@@ -134,6 +148,10 @@ def passes(case, path, device):
             return False
         outputs = read_tensors(Path(results), "output")
     if is_corrected(case):
+        return False
+    if is_outvoted(case):
+        inputs = read_tensors(path.parent, "input")
+        assert_same_tensors(outputs, run_onnxruntime(case.model, inputs))
         return False
     assert_expected(case, outputs)
     return name_of(case) not in NOISY

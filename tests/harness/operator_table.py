@@ -8,7 +8,16 @@ import onnx
 
 from c_api import Model
 from harness import ROOT
-from node_cases import CORRECTED, NOISY, all_cases, name_of, passes, why_refused, write_case
+from node_cases import (
+    CORRECTED,
+    NOISY,
+    OUTVOTED,
+    all_cases,
+    name_of,
+    passes,
+    why_refused,
+    write_case,
+)
 
 PAGE = ROOT / "docs" / "operators.md"
 MARK = "<!-- The rest of this page is written by tests/harness/operator_table.py. -->"
@@ -35,9 +44,13 @@ def summary(results):
     refused = Counter(filter(None, map(why_refused, failed)))
     noisy = [f"`{name_of(case)}`" for case in failed if name_of(case) in NOISY]
     rows = [(count, f"Refused: {why}") for why, count in refused.most_common()]
-    for why, names in CORRECTED.items():
-        listed = ", ".join(f"`{name}`" for name in names)
-        rows.append((len(names), f"ONNX has since corrected them: {why} ({listed})"))
+    for verdict, groups in [
+        ("ONNX has since corrected them", CORRECTED),
+        ("PyTorch and ONNX Runtime agree on another result", OUTVOTED),
+    ]:
+        for why, names in groups.items():
+            listed = ", ".join(f"`{name}`" for name in names)
+            rows.append((len(names), f"{verdict}: {why} ({listed})"))
     why = "Their expected values hold more rounding error than their tolerance allows"
     rows.append((len(noisy), f"{why} ({', '.join(noisy)})"))
     return (
