@@ -10,7 +10,7 @@ endfunction()
 opfuse_add_layer(support PUBLIC absl::strings absl::str_format absl::flat_hash_map
   absl::flat_hash_set absl::cleanup nlohmann_json::nlohmann_json Threads::Threads)
 opfuse_add_layer(ir PUBLIC opfuse_support PRIVATE Eigen3::Eigen)
-opfuse_add_layer(frontend PUBLIC opfuse_ir PRIVATE onnx_static)
+opfuse_add_layer(frontend PUBLIC opfuse_ir PRIVATE onnx_static opfuse_schema)
 opfuse_add_layer(passes PUBLIC opfuse_frontend)
 
 # A library that holds the text of files. See EmbedFiles.cmake for `type` and `header`.
@@ -24,6 +24,8 @@ function(opfuse_embed name type header)
   # The linter reads the compile commands, and has nothing to find here.
   set_target_properties(opfuse_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endfunction()
+
+opfuse_embed(schema SchemaFile frontend/model/schema_files.h "${onnx_schema}")
 
 file(GLOB kernel_headers CONFIGURE_DEPENDS kernels/*.cuh)
 opfuse_embed(kernels KernelHeader kernels/headers.h ${kernel_headers})

@@ -19,16 +19,16 @@ Optimized Optimize(const SourceModel& model, const Options& options, const Path&
     imports.merge(ImportsOf(*rule));
   }
   CheckNodeNames(options.passes.switches, model.nodes());
-  Graph graph = Import(model, options.pinned).graph;
+  Imported imported = ImportForFile(model, options.pinned);
   PassContext context{options.passes};
   context.options.portable = true;
   context.options.opset = model.opset();
   std::vector<Pass> passes = {UserRulesPass(), SimplifyPass()};
   passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
   if (!options.inline_functions) passes.push_back(GroupPass());
-  RunPasses(passes, graph, context);
+  RunPasses(passes, imported.graph, context);
   CheckRuleNames(options.passes.switches, context.offered_rules);
-  return {Export(graph, model, path, imports), std::move(context.remarks)};
+  return {Export(imported, model, path, imports), std::move(context.remarks)};
 }
 
 }  // namespace opf

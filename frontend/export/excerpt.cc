@@ -4,6 +4,7 @@
 
 #include "frontend/import/importer.h"
 #include "frontend/model/proto.h"
+#include "frontend/model/sparse.h"
 #include "frontend/tensors/tensor_proto.h"
 #include "support/error.h"
 
@@ -38,6 +39,8 @@ std::set<int> DeclareOperands(const SourceModel& model, std::set<int> positions,
         DeclareType(cuts.at(name), input);
       } else if (writer != writers.end()) {
         positions.insert(pending.emplace_back(writer->second));
+      } else if (const auto* sparse = FindSparseInitializer(model.proto().graph(), name)) {
+        *graph.add_sparse_initializer() = *sparse;
       } else {
         pb::TensorProto& initializer = *graph.add_initializer();
         initializer.set_name(name);

@@ -5,6 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "frontend/export/model_files.h"
 #include "frontend/export/node_writer.h"
+#include "frontend/model/value_types.h"
 #include "support/error.h"
 
 namespace opf {
@@ -81,15 +82,42 @@ void WriteInterface(const Graph& graph, const SourceModel& source, pb::GraphProt
   for (int i = 0; pinned && i < proto.output_size(); ++i) {
     StateKnownSizes(graph.outputs()[i]->type, *proto.mutable_output(i));
   }
+  for (int i = 0; i < proto.output_size(); ++i) {
+    // The size may be an older opset's count of windows, which ONNX's checker now refuses.
+    const Type& type = graph.outputs()[i]->type;
+    if (Contradicts(source.outputs()[i].type, type) &&
+        source.opset() >= kFirstOpsetWithRightPools) {
+      StateKnownSizes(type, *proto.mutable_output(i));
+    }
+  }
+}
+
+// Leaves a size open unless the value is known to have it. A rewrite may have changed it, and the
+// file's own may be older than its inputs' shapes.
+void WithdrawFalseSizes(const Type& type, pb::ValueInfoProto& info) {
+  if (!type.has_shape || !info.type().tensor_type().has_shape()) return;
+  auto& tensor = *info.mutable_type()->mutable_tensor_type();
+  if (tensor.shape().dim_size() != type.rank()) {
+    tensor.clear_shape();
+    return;
+  }
+  for (int axis = 0; axis < type.rank(); ++axis) {
+    auto& dim = *tensor.mutable_shape()->mutable_dim(axis);
+    if (dim.has_dim_value() && type.shape[axis] != dim.dim_value()) dim.clear_dim_value();
+  }
+}
+
+void WriteValueInfo(const std::map<std::string, const Value*>& values, const SourceModel& source,
+                    pb::GraphProto& proto) {
   absl::flat_hash_set<std::string_view> computed;
   for (const pb::NodeProto& node : proto.node()) {
     computed.insert(node.output().begin(), node.output().end());
   }
   proto.clear_value_info();
   for (const pb::ValueInfoProto& info : source.proto().graph().value_info()) {
-    if (computed.contains(info.name()) && !info.name().starts_with(kMadeUpPrefix)) {
-      *proto.add_value_info() = info;
-    }
+    if (!computed.contains(info.name()) || info.name().starts_with(kMadeUpPrefix)) continue;
+    pb::ValueInfoProto& kept = *proto.add_value_info() = info;
+    if (values.contains(info.name())) WithdrawFalseSizes(values.at(info.name())->type, kept);
   }
 }
 
@@ -101,7 +129,8 @@ std::vector<Tensor> DescribeInitializers(std::vector<NamedTensor> constants,
     return !constant.name.starts_with(kMadeUpPrefix);
   });
   for (const Port& input : source.inputs()) {
-    if (input.default_value.has_value()) constants.push_back({input.name, input.default_value});
+    if (source.initializers().contains(input.name))
+      constants.push_back({input.name, input.default_value});
   }
   absl::flat_hash_map<std::string_view, const pb::TensorProto*> originals;
   std::vector<Tensor> data;
@@ -140,12 +169,13 @@ void Require(std::string_view domain, int64_t version, pb::ModelProto& model) {
 
 }  // namespace
 
-ExportSummary Export(const Graph& graph, const SourceModel& source, const Path& path,
+ExportSummary Export(const Imported& imported, const SourceModel& source, const Path& path,
                      const std::map<std::string, int64_t>& imports) {
+  const Graph& graph = imported.graph;
   pb::ModelProto model = source.proto();
   pb::GraphProto& proto = *model.mutable_graph();
   proto.clear_node();
-  NodeWriter writer(graph, source, *proto.mutable_node());
+  NodeWriter writer(graph, source, imported.nonzero_sizes, *proto.mutable_node());
   const int kept_functions = model.functions_size();
   for (const Node& node : graph.nodes()) {
     if (node.op == Op::kFusion) {
@@ -155,6 +185,7 @@ ExportSummary Export(const Graph& graph, const SourceModel& source, const Path& 
     }
   }
   WriteInterface(graph, source, proto);
+  WriteValueInfo(writer.ValuesByName(), source, proto);
 
   ExportSummary summary{.functions = model.functions_size() - kept_functions};
   for (const pb::NodeProto& node : proto.node()) {

@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "frontend/model/source_model.h"
+#include "frontend/import/importer.h"
 
 namespace opf {
 
@@ -15,11 +15,11 @@ struct ExportSummary {
   std::optional<Path> data_file;
 };
 
-// Writes `graph`, which was imported from `source`, with that model's interface, metadata, opset
+// Writes a graph that was imported from `source`, with that model's interface, metadata, opset
 // and IR version. A fusion becomes a model-local function where the IR version has them. The
 // weights go to a second file if the source's did, or if they do not fit one message. `imports`
 // has the versions of operator sets that the source may lack.
-ExportSummary Export(const Graph& graph, const SourceModel& source, const Path& path,
+ExportSummary Export(const Imported& imported, const SourceModel& source, const Path& path,
                      const std::map<std::string, int64_t>& imports = {});
 
 }  // namespace opf

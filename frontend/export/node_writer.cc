@@ -57,8 +57,9 @@ pb::AttributeProto& SetAttribute(pb::NodeProto& node, const std::string& name,
   return attribute;
 }
 
-NodeWriter::NodeWriter(const Graph& graph, const SourceModel& source, NodeList& main)
-    : graph_(graph), source_(source), main_(main), nodes_(&main) {
+NodeWriter::NodeWriter(const Graph& graph, const SourceModel& source, const NonZeroSizes& nonzero,
+                       NodeList& main)
+    : graph_(graph), source_(source), nonzero_(nonzero), main_(main), nodes_(&main) {
   for (const pb::TensorProto& tensor : source.proto().graph().initializer()) {
     if (!source.initializers().contains(tensor.name())) claimed_.insert(tensor.name());
   }
@@ -119,6 +120,12 @@ const std::string& NodeWriter::NameOf(const Value* value) {
   return name;
 }
 
+std::map<std::string, const Value*> NodeWriter::ValuesByName() const {
+  std::map<std::string, const Value*> values;
+  for (const auto& [value, name] : names_) values.emplace(name, value);
+  return values;
+}
+
 NodeWriter::Names NodeWriter::NamesOf(const std::vector<Value*>& values) {
   Names names;
   for (const Value* value : values) names.push_back(NameOf(value));
@@ -141,10 +148,8 @@ std::string NodeWriter::Constant(const Tensor& tensor) {
 
 pb::NodeProto& NodeWriter::Add(const std::string& op_type, const Names& inputs,
                                std::string output) {
-  pb::NodeProto& proto = *nodes_->Add();
-  proto.set_op_type(op_type);
-  proto.mutable_input()->Assign(inputs.begin(), inputs.end());
-  proto.add_output(output.empty() ? FreshName("value") : std::move(output));
+  pb::NodeProto& proto = *nodes_->Add() =
+      MakeNode(op_type, inputs, output.empty() ? FreshName("value") : std::move(output));
   defined_.insert(proto.output(0));
   return proto;
 }

@@ -10,10 +10,9 @@
 #include "frontend/model/proto.h"
 #include "frontend/model/source_model.h"
 #include "frontend/tensors/tensor_proto.h"
+#include "ir/sizes/nonzero_sizes.h"
 
 namespace opf {
-
-using NodeList = google::protobuf::RepeatedPtrField<pb::NodeProto>;
 
 // Names that we make up begin so. They are never kept, but numbered anew in the order of writing,
 // so that optimizing an optimized file gives the same names.
@@ -22,13 +21,16 @@ inline constexpr std::string_view kMadeUpPrefix = "opfuse_";
 class NodeWriter {
  public:
   // Nodes go to `main`, except those of fusions.
-  NodeWriter(const Graph& graph, const SourceModel& source, NodeList& main);
+  NodeWriter(const Graph& graph, const SourceModel& source, const NonZeroSizes& nonzero,
+             NodeList& main);
 
   void Write(const Node& node);
   // Writes the body of a fusion to `nodes`, under the names that the main graph uses.
   void WriteBody(const Node& fusion, NodeList& nodes);
 
   const std::string& NameOf(const Value* value);
+  // The value that each written name stands for.
+  std::map<std::string, const Value*> ValuesByName() const;
   // The initializers that the written nodes read.
   const std::vector<NamedTensor>& constants() const { return constants_; }
 
@@ -49,6 +51,10 @@ class NodeWriter {
   pb::NodeProto& WritePrimitive(const Node& node);
   pb::NodeProto& WriteMatMul(const Node& node);
   pb::NodeProto& WriteReshape(const Node& node);
+  pb::NodeProto& WriteFreeReshape(const Shape& from, const Shape& to, const std::string& input,
+                                  const std::string& output);
+  pb::NodeProto& WriteExactReshape(const Shape& to, const std::string& input,
+                                   const std::string& output);
   pb::NodeProto& WriteAxes(const std::string& op_type, const std::string& input, const Ints& axes,
                            const std::string& output);
 
@@ -63,6 +69,7 @@ class NodeWriter {
 
   const Graph& graph_;
   const SourceModel& source_;
+  const NonZeroSizes& nonzero_;
   NodeList& main_;
   NodeList* nodes_;
   absl::flat_hash_map<const Value*, std::string> required_;

@@ -33,22 +33,50 @@ bool DividesBySize(const Dim& dim) {
   });
 }
 
-// `to` with Reshape's 0 for each size that it keeps, and its -1 for one that it can work out.
-Shape AbbreviatedTarget(const Shape& from, Shape to) {
+bool IsSymbolic(const Dim& dim) { return !dim.is_constant(); }
+
+Shape WithoutUnitAxes(Shape shape) {
+  std::erase(shape, Dim(1));
+  return shape;
+}
+
+// `to` with Reshape's 0 for each size that it keeps, and its -1 for one that it can work out. That
+// fails when another size is 0, so `is_nonzero` must hold for those.
+Shape AbbreviatedTarget(const Shape& from, Shape to,
+                        const std::function<bool(const Dim&)>& is_nonzero) {
   const Shape full = to;
   for (size_t axis = 0; axis < std::min(from.size(), to.size()); ++axis) {
     if (!to[axis].is_constant() && to[axis] == from[axis]) to[axis] = 0;
   }
-  const auto is_symbolic = [](const Dim& dim) { return !dim.is_constant(); };
   // Among several free sizes, only one that came from a -1 is worth it.
-  const auto axis = std::ranges::count_if(to, is_symbolic) == 1
-                        ? std::ranges::find_if(to, is_symbolic) - to.begin()
+  const auto axis = std::ranges::count_if(to, IsSymbolic) == 1
+                        ? std::ranges::find_if(to, IsSymbolic) - to.begin()
                         : std::ranges::find_if(to, DividesBySize) - to.begin();
   if (axis == std::ssize(to)) return to;
   Shape rest = full;
   rest[axis] = 1;
-  if (FloorDiv(Product(from), Product(rest)) == to[axis]) to[axis] = -1;
+  if (FloorDiv(Product(from), Product(rest)) == to[axis] &&
+      (DividesBySize(to[axis]) || std::ranges::all_of(rest, is_nonzero))) {
+    to[axis] = -1;
+  }
   return to;
+}
+
+std::optional<int64_t> FlattenAxis(std::span<const Dim> from, const Shape& to) {
+  for (size_t axis = 0; to.size() == 2 && axis <= from.size(); ++axis) {
+    if (Product(from.first(axis)) == to[0] && Product(from.subspan(axis)) == to[1]) return axis;
+  }
+  return std::nullopt;
+}
+
+bool InputsTell(const Graph& graph, const Shape& sizes) {
+  std::set<std::string> given;
+  std::set<std::string> needed;
+  for (const Value* input : graph.inputs()) {
+    for (const Dim& dim : input->shape()) dim.CollectSymbols(given);
+  }
+  for (const Dim& dim : sizes) dim.CollectSymbols(needed);
+  return std::ranges::includes(given, needed);
 }
 
 }  // namespace
@@ -71,18 +99,50 @@ pb::NodeProto& NodeWriter::WriteReshape(const Node& node) {
   if (const auto axes = UnitAxesBetween(to, from)) {
     return WriteAxes("Unsqueeze", input, *axes, output);
   }
-  if (std::ranges::count(to, Dim(0)) == 0) {
-    return Add("Reshape", {input, SizesVector(AbbreviatedTarget(from, to))}, output);
-  }
-  if (source_.opset() >= 14) {
-    pb::NodeProto& proto = Add("Reshape", {input, SizesVector(to)}, output);
-    SetAttribute(proto, "allowzero", int64_t{1});
-    return proto;
-  }
+  if (std::ranges::count(to, Dim(0)) == 0) return WriteFreeReshape(from, to, input, output);
+  if (source_.opset() >= 14) return WriteExactReshape(to, input, output);
   // An older Reshape cannot say "zero", but an empty tensor has no elements to carry over.
   Ints sizes;
-  for (const Dim& dim : to) sizes.push_back(dim.is_constant() ? dim.constant() : 1);
-  return Add("Expand", {Constant(Tensor(node.result()->dtype(), sizes)), SizesVector(to)}, output);
+  Shape repeats;
+  for (const Dim& dim : to) {
+    sizes.push_back(dim.is_constant() ? dim.constant() : 1);
+    repeats.push_back(dim.is_constant() ? 1 : dim);
+  }
+  return Add("Tile", {Constant(Tensor(node.result()->dtype(), sizes)), SizesVector(repeats)},
+             output);
+}
+
+// Any free size may turn out to be 0, which Reshape reads as "keep the input's size".
+pb::NodeProto& NodeWriter::WriteFreeReshape(const Shape& from, const Shape& to,
+                                            const std::string& input, const std::string& output) {
+  const bool is_computable = InputsTell(graph_, to);
+  const Shape target = AbbreviatedTarget(
+      from, to, [&](const Dim& size) { return nonzero_.Contains(size) || !is_computable; });
+  const auto abbreviated = [&]() -> pb::NodeProto& {
+    return Add("Reshape", {input, SizesVector(target)}, output);
+  };
+  if (std::ranges::none_of(target, IsSymbolic) || std::ranges::count(target, Dim(-1)) > 0)
+    return abbreviated();
+  // Flatten takes integers only from opset 9.
+  if (const auto axis = FlattenAxis(from, to); axis && source_.opset() >= 9) {
+    pb::NodeProto& flatten = Add("Flatten", {input}, output);
+    SetAttribute(flatten, "axis", *axis);
+    return flatten;
+  }
+  if (const Shape bare = WithoutUnitAxes(from); bare == WithoutUnitAxes(to)) {
+    const std::string squeezed =
+        WriteAxes("Squeeze", input, *UnitAxesBetween(from, bare), {}).output(0);
+    return WriteAxes("Unsqueeze", squeezed, *UnitAxesBetween(to, bare), output);
+  }
+  return source_.opset() >= 14 && is_computable ? WriteExactReshape(to, input, output)
+                                                : abbreviated();
+}
+
+pb::NodeProto& NodeWriter::WriteExactReshape(const Shape& to, const std::string& input,
+                                             const std::string& output) {
+  pb::NodeProto& proto = Add("Reshape", {input, SizesVector(to)}, output);
+  SetAttribute(proto, "allowzero", int64_t{1});
+  return proto;
 }
 
 std::string NodeWriter::Sizes(const Node& dims) {

@@ -92,8 +92,9 @@ Items Loop(FlowNode& node) {
   for (int64_t i = 0; i < limit && node.Number(condition) != 0; ++i) {
     const Items next = iterations.Step(
         {Item(node.builder().Size(i)), Item(node.importer.Know(condition))}, /*after=*/{});
-    // A loop that is given no condition ignores its body's.
-    if (node.has_input(1)) condition = next[0].tensor();
+    // The standard has a loop with no condition input ignore its body's. But exporters write
+    // `for ... break` so, and ONNX Runtime stops.
+    condition = next[0].tensor();
   }
   const Ints zeros(iterations.collected_count(), 0);
   return std::move(iterations).Finish(zeros, zeros);

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_join.h"
 #include "frontend/import/importer.h"
+#include "ir/sizes/formula.h"
 #include "support/error.h"
 
 namespace opf {
@@ -12,15 +13,35 @@ std::string ListOrNone(const std::set<std::string>& names) {
   return absl::StrJoin(names, ", ", [](std::string* out, auto& name) { *out += Quoted(name); });
 }
 
-void CheckNames(const SourceModel& model, const Bindings& bindings) {
-  std::set<std::string> symbols;
-  std::set<std::string> inputs;
+using SizesByName = std::map<std::string, int64_t>;
+
+std::set<std::string> SizeNames(const SourceModel& model) {
+  std::set<std::string> names;
   for (const Port& input : model.inputs()) {
-    inputs.insert(input.name);
-    for (const Dim& dim : input.type.shape) dim.CollectSymbols(symbols);
+    for (const Dim& dim : input.type.shape) dim.CollectSymbols(names);
   }
+  return names;
+}
+
+// None if `name` is a plain name.
+std::set<std::string> FormulaParts(const std::string& name) {
+  std::set<std::string> parts;
+  if (const std::optional<Dim> formula = EvaluateFormula(name, Dim::Symbol))
+    formula->CollectSymbols(parts);
+  parts.erase(name);
+  return parts;
+}
+
+void CheckNames(const SourceModel& model, const Bindings& bindings) {
+  const std::set<std::string> symbols = SizeNames(model);
+  std::set<std::string> inputs;
+  for (const Port& input : model.inputs()) inputs.insert(input.name);
   for (const auto& [name, size] : bindings.dims) {
-    if (!symbols.contains(name)) {
+    const auto is_made_from_it = [&](const auto& other) {
+      return FormulaParts(other).contains(name);
+    };
+    if (!symbols.contains(name) && !model.placeholders().contains(name) &&
+        std::ranges::none_of(symbols, is_made_from_it)) {
       throw InvalidInput("the model has no dimension ", Quoted(name), "; it has ",
                          ListOrNone(symbols));
     }
@@ -32,7 +53,7 @@ void CheckNames(const SourceModel& model, const Bindings& bindings) {
   }
 }
 
-void LearnSizes(const Port& input, const Ints& sizes, std::map<std::string, int64_t>& dims) {
+void LearnSizes(const Port& input, const Ints& sizes, SizesByName& dims) {
   if (!input.type.has_shape) return;
   const auto mismatch = [&](const auto&... detail) {
     return InvalidInput("input ", Quoted(input.name), " has the shape ", ToString(sizes),
@@ -50,16 +71,58 @@ void LearnSizes(const Port& input, const Ints& sizes, std::map<std::string, int6
   }
 }
 
+// A number in a formula may be the size of the exporter's example, as in Optimum's
+// `past_sequence_length + 1`, which holds for one new token alone.
+bool IsBinding(const std::string& formula) {
+  const Dim size = *EvaluateFormula(formula, Dim::Symbol);
+  return size.offset() == 0 && std::ranges::all_of(size.terms(), [](const auto& term) {
+           return term.second > 0 && std::ranges::all_of(term.first, [](const Dim::Factor& factor) {
+                    return factor.kind == Dim::Factor::Kind::kSymbol;
+                  });
+         });
+}
+
+void ComputeFormulas(const SourceModel& model, SizesByName& dims) {
+  const auto is_known = [&](const std::string& name) { return dims.contains(name); };
+  for (const std::string& name : SizeNames(model)) {
+    const std::set<std::string> parts = FormulaParts(name);
+    if (parts.empty() || !std::ranges::all_of(parts, is_known)) continue;
+    if (is_known(name) && !IsBinding(name)) continue;
+    const std::optional<Dim> size = EvaluateFormula(name, [&](const std::string& part) {
+      return is_known(part) ? Dim(dims.at(part)) : Dim::Symbol(part);
+    });
+    const auto error = [&](const auto&... fault) {
+      const auto with_size = [&](std::string* out, const std::string& part) {
+        absl::StrAppend(out, Quoted(part), " = ", dims.at(part));
+      };
+      return InvalidInput("the dimension ", Quoted(name), fault..., " with ",
+                          absl::StrJoin(parts, " and ", with_size));
+    };
+    if (!size || size->constant() < 0) throw error(" is no size");
+    const int64_t given = dims.emplace(name, size->constant()).first->second;
+    if (*size != given) throw error(" is ", given, ", expected ", *size);
+  }
+}
+
 }  // namespace
+
+bool FollowsFromOtherSizes(const SourceModel& model, const std::string& name) {
+  const std::set<std::string> parts = FormulaParts(name);
+  return !parts.empty() && std::ranges::includes(SizeNames(model), parts);
+}
 
 std::vector<Type> BindInputTypes(const SourceModel& model, const Bindings& bindings) {
   CheckNames(model, bindings);
   std::map<std::string, Ints> shapes = bindings.shapes;
   for (const auto& [name, tensor] : bindings.values) shapes[name] = tensor.sizes();
-  std::map<std::string, int64_t> dims = bindings.dims;
+  SizesByName dims = bindings.dims;
   for (const Port& input : model.inputs()) {
     if (shapes.contains(input.name)) LearnSizes(input, shapes[input.name], dims);
   }
+  for (const auto& [placeholder, own] : model.placeholders()) {
+    if (bindings.dims.contains(placeholder)) dims.emplace(own, bindings.dims.at(placeholder));
+  }
+  ComputeFormulas(model, dims);
   std::vector<Type> types;
   for (const Port& input : model.inputs()) {
     Type& type = types.emplace_back(input.type);

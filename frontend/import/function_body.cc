@@ -3,13 +3,12 @@
 #include <algorithm>
 
 #include "frontend/import/node_importer.h"
+#include "frontend/model/functions.h"
 #include "ir/graph/subgraph.h"
 #include "onnx/defs/schema.h"
 
 namespace opf {
 namespace {
-
-using Nodes = google::protobuf::RepeatedPtrField<pb::NodeProto>;
 
 constexpr int64_t kMaxIterations = 64;
 
@@ -46,34 +45,15 @@ pb::FunctionProto BuildBody(const pb::OpSchema& schema, const OnnxOp& op) {
   throw Unsupported("ONNX gives it no function body for these types and attributes");
 }
 
-const pb::AttributeProto* FindAttribute(const std::string& name, const pb::NodeProto& call,
-                                        const pb::OpSchema& schema) {
-  for (const pb::AttributeProto& given : call.attribute()) {
-    if (given.name() == name) return &given;
-  }
+const pb::AttributeProto* DefaultAttribute(const pb::OpSchema& schema, const std::string& name) {
   const auto declared = schema.attributes().find(name);
   if (declared == schema.attributes().end()) return nullptr;
   return declared->second.default_value.has_type() ? &declared->second.default_value : nullptr;
 }
 
-// Puts the call's attributes where the body refers to them.
-void BindAttributes(Nodes& nodes, const pb::NodeProto& call, const pb::OpSchema& schema) {
-  for (pb::NodeProto& node : nodes) {
-    for (pb::AttributeProto& attribute : std::exchange(*node.mutable_attribute(), {})) {
-      if (attribute.has_g()) BindAttributes(*attribute.mutable_g()->mutable_node(), call, schema);
-      const pb::AttributeProto* bound = attribute.has_ref_attr_name()
-                                            ? FindAttribute(attribute.ref_attr_name(), call, schema)
-                                            : &attribute;
-      if (bound != nullptr) (*node.add_attribute() = *bound).set_name(attribute.name());
-    }
-  }
-}
-
 int OpsetOf(const pb::FunctionProto& function, int fallback) {
-  for (const auto& import : function.opset_import()) {
-    if (IsStandardDomain(import.domain())) return static_cast<int>(import.version());
-  }
-  return fallback;
+  const int imported = ImportedVersion(function.opset_import(), "");
+  return imported == 0 ? fallback : imported;
 }
 
 // A value that the body needs is known once the operands behind it are.
@@ -98,7 +78,8 @@ bool HasFunctionBody(const pb::NodeProto& node, int opset) {
 Results LowerFunctionBody(OnnxOp& op, FloatTypes floats) {
   const pb::OpSchema& schema = *pb::OpSchemaRegistry::Schema(op.proto().op_type(), op.opset());
   const auto function = std::make_shared<pb::FunctionProto>(BuildBody(schema, op));
-  BindAttributes(*function->mutable_node(), op.proto(), schema);
+  BindAttributes(*function->mutable_node(), op.proto(),
+                 [&](const std::string& name) { return DefaultAttribute(schema, name); });
   Scope scope(static_cast<Scope*>(nullptr));
   for (int i = 0; i < function->input_size(); ++i) {
     scope.Define(function->input(i), op.has_input(i) ? Item(op.input(i)) : Item());

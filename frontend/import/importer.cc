@@ -4,6 +4,11 @@
 
 #include "frontend/export/excerpt.h"
 #include "frontend/import/node_importer.h"
+#include "frontend/import/runnable.h"
+#include "frontend/model/functions.h"
+#include "frontend/model/sparse.h"
+#include "ir/graph/subgraph.h"
+#include "support/interrupt.h"
 
 namespace opf {
 namespace {
@@ -16,18 +21,23 @@ constexpr int64_t kMaxIterationsInPlan = 10000;
 class Importer {
  public:
   Importer(const SourceModel& model, const Bindings& bindings, FloatTypes floats,
-           const Oracle& oracle)
+           const Oracle& oracle, bool for_file)
       : model_(model),
         oracle_(oracle),
+        for_file_(for_file),
         builder_(graph_),
         scope_([this](const std::string& name) { return Initializer(name); }),
         nodes_(WithInputs(bindings), Settings(floats)) {}
 
   Imported Run() && {
     for (const auto& origin : model_.nodes()) {
+      ThrowIfInterrupted();
       try {
         ImportNode(origin);
       } catch (const Error& error) {
+        // The stage that failed ends here, and the nodes after it may need more.
+        if (stage_is_opaque_ && error.code() == ErrorCode::kUnsupported)
+          ExpectKnownOperators(model_.nodes());
         throw error.Within(Describe({origin}));
       }
     }
@@ -35,7 +45,7 @@ class Importer {
       graph_.AddOutput(nodes_.Read(output.name, scope_).value);
     }
     graph_.EraseDeadNodes();
-    return {std::move(graph_), nodes_.depends_on_data()};
+    return {std::move(graph_), nodes_.depends_on_data(), nodes_.nonzero_sizes()};
   }
 
  private:
@@ -51,7 +61,12 @@ class Importer {
   }
 
   ImportSettings Settings(FloatTypes floats) {
-    if (!oracle_) return {model_.opset(), floats, kMaxIterationsInFile};
+    if (!oracle_) {
+      return {.opset = model_.opset(),
+              .floats = floats,
+              .max_iterations = kMaxIterationsInFile,
+              .for_file = for_file_};
+    }
     return {model_.opset(), floats, kMaxIterationsInPlan,
             [this](const Question& question) { return Ask(question); }};
   }
@@ -63,9 +78,22 @@ class Importer {
       return is_carried(value) || (last != last_readers_.end() && last->second >= position_);
     };
     awaits_reply_ = true;
-    std::vector<Tensor> reply = oracle_(question);
-    awaits_reply_ = false;
-    return reply;
+    try {
+      std::vector<Tensor> reply = oracle_(question);
+      awaits_reply_ = false;
+      return reply;
+    } catch (const Error&) {
+      stage_is_opaque_ = NeedsUnknownOperator(question);
+      throw;
+    }
+  }
+
+  static bool NeedsUnknownOperator(const Question& question) {
+    const auto is_input = [](const Value* value) { return value->producer->op == Op::kInput; };
+    return std::ranges::any_of(NodesBehind(question.values, is_input), [](const Node* node) {
+      const auto& spelling = node->attributes.spelling;
+      return node->op == Op::kOpaque && spelling && !IsKnownOperator(*spelling->proto);
+    });
   }
 
   void FindLastReaders() {
@@ -77,18 +105,21 @@ class Importer {
   }
 
   Value* Initializer(const std::string& name) {
+    Value* value = nullptr;
+    const auto keep = [&](const Type& type, std::string_view why) {
+      Attributes attributes{.text = absl::StrCat("the initializer ", Quoted(name), why)};
+      return builder_.EmitNode(Op::kOpaque, {}, std::move(attributes), {type}).result();
+    };
     if (const auto found = model_.initializers().find(name); found != model_.initializers().end()) {
-      Value* constant = builder_.Constant(found->second);
-      constant->name = name;
-      return constant;
+      value = builder_.Constant(found->second);
+    } else if (const auto* sparse = FindSparseInitializer(model_.proto().graph(), name)) {
+      value = for_file_ ? keep(model_.InferredType(name), " is sparse")
+                        : builder_.Constant(ReadSparseTensor(*sparse));
+    } else {
+      value = keep(Type::Unranked(DType::kUnknown), " holds strings, which is not supported");
     }
-    const std::string why = absl::StrCat("the initializer ", Quoted(name),
-                                         " is sparse or holds strings, which is not supported");
-    Value* kept =
-        builder_.EmitNode(Op::kOpaque, {}, {.text = why}, {Type::Unranked(DType::kUnknown)})
-            .result();
-    kept->name = name;
-    return kept;
+    value->name = name;
+    return value;
   }
 
   void ImportNode(const OriginPtr& origin) {
@@ -100,7 +131,11 @@ class Importer {
       KeepForContainers(origin, results);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kUnsupported || awaits_reply_) throw;
-      const std::vector<Value*> kept = Keep(origin, StatedTypes(*origin->proto), error.what());
+      const bool is_call = FindCallee(model_.proto(), *origin->proto) != nullptr;
+      const std::vector<Value*> kept =
+          Keep(origin, InferredTypes(*origin->proto),
+               is_call ? "its local function cannot be written in the opsets of the model"
+                       : error.what());
       results.assign(kept.begin(), kept.end());
     }
     auto result = results.begin();
@@ -134,28 +169,24 @@ class Importer {
         .result_values();
   }
 
-  std::vector<Type> StatedTypes(const pb::NodeProto& proto) const {
+  std::vector<Type> InferredTypes(const pb::NodeProto& proto) const {
     std::vector<Type> types;
     for (const std::string& name : proto.output()) {
-      if (name.empty()) continue;
-      Type& type = types.emplace_back(model_.StatedType(name));
-      // Exporters reuse names such as "batch" loosely, so a stated name proves nothing.
-      for (int axis = 0; axis < type.rank(); ++axis) {
-        Dim& dim = type.shape[axis];
-        if (!dim.is_constant()) dim = Dim::Symbol(absl::StrCat(name, "[", axis, "]"));
-      }
+      if (!name.empty()) types.push_back(model_.InferredType(name));
     }
     return types;
   }
 
   const SourceModel& model_;
   const Oracle& oracle_;
+  bool for_file_;
   Graph graph_;
   Builder builder_;
   Scope scope_;
   NodeImporter nodes_;
   int position_ = 0;
   bool awaits_reply_ = false;  // An oracle's failure ends the import, whatever its kind.
+  bool stage_is_opaque_ = false;
   absl::flat_hash_map<std::string, int> last_readers_;
 };
 
@@ -163,7 +194,11 @@ class Importer {
 
 Imported Import(const SourceModel& model, const Bindings& bindings, FloatTypes floats,
                 const Oracle& oracle) {
-  return Importer(model, bindings, floats, oracle).Run();
+  return Importer(model, bindings, floats, oracle, /*for_file=*/false).Run();
+}
+
+Imported ImportForFile(const SourceModel& model, const Bindings& bindings) {
+  return Importer(model, bindings, FloatTypes::kAsWritten, {}, /*for_file=*/true).Run();
 }
 
 }  // namespace opf

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "frontend/model/source_model.h"
+#include "ir/sizes/nonzero_sizes.h"
 
 namespace opf {
 
@@ -20,6 +21,7 @@ struct Imported {
   Graph graph;
   // Whether the elements of an input decide a shape, a branch or the length of a loop.
   bool depends_on_data = false;
+  NonZeroSizes nonzero_sizes;
 };
 
 // What an import must know of the graph so far, before it can go on.
@@ -46,8 +48,14 @@ enum class FloatTypes {
 Imported Import(const SourceModel& model, const Bindings& bindings = {},
                 FloatTypes floats = FloatTypes::kAsWritten, const Oracle& oracle = {});
 
+// For `optimize`: sparse tensors stay opaque, so that they stay sparse.
+Imported ImportForFile(const SourceModel& model, const Bindings& bindings);
+
 // The inputs' types under `bindings`. A name that the model lacks, and a size that contradicts the
-// model or another size, are errors.
+// model or another size, are errors. A size such as `past + sequence` is computed from its parts.
 std::vector<Type> BindInputTypes(const SourceModel& model, const Bindings& bindings);
+
+// Whether the size `name` is a formula of sizes that the inputs have too.
+bool FollowsFromOtherSizes(const SourceModel& model, const std::string& name);
 
 }  // namespace opf

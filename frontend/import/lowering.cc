@@ -28,6 +28,7 @@ const LoweringTable& LoweringTable::Get() {
     AddScans(table);
     AddScatters(table);
     AddSignals(table);
+    AddTraditionalMl(table);
     return table;
   }();
   return kTable;

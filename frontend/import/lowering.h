@@ -47,7 +47,4 @@ class LoweringTable {
   std::map<std::string, Lowering> lowerings_;
 };
 
-// Older opsets broadcast and name their attributes differently.
-inline constexpr int kOldestOpset = 7;
-
 }  // namespace opf

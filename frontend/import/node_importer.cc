@@ -4,10 +4,14 @@
 
 #include "frontend/flow/flow.h"
 #include "frontend/import/function_body.h"
+#include "frontend/import/quantizers.h"
 #include "frontend/model/normalize.h"
+#include "frontend/model/sparse.h"
+#include "frontend/model/upgrade_steps.h"
 #include "frontend/tensors/tensor_proto.h"
 #include "ir/eval/evaluator.h"
 #include "ir/graph/subgraph.h"
+#include "support/interrupt.h"
 
 namespace opf {
 namespace {
@@ -18,6 +22,11 @@ constexpr int64_t kMaxConstantElements = int64_t{1} << 16;
 
 bool IsKnown(const Value* value) {
   return value->producer->op == Op::kConstant || value->producer->op == Op::kDims;
+}
+
+bool IsEmptyReshape(const Node& node) {
+  return node.op == Op::kReshape && node.result()->type.is_static() &&
+         node.result()->type.elements() == 0;
 }
 
 bool IsCheap(const Node& node) {
@@ -59,18 +68,19 @@ std::vector<Value*> FoldIfSmall(Builder& builder, const Node& node) {
   return results;
 }
 
+const Lowering* FindOwnLowering(const pb::NodeProto& proto) {
+  return LoweringTable::Get().Find(IsStandardDomain(proto.domain())
+                                       ? proto.op_type()
+                                       : absl::StrCat(proto.domain(), ".", proto.op_type()));
+}
+
 Lowering FindLowering(const pb::NodeProto& proto, const ImportSettings& settings) {
-  const bool standard = IsStandardDomain(proto.domain());
-  const Lowering* lowering = LoweringTable::Get().Find(
-      standard ? proto.op_type() : absl::StrCat(proto.domain(), ".", proto.op_type()));
-  if (lowering != nullptr) return *lowering;
-  if (standard && HasFunctionBody(proto, settings.opset)) {
+  if (const Lowering* lowering = FindOwnLowering(proto)) return *lowering;
+  if (IsStandardDomain(proto.domain()) && HasFunctionBody(proto, settings.opset)) {
     return {Form::kWidened,
             [floats = settings.floats](OnnxOp& op) { return LowerFunctionBody(op, floats); }};
   }
-  throw Unsupported("the operator ", Quoted(proto.op_type()),
-                    standard ? "" : absl::StrCat(" of the domain ", Quoted(proto.domain())),
-                    " is not supported");
+  throw UnknownOperator(proto);
 }
 
 // One lowered node: a graph from the inputs that it gives to the outputs that it gives.
@@ -139,6 +149,19 @@ HostFunction WithSizeCheck(HostFunction function, std::vector<Type> types) {
 
 }  // namespace
 
+bool IsKnownOperator(const pb::NodeProto& node) {
+  if (FindOwnLowering(node) != nullptr) return true;
+  return IsStandardDomain(node.domain()) &&
+         (FindFlowRule(node.op_type(), {}) != nullptr || HasFunctionBody(node, kNewestUpgrade));
+}
+
+Error UnknownOperator(const pb::NodeProto& node) {
+  return Unsupported(
+      "the operator ", Quoted(node.op_type()),
+      IsStandardDomain(node.domain()) ? "" : absl::StrCat(" of the domain ", Quoted(node.domain())),
+      " is not supported");
+}
+
 Value* Item::tensor() const {
   if (kind != Kind::kValue) throw Unsupported("it does not take a sequence or an optional");
   return value;
@@ -187,6 +210,10 @@ Items NodeImporter::ImportNode(const OriginPtr& origin, Scope& scope) {
   if (standard && opset() < kOldestOpset) {
     throw Unsupported("opset ", opset(), " is not supported; the oldest is ", kOldestOpset);
   }
+  if (standard && proto.op_type() == "Constant") {
+    if (const pb::AttributeProto* sparse = FindAttribute(proto.attribute(), "sparse_value"))
+      return {SparseConstant(sparse->sparse_tensor())};
+  }
   Items inputs;
   for (const std::string& name : proto.input()) inputs.push_back(Read(name, scope));
   const FlowRule rule = standard ? FindFlowRule(proto.op_type(), inputs) : nullptr;
@@ -194,6 +221,7 @@ Items NodeImporter::ImportNode(const OriginPtr& origin, Scope& scope) {
     std::vector<Value*> operands;
     for (const Item& input : inputs) operands.push_back(input.tensor());
     const std::vector<Value*> results = Lower(origin, std::move(operands));
+    if (standard && proto.op_type() == "Reshape") NoteReshape(inputs[1].value, results[0]->shape());
     return {results.begin(), results.end()};
   }
   FlowNode node{*this, origin, scope, std::move(inputs), OnnxOp(proto, opset(), builder_, {})};
@@ -208,9 +236,10 @@ Items NodeImporter::ImportNode(const OriginPtr& origin, Scope& scope) {
   return results;
 }
 
-void NodeImporter::ImportNodes(const google::protobuf::RepeatedPtrField<pb::NodeProto>& nodes,
-                               const std::shared_ptr<const void>& owner, Scope& scope) {
+void NodeImporter::ImportNodes(const NodeList& nodes, const std::shared_ptr<const void>& owner,
+                               Scope& scope) {
   for (const pb::NodeProto& node : nodes) {
+    ThrowIfInterrupted();
     CheckAgainstSchema(node, opset());
     const OriginPtr origin = MakeOrigin({owner, &node}, 0);
     try {
@@ -231,8 +260,12 @@ Items NodeImporter::ImportGraph(const pb::GraphProto& graph, const OriginPtr& ho
     throw InvalidInput("its subgraph has ", graph.input_size(), " inputs, expected ",
                        inputs.size());
   }
-  if (!graph.sparse_initializer().empty()) throw Unsupported("sparse tensors are not supported");
   Scope scope(&outer);
+  for (const pb::SparseTensorProto& sparse : graph.sparse_initializer()) {
+    Value*& constant = initializers_[std::shared_ptr<const void>(holder, &sparse)];
+    if (constant == nullptr) constant = SparseConstant(sparse);
+    scope.Define(sparse.values().name(), constant);
+  }
   for (const pb::TensorProto& tensor : graph.initializer()) {
     Value*& constant = initializers_[std::shared_ptr<const void>(holder, &tensor)];
     if (constant == nullptr) constant = builder_.Constant(ReadTensor(tensor));
@@ -289,14 +322,20 @@ std::vector<Value*> NodeImporter::Lower(const OriginPtr& origin, std::vector<Val
 
 std::vector<Value*> NodeImporter::Place(Graph body, Form form, const OriginPtr& origin,
                                         std::vector<Value*> operands) {
-  const bool trivial = std::ranges::all_of(body.outputs(), [](const Value* output) {
+  const bool stays = IsQuantizer(origin->op_type);
+  const bool trivial = !stays && std::ranges::all_of(body.outputs(), [](const Value* output) {
     return IsKnown(output) || output->producer->op == Op::kInput;
   });
   // Export finds symbolic sizes in the graph's inputs, so a node on any other size stays whole.
   if (settings_.primitives_only ||
       ((form == Form::kPrimitive || trivial) && HaveInputSizesOnly(operands))) {
     ShareConstants(body, operands);
-    const std::vector<Expr> results = builder_.Inline(body, operands);
+    std::vector<Expr> results = builder_.Inline(body, operands);
+    for (Expr& result : results) {
+      // An older Reshape cannot say "zero".
+      if (settings_.for_file && opset() < 14 && IsEmptyReshape(*result->producer))
+        result = builder_.Constant(Tensor(result.dtype(), result->type.sizes()));
+    }
     return {results.begin(), results.end()};
   }
   std::vector<Type> types;
@@ -306,7 +345,21 @@ std::vector<Value*> NodeImporter::Place(Graph body, Form form, const OriginPtr& 
                         .spelling = origin};
   const Node& node =
       builder_.EmitNode(Op::kComposite, std::move(operands), std::move(attributes), types);
-  return FoldIfSmall(builder_, node);
+  return stays ? node.result_values() : FoldIfSmall(builder_, node);
+}
+
+// A Reshape cannot work out its -1 if another size is 0.
+void NodeImporter::NoteReshape(const Value* target, const Shape& sizes) {
+  const std::optional<Shape> given = KnownDims(target);
+  if (!given || std::ranges::count(*given, Dim(-1)) == 0) return;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if ((*given)[axis] != -1) nonzero_sizes_.Add(sizes[axis]);
+  }
+}
+
+Value* NodeImporter::SparseConstant(const pb::SparseTensorProto& sparse) {
+  if (settings_.for_file) throw Unsupported("it holds a sparse tensor");
+  return builder_.Constant(ReadSparseTensor(sparse));
 }
 
 bool NodeImporter::HaveInputSizesOnly(const std::vector<Value*>& values) const {

@@ -58,7 +58,12 @@ struct ImportSettings {
   int64_t max_iterations = 0;
   Oracle oracle;
   bool primitives_only = false;  // As the body of a composite must be.
+  bool for_file = false;         // `optimize` will write the graph.
 };
+
+// Whether some opset and some types let the operator of `node` run.
+bool IsKnownOperator(const pb::NodeProto& node);
+Error UnknownOperator(const pb::NodeProto& node);
 
 // Its functions throw Unsupported for what they cannot express, and may leave dead nodes behind.
 class NodeImporter {
@@ -69,6 +74,7 @@ class NodeImporter {
   Builder& builder() const { return builder_; }
   int opset() const { return settings_.opset; }
   bool depends_on_data() const { return depends_on_data_; }
+  const NonZeroSizes& nonzero_sizes() const { return nonzero_sizes_; }
 
   // What is imported from now on comes from this node of the main graph.
   void Begin(const OriginPtr& origin);
@@ -76,8 +82,7 @@ class NodeImporter {
   // Returns an item for each output that has a name.
   Items ImportNode(const OriginPtr& origin, Scope& scope);
   // Defines the nodes' outputs in `scope`. `owner` keeps the nodes alive.
-  void ImportNodes(const google::protobuf::RepeatedPtrField<pb::NodeProto>& nodes,
-                   const std::shared_ptr<const void>& owner, Scope& scope);
+  void ImportNodes(const NodeList& nodes, const std::shared_ptr<const void>& owner, Scope& scope);
   // Inlines a subgraph of the node `holder`, and returns its outputs.
   Items ImportGraph(const pb::GraphProto& graph, const OriginPtr& holder, Scope& outer,
                     Items inputs);
@@ -101,6 +106,8 @@ class NodeImporter {
   std::vector<Value*> Lower(const OriginPtr& origin, std::vector<Value*> inputs);
   std::vector<Value*> Place(Graph body, Form form, const OriginPtr& origin,
                             std::vector<Value*> operands);
+  void NoteReshape(const Value* target, const Shape& sizes);
+  Value* SparseConstant(const pb::SparseTensorProto& sparse);
   bool HaveInputSizesOnly(const std::vector<Value*>& values) const;
   std::vector<Tensor> Ask(std::vector<Value*> values, const Node* sizer);
 
@@ -108,6 +115,7 @@ class NodeImporter {
   ImportSettings settings_;
   Origins origins_;
   std::set<std::string> input_symbols_;
+  NonZeroSizes nonzero_sizes_;
   int64_t iterations_ = 0;
   bool depends_on_data_ = false;
   absl::flat_hash_map<const Value*, Value*> known_, widened_;

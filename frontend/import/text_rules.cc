@@ -9,6 +9,7 @@
 #include "frontend/model/text_functions.h"
 #include "onnx/defs/schema.h"
 #include "support/error.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 
@@ -309,7 +310,8 @@ void CheckFitsOpset(const TextRule& rule, int opset) {
   try {
     CheckFitsOpset(rule.replacement, opset);
   } catch (const Error& error) {
-    throw error.Within("the rule ", Quoted(NameOf(rule)), " does not fit the file (see --opset)");
+    throw error.Within("the rule ", Quoted(NameOf(rule)), " does not fit the file (see ",
+                       SpellOption("opset"), ")");
   }
 }
 

@@ -1,71 +1,23 @@
 #include "frontend/model/normalize.h"
 
 #include <algorithm>
-#include <array>
 
 #include "absl/container/flat_hash_map.h"
-#include "onnx/checker.h"
 #include "onnx/defs/schema.h"
-#include "onnx/inliner/inliner.h"
 #include "support/error.h"
 
 namespace opf {
 namespace {
 
-// Our own functions use the caller's names, so their nodes go back unchanged. ONNX's inliner would
-// rename them, and optimizing twice would give a different file.
-void SpliceFusedFunctions(pb::ModelProto& model) {
-  absl::flat_hash_map<std::string, pb::FunctionProto*> functions;
-  for (pb::FunctionProto& function : *model.mutable_functions()) {
-    if (function.domain() == kFusedDomain) functions[function.name()] = &function;
-  }
-  if (functions.empty()) return;
-  google::protobuf::RepeatedPtrField<pb::NodeProto> nodes;
-  for (const pb::NodeProto& node : model.graph().node()) {
-    if (node.domain() != kFusedDomain) continue;
-    const auto found = functions.find(node.op_type());
-    if (found == functions.end() || !std::ranges::equal(node.input(), found->second->input()) ||
-        !std::ranges::equal(node.output(), found->second->output())) {
-      return;  // Another tool has renamed values.
-    }
-  }
-  for (pb::NodeProto& node : *model.mutable_graph()->mutable_node()) {
-    if (node.domain() == kFusedDomain) {
-      nodes.MergeFrom(functions.at(node.op_type())->node());
-    } else {
-      nodes.Add(std::move(node));
-    }
-  }
-  model.mutable_graph()->mutable_node()->Swap(&nodes);
-  EraseIf(*model.mutable_functions(), [](const auto& f) { return f.domain() == kFusedDomain; });
-}
-
-// A few functions that each call the next one twice would fill any memory. None may be recursive.
-void CheckInlinedSize(const pb::ModelProto& model) {
-  constexpr int64_t kMaxInlinedNodes = 2'000'000;
-  using Nodes = google::protobuf::RepeatedPtrField<pb::NodeProto>;
-  absl::flat_hash_map<std::array<std::string_view, 3>, const Nodes*> bodies;
-  for (const pb::FunctionProto& function : model.functions()) {
-    bodies[{function.domain(), function.name(), function.overload()}] = &function.node();
-  }
-  int64_t count = -model.graph().node_size();
-  const std::function<void(const Nodes&)> visit = [&](const Nodes& nodes) {
-    for (const pb::NodeProto& node : nodes) {
-      if (++count > kMaxInlinedNodes) {
-        throw InvalidInput("they would add more than ", kMaxInlinedNodes, " nodes");
-      }
-      const auto body = bodies.find({node.domain(), node.op_type(), node.overload()});
-      if (body != bodies.end()) visit(*body->second);
-      ForEachSubgraph(node, [&](const pb::GraphProto& graph) { visit(graph.node()); });
-    }
-  };
-  visit(model.graph().node());
-}
-
 void Embed(pb::TensorProto& proto, ExternalData& external) {
   if (proto.data_location() == pb::TensorProto::EXTERNAL) {
     StoreTensor(TakeTensor(proto, external), proto);
   }
+}
+
+void Embed(pb::SparseTensorProto& sparse, ExternalData& external) {
+  Embed(*sparse.mutable_values(), external);
+  if (sparse.has_indices()) Embed(*sparse.mutable_indices(), external);
 }
 
 std::string SignatureOf(const pb::NodeProto& node) {
@@ -142,28 +94,13 @@ std::shared_ptr<const Origin> MakeOrigin(const std::shared_ptr<const pb::NodePro
                                          .proto = node});
 }
 
-void InlineFunctions(pb::ModelProto& model) {
-  SpliceFusedFunctions(model);
-  try {
-    if (model.functions_size() > 0) {
-      pb::checker::check_function_call_cycles(model);
-      CheckInlinedSize(model);
-      pb::inliner::InlineLocalFunctions(model);
-    }
-  } catch (const std::exception& error) {
-    throw InvalidInput("its local functions cannot be inlined: ", error.what());
-  }
-  if (model.functions_size() == 0) {
-    EraseIf(*model.mutable_opset_import(),
-            [](const auto& i) { return i.domain() == kFusedDomain; });
-  }
-}
-
 void EmbedNestedTensors(pb::GraphProto& graph, ExternalData& external) {
   for (pb::TensorProto& tensor : *graph.mutable_initializer()) Embed(tensor, external);
+  for (auto& sparse : *graph.mutable_sparse_initializer()) Embed(sparse, external);
   for (pb::NodeProto& node : *graph.mutable_node()) {
     for (pb::AttributeProto& attribute : *node.mutable_attribute()) {
       if (attribute.has_t()) Embed(*attribute.mutable_t(), external);
+      if (attribute.has_sparse_tensor()) Embed(*attribute.mutable_sparse_tensor(), external);
       if (attribute.has_g()) EmbedNestedTensors(*attribute.mutable_g(), external);
       for (pb::TensorProto& tensor : *attribute.mutable_tensors()) Embed(tensor, external);
       for (pb::GraphProto& inner : *attribute.mutable_graphs()) EmbedNestedTensors(inner, external);
@@ -175,7 +112,7 @@ void SortNodes(pb::GraphProto& graph) {
   enum class State { kNew, kOpen, kPlaced };
   std::vector<std::vector<int>> waiting = FindDependencies(graph);
   std::vector<State> states(waiting.size(), State::kNew);
-  google::protobuf::RepeatedPtrField<pb::NodeProto> sorted;
+  NodeList sorted;
   std::vector<int> path;
   for (int root = 0; root < graph.node_size(); ++root) {
     if (states[root] == State::kNew) path.push_back(root);

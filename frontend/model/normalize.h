@@ -7,8 +7,6 @@
 
 namespace opf {
 
-void InlineFunctions(pb::ModelProto& model);
-
 // Reads the external data of attributes and subgraphs into the message, so that a node can be
 // written to another folder as it is.
 void EmbedNestedTensors(pb::GraphProto& graph, ExternalData& external);

@@ -1,9 +1,34 @@
 #include "frontend/model/proto.h"
 
-#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
 
 namespace opf {
-namespace {
+
+int ImportedVersion(const google::protobuf::RepeatedPtrField<pb::OperatorSetIdProto>& imports,
+                    const std::string& domain) {
+  int version = 0;
+  for (const pb::OperatorSetIdProto& import : imports) {
+    if (IsStandardDomain(domain) ? IsStandardDomain(import.domain()) : import.domain() == domain)
+      version = static_cast<int>(import.version());
+  }
+  return version;
+}
+
+const pb::AttributeProto* FindAttribute(
+    const google::protobuf::RepeatedPtrField<pb::AttributeProto>& attributes,
+    std::string_view name) {
+  const auto found = std::ranges::find(attributes, name, &pb::AttributeProto::name);
+  return found == attributes.end() ? nullptr : &*found;
+}
+
+pb::NodeProto MakeNode(const std::string& op_type, const std::vector<std::string>& inputs,
+                       const std::string& output) {
+  pb::NodeProto node;
+  node.set_op_type(op_type);
+  node.mutable_input()->Assign(inputs.begin(), inputs.end());
+  node.add_output(output);
+  return node;
+}
 
 void ForEachOwnName(const pb::GraphProto& graph,
                     const std::function<void(const std::string&)>& visit) {
@@ -15,13 +40,26 @@ void ForEachOwnName(const pb::GraphProto& graph,
   }
 }
 
-}  // namespace
-
 void ForEachSubgraph(const pb::NodeProto& node,
                      const std::function<void(const pb::GraphProto&)>& visit) {
   for (const pb::AttributeProto& attribute : node.attribute()) {
     if (attribute.has_g()) visit(attribute.g());
     for (const pb::GraphProto& graph : attribute.graphs()) visit(graph);
+  }
+}
+
+void ForEachSubgraph(pb::NodeProto* node, const std::function<void(pb::GraphProto&)>& visit) {
+  for (pb::AttributeProto& attribute : *node->mutable_attribute()) {
+    if (attribute.has_g()) visit(*attribute.mutable_g());
+    for (pb::GraphProto& graph : *attribute.mutable_graphs()) visit(graph);
+  }
+}
+
+void ForEachNode(const pb::GraphProto& graph,
+                 const std::function<void(const pb::NodeProto&)>& visit) {
+  for (const pb::NodeProto& node : graph.node()) {
+    visit(node);
+    ForEachSubgraph(node, [&](const pb::GraphProto& inner) { ForEachNode(inner, visit); });
   }
 }
 
@@ -49,6 +87,17 @@ void ForEachDefinedName(const pb::GraphProto& graph,
   for (const pb::NodeProto& node : graph.node()) {
     ForEachSubgraph(node, [&](const pb::GraphProto& inner) { ForEachDefinedName(inner, visit); });
   }
+}
+
+NameSource::NameSource(const pb::GraphProto& graph) {
+  ForEachDefinedName(graph, [&](const std::string& name) { taken_.insert(name); });
+  ForEachNode(graph, [&](const pb::NodeProto& node) { taken_.insert(node.name()); });
+}
+
+std::string NameSource::Fresh(const std::string& wanted) {
+  std::string name = wanted;
+  while (!taken_.insert(name).second) name = absl::StrCat(wanted, "_", next_number_++);
+  return name;
 }
 
 }  // namespace opf

@@ -1,44 +1,54 @@
 #include "frontend/model/source_model.h"
 
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "frontend/model/functions.h"
+#include "frontend/model/model_formats.h"
 #include "frontend/model/normalize.h"
 #include "frontend/model/proto.h"
+#include "frontend/model/sparse.h"
 #include "frontend/model/text_functions.h"
 #include "frontend/model/upgrade.h"
+#include "frontend/model/value_types.h"
 #include "frontend/tensors/tensor_proto.h"
-#include "onnx/shape_inference/implementation.h"
 #include "support/error.h"
 
 namespace opf {
 namespace {
 
-void Parse(std::string_view bytes, pb::ModelProto& model) {
-  if (bytes.empty()) throw InvalidInput("the file is empty");
-  if (bytes.starts_with("version https://git-lfs")) {
-    throw InvalidInput("this is a Git LFS pointer, not the model; fetch that with `git lfs pull`");
-  }
-  if (std::ssize(bytes) > kMaxMessageBytes || !model.ParseFromString(bytes) || !model.has_graph() ||
-      !model.has_ir_version() || (model.opset_import().empty() && model.ir_version() >= 3)) {
-    // Protobuf parses 100 levels of messages, and a subgraph takes three.
-    throw InvalidInput(
-        "the file is truncated or not an ONNX model, or its subgraphs are nested over 30 deep");
-  }
+// What converters write for a size that they do not know. Two such sizes need not be equal.
+bool IsPlaceholder(const std::string& name) {
+  static const std::set<std::string> kWords = {"any",  "dyn", "dynamic",   "nan",    "none",
+                                               "null", "unk", "undefined", "unknown"};
+  const auto is_sign = [](char letter) {
+    return absl::ascii_ispunct(letter) || absl::ascii_isspace(letter);
+  };
+  return name == "-1" || std::ranges::all_of(name, is_sign) ||
+         kWords.contains(absl::AsciiStrToLower(name));
 }
 
-// A dimension with no usable name gets one of its own, such as `x[0]`.
-Type TypeOf(const pb::ValueInfoProto& info) {
-  const auto& tensor = info.type().tensor_type();
-  Type type{static_cast<DType>(tensor.elem_type()), {}, tensor.has_shape()};
-  if (tensor.shape().dim_size() > kMaxRank) {
-    throw Unsupported(Quoted(info.name()), " has more than ", kMaxRank, " axes");
-  }
-  for (const auto& dim : tensor.shape().dim()) {
-    if (dim.has_dim_value() && dim.dim_value() >= 0) {
-      type.shape.emplace_back(dim.dim_value());
-    } else if (!dim.dim_param().empty() && dim.dim_param() != "?") {
-      type.shape.push_back(Dim::Symbol(dim.dim_param()));
-    } else {
-      type.shape.push_back(Dim::Symbol(absl::StrCat(info.name(), "[", type.rank(), "]")));
+std::set<std::string> RepeatedPlaceholders(const pb::GraphProto& graph) {
+  std::set<std::string> seen;
+  std::set<std::string> repeated;
+  for (const pb::ValueInfoProto& input : graph.input()) {
+    for (const auto& dim : input.type().tensor_type().shape().dim()) {
+      const std::string& name = dim.dim_param();
+      if (!name.empty() && IsPlaceholder(name) && !seen.insert(name).second) repeated.insert(name);
     }
+  }
+  return repeated;
+}
+
+// A size with no usable name keeps the one of its own, such as `x[0]`.
+Type PortType(const pb::ValueInfoProto& info, const std::set<std::string>& placeholders) {
+  Type type = DeclaredType(info);
+  if (type.rank() > kMaxRank)
+    throw Unsupported(Quoted(info.name()), " has more than ", kMaxRank, " axes");
+  for (int axis = 0; axis < type.rank(); ++axis) {
+    const std::string& name = info.type().tensor_type().shape().dim(axis).dim_param();
+    if (!name.empty() && name != "?" && !placeholders.contains(name))
+      type.shape[axis] = Dim::Symbol(name);
   }
   return type;
 }
@@ -70,12 +80,18 @@ std::shared_ptr<const SourceModel> SourceModel::WithDefinitions(std::string_view
 std::shared_ptr<const SourceModel> SourceModel::WithOpset(int opset) const {
   pb::ModelProto edited = *proto_;
   UpgradeOpset(edited, WithShapeOperands(), opset_, opset);
-  return std::shared_ptr<const SourceModel>(new SourceModel(*this, std::move(edited)));
+  std::shared_ptr<const SourceModel> upgraded(new SourceModel(*this, std::move(edited)));
+  ForEachNode(upgraded->proto().graph(), [&](const pb::NodeProto& node) {
+    if (FindCallee(upgraded->proto(), node) == nullptr) return;
+    throw Unsupported("the local function ", Quoted(node.op_type()),
+                      " has opsets of its own, so the model cannot be upgraded");
+  });
+  return upgraded;
 }
 
 SourceModel::SourceModel(std::string_view bytes, std::optional<Path> path, ExternalData external)
     : proto_(std::make_shared<pb::ModelProto>()), path_(std::move(path)) {
-  Parse(bytes, *proto_);
+  ParseModel(bytes, path_ ? path_->extension().string() : "", *proto_);
   if (path_) path_ = std::filesystem::absolute(*path_);
   Normalize(external);
   data_files_ = external.files();
@@ -91,9 +107,6 @@ SourceModel::SourceModel(const SourceModel& source, pb::ModelProto edited)
 }
 
 void SourceModel::Normalize(ExternalData& external) {
-  for (const auto& import : proto_->opset_import()) {
-    if (IsStandardDomain(import.domain())) opset_ = static_cast<int>(import.version());
-  }
   pb::GraphProto& graph = *proto_->mutable_graph();
   const std::map<std::string, Tensor> shared = initializers_;
   for (pb::TensorProto& tensor : *graph.mutable_initializer()) {
@@ -103,6 +116,7 @@ void SourceModel::Normalize(ExternalData& external) {
     initializers_[tensor.name()] = std::move(data);
   }
   InlineFunctions(*proto_);
+  opset_ = ImportedVersion(proto_->opset_import(), "");
   EmbedNestedTensors(graph, external);
   SortNodes(graph);
   DescribePorts();
@@ -113,23 +127,36 @@ void SourceModel::Normalize(ExternalData& external) {
 }
 
 void SourceModel::DescribePorts() {
-  for (const pb::ValueInfoProto& input : proto_->graph().input()) {
-    Port port{input.name(), TypeOf(input), {}};
+  const pb::GraphProto& graph = proto_->graph();
+  const std::set<std::string> placeholders = RepeatedPlaceholders(graph);
+  for (const pb::ValueInfoProto& input : graph.input()) {
+    Port port{input.name(), PortType(input, placeholders), {}};
     if (const auto initial = initializers_.find(input.name()); initial != initializers_.end()) {
       // Before IR version 4 every initializer had to be listed as an input, and was constant.
       if (proto_->ir_version() < 4) continue;
       port.default_value = initial->second;
+    } else if (const auto* sparse = FindSparseInitializer(graph, input.name())) {
+      port.default_value = ReadSparseTensor(*sparse);
+    }
+    for (int axis = 0; axis < port.type.rank(); ++axis) {
+      const std::string& name = input.type().tensor_type().shape().dim(axis).dim_param();
+      if (placeholders.contains(name))
+        placeholders_.emplace(name, port.type.shape[axis].ToString());
     }
     inputs_.push_back(std::move(port));
   }
-  for (const pb::ValueInfoProto& output : proto_->graph().output()) {
-    outputs_.push_back({output.name(), TypeOf(output), {}});
+  for (const pb::ValueInfoProto& output : graph.output()) {
+    outputs_.push_back({output.name(), PortType(output, placeholders), {}});
   }
 }
 
 pb::ModelProto SourceModel::WithShapeOperands() const {
   constexpr int64_t kMaxShapeOperand = 1024;
   pb::ModelProto copy = *proto_;
+  std::set<std::string> overridable;
+  for (const Port& input : inputs_) overridable.insert(input.name);
+  EraseIf(*copy.mutable_graph()->mutable_initializer(),
+          [&](const pb::TensorProto& tensor) { return overridable.contains(tensor.name()); });
   for (pb::TensorProto& tensor : *copy.mutable_graph()->mutable_initializer()) {
     const auto data = initializers_.find(tensor.name());
     if (data != initializers_.end() && data->second.bytes() <= kMaxShapeOperand) {
@@ -139,19 +166,12 @@ pb::ModelProto SourceModel::WithShapeOperands() const {
   return copy;
 }
 
-Type SourceModel::StatedType(const std::string& name) const {
-  std::call_once(inferred_, [&] {
-    pb::ModelProto copy = WithShapeOperands();
-    try {
-      pb::shape_inference::InferShapes(copy);
-    } catch (const std::runtime_error&) {
-      copy = *proto_;  // Inference is only an aid: what the file itself states still holds.
-    }
-    for (const auto& info : copy.graph().value_info()) stated_types_[info.name()] = TypeOf(info);
-    for (const auto& info : copy.graph().output()) stated_types_[info.name()] = TypeOf(info);
-  });
-  const auto found = stated_types_.find(name);
-  return found == stated_types_.end() ? Type::Unranked(DType::kUnknown) : found->second;
+Type SourceModel::InferredType(const std::string& name) const {
+  // A mutex, because with a static libgcc an exception that leaves pthread_once aborts.
+  const std::scoped_lock lock(inference_mutex_);
+  if (!inferred_types_) inferred_types_ = InferValueTypes(WithShapeOperands());
+  const auto found = inferred_types_->find(name);
+  return found == inferred_types_->end() ? Type::Unranked(DType::kUnknown) : found->second;
 }
 
 }  // namespace opf

@@ -44,12 +44,14 @@ class SourceModel {
   const std::vector<Port>& inputs() const { return inputs_; }
   const std::vector<Port>& outputs() const { return outputs_; }
   int opset() const { return opset_; }
+  // A name such as `None` that several sizes have, with the names of their own that those got.
+  const std::multimap<std::string, std::string>& placeholders() const { return placeholders_; }
 
   const std::optional<Path>& path() const { return path_; }
   const std::vector<Path>& data_files() const { return data_files_; }
 
-  // What the file or ONNX's own inference says of a value, for operators that have no lowering.
-  Type StatedType(const std::string& name) const;
+  // What ONNX's own inference says of a value, for nodes that are not lowered.
+  Type InferredType(const std::string& name) const;
 
  private:
   SourceModel(std::string_view bytes, std::optional<Path> path, ExternalData external);
@@ -57,18 +59,19 @@ class SourceModel {
   SourceModel(const SourceModel& source, opfuse_onnx::ModelProto edited);
   void Normalize(ExternalData& external);
   void DescribePorts();
-  // What ONNX's inference needs: `proto` with the data of its small initializers.
+  // What ONNX's inference needs: `proto` with the data of its small constants.
   opfuse_onnx::ModelProto WithShapeOperands() const;
 
   std::shared_ptr<opfuse_onnx::ModelProto> proto_;
   std::map<std::string, Tensor> initializers_;
   Origins nodes_;
   std::vector<Port> inputs_, outputs_;
+  std::multimap<std::string, std::string> placeholders_;
   int opset_ = 0;
   std::optional<Path> path_;
   std::vector<Path> data_files_;
-  mutable std::once_flag inferred_;
-  mutable std::map<std::string, Type> stated_types_;
+  mutable std::mutex inference_mutex_;
+  mutable std::optional<std::map<std::string, Type>> inferred_types_;
 };
 
 }  // namespace opf

@@ -71,10 +71,7 @@ std::vector<pb::FunctionProto> ParseFunctions(std::string_view text) {
 }
 
 int WrittenOpset(const pb::FunctionProto& function) {
-  const auto& imports = function.opset_import();
-  const auto standard =
-      std::ranges::find_if(imports, IsStandardDomain, &pb::OperatorSetIdProto::domain);
-  return standard == imports.end() ? 0 : static_cast<int>(standard->version());
+  return ImportedVersion(function.opset_import(), "");
 }
 
 void CheckFitsOpset(const pb::FunctionProto& function, int opset) {
@@ -101,12 +98,10 @@ void AddDefinitions(pb::ModelProto& model, int opset, std::string_view text) {
     } catch (const Error& error) {
       throw error.Within("the function ", Quoted(function.name()));
     }
-    // ONNX inlines a function only if it has the model's versions.
+    // A definition serves whichever versions the model has.
     for (pb::OperatorSetIdProto& import : *function.mutable_opset_import()) {
-      const auto& imports = model.opset_import();
-      const auto own = std::ranges::find(imports, import.domain(), &pb::OperatorSetIdProto::domain);
-      import.set_version(own == imports.end() ? import.version() : own->version());
-      if (own == imports.end()) *model.add_opset_import() = import;
+      const int own = ImportedVersion(model.opset_import(), import.domain());
+      if (own != 0) import.set_version(own);
     }
     auto& functions = *model.mutable_functions();
     const auto old = std::ranges::find_if(functions, [&](const pb::FunctionProto& other) {

@@ -1,14 +1,16 @@
 #include "frontend/model/upgrade.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
-#include "absl/container/flat_hash_map.h"
-#include "frontend/export/node_writer.h"
-#include "frontend/model/normalize.h"
+#include "frontend/model/upgrade_steps.h"
+#include "frontend/model/value_types.h"
+#include "frontend/tensors/tensor_proto.h"
 #include "onnx/shape_inference/implementation.h"
 #include "onnx/version_converter/convert.h"
 #include "support/error.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 namespace {
@@ -19,85 +21,68 @@ int64_t LeastIrVersion(int opset) {
   return 3 + std::ranges::count_if(kFirstOpsets, [&](int first) { return first <= opset; });
 }
 
-// In opset 10 an axis that shrinks rounds up, and one that grows rounds down.
-std::string OldNearestMode(const pb::NodeProto& resize, const pb::GraphProto& graph) {
-  const pb::TensorProto* scales = nullptr;
-  for (const pb::TensorProto& tensor : graph.initializer()) {
-    if (tensor.name() == resize.input(2)) scales = &tensor;
-  }
-  for (const pb::NodeProto& node : graph.node()) {
-    if (node.op_type() == "Constant" && node.output(0) == resize.input(2))
-      scales = &node.attribute(0).t();
-  }
-  if (scales != nullptr) {
-    const std::vector<double> numbers = ReadTensor(*scales).ToVector<double>();
-    if (std::ranges::all_of(numbers, [](double scale) { return scale >= 1; })) return "floor";
-    if (std::ranges::all_of(numbers, [](double scale) { return scale <= 1; })) return "ceil";
-  }
-  throw Unsupported("node ", Quoted(DisplayName(resize)),
-                    " cannot be upgraded: no newer Resize "
-                    "rounds as it does, unless constant scales all grow or all shrink");
+std::set<std::string> InitializerNames(const pb::GraphProto& graph) {
+  std::set<std::string> names;
+  for (const pb::TensorProto& tensor : graph.initializer()) names.insert(tensor.name());
+  return names;
 }
 
-// ONNX's converter leaves an old Resize with the new defaults, which sample elsewhere.
-void KeepOldSampling(pb::GraphProto& graph, int from) {
-  for (pb::NodeProto& node : *graph.mutable_node()) {
-    bool is_nearest = true;
-    for (pb::AttributeProto& attribute : *node.mutable_attribute()) {
-      if (attribute.has_g()) KeepOldSampling(*attribute.mutable_g(), from);
-      if (attribute.name() == "mode") is_nearest = attribute.s() == "nearest";
-    }
-    if (node.op_type() != "Resize" || !IsStandardDomain(node.domain())) continue;
-    SetAttribute(node, "coordinate_transformation_mode", std::string("asymmetric"));
-    if (is_nearest)
-      SetAttribute(node, "nearest_mode", from == 10 ? OldNearestMode(node, graph) : "floor");
-  }
-}
-
-pb::GraphProto Converted(pb::ModelProto model, int opset) {
+// The steps begin at the oldest opset that runs. ONNX's converter takes a model that far.
+void ConvertOldNodes(pb::GraphProto& graph, pb::ModelProto with_data, int to) {
+  pb::GraphProto converted;
   try {
-    pb::shape_inference::InferShapes(model);
-    return pb::version_conversion::ConvertVersion(model, opset).graph();
+    pb::shape_inference::InferShapes(with_data);
+    converted = pb::version_conversion::ConvertVersion(with_data, to).graph();
   } catch (const std::exception& error) {
-    throw Unsupported("ONNX cannot upgrade this model to opset ", opset, ": ", error.what());
+    // An assertion begins with a path on the machine that built ONNX.
+    const std::string_view why = error.what();
+    const size_t assertion = why.find("failed: ");
+    throw Unsupported("ONNX cannot upgrade this model to opset ", to, ": ",
+                      assertion == std::string_view::npos ? why : why.substr(assertion + 8));
   }
+  graph.mutable_node()->Swap(converted.mutable_node());
+  const std::set<std::string> initializers = InitializerNames(graph);
+  for (const pb::TensorProto& tensor : converted.initializer()) {
+    if (!initializers.contains(tensor.name())) *graph.add_initializer() = tensor;
+  }
+}
+
+KnownValues LearnValues(const pb::ModelProto& with_data) {
+  KnownValues known{InferValueTypes(with_data)};
+  const auto learn = [&](const std::string& name, const pb::TensorProto& tensor, bool has_data) {
+    const auto dtype = static_cast<DType>(tensor.data_type());
+    known.types[name] = {dtype, {tensor.dims().begin(), tensor.dims().end()}};
+    // A step reads one number for each axis, at most.
+    if (has_data && dtype == DType::kF32 && tensor.dims_size() == 1 && tensor.dims(0) <= kMaxRank)
+      known.constants[name] = ReadTensor(tensor);
+  };
+  for (const pb::TensorProto& tensor : with_data.graph().initializer())
+    learn(tensor.name(), tensor, tensor.has_raw_data());
+  for (const pb::NodeProto& node : with_data.graph().node()) {
+    const pb::AttributeProto* value = FindAttribute(node.attribute(), "value");
+    if (node.op_type() == "Constant" && IsStandardDomain(node.domain()) && value != nullptr)
+      learn(node.output(0), value->t(), /*has_data=*/true);
+  }
+  return known;
 }
 
 }  // namespace
 
 void UpgradeOpset(pb::ModelProto& model, const pb::ModelProto& with_data, int from, int to) {
-  const int newest = pb::OpSchemaRegistry::DomainToVersionRange::Instance().Map().at("").second;
-  if (to < from || to > newest) {
-    throw InvalidInput("--opset ", to, " is out of range: the model has opset ", from,
-                       ", and can be upgraded as far as ", newest);
+  if (to < from || to > kNewestUpgrade) {
+    throw InvalidInput(SpellOption("opset", absl::StrCat(to)),
+                       " is out of range: the model has opset ", from,
+                       ", and can be upgraded as far as ", kNewestUpgrade);
   }
-  if (model.functions_size() > 0) {
-    throw Unsupported("the local function ", Quoted(model.functions(0).name()),
-                      " has an opset of its own, so the model cannot be upgraded");
-  }
-  pb::GraphProto converted = Converted(with_data, to);
-  if (from < 11 && to >= 11) KeepOldSampling(converted, from);
-
-  // All else stays as it is, because the converter drops metadata.
   pb::GraphProto& graph = *model.mutable_graph();
-  absl::flat_hash_map<std::string_view, const pb::NodeProto*> originals;
-  for (const pb::NodeProto& node : graph.node()) {
-    if (node.output_size() > 0) originals[node.output(0)] = &node;
-  }
-  for (pb::NodeProto& node : *converted.mutable_node()) {
-    const auto original = node.output_size() > 0 ? originals.find(node.output(0)) : originals.end();
-    if (original == originals.end()) continue;
-    if (!IsStandardDomain(node.domain()) && CapturedNames(node).empty()) node = *original->second;
-    *node.mutable_metadata_props() = original->second->metadata_props();
-  }
-  graph.mutable_node()->Swap(converted.mutable_node());
-  std::set<std::string> initializers;
-  for (const pb::TensorProto& tensor : graph.initializer()) initializers.insert(tensor.name());
-  for (const pb::TensorProto& tensor : converted.initializer()) {
-    if (!initializers.contains(tensor.name())) *graph.add_initializer() = tensor;
+  if (from < kOldestOpset) ConvertOldNodes(graph, with_data, std::min(to, kOldestOpset));
+  if (to > kOldestOpset) {
+    NameSource names(graph);
+    UpgradeNodes(graph, std::max(from, kOldestOpset), to, LearnValues(with_data), names);
   }
   // From IR version 4 on, an initializer that is listed as an input is no constant.
   if (model.ir_version() < 4 && LeastIrVersion(to) >= 4) {
+    const std::set<std::string> initializers = InitializerNames(graph);
     EraseIf(*graph.mutable_input(),
             [&](const auto& input) { return initializers.contains(input.name()); });
   }

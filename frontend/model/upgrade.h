@@ -5,7 +5,7 @@
 
 namespace opf {
 
-// Changes the nodes and the versions. `with_data` is `model` with the data of small initializers,
+// Changes the nodes and the versions. `with_data` is `model` with the data of small constants,
 // which decide shapes.
 void UpgradeOpset(pb::ModelProto& model, const pb::ModelProto& with_data, int from, int to);
 

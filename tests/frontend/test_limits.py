@@ -52,6 +52,17 @@ def test_rank(opfuse, tmp_path, rank, status):
     assert status == 0 or "more than 32 axes" in done.stderr
 
 
+def test_the_rank_of_an_inner_value(opfuse, tmp_path):
+    shape = [1] * 31 + [3]
+    text = f"""g (float{shape} x) => (float y) <int64[1] first = {{0}}> {{
+        [grow] u = Unsqueeze(x, first)  y = ReduceSum <keepdims = 0> (u) }}"""
+    path = save(parse(text), tmp_path)
+    done = opfuse("run", path, "--device", "cpu", status=2)
+    assert "'grow' (Unsqueeze): it gives more than 32 axes" in done.stderr
+    opfuse("optimize", path, "-o", tmp_path / "out.onnx")
+    assert count_operators(onnx.load(tmp_path / "out.onnx")) == {"Unsqueeze": 1, "ReduceSum": 1}
+
+
 def nested_branches(depth):
     """Built from the outside in, because Protobuf's Python copies no deep message."""
     model = parse("g (float[2] x, bool c) => (float[2] y0) {}")
