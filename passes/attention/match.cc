@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "frontend/import/spell.h"
 #include "passes/pattern.h"
 
 namespace opf {
@@ -29,7 +30,7 @@ auto AlongRows(Op reduce, Pattern pattern) {
   });
 }
 
-// Weights are rounded for the second product anyway.
+// Weights are rounded for the second matmul anyway.
 Value* BeforeRounding(Value* weights, DType operands) {
   for (;; weights = weights->producer->operands[0]) {
     const Op op = weights->producer->op;
@@ -38,8 +39,22 @@ Value* BeforeRounding(Value* weights, DType operands) {
   }
 }
 
+bool HaveEqualSizes(const Value* a, const Value* b) {
+  return Product(a->shape()) == Product(b->shape());
+}
+
+bool IsSoftmaxOfRows(const Node& node) {
+  if (!IsOnnx(node, "Softmax")) return false;
+  const auto reduces_rows = [&](const Node& inner) {
+    return IsReduce(inner.op) && inner.attributes.axes == Ints{node.result()->type.rank() - 1};
+  };
+  return std::ranges::any_of(node.attributes.body->nodes(), reduces_rows);
+}
+
 // The x of exp(x - max(x)) / sum(exp(x - max(x))).
 Value* SoftmaxOperand(Value* value) {
+  if (IsSoftmaxOfRows(*value->producer))
+    return Widened(value->dtype()) == DType::kF32 ? value->producer->operands[0] : nullptr;
   Value* x = nullptr;
   Value* e = nullptr;
   const auto shifted = Is(Op::kSub, InAnyType(Any(x)), AlongRows(Op::kReduceMax, Same(x)));
@@ -71,16 +86,15 @@ std::optional<AttentionMatch> MatchWeights(Value* weights, DType operands) {
   return std::nullopt;
 }
 
-// The nearest product from which `logits` follow element by element, and the nodes on the way.
+// The nearest matmul from which `logits` follow element by element, and the nodes on the way.
 Node* FindScores(Value* logits) {
   std::vector<Value*> open = {logits};
   for (size_t i = 0; i < open.size() && i < kMostAttentionNodes; ++i) {
     Node& node = *open[i]->producer;
     if (node.op == Op::kMatMul && open[i]->shape().back() == logits->shape().back()) return &node;
     if (!IsElementwise(node.op) && node.op != Op::kReshape) continue;
-    std::ranges::copy_if(node.operands, std::back_inserter(open), [&](const Value* operand) {
-      return operand->type.elements() == logits->type.elements();
-    });
+    std::ranges::copy_if(node.operands, std::back_inserter(open),
+                         [&](const Value* operand) { return HaveEqualSizes(operand, logits); });
   }
   return nullptr;
 }
@@ -91,19 +105,19 @@ bool IsElementwiseIn(const AttentionMatch& match, const Value* value, int& budge
   if (&node == match.scores || !match.Follows(value)) return true;
   if (--budget <= 0) return false;
   return (IsElementwise(node.op) || node.op == Op::kReshape) &&
-         value->type.elements() == match.logits->type.elements() &&
+         HaveEqualSizes(value, match.logits) &&
          std::ranges::all_of(node.operands, [&](const Value* operand) {
            return IsElementwiseIn(match, operand, budget);
          });
 }
 
-bool CollectMembers(const Node& node, const Node& product, AttentionMatch& match) {
-  if (&node == &product || !match.members.insert(&node).second) return true;
+bool CollectMembers(const Node& node, const Node& matmul, AttentionMatch& match) {
+  if (&node == &matmul || !match.members.insert(&node).second) return true;
   const bool fits = &node == match.scores || IsElementwise(node.op) || IsReduce(node.op) ||
-                    node.op == Op::kReshape;
+                    node.op == Op::kReshape || IsSoftmaxOfRows(node);
   return fits && std::ssize(match.members) <= kMostAttentionNodes &&
          std::ranges::all_of(node.result()->users, [&](const Node* user) {
-           return CollectMembers(*user, product, match);
+           return CollectMembers(*user, matmul, match);
          });
 }
 
@@ -132,28 +146,28 @@ Value* Unscaled(Value* value, double& scale) {
   return x;
 }
 
-std::optional<AttentionMatch> MatchAttention(const Node& product) {
-  if (product.op != Op::kMatMul || product.attributes.transpose_a ||
-      product.result()->type.elements() == 0) {
+std::optional<AttentionMatch> MatchAttention(const Node& matmul) {
+  if (matmul.op != Op::kMatMul || matmul.attributes.transpose_a ||
+      Product(matmul.result()->shape()) == 0 || Product(matmul.operands[0]->shape()) == 0) {
     return std::nullopt;
   }
-  const Value* weights = product.operands[0];
-  std::optional<AttentionMatch> match = MatchWeights(product.operands[0], weights->dtype());
+  const Value* weights = matmul.operands[0];
+  std::optional<AttentionMatch> match = MatchWeights(matmul.operands[0], weights->dtype());
   if (!match || match->logits->shape().back() != weights->shape().back() ||
-      match->logits->type.elements() != weights->type.elements()) {
+      !HaveEqualSizes(match->logits, weights)) {
     return std::nullopt;
   }
   match->scores = FindScores(match->logits);
   if (match->scores == nullptr) return std::nullopt;
   int budget = 4 * kMostAttentionNodes;
-  if (!CollectMembers(*match->scores, product, *match) ||
-      std::ranges::any_of(std::span(product.operands).subspan(1),
+  if (!CollectMembers(*match->scores, matmul, *match) ||
+      std::ranges::any_of(std::span(matmul.operands).subspan(1),
                           [&](const Value* operand) { return match->Follows(operand); })) {
     match->obstacle = "its scores or its weights are read elsewhere too";
   } else if (!IsElementwiseIn(*match, match->logits, budget)) {
     match->obstacle = "a logit depends on more than its own score";
   } else if (match->scores->operands[0]->dtype() != weights->dtype()) {
-    match->obstacle = "its two products have operands of different types";
+    match->obstacle = "its two matmuls have operands of different types";
   }
   return match;
 }

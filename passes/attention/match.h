@@ -1,4 +1,5 @@
-// Finds attention by its structure: a product, elementwise work, a softmax and a second product.
+// Finds attention by its structure: a matmul, elementwise work, a softmax and a second matmul.
+// The softmax may be primitives, as in a plan, or a composite, as in a file.
 #pragma once
 
 #include <optional>
@@ -10,18 +11,18 @@
 namespace opf {
 
 struct AttentionMatch {
-  Node* scores;  // The first product.
+  Node* scores;  // The first matmul.
   Value* logits;
   Zeroes zeroes = Zeroes::kNone;
-  // The first product, and all that follows from it before the second.
+  // The first matmul, and all that follows from it before the second.
   absl::flat_hash_set<const Node*> members;
   std::string obstacle;  // Why it cannot be one kernel, or nothing.
 
   bool Follows(const Value* value) const { return members.contains(value->producer); }
 };
 
-// `product` is the second one.
-std::optional<AttentionMatch> MatchAttention(const Node& product);
+// `matmul` is the second one.
+std::optional<AttentionMatch> MatchAttention(const Node& matmul);
 
 // Looks through changes of the stored type that need not round.
 Value* Unrounded(Value* value);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "frontend/import/spell.h"
+#include "passes/attention/masks.h"
 #include "passes/file/file_rules.h"
 #include "passes/pattern.h"
 
@@ -52,78 +53,60 @@ struct HeadsView {
   }
 };
 
+// Attention that the operator can say: scaled scores, and one mask at most.
 struct SpelledAttention {
-  std::vector<const Value*> parts;
+  std::vector<const Node*> parts;
   Value* query = nullptr;
   Value* keys = nullptr;  // Transposed.
-  Value* mask = nullptr;  // Added to the scores, or a condition.
-  bool hides_where_true = false;
+  std::optional<Mask> mask;
   bool zeroes_nan = false;
   double scale = 1;
 
-  // Passes `value` if only the next part reads it.
-  bool Take(const Value* value, size_t readers = 1) {
-    parts.push_back(value);
-    return value->users.size() == readers;
-  }
-
-  Value* Unscaled(Value* value) {
-    for (Value* x = nullptr;; value = x) {
-      double number = 0;
-      const bool divides = Is(Op::kDiv, Any(x), Number(number))(value);
-      if ((!divides && !Is(Op::kMul, Any(x), Number(number))(value)) || x->type != value->type ||
-          value->users.size() > 1)
-        return value;
-      parts.push_back(value);
-      scale = divides ? scale / number : scale * number;
+  // Moves the factors that nothing else reads into `scale`.
+  Value* TakeFactors(Value* value) {
+    while (value->users.size() == 1) {
+      Value* x = Unscaled(value, scale);
+      if (x == nullptr) break;
+      parts.push_back(std::exchange(value, x)->producer);
     }
-  }
-
-  bool ReadScores(Value* value) {
-    value = Unscaled(value);
-    const Node& product = *value->producer;
-    if (product.op != Op::kMatMul || !Take(value)) return false;
-    query = Unscaled(product.operands[0]);
-    keys = Unscaled(product.operands[1]);
-    return query->type.rank() == 4 && keys->type.rank() == 4;
-  }
-
-  bool ReadLogits(Value* value) {
-    const Node& node = *value->producer;
-    const size_t first = node.op == Op::kWhere ? 1 : 0;
-    if (node.op != Op::kAdd && node.op != Op::kWhere) return ReadScores(value);
-    for (const size_t side : {first, first + 1}) {
-      Value* other = node.operands[2 * first + 1 - side];
-      SpelledAttention attempt = *this;
-      attempt.mask = node.op == Op::kAdd ? other : node.operands[0];
-      attempt.hides_where_true = side == 2;
-      if ((node.op == Op::kAdd || Exactly(-HUGE_VAL)(other)) && attempt.Take(value) &&
-          node.operands[side]->type == value->type && attempt.ReadScores(node.operands[side])) {
-        *this = attempt;
-        return true;
-      }
-    }
-    return false;
-  }
-
-  bool ReadWeights(Value* value) {
-    Value* tested = nullptr;
-    const Node& guard = *value->producer;
-    zeroes_nan = guard.op == Op::kWhere && Is(Op::kIsNaN, Any(tested))(guard.operands[0]) &&
-                 Exactly(0)(guard.operands[1]) && tested == guard.operands[2];
-    if (zeroes_nan) {
-      if (!Take(value) || !Take(guard.operands[0])) return false;
-      value = tested;
-    }
-    if (!IsOnnx(*value->producer, "Softmax") || !Take(value, zeroes_nan ? 2 : 1)) return false;
-    const auto over_keys = [](const Node& node) {
-      return !IsReduce(node.op) || node.attributes.axes == Ints{3};
-    };
-    return value->shape()[3] != 1 &&
-           std::ranges::all_of(value->producer->attributes.body->nodes(), over_keys) &&
-           ReadLogits(value->producer->operands[0]);
+    return value;
   }
 };
+
+std::optional<SpelledAttention> AsOperator(const Node& matmul) {
+  const std::optional<AttentionMatch> match = MatchAttention(matmul);
+  if (!match || !match->obstacle.empty() || match->zeroes == Zeroes::kBlindRows)
+    return std::nullopt;
+  const Type& weights = matmul.operands[0]->type;
+  const auto keeps_type = [&](const Node* node) {
+    const Type& type = node->result()->type;
+    return type.shape == weights.shape && (type.dtype == weights.dtype || node->op == Op::kIsNaN);
+  };
+  const MaskedScores masked = PeelMasks(*match);
+  if (!masked.scale || masked.masks.size() > 1 || !std::ranges::all_of(match->members, keeps_type))
+    return std::nullopt;
+  SpelledAttention spelled{.parts = {match->members.begin(), match->members.end()},
+                           .zeroes_nan = match->zeroes == Zeroes::kNaNRows,
+                           .scale = *masked.scale};
+  std::ranges::sort(spelled.parts, {}, &Node::id);
+  if (!masked.masks.empty()) spelled.mask = masked.masks[0];
+  spelled.query = spelled.TakeFactors(match->scores->operands[0]);
+  spelled.keys = spelled.TakeFactors(match->scores->operands[1]);
+  if (spelled.query->type.rank() != 4 || spelled.keys->type.rank() != 4) return std::nullopt;
+  return spelled;
+}
+
+// Empty if the operator gives what the nodes give.
+std::string WhyNotRaised(const SpelledAttention& spelled, int opset) {
+  if (spelled.mask && spelled.mask->condition != nullptr)
+    return "Attention adds its mask, so a hidden score that is infinite or NaN would spoil its row";
+  if (spelled.scale > 1 && spelled.query->dtype() == DType::kF16)
+    return "Attention scales its queries and keys first, which could overflow fp16";
+  const Dim& keys = spelled.keys->shape()[3];
+  if (!(keys - 1).IsNonNegative() && !(keys - spelled.query->shape()[2]).IsNonNegative())
+    return "there may be queries but no keys, which ONNX Runtime's Attention refuses";
+  return opset < kAttentionOpset ? NeedsOpset("Attention", kAttentionOpset) : "";
+}
 
 // Whether only an overflow could make it infinite.
 bool IsFiniteMask(const Value* value, int steps) {
@@ -152,33 +135,43 @@ bool MayHideWholeRow(const Value* mask) {
   return false;
 }
 
-// Additive, of rank 4.
-Expr MaskOf(Rewriter& r, const SpelledAttention& spelled) {
-  Expr mask = r.Wrap(spelled.mask);
-  if (mask.dtype() == DType::kBool) {
-    const Expr seen = r.root().Literal(0);
-    const Expr hidden = r.root().Literal(-HUGE_VAL);
-    mask = spelled.hides_where_true ? Where(mask, hidden, seen) : Where(mask, seen, hidden);
-  }
+Expr OfRankFour(Rewriter& r, Expr mask) {
   Shape shape = mask.shape();
   shape.insert(shape.begin(), 4 - shape.size(), 1);
   return mask->constant() != nullptr ? r.Constant(mask->constant()->Reshaped(ToInts(shape)))
                                      : Reshape(mask, shape);
 }
 
-// Runtimes differ on a row that sees no key, so the graph goes on saying what it gives.
-Expr FillHiddenRows(Rewriter& r, Expr y, Expr mask, bool zeroes_nan) {
+// A row that sees no key is NaN in the graph. The operator may give zeros.
+Expr HiddenRowsAsNaN(Rewriter& r, Expr y, Expr mask) {
   const Expr largest = Spell(r, r.options().opset, "ReduceMax", {mask, r.Dims({3}, {1})});
   const Expr is_hidden = Apply(Op::kEqual, largest, -HUGE_VAL);
   return Where(y.rank() == 3 ? Reshape(is_hidden, {mask.dim(0), mask.dim(2), 1}) : is_hidden,
-               y.Literal(zeroes_nan ? 0 : std::nan("")), y);
+               y.Literal(std::nan("")), y);
+}
+
+// The graph's IsNaN guard, moved behind the operator. Weights of zero give 0 * values, so a NaN
+// that came from the values stays. A head has `size` features.
+Expr NaNRowsAsZeros(Rewriter& r, Expr y, Expr values, const Dim& size) {
+  const int opset = r.options().opset;
+  Expr zeros = Spell(r, opset, "ReduceSum", {values - values, r.Dims({values.rank() - 2}, {1})});
+  if (const int64_t axis = y.rank() == 3 ? 2 : 1; values.dim(axis) != y.dim(axis)) {
+    const int64_t repeats = y.dim(axis).constant() / values.dim(axis).constant();
+    const int64_t run = y.rank() == 3 ? size.constant() : 1;
+    Ints sources = Range(0, y.dim(axis).constant());
+    for (int64_t& index : sources) index = index / run / repeats * run + index % run;
+    zeros =
+        Spell(r, opset, "Gather", {zeros, r.Constant(Tensor::Vector(sources))}, {{"axis", axis}});
+  }
+  return Where(Apply(Op::kIsNaN, y), zeros, y);
 }
 
 Replacement RaiseAttention(Rewriter& r) {
-  SpelledAttention spelled;
   const Shape& shape = r.root().shape();
-  if (r.operand(0).rank() != 4 || r.operand(1).rank() != 4 || !spelled.ReadWeights(r.operand(0)))
-    return {};
+  if (r.operand(0).rank() != 4 || r.operand(1).rank() != 4) return {};
+  const std::optional<SpelledAttention> found = AsOperator(r.node());
+  if (!found) return {};
+  const SpelledAttention& spelled = *found;
   const HeadsView query(spelled.query, {0, 1, 2, 3});
   HeadsView keys(spelled.keys, {0, 1, 3, 2});
   HeadsView values(r.operand(1), {0, 1, 2, 3});
@@ -186,19 +179,20 @@ Replacement RaiseAttention(Rewriter& r) {
     return view.dim(0) == shape[0] && view.dim(1) == shape[1];
   };
   if (!std::ranges::all_of(std::array{query, keys, values}, has_all_heads) ||
-      !std::isnormal(static_cast<float>(spelled.scale)) || spelled.scale < 0 ||
-      r.root().dtype() == DType::kF64)
+      !std::isnormal(static_cast<float>(spelled.scale)) || spelled.scale < 0 || query.dim(3) == 0)
     return {};
-  for (const Value* part : spelled.parts) r.Absorb(part);
-  if (r.options().opset < kAttentionOpset)
-    return r.Decline(NeedsOpset("Attention", kAttentionOpset));
+  for (const Node* part : spelled.parts) r.Absorb(part->result());
+  if (std::string why = WhyNotRaised(spelled, r.options().opset); !why.empty())
+    return r.Decline(std::move(why));
 
   const auto few_keys = keys.Unrepeated();
   const auto few_values = values.Unrepeated();
-  if (few_keys && few_values && few_keys->dim(1) == few_values->dim(1))
+  const bool has_fixed_heads = shape[1].is_constant() && shape[3].is_constant();
+  if (few_keys && few_values && few_keys->dim(1) == few_values->dim(1) &&
+      (has_fixed_heads || !spelled.zeroes_nan))
     std::tie(keys, values) = std::pair(*few_keys, *few_values);
   const std::optional<Expr> mask =
-      spelled.mask != nullptr ? std::optional(MaskOf(r, spelled)) : std::nullopt;
+      spelled.mask ? std::optional(OfRankFour(r, r.Wrap(spelled.mask->term))) : std::nullopt;
   const bool merged = query.order == kHeadsFirst && keys.order == kHeadsFirst &&
                       values.order == kHeadsFirst && shape[1].is_constant() &&
                       keys.dim(1).is_constant() && (!mask || mask->dim(1) == 1);
@@ -213,7 +207,11 @@ Replacement RaiseAttention(Rewriter& r) {
   if (mask)
     inputs.push_back(Broadcasted(r, *mask, {mask->dim(0), mask->dim(1), shape[2], keys.dim(2)}));
   Expr y = Spell(r, r.options().opset, "Attention", inputs, attributes);
-  if (mask && MayHideWholeRow(*mask)) y = FillHiddenRows(r, y, *mask, spelled.zeroes_nan);
+  if (spelled.zeroes_nan) {
+    y = NaNRowsAsZeros(r, y, r.Wrap(inputs[2]), shape[3]);
+  } else if (mask && MayHideWholeRow(*mask)) {
+    y = HiddenRowsAsNaN(r, y, *mask);
+  }
   return merged ? Transpose(Reshape(y, {shape[0], shape[2], shape[1], shape[3]}), kHeadsFirst) : y;
 }
 

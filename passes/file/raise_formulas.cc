@@ -50,7 +50,10 @@ NodeSet NodesAfter(const Value* x, const std::vector<const Node*>& nodes) {
   return after;
 }
 
-std::optional<Raised> MatchActivation(const Formula& formula, const Formula& x) {
+std::optional<Raised> MatchActivation(const Formula& formula, const Formula& x, DType dtype) {
+  // ONNX Runtime loads the steps in fp64, but not these operators.
+  if (dtype == DType::kF64) return std::nullopt;
+  const auto since = [&](int opset) { return dtype == DType::kBF16 ? 22 : opset; };
   const auto is = [&](const Formula& other) { return x.algebra->AreEqual(formula, other); };
   const Formula inner = (x + Power(x, 3) * 0.044715) * std::sqrt(2 / std::numbers::pi);
   const Formula hard_sigmoid = Clamped(x * (1.0 / 6) + 0.5, 0, 1);
@@ -58,23 +61,20 @@ std::optional<Raised> MatchActivation(const Formula& formula, const Formula& x) 
     return Raised{"Gelu", 20};
   if (is(x * 0.5 * (Applied(Op::kTanh, inner) + 1)))
     return Raised{"Gelu", 20, {{"approximate", "tanh"}}};
-  if (is(x * hard_sigmoid)) return Raised{"HardSwish", 14};
-  if (is(hard_sigmoid)) return Raised{"HardSigmoid", 6, {{"alpha", 1.0 / 6}}};
-  if (is(x * Applied(Op::kTanh, SoftplusFormula(x)))) return Raised{"Mish", 18};
+  if (is(x * hard_sigmoid)) return Raised{"HardSwish", since(14)};
+  if (is(hard_sigmoid)) return Raised{"HardSigmoid", since(6), {{"alpha", 1.0 / 6}}};
+  if (is(x * Applied(Op::kTanh, SoftplusFormula(x)))) return Raised{"Mish", since(18)};
   if (is(x * Applied(Op::kSigmoid, x))) return Raised{"Swish", 24};
   return std::nullopt;
 }
 
+// Without the maximum, an infinite element makes NaN of itself only, not of its whole row.
 std::optional<Raised> MatchSoftmax(const Formula& formula, const Formula& x, const Ints& axes,
                                    int rank) {
-  for (const Formula& shifted : {x, x - Applied(Op::kReduceMax, x, axes)}) {
-    const Formula exponential = Applied(Op::kExp, shifted);
-    if (axes.size() == 1 &&
-        x.algebra->AreEqual(formula,
-                            exponential * Power(Applied(Op::kReduceSum, exponential, axes), -1)))
-      return Raised{"Softmax", axes[0] == rank - 1 ? 1 : 13, {{"axis", axes[0]}}};
-  }
-  return std::nullopt;
+  const Formula exponential = Applied(Op::kExp, x - Applied(Op::kReduceMax, x, axes));
+  const Formula softmax = exponential * Power(Applied(Op::kReduceSum, exponential, axes), -1);
+  if (axes.size() != 1 || !x.algebra->AreEqual(formula, softmax)) return std::nullopt;
+  return Raised{"Softmax", axes[0] == rank - 1 ? 1 : 13, {{"axis", axes[0]}}};
 }
 
 // `parameters` are the other values in the formula, and null.
@@ -142,7 +142,7 @@ std::optional<Raised> MatchFormula(Value* root, Value* x, const NodeSet& inner) 
   }
   // Only a norm can say that it works in a wider type.
   if (std::ranges::none_of(inner, is_cast)) {
-    if (axes.empty()) return MatchActivation(formula, algebra.Of(x));
+    if (axes.empty()) return MatchActivation(formula, algebra.Of(x), x->dtype());
     if (auto softmax = MatchSoftmax(formula, algebra.Of(x), axes, x->type.rank())) return softmax;
   }
   if (axes.empty() || parameters.size() > 3) return std::nullopt;

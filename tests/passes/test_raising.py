@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from graphs import parse, save
+from graphs import count_operators, optimize, parse, save
 from rewrites import rewrite
 
 CONSTANTS = """<float half = {0.5}, float one = {1}, float two = {2}, float three = {3},
@@ -26,7 +26,11 @@ FORMULAS = [
     ("HardSwish", "a = HardSigmoid <alpha = 0.16666667> (x) y = Mul(a, x)"),
     ("Mish", "a = Softplus(x) b = Tanh(a) y = Mul(x, b)"),
     ("Mish", "e = Exp(x) f = Add(one, e) a = Log(f) b = Tanh(a) y = Mul(b, x)"),
-    ("Softmax", "e = Exp(x) s = ReduceSum(e, middle) y = Div(e, s)"),
+    (
+        "Softmax",
+        """m = ReduceMax(x, middle) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, middle)
+           y = Div(e, s)""",
+    ),
     (
         "Softmax",
         """m = ReduceMax(x, last) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, last)
@@ -43,12 +47,14 @@ FORMULAS = [
 NEAR_MISSES = [
     "a = Mul(x, near) b = Erf(a) d = Add(b, one) e = Mul(x, d) y = Mul(e, half)",
     "a = HardSigmoid(x) y = Mul(a, x)",
+    "e = Exp(x) s = ReduceSum(e, middle) y = Div(e, s)",
     "n = Neg(x) a = Softplus(n) b = Tanh(a) y = Mul(x, b)",
     "m = ReduceMax(x, last) d = Sub(x, m) e = Exp(d) f = Exp(x) s = ReduceSum(f) y = Div(e, s)",
     f"{MEAN} s = Pow(d, two) v = ReduceMean(s, last) r = Sqrt(v) e = Add(r, tiny) y = Div(d, e)",
     "s = Mul(x, x) v = ReduceMean(s, middle) e = Add(v, tiny) r = Sqrt(e) y = Div(x, r)",
 ]
 RAISED = {"raise-formula", "raise-attention", "raise-rotary"}
+GUARDED = "u = Softmax(l) b = IsNaN(u) w = Where(b, zero, u)"
 
 
 def formula(nodes):
@@ -65,6 +71,28 @@ def test_formulas(opfuse, tmp_path, operator, nodes):
 @pytest.mark.parametrize("nodes", NEAR_MISSES)
 def test_near_misses(opfuse, tmp_path, nodes):
     assert not rewrite(opfuse, tmp_path, formula(nodes), "--opset", 23).rules & RAISED
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = Add(x, three) b = Clip(a, zero, six) y = Div(b, six)",
+        "a = Add(x, three) b = Clip(a, zero, six) d = Mul(x, b) y = Div(d, six)",
+        "e = Exp(x) f = Add(one, e) a = Log(f) b = Tanh(a) y = Mul(b, x)",
+    ],
+)
+def test_fp64_activations_stay_in_a_form_that_loads(opfuse, tmp_path, nodes):
+    text = formula(nodes).replace("float", "double")
+    assert not rewrite(opfuse, tmp_path, text, "--opset", 23).rules & RAISED
+
+
+@pytest.mark.parametrize(("opset", "raised"), [(21, False), (22, True)])
+def test_a_bf16_activation_waits_for_the_opset_that_has_its_type(opfuse, tmp_path, opset, raised):
+    text = """g (bfloat16[8] x) => (bfloat16[8] y)
+        <bfloat16 three = {16448}, bfloat16 six = {16576}, bfloat16 zero = {0}>  # As bits.
+        { a = Add(x, three) b = Clip(a, zero, six) y = Div(b, six) }"""
+    optimized = optimize(opfuse, save(parse(text, opset, 10), tmp_path), tmp_path)
+    assert ("HardSigmoid" in count_operators(onnx.load(optimized))) == raised
 
 
 def test_an_old_opset_is_given_as_the_reason(opfuse, tmp_path):
@@ -85,8 +113,8 @@ def attention(logits, mask="float[n,1,5,6]", weights="w = Softmax(l)"):
     [
         ("l = Mul(p, scale)", "float[6]"),
         ("s = Div(p, scale) l = Add(mask, s)", "float[n,1,1,6]"),
-        ("l = Where(mask, p, hidden)", "bool[5,6]"),
-        ("l = Where(mask, hidden, p)", "bool[n,2,5,6]"),
+        ("a = Where(mask, zero, hidden) l = Add(p, a)", "bool[5,6]"),
+        ("a = Where(mask, hidden, zero) l = Add(p, a)", "bool[n,2,5,6]"),
     ],
 )
 def test_attention(opfuse, tmp_path, logits, mask):
@@ -95,9 +123,7 @@ def test_attention(opfuse, tmp_path, logits, mask):
     assert "Softmax" not in operators
 
 
-@pytest.mark.parametrize(
-    "weights", ["w = Softmax(l)", "u = Softmax(l) b = IsNaN(u) w = Where(b, zero, u)"]
-)
+@pytest.mark.parametrize("weights", ["w = Softmax(l)", GUARDED])
 def test_a_row_that_sees_no_key_keeps_its_result(opfuse, tmp_path, weights):
     mask = np.zeros((3, 1, 5, 6), np.float32)
     mask[1, 0, 2] = -np.inf
@@ -105,6 +131,62 @@ def test_a_row_that_sees_no_key_keeps_its_result(opfuse, tmp_path, weights):
     assert rewrite(opfuse, tmp_path, text, "--opset", 23, given={"mask": mask}).operators[
         "Attention"
     ]
+
+
+def spoiled(shape, *places):
+    array = np.random.default_rng(0).standard_normal(shape, np.float32)
+    for place, number in places:
+        array[place] = number
+    return array
+
+
+def test_the_nan_guard_survives_masks_that_overflow(opfuse, tmp_path):
+    mask = np.zeros((3, 1, 5, 6), np.float32)
+    mask[1, 0, 2] = np.finfo(np.float32).min
+    text = attention("twice = Add(mask, mask) l = Add(p, twice)", weights=GUARDED)
+    assert (
+        "Attention"
+        in rewrite(opfuse, tmp_path, text, "--opset", 23, given={"mask": mask}).operators
+    )
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_the_nan_guard_zeroes_weights_but_not_values(opfuse, tmp_path, merged):
+    """With two heads of keys and values for four of queries."""
+    order = "0, 2, 1, 3" if merged else "0, 1, 2, 3"
+    queries, keys = ("2,5,4,3", "2,6,2,3") if merged else ("2,4,5,3", "2,2,6,3")
+    repeated = " ".join(
+        f"""{x}1 = Transpose <perm = [{order}]> ({x}) {x}2 = Unsqueeze({x}1, axis)
+            {x}3 = Expand({x}2, spread) {x}4 = Reshape({x}3, joined)"""
+        for x in "kv"
+    )
+    text = f"""g (float[{queries}] q, float[{keys}] k, float[{keys}] v) => (float[2,4,5,3] y)
+        <float zero = {{0}}, int64[1] axis = {{2}}, int64[5] spread = {{2,2,2,6,3}},
+         int64[4] joined = {{2,4,6,3}}> {{ q1 = Transpose <perm = [{order}]> (q) {repeated}
+        t = Transpose <perm = [0, 1, 3, 2]> (k4) l = MatMul(q1, t) {GUARDED} y = MatMul(w, v4) }}"""
+    query_shape, key_shape = ([int(size) for size in s.split(",")] for s in (queries, keys))
+    given = {
+        "q": spoiled(query_shape, ((0, 2, 2, 0), np.nan), ((0, 1, 1, 1), np.nan)),
+        "k": spoiled(key_shape, ((1, 0, 0, 0), np.nan)),
+        "v": spoiled(key_shape, ((0, 1, 1, 2), np.nan), ((1, 0, 0, 1), np.inf)),
+    }
+    rewritten = rewrite(opfuse, tmp_path, text, "--opset", 23, given=given)
+    (node,) = (node for node in rewritten.model.graph.node if node.op_type == "Attention")
+    assert any(attribute.name == "kv_num_heads" for attribute in node.attribute) == merged
+    assert "Expand" not in rewritten.operators
+
+
+def test_a_score_that_where_hides_stays_hidden(opfuse, tmp_path):
+    given = {"k": spoiled((3, 2, 6, 8), ((0, 0, 5, 0), np.nan)), "mask": np.arange(6) < 5}
+    text = attention("l = Where(mask, p, hidden)", "bool[6]")
+    assert "hidden score" in rewrite(opfuse, tmp_path, text, "--opset", 23, given=given).reasons
+
+
+def test_queries_without_keys_give_zeros(opfuse, tmp_path):
+    text = attention("l = Add(p, mask)").replace(",6", ",t")
+    shapes = {"k": (3, 2, 0, 8), "v": (3, 2, 0, 4), "mask": (3, 1, 5, 0)}
+    given = {name: spoiled(shape) for name, shape in shapes.items()}
+    assert "no keys" in rewrite(opfuse, tmp_path, text, "--opset", 23, given=given).reasons
 
 
 @pytest.mark.parametrize(
