@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "frontend/import/quantizers.h"
 
 namespace opf {
 namespace {
@@ -14,7 +15,8 @@ constexpr int64_t kMaxComparedBytes = 4096;
 
 bool IsMergeable(const Node& node) {
   if (node.op == Op::kComposite) {
-    return node.attributes.spelling && !node.attributes.spelling->signature.empty();
+    return !IsQuantizer(node.attributes.text) && node.attributes.spelling &&
+           !node.attributes.spelling->signature.empty();
   }
   return node.op != Op::kInput && Info(node.op).kind != OpKind::kOther;
 }

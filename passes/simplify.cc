@@ -16,10 +16,10 @@ std::vector<Rule> AfterFolding(std::initializer_list<std::vector<Rule>> families
 void Simplify(Graph& graph, PassContext& context) {
   static const std::vector<Rule> kForPlan =
       AfterFolding({IdentityRules(),
-                    ProductRules(),
-                    ConvRules(),
+                    MatMulRules(),
+                    {PadIntoConvRule(), AffineIntoConvRule()},
                     ActivationRules(),
-                    {SumThroughProductRule(), MonotoneAfterExtremeRule()}});
+                    {SumThroughLayerRule(), MonotoneAfterExtremeRule()}});
   // A formula is raised before a layer can take one of its constants.
   static const std::vector<Rule> kForFile =
       AfterFolding({IdentityRules(),
@@ -27,7 +27,7 @@ void Simplify(Graph& graph, PassContext& context) {
                     {RaiseFormulaRule()},
                     RaiseAttentionRules(),
                     ViewRules(),
-                    ProductRules(),
+                    MatMulRules(),
                     LayerRules(),
                     {OpenSumRule(), MonotoneAfterExtremeRule()}});
   const bool is_file = context.options.portable;

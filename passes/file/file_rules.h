@@ -10,6 +10,11 @@ namespace opf {
 
 inline constexpr int kAttentionOpset = 23;
 
+// A rule that adds nodes must save this much for each.
+inline constexpr double kFlopsOfANode = 1e9;
+inline constexpr std::string_view kMoreNodes =
+    "the file would have more nodes, and save little work";
+
 Rule RaiseFormulaRule();
 std::vector<Rule> RaiseAttentionRules();
 // Fewer reshapes, transposes and slices.
@@ -28,6 +33,9 @@ std::string NeedsOpset(std::string_view op_type, int opset);
 
 // Whether a file can compute these sizes, as a Reshape needs.
 bool HasInputSizes(const Graph& graph, const Shape& shape);
+
+// Whether a Reshape of this opset can be written so that it also works when a free size is 0.
+bool ReshapesEmptyTensors(const Shape& from, const Shape& to, int opset);
 
 // A run of one axis that a Slice, a Split or a Gather of one index takes.
 struct AxisPart {

@@ -130,11 +130,11 @@ class RowGroup {
     return RespellAll(builder, opset, node, operands, *AlongRows(node));
   }
 
-  static bool IsGivenAddend(const Value* product) {
-    if (product->users.size() != 1 || product->users[0]->op != Op::kAdd) return false;
-    const Node& sum = *product->users[0];
-    const Value* other = sum.operands[sum.operands[0] == product ? 1 : 0];
-    return sum.result()->type == product->type && IsSameForAllRows(other);
+  static bool IsGivenAddend(const Value* matmul) {
+    if (matmul->users.size() != 1 || matmul->users[0]->op != Op::kAdd) return false;
+    const Node& sum = *matmul->users[0];
+    const Value* other = sum.operands[sum.operands[0] == matmul ? 1 : 0];
+    return sum.result()->type == matmul->type && IsSameForAllRows(other);
   }
 
   int SavedOnInput(const Value* value) const {
@@ -161,7 +161,7 @@ class RowGroup {
   absl::flat_hash_set<const Node*> members_;
 };
 
-std::vector<RowGroup> FindRowGroups(Graph& graph) {
+std::vector<RowGroup> FindRowGroups(Graph& graph, int opset) {
   std::vector<Node*> nodes;
   std::vector<size_t> parents;
   absl::flat_hash_map<const Node*, size_t> numbers;
@@ -171,7 +171,10 @@ std::vector<RowGroup> FindRowGroups(Graph& graph) {
   };
   absl::flat_hash_map<const Value*, size_t> first_readers;
   for (Node& node : graph.nodes()) {
-    if (!WorksOnRows(node) || !HasInputSizes(graph, node.result()->shape())) continue;
+    if (!WorksOnRows(node)) continue;
+    const Shape& shape = node.result()->shape();
+    if (!HasInputSizes(graph, shape) || !ReshapesEmptyTensors(AsMatrix(shape), shape, opset))
+      continue;
     const size_t own = numbers[&node] = parents.emplace_back(nodes.size());
     nodes.push_back(&node);
     for (size_t i = 0; i < node.operands.size(); ++i) {
@@ -194,9 +197,9 @@ std::vector<RowGroup> FindRowGroups(Graph& graph) {
 }  // namespace
 
 bool FlattenRows(Graph& graph, PassContext& context) {
-  // Only a bias that joins its product makes up for the reshapes, and that reorders rounding.
+  // Only a bias that joins its matmul makes up for the reshapes, and that reorders rounding.
   if (context.options.strict) return false;
-  std::vector<RowGroup> groups = FindRowGroups(graph);
+  std::vector<RowGroup> groups = FindRowGroups(graph, context.options.opset);
   constexpr std::string_view kName = "flatten-rows";
   context.offered_rules.emplace(kName);
   std::erase_if(groups, [&](const RowGroup& group) {

@@ -2,95 +2,18 @@
 #include <cmath>
 #include <ranges>
 
-#include "frontend/import/onnx_op.h"
-#include "frontend/import/spell.h"
 #include "ir/eval/evaluator.h"
 #include "passes/file/file_rules.h"
-#include "passes/file/layer.h"
-#include "passes/linear/pooled_product.h"
+#include "passes/linear/constant_checks.h"
+#include "passes/linear/layer.h"
+#include "passes/linear/pooled_layer.h"
 #include "passes/pattern.h"
+#include "passes/rules/rules.h"
 
 namespace opf {
 namespace {
 
 using namespace pattern;
-
-struct AffineNode {
-  Value* x;
-  ChannelMap map;
-  // Whether x is known not to be large beside its spread, so that no product of it cancels.
-  bool is_centered;
-};
-
-std::optional<AffineNode> AsBatchNorm(Builder& builder, const Node& node) {
-  constexpr double kMostDeviations = 2;
-  const OnnxOp op(*node.attributes.spelling->proto, 0, builder, {});
-  const Shape channels = {node.result()->shape()[1]};
-  const auto is_vector = [&](const Value* operand) {
-    return operand->constant() != nullptr && operand->shape() == channels;
-  };
-  if (op.Flag("training_mode") || node.results.size() > 1 ||
-      !std::all_of(node.operands.begin() + 1, node.operands.end(), is_vector))
-    return std::nullopt;
-  const auto numbers = [&](int index) {
-    return node.operands[index]->constant()->ToVector<double>();
-  };
-  AffineNode affine{node.operands[0], {numbers(1), numbers(2)}, true};
-  const std::vector<double> means = numbers(3);
-  const std::vector<double> variances = numbers(4);
-  for (size_t i = 0; i < means.size(); ++i) {
-    const double deviation = std::sqrt(variances[i] + op.Float("epsilon", 1e-5F));
-    affine.map.scale[i] /= deviation;
-    affine.map.shift[i] -= means[i] * affine.map.scale[i];
-    affine.is_centered &= std::abs(means[i]) <= kMostDeviations * deviation;
-  }
-  return affine;
-}
-
-// The operand that is not a constant, if `node` might be affine in it.
-Value* AffineOperand(const Node& node) {
-  if (IsOnnx(node, "BatchNormalization")) return node.operands[0];
-  if (node.op != Op::kAdd && node.op != Op::kSub && node.op != Op::kMul && node.op != Op::kDiv)
-    return nullptr;
-  const size_t side = Info(node.op).commutative && node.operands[0]->constant() != nullptr ? 1 : 0;
-  Value* x = node.operands[side];
-  return node.operands[1 - side]->constant() != nullptr && x->type == node.result()->type ? x
-                                                                                          : nullptr;
-}
-
-std::optional<AffineNode> AsAffine(Builder& builder, const Node& node, int axis) {
-  Value* x = AffineOperand(node);
-  if (x == nullptr) return std::nullopt;
-  if (node.op == Op::kComposite) return axis == 1 ? AsBatchNorm(builder, node) : std::nullopt;
-  auto numbers = AlongChannels(node.operands[node.operands[0] == x ? 1 : 0], x->type, axis);
-  if (!numbers) return std::nullopt;
-  for (double& number : *numbers) {
-    if (node.op == Op::kSub) number = -number;
-    if (node.op == Op::kDiv) number = 1 / number;
-  }
-  if (node.op == Op::kMul || node.op == Op::kDiv)
-    return AffineNode{x, {*numbers, std::vector(numbers->size(), 0.0)}, true};
-  return AffineNode{x, {std::vector(numbers->size(), 1.0), *numbers}, false};
-}
-
-bool SharesWeights(const Layer& layer) { return layer.node().operands[1]->users.size() > 1; }
-constexpr std::string_view kSharedWeights = "the weights are read elsewhere too";
-
-// (w x + b) * s + t = (w s) x + (b s + t)
-Replacement AffineAfterLayer(Rewriter& r) {
-  Value* x = AffineOperand(r.node());
-  const std::optional<Layer> layer = x == nullptr ? std::nullopt : Layer::Of(x);
-  if (!layer || x->users.size() > 1) return {};
-  const std::optional<AffineNode> affine = AsAffine(r, r.node(), layer->channel_axis());
-  if (!affine) return {};
-  const bool scales = affine->map.scales();
-  // This is how such a matmul is given its bias.
-  if (!scales && !layer->has_bias() && layer->conv() == nullptr) return {};
-  r.Absorb(x);
-  r.Absorb(layer->node().result());
-  if (scales && SharesWeights(*layer)) return r.Decline(std::string(kSharedWeights));
-  return layer->Between(r, layer->input(), ChannelMap::Identity(layer->inputs()), affine->map);
-}
 
 // w (x * s + t) + b = (w s) x + (w t + b)
 Replacement AffineBeforeLayer(Rewriter& r) {
@@ -105,10 +28,44 @@ Replacement AffineBeforeLayer(Rewriter& r) {
   r.Absorb(r.operand(0));
   if (!affine->is_centered)
     return r.Decline("the input's mean is so large that the sums would cancel");
-  if (SharesWeights(*layer)) return r.Decline(std::string(kSharedWeights));
+  if (layer->shares_weights()) return r.Decline(std::string(kSharedWeights));
   if (affine->map.shifts() && !layer->MeetsEveryTap())
     return r.Decline("the padding would not be shifted as the input is");
   return layer->Between(r, affine->x, affine->map, ChannelMap::Identity(layer->outputs()));
+}
+
+// Whether the first layer may take an offset from the data before the second multiplies it.
+bool CancelsBetween(const Layer& first, const std::vector<double>& inner,
+                    const std::vector<double>& outer) {
+  const int64_t middle = first.outputs();
+  const int64_t depth = std::ssize(inner) / middle;
+  std::vector<double> gains(middle);
+  std::vector<double> norms(middle);
+  for (int64_t i = 0; i < std::ssize(outer); ++i)
+    gains[i % middle] = std::max(gains[i % middle], std::abs(outer[i]));
+  for (int64_t i = 0; i < std::ssize(inner); ++i) norms[i / depth] += inner[i] * inner[i];
+  const std::vector<double> bias = first.Bias();
+  for (int64_t i = 0; i < middle; ++i) {
+    if (norms[i] > 0 && IsLargeBias(bias[i], std::max(gains[i], 1 / std::sqrt(norms[i]))))
+      return true;
+  }
+  return first.CancelsOffset(ChannelMap::Scale(gains));
+}
+
+// The merged weights whose terms all have one sign. Only through those did an infinity stay one.
+int64_t CountOneSigned(const std::vector<double>& inner, const std::vector<double>& outer,
+                       int64_t middle) {
+  const int64_t depth = std::ssize(inner) / middle;
+  int64_t count = 0;
+  for (int64_t row = 0; row < std::ssize(outer); row += middle) {
+    for (int64_t column = 0; column < depth; ++column) {
+      const double sign = std::copysign(1.0, outer[row] * inner[column]);
+      int64_t i = 0;
+      while (i < middle && outer[row + i] * inner[i * depth + column] * sign > 0) ++i;
+      if (i == middle) ++count;
+    }
+  }
+  return count;
 }
 
 // v (w x + a) + b = (v w) x + (v a + b), where v works on each position by itself.
@@ -130,49 +87,34 @@ Replacement MergeLayers(Rewriter& r) {
   if (depth * outputs >= middle * (depth + outputs)) return {};
   r.Absorb(r.operand(0));
   r.Absorb(first->node().result());
-  if (SharesWeights(*first) || SharesWeights(*second))
+  if (first->shares_weights() || second->shares_weights())
     return r.Decline(std::string(kSharedWeights));
   if (CountElements({depth, middle, outputs}) > kMostOperations)
     return r.Decline("the weights are too large to multiply while compiling");
-  const Tensor outer = Tensor::Of(DType::kF64, {outputs, middle}, second->Weights());
-  const auto times = [&](const std::vector<double>& inner, int64_t columns) {
+  const std::vector<double> inner = first->Weights();
+  const std::vector<double> outer = second->Weights();
+  if (CancelsBetween(*first, inner, outer)) return r.Decline(std::string(kBiasWouldCancel));
+  const int64_t one_signed = CountOneSigned(inner, outer, middle);
+  const bool restores_nan = one_signed < depth * outputs;
+  if (restores_nan) {
+    // Every infinite result will be NaN, and in fp16 ordinary data overflows.
+    if (one_signed > 0 || r.root().dtype() == DType::kF16)
+      return r.Decline("one layer could not tell an infinite result from NaN as the two do");
+    const double saved = 2 * CountElements(shape) / static_cast<double>(outputs) *
+                         static_cast<double>(middle * (depth + outputs) - depth * outputs);
+    if (r.options().portable && saved < kFlopsOfANode) return r.Decline(std::string(kMoreNodes));
+  }
+  const Tensor left = Tensor::Of(DType::kF64, {outputs, middle}, outer);
+  const auto times = [&](const std::vector<double>& right, int64_t columns) {
     return EvaluatePrimitive(Op::kMatMul, {},
-                             {outer, Tensor::Of(DType::kF64, {middle, columns}, inner)},
+                             {left, Tensor::Of(DType::kF64, {middle, columns}, right)},
                              {DType::kF64, {outputs, columns}})
         .ToVector<double>();
   };
-  const std::vector<double> weights = times(first->Weights(), depth);
   std::vector<double> bias = second->Bias();
   std::ranges::transform(bias, times(first->Bias(), 1), bias.begin(), std::plus());
-  const Replacement merged = first->With(r, first->input(), weights, bias);
-  return merged.empty() || r.options().portable ? merged : InfinityAsNaN(r.Wrap(merged[0]));
-}
-
-Replacement PadIntoLayer(Rewriter& r) {
-  const Node& node = r.node();
-  if (!IsOnnx(node, "Conv") || !IsOnnx(*node.operands[0]->producer, "Pad")) return {};
-  const Graph& body = *node.operands[0]->producer->attributes.body;
-  const Node& pad = *body.outputs()[0]->producer;
-  if (pad.op != Op::kPad || pad.operands[0] != body.inputs()[0] || !Exactly(0)(pad.operands[1]))
-    return {};
-  const Expr x = r.Wrap(node.operands[0]->producer->operands[0]);
-  const OnnxOp op(*node.attributes.spelling->proto, 0, r, {});
-  const int spatial = x.rank() - 2;
-  Ints pads = op.IntList("pads", Ints(size_t{2} * spatial, 0));
-  if (op.String("auto_pad", "NOTSET") != "NOTSET") return {};
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    const Dim& before = pad.attributes.offsets[axis];
-    const Dim after = r.operand(0).dim(axis) - x.dim(axis) - before;
-    if (!before.is_constant() || !after.is_constant() || (axis < 2 && before + after != 0) ||
-        x.dim(axis) == 0)
-      return {};
-    if (axis < 2) continue;
-    pads[axis - 2] += before.constant();
-    pads[axis - 2 + spatial] += after.constant();
-  }
-  std::vector<Value*> operands = node.operands;
-  r.Absorb(std::exchange(operands[0], x));
-  return Respell(r, r.options().opset, node, operands, {{"pads", pads}});
+  const Replacement merged = first->With(r, first->input(), times(inner, depth), bias);
+  return merged.empty() || !restores_nan ? merged : InfinityAsNaN(r.Wrap(merged[0]));
 }
 
 // view(layer) * s = view(layer * s), from where the scale goes into the layer.
@@ -196,7 +138,7 @@ Replacement ScaleThroughViews(Rewriter& r) {
     scale = scale.Reshaped(before);
   }
   const std::optional<Layer> layer = Layer::Of(x);
-  if (views.empty() || x->users.size() > 1 || !layer || SharesWeights(*layer) ||
+  if (views.empty() || x->users.size() > 1 || !layer || layer->shares_weights() ||
       (scale.elements() > 1 && scale.sizes()[layer->channel_axis()] == 1))
     return {};
   Expr y = Apply(r.node().op, r.Wrap(x), r.Constant(scale));
@@ -218,7 +160,8 @@ Replacement MergeOperandScales(Rewriter& r) {
       !Is(Op::kMul, Any(b), Number(t))(r.operand(1)) || a->type != r.operand(0)->type ||
       b->type != r.operand(1)->type || r.operand(0)->users.size() > 1)
     return {};
-  const auto shrinks_a_little = [](double scale) { return scale <= 1 && scale >= 0x1p-10; };
+  // More could make `a` overflow, or lose its digits among the subnormal numbers.
+  const auto shrinks_a_little = [](double scale) { return scale <= 1 && scale >= 0x1p-3; };
   if (!shrinks_a_little(s) || !shrinks_a_little(t)) return {};
   r.set_origins(r.operand(0)->producer->origins);
   std::vector<Value*> operands = r.node().operands;
@@ -241,11 +184,8 @@ std::vector<Rule> LayerRulesForPlan() {
 
 std::vector<Rule> LayerRules() {
   std::vector<Rule> rules = {
-      {"affine-after-layer",
-       {Op::kAdd, Op::kSub, Op::kMul, Op::kDiv, Op::kComposite},
-       AffineAfterLayer,
-       Numerics::kReorders},
-      {"pad-into-layer", {Op::kComposite}, PadIntoLayer},
+      AffineAfterLayerRule(),
+      PadIntoLayerRule(),
       {"scale-through-views", {Op::kMul, Op::kDiv}, ScaleThroughViews, Numerics::kReorders},
       {"merge-operand-scales", {Op::kMatMul}, MergeOperandScales, Numerics::kReorders},
   };

@@ -1,13 +1,13 @@
-// Moves a sum through a product in a file: opens the nodes between the two in a graph of their own,
-// applies the plan's rule there, and keeps the result if ONNX can spell it and it is worth it.
+// Moves a sum through a matmul or a convolution in a file: opens the nodes between the two in a
+// graph of their own, applies the plan's rule there, and keeps the result if ONNX can spell it and
+// it is worth it.
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
 #include "frontend/import/spell.h"
 #include "ir/graph/convolution.h"
 #include "passes/file/file_rules.h"
-#include "passes/linear/pooled_product.h"
-#include "passes/pattern.h"
+#include "passes/linear/pooled_layer.h"
 #include "passes/rules/rules.h"
 #include "passes/simplify.h"
 
@@ -19,7 +19,8 @@ bool IsClosedSum(const Node& node) {
          IsOnnx(node, "GlobalAveragePool");
 }
 
-// Appends the nodes from a product to `node`, if there are linear ones that nothing else reads.
+// Appends the nodes from a matmul or a convolution to `node`, if there are linear ones that nothing
+// else reads.
 bool FindLinearRun(const Node& node, int steps, std::vector<const Node*>& run) {
   using enum Op;
   constexpr std::array kLinear = {kAdd, kSub, kMul, kDiv, kNeg, kCast, kReshape, kTranspose};
@@ -57,17 +58,6 @@ Graph Opened(const std::vector<const Node*>& run, std::vector<Value*>& inputs) {
 
 bool HasStaticResult(const Node& node, const PassOptions& /*options*/) {
   return node.result()->type.is_static();
-}
-
-// Another runtime would store the scaled input.
-Replacement ScaleAfterSum(Rewriter& r) {
-  using namespace pattern;
-  Value* x = nullptr;
-  double scale = 0;
-  if (!Is(Op::kMul, Any(x), Number(scale))(r.operand(0)) || x->type != r.operand(0)->type ||
-      r.operand(0)->users.size() > 1)
-    return {};
-  return Reduce(Op::kReduceSum, r.Wrap(x), r.node().attributes.axes) * scale;
 }
 
 std::optional<Expr> ClosedConv(Builder& builder, int opset, const Node& conv,
@@ -143,7 +133,7 @@ std::optional<Graph> Closed(const Graph& open, int opset) {
   return graph;
 }
 
-double CountProductFlops(const Graph& graph) {
+double CountLayerFlops(const Graph& graph) {
   double flops = 0;
   for (const Node& node : graph.nodes()) {
     if (Info(node.op).kind != OpKind::kProduct) continue;
@@ -160,17 +150,15 @@ double CountProductFlops(const Graph& graph) {
 
 Replacement OpenSum(Rewriter& r) {
   constexpr int kMostSteps = 12;
-  constexpr double kFlopsOfANode = 1e9;  // So much saved is worth one more node.
-  static const std::vector<Rule> kMoving = {SumThroughProductRule()};
-  static const std::vector<Rule> kTidying = {FoldConstantsRule(HasStaticResult),
-                                             {"scale", {Op::kReduceSum}, ScaleAfterSum}};
+  static const std::vector<Rule> kMoving = {SumThroughLayerRule()};
+  static const std::vector<Rule> kTidying = {FoldConstantsRule(HasStaticResult)};
   std::vector<const Node*> run;
   if (!IsClosedSum(r.node()) || !FindLinearRun(r.node(), kMostSteps, run) ||
       !HasInputSizes(r.graph(), run[0]->operands[0]->shape()))
     return {};
   std::vector<Value*> inputs;
   Graph open = Opened(run, inputs);
-  const double flops = CountProductFlops(open);
+  const double flops = CountLayerFlops(open);
   PassContext context{{.portable = true, .opset = r.options().opset}};
   Rewrite(open, kMoving, context);
   if (std::ranges::count(context.remarks, Remark::Kind::kRewritten, &Remark::kind) == 0) return {};
@@ -183,8 +171,8 @@ Replacement OpenSum(Rewriter& r) {
     return !node.operands.empty() && node.op != Op::kReturn;
   };
   const int64_t more = std::ranges::count_if(closed->nodes(), is_work) - std::ssize(run);
-  if (static_cast<double>(more) * kFlopsOfANode > flops - CountProductFlops(open))
-    return r.Decline("the file would have more nodes, and save little work");
+  if (static_cast<double>(more) * kFlopsOfANode > flops - CountLayerFlops(open))
+    return r.Decline(std::string(kMoreNodes));
   return r.Inline(*closed, inputs)[0];
 }
 

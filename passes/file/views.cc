@@ -160,8 +160,17 @@ Replacement MergeViews(Rewriter& r) {
                             best.shape != x.shape() && best.order.size() <= kMostAxes;
     if (cost(best) >= run.size() && !is_clearer) continue;
     for (const Node* node : run) r.Absorb(node->result());
-    return Reshape(MovesElements(best) ? Transpose(Reshape(x, best.shape), best.order) : x,
-                   r.root().shape());
+    const Expr moved = MovesElements(best) ? Transpose(Reshape(x, best.shape), best.order) : x;
+    const int opset = r.options().opset;
+    const auto takes_empty = [&](const Node* node) {
+      return node->op != Op::kReshape ||
+             ReshapesEmptyTensors(node->operands[0]->shape(), node->result()->shape(), opset);
+    };
+    if (std::ranges::all_of(run, takes_empty) &&
+        ((MovesElements(best) && !ReshapesEmptyTensors(x.shape(), best.shape, opset)) ||
+         !ReshapesEmptyTensors(moved.shape(), r.root().shape(), opset)))
+      return r.Decline("the new Reshape would fail on an empty tensor before opset 14");
+    return Reshape(moved, r.root().shape());
   }
   return {};
 }
@@ -271,6 +280,17 @@ bool HasInputSizes(const Graph& graph, const Shape& shape) {
     for (const Dim& dim : input->shape()) dim.CollectSymbols(given);
   }
   return std::ranges::includes(given, needed);
+}
+
+// Before `allowzero`, a 0 copies a size, and a -1 needs all other sizes to be positive.
+bool ReshapesEmptyTensors(const Shape& from, const Shape& to, int opset) {
+  constexpr int kAllowZeroOpset = 14;
+  if (opset >= kAllowZeroOpset || std::ranges::count(to, false, &Dim::is_constant) <= 1)
+    return true;
+  for (size_t axis = 0; axis < to.size(); ++axis) {
+    if (!to[axis].is_constant() && (axis >= from.size() || to[axis] != from[axis])) return false;
+  }
+  return true;
 }
 
 std::optional<AxisPart> AsAxisPart(const Value* value) {

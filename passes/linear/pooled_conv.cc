@@ -4,7 +4,7 @@
 #include <map>
 #include <numeric>
 
-#include "passes/linear/pooled_product.h"
+#include "passes/linear/pooled_layer.h"
 
 namespace opf {
 namespace {
@@ -190,10 +190,11 @@ class ConvPooler {
     return pooling_[1].is_none() || groups_ == 1;
   }
 
-  PooledProduct Describe() const {
-    PooledProduct pooled{.passes = pooling_[0].is_none() ? 0 : 1,
-                         .merged = weights_,
-                         .divisor = WeightsDivisor() * PowerOfTwoFrom(pooling_[0].size)};
+  PooledLayer Describe() const {
+    PooledLayer pooled{.passes = pooling_[0].is_none() ? 0 : 1,
+                       .merged = weights_,
+                       .unmerged = weights_,
+                       .divisor = WeightsDivisor() * PowerOfTwoFrom(pooling_[0].size)};
     const double depth = 2 * CountElements({image_->shape()[1]}) / static_cast<double>(groups_);
     pooled.flops_before = depth * CountElements({pooling_[0].length, pooling_[1].length});
     pooled.flops_after = depth * CountElements({pooling_[0].count, pooling_[1].count});
@@ -268,7 +269,7 @@ class ConvPooler {
           counts);
     }
     Attributes attributes;
-    Type type{KeepsPrecision(weights_, WeightsDivisor()) ? image_->dtype() : wide,
+    Type type{KeepsPrecision(weights_, WeightsDivisor(), image_->dtype()) ? image_->dtype() : wide,
               {counts[0], counts[1]}};
     for (size_t i = 0; i < axes_.size(); ++i) {
       if (axes_[i].is_whole()) continue;
@@ -298,7 +299,7 @@ class ConvPooler {
 
 }  // namespace
 
-std::optional<PooledProduct> PoolConv(const Node& conv, const Pooling& pooling) {
+std::optional<PooledLayer> PoolConv(const Node& conv, const Pooling& pooling) {
   const Shape& image = conv.operands[0]->shape();
   const auto is_filled = [](const Dim& dim) { return dim.is_constant() && dim != 0; };
   if (!std::all_of(image.begin() + 1, image.end(), is_filled) || !IsWeight(conv.operands[1]) ||

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "frontend/import/quantizers.h"
 #include "ir/eval/evaluator.h"
 #include "passes/rules/rules.h"
 #include "passes/scalarize.h"
@@ -33,8 +34,9 @@ bool KeepsFileSmall(const Node& node) {
 }
 
 bool IsWorthFolding(const Node& node, const PassOptions& options) {
-  // Importing the file again would fold what is this small.
   if (options.portable) {
+    if (node.op == Op::kComposite && IsQuantizer(node.attributes.text)) return false;
+    // Importing the file again would fold what is this small.
     return StaysWithin(node, kMaxEagerElements) ||
            (StaysWithin(node, kMaxElementsForExport) && KeepsFileSmall(node));
   }
@@ -43,9 +45,9 @@ bool IsWorthFolding(const Node& node, const PassOptions& options) {
   const auto is_depthwise = [](const Node* user) { return IsShortDepthwise(*user); };
   if (node.op == Op::kTranspose && std::ranges::all_of(node.result()->users, is_depthwise))
     return false;
-  // A kernel reads through a broadcast for free, but a matrix product's bias must be stored.
-  const auto feeds_product = [](const Node* user) { return user->op == Op::kMatMul; };
-  if (node.op == Op::kExpand && std::ranges::none_of(node.result()->users, feeds_product))
+  // A kernel reads through a broadcast for free, but a matmul's bias must be stored.
+  const auto feeds_matmul = [](const Node* user) { return user->op == Op::kMatMul; };
+  if (node.op == Op::kExpand && std::ranges::none_of(node.result()->users, feeds_matmul))
     return false;
   return StaysWithin(node, kMaxElementsForPlan);
 }

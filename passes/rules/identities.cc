@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "frontend/import/spell.h"
 #include "passes/pattern.h"
 #include "passes/rules/rules.h"
 
@@ -10,13 +11,59 @@ namespace {
 using namespace pattern;
 
 // x op neutral is x, unless the constant widens it.
-Rule NeutralOperand(std::string name, Op op, double neutral, Numerics numerics = Numerics::kExact) {
+Rule NeutralOperand(std::string name, Op op, double neutral) {
   const auto apply = [=](Rewriter& r) -> Replacement {
     Value* x = nullptr;
     if (!Is(op, Any(x), Exactly(neutral))(r.root()) || x->type != r.root()->type) return {};
     return x;
   };
-  return {std::move(name), {op}, apply, numerics};
+  return {std::move(name), {op}, apply};
+}
+
+// Whether `node` makes infinities of opposite signs of the two zeros in `x`.
+bool DividesBy(const Node& node, const Value* x) {
+  double exponent = 0;
+  if (node.op == Op::kPow || IsOnnx(node, "Pow"))
+    return node.operands[0] == x && !(Number(exponent)(node.operands[1]) && exponent >= 0);
+  return node.op == Op::kReciprocal || (node.op == Op::kDiv && node.operands[1] == x);
+}
+
+bool DropsSignOfZero(const Node& node) {
+  using enum Op;
+  if (node.op == kComposite) {
+    return std::ranges::any_of(node.attributes.body->nodes(), [](const Node& inner) {
+      return inner.op == kReduceSum || Info(inner.op).kind == OpKind::kProduct;
+    });
+  }
+  return node.op == kAbs || node.op == kExp || node.op == kSigmoid || node.op == kReduceSum ||
+         Info(node.op).predicate || Info(node.op).kind == OpKind::kProduct;
+}
+
+// It also holds when there is too much to search.
+bool MayBecomeDivisor(const Value* start) {
+  constexpr size_t kMostValues = 64;
+  std::vector<const Value*> values = {start};
+  for (size_t i = 0; i < values.size() && i < kMostValues; ++i) {
+    for (const Node* user : values[i]->users) {
+      if (DividesBy(*user, values[i])) return true;
+      if (DropsSignOfZero(*user)) continue;
+      for (const Value* result : user->result_values()) {
+        if (std::ranges::count(values, result) == 0) values.push_back(result);
+      }
+    }
+  }
+  return values.size() > kMostValues;
+}
+
+// Adding +0 makes +0 of -0. The two are equal, but their reciprocals are not.
+Replacement DropZeroTerm(Rewriter& r) {
+  Value* x = nullptr;
+  double term = 0;
+  const Op op = r.node().op;
+  if (!Is(op, Any(x), Number(term))(r.root()) || term != 0 || x->type != r.root()->type) return {};
+  if (IsFloat(x->dtype()) && std::signbit(term) == (op == Op::kSub) && MayBecomeDivisor(r.root()))
+    return r.Decline("it may change the sign of a zero that is a divisor later");
+  return x;
 }
 
 Replacement CancelInvolution(Rewriter& r) {
@@ -98,8 +145,8 @@ std::vector<Rule> IdentityRules() {
       NeutralOperand("mul-by-one", Op::kMul, 1),
       NeutralOperand("div-by-one", Op::kDiv, 1),
       // These two can change the sign of a zero.
-      NeutralOperand("add-zero", Op::kAdd, 0, Numerics::kReorders),
-      NeutralOperand("sub-zero", Op::kSub, 0, Numerics::kReorders),
+      {"add-zero", {Op::kAdd}, DropZeroTerm, Numerics::kReorders},
+      {"sub-zero", {Op::kSub}, DropZeroTerm, Numerics::kReorders},
       NeutralOperand("and-true", Op::kAnd, 1),
       NeutralOperand("or-false", Op::kOr, 0),
       {"cancel-involution", {Op::kNeg, Op::kNot, Op::kBitwiseNot}, CancelInvolution},

@@ -13,11 +13,14 @@ Rule FoldConstantsRule(FoldingTest is_worth_it);
 // Operations that cancel or change nothing.
 std::vector<Rule> IdentityRules();
 // Transposes, scales and biases that become part of a MatMul.
-std::vector<Rule> ProductRules();
-// Padding, scales and biases that become part of a convolution.
-std::vector<Rule> ConvRules();
+std::vector<Rule> MatMulRules();
+// Padding, scales and biases that become part of a layer in a file, or of a convolution in a plan.
+Rule PadIntoLayerRule();
+Rule PadIntoConvRule();
+Rule AffineAfterLayerRule();
+Rule AffineIntoConvRule();
 std::vector<Rule> ActivationRules();
-Rule SumThroughProductRule();
+Rule SumThroughLayerRule();
 Rule MonotoneAfterExtremeRule();
 // Not for export: these leave primitives that ONNX cannot spell.
 std::vector<Rule> LegalizingRules();

@@ -86,7 +86,7 @@ std::string RandomSum(LinearCase& test, int64_t rank, bool in_windows) {
                           test.Between(0, 1));
 }
 
-TEST(SumThroughProduct, CountsTheBordersAndStridesOfConvolutions) {
+TEST(SumThroughLayer, CountsTheBordersAndStridesOfConvolutions) {
   constexpr int kCases = 400;
   int moved = 0;
   for (int seed = 0; seed < kCases; ++seed) {
@@ -106,7 +106,7 @@ TEST(SumThroughProduct, CountsTheBordersAndStridesOfConvolutions) {
   EXPECT_GT(moved, kCases / 2);
 }
 
-TEST(SumThroughProduct, PassesScalesAndBiasesOfAnyShape) {
+TEST(SumThroughLayer, PassesScalesAndBiasesOfAnyShape) {
   constexpr int kCases = 200;
   const std::vector<std::string> shapes = {"", "[6]", "[7,1]", "[3,1,1]", "[3,7,6]"};
   int moved = 0;
@@ -123,7 +123,7 @@ TEST(SumThroughProduct, PassesScalesAndBiasesOfAnyShape) {
   EXPECT_GT(moved, kCases / 3);
 }
 
-TEST(SumThroughProduct, StopsAtWhatIsNotLinear) {
+TEST(SumThroughLayer, StopsAtWhatIsNotLinear) {
   for (const char* step : {"Relu(p)", "Mul(p, p)", "Div(s, p)", "Max(p, s)"}) {
     EXPECT_FALSE(LinearCase(0).Check(
         absl::Substitute(R"(g (double[7,5] x, double[5,6] w, double s) => (double[] y) {

@@ -193,7 +193,7 @@ struct Chain {
   }
 };
 
-TEST(ProductRules, APositiveDivisorFoldsThroughRelu) {
+TEST(MatMulRules, APositiveDivisorFoldsThroughRelu) {
   const Rewritten result = Chain{}.Simplified();
   EXPECT_THAT(result.text, AllOf(HasSubstr("alpha=0.2 "), HasSubstr("values=[1,-2]"),
                                  HasSubstr("relu("), Not(HasSubstr("div("))));
@@ -201,7 +201,7 @@ TEST(ProductRules, APositiveDivisorFoldsThroughRelu) {
   EXPECT_THAT(Names(result.remarks.back().origins), ElementsAre("p", "s", "r", "y"));
 }
 
-TEST(ProductRules, OtherDivisorsStayAndSayWhy) {
+TEST(MatMulRules, OtherDivisorsStayAndSayWhy) {
   const std::vector<std::pair<Chain, std::string>> misses = {
       {{.divisor = "-5"}, "only a positive scale"},
       {{.divisor = "0"}, "only a positive scale"},
@@ -213,7 +213,7 @@ TEST(ProductRules, OtherDivisorsStayAndSayWhy) {
       {{.dtype = "f16", .bias = "1,-60000", .divisor = "0.3"}, "would not be finite"},
       {{.dtype = "f16", .bias = "0.01,0.02", .divisor = "3000"}, "would be subnormal"},
       {{.outputs = "%y, %r"}, "ReLU is read elsewhere"},
-      {{.outputs = "%y, %s"}, "product is read elsewhere"},
+      {{.outputs = "%y, %s"}, "matmul is read elsewhere"},
   };
   for (const auto& [chain, reason] : misses) {
     const Rewritten result = chain.Simplified();
@@ -222,39 +222,39 @@ TEST(ProductRules, OtherDivisorsStayAndSayWhy) {
   }
 }
 
-TEST(ProductRules, NothingFoldsForIntegersOrWhenStrict) {
+TEST(MatMulRules, NothingFoldsForIntegersOrWhenStrict) {
   EXPECT_THAT(Chain{.dtype = "i32"}.Simplified().applied, IsEmpty());
   EXPECT_THAT(Chain{.options = {.strict = true}}.Simplified().applied, IsEmpty());
 }
 
-Rewritten AfterProduct(std::string_view body, const PassOptions& options = {}) {
+Rewritten AfterMatMul(std::string_view body, const PassOptions& options = {}) {
   return Simplify("%x: f32[3,4], %w: f32[4,2], %row: f32[2], %column: f32[3,1], %more: f32[5,1,2]",
                   absl::StrCat("%c = constant() values=[-3] : f32[] %p = matmul(%x, %w) ", body),
                   options);
 }
 
-TEST(ProductRules, AnyScaleFoldsWithoutRelu) {
-  EXPECT_THAT(AfterProduct("%y = mul(%c, %p)").text, HasSubstr("matmul(%x, %w) alpha=-3 "));
-  EXPECT_THAT(AfterProduct("%y = div(%c, %p)").applied, IsEmpty());
-  EXPECT_THAT(AfterProduct("%s = add(%p, %row) %y = mul(%s, %c)").declined,
+TEST(MatMulRules, AnyScaleFoldsWithoutRelu) {
+  EXPECT_THAT(AfterMatMul("%y = mul(%c, %p)").text, HasSubstr("matmul(%x, %w) alpha=-3 "));
+  EXPECT_THAT(AfterMatMul("%y = div(%c, %p)").applied, IsEmpty());
+  EXPECT_THAT(AfterMatMul("%s = add(%p, %row) %y = mul(%s, %c)").declined,
               ElementsAre("the bias is not a constant"));
 }
 
-TEST(ProductRules, OnlyARowOrAStoredMatrixBecomesTheAddend) {
-  EXPECT_THAT(AfterProduct("%y = add(%row, %p)").text, HasSubstr("matmul(%x, %w, %row)"));
-  EXPECT_THAT(AfterProduct("%y = add(%p, %column)").applied, IsEmpty());
-  EXPECT_THAT(AfterProduct("%y = add(%p, %more)").applied, IsEmpty());
-  EXPECT_THAT(AfterProduct("%y = add(%p, %row) return %y, %p").applied, IsEmpty());
+TEST(MatMulRules, OnlyARowOrAStoredMatrixBecomesTheAddend) {
+  EXPECT_THAT(AfterMatMul("%y = add(%row, %p)").text, HasSubstr("matmul(%x, %w, %row)"));
+  EXPECT_THAT(AfterMatMul("%y = add(%p, %column)").applied, IsEmpty());
+  EXPECT_THAT(AfterMatMul("%y = add(%p, %more)").applied, IsEmpty());
+  EXPECT_THAT(AfterMatMul("%y = add(%p, %row) return %y, %p").applied, IsEmpty());
 }
 
-TEST(ProductRules, ConstantBiasesMerge) {
+TEST(MatMulRules, ConstantBiasesMerge) {
   EXPECT_THAT(
-      AfterProduct("%b = constant() values=[1,2] : f32[2] %s = add(%p, %b) %y = sub(%s, %c)").text,
+      AfterMatMul("%b = constant() values=[1,2] : f32[2] %s = add(%p, %b) %y = sub(%s, %c)").text,
       AllOf(HasSubstr("values=[4,5]"), Not(HasSubstr("sub("))));
-  EXPECT_THAT(AfterProduct("%y = sub(%c, %p)").applied, IsEmpty());
+  EXPECT_THAT(AfterMatMul("%y = sub(%c, %p)").applied, IsEmpty());
 }
 
-TEST(ProductRules, ATransposeBecomesAFlag) {
+TEST(MatMulRules, ATransposeBecomesAFlag) {
   EXPECT_THAT(Simplify("%x: f32[4,3]", "%t = transpose(%x) axes=[1,0] %y = matmul(%t, %x)").text,
               HasSubstr("matmul(%x, %x) transpose_a :"));
   EXPECT_THAT(
@@ -263,7 +263,7 @@ TEST(ProductRules, ATransposeBecomesAFlag) {
       HasSubstr("matmul(%x, %x) :"));
 }
 
-TEST(ProductRules, AFileKeepsABatchedProductPlain) {
+TEST(MatMulRules, AFileKeepsABatchedMatMulPlain) {
   const auto biased = [](bool portable) {
     return Simplify("%x: f32[2,3,3], %b: f32[3]", "%p = matmul(%x, %x) %y = add(%p, %b)",
                     {.portable = portable});

@@ -8,23 +8,26 @@ from rewrites import rewrite, with_weights
 NORM = "float[4] G, float[4] H, float[4] M, float[4] V"
 CONV = "float[2,4,9,9] x, float[4,4,3,3] W, float[4] B"
 
+# Merged weights of one sign keep an infinity as it is. Others need nodes that make NaN of it.
+POSITIVE_CONV = "float[2,4,9,9] x, float[4,4,3,3] V, float[4] B"
+
 # The rule, the graph, and what is left.
 MOVES = {
     "sum of columns": (
         "sum-through-product",
-        """(float[n,8] x, float[8,16] W, float[16] B) => (float[n,1] y) <int64[1] a = {1}> {
-            p = MatMul(x, W) q = Add(p, B) y = ReduceSum(q, a) }""",
+        """(float[n,8] x, float[8,16] V, float[16] B) => (float[n,1] y) <int64[1] a = {1}> {
+            p = MatMul(x, V) q = Add(p, B) y = ReduceSum(q, a) }""",
         {"Gemm": 1},
     ),
     "mean of filters": (
         "sum-through-product",
-        f"""({CONV}) => (float[2,1,7,7] y) <int64[1] a = {{1}}> {{
-            p = Conv(x, W, B) y = ReduceMean(p, a) }}""",
+        f"""({POSITIVE_CONV}) => (float[2,1,7,7] y) <int64[1] a = {{1}}> {{
+            p = Conv(x, V, B) y = ReduceMean(p, a) }}""",
         {"Conv": 1},
     ),
     "average pooling": (
         "sum-through-product",
-        f"""({CONV}) => (float[2,4,3,3] y) {{ p = Conv(x, W, B)
+        f"""({POSITIVE_CONV}) => (float[2,4,3,3] y) {{ p = Conv(x, V, B)
             y = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (p) }}""",
         {"Conv": 1},
     ),
@@ -61,14 +64,14 @@ MOVES = {
     ),
     "two matrices": (
         "merge-layers",
-        """(float[5,4] x, float[4,16] W, float[16] B, float[16,3] U) => (float[5,3] y) {
-            p = Gemm(x, W, B) y = MatMul(p, U) }""",
+        """(float[5,4] x, float[4,16] V, float[16] B, float[16,3] V2) => (float[5,3] y) {
+            p = Gemm(x, V, B) y = MatMul(p, V2) }""",
         {"Gemm": 1},
     ),
     "two convolutions": (
         "merge-layers",
-        f"""({CONV}, float[2,4,1,1] U) => (float[2,2,9,9] y) {{
-            p = Conv <pads = [1, 1, 1, 1]> (x, W, B) y = Conv(p, U) }}""",
+        f"""({POSITIVE_CONV}, float[2,4,1,1] V2) => (float[2,2,9,9] y) {{
+            p = Conv <pads = [1, 1, 1, 1]> (x, V, B) y = Conv(p, V2) }}""",
         {"Conv": 1},
     ),
     "padding": (

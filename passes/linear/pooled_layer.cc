@@ -1,8 +1,10 @@
-#include "passes/linear/pooled_product.h"
+#include "passes/linear/pooled_layer.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+
+#include "passes/linear/constant_checks.h"
 
 namespace opf {
 namespace {
@@ -19,10 +21,8 @@ bool IsWeightWithin(const Value* value, int steps) {
 // Evenly spread elements of a constant, which may have been moved. Large weights stay unread.
 std::vector<double> SampleOf(const Value* value) {
   constexpr int64_t kMostSamples = 1021;
-  while (value->producer->op == Op::kReshape || value->producer->op == Op::kTranspose)
-    value = value->producer->operands[0];
   std::vector<double> sample;
-  const Tensor* tensor = value->constant();
+  const Tensor* tensor = ConstantBehindViews(value);
   const int64_t count = tensor == nullptr ? 0 : std::min(kMostSamples, tensor->elements());
   sample.reserve(count);
   for (int64_t i = 0; i < count; ++i)
@@ -61,18 +61,24 @@ bool IsWeight(const Value* value) {
   return IsWeightWithin(value, kMostSteps);
 }
 
-bool KeepsPrecision(const Value* operand, double divisor) {
-  if (operand->dtype() != DType::kF16 || divisor == 1 || !IsWeight(operand)) return true;
+bool KeepsPrecision(const Value* operand, double divisor, DType dtype) {
+  if (divisor == 1 || !IsWeight(operand)) return true;
   const std::vector<double> sample = SampleOf(operand);
   const double sum = std::transform_reduce(sample.begin(), sample.end(), 0.0, std::plus(),
                                            [](double value) { return std::abs(value); });
-  return sum / divisor > SmallestNormal(DType::kF16) * static_cast<double>(sample.size());
+  // Only in fp16 are weights that are not known likely to be that small.
+  if (sum == 0) return dtype != DType::kF16;
+  return sum / divisor > SmallestNormal(dtype) * static_cast<double>(sample.size());
 }
 
 bool MayMixSigns(const Value* operand) {
-  const std::vector<double> sample = SampleOf(operand);
-  return sample.empty() ||
-         std::ranges::any_of(sample, [&](double value) { return value * sample[0] <= 0; });
+  const Tensor* tensor = ConstantBehindViews(operand);
+  if (tensor == nullptr || tensor->elements() == 0) return true;
+  const double sign = std::copysign(1.0, tensor->At<double>(0));
+  for (int64_t i = 0; i < tensor->elements(); ++i) {
+    if (!(tensor->At<double>(i) * sign > 0)) return true;
+  }
+  return false;
 }
 
 double CountElements(const Shape& shape) {
@@ -83,7 +89,7 @@ double CountElements(const Shape& shape) {
   return elements;
 }
 
-std::optional<PooledProduct> PoolMatMul(const Node& matmul, const Pooling& pooling) {
+std::optional<PooledLayer> PoolMatMul(const Node& matmul, const Pooling& pooling) {
   const Attributes& attributes = matmul.attributes;
   Value* const left = matmul.operands[0];
   Value* const right = matmul.operands[1];
@@ -93,18 +99,22 @@ std::optional<PooledProduct> PoolMatMul(const Node& matmul, const Pooling& pooli
     if (!of_left.end()[-back].is_none() && !of_right.end()[-back].is_none()) return std::nullopt;
   }
   const double depth = CountElements({left->shape().end()[attributes.transpose_a ? -2 : -1]});
-  PooledProduct pooled{.flops_before = 2 * depth * CountElements(matmul.result()->shape()),
-                       .flops_after = 2 * depth * CountElements(pooling.counts()),
-                       .divisor = of_left.divisor() * of_right.divisor()};
+  PooledLayer pooled{.flops_before = 2 * depth * CountElements(matmul.result()->shape()),
+                     .flops_after = 2 * depth * CountElements(pooling.counts()),
+                     .divisor = of_left.divisor() * of_right.divisor()};
   for (const auto& [own, other, of_own] :
        {std::tuple(left, right, &of_left), std::tuple(right, left, &of_right)}) {
     if (of_own->is_none()) continue;
     pooled.passes += IsWeight(own) ? 0 : 1;
-    if (!IsWeight(other)) pooled.merged = own;
+    if (IsWeight(other)) {
+      pooled.unmerged = other;
+    } else {
+      pooled.merged = own;
+    }
   }
   const bool is_vector = pooling.back().count == 1 && pooling.back().length != 1;
-  const bool stays_narrow = !is_vector && KeepsPrecision(left, of_left.divisor()) &&
-                            KeepsPrecision(right, of_right.divisor());
+  const bool stays_narrow = !is_vector && KeepsPrecision(left, of_left.divisor(), left->dtype()) &&
+                            KeepsPrecision(right, of_right.divisor(), right->dtype());
   pooled.build = [=](Rewriter& builder, std::optional<Expr> factors) {
     const DType wide = Widened(left->dtype());
     const DType dtype = stays_narrow && !factors ? left->dtype() : wide;

@@ -1,21 +1,23 @@
 // sum(f(a @ b)) = f(a @ sum(b)), where f is affine. The same holds for rows, for windows and for
-// convolutions.
+// convolutions. A layer here is a matmul or a convolution.
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_format.h"
 #include "ir/graph/convolution.h"
-#include "passes/linear/pooled_product.h"
+#include "passes/linear/constant_checks.h"
+#include "passes/linear/pooled_layer.h"
 #include "passes/pattern.h"
 #include "passes/rules/rules.h"
 
 namespace opf {
 namespace {
 
-// A node between the product and the sum, with the pooling of its result.
+// A node between the layer and the sum, with the pooling of its result.
 struct LinearStep {
   const Node* node;
   Pooling pooling;
-  size_t side = 0;  // The operand that leads to the product.
+  size_t side = 0;  // The operand that leads to the layer.
 };
 using LinearPath = std::vector<LinearStep>;
 
@@ -32,7 +34,7 @@ bool IsColumnFactor(const Value* factor, const Pooling& pooling) {
          factor->type.elements() == pooling.back().length;
 }
 
-bool IsPlainProduct(const Node& node) {
+bool IsPlainLayer(const Node& node) {
   return (node.op == Op::kMatMul && node.attributes.text.empty()) ||
          (IsConv(node.op) && node.operands.size() == 2);
 }
@@ -54,14 +56,25 @@ size_t CountLinearOperands(const Node& node) {
   }
 }
 
-// Appends the steps from `value` back to a product, if nothing else reads what lies between.
+// The most that multiplying or dividing by `factor` enlarges a number. Infinite if it is not known.
+double GainOf(Op op, const Value* factor) {
+  const Tensor* tensor = ConstantBehindViews(factor);
+  if (tensor == nullptr) return HUGE_VAL;
+  if (op == Op::kMul) return LargestMagnitude(*tensor);
+  double gain = 0;
+  for (const double number : tensor->ToVector<double>())
+    gain = std::max(gain, 1 / std::abs(number));
+  return gain;
+}
+
+// Appends the steps from `value` back to a layer, if nothing else reads what lies between.
 bool FindPath(const Value* value, const Pooling& pooling, bool has_factors, LinearPath& path) {
   constexpr size_t kMostSteps = 24;
   const Node& node = *value->producer;
   const size_t readers = !path.empty() && IsInfinityAsNaN(*path.back().node) ? 3 : 1;
   if (value->users.size() != readers || path.size() == kMostSteps) return false;
   path.push_back({&node, pooling});
-  if (IsPlainProduct(node) && (node.op == Op::kMatMul || !has_factors)) return true;
+  if (IsPlainLayer(node) && (node.op == Op::kMatMul || !has_factors)) return true;
   if ((node.op == Op::kReshape || node.op == Op::kTranspose) && !has_factors) {
     const std::optional<Pooling> before = pooling.Before(node);
     if (before && FindPath(node.operands[0], *before, false, path)) return true;
@@ -71,7 +84,7 @@ bool FindPath(const Value* value, const Pooling& pooling, bool has_factors, Line
     const bool varies = scales && !pooling.IsUniform(node.operands[1 - side]);
     // An infinite factor makes NaN of terms with both signs, so it must be known.
     if (node.operands[side]->shape() != value->shape() ||
-        (scales && !IsWeight(node.operands[1 - side])) ||
+        (scales && std::isinf(GainOf(node.op, node.operands[1 - side]))) ||
         (varies && !IsColumnFactor(node.operands[1 - side], pooling)))
       continue;
     path.back().side = side;
@@ -83,8 +96,8 @@ bool FindPath(const Value* value, const Pooling& pooling, bool has_factors, Line
 
 class SumMover {
  public:
-  SumMover(Rewriter& r, const LinearPath& path, const PooledProduct& product)
-      : r_(r), path_(path), product_(product), divisor_(path[0].pooling.divisor()) {}
+  SumMover(Rewriter& r, const LinearPath& path, const PooledLayer& layer)
+      : r_(r), path_(path), layer_(layer), divisor_(path[0].pooling.divisor()) {}
 
   Expr Sums() { return Build(0, std::nullopt) * divisor_; }
 
@@ -95,18 +108,19 @@ class SumMover {
     return Pooled(factors ? Wide(value) * *factors : r_.Wrap(value), pooling, divisor_);
   }
 
-  Expr Product(const LinearStep& step, std::optional<Expr> factors) {
-    Expr sums = product_.build(r_, factors);
-    if (product_.merged != nullptr && !r_.options().portable && MayMixSigns(product_.merged))
+  Expr LayerSums(const LinearStep& step, std::optional<Expr> factors) {
+    Expr sums = layer_.build(r_, factors);
+    if (layer_.merged != nullptr &&
+        (MayMixSigns(layer_.merged) || (factors && MayMixSigns(*factors))))
       sums = InfinityAsNaN(sums);
-    if (product_.divisor != divisor_) sums = sums * (product_.divisor / divisor_);
+    if (layer_.divisor != divisor_) sums = sums * (layer_.divisor / divisor_);
     const std::vector<Value*>& operands = step.node->operands;
     return operands.size() == 3 ? sums + Term(operands[2], step.pooling, factors) : sums;
   }
 
   Expr Build(size_t index, std::optional<Expr> factors) {
     const auto& [node, pooling, side] = path_[index];
-    if (index + 1 == path_.size()) return Product(path_[index], factors);
+    if (index + 1 == path_.size()) return LayerSums(path_[index], factors);
     Value* other = node->operands.size() == 2 ? node->operands[1 - side] : nullptr;
     const bool scales = node->op == Op::kMul || node->op == Op::kDiv;
     if (scales && !pooling.IsUniform(other)) {
@@ -129,7 +143,7 @@ class SumMover {
 
   Rewriter& r_;
   const LinearPath& path_;
-  const PooledProduct& product_;
+  const PooledLayer& layer_;
   double divisor_;
 };
 
@@ -158,12 +172,12 @@ std::optional<Pooling> PoolingOf(const Node& sum, Value*& x) {
   return pooling;
 }
 
-// Empty if the smaller product pays. A file's reader may have no launches to count.
-std::string WhyNotSmaller(const PooledProduct& pooled, DType dtype, const PassOptions& options) {
+// Empty if the smaller layer pays. A file's reader may have no launches to count.
+std::string WhyNotSmaller(const PooledLayer& pooled, DType dtype, const PassOptions& options) {
   constexpr double kMostShare = 0.75;
   constexpr double kPassUs = 1.5;
   if (pooled.flops_after > kMostShare * pooled.flops_before) {
-    return absl::StrFormat("the product would still take %.0f%% of its operations",
+    return absl::StrFormat("the layer would still take %.0f%% of its operations",
                            100 * pooled.flops_after / pooled.flops_before);
   }
   if (options.portable) return "";
@@ -175,27 +189,58 @@ std::string WhyNotSmaller(const PooledProduct& pooled, DType dtype, const PassOp
                          kPassUs * pooled.passes);
 }
 
-Replacement SumThroughProduct(Rewriter& r) {
+// Each term met its bias before the sum did, and a large one may have cancelled most of it.
+bool AddsLargeBias(const LinearPath& path) {
+  double gain = 1;
+  for (const LinearStep& step : path) {
+    const std::vector<Value*>& operands = step.node->operands;
+    const Op op = step.node->op;
+    const Value* bias = operands.size() == 3 ? operands[2] : nullptr;
+    if (op == Op::kMul || op == Op::kDiv) gain *= GainOf(op, operands[1 - step.side]);
+    if (op == Op::kAdd || op == Op::kSub) bias = operands[1 - step.side];
+    const Tensor* numbers = bias == nullptr ? nullptr : ConstantBehindViews(bias);
+    if (numbers != nullptr && IsLargeBias(LargestMagnitude(*numbers), gain)) return true;
+  }
+  return false;
+}
+
+// Empty if moving the sum changes it by rounding only.
+std::string_view WhyNotTheSame(const LinearPath& path, const PooledLayer& pooled) {
+  if (AddsLargeBias(path)) return kBiasWouldCancel;
+  const Value* merged = pooled.merged;
+  if (merged != nullptr && !IsWeight(merged))
+    return "the signs of the summed operand are not known, so an infinity might become NaN";
+  if (merged != nullptr && !KeepsPrecision(merged, pooled.divisor, Widened(merged->dtype())))
+    return "the mean of the weights would be subnormal";
+  const Tensor* weights =
+      pooled.unmerged == nullptr ? nullptr : ConstantBehindViews(pooled.unmerged);
+  if (weights != nullptr && std::isinf(LargestMagnitude(*weights)))
+    return "a weight is not finite, so terms of both signs make NaN";
+  return {};
+}
+
+Replacement SumThroughLayer(Rewriter& r) {
   Value* x = nullptr;
   LinearPath path;
   if (!IsFloat(r.root().dtype())) return {};
   const std::optional<Pooling> pooling = PoolingOf(r.node(), x);
   if (!pooling || !FindPath(x, *pooling, false, path)) return {};
-  const Node& product = *path.back().node;
-  const std::optional<PooledProduct> pooled =
-      (product.op == Op::kMatMul ? PoolMatMul : PoolConv)(product, path.back().pooling);
+  const Node& layer = *path.back().node;
+  const std::optional<PooledLayer> pooled =
+      (layer.op == Op::kMatMul ? PoolMatMul : PoolConv)(layer, path.back().pooling);
   if (!pooled) return {};
   for (const LinearStep& step : path) r.Absorb(step.node->result());
-  if (std::string why = WhyNotSmaller(*pooled, product.result()->dtype(), r.options());
-      !why.empty())
+  if (std::string why = WhyNotSmaller(*pooled, layer.result()->dtype(), r.options()); !why.empty())
     return r.Decline(std::move(why));
+  if (const std::string_view why = WhyNotTheSame(path, *pooled); !why.empty())
+    return r.Decline(std::string(why));
   return Reshape(Convert(SumMover(r, path, *pooled).Sums(), r.root().dtype()), r.root().shape());
 }
 
 }  // namespace
 
-Rule SumThroughProductRule() {
-  return {"sum-through-product", {Op::kReduceSum}, SumThroughProduct, Numerics::kReorders};
+Rule SumThroughLayerRule() {
+  return {"sum-through-product", {Op::kReduceSum}, SumThroughLayer, Numerics::kReorders};
 }
 
 }  // namespace opf

@@ -1,4 +1,4 @@
-// The sums of a product's result, as a smaller product.
+// The sums of a matmul's or a convolution's result, as a smaller one of its kind.
 #pragma once
 
 #include <functional>
@@ -9,25 +9,26 @@
 
 namespace opf {
 
-struct PooledProduct {
+struct PooledLayer {
   double flops_before = 0, flops_after = 0;
   int passes = 0;  // Kernels that an input now goes through first.
   // The operand whose elements are added up although they met one element of the other.
   const Value* merged = nullptr;
+  const Value* unmerged = nullptr;  // Weights that now meet the sums of the other operand.
   double divisor = 1;
   // The sums over `divisor`, in fp32 or better. A matmul's columns may be given factors.
   std::function<Expr(Rewriter&, std::optional<Expr> column_factors)> build;
 };
 
-// None if no product of the same kind gives these sums.
-std::optional<PooledProduct> PoolMatMul(const Node& matmul, const Pooling& pooling);
-std::optional<PooledProduct> PoolConv(const Node& conv, const Pooling& pooling);
+// None if no operation of the same kind gives these sums.
+std::optional<PooledLayer> PoolMatMul(const Node& matmul, const Pooling& pooling);
+std::optional<PooledLayer> PoolConv(const Node& conv, const Pooling& pooling);
 
 // Whether constants alone give `value`, so that work on it is done once.
 bool IsWeight(const Value* value);
-// Whether `operand` can be pooled, divided by `divisor` and rounded to its own type again.
-bool KeepsPrecision(const Value* operand, double divisor);
-// False only if it is a constant, and a sample of its elements has one sign.
+// Whether `operand` can be pooled, divided by `divisor` and rounded to `dtype`.
+bool KeepsPrecision(const Value* operand, double divisor, DType dtype);
+// False only if it is a constant whose elements all have one sign.
 bool MayMixSigns(const Value* operand);
 // Where weights of both signs met an infinity, the sum was NaN. Their own sum has one sign.
 inline Expr InfinityAsNaN(Expr x) { return x + (x - x); }

@@ -1,4 +1,4 @@
-#include "passes/file/layer.h"
+#include "passes/linear/layer.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "frontend/import/spell.h"
 #include "ir/graph/convolution.h"
+#include "passes/linear/constant_checks.h"
 #include "passes/pattern.h"
 #include "support/parallel.h"
 
@@ -26,44 +27,43 @@ bool FitsType(double largest, DType dtype) {
          (largest == 0 || largest >= kLargestOverTypical * SmallestNormal(dtype));
 }
 
-}  // namespace
-
-std::optional<std::vector<double>> AlongChannels(const Value* constant, const Type& result,
-                                                 int axis) {
-  const Tensor* tensor = constant->constant();
-  if (tensor == nullptr || !result.shape[axis].is_constant() ||
-      constant->type.rank() > result.rank())
-    return std::nullopt;
-  const int64_t channels = result.shape[axis].constant();
-  if (tensor->elements() == 1) return std::vector(channels, tensor->At<double>(0));
-  axis += constant->type.rank() - result.rank();
-  if (axis < 0 || tensor->elements() != channels || tensor->sizes()[axis] != channels)
-    return std::nullopt;
-  return tensor->ToVector<double>();
+// Such as the weights of an identity, a difference or a Sobel filter.
+bool HasFewBits(double number) {
+  constexpr int kFewBits = 4;
+  int exponent = 0;
+  const double digits = std::ldexp(std::frexp(number, &exponent), kFewBits);
+  return digits == std::trunc(digits);
 }
+
+const Node* ConvPrimitive(const Node& node) {
+  if (IsConv(node.op)) return node.operands.size() == 2 ? &node : nullptr;
+  if (!IsOnnx(node, "Conv") && !IsOnnx(node, "ConvTranspose")) return nullptr;
+  const std::list<Node>& body = node.attributes.body->nodes();
+  const auto conv = std::ranges::find_if(body, IsConv, &Node::op);
+  return conv == body.end() ? nullptr : &*conv;
+}
+
+}  // namespace
 
 std::optional<Layer> Layer::Of(Value* result) {
   using namespace pattern;
   Layer layer;
   layer.result_ = result;
-  Value* product = result;
+  Value* sums = result;
   Value* bias = nullptr;
-  if (!Is(Op::kAdd, From(Op::kMatMul, product), Const(bias))(result))
-    std::tie(product, bias) = std::pair(result, nullptr);
-  const Node& node = *(layer.node_ = product->producer);
-  const bool is_conv = IsOnnx(node, "Conv") || IsOnnx(node, "ConvTranspose");
+  if (!Is(Op::kAdd, From(Op::kMatMul, sums), Const(bias))(result))
+    std::tie(sums, bias) = std::pair(result, nullptr);
+  const Node& node = *(layer.node_ = sums->producer);
+  layer.conv_ = ConvPrimitive(node);
+  const bool is_conv = layer.conv_ != nullptr;
   if ((!is_conv && node.op != Op::kMatMul) || !IsFloat(result->dtype()) ||
       node.operands[1]->constant() == nullptr || node.operands[1]->type.elements() == 0 ||
       (bias != nullptr &&
-       (node.operands.size() == 3 || product->users.size() > 1 || product->type != result->type)))
+       (node.operands.size() == 3 || sums->users.size() > 1 || sums->type != result->type)))
     return std::nullopt;
   const Ints sizes = node.operands[1]->type.sizes();
   if (is_conv) {
-    const std::list<Node>& body = node.attributes.body->nodes();
-    const auto conv = std::ranges::find_if(body, IsConv, &Node::op);
-    if (conv == body.end()) return std::nullopt;
-    layer.conv_ = &*conv;
-    layer.inputs_first_ = conv->op == Op::kConvTranspose;
+    layer.inputs_first_ = layer.conv_->op == Op::kConvTranspose;
     layer.groups_ =
         (layer.inputs_first_ ? result : layer.input())->shape()[1].constant() / sizes[1];
     layer.taps_ = Product(std::span(sizes).subspan(2));
@@ -92,6 +92,34 @@ bool Layer::MeetsEveryTap() const {
       return false;
   }
   return !inputs_first_;
+}
+
+// Other weights round each term of the sum already, so scaling them loses nothing more. But the
+// terms of 16-bit numbers are exact in fp32, where a runtime adds the layer's own bias.
+bool Layer::CancelsOffset(const ChannelMap& after) const {
+  const std::vector<double> bias = Bias();
+  const ChannelMap whole = ChannelMap::Shift(bias).Then(after);
+  for (int64_t output = 0; output < outputs_; ++output) {
+    if ((IsHalf(result_->dtype()) && IsLargeBias(bias[output], 1)) ||
+        CancelsExactly(output, whole.offset[output], whole.scale[output]))
+      return true;
+  }
+  return false;
+}
+
+bool Layer::CancelsExactly(int64_t output, double offset, double gain) const {
+  const Tensor& weights = *node_->operands[1]->constant();
+  const int64_t depth = weights.elements() / outputs_;
+  double sum = 0;
+  double largest = 0;
+  for (int64_t i = 0; i < depth; ++i) {
+    const double weight =
+        weights.At<double>(StoredIndex(output * depth + i, outputs_)) * node_->attributes.alpha;
+    if (!HasFewBits(weight)) return false;
+    sum += weight;
+    KeepLargest(largest, weight);
+  }
+  return largest > 0 && (sum == 0 || IsLargeBias(offset, gain) || IsLargeBias(offset, 1 / largest));
 }
 
 int64_t Layer::StoredIndex(int64_t index, int64_t outputs) const {
@@ -123,10 +151,11 @@ Replacement Layer::With(Rewriter& r, Value* x, const std::vector<double>& weight
   Ints sizes = node_->operands[1]->type.sizes();
   sizes[inputs_first_ ? 1 : 0] = inputs_first_ ? outputs / groups_ : outputs;
   std::vector<double> stored(weights.size());
-  std::vector<double> largest(outputs);
+  std::vector<double> largest(outputs + inputs_ / groups_);
   for (int64_t i = 0; i < std::ssize(stored); ++i) {
     stored[StoredIndex(i, outputs)] = weights[i];
     KeepLargest(largest[i / (std::ssize(stored) / outputs)], weights[i]);
+    KeepLargest(largest[outputs + i / taps_ % (inputs_ / groups_)], weights[i]);
   }
   return Rebuilt(r, x, Tensor::Of(result_->dtype(), sizes, stored), largest, bias);
 }
@@ -144,7 +173,7 @@ Replacement Layer::Between(Rewriter& r, Value* x, const ChannelMap& before,
   // Their number is fixed, so that the bias does not depend on the machine.
   constexpr int64_t kParts = 8;
   std::vector shifts(kParts, std::vector(outputs_, 0.0));
-  std::vector tops = shifts;
+  std::vector tops(kParts, std::vector(outputs_ + inputs_, 0.0));
   ParallelFor(kParts, [&](int64_t part) {
     std::vector<double> numbers(columns * taps_);
     for (int64_t row = rows * part / kParts; row < rows * (part + 1) / kParts; ++row) {
@@ -153,9 +182,9 @@ Replacement Layer::Between(Rewriter& r, Value* x, const ChannelMap& before,
       scaled.Write<double>(row * std::ssize(numbers), numbers);
     }
   });
-  for (int64_t i = 0; i < kParts * outputs_; ++i) {
-    bias[i % outputs_] += shifts[i / outputs_][i % outputs_];
-    KeepLargest(tops[0][i % outputs_], tops[i / outputs_][i % outputs_]);
+  for (int64_t part = 0; part < kParts; ++part) {
+    for (int64_t i = 0; i < outputs_; ++i) bias[i] += shifts[part][i];
+    for (size_t i = 0; i < tops[0].size(); ++i) KeepLargest(tops[0][i], tops[part][i]);
   }
   return Rebuilt(r, x, scaled, tops[0], bias);
 }
@@ -173,6 +202,7 @@ void Layer::MapRow(std::span<double> weights, int64_t row, const ChannelMap& bef
       const double mapped = weight * after.scale[output] * alpha;
       if (before.shift[input] != 0) bias[output] += mapped * before.shift[input];
       KeepLargest(largest[output], weight = mapped * before.scale[input]);
+      if (before.scale[input] != 1) KeepLargest(largest[outputs_ + input], weight);
     }
   }
 }
