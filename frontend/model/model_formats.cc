@@ -81,7 +81,9 @@ void ParseTextProto(std::string_view text, pb::ModelProto& model) {
 
 void ParseJsonModel(std::string_view text, pb::ModelProto& model) {
   const ReflectiveModel parsed;
-  const absl::Status status = protobuf::json::JsonStringToMessage(text, parsed.message());
+  // The legacy behaviour reads a null among numbers as 0.
+  const absl::Status status = protobuf::json::JsonStringToMessage(
+      text, parsed.message(), {.allow_legacy_nonconformant_behavior = false});
   if (!status.ok()) throw InvalidInput(status.message());
   parsed.CopyTo(model);
 }

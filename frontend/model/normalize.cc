@@ -33,6 +33,17 @@ std::string SignatureOf(const pb::NodeProto& node) {
   return bare.SerializeAsString();
 }
 
+const pb::OpSchema* FindSchema(const pb::NodeProto& node, int opset) {
+  if (IsStandardDomain(node.domain())) {
+    const int newest = pb::OpSchemaRegistry::DomainToVersionRange::Instance().Map().at("").second;
+    return opset > newest ? nullptr : pb::OpSchemaRegistry::Schema(node.op_type(), opset);
+  }
+  // `opset` is not this domain's, so only an operator that has never changed can be checked.
+  if (node.domain() != "ai.onnx.ml") return nullptr;
+  const pb::OpSchema* latest = pb::OpSchemaRegistry::Schema(node.op_type(), node.domain());
+  return latest != nullptr && latest->SinceVersion() == 1 ? latest : nullptr;
+}
+
 constexpr int kNoNode = -1;
 
 absl::flat_hash_map<std::string_view, int> FindProducers(const pb::GraphProto& graph) {
@@ -138,10 +149,8 @@ void SortNodes(pb::GraphProto& graph) {
 }
 
 void CheckAgainstSchema(const pb::NodeProto& node, int opset) {
-  if (!IsStandardDomain(node.domain())) return;
-  const pb::OpSchema* schema = pb::OpSchemaRegistry::Schema(node.op_type(), opset);
-  const int newest = pb::OpSchemaRegistry::DomainToVersionRange::Instance().Map().at("").second;
-  if (schema == nullptr || schema->Deprecated() || opset > newest) return;
+  const pb::OpSchema* schema = FindSchema(node, opset);
+  if (schema == nullptr || schema->Deprecated()) return;
   try {
     schema->Verify(node);
   } catch (const std::runtime_error& error) {

@@ -15,7 +15,7 @@ void EmbedNestedTensors(pb::GraphProto& graph, ExternalData& external);
 // defined twice or never, are errors.
 void SortNodes(pb::GraphProto& graph);
 
-// Checks the counts of inputs and outputs, and the attributes, of a standard operator.
+// Checks the counts of inputs and outputs, and the attributes, of an operator that ONNX defines.
 void CheckAgainstSchema(const pb::NodeProto& node, int opset);
 
 // The node's name, or its first output's when it has none.

@@ -47,6 +47,13 @@ def test_broken_text_is_named(opfuse, tmp_path, extension):
     assert "not UTF-8" in opfuse("explain", path, status=2).stderr
 
 
+def test_a_null_among_numbers_is_no_zero(opfuse, tmp_path):
+    text = "g (float[2] x) => (float[2] y) <float[2] w = {1.5, 2.5}> { y = Mul(x, w) }"
+    path = save(parse(text), tmp_path, "model.json")
+    path.write_text(path.read_text().replace("2.5", "null"))
+    assert "null" in opfuse("explain", path, status=2).stderr.replace(str(path), "")
+
+
 def test_a_binary_model_loads_under_any_name(opfuse, tmp_path):
     assert_multiplies(opfuse, saved_product(tmp_path, "onnx").rename(tmp_path / "model.json"))
 

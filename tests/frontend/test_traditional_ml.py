@@ -49,3 +49,9 @@ def test_operator(opfuse, device, tmp_path, dtype, nodes):
     assert_same_tensors(opfuse.run(path, {"x": X}, "--device", device), expected)
     opfuse("optimize", path, "-o", tmp_path / "out.onnx")
     assert_same_tensors(run_onnxruntime(tmp_path / "out.onnx", {"x": X}), expected)
+
+
+def test_a_misspelled_attribute_is_named(opfuse, tmp_path):
+    text = f"g (float[2] x) => (float[2] y) {{ y = {ML}.Scaler <ofset = [1.0]> (x) }}"
+    path = save(parse(text, domains=f', "{ML}" : 1'), tmp_path)
+    assert "ofset" in opfuse("run", path, "--device", "cpu", status=2).stderr
