@@ -37,15 +37,24 @@ bool HasFreeSize(const pb::ValueInfoProto& info) {
 }
 
 // A Squeeze with no axes drops whichever sizes are 1, and an If often chooses whether to squeeze.
-ValueNames WithRanksThatSizesDecide(const pb::GraphProto& graph) {
+ValueNames RanksThatSizesMayDecide(const pb::GraphProto& graph) {
   ValueNames names;
-  const auto is_listed = [&](const std::string& name) { return names.contains(name); };
   ForEachNode(graph, [&](const pb::NodeProto& node) {
     const bool squeezes_all = node.op_type() == "Squeeze" && node.attribute().empty() &&
                               (node.input_size() < 2 || node.input(1).empty());
-    if (squeezes_all || node.op_type() == "If" || std::ranges::any_of(node.input(), is_listed))
+    if (squeezes_all || node.op_type() == "If")
       names.insert(node.output().begin(), node.output().end());
-    names.erase("");
+  });
+  return names;
+}
+
+ValueNames WithDescendants(ValueNames names, const pb::GraphProto& graph) {
+  const auto is_listed = [&](const std::string& name) {
+    return !name.empty() && names.contains(name);
+  };
+  ForEachNode(graph, [&](const pb::NodeProto& node) {
+    if (std::ranges::any_of(node.input(), is_listed))
+      names.insert(node.output().begin(), node.output().end());
   });
   return names;
 }
@@ -85,9 +94,10 @@ void DeclareInputsPlainly(pb::GraphProto& graph) {
   }
 }
 
-std::map<std::string, Type> InferBelieving(pb::ModelProto model, const ValueNames& believed) {
+std::map<std::string, Type> InferBelieving(pb::ModelProto model, const ValueNames& believed,
+                                           const ValueNames& unranked) {
   pb::GraphProto& graph = *model.mutable_graph();
-  ForgetStatedSizes(graph, believed, WithRanksThatSizesDecide(graph), /*is_main=*/true);
+  ForgetStatedSizes(graph, believed, unranked, /*is_main=*/true);
   DeclareInputsPlainly(graph);
   const pb::GraphProto stated = graph;
   try {
@@ -144,7 +154,11 @@ Type DeclaredType(const pb::ValueInfoProto& info) {
 }
 
 std::map<std::string, Type> InferValueTypes(const pb::ModelProto& model) {
-  std::map<std::string, Type> types = InferBelieving(model, {});
+  ValueNames unranked = RanksThatSizesMayDecide(model.graph());
+  std::map<std::string, Type> types = InferBelieving(model, {}, unranked);
+  std::erase_if(unranked, [&](const std::string& name) {
+    return types.contains(name) && types.at(name).has_shape;
+  });
   const ValueNames uninferred = UninferredValues(model);
   const bool sizes_vary = std::ranges::any_of(model.graph().input(), HasFreeSize);
   ValueNames believed;
@@ -156,7 +170,9 @@ std::map<std::string, Type> InferValueTypes(const pb::ModelProto& model) {
     if (uninferred.contains(info.name()) && (!sizes_vary || HasFreeSize(info)))
       believed.insert(info.name());
   });
-  return is_stale || believed.empty() ? types : InferBelieving(model, believed);
+  if (is_stale) believed.clear();
+  if (believed.empty() && unranked.empty()) return types;
+  return InferBelieving(model, believed, WithDescendants(std::move(unranked), model.graph()));
 }
 
 }  // namespace opf
