@@ -2,7 +2,9 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <csignal>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -11,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/repeated_flags.h"
 #include "cli/suggestions.h"
 #include "cli/tables.h"
 #include "opfuse/opfuse.hpp"
@@ -35,8 +38,9 @@ struct Request {
 
 // Passes a flag's values on to the library, which checks them.
 void Forward(CLI::App& command, Request& request, const std::string& name, const std::string& form,
-             const std::string& help) {
-  const auto add = [&request, name](const std::vector<std::string>& values) {
+             const std::string& help, Takes takes = Takes::kOne) {
+  const auto add = [&request, name, takes](const std::vector<std::string>& values) {
+    CheckRepeats(name, values, takes);
     for (const std::string& value : values) request.options.emplace_back(name, value);
   };
   command.add_option_function<std::vector<std::string>>("--" + name, add, help)
@@ -44,13 +48,13 @@ void Forward(CLI::App& command, Request& request, const std::string& name, const
       ->allow_extra_args(false);
 }
 
-void ForwardSwitch(CLI::App& command, Request& request, const std::string& name,
-                   const std::string& help) {
+CLI::Option* ForwardSwitch(CLI::App& command, Request& request, const std::string& name,
+                           const std::string& help) {
   const bool negated = name.starts_with("no-");
   const auto add = [&request, name, negated] {
     request.options.emplace_back(negated ? name.substr(3) : name, negated ? "false" : "true");
   };
-  command.add_flag_callback("--" + name, add, help);
+  return command.add_flag_callback("--" + name, add, help);
 }
 
 void AddAllFlag(CLI::App& command, Request& request, const std::string& help) {
@@ -72,8 +76,9 @@ CLI::App& AddModelCommand(CLI::App& app, Request& request, const std::string& na
   Forward(command, request, "precision", "fp32|tf32|fp16|bf16",
           "What the products of an fp32 model may use");
   Forward(command, request, "dim", "NAME=SIZE",
-          "Fix a dimension, or bound it as NAME=LEAST:TYPICAL:MOST");
-  Forward(command, request, "shape", "INPUT=1,3,224,224", "Fix an input's shape");
+          "Fix a dimension, or bound it as NAME=LEAST:TYPICAL:MOST", Takes::kOneForEachName);
+  Forward(command, request, "shape", "INPUT=1,3,224,224", "Fix an input's shape",
+          Takes::kOneForEachName);
   ForwardSwitch(command, request, "strict", "Allow no rewrite that reorders rounding");
   command.add_option("--rules", request.rule_files, "Apply rewrite rules, written as ONNX text")
       ->option_text("FILE")
@@ -85,18 +90,17 @@ CLI::App& AddModelCommand(CLI::App& app, Request& request, const std::string& na
       ->option_text("FILE")
       ->check(CLI::ExistingFile)
       ->allow_extra_args(false);
-  Forward(command, request, "disable-rule", "RULE", "Turn off one rewrite rule");
+  Forward(command, request, "disable-rule", "RULE", "Turn off one rewrite rule", Takes::kMany);
   Forward(command, request, "isolate", "NODE",
-          "Fuse this node with no other; * stands for any text");
+          "Fuse this node with no other; * stands for any text", Takes::kMany);
   Forward(command, request, "stop-after", "N", "Take only the first N rewrites and fusions");
   command.add_flag("--json", request.json, "Print one JSON object");
   return command;
 }
 
 CLI::App& WithCompileFlags(CLI::App& command, Request& request) {
-  command
-      .add_option("--inputs", request.inputs_folder, "Read ONNX test data: input_0.pb and so on")
-      ->type_name("DIR");
+  command.add_option("--inputs", request.inputs_folder, "Read NAME.npy, or input_0.pb and so on")
+      ->type_name("DIR|FILE.npz");
   command.add_option("--input", request.input_files, "Read one input from a .npy or .pb file")
       ->option_text("NAME=FILE")
       ->allow_extra_args(false);
@@ -104,15 +108,23 @@ CLI::App& WithCompileFlags(CLI::App& command, Request& request) {
   Forward(command, request, "products", "auto|library|generated",
           "Who computes matmuls and convolutions");
   Forward(command, request, "disable-emitter", "EMITTER",
-          "Turn off loop, row, tile, attention or library");
-  Forward(command, request, "keep-fp32", "NODE", "Keep this node in fp32 under --precision");
+          "Turn off loop, row, tile, attention or library", Takes::kMany);
+  Forward(command, request, "keep-fp32", "NODE", "Keep this node in fp32 under --precision",
+          Takes::kMany);
   ForwardSwitch(command, request, "mma-sync", "Generate products for sm_80, even on Hopper");
   ForwardSwitch(command, request, "no-tune", "Time nothing, and take the cost model's choices");
   return command;
 }
 
 std::string ReadText(const std::string& path) {
-  return (std::ostringstream() << std::ifstream(path).rdbuf()).str();
+  const std::ifstream file(path);
+  if (!file)
+    throw Error(OPFUSE_INVALID_INPUT, "cannot read '" + path + "': " + std::strerror(errno));
+  std::string text = (std::ostringstream() << file.rdbuf()).str();
+  // The library would take it to end there.
+  if (text.find('\0') != std::string::npos)
+    throw Error(OPFUSE_INVALID_INPUT, "'" + path + "' is not UTF-8 text");
+  return text;
 }
 
 Model LoadModel(const Request& request) {
@@ -122,15 +134,32 @@ Model LoadModel(const Request& request) {
   return model;
 }
 
+std::pair<std::string, std::string> SplitInput(const std::string& assignment) {
+  const size_t equals = assignment.find('=');
+  if (equals == std::string::npos || equals == 0) {
+    throw Error(OPFUSE_INVALID_INPUT,
+                "--input takes NAME=FILE or NAME=VALUE, not '" + assignment + "'");
+  }
+  return {assignment.substr(0, equals), assignment.substr(equals + 1)};
+}
+
+// The library knows the model's files, but not those that are read here.
+void ProtectInputs(Request& request) {
+  const auto protect = [&](const std::string& path) {
+    request.options.emplace_back("protect", path);
+  };
+  std::ranges::for_each(request.rule_files, protect);
+  std::ranges::for_each(request.definition_files, protect);
+  if (!request.inputs_folder.empty()) protect(request.inputs_folder);
+  for (const std::string& assignment : request.input_files) protect(SplitInput(assignment).second);
+}
+
 Tensors ReadInputs(const Model& model, const Request& request) {
   Tensors inputs = Tensors::Create().value();
   if (!request.inputs_folder.empty()) inputs.ReadFolder(model, request.inputs_folder).value();
   for (const std::string& assignment : request.input_files) {
-    const size_t equals = assignment.find('=');
-    if (equals == std::string::npos || equals == 0) {
-      throw Error(OPFUSE_INVALID_INPUT, "--input takes NAME=FILE, not '" + assignment + "'");
-    }
-    inputs.ReadFile(assignment.substr(0, equals), assignment.substr(equals + 1)).value();
+    const auto [name, value] = SplitInput(assignment);
+    inputs.ReadFile(name, value).value();
   }
   return inputs;
 }
@@ -200,6 +229,10 @@ int Execute(const std::string& command, const Request& request) {
   if (command == "optimize")
     return print(Json::parse(model.Optimize(request.output, request.options).value()),
                  OptimizeText);
+  if (command != "explain") {
+    if (const std::string warning = CheckDevice(request.options).value(); !warning.empty())
+      Tell("warning: " + warning);
+  }
   if (command == "run") return print(Run(model, request), RunText);
   const Tensors inputs = ReadInputs(model, request);
   if (command == "compile") {
@@ -226,7 +259,10 @@ void DefineCommands(CLI::App& app, Request& request) {
       ->type_name("OUT.onnx")
       ->required();
   Forward(optimize, request, "opset", "N", "Upgrade the file, so that newer operators can be used");
-  ForwardSwitch(optimize, request, "inline", "Write no model-local functions");
+  CLI::Option* functions =
+      ForwardSwitch(optimize, request, "functions", "Write each fusion as a model-local function");
+  ForwardSwitch(optimize, request, "inline", "Write no functions, which is the default")
+      ->excludes(functions);
 
   CLI::App& run =
       WithCompileFlags(AddModelCommand(app, request, "run", "Run the model",
@@ -245,7 +281,7 @@ void DefineCommands(CLI::App& app, Request& request) {
                        request);
   Forward(compare, request, "expected", "DIR", "Also compare with output_0.pb and so on");
   Forward(compare, request, "expect", "NAME=FILE",
-          "Also compare one output with a .npy or .pb file");
+          "Also compare one output with a .npy or .pb file", Takes::kOneForEachName);
   Forward(compare, request, "against", "OTHER.onnx", "Also compare with a second model");
   Forward(compare, request, "tolerance", "X", "The relative difference that those may have");
   ForwardSwitch(compare, request, "bisect", "Find the rewrite or fusion that causes a mismatch");
@@ -260,7 +296,7 @@ void DefineCommands(CLI::App& app, Request& request) {
   Forward(explain, request, "target", "GPU", "Compile for a100, h100, h200, l40s or rtx5090");
   ForwardSwitch(explain, request, "no-fuse", "Explain the unfused plan");
   AddAllFlag(explain, request, "List repeated layers too, and number each decision");
-  Forward(explain, request, "node", "NODE", "Show only what touches this node");
+  Forward(explain, request, "node", "NODE", "Show only what touches this node", Takes::kMany);
   Forward(explain, request, "kernel", "N", "Print only the source of this kernel");
   Forward(explain, request, "ir-after", "PASS",
           "Print only the IR after this pass, such as simplify");
@@ -298,6 +334,7 @@ int Fail(const Request& request, const std::string& message, ExitStatus status) 
 }
 
 int Main(int argc, char** argv) {
+  opfuse_set_caller(OPFUSE_CALLER_COMMAND_LINE);
   // A write past the file size limit should fail like any other, and clean up after itself.
   std::signal(SIGXFSZ, SIG_IGN);
   CLI::App app("Fuses the operators of an ONNX model, and runs it on the GPU.", "opfuse");
@@ -313,6 +350,8 @@ int Main(int argc, char** argv) {
       std::cerr << app.help();
       return kBadInput;
     }
+    CheckRepeats("input", request.input_files, Takes::kOneForEachName);
+    ProtectInputs(request);
     for (const std::string& file : request.rule_files)
       request.options.emplace_back("rules", ReadText(file));
     return Execute(app.get_subcommands()[0]->get_name(), request);

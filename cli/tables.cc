@@ -18,13 +18,19 @@ std::string RuleCountsText(const Json& rewrites) {
 }  // namespace
 
 std::string OptimizeText(const Json& report) {
-  std::string text = Wrapped(
-      std::format("Wrote {} ({}): {} became {}, with {}", report["output"].get<std::string>(),
-                  Bytes(report["bytes"]), Counted(report["before"]["nodes"], "node"),
-                  report["after"]["nodes"].get<int>(), Counted(report["fusions"], "fused group")),
-      0);
-  if (!report["data_file"].is_null())
-    text += Wrapped("Its weights are in " + report["data_file"].get<std::string>(), 0);
+  const std::string output = report["output"];
+  std::string text =
+      std::format("Wrote {} ({}): {} became {}", output, Bytes(report["bytes"]),
+                  Counted(report["before"]["nodes"], "node"), report["after"]["nodes"].get<int>());
+  if (report["fusions"] != 0) text += ", with " + Counted(report["fusions"], "fused group");
+  text = Wrapped(text, 0);
+  if (!report["data_file"].is_null()) {
+    const std::string data = report["data_file"];
+    const std::string note = data == output + ".data"
+                                 ? ""
+                                 : ". Older data files are kept, as other models may name them";
+    text += Wrapped("Its weights are in " + data + note, 0);
+  }
   const std::map<std::string, int> before = report["before"]["operators"];
   std::map<std::string, int> after = report["after"]["operators"];
   for (const auto& [op_type, count] : before) after.try_emplace(op_type, 0);

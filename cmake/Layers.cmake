@@ -10,7 +10,9 @@ endfunction()
 opfuse_add_layer(support PUBLIC absl::strings absl::str_format absl::flat_hash_map
   absl::flat_hash_set absl::cleanup nlohmann_json::nlohmann_json Threads::Threads)
 opfuse_add_layer(ir PUBLIC opfuse_support PRIVATE Eigen3::Eigen)
-opfuse_add_layer(frontend PUBLIC opfuse_ir PRIVATE onnx_static opfuse_schema)
+# Protobuf's package has taken the name ZLIB::ZLIB for the shared one.
+find_library(OPFUSE_ZLIB_LIBRARY libz.a REQUIRED)
+opfuse_add_layer(frontend PUBLIC opfuse_ir PRIVATE onnx_static opfuse_schema "${OPFUSE_ZLIB_LIBRARY}")
 opfuse_add_layer(passes PUBLIC opfuse_frontend)
 
 # A library that holds the text of files. See EmbedFiles.cmake for `type` and `header`.

@@ -11,6 +11,7 @@
 #include "passes/cost_model.h"
 #include "runtime/cuda/timing.h"
 #include "support/error.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 namespace {
@@ -78,8 +79,9 @@ Profile MeasureProfile(const SourceModel& model, const Options& options,
   program.Run(inputs, gpu != nullptr ? gpu->stream() : nullptr);
   if (log.has_widened) {
     throw InvalidInput(
-        "a value overflows fp16, so a run is repeated in tf32 and no one plan has its time; "
-        "`opfuse compare --precision fp16` names the value and the flag that mends it");
+        "a value overflows fp16, so a run is repeated in tf32 and no one plan has its time; ",
+        SpellCommand("compare"), " with ", SpellOption("precision", "fp16"),
+        " names the value and the option that fixes it");
   }
   Profile profile{backend.name(), gpu != nullptr, backend.target(), program.plan(), log.remarks};
   if (gpu != nullptr) {

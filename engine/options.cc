@@ -179,6 +179,7 @@ std::map<std::string, Setter> SettersOf(Options& options) {
       {"mma-sync", flag(passes.mma_sync)},
       {"tune", flag(options.tune)},
       {"inline", flag(options.inline_functions)},
+      {"functions", [&](auto value) { options.inline_functions = !ParseFlag(value); }},
       {"source", flag(options.with_source)},
       {"assemble", flag(options.assemble)},
       {"async", flag(options.async)},
@@ -199,6 +200,7 @@ std::map<std::string, Setter> SettersOf(Options& options) {
       {"reproducer", text(options.reproducer)},
       {"report", text(options.report)},
       {"trace", text(options.trace)},
+      {"protect", [&](auto value) { options.protected_paths.emplace_back(value); }},
   };
 }
 
@@ -213,7 +215,9 @@ void SetOption(Options& options, const std::string& name, std::string_view value
 
 void Options::Set(std::string_view name, std::string_view value) {
   try {
-    SetOption(*this, std::string(name), absl::StripAsciiWhitespace(value));
+    // The caller has read a protected file by exactly that name.
+    SetOption(*this, std::string(name),
+              name == "protect" ? value : absl::StripAsciiWhitespace(value));
   } catch (const Error& error) {
     throw name == "rules" ? error.Within(name) : error.Within(name, " ", Quoted(value));
   }

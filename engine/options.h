@@ -43,7 +43,7 @@ struct Options {
   bool tune = true;
   bool async =
       false;  // A run on GPU buffers does not wait for its checks. A later run reports them.
-  bool inline_functions = false;
+  bool inline_functions = true;  // Otherwise an optimized file has a function for each fusion.
   bool with_source = false;
   bool assemble = false;
   bool progress = false;  // Long work counts its steps on stderr.
@@ -56,6 +56,8 @@ struct Options {
   Expectations expected;
   bool bisect = false;
   Path reproducer, report, trace;  // Each is written if it is set.
+  // Files, and folders of inputs, that the caller read for this request. No output replaces them.
+  std::vector<Path> protected_paths;
   // These see every compilation.
   PassObserver after_pass;
   std::function<void(Compiled&, const PassOptions&)> on_compiled;

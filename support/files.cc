@@ -5,78 +5,111 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <random>
+#include <algorithm>
+#include <string>
 #include <system_error>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "support/error.h"
+#include "support/parallel.h"
+#include "support/pending_file.h"
+#include "support/private_memory.h"
 
 namespace opf {
 namespace {
 
-Error FileError(std::string_view verb, const Path& path, int code = errno) {
-  return InvalidInput("cannot ", verb, " ", Quoted(path.string()), ": ",
-                      std::generic_category().message(code));
+Error ChangedWhileRead(const Path& path) {
+  return InvalidInput(Quoted(path.string()), " changed while it was read");
+}
+
+void CloseDescriptor(const int* descriptor) {
+  close(*descriptor);
+  delete descriptor;
+}
+
+MappedFile WholeFile(const Path& path, std::shared_ptr<const void> memory, int64_t size) {
+  const std::string_view bytes(static_cast<const char*>(memory.get()), size);
+  return {std::move(memory), bytes, absolute(path)};
 }
 
 }  // namespace
 
+Error FileError(std::string_view verb, const Path& path, int code) {
+  return InvalidInput("cannot ", verb, " ", Quoted(path.string()), ": ",
+                      std::generic_category().message(code));
+}
+
 MappedFile MappedFile::Open(const Path& path) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) throw FileError("read", path);
-  const absl::Cleanup closer = [descriptor] { close(descriptor); };
-  struct stat status{};
-  if (fstat(descriptor, &status) != 0) throw FileError("read", path);
-  if (S_ISDIR(status.st_mode)) throw FileError("read", path, EISDIR);
-  if (!S_ISREG(status.st_mode)) throw InvalidInput(Quoted(path.string()), " is not a regular file");
-  const auto size = static_cast<size_t>(status.st_size);
-  if (size == 0) return {};
-  void* memory = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-  if (memory == MAP_FAILED) throw FileError("map", path);
-  return {std::shared_ptr<void>(memory, [size](void* start) { munmap(start, size); }),
-          {static_cast<const char*>(memory), size}};
+  const FileReader file(path);
+  return WholeFile(path, file.Map(), file.size());
 }
 
-PendingFile::PendingFile(Path path) : path_(std::move(path)) {
-  // A rename would replace a device or a pipe instead of writing to it.
-  std::error_code ignored;
-  const auto existing = std::filesystem::status(path_, ignored);
-  if (is_directory(existing)) throw FileError("write", path_, EISDIR);
-  if (is_other(existing)) throw InvalidInput(Quoted(path_.string()), " is not a regular file");
-  temporary_ = path_.parent_path() / absl::StrCat(".opfuse-", std::random_device()(), ".tmp");
-  file_ = std::fopen(temporary_.c_str(), "wbxe");
-  if (file_ == nullptr) throw FileError("write", path_);
-  if (exists(existing)) std::filesystem::permissions(temporary_, existing.permissions(), ignored);
+MappedFile MappedFile::Snapshot(const Path& path) {
+  const FileReader file(path);
+  return WholeFile(path, file.Snapshot(0, file.size()), file.size());
 }
 
-PendingFile::~PendingFile() {
-  if (file_ != nullptr) std::fclose(file_);
-  if (!temporary_.empty()) unlink(temporary_.c_str());
-}
+FileReader::FileReader(Path path) : path_(std::move(path)) {
+  const int descriptor = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) throw FileError("read", path_);
+  descriptor_.reset(new int(descriptor), CloseDescriptor);
+  version_ = CurrentVersion();
 
-void PendingFile::Append(std::string_view bytes) {
-  if (bytes.empty()) return;
-  if (std::fwrite(bytes.data(), bytes.size(), 1, file_) != 1) throw FileError("write", path_);
-  size_ += std::ssize(bytes);
-}
-
-void PendingFile::Close() {
-  if (file_ != nullptr && std::fclose(std::exchange(file_, nullptr)) != 0) {
-    throw FileError("write", path_);
+  constexpr int64_t kMostPointerBytes = 1024;
+  if (size() > kMostPointerBytes) return;
+  std::string text(size(), '\0');
+  Read(0, size(), text.data());
+  if (text.starts_with("version https://git-lfs")) {
+    throw InvalidInput(Quoted(path_.string()),
+                       " is a Git LFS pointer, not the file; fetch that with `git lfs pull`");
   }
 }
 
-void PendingFile::Commit() {
-  Close();
-  if (std::rename(temporary_.c_str(), path_.c_str()) != 0) throw FileError("write", path_);
-  temporary_.clear();
+FileReader::Version FileReader::CurrentVersion() const {
+  struct stat status{};
+  if (fstat(*descriptor_, &status) != 0) throw FileError("read", path_);
+  if (S_ISDIR(status.st_mode)) throw FileError("read", path_, EISDIR);
+  if (!S_ISREG(status.st_mode))
+    throw InvalidInput(Quoted(path_.string()), " is not a regular file");
+  return {status.st_ino, status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
 }
 
-void WriteFile(const Path& path, std::string_view bytes) {
-  PendingFile file(path);
-  file.Append(bytes);
-  file.Commit();
+void FileReader::Read(int64_t offset, int64_t bytes, char* to) const {
+  for (int64_t done = 0; done < bytes;) {
+    const int64_t count = pread(*descriptor_, to + done, bytes - done, offset + done);
+    if (count < 0 && errno != EINTR) throw FileError("read", path_);
+    if (count == 0) throw ChangedWhileRead(path_);
+    done += std::max<int64_t>(count, 0);
+  }
 }
+
+std::shared_ptr<const void> FileReader::Map() const {
+  if (size() == 0) return nullptr;
+  void* memory = mmap(nullptr, size(), PROT_READ, MAP_PRIVATE, *descriptor_, 0);
+  if (memory == MAP_FAILED) throw FileError("map", path_);
+  return {memory, [bytes = size()](void* start) { munmap(start, bytes); }};
+}
+
+std::shared_ptr<const void> FileReader::Snapshot(int64_t offset, int64_t bytes) const {
+  constexpr int64_t kPieceBytes = int64_t{8} << 20;
+  std::shared_ptr<void> memory = AllocatePrivateMemory(bytes);
+  ParallelFor((bytes + kPieceBytes - 1) / kPieceBytes, [&](int64_t piece) {
+    const int64_t first = piece * kPieceBytes;
+    Read(offset + first, std::min(kPieceBytes, bytes - first),
+         static_cast<char*>(memory.get()) + first);
+  });
+  if (CurrentVersion() != version_) throw ChangedWhileRead(path_);
+  return memory;
+}
+
+Path FolderOf(const Path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
+
+bool IsSameEntry(const Path& first, const Path& second) {
+  std::error_code absent;
+  return first.filename() == second.filename() &&
+         equivalent(FolderOf(first), FolderOf(second), absent);
+}
+
+void WriteFile(const Path& path, std::string_view bytes) { WriteFile(path, bytes, Readers()); }
 
 }  // namespace opf

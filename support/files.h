@@ -1,45 +1,64 @@
-// Reading files without copying them, and writing them so that a failure loses nothing.
+// Reading files, and writing whole ones.
 #pragma once
 
-#include <cstdio>
+#include <cerrno>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <string_view>
+#include <tuple>
 
 namespace opf {
 
 using Path = std::filesystem::path;
 
-// A file's bytes, read from disk as they are touched.
+class Error;
+
+// "cannot VERB 'PATH': " and the system's words for `code`.
+Error FileError(std::string_view verb, const Path& path, int code = errno);
+
+// A file's bytes.
 struct MappedFile {
   std::shared_ptr<const void> owner;
   std::string_view bytes;
+  Path path;  // Absolute, or empty if they come from memory.
 
+  // They are read as they are touched, and change if the file does. Parse them and let go.
   static MappedFile Open(const Path& path);
+  // For bytes that are kept: nothing that happens to the file afterwards affects them.
+  static MappedFile Snapshot(const Path& path);
 };
 
-// Written under a temporary name beside `path`, which changes only on Commit.
-class PendingFile {
+// An open regular file. A Git LFS pointer is an error, since it stands where the real file should.
+class FileReader {
  public:
-  explicit PendingFile(Path path);
-  PendingFile(const PendingFile&) = delete;
-  PendingFile& operator=(const PendingFile&) = delete;
-  ~PendingFile();
+  // Differs once the file has been written to or replaced.
+  using Version = std::tuple<uint64_t, int64_t, int64_t, int64_t>;
 
-  void Append(std::string_view bytes);
-  // Reports any failure to write, so that several files can be checked before one is committed.
-  void Close();
-  void Commit();
+  explicit FileReader(Path path);
 
-  int64_t size() const { return size_; }
+  int64_t size() const { return std::get<1>(version_); }
+  const Version& version() const { return version_; }
+
+  // Both as for MappedFile. A snapshot is aligned for any type.
+  std::shared_ptr<const void> Map() const;
+  std::shared_ptr<const void> Snapshot(int64_t offset, int64_t bytes) const;
 
  private:
+  Version CurrentVersion() const;
+  void Read(int64_t offset, int64_t bytes, char* to) const;
+
   Path path_;
-  Path temporary_;
-  std::FILE* file_ = nullptr;
-  int64_t size_ = 0;
+  std::shared_ptr<const int> descriptor_;
+  Version version_;
 };
 
+// Whether a rename to one would replace the other. Links to one file are different entries.
+bool IsSameEntry(const Path& first, const Path& second);
+// The folder that holds `path`.
+Path FolderOf(const Path& path);
+
+// A failure leaves an existing file whole.
 void WriteFile(const Path& path, std::string_view bytes);
 
 }  // namespace opf

@@ -6,6 +6,9 @@
 #include <thread>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
+#include "support/interrupt.h"
+
 namespace opf {
 
 int64_t CountCores() {
@@ -16,7 +19,11 @@ int64_t CountCores() {
 void ParallelFor(int64_t count, const std::function<void(int64_t)>& task) {
   std::atomic<int64_t> next = 0;
   const auto work = [&] {
-    for (int64_t index = next++; index < count; index = next++) task(index);
+    const absl::Cleanup stop_the_others = [&] { next = count; };
+    for (int64_t index = next++; index < count; index = next++) {
+      ThrowIfInterrupted();
+      task(index);
+    }
   };
   std::vector<std::future<void>> helpers;
   for (int64_t i = 1; i < std::min(count, CountCores()); ++i) {

@@ -5,6 +5,7 @@
 #include "engine/engine.h"
 #include "frontend/tensors/tensor_files.h"
 #include "support/error.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 namespace {
@@ -33,7 +34,7 @@ ExpectedResults ReadExpected(const Referee& referee) {
   std::vector<NamedTensor> tensors;
   if (!wanted.folder.empty()) tensors = ReadOutputFolder(model, wanted.folder);
   for (const auto& [name, path] : wanted.files)
-    tensors.push_back({name, ReadTensorByExtension(path)});
+    tensors.push_back({name, ReadTensorByExtension(path, name)});
   ExpectedResults expected{std::vector<Tensor>(model.outputs().size())};
   for (const auto& [name, tensor] : tensors) {
     const size_t output = OutputNamed(model, name);
@@ -118,9 +119,8 @@ ExpectedResults FindExpectedOutputs(const Referee& referee, size_t given) {
     throw InvalidInput("give either expected outputs or a second model, not both");
   if (has_files) {
     if (given < referee.samples()[0].size()) {
-      throw InvalidInput(
-          "expected outputs need every input that gave them; add --inputs DIR or --input "
-          "NAME=FILE");
+      throw InvalidInput("expected outputs need every input that gave them",
+                         IfCommandLine("; add --inputs DIR or --input NAME=FILE"));
     }
     return ReadExpected(referee);
   }

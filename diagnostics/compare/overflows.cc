@@ -44,9 +44,9 @@ std::vector<const Value*> RoundedFor(Value* operand, bool is_of_scores) {
   return values;
 }
 
-using Readers = absl::flat_hash_map<const Value*, std::vector<std::string>>;
+using ProductsByOperand = absl::flat_hash_map<const Value*, std::vector<std::string>>;
 
-Readers FindRoundedValues(const Graph& graph, const std::set<int>& in_fp16) {
+ProductsByOperand FindRoundedValues(const Graph& graph, const std::set<int>& in_fp16) {
   absl::flat_hash_map<const Node*, const Node*> partners;
   for (const Node& node : graph.nodes()) {
     if (const std::optional<AttentionMatch> match = MatchAttention(node)) {
@@ -54,7 +54,7 @@ Readers FindRoundedValues(const Graph& graph, const std::set<int>& in_fp16) {
       partners[match->scores] = &node;
     }
   }
-  Readers readers;
+  ProductsByOperand readers;
   for (const Node& node : graph.nodes()) {
     const auto is_narrowed = [&](const auto& origin) { return in_fp16.contains(origin->position); };
     if (!IsProduct(node) || node.operands[0]->dtype() != DType::kF32 ||
@@ -94,7 +94,7 @@ std::vector<Overflow> FindOverflows(Graph imported, const Graph& compiled, const
   PassContext context{options.passes};
   context.options.device = DescribeTarget("h100");
   RunPasses({LowerPass(), SimplifyPass()}, imported, context);
-  const Readers readers = FindRoundedValues(imported, in_fp16);
+  const ProductsByOperand readers = FindRoundedValues(imported, in_fp16);
 
   std::vector<Overflow> overflows;
   const auto check = [&](const Value* value, const Tensor& tensor) {

@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
+#include "engine/inputs/read_files.h"
 #include "frontend/export/excerpt.h"
 #include "frontend/tensors/tensor_files.h"
 #include "support/error.h"
+#include "support/pending_file.h"
 
 namespace opf {
 namespace {
@@ -75,20 +77,20 @@ std::vector<std::string> FlagsOfExcerpt(const Options& options, bool expects_unf
 
 // Also writes its inputs and its expected outputs, if it does.
 bool ShowsMismatch(const SourceModel& excerpt, const Sample& inputs, const Options& options,
-                   bool expects_unfused) {
+                   bool expects_unfused, const Readers& readers) {
   Referee referee(excerpt, options, ViewsOf(inputs));
   Program unfused = referee.Build(referee.UnfusedOptions());
   referee.SetUnfused(referee.RunPooled(unfused));
   const ExpectedResults expected{referee.unfused()};
   if (!Mismatches(referee, options, expects_unfused ? &expected : nullptr)) return false;
-  WriteInputFolder(inputs, options.reproducer);
+  WriteInputFolder(inputs, options.reproducer, readers);
   if (!expects_unfused) return true;
   Sample outputs;
   for (size_t i = 0; const Port& port : excerpt.outputs()) {
     outputs.push_back({port.name, expected.pooled[i].Reshaped(referee.output_types()[i].sizes())});
     ++i;
   }
-  WriteOutputFolder(outputs, options.reproducer, "pb");
+  WriteOutputFolder(outputs, options.reproducer, "pb", readers);
   return true;
 }
 
@@ -124,15 +126,18 @@ std::optional<Reproducer> WriteReproducer(const Referee& referee, const Origins&
        const auto& [name, value] : VaryingValues(graph, referee.samples()[0])) {
     cuts[name] = value->type;
   }
+  // It holds weights, and values computed from the inputs.
+  const Readers readers = Readers::Of(FilesRead(model, referee.options()));
   std::set<int> positions;
   for (const auto& node : nodes) positions.insert(node->position);
   for (int hops = 1; hops <= kMostHops; hops *= 2) {
     const std::string bytes = Excerpt(model, positions, cuts);
     const auto excerpt = SourceModel::FromBytes(bytes);
     const Options options = OptionsOfExcerpt(*excerpt, referee.options());
-    if (ShowsMismatch(*excerpt, ValuesReadBy(*excerpt, referee), options, expects_unfused)) {
+    if (ShowsMismatch(*excerpt, ValuesReadBy(*excerpt, referee), options, expects_unfused,
+                      readers)) {
       const Path path = options.reproducer / "model.onnx";
-      WriteFile(path, bytes);
+      WriteFile(path, bytes, readers);
       return Reproducer{path, excerpt->nodes(), FlagsOfExcerpt(options, expects_unfused)};
     }
     const size_t tried = positions.size();

@@ -5,8 +5,11 @@
 #include "absl/strings/str_replace.h"
 #include "diagnostics/page/files.h"
 #include "diagnostics/reports/plan_json.h"
+#include "engine/inputs/read_files.h"
 #include "frontend/export/excerpt.h"
+#include "frontend/model/own_files.h"
 #include "passes/cost_model.h"
+#include "support/pending_file.h"
 
 namespace opf {
 namespace {
@@ -103,12 +106,14 @@ std::string JoinedPageFiles(std::initializer_list<std::string_view> names) {
 
 Page::Page(const SourceModel& model, const Options& options, const std::vector<TensorView>& inputs)
     : model_(model), options_(options), inputs_(inputs) {
-  if (!options.report.empty()) file_.emplace(options.report);
+  if (options.report.empty()) return;
+  CheckOutputs({options.report}, model, options);
+  CheckWritable(options.report);
 }
 
 void Page::Write(std::string_view command, const Json& report, const Plan& plan,
                  const std::vector<Remark>& remarks, const DeviceDescription& target) {
-  if (!file_) return;
+  if (options_.report.empty()) return;
   Json data = {{"command", command},
                {"title", model_.path() ? model_.path()->filename().string() : "model"},
                {"target", target.name},
@@ -126,10 +131,10 @@ void Page::Write(std::string_view command, const Json& report, const Plan& plan,
   const std::string script =
       JoinedPageFiles({"dagre.js", "elements.js", "plan.js", "graphs.js", "graph_view.js",
                        "charts.js", "details.js", "main.js"});
-  file_->Append(absl::StrReplaceAll(
+  const std::string page = absl::StrReplaceAll(
       JoinedPageFiles({"page.html"}),
-      {{"@STYLE@", JoinedPageFiles({"page.css"})}, {"@DATA@", inert}, {"@SCRIPT@", script}}));
-  file_->Commit();
+      {{"@STYLE@", JoinedPageFiles({"page.css"})}, {"@DATA@", inert}, {"@SCRIPT@", script}});
+  WriteFile(options_.report, page, Readers::Of(FilesOf(model_)));
 }
 
 }  // namespace opf

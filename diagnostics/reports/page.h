@@ -1,7 +1,6 @@
 // The page that `--report` writes: the files of diagnostics/page/, and what they show as JSON.
 #pragma once
 
-#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -14,7 +13,7 @@ namespace opf {
 // Does nothing unless the options ask for a report.
 class Page {
  public:
-  // Opens the file, so that a bad path fails before the work that the page is about.
+  // Checks the file, so that a bad path fails before the work that the page is about.
   Page(const SourceModel& model, const Options& options, const std::vector<TensorView>& inputs);
 
   void Write(std::string_view command, const Json& report, const Plan& plan,
@@ -24,7 +23,6 @@ class Page {
   const SourceModel& model_;
   const Options& options_;
   const std::vector<TensorView>& inputs_;
-  std::optional<PendingFile> file_;
 };
 
 }  // namespace opf

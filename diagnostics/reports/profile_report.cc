@@ -5,6 +5,10 @@
 #include "diagnostics/reports/page.h"
 #include "diagnostics/reports/plan_json.h"
 #include "diagnostics/reports/reports.h"
+#include "engine/inputs/read_files.h"
+#include "frontend/model/own_files.h"
+#include "support/error.h"
+#include "support/pending_file.h"
 
 namespace opf {
 namespace {
@@ -68,14 +72,20 @@ Json TraceJson(const Json& report) {
   return {{"displayTimeUnit", "ns"}, {"traceEvents", std::move(events)}};
 }
 
+void CheckTraceFile(const SourceModel& model, const Options& options) {
+  if (IsSameEntry(options.trace, options.report))
+    throw InvalidInput(Quoted(options.trace.string()), " cannot be both the trace and the report");
+  CheckOutputs({options.trace}, model, options);
+  CheckWritable(options.trace);
+}
+
 }  // namespace
 
 std::string ProfileReport(const SourceModel& model, const Options& options,
                           const std::vector<TensorView>& inputs,
                           const std::shared_ptr<ArtifactStore>& artifacts) {
   Page page(model, options, inputs);
-  std::optional<PendingFile> trace;
-  if (!options.trace.empty()) trace.emplace(options.trace);
+  if (!options.trace.empty()) CheckTraceFile(model, options);
   const Profile profile = MeasureProfile(model, options, inputs, artifacts);
   Json steps = StepsJson(profile.plan, profile.target);
   double sum_us = 0;
@@ -91,10 +101,8 @@ std::string ProfileReport(const SourceModel& model, const Options& options,
                       profile.is_on_gpu ? MedianPredictionError(steps["kernels"]) : Json()},
                      {"kernels", steps["kernels"]},
                      {"host_steps", steps["host_steps"]}};
-  if (trace) {
-    trace->Append(Dump(TraceJson(json)));
-    trace->Commit();
-  }
+  if (!options.trace.empty())
+    WriteFile(options.trace, Dump(TraceJson(json)), Readers::Of(FilesOf(model)));
   page.Write("profile", json, profile.plan, profile.remarks, profile.target);
   return Dump(json);
 }

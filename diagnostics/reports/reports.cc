@@ -35,7 +35,7 @@ std::string DevicesReport() {
   }
   devices.push_back({{"device", "cpu"}, {"name", "the reference evaluator"}});
   Json json = {{"devices", devices}};
-  if (FindGpus().gpus.empty()) json["no_gpu"] = FindGpus().why_none;
+  if (!FindGpus().why_none.empty()) json["no_gpu"] = FindGpus().why_none;
   return Dump(json);
 }
 

@@ -9,6 +9,7 @@
 #include "engine/staging/stages.h"
 #include "ir/eval/evaluator.h"
 #include "support/error.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 namespace {
@@ -96,9 +97,8 @@ class HostOracle {
     const bool asks_sizes =
         question.sizer == nullptr && question.values[0]->dtype() != DType::kBool;
     if (asks_sizes && input->type.rank() <= 1) {
-      throw InvalidInput("input ", Quoted(input->name),
-                         " decides a shape, so it must be given, as with --input ", input->name,
-                         "=FILE");
+      throw InvalidInput("input ", Quoted(input->name), " decides a shape, so it must be given",
+                         IfCommandLine(absl::StrCat(", as with --input ", input->name, "=FILE")));
     }
     return RandomValueFor(input, seed);
   }

@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <functional>
+#include <ranges>
 
 #include "absl/crc/crc32c.h"
+#include "frontend/model/own_files.h"
 #include "frontend/model/packed_model.h"
 #include "support/error.h"
 #include "support/json.h"
+#include "support/pending_file.h"
 
 namespace opf {
 namespace {
@@ -44,7 +48,7 @@ class PlanBody {
     return entries;
   }
 
-  int64_t Write(const Json& manifest, const Path& path) && {
+  int64_t Write(const Json& manifest, const Path& path, const Readers& readers) && {
     const std::string text = manifest.dump();
     PlanHeader header{.format = kPlanFormat, .manifest_offset = Add({text})[0]};
     std::ranges::copy(kPlanMagic, header.magic.begin());
@@ -53,7 +57,7 @@ class PlanBody {
     absl::crc32c_t checksum = absl::ComputeCrc32c(head.substr(kCheckedFrom));
     for (const std::string_view piece : pieces_) checksum = absl::ExtendCrc32c(checksum, piece);
     header.checksum = static_cast<uint32_t>(checksum);
-    PendingFile file(path);
+    PendingFile file(path, readers);
     file.Append(head);
     for (const std::string_view piece : pieces_) file.Append(piece);
     file.Commit();
@@ -69,6 +73,14 @@ class PlanBody {
   std::vector<std::string_view> pieces_;
   int64_t size_ = sizeof(PlanHeader);
 };
+
+// These are up to the process that loads a plan. Above all, a plan names no file to read or write.
+bool IsOfTheProcess(const Settings::value_type& setting) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"device", "target", "async", "progress", "protect", "report", "trace", "reproducer",
+       "expected", "expect", "against", "tolerance"});
+  return std::ranges::count(kNames, setting.first) > 0;
+}
 
 template <class... Parts>
 Error CorruptPlan(const Parts&... why) {
@@ -135,12 +147,14 @@ bool IsPlanFile(std::string_view bytes) {
 PlanFile ReadPlanFile(const MappedFile& file) try {
   const Json manifest = Json::parse(CheckedManifest(file.bytes));
   PlanFile plan;
-  plan.model =
-      SourceModel::FromBytes(BytesAt(manifest.at("model"), file.bytes),
-                             MappedFile{file.owner, BytesAt(manifest.at("weights"), file.bytes)});
+  plan.model = SourceModel::FromBytes(
+      BytesAt(manifest.at("model"), file.bytes),
+      MappedFile{file.owner, BytesAt(manifest.at("weights"), file.bytes), file.path});
   for (const Json& text : manifest.at("definitions")) plan.Define(BytesAt(text, file.bytes));
   for (const Json& option : manifest.at("options"))
     plan.settings.emplace_back(option.at("name"), BytesAt(option.at("value"), file.bytes));
+  std::erase_if(plan.settings, IsOfTheProcess);
+  plan.depends_on_data = manifest.value("depends_on_data", false);
   for (const Json& example : manifest.at("examples"))
     plan.examples.push_back(ReadExample(example, *plan.model, file.bytes));
   plan.artifacts = std::make_shared<const Artifacts>(
@@ -164,16 +178,16 @@ int64_t WritePlanFile(const PlanFile& plan, const Path& path) {
                    {"choices", body.AddTable(plan.artifacts->choices)}};
   for (const std::string& text : plan.definitions)
     manifest["definitions"].push_back(body.Add({text}));
-  for (const auto& [name, value] : plan.settings)
+  if (plan.depends_on_data) manifest["depends_on_data"] = true;
+  for (const auto& [name, value] : plan.settings | std::views::filter(std::not_fn(IsOfTheProcess)))
     manifest["options"].push_back({{"name", name}, {"value", body.Add({value})}});
   const std::vector<Port>& inputs = plan.model->inputs();
   for (const auto& [name, tensor] : plan.examples) {
-    Json& example = manifest["examples"].emplace_back(
-        Json{{"input", std::ranges::find(inputs, name, &Port::name) - inputs.begin()},
-             {"shape", tensor.sizes()}});
-    if (tensor.data() != nullptr) example["data"] = body.Add({tensor.view()});
+    manifest["examples"].push_back(
+        {{"input", std::ranges::find(inputs, name, &Port::name) - inputs.begin()},
+         {"shape", tensor.sizes()}});
   }
-  return std::move(body).Write(manifest, path);
+  return std::move(body).Write(manifest, path, Readers::Of(FilesOf(*plan.model)));
 }
 
 }  // namespace opf

@@ -20,11 +20,14 @@ using Settings = std::vector<std::pair<std::string, std::string>>;
 struct PlanFile {
   std::shared_ptr<const SourceModel> model;
   Settings settings;
-  std::vector<NamedTensor> examples;  // Each has data only if its values decide the plan.
+  // Only their shapes are written. Those in a file of opfuse 0.1.0 may have data.
+  std::vector<NamedTensor> examples;
   std::shared_ptr<const Artifacts> artifacts;
   // The file holds the model as it was before these, and their texts.
   std::vector<std::string> definitions;
   std::shared_ptr<const SourceModel> undefined_model;
+  // Data chooses the stages, so they are loaded by the first run that reaches them.
+  bool depends_on_data = false;
 
   const SourceModel& model_as_loaded() const {
     return definitions.empty() ? *model : *undefined_model;
@@ -36,6 +39,7 @@ inline constexpr uint32_t kPlanFormat = 1;
 
 // Whether the bytes begin as a plan file does, and as no ONNX model can.
 bool IsPlanFile(std::string_view bytes);
+// The plan keeps the bytes, so they must never change.
 PlanFile ReadPlanFile(const MappedFile& file);
 // Returns its size. A failure leaves an existing file whole.
 int64_t WritePlanFile(const PlanFile& plan, const Path& path);

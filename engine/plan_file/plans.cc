@@ -2,49 +2,77 @@
 
 #include <algorithm>
 
+#include "engine/inputs/read_files.h"
+#include "frontend/model/own_files.h"
 #include "support/error.h"
 #include "support/json.h"
+#include "support/option_spelling.h"
+#include "support/pending_file.h"
 
 namespace opf {
 namespace {
 
-// These are up to the process that loads a plan.
-bool IsOfTheProcess(const Settings::value_type& setting) {
-  const std::string& name = setting.first;
-  return name == "device" || name == "target" || name == "async" || name == "progress";
+// What an input that overrides its default is compiled with, where only its shape is known.
+Tensor StandInFor(const Port& port, const Ints& sizes) {
+  if (port.default_value.sizes() == sizes) return port.default_value;
+  return Tensor::Of(port.type.dtype, sizes, Ints(Product(sizes), 0));
 }
 
-// With random values where only a shape was kept.
+// With made-up values where only a shape was kept.
 std::vector<NamedTensor> ExamplesOf(const PlanFile& plan) {
-  std::vector<TensorView> kept = ViewsOf(plan.examples);
-  std::erase_if(kept, [](const TensorView& view) { return view.data == nullptr; });
-  return CompleteInputs(*plan.model, SizedOptionsOf(plan), kept);
+  std::vector<NamedTensor> known;
+  for (const auto& [name, tensor] : plan.examples) {
+    const Port& port = *std::ranges::find(plan.model->inputs(), name, &Port::name);
+    if (tensor.data() != nullptr) {
+      known.push_back({name, tensor});
+    } else if (port.default_value.has_value()) {
+      known.push_back({name, StandInFor(port, tensor.sizes())});
+    }
+  }
+  return CompleteInputs(*plan.model, SizedOptionsOf(plan), ViewsOf(known));
 }
 
-// A user's data goes into the file only if the plan depends on it.
-std::vector<NamedTensor> ExamplesToKeep(const SourceModel& model, const Options& options,
-                                        std::vector<NamedTensor> inputs, size_t given) {
+// Made-up values would lead to other stages than those that the plan has.
+std::vector<NamedTensor> InputsToLoadWith(const PlanFile& plan) {
+  return plan.depends_on_data ? std::vector<NamedTensor>() : ExamplesOf(plan);
+}
+
+bool DependsOnData(const SourceModel& model, const Options& options,
+                   const std::vector<NamedTensor>& inputs) {
   const std::vector<TensorView> matched = MatchPorts(model.inputs(), ViewsOf(inputs), "input");
-  if (Import(model, BindInputs(model, options, matched)).depends_on_data) {
-    if (given == inputs.size()) return inputs;
-    throw InvalidInput(
-        "data decides this model's shapes or branches, so its plan needs an example of every "
-        "input, as with --inputs DIR");
-  }
-  for (auto& [name, tensor] : inputs) {
-    if (!std::ranges::find(model.inputs(), name, &Port::name)->default_value.has_value())
-      tensor = Tensor(tensor.dtype(), tensor.sizes(), nullptr);
-  }
-  return inputs;
+  return Import(model, BindInputs(model, options, matched)).depends_on_data;
 }
 
-void RefuseToReplace(const SourceModel& model, const Path& output) {
-  std::vector<Path> files = model.data_files();
-  if (model.path()) files.push_back(*model.path());
-  for (const Path& file : files) {
-    if (std::error_code absent; equivalent(file, output, absent))
-      throw InvalidInput(Quoted(output.string()), " is the model's own file; name another");
+// Gives `plan` the shapes of `inputs` and the artifacts that they need, and counts the kernels.
+int CompilePlan(PlanFile& plan, const Options& options, const std::vector<NamedTensor>& inputs) {
+  plan.examples.clear();
+  for (const auto& [name, tensor] : inputs)
+    plan.examples.push_back({name, Tensor(tensor.dtype(), tensor.sizes(), nullptr)});
+  const auto compile = [&](const std::vector<TensorView>& examples) {
+    const auto used = std::make_shared<Artifacts>();
+    Engine engine(plan.model, options, examples, StoreOf(plan.artifacts, used.get()));
+    if (examples.size() < inputs.size()) engine.OutputTypes(ViewsOf(inputs), nullptr);
+    plan.artifacts = used;
+    return engine.CountKernels();
+  };
+  compile(ViewsOf(inputs));
+  // This is what loading, and then a first run, will do. It has no use for the candidates that
+  // lost, and without them it may share a kernel between other sizes.
+  return compile(plan.depends_on_data ? std::vector<TensorView>() : ViewsOf(inputs));
+}
+
+// Returns the number of kernels.
+int FillPlan(PlanFile& plan, const Options& options, const std::vector<TensorView>& examples) {
+  const bool renews = examples.empty() && !plan.examples.empty();
+  const std::vector<NamedTensor> inputs =
+      renews ? ExamplesOf(plan) : CompleteInputs(*plan.model, options, examples);
+  plan.depends_on_data = DependsOnData(*plan.model, options, inputs);
+  if (plan.depends_on_data && !renews && examples.size() < inputs.size()) {
+    throw InvalidInput(
+        "data decides this model's shapes or branches, so its plan needs an example of every input",
+        IfCommandLine(", as with --inputs DIR"));
   }
+  return CompilePlan(plan, options, inputs);
 }
 
 }  // namespace
@@ -78,7 +106,7 @@ Options SizedOptionsOf(const PlanFile& plan) {
 }
 
 LoadedEngine::LoadedEngine(const PlanFile& plan, const std::vector<TensorView>& examples)
-    : LoadedEngine(plan, plan.examples.empty() ? examples : ViewsOf(ExamplesOf(plan)),
+    : LoadedEngine(plan, plan.examples.empty() ? examples : ViewsOf(InputsToLoadWith(plan)),
                    StoreOf(plan.artifacts)) {}
 
 LoadedEngine::LoadedEngine(const PlanFile& plan, const std::vector<TensorView>& examples,
@@ -89,28 +117,14 @@ LoadedEngine::LoadedEngine(const PlanFile& plan, const std::vector<TensorView>& 
 
 std::string WritePlan(const PlanFile& request, const std::vector<TensorView>& examples,
                       const Path& path) {
-  RefuseToReplace(request.model_as_loaded(), path);
-  PendingFile(path).Close();  // Tuning is slow, so a bad path should fail before it.
   const Options options = OptionsOf(request);
-  const bool keeps_examples = examples.empty() && !request.examples.empty();
-  const std::vector<NamedTensor> inputs =
-      keeps_examples ? ExamplesOf(request) : CompleteInputs(*request.model, options, examples);
+  const std::vector<Path> own = FilesOf(*request.model);
+  const bool is_plan_file = request.artifacts && !own.empty();
+  CheckOutputs({path}, *request.model, options,
+               is_plan_file ? std::optional(own.front()) : std::nullopt);
+  CheckWritable(path);
   PlanFile plan = request;
-  if (!keeps_examples)
-    plan.examples = ExamplesToKeep(*request.model, options, inputs, examples.size());
-  std::erase_if(plan.settings, IsOfTheProcess);
-
-  int kernels = 0;
-  const auto compile = [&] {
-    const auto used = std::make_shared<Artifacts>();
-    const Engine engine(plan.model, options, ViewsOf(inputs), StoreOf(plan.artifacts, used.get()));
-    kernels = engine.CountKernels();
-    plan.artifacts = used;
-  };
-  compile();
-  // This is what loading will do. It has no use for the candidates that lost, and without them it
-  // may share a kernel between other sizes.
-  compile();
+  const int kernels = FillPlan(plan, options, examples);
   return Dump({{"output", path.string()},
                {"bytes", WritePlanFile(plan, path)},
                {"device", plan.artifacts->facts.at("device")},

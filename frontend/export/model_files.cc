@@ -1,8 +1,10 @@
 #include "frontend/export/model_files.h"
 
-#include <algorithm>
 #include <array>
+#include <map>
 
+#include "frontend/export/data_file.h"
+#include "frontend/model/own_files.h"
 #include "frontend/tensors/tensor_proto.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "support/error.h"
@@ -13,27 +15,27 @@ namespace {
 constexpr int64_t kMaxEmbeddedTensorBytes = 1024;
 constexpr int64_t kDataAlignment = 4096;
 
-// Beside `path`, and never a file that the source still needs afterwards.
-Path ChooseDataFile(const Path& path, const SourceModel& source) {
-  namespace fs = std::filesystem;
-  const auto entry = [](const Path& file) {
-    return fs::weakly_canonical(fs::absolute(file).parent_path()) / file.filename();
-  };
-  const bool replaces_source = source.path() && entry(*source.path()) == entry(path);
-  for (int attempt = 0;; ++attempt) {
-    Path file =
-        absl::StrCat(path.string(), attempt == 0 ? "" : absl::StrCat(".", attempt), ".data");
-    const bool needed =
-        std::ranges::count(source.data_files(), fs::weakly_canonical(entry(file))) > 0;
-    if (replaces_source || !needed) return file;
+// Moves the large tensors out of `data`, and into a file that their initializers then name.
+void StoreExternally(std::vector<Tensor>& data, const SourceModel& source, const Path& path,
+                     const Readers& readers, pb::GraphProto& graph, std::optional<DataFile>& file) {
+  static constexpr std::array<char, kDataAlignment> kPadding{};
+  std::vector<std::string_view> pieces;
+  std::map<int, int64_t> offsets;
+  int64_t end = 0;
+  for (int i = 0; i < std::ssize(data); ++i) {
+    if (data[i].bytes() <= kMaxEmbeddedTensorBytes) continue;
+    offsets[i] = RoundUp(end, kDataAlignment);
+    pieces.emplace_back(kPadding.data(), offsets[i] - end);
+    pieces.push_back(data[i].view());
+    end = offsets[i] + data[i].bytes();
   }
-}
-
-void StoreExternally(const Tensor& tensor, const Path& name, PendingFile& file,
-                     pb::TensorProto& proto) {
-  file.Append(std::string(RoundUp(file.size(), kDataAlignment) - file.size(), '\0'));
-  LocateData(name.filename().string(), file.size(), tensor.bytes(), proto);
-  file.Append(tensor.view());
+  if (offsets.empty()) return;
+  const bool replaces_source = source.path() && IsSameEntry(*source.path(), path);
+  const Path name = file.emplace(path, std::move(pieces), readers, replaces_source).path();
+  for (const auto& [i, offset] : offsets) {
+    LocateData(name.filename().string(), offset, data[i].bytes(), *graph.mutable_initializer(i));
+    data[i] = {};
+  }
 }
 
 // What precedes the `bytes` of a message's field.
@@ -81,29 +83,22 @@ WrittenFiles WriteModelFiles(pb::ModelProto model, const std::vector<Tensor>& da
   constexpr int64_t kTensorOverhead = 16;
   auto total = static_cast<int64_t>(model.ByteSizeLong());
   for (const Tensor& tensor : data) total += tensor.bytes() + kTensorOverhead;
-  const bool external = !source.data_files().empty() || total > kMaxMessageBytes;
+  const bool had_external_data = source.path() && !source.data_files().empty();
 
-  PendingFile model_file(path);
-  std::optional<PendingFile> data_file;
-  const Path data_path = ChooseDataFile(path, source);
+  const Readers readers = Readers::Of(FilesOf(source));
+  // First, so that it is last to go: it may hold signals back until both files are removed.
+  PendingFile model_file(path, readers);
+  std::optional<DataFile> data_file;
   std::vector<Tensor> embedded = data;
-  for (size_t i = 0; i < data.size(); ++i) {
-    if (!external || data[i].bytes() <= kMaxEmbeddedTensorBytes) continue;
-    StoreExternally(data[i], data_path, data_file ? *data_file : data_file.emplace(data_path),
-                    *model.mutable_graph()->mutable_initializer(static_cast<int>(i)));
-    embedded[i] = {};
-  }
+  if (had_external_data || total > kMaxMessageBytes)
+    StoreExternally(embedded, source, path, readers, *model.mutable_graph(), data_file);
   WriteModel(std::move(model), embedded, model_file);
-  // Both files are complete before either replaces an old one.
-  model_file.Close();
-  WrittenFiles written{.bytes = model_file.size()};
-  if (data_file) {
-    data_file->Commit();
-    written.bytes += data_file->size();
-    written.data_file = data_path;
+  if (!data_file) {
+    model_file.Commit();
+    return {model_file.size()};
   }
-  model_file.Commit();
-  return written;
+  data_file->CommitWith(model_file);
+  return {model_file.size() + data_file->size(), data_file->path()};
 }
 
 }  // namespace opf

@@ -3,12 +3,16 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <ranges>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "frontend/tensors/tensor_proto.h"
 #include "ir/eval/evaluator.h"
 #include "support/error.h"
+#include "support/pending_file.h"
 
 namespace opf {
 namespace {
@@ -44,6 +48,7 @@ Ints ParseSizes(std::string_view entry) {
       throw InvalidInput("its shape holds ", Quoted(word));
     }
   }
+  if (sizes.size() > kMaxRank) throw Unsupported("it has more than ", kMaxRank, " axes");
   return sizes;
 }
 
@@ -85,6 +90,8 @@ Tensor Parse(std::string_view bytes) {
 
 }  // namespace
 
+bool IsNpy(std::string_view bytes) { return bytes.starts_with(kMagic); }
+
 Tensor ReadNpy(const Path& path) {
   const MappedFile file = MappedFile::Open(path);
   try {
@@ -94,8 +101,8 @@ Tensor ReadNpy(const Path& path) {
   }
 }
 
-void WriteNpy(const Tensor& tensor, const Path& path) {
-  if (tensor.dtype() == DType::kBF16) return WriteNpy(tensor.As(DType::kF32), path);
+void WriteNpy(const Tensor& tensor, PendingFile& file) {
+  if (tensor.dtype() == DType::kBF16) return WriteNpy(tensor.As(DType::kF32), file);
   const auto* code =
       std::ranges::find(kCodes, tensor.dtype(), [](auto& row) { return row.second; });
   if (code == kCodes.end()) throw Unsupported("a .npy file cannot hold ", tensor.dtype());
@@ -106,13 +113,38 @@ void WriteNpy(const Tensor& tensor, const Path& path) {
   constexpr int64_t kPreamble = 10;
   header.resize(RoundUp(kPreamble + std::ssize(header) + 1, 64) - kPreamble, ' ');
   header.back() = '\n';
-  PendingFile file(path);
   file.Append(kMagic);
   file.Append(std::string{1, 0, static_cast<char>(header.size() & 0xff),
                           static_cast<char>(header.size() >> 8)});
   file.Append(header);
   file.Append(tensor.view());
-  file.Commit();
+}
+
+NpzFile::NpzFile(const Path& path) : path_(path), file_(MappedFile::Open(path)) {
+  try {
+    if (!IsZipArchive(file_.bytes)) throw InvalidInput("not an .npz file");
+    for (const ZipMember& member : ListZipArchive(file_.bytes)) {
+      const std::string name(absl::StripSuffix(member.name, ".npy"));
+      if (!arrays_.emplace(name, member).second)
+        throw InvalidInput("it holds ", Quoted(name), " twice");
+    }
+  } catch (const Error& error) {
+    throw error.Within(Quoted(path_.string()));
+  }
+}
+
+std::vector<std::string> NpzFile::names() const {
+  const auto keys = std::views::keys(arrays_);
+  return {keys.begin(), keys.end()};
+}
+
+Tensor NpzFile::Read(const std::string& name) const {
+  try {
+    std::string buffer;
+    return Parse(arrays_.at(name).Unpack(buffer));
+  } catch (const Error& error) {
+    throw error.Within(Quoted(name), " in ", Quoted(path_.string()));
+  }
 }
 
 }  // namespace opf

@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "frontend/model/proto.h"
 #include "support/error.h"
+#include "support/pending_file.h"
 
 namespace opf {
 namespace {
@@ -28,6 +29,12 @@ void ExpectBytes(int64_t actual, DType dtype, const Ints& sizes) {
     throw InvalidInput("it holds ", actual, " bytes, where ", dtype, ToString(sizes), " needs ",
                        ByteSize(dtype, sizes));
   }
+}
+
+void CheckWithinFile(const std::string& location, int64_t offset, int64_t bytes, int64_t size) {
+  if (offset <= size - bytes) return;
+  throw InvalidInput("its ", bytes, " bytes at offset ", offset, " lie past the end of ",
+                     Quoted(location), ", which has ", size);
 }
 
 // Each entry of a typed field holds one element in its low bytes, or one byte of packed elements.
@@ -93,9 +100,18 @@ Path ExternalData::Resolve(const std::string& location) const {
   throw InvalidInput("its data file ", Quoted(location), " does not exist");
 }
 
-const MappedFile& ExternalData::Open(const Path& path) {
-  if (!files_.contains(path)) files_[path] = MappedFile::Open(path);
-  return files_[path];
+std::shared_ptr<const void> ExternalData::Snapshot(const std::string& location, int64_t offset,
+                                                   int64_t bytes) {
+  const Path path = Resolve(location);
+  std::weak_ptr<const void>& known = snapshots_[{path, offset, bytes}];
+  if (std::shared_ptr<const void> data = known.lock()) return data;
+  const FileReader file(path);
+  if (files_.try_emplace(path, file.version()).first->second != file.version())
+    throw InvalidInput("its data file ", Quoted(location), " changed while it was read");
+  CheckWithinFile(location, offset, bytes, file.size());
+  std::shared_ptr<const void> data = file.Snapshot(offset, bytes);
+  known = data;
+  return data;
 }
 
 Tensor ExternalData::Read(const pb::TensorProto& proto, DType dtype, const Ints& sizes) {
@@ -107,21 +123,19 @@ Tensor ExternalData::Read(const pb::TensorProto& proto, DType dtype, const Ints&
     if (entry.key() == "offset") offset = ParseCount(entry.key(), entry.value());
     if (entry.key() == "length") ExpectBytes(ParseCount(entry.key(), entry.value()), dtype, sizes);
   }
-  const MappedFile& file = only_ ? *only_ : Open(Resolve(location));
-  if (offset > std::ssize(file.bytes) - length) {
-    throw InvalidInput("its ", length, " bytes at offset ", offset, " lie past the end of ",
-                       Quoted(location), ", which has ", file.bytes.size());
-  }
-  const char* start = file.bytes.data() + offset;
+  if (!only_) return {dtype, sizes, Snapshot(location, offset, length)};
+  CheckWithinFile(location, offset, length, std::ssize(only_->bytes));
+  const char* start = only_->bytes.data() + offset;
   const bool aligned = offset % std::max(ByteWidth(dtype), 1) == 0;
   if (!aligned || length == 0) return Tensor::CopyOf(dtype, sizes, start);
-  return {dtype, sizes, std::shared_ptr<const void>(file.owner, start)};
+  return {dtype, sizes, std::shared_ptr<const void>(only_->owner, start)};
 }
 
 std::vector<Path> ExternalData::files() const {
+  if (only_ && !only_->path.empty()) return {only_->path};
   std::vector<Path> paths;
   paths.reserve(files_.size());
-  for (const auto& [path, file] : files_) paths.push_back(path);
+  for (const auto& [path, version] : files_) paths.push_back(path);
   return paths;
 }
 
@@ -183,16 +197,29 @@ NamedTensor ReadTensorFile(const Path& path) {
   }
 }
 
-void WriteTensorFile(const NamedTensor& named, const Path& path) {
+std::optional<Path> DataFileOfTensor(const Path& path) {
+  constexpr size_t kMostBytesWithoutData = 1 << 16;
+  const MappedFile file = MappedFile::Open(path);
+  pb::TensorProto proto;
+  if (file.bytes.size() > kMostBytesWithoutData || !proto.ParseFromString(file.bytes) ||
+      proto.data_location() != pb::TensorProto::EXTERNAL) {
+    return std::nullopt;
+  }
+  ExternalData external(path);
+  TakeTensor(proto, external);
+  return external.files().front();
+}
+
+void WriteTensorFile(const NamedTensor& named, PendingFile& file) {
   constexpr int64_t kHeaderRoom = 1 << 16;
   if (named.tensor.bytes() > kMaxMessageBytes - kHeaderRoom) {
     throw InvalidInput(Quoted(named.name), " has ", named.tensor.bytes(),
-                       " bytes, more than a .pb file holds; use --format npy");
+                       " bytes, more than a .pb file holds; use the format npy");
   }
   pb::TensorProto proto;
   proto.set_name(named.name);
   StoreTensor(named.tensor, proto);
-  WriteFile(path, proto.SerializeAsString());
+  file.Append(proto.SerializeAsString());
 }
 
 }  // namespace opf

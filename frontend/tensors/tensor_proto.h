@@ -14,12 +14,14 @@ class TensorProto;
 
 namespace opf {
 
-// The data files beside a model. Each is mapped once.
+class PendingFile;
+
+// The data files beside a model. A tensor is a snapshot, which later changes to its file miss.
 class ExternalData {
  public:
   // Without a model path, every external tensor is an error.
   explicit ExternalData(std::optional<Path> model = {}) : model_(std::move(model)) {}
-  // Whatever location a tensor names, its data is in `only`.
+  // Whatever location a tensor names, its data is in `only`, which must never change.
   explicit ExternalData(MappedFile only) : only_(std::move(only)) {}
 
   Tensor Read(const opfuse_onnx::TensorProto& proto, DType dtype, const Ints& sizes);
@@ -27,11 +29,13 @@ class ExternalData {
 
  private:
   Path Resolve(const std::string& location) const;
-  const MappedFile& Open(const Path& path);
+  std::shared_ptr<const void> Snapshot(const std::string& location, int64_t offset, int64_t bytes);
 
   std::optional<Path> model_;
   std::optional<MappedFile> only_;
-  std::map<Path, MappedFile> files_;
+  std::map<Path, FileReader::Version> files_;
+  // By file, offset and length, since tied weights name the same bytes.
+  std::map<std::tuple<Path, int64_t, int64_t>, std::weak_ptr<const void>> snapshots_;
 };
 
 // Moves the data out of `proto`, without a copy where it can.
@@ -50,7 +54,9 @@ struct NamedTensor {
   Tensor tensor;
 };
 NamedTensor ReadTensorFile(const Path& path);
-void WriteTensorFile(const NamedTensor& named, const Path& path);
+// Where such a file keeps its data, if not in itself.
+std::optional<Path> DataFileOfTensor(const Path& path);
+void WriteTensorFile(const NamedTensor& named, PendingFile& file);
 
 // Protobuf cannot write or read a larger message.
 inline constexpr int64_t kMaxMessageBytes = (int64_t{1} << 31) - 1;

@@ -6,6 +6,13 @@
 #include "support/error.h"
 
 namespace opf {
+namespace {
+
+std::string TunedStageKey(const std::string& run) {
+  return absl::StrCat("tuned stage ", std::hash<std::string>()(run));
+}
+
+}  // namespace
 
 std::optional<std::string> ArtifactStore::Shipped(Artifacts::Table Artifacts::* table,
                                                   const std::string& key) {
@@ -54,6 +61,15 @@ int64_t ArtifactStore::Recall(const std::string& key, int64_t here) {
   if (absl::SimpleAtoi(Shipped(&Artifacts::choices, key).value_or(""), &shipped)) return shipped;
   Add(&Artifacts::choices, key, absl::StrCat(here));
   return here;
+}
+
+void ArtifactStore::NoteTunedStage(const std::string& run) {
+  const std::scoped_lock lock(mutex_);
+  if (used_ != nullptr) used_->choices.try_emplace(TunedStageKey(run));
+}
+
+bool ArtifactStore::WasStageTuned(const std::string& run) {
+  return Shipped(&Artifacts::choices, TunedStageKey(run)).has_value();
 }
 
 void ArtifactStore::Note(const std::string& fact, const std::string& value) {

@@ -34,6 +34,10 @@ class ArtifactStore {
   void KeepChoice(const std::string& key, const std::string& choice);
   // The shipped number if there is one, else `here`. It never comes from the disk cache.
   int64_t Recall(const std::string& key, int64_t here);
+  // A plan has no data to repeat a run with whose data chose its stages. It knows those stages by
+  // a digest of their runs' keys instead.
+  void NoteTunedStage(const std::string& run);
+  bool WasStageTuned(const std::string& run);
   void Note(const std::string& fact, const std::string& value);
 
   // In words: the facts that are not as shipped, and how much was needed that was not shipped.

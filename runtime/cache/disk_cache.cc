@@ -16,7 +16,7 @@
 #include "absl/strings/strip.h"
 #include "ir/sizes/dim.h"
 #include "support/error.h"
-#include "support/files.h"
+#include "support/pending_file.h"
 
 namespace opf {
 namespace {
@@ -103,6 +103,17 @@ void MakeRoom(const Path& root, int64_t bytes, int64_t limit) {
   room -= bytes;
 }
 
+// A kernel's source holds a model's shapes and small constants. The cache's root is the user's to
+// choose and may hold other things, so only a new one is made private.
+void MakePrivateFolder(const Path& folder) {
+  std::error_code ignored;
+  const Path root = folder.parent_path();
+  std::filesystem::create_directories(root.parent_path(), ignored);
+  mkdir(root.c_str(), S_IRWXU);
+  if (mkdir(folder.c_str(), S_IRWXU) != 0 && is_directory(folder, ignored))
+    chmod(folder.c_str(), S_IRWXU);
+}
+
 }  // namespace
 
 std::optional<std::string> ReadCache(std::string_view kind, std::string_view key) {
@@ -131,10 +142,11 @@ void WriteCache(std::string_view kind, std::string_view key, std::string_view va
   if (!root || bytes > limit) return;
   MakeRoom(*root, bytes, limit);
   const Path path = *root / kind / Digest(key);
-  std::error_code ignored;
-  std::filesystem::create_directories(path.parent_path(), ignored);
+  MakePrivateFolder(path.parent_path());
   try {
-    WriteFile(path, entry);
+    PendingFile file(path, Readers::OwnerOnly(), PendingFile::Durability::kCached);
+    file.Append(entry);
+    file.Commit();
     MarkAsUsed(path);
   } catch (const Error&) {
     return;

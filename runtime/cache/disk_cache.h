@@ -1,5 +1,5 @@
 // A cache by content, in $OPFUSE_CACHE_DIR or else the user's cache folder. An entry holds its
-// whole key and a checksum, so a stale or damaged one is a miss. Processes may share it.
+// whole key and a checksum, so a stale or damaged one is a miss. One user's processes may share it.
 // Beyond $OPFUSE_CACHE_MB, the entries that were used longest ago are removed.
 #pragma once
 

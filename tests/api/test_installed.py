@@ -81,7 +81,7 @@ def test_the_wheel_works_alone_in_a_fresh_environment(tmp_path):
     report = output_of(
         "env/bin/opfuse", "optimize", MODEL, "-o", "out.onnx", "--json", folder=tmp_path, **log
     )
-    assert json.loads(report)["fusions"] == 1
+    assert "Div" not in json.loads(report)["after"]["operators"]
     loaded = "".join(path.read_text() for path in tmp_path.glob("loaded.*"))
     assert "libopfuse.so" in loaded
     assert not [word for word in ("libcu", "libnv", "build-env", str(BUILD)) if word in loaded]

@@ -14,17 +14,13 @@ from harness import (
     normal,
     read_tensors,
     save_linear_relu_div,
+    save_text,
     write_tensors,
 )
 
 DEMO = ROOT / "models" / "linear_relu_div.onnx"
 WITHOUT_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 A, B = normal(3, 4), normal(3, 4)[::-1] * 3
-
-
-def save_text(path, graph):
-    onnx.save(onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 20]>' + graph), path)
-    return path
 
 
 @pytest.fixture
@@ -59,6 +55,7 @@ def test_help_shows_an_example(opfuse, command):
         (["run", ROOT / "models"], "directory"),
         (["optimize", DEMO], "--output"),
         (["run", DEMO, "--bogus"], "--bogus"),
+        (["optimize", DEMO, "-o", "o", "--inline", "--functions"], "excludes"),
         (["run", DEMO, "--device", "tpu"], "auto, cpu, cuda"),
         (["run", DEMO, "--precision", "fp8"], "fp32, tf32, fp16, bf16"),
         (["run", DEMO, "--format", "csv"], "csv"),
@@ -116,6 +113,13 @@ def test_a_failure_is_one_json_object_too(opfuse):
 
 def test_a_missing_gpu_exits_3(opfuse):
     assert "GPU" in opfuse("run", DEMO, "--device", "cuda", status=3, env=WITHOUT_GPU).stderr
+
+
+def test_auto_warns_when_it_falls_to_the_cpu(opfuse):
+    warning = opfuse("run", DEMO, env=WITHOUT_GPU).stderr
+    assert "no GPU can be used" in warning
+    assert "--device cpu" in warning
+    assert "GPU" not in opfuse("run", DEMO, "--device", "cpu", env=WITHOUT_GPU).stderr
 
 
 def test_an_inconclusive_compare_exits_1(opfuse, device, tmp_path):

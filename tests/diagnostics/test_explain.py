@@ -161,7 +161,7 @@ def test_isolating_one_layer_leaves_the_others_as_they_were(opfuse, layers):
 
 def test_optimize_keeps_an_isolated_node_out_of_its_groups(opfuse, layers, tmp_path):
     def ungrouped(*flags):
-        opfuse("optimize", layers, "-o", tmp_path / "out.onnx", *flags)
+        opfuse("optimize", layers, "-o", tmp_path / "out.onnx", "--functions", *flags)
         return [node.op_type for node in onnx.load(tmp_path / "out.onnx").graph.node]
 
     assert "Softmax" not in ungrouped()

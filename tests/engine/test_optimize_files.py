@@ -1,14 +1,23 @@
 """How `optimize` writes: by rename, with external data, and in little memory."""
 
+import re
 import resource
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
+import opfuse as package
+from graphs import count_operators, parse, save
 from harness import (
     DATA,
     assert_same_tensors,
+    contents,
     normal,
     optimize_and_check,
     run_onnxruntime,
@@ -20,10 +29,6 @@ X = normal(5, WIDTH)
 EXTERNAL = {"save_as_external_data": True, "location": "model.onnx.data"}
 
 with_either_storage = pytest.mark.parametrize("storage", [{}, EXTERNAL], ids=["inside", "external"])
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def limit_file_size():
@@ -47,6 +52,73 @@ def test_in_place(opfuse, storage, tmp_path):
         assert "Div" not in report["after"]["operators"]
         assert_same_tensors(run_onnxruntime(model, {"x": X}), expected(X))
     assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("output", ["model.onnx", "other.onnx"])
+def test_a_backup_of_the_replaced_model_stays_right(opfuse, output, tmp_path):
+    expected = save_linear_relu_div(tmp_path / "model.onnx", width=WIDTH, **EXTERNAL)
+    other = save_linear_relu_div(
+        tmp_path / "other.onnx", 4, width=WIDTH + 1, **EXTERNAL | {"location": "other.onnx.data"}
+    )
+    x, old = (X, expected) if output == "model.onnx" else (normal(5, WIDTH + 1), other)
+    shutil.copy(tmp_path / output, tmp_path / "backup.onnx")
+    report = optimize_and_check(opfuse, tmp_path / "model.onnx", tmp_path / output)
+    assert re.search(rf"/{output}\.[0-9a-f]{{8}}\.data$", report["data_file"])
+    assert_same_tensors(run_onnxruntime(tmp_path / output, {"x": X}), expected(X))
+    assert_same_tensors(run_onnxruntime(tmp_path / "backup.onnx", {"x": x}), old(x))
+
+
+@pytest.mark.parametrize("output", ["model.onnx", "out.onnx"])
+def test_repeating_it_adds_no_file(opfuse, output, tmp_path):
+    save_linear_relu_div(tmp_path / "model.onnx", width=WIDTH, **EXTERNAL)
+    command = ("optimize", tmp_path / "model.onnx", "-o", tmp_path / output)
+    opfuse(*command)
+    first = contents(tmp_path)
+    opfuse(*command)
+    assert contents(tmp_path) == first
+
+
+def test_a_data_file_that_differs_in_one_byte_is_not_shared(opfuse, tmp_path):
+    expected = save_linear_relu_div(tmp_path / "model.onnx", width=WIDTH, **EXTERNAL)
+    names = set()
+    for _ in range(3):
+        report = optimize_and_check(opfuse, tmp_path / "model.onnx", tmp_path / "out.onnx")
+        assert_same_tensors(run_onnxruntime(tmp_path / "out.onnx", {"x": X}), expected(X))
+        data = Path(report["data_file"])
+        data.write_bytes(data.read_bytes()[:-1] + b"\x7f")
+        names.add(data)
+    assert len(names) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "functions"),
+    [
+        ([], {}, 0),
+        (["--inline"], {"inline": True}, 0),
+        (["--functions"], {"functions": True}, 1),
+        (["--functions"], {"inline": False}, 1),
+    ],
+)
+def test_functions_are_an_option(opfuse, flags, options, functions, tmp_path):
+    model, output = tmp_path / "model.onnx", tmp_path / "out.onnx"
+    expected = save_linear_relu_div(model, width=WIDTH)
+    assert optimize_and_check(opfuse, model, output, *flags)["fusions"] == functions
+    assert len(onnx.load(output).functions) == functions
+    assert_same_tensors(run_onnxruntime(output, {"x": X}), expected(X))
+    package.optimize(model, tmp_path / "same.onnx", **options)
+    assert (tmp_path / "same.onnx").read_bytes() == output.read_bytes()
+
+
+def test_onnxruntime_quantizes_every_layer_of_the_default_output(opfuse, tmp_path):
+    layers = "".join(f"p{i} = MatMul(x{i}, w{i})  x{i + 1} = Tanh(p{i}) " for i in range(4))
+    model = parse(f"g (float[2, 8] x0) => (float[2, 8] x4) {{ {layers} }}")
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(normal(8, 8) * np.float32(i + 1), f"w{i}") for i in range(4)
+    )
+    opfuse("optimize", save(model, tmp_path), "-o", tmp_path / "out.onnx")
+    quantize_dynamic(tmp_path / "out.onnx", tmp_path / "int8.onnx")
+    operators = count_operators(onnx.load(tmp_path / "int8.onnx"))
+    assert (operators["MatMulInteger"], operators["MatMul"]) == (4, 0)
 
 
 def test_an_old_output_is_replaced_not_overwritten(opfuse, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,8 +16,10 @@ from harness import (
     CommandLine,
     assert_same_tensors,
     normal,
+    read_tensors,
     run_onnxruntime,
     save_linear_relu_div,
+    save_text,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::opfuse.PlanRebuiltWarning")
@@ -115,7 +118,7 @@ def test_examples_give_their_shapes_but_not_their_values(model, tmp_path):
     assert_same_tensors(opfuse.compile(plan, x[:2], device="cpu").run(x[:2]), model[1](x[:2]))
 
 
-def test_values_that_decide_shapes_are_kept(device, tmp_path):
+def test_values_that_decide_shapes_are_needed_but_not_kept(device, tmp_path):
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
         g (float[2] x, int64[2] shape, float scale = {2}) => (float[a,b] y) {
             wide = Expand(x, shape)
@@ -125,9 +128,39 @@ def test_values_that_decide_shapes_are_kept(device, tmp_path):
     with pytest.raises(opfuse.InvalidInputError, match="needs an example of every input"):
         opfuse.write_plan(model, plan, {"shape": inputs["shape"]}, device=device)
     opfuse.write_plan(model, plan, inputs, device=device)
+    assert not [name for name, array in inputs.items() if array.tobytes() in plan.read_bytes()]
     engine = opfuse.compile(plan, device=device)
-    assert engine.describe()["kernels"] > 0
-    assert_same_tensors(engine.run(inputs), run_onnxruntime(model, inputs))
+    for shape in ([3, 2], [5, 2]):
+        other = inputs | {"shape": np.array(shape)}
+        assert_same_tensors(engine.run(other), run_onnxruntime(model, other))
+
+
+def test_an_example_that_overrides_a_default_is_not_kept(device, tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
+        g (float[4] x, float[4] bias = {1, 2, 3, 4}) => (float[4] y) { y = Add(x, bias) }""")
+    plan, inputs = tmp_path / "model.plan", {"x": normal(4), "bias": normal(4) * 7}
+    opfuse.write_plan(model, plan, inputs, device=device)
+    assert inputs["bias"].tobytes() not in plan.read_bytes()
+    engine = opfuse.compile(plan, device=device)
+    assert engine.describe()["kernels"] == 1
+    for given in (inputs, {"x": inputs["x"]}):
+        assert_same_tensors(engine.run(given), run_onnxruntime(model, given))
+
+
+def test_a_released_plan_with_example_data_opens_and_renewing_drops_it(tmp_path):
+    old = Path(__file__).parent / "plans" / "format-1-with-data.plan"
+    x = np.array([0.5, -1.25, 7.75, -3.5, 2.125, -9.5], np.float32)
+    assert x.tobytes() in old.read_bytes()
+    assert opfuse.compile(old, device="cpu").describe()["kernels"] > 0
+    new = tmp_path / "new.plan"
+    for source in (old, new):
+        opfuse.write_plan(source, new, device="cpu")
+        assert x.tobytes() not in new.read_bytes()
+    for plan in (old, new):
+        for values in (x, -x[::-1], abs(x)):
+            # Its definition of acme.Wave is Sin, and its rule turns Abs into Neg.
+            expected = {"y": -np.sin(values[values > 0] * 3)}
+            assert_same_tensors(opfuse.compile(plan, device="cpu").run(values), expected)
 
 
 def test_the_same_request_gives_the_same_bytes(plan, tmp_path):
@@ -258,6 +291,29 @@ def test_contexts_keep_the_tuning_without_a_cache(products, monkeypatch, capfd, 
     np.testing.assert_array_equal(context.run(x)["y"], engine.run(x)["y"])
     assert "tuning" not in capfd.readouterr().err
     assert context.describe()["loaded_kernels"] == kernels
+
+
+@pytest.mark.gpu
+def test_a_plan_whose_data_decides_a_shape_compiles_and_tunes_nothing(tmp_path):
+    model = save_text(
+        tmp_path / "model.onnx",
+        """g (float[512, 512] x, bool[512] keep) => (float[n, 512] y) {
+            square = MatMul(x, x)
+            rows = Compress <axis = 0> (square, keep)
+            y = MatMul(rows, x)
+        }""",
+    )
+    x, keep = normal(512, 512) / 16, np.arange(512) % 2 == 0
+    np.savez(tmp_path / "in.npz", x=x, keep=keep)
+    plan, cache = tmp_path / "model.plan", tmp_path / "cache"
+    flags = ("--inputs", tmp_path / "in.npz", "--device", "cuda")
+    assert command_line.json("compile", model, "-o", plan, *flags)["choices"] > 0
+    assert x[0].tobytes() not in plan.read_bytes()
+    environment = os.environ | {"OPFUSE_CACHE_DIR": str(cache), "OPFUSE_LOG_TUNING": "1"}
+    done = command_line("run", plan, *flags, "--outputs", tmp_path, env=environment)
+    assert done.stderr == ""
+    assert not cache.exists()
+    assert_same_tensors(read_tensors(tmp_path, "output"), {"y": (x @ x)[keep] @ x}, atol=1e-4)
 
 
 @pytest.mark.gpu

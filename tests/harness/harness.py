@@ -102,6 +102,17 @@ def optimize_and_check(opfuse, source, target, *flags):
     return report
 
 
+def contents(folder):
+    """The bytes of a folder's files, by name."""
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def save_text(path, graph):
+    """Writes a graph in ONNX's text format as a model of opset 20."""
+    onnx.save(onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 20]>' + graph), path)
+    return path
+
+
 def save_linear_relu_div(path, divisor=2.0, batch=5, width=24, **save_options):
     """Writes relu(x @ w.T + b) / divisor, and returns a function that computes it in fp64."""
     rng = np.random.default_rng(0)

@@ -6,6 +6,7 @@
 #include "harness/scratch_folder.h"
 #include "ir/graph/text.h"
 #include "ir/graph/verifier.h"
+#include "support/pending_file.h"
 
 namespace opf {
 namespace {
@@ -149,7 +150,9 @@ TEST_F(Npy, ReadsWhatItWrote) {
   for (const DType dtype : {DType::kF16, DType::kF64, DType::kI8, DType::kU64, DType::kBool}) {
     for (const Ints& sizes : {Ints{}, Ints{3}, Ints{2, 0}, Ints{2, 1, 3}}) {
       const Tensor tensor = Tensor::Of(dtype, sizes, Range(0, Product(sizes)));
-      WriteNpy(tensor, path);
+      PendingFile file(path);
+      WriteNpy(tensor, file);
+      file.Commit();
       EXPECT_EQ(ReadNpy(path).type(), tensor.type());
       EXPECT_EQ(ReadNpy(path).view(), tensor.view());
     }

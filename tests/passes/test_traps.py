@@ -28,7 +28,7 @@ def test_run_after_optimize(opfuse, device, trap, tmp_path):
     assert_runs_right(trap, tmp_path / "out.onnx", device=device)
 
 
-@pytest.mark.parametrize("flags", [[], ["--inline"]], ids=["functions", "inline"])
+@pytest.mark.parametrize("flags", [["--functions"], []], ids=["functions", "flat"])
 def test_optimized_file_is_valid_and_right_in_onnxruntime(opfuse, trap, flags, tmp_path):
     optimized, data = tmp_path / "out.onnx", trap / "test_data_set_0"
     optimize_and_check(opfuse, trap / "model.onnx", optimized, *flags)
