@@ -17,6 +17,7 @@ dependencies:
   - gtk3
   - alsa-lib
   - pip:
+      - expecttest==0.3.0 # PyTorch's own samples import it.
       - mypy==1.19.1
       - onnx==1.21.0
       - onnxruntime==1.24.4

@@ -6,7 +6,8 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 10))
 model = model.to(device).eval()
 
-compiled = torch.compile(model, backend="opfuse")
+# Freezing makes the weights constants, which is faster. Leave it out if they will change.
+compiled = torch.compile(model, backend="opfuse", options={"freezing": True})
 
 with torch.no_grad():
     x = torch.randn(8, 64, device=device)
