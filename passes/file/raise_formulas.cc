@@ -9,6 +9,7 @@
 #include "frontend/import/spell.h"
 #include "passes/file/file_rules.h"
 #include "passes/file/formulas.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 namespace {
@@ -202,7 +203,8 @@ Replacement RaiseFormula(Rewriter& r) {
 }  // namespace
 
 std::string NeedsOpset(std::string_view op_type, int opset) {
-  return absl::StrCat("this is ", op_type, ", which needs --opset ", opset);
+  return absl::StrCat("this is ", op_type, ", which needs ",
+                      SpellOption("opset", absl::StrCat(opset)));
 }
 
 Rule RaiseFormulaRule() {
