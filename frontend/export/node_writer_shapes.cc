@@ -35,6 +35,8 @@ bool DividesBySize(const Dim& dim) {
 
 bool IsSymbolic(const Dim& dim) { return !dim.is_constant(); }
 
+bool IsConstantShape(const Shape& shape) { return std::ranges::none_of(shape, IsSymbolic); }
+
 Shape WithoutUnitAxes(Shape shape) {
   std::erase(shape, Dim(1));
   return shape;
@@ -116,23 +118,35 @@ pb::NodeProto& NodeWriter::WriteReshape(const Node& node) {
 pb::NodeProto& NodeWriter::WriteFreeReshape(const Shape& from, const Shape& to,
                                             const std::string& input, const std::string& output) {
   const bool is_computable = InputsTell(graph_, to);
-  const Shape target = AbbreviatedTarget(
-      from, to, [&](const Dim& size) { return nonzero_.Contains(size) || !is_computable; });
+  const auto is_nonzero = [&](const Dim& size) {
+    return nonzero_.Contains(size) || !is_computable;
+  };
+  // Flatten takes integers only from opset 9.
+  const bool has_flatten = source_.opset() >= 9;
+  const Shape target = AbbreviatedTarget(from, to, is_nonzero);
   const auto abbreviated = [&]() -> pb::NodeProto& {
     return Add("Reshape", {input, SizesVector(target)}, output);
   };
-  if (std::ranges::none_of(target, IsSymbolic) || std::ranges::count(target, Dim(-1)) > 0)
-    return abbreviated();
-  // Flatten takes integers only from opset 9.
-  if (const auto axis = FlattenAxis(from, to); axis && source_.opset() >= 9) {
+  if (IsConstantShape(target) || std::ranges::count(target, Dim(-1)) > 0) return abbreviated();
+  if (const auto axis = FlattenAxis(from, to); axis && has_flatten) {
     pb::NodeProto& flatten = Add("Flatten", {input}, output);
     SetAttribute(flatten, "axis", *axis);
     return flatten;
   }
-  if (const Shape bare = WithoutUnitAxes(from); bare == WithoutUnitAxes(to)) {
-    const std::string squeezed =
-        WriteAxes("Squeeze", input, *UnitAxesBetween(from, bare), {}).output(0);
-    return WriteAxes("Unsqueeze", squeezed, *UnitAxesBetween(to, bare), output);
+  // The axes of size 1 may be all that stands in the way of those two forms.
+  for (const auto& [first, last] : {std::pair(WithoutUnitAxes(from), WithoutUnitAxes(to)),
+                                    {from, WithoutUnitAxes(to)},
+                                    {WithoutUnitAxes(from), to}}) {
+    if (!IsConstantShape(AbbreviatedTarget(first, last, is_nonzero)) &&
+        !(has_flatten && FlattenAxis(first, last))) {
+      continue;
+    }
+    std::string name = input;
+    if (first != from)
+      name = WriteAxes("Squeeze", name, *UnitAxesBetween(from, first), {}).output(0);
+    if (last == to) return WriteFreeReshape(first, last, name, output);
+    if (first != last) name = WriteFreeReshape(first, last, name, {}).output(0);
+    return WriteAxes("Unsqueeze", name, *UnitAxesBetween(to, last), output);
   }
   return source_.opset() >= 14 && is_computable ? WriteExactReshape(to, input, output)
                                                 : abbreviated();

@@ -112,6 +112,8 @@ def test_windows_are_counted_right_on_a_kept_pool(opfuse, tmp_path):
         (11, 2, "y = Flatten <axis = 1> (x)"),
         (11, 2, "u = Unsqueeze <axes = [1]> (x)  y = Flatten <axis = 3> (u)"),
         (11, 4, "s = Squeeze <axes = [2]> (x)  y = Unsqueeze <axes = [0]> (s)"),
+        (11, 3, "f = Flatten <axis = 1> (x)  y = Unsqueeze <axes = [0]> (f)"),
+        (11, 4, "f = Flatten <axis = 2> (x)  y = Unsqueeze <axes = [0, 2]> (f)"),
         (18, 3, "f = Flatten <axis = 1> (x)  y = Unsqueeze(f, one)"),
         (18, 4, "s = Shape(x)  to = Gather(s, order)  y = Reshape <allowzero = 1> (x, to)"),
     ],
