@@ -79,7 +79,7 @@ class AttentionWriter {
     return absl::StrCat(tiling_.wgmma() ? "wgmma, " : "mma.sync, ", tiling_.rows, " queries by ",
                         tiling_.keys, " keys",
                         parts_ > 1 ? absl::StrCat(", in ", parts_, " parts") : "",
-                        attention_.span[0] != nullptr ? ", masked tiles skipped" : "");
+                        attention_.span[3] != nullptr ? ", masked tiles skipped" : "");
   }
 
   TensorMap MapOf(const HeadTensor& tensor) const {
@@ -155,10 +155,10 @@ struct Tile {
         absl::StrFormat("%#.9gf", attention_.scale), attention_.keys.columns,
         attention_.values.columns, tiling_.rows, tiling_.keys);
     absl::SubstituteAndAppend(&source, R"(  static constexpr int kSharedBytes = $0;
-  static constexpr bool kMaySplit = $1, kPlainnessVaries = $2, kIsNarrow = $3;
+  static constexpr bool kMaySplit = $1, kHasMasks = $2, kIsNarrow = $3;
 )",
                               SharedBytes(attention_, tiling_, is_split_), may_split_,
-                              attention_.span[2] != nullptr,
+                              attention_.span[0] != nullptr,
                               dtype == DType::kF16 && options_.precision != Precision::kFp16);
     if (!tiling_.wgmma()) return source + "};\n";
     if (!tiling_.uses_tma()) return source + Tf32Source() + "};\n";

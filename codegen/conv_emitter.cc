@@ -34,6 +34,11 @@ std::string ChannelsPrefetch(const Region& region, const ConvEpilogue& epilogue)
   return source + "  };\n";
 }
 
+std::string PlainWeightsSource(const Region& region, const Node& conv, const TensorMap& packed) {
+  if (conv.operands.size() < 4) return "{}";
+  return absl::StrCat("{", MatrixSource(packed), ", in", region.InputIndex(conv.operands[3]), "}");
+}
+
 KernelCall ConvKernel(const Region& region, const ConvSchedule& schedule, const ConvTiling& tiling,
                       const PassOptions& options) {
   const PatchLayout& layout = schedule.problem.layout;
@@ -72,6 +77,7 @@ KernelCall ConvKernel(const Region& region, const ConvSchedule& schedule, const 
                    ChannelsPrefetch(region, schedule.problem.epilogue), epilogue.lambda,
                    tiling.wgmma ? "  Convolution<Tile, TensorMap>::Run(map0"
                                 : "  Convolution<Tile, Matrix>::Run(" + MatrixSource(weights),
+                   ", ", PlainWeightsSource(region, *schedule.conv, weights),
                    ", gather, prefetch, epilogue);\n");
   return writer.Finish(std::move(call), "tile", body,
                        "#include \"convolution.cuh\"\n#include \"totals.cuh\"\n\n" +

@@ -38,7 +38,8 @@ class GatherWriter {
       program_.HandOver(put, layout_.dtype, unit);
     }
     return absl::StrCat(
-        "  const auto gather = [&](const Place& at, u32 round, u32 call, uint4* patch) {\n",
+        "  const auto gather = [&](const Place& at, u32 round, u32 call, uint4* patch, Splitter& "
+        "splitter) {\n",
         definitions_, writer.Write(program_, 4), "  };\n");
   }
 
@@ -126,7 +127,7 @@ class GatherWriter {
         }
       }
       units_.emplace_back(
-          absl::Substitute("Put<Tile>{unit$0 + $1, exists$0}", i,
+          absl::Substitute("Put<Tile>{unit$0 + $1, exists$0, splitter}", i,
                            bundle * tiling_.bundle_units + plane * Volume(tiling_.patch)),
           lanes);
     }

@@ -21,7 +21,8 @@ struct TableSources {
   void Add(std::string_view type, std::string_view name, const Entries& entries) {
     absl::SubstituteAndAppend(&tables, "__constant__ const $0 k$1[] = {$2};\n", type, name,
                               absl::StrJoin(entries, ", "));
-    absl::SubstituteAndAppend(&members, "  static $0 $1(u32 i) { return k$1[i]; }\n", type, name);
+    absl::SubstituteAndAppend(&members, "  static const $0& $1(u32 i) { return k$1[i]; }\n", type,
+                              name);
   }
 };
 

@@ -88,6 +88,7 @@ std::string ProblemSource(const TileSchedule& product) {
       product.n, CountSteps(product), product.operands[0].matrices > 1,
       product.operands[1].matrices > 1);
   for (const int argument : product.units) absl::StrAppend(&source, ", in", argument);
+  if (product.has_parts()) absl::StrAppend(&source, ", nullptr, nullptr, in", product.range);
   return source;
 }
 

@@ -9,7 +9,7 @@
 //   kMaySplit          Several blocks may share the keys of a row.
 // And in three functions:
 //   locate(head, give)       calls give(queries, keys, values, result) with where each begins.
-//   span_of(head, row, give) calls give(first key, end, is_plain). See KeySpan.
+//   span_of(head, row, give) calls give(first key, end, is_plain, is_trusted). See KeySpan.
 //   logits(first score, second score, head, row, first key, second key, give) calls give(first,
 //                            second).
 #pragma once
@@ -51,16 +51,23 @@ inline HeadStarts StartsOf(int head, Locate locate) {
   return starts;
 }
 
-// Keys outside it have no weight. If it is plain, the logits inside it are kScale times the scores.
+// Masks hide the keys outside it. If it is plain, the logits inside it are kScale times the scores.
 struct KeySpan {
   int begin, end;
   bool is_plain;
+  // No score can overcome the masks, and all values are finite, so hidden keys need not be read.
+  bool is_trusted;
 };
+
+// Masks hide a key by over twice this much.
+inline constexpr f32 kLargestTrustedLogit = 32000;
 
 template <class SpanOf>
 inline KeySpan SpanOfRow(int head, int row, SpanOf span_of) {
   KeySpan span;
-  span_of(head, row, [&](int begin, int end, bool is_plain) { span = {begin, end, is_plain}; });
+  span_of(head, row, [&](int begin, int end, bool is_plain, bool is_trusted) {
+    span = {begin, end, is_plain, is_trusted};
+  });
   return span;
 }
 

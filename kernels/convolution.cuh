@@ -15,23 +15,53 @@
 template <class Tile, class Weights>
 class Convolution {
  public:
-  // gather(place, round, call, patch), prefetch(place) and epilogue(place, sums).
+  // gather(place, round, call, patch, splitter), prefetch(place) and epilogue(place, sums).
   template <class Gather, class Prefetch, class Epilogue>
-  static void Run(const Weights& weights, Gather gather, Prefetch prefetch, Epilogue epilogue) {
+  static void Run(const Weights& weights, PlainWeights plain, Gather gather, Prefetch prefetch,
+                  Epilogue epilogue) {
     extern __shared__ __align__(1024) u8 shared[];
     Convolution tile(weights, shared);
     if constexpr (!Tile::kHasWeights) AwaitEarlierKernels();
     tile.Start();
+    const f32 input_limit = Tile::kIsSplit ? Tf32Range::At(plain.tf32_range).input_limit : 0;
     if constexpr (Tile::kHasWeights) AwaitEarlierKernels();
     Sums sums[Tile::kPhases] = {};
+    Splitter splitter;
+    const auto fill = [&](u32 round) {
 #pragma unroll 1
-    for (u32 round = 0; round < Tile::kRounds; ++round) {
-#pragma unroll 1
-      for (u32 call = 0; call < Tile::kGathers; ++call) gather(tile.at_, round, call, tile.patch());
+      for (u32 call = 0; call < Tile::kGathers; ++call)
+        gather(tile.at_, round, call, tile.patch(), splitter);
       if constexpr (kWgmma) PublishShared();
       __syncthreads();
+    };
+#pragma unroll 1
+    for (u32 round = 0; round < Tile::kRounds; ++round) {
+      fill(round);
       tile.MultiplyRound(sums);
-      __syncthreads();
+      if (!Tile::kIsSplit || round + 1 < Tile::kRounds) __syncthreads();
+    }
+    if constexpr (Tile::kIsSplit) {
+      const bool is_plain = __syncthreads_or(splitter.largest >= input_limit);
+      ForEachSum([&](int brick, int i) {
+#pragma unroll
+        for (Sums& of_phase : sums) of_phase[brick][i] *= kTf32SumUnit;
+      });
+      if (is_plain) {
+        const f32 weight_unit = Tf32Range::At(plain.tf32_range).weight_unit;
+        splitter.keeps_whole = true;
+        ForEachSum([&](int brick, int i) {
+#pragma unroll
+          for (Sums& of_phase : sums) of_phase[brick][i] = 0;
+        });
+#pragma unroll 1
+        for (u32 round = 0; round < Tile::kRounds; ++round) {
+          fill(round);
+#pragma unroll
+          for (int phase = 0; phase < Tile::kPhases; ++phase)
+            tile.MultiplyPlainly(plain.packed, weight_unit, round, phase, sums[phase]);
+          __syncthreads();
+        }
+      }
     }
     prefetch(tile.at_);
     tile.Stage(sums);
@@ -228,6 +258,24 @@ class Convolution {
       for (int brick = 0; brick < Tile::kBricks; ++brick)
         Mma<Tile::kOperands>(cells[brick], columns, sums[brick] + column / 2);
     }
+  }
+
+  // One round of a phase without tensor cores, and with the weights from global memory.
+  void MultiplyPlainly(const Matrix& packed, f32 weight_unit, u32 round, int phase,
+                       Sums& sums) const {
+    const u32 lane = threadIdx.x % 32;
+    const u32 cell = group() * Tile::kGroupUnits + warp_ % 4 * 2 * Tile::kBrickPitch + lane / 4;
+    const u8* weights = packed.data + at_.group * packed.batch_stride;
+    ForEachChunk<Tile>(at_.pass * Tile::kPhases + phase, round, [&](u32 place, int k) {
+      ForEachSum([&](int brick, int i) {
+        const u32 channel =
+            min(at_.channel + i / 4 * 8 + lane % 4 * 2 + i % 2, u32{Tile::kGroupChannels - 1});
+        const auto* own = reinterpret_cast<const f32*>(weights + channel * packed.pitch) + k;
+        sums[brick][i] += PlainDot(
+            patch() + cell + place + Tile::BrickPlace(brick) + i / 2 % 2 * Tile::kBrickPitch, own,
+            weight_unit);
+      });
+    });
   }
 
   void Stage(const Sums (&sums)[Tile::kPhases]) const {

@@ -46,7 +46,9 @@ class HopperProduct {
     product.InitBarriers();
     if (Tile::kHasWeights && threadIdx.x == kProducer) product.FetchWeights(maps.b);
     __syncwarp();
+    if constexpr (Tile::kHasWeights) product.LoadInputLimit();
     AwaitEarlierKernels();
+    if constexpr (!Tile::kHasWeights) product.LoadInputLimit();
     const bool is_plain = NeedsPlainFp32<Tile>(problem);
     const int group = __shfl_sync(~0U, threadIdx.x / 128, 0);
     if (group == kConsumers) {
@@ -106,6 +108,10 @@ class HopperProduct {
     } else {
       __syncthreads();
     }
+  }
+
+  void LoadInputLimit() {
+    if constexpr (kHasParts) input_limit_ = Tf32Range::At(problem_.tf32_range).input_limit;
   }
 
   static u32 Rank() { return blockIdx.x % kCluster; }
@@ -259,12 +265,14 @@ class HopperProduct {
     });
   }
 
-  // A's low parts are made in registers. Like B's, each has its number's sign and is not zero, so
-  // that an infinity on either side stays one.
+  // A's parts are made in registers. A warp that meets a huge input repeats that step in plain
+  // fp32.
   template <class Issued>
   void MultiplyParts(int first_row, Slot slot, f32 (&sums)[Tile::kColumns / 2], Issued issued) {
     const int lane = threadIdx.x % 32;
-    f32 part[Tile::kColumns / 2];
+    const int own_row = first_row + threadIdx.x / 32 % 4 * 16;
+    Sums<Tile> of_step;
+    auto& part = of_step[0];
 #pragma unroll
     for (f32& sum : sums) sum = 0;
 #pragma unroll 1
@@ -272,40 +280,53 @@ class HopperProduct {
       memory_.ring.full[slot.stage].Wait(slot.lap);
       const u8* stage = memory_.stages[slot.stage];
       const u64 b = Descriptor(SharedAddress(stage) + Tile::kRows * kStepBytes);
-      const auto multiply = [&](const u32(&a)[4][4], int first_row_of_b, bool adds) {
-#pragma unroll
-        for (int slice = 0; slice < 4; ++slice) {
-          Tile::Wgmma(part, a[slice], b + (first_row_of_b * kStepBytes + slice * kSliceBytes) / 16,
-                      adds || slice > 0);
-        }
+      const auto multiply = [&](const u32(&a)[4][4], int slice, int first_row_of_b, bool adds) {
+        Tile::Wgmma(part, a[slice], b + (first_row_of_b * kStepBytes + slice * kSliceBytes) / 16,
+                    adds);
       };
       u32 high[4][4], low[4][4];
 #pragma unroll
+      for (int slice = 0; slice < 4; ++slice)
+        LoadFragment(stage + Swizzled(own_row + lane % 16, slice * 2 + lane / 16), high[slice]);
+      // Slice by slice, so that tensor cores wait for little of it.
+#pragma unroll
       for (int slice = 0; slice < 4; ++slice) {
-        const int row = first_row + threadIdx.x / 32 % 4 * 16 + lane % 16;
-        LoadFragment(stage + Swizzled(row, slice * 2 + lane / 16), high[slice]);
+#pragma unroll
+        for (u32& bits : high[slice]) {
+          bits = BitCast<u32>(BitCast<f32>(bits) * kTf32Enlargement);
+          asm volatile("" : "+r"(bits));
+        }
+        FenceWgmma();
+        multiply(high, slice, Tile::kColumns, slice > 0);
       }
-      FenceWgmma();
-      multiply(high, Tile::kColumns, false);
+      f32 largest = 0;
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const f32 whole = BitCast<f32>(high[i / 4][i % 4]);
-        const f32 rest = whole - TruncateToTf32(whole);
+        largest = fmaxf(largest, fabsf(whole));
         // Tensor cores drop the last 13 bits, so adding half of those rounds.
-        low[i / 4][i % 4] =
-            fabsf(rest) > 0 ? BitCast<u32>(rest) + 0x1000 : BitCast<u32>(whole * 0x1p-60f);
+        low[i / 4][i % 4] = BitCast<u32>(whole - TruncateToTf32(whole)) + 0x1000;
         asm volatile("" : "+r"(low[i / 4][i % 4]));
       }
       FenceWgmma();
-      multiply(low, 0, true);
-      multiply(high, 0, true);
+#pragma unroll
+      for (int slice = 0; slice < 8; ++slice) multiply(slice < 4 ? low : high, slice % 4, 0, true);
       CommitWgmma();
       issued(left);
+      const bool is_plain = __any_sync(~0U, largest >= input_limit_ * kTf32Enlargement);
       AwaitWgmma<0>();
       Pin(part);
-      Release(slot.stage);
+      if (is_plain) {
 #pragma unroll
-      for (int i = 0; i < Tile::kColumns / 2; ++i) sums[i] += part[i];
+        for (f32& sum : part) sum = 0;
+        MultiplyPlainly<Tile>(stage + own_row * kStepBytes, stage + Tile::kRows * kStepBytes,
+                              of_step, Tf32Range::At(problem_.tf32_range).weight_unit);
+        __syncwarp();
+      }
+      Release(slot.stage);
+      const f32 unit = is_plain ? 1 : kTf32SumUnit;
+#pragma unroll
+      for (int i = 0; i < Tile::kColumns / 2; ++i) sums[i] = fma(part[i], unit, sums[i]);
     }
   }
 
@@ -358,4 +379,5 @@ class HopperProduct {
   const TensorMap& low_b_;
   const Order order_;
   Memory& memory_;
+  f32 input_limit_ = 0;
 };

@@ -53,11 +53,31 @@ inline u32 PairOf(A low, B high) {
   }
 }
 
+// What a split convolution needs to repeat a tile in plain fp32.
+struct PlainWeights {
+  Matrix packed;
+  const f32* tf32_range;
+};
+
+// Enlarges a thread's inputs, and splits them into a tf32 part and the rest.
+struct Splitter {
+  bool keeps_whole = false;  // For plain fp32, which reads the high parts alone.
+  f32 largest = 0;
+
+  void Split(f32& high, f32& low) {
+    largest = fmaxf(largest, fabsf(high));
+    const f32 enlarged = high * kTf32Enlargement;
+    if (!keeps_whole) high = RoundToTf32(enlarged);
+    low = enlarged - high;
+  }
+};
+
 // Takes the values of one place in the patch.
 template <class Tile>
 struct Put {
   uint4* place;
   bool exists;
+  Splitter& splitter;
 
   void operator()(auto a, auto b, auto c, auto d, auto e, auto f, auto g, auto h) const {
     using Half = typename Tile::Operand;
@@ -88,17 +108,44 @@ struct Put {
     Vector<f32, 4> low;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const f32 rounded = RoundToTf32(high[i]);
-      const f32 rest = high[i] - rounded;
-      // An infinity has no low part, and rounding must not make one.
-      const bool splits = !Tile::kIsSplit || fabs(rest) <= 0x1p127f;
-      low.lanes[i] = splits ? rest : 0;
-      if (splits) high.lanes[i] = rounded;
+      if constexpr (Tile::kIsSplit) {
+        splitter.Split(high.lanes[i], low.lanes[i]);
+      } else {
+        high.lanes[i] = RoundToTf32(high[i]);
+      }
     }
     if (exists) *place = BitCast<uint4>(high);
     if (exists && Tile::kIsSplit) place[Tile::kPartUnits] = BitCast<uint4>(low);
   }
 };
+
+// Calls visit(place in the patch, place along K) once for each 4 inputs that a phase, counted over
+// all passes, multiplies in a round. The slices of the low parts say which those are, and they meet
+// the whole weights.
+template <class Tile, class Visit>
+inline void ForEachChunk(u32 phase, u32 round, Visit visit) {
+  constexpr u32 kChunks = 2 * Step::kSlices;
+  const u32 unused = (Step::kSlices - Tile::Leftover(phase)) % Step::kSlices * 2;
+#pragma unroll 1
+  for (u32 i = Tile::FirstStep(phase) * kChunks; i + unused < Tile::FirstStep(phase + 1) * kChunks;
+       ++i) {
+    const Slice slice = Tile::StepAt(i / kChunks).slices[i % kChunks / 2];
+    const AlongK along = Tile::WeightsAt(i / kChunks);
+    if (slice.place() >= Tile::kPartUnits && (i % 2 == 0 || slice.apart() != 0)) {
+      visit(slice.place() - Tile::kPartUnits + i % 2 * slice.apart(),
+            along.first + round * along.per_round + i % kChunks * 4);
+    }
+  }
+}
+
+inline f32 PlainDot(const uint4* place, const f32* weights, f32 weight_unit) {
+  const auto inputs = BitCast<Vector<f32, 4>>(*place);
+  const Vector<f32, 4> factors = Load<4>(weights);
+  f32 sum = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum = fma(inputs[i], factors[i] * weight_unit, sum);
+  return sum;
+}
 
 // A loop from `first` that is as long in every thread, so that it can be unrolled.
 template <int kEnd, int kStep, int kUnroll, class Body>

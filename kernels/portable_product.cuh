@@ -23,7 +23,9 @@ class PortableProduct {
 
     Sums<Tile> sums = {};
     if (is_plain) {
-      product.Accumulate(first_row, sums, MultiplyPlainly<Tile>);
+      product.Accumulate(first_row, sums, [](const u8* a, const u8* b, Sums<Tile>& part) {
+        MultiplyPlainly<Tile>(a, b, part);
+      });
     } else {
       product.Accumulate(first_row, sums, MultiplyStage);
     }

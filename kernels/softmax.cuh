@@ -48,7 +48,7 @@ struct KeyTiles {
   int first_key, count;
 };
 
-// The tiles in which any row of the task has a key. A whole warp calls this.
+// The tiles that any row of the task needs. A whole warp calls this.
 template <class Tile, class SpanOf>
 inline KeyTiles KeyTilesOf(const AttentionProblem& problem, Task task, SpanOf span_of) {
   // Waiting for the spans would take longer than one tile does.
@@ -58,8 +58,8 @@ inline KeyTiles KeyTilesOf(const AttentionProblem& problem, Task task, SpanOf sp
   for (int down = 0; down < Tile::kRows; down += 32) {
     const int row = min(task.row + down + int(threadIdx.x % 32), problem.queries - 1);
     const KeySpan span = SpanOfRow(task.head, row, span_of);
-    begin = min(begin, span.begin);
-    end = max(end, span.end);
+    begin = min(begin, span.is_trusted ? span.begin : 0);
+    end = max(end, span.is_trusted ? span.end : problem.keys);
   }
   begin = __reduce_min_sync(~0U, begin) / 8 * 8;  // Masks are read in aligned pairs.
   const int count = CeilDiv(max(__reduce_max_sync(~0U, end) - begin, 0), Tile::kKeys);
@@ -70,7 +70,7 @@ inline KeyTiles KeyTilesOf(const AttentionProblem& problem, Task task, SpanOf sp
 
 // `Tile` also has:
 //   kIsNarrow         Logits are within fp16's range, so scaling and shifting may share a rounding.
-//   kPlainnessVaries  From row to row.
+//   kHasMasks         Spans differ from row to row.
 template <class Tile>
 class RunningSoftmax {
  public:
@@ -89,11 +89,20 @@ class RunningSoftmax {
   void Weigh(Scores& scores, int first_key, Logits logits) {
     const bool is_plain = IsPlain();
     const int key = first_key + threadIdx.x % 4 * 2;
-    if (!is_plain) ComputeLogits(scores, key, logits);
-    const auto cuts = [&](KeySpan span) {
-      return span.begin > first_key || span.end < first_key + Tile::kKeys;
-    };
-    if (__any_sync(~0U, cuts(spans_[0]) || cuts(spans_[1]))) Mask(scores, key);
+    const int end_key = first_key + Tile::kKeys;
+    const auto cuts = [&](KeySpan span) { return span.begin > first_key || span.end < end_key; };
+    const bool is_cut = __any_sync(~0U, cuts(spans_[0]) || cuts(spans_[1]));
+    const bool has_logits =
+        !is_plain || (Tile::kHasMasks && is_cut && !MasksHold(scores, first_key));
+    if (has_logits) {
+      ComputeLogits(scores, key, is_plain ? 1 / Tile::kScale : 1, logits);
+    } else if (Tile::kHasMasks && is_cut && IsHidden(first_key)) {
+#pragma unroll
+      for (f32& score : scores) score = 0;
+      corrections_[0] = corrections_[1] = 1;
+      return;
+    }
+    if (has_logits ? end_key > problem_.keys : is_cut) Mask(scores, key, has_logits);
 
     const f32 rate = is_plain ? Tile::kScale * kLog2OfE : kLog2OfE;
     f32 shifts[2];
@@ -113,7 +122,7 @@ class RunningSoftmax {
       tops_[half] = top;
       sums_[half] *= corrections_[half];
     }
-    if (!Tile::kIsNarrow || !is_plain) {
+    if (!Tile::kIsNarrow || has_logits) {
 #pragma unroll
       for (int i = 0; i < Tile::kKeys / 2; ++i) scores[i] -= shifts[i / 2 % 2];
       shifts[0] = shifts[1] = 0;
@@ -185,27 +194,51 @@ class RunningSoftmax {
   }
   bool IsPlain() const {
     const bool own = spans_[0].is_plain && spans_[1].is_plain;
-    return Tile::kPlainnessVaries ? __all_sync(~0U, own) : own;
+    return Tile::kHasMasks ? __all_sync(~0U, own) : own;
+  }
+
+  // Whether the hidden keys of this tile certainly have no weight. That takes a visible key whose
+  // score is known, and no score that is huge or NaN.
+  bool MasksHold(const Scores& scores, int first_key) const {
+    if (__all_sync(~0U, spans_[0].is_trusted && spans_[1].is_trusted)) return true;
+    f32 largest[4] = {};
+#pragma unroll
+    for (int i = 0; i < Tile::kKeys / 2; ++i) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest[i % 4]) : "f"(fabsf(scores[i])));
+    }
+    const auto holds = [&](int half) {
+      const auto is_modest = [](f32 score) { return score * Tile::kScale < kLargestTrustedLogit; };
+      return is_modest(largest[2 * half]) && is_modest(largest[2 * half + 1]) &&
+             (is_modest(-tops_[half]) || Overlaps(spans_[half], first_key));
+    };
+    return __all_sync(~0U, holds(0) && holds(1));
+  }
+
+  static bool Overlaps(KeySpan span, int first_key) {
+    return span.begin < first_key + Tile::kKeys && span.end > first_key;
+  }
+  bool IsHidden(int first_key) const {
+    return !__any_sync(~0U, Overlaps(spans_[0], first_key) || Overlaps(spans_[1], first_key));
   }
 
   template <class Logits>
-  void ComputeLogits(Scores& scores, int key, Logits logits) const {
+  void ComputeLogits(Scores& scores, int key, f32 factor, Logits logits) const {
     const int last = problem_.keys - 1;
 #pragma unroll
     for (int i = 0; i < Tile::kKeys / 2; i += 2) {
       const int own = key + i / 4 * 8;
       logits(scores[i], scores[i + 1], task_.head, Row(i / 2 % 2), min(own, last & ~1),
              min(own + 1, last), [&](auto first, auto second) {
-               scores[i] = Widen(first);
-               scores[i + 1] = Widen(second);
+               scores[i] = Widen(first) * factor;
+               scores[i + 1] = Widen(second) * factor;
              });
     }
   }
 
-  void Mask(Scores& scores, int key) const {
+  void Mask(Scores& scores, int key, bool only_beyond_keys) const {
 #pragma unroll
     for (int i = 0; i < Tile::kKeys / 2; ++i) {
-      const KeySpan& span = spans_[i / 2 % 2];
+      const KeySpan span = only_beyond_keys ? KeySpan{0, problem_.keys} : spans_[i / 2 % 2];
       const int further = i / 4 * 8 + i % 2;
       if (further < span.begin - key || further >= span.end - key) scores[i] = MinusInfinity();
     }

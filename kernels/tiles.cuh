@@ -100,7 +100,7 @@ inline bool NeedsPlainFp32(const Problem& problem) {
 
 // One step of unsplit fp32 operands, without tensor cores. `a` is the warp's first row.
 template <class Tile>
-inline void MultiplyPlainly(const u8* a, const u8* b, Sums<Tile>& sums) {
+inline void MultiplyPlainly(const u8* a, const u8* b, Sums<Tile>& sums, f32 b_unit = 1) {
   const int lane = threadIdx.x % 32;
   const auto load = [](const u8* rows, int row, int vector) {
     return *reinterpret_cast<const float4*>(rows + Swizzled(row, vector));
@@ -111,7 +111,8 @@ inline void MultiplyPlainly(const u8* a, const u8* b, Sums<Tile>& sums) {
       const float4 x = load(a + (block * 64 + i / 2 % 2 * 8) * kStepBytes, lane / 4, vector);
       const float4 w = load(b + i / 4 * 8 * kStepBytes, lane % 4 * 2 + i % 2, vector);
       f32& sum = sums[block][i];
-      sum = fma(x.w, w.w, fma(x.z, w.z, fma(x.y, w.y, fma(x.x, w.x, sum))));
+      sum = fma(x.y, w.y * b_unit, fma(x.x, w.x * b_unit, sum));
+      sum = fma(x.w, w.w * b_unit, fma(x.z, w.z * b_unit, sum));
     });
   }
 }

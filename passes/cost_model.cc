@@ -12,6 +12,8 @@ namespace {
 // The shares of the datasheet's rates that good kernels reach.
 constexpr double kMemoryEfficiency = 0.88;
 constexpr double kArithmeticEfficiency = 0.72;
+// The softmax takes about as long as the products, and mma.sync is slower than wgmma.
+constexpr double kAttentionEfficiency = 0.45;
 
 int InstructionCost(const Instruction& instruction) {
   using Kind = Instruction::Kind;
@@ -126,16 +128,28 @@ Cost ConvCost(const Region& region, const ConvSchedule& schedule, const DeviceDe
 
 Cost AttentionCost(const Region& region, const AttentionSchedule& schedule,
                    const PassOptions& options) {
-  // The softmax takes about as long as the products, and mma.sync is slower than wgmma.
-  constexpr double kEfficiency = 0.45;
   const double peak = options.device.product_flops_per_us(schedule.dtype, true);
   const int products = options.Splits(schedule.dtype) ? 3 : 1;
   Cost cost = Bytes(region, peak / products, options.device);
   // Masks may let it skip any number of tiles.
-  if (schedule.span[0] != nullptr) cost.least_arithmetic_us = 0;
-  const double rate = peak * kEfficiency / products;
+  if (schedule.span[3] != nullptr) cost.least_arithmetic_us = 0;
+  const double rate = peak * kAttentionEfficiency / products;
   cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate);
   return cost;
+}
+
+double SavedBySkippingUs(const AttentionSizes& sizes, DType dtype, const PassOptions& options) {
+  constexpr int64_t kTile = 128;
+  const int64_t down = CeilDiv(sizes.queries, kTile);
+  const auto hidden_tiles = static_cast<double>(sizes.heads * down * (down - 1) / 2);
+  // The first wave of blocks takes as long as its longest one.
+  const double share = std::max(1 - static_cast<double>(options.device.multiprocessors) /
+                                        static_cast<double>(sizes.heads * down),
+                                0.0);
+  const double rate = options.device.product_flops_per_us(dtype, true) * kAttentionEfficiency /
+                      (options.Splits(dtype) ? 3 : 1);
+  return hidden_tiles * share *
+         static_cast<double>(2 * kTile * kTile * (sizes.depth + sizes.width)) / rate;
 }
 
 Cost TileCost(const Region& region, const TileSchedule& schedule, int64_t instructions,

@@ -33,6 +33,11 @@ Cost LibraryCost(const Region& region, DType operands, bool tf32, const DeviceDe
 Cost ConvCost(const Region& region, const ConvSchedule& schedule, const DeviceDescription& device);
 Cost AttentionCost(const Region& region, const AttentionSchedule& schedule,
                    const PassOptions& options);
+struct AttentionSizes {
+  int64_t heads, queries, keys, depth, width;
+};
+// By not reading the tiles that a causal mask hides.
+double SavedBySkippingUs(const AttentionSizes& sizes, DType dtype, const PassOptions& options);
 // The epilogue takes `instructions` for each sum.
 Cost TileCost(const Region& region, const TileSchedule& schedule, int64_t instructions,
               const DeviceDescription& device);

@@ -36,6 +36,7 @@ struct PassOptions {
   bool tunes = true;               // Otherwise each launch needs its first candidate only.
   bool checks_fp16_range = false;  // A kernel that stores a finite value as infinite says so.
   bool mma_sync = false;           // Tiles take sm_80's main loop on any GPU.
+  bool always_skips_hidden_keys = false;  // Otherwise attention does where the cost model gains.
   Fp32Parts fp32_parts = Fp32Parts::kAuto;
   DeviceDescription device;
   // The positions of ONNX nodes whose products go to the side that the cost model did not choose.

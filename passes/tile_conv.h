@@ -11,7 +11,7 @@ namespace opf {
 // The type in which tensor cores would read `conv`, if the compiler should give it to them.
 std::optional<DType> TileOperandsOf(const Node& conv, const PassOptions& options);
 
-inline bool IsTileConv(const Node& node) { return IsConv(node.op) && node.operands.size() == 3; }
+inline bool IsTileConv(const Node& node) { return IsConv(node.op) && node.operands.size() > 2; }
 
 struct ConvSchedule {
   const Node* conv;

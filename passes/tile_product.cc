@@ -153,7 +153,7 @@ void FindMix(const Region& region, TileSchedule& schedule) {
     return;
   }
   schedule.sums = (*found)->result();
-  const int64_t most = schedule.product->producer->operands.size() == 3 ? kMaxSpan : kMaxMixSpan;
+  const int64_t most = schedule.product->producer->operands.size() == 4 ? kMaxSpan : kMaxMixSpan;
   for (schedule.mix_span = 16; schedule.mix_span <= most; schedule.mix_span *= 2) {
     try {
       ScalarizeMix(region, schedule);
@@ -266,7 +266,7 @@ bool ReadsWindows(const Value* a, const PassOptions& options) {
 int TileReadableViews(const Node& product, int operand, const PassOptions& options) {
   if (operand == 0 && !SplitsIntoHalves(product) && ReadsWindows(product.operands[0], options))
     return AsWindowMatrix(product.operands[0]).value().nodes;
-  if (operand >= 4) return 0;
+  if (operand >= (SplitsIntoHalves(product) ? 4 : 3)) return 0;
   return MostReadableViews(product.operands[operand], [&](int views) {
     return MapThrough(product.operands[operand], views).has_value();
   });
@@ -342,7 +342,7 @@ TileSchedule ScheduleTiles(const Region& region, const Node& product, const Pass
   FindMix(region, schedule);
   const bool is_split = SplitsIntoHalves(product);
   for (const int64_t operand :
-       is_split ? Ints{2, 3, 0, 1} : Range(0, std::ssize(product.operands))) {
+       is_split ? Ints{2, 3, 0, 1} : Range(0, std::min<int64_t>(std::ssize(product.operands), 3))) {
     const auto [argument, views] = FindStored(region, product.operands[operand]);
     const Value* value = product.operands[operand];
     if (operand == 0 && !is_split && ReadsWindows(value, options)) {
@@ -360,6 +360,7 @@ TileSchedule ScheduleTiles(const Region& region, const Node& product, const Pass
     schedule.units = {region.InputIndex(product.operands[4]),
                       region.InputIndex(product.operands[5])};
   }
+  if (schedule.has_parts()) schedule.range = region.InputIndex(product.operands[3]);
   const int64_t per_thread = ColumnsPerThread(region, schedule);
   for (int64_t span = per_thread; span <= kMaxSpan && schedule.n % span == 0; span *= 2) {
     schedule.span = span;

@@ -49,6 +49,7 @@ struct TileSchedule {
   // parts.
   std::vector<TensorMap> operands;
   std::vector<int> units;  // The arguments that hold those of a split product.
+  int range = 0;           // The one that holds the Tf32Range of tf32 parts.
   // The epilogue takes `span` neighbouring sums at once, in `lanes` threads.
   int64_t span = 1, lanes = 1;
   int64_t mix_span = 0;  // See MixColumns in kernels/tiles.cuh.

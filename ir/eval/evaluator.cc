@@ -103,7 +103,12 @@ Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<
     case Op::kPad: return EvaluatePad(operands[0], operands[1], ToInts(attributes.offsets), sizes);
     case Op::kTake: return EvaluateTake(operands, sizes);
     case Op::kMatMul: return EvaluateMatMul(operands, attributes, type);
-    case Op::kSplitMatMul: return EvaluateMatMul({operands[0], operands[1]}, attributes, type);
+    case Op::kSplitMatMul: {
+      const auto unit = operands.size() == 4 ? operands[3].At<double>(0) : 1;
+      const Tensor b = EvaluateElementwise(
+          Op::kMul, {operands[1], Tensor::Scalar(DType::kF32, unit)}, operands[1].type());
+      return EvaluateMatMul({operands[0], b}, attributes, type);
+    }
     default: throw InternalError(Info(op).name, " is not a primitive");
   }
 }

@@ -186,7 +186,7 @@ Type InferMatMul(const Operands& operands, const Attributes& attributes, DType d
 }
 
 Type InferConv(Op op, const Operands& operands, const Attributes& attributes, const Shape& shape) {
-  ExpectCount(operands, 2, 3);
+  ExpectCount(operands, 2, 4);
   const Type& x = operands[0]->type;
   const Type& weights = operands[1]->type;
   ExpectDType(operands, 1, x.dtype);
@@ -212,7 +212,7 @@ Type InferConv(Op op, const Operands& operands, const Attributes& attributes, co
       groups * per_group != wide || narrow % groups != 0) {
     throw misfit();
   }
-  return {operands.size() == 3 ? DType::kF32 : x.dtype, shape};
+  return {operands.size() > 2 ? DType::kF32 : x.dtype, shape};
 }
 
 Type InferUnchecked(Op op, const Operands& operands, const Attributes& attributes,
@@ -236,7 +236,7 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
     case Op::kConvTranspose: return InferConv(op, operands, attributes, declared.shape);
     case Op::kMatMul: return InferMatMul(operands, attributes, declared.dtype);
     case Op::kSplitMatMul:
-      ExpectCount(operands, 3, 6);
+      ExpectCount(operands, 4, 6);
       return InferMatMul({operands[0], operands[1]}, attributes, DType::kF32);
     default: throw InternalError(Info(op).name, " is not a primitive");
   }

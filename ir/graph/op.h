@@ -95,11 +95,11 @@ enum class Op {
 
   kMatMul,  // (a, b[, addend]) is alpha * a @ b + addend, with broadcast batch axes.
   // (a, b, a's halves, b's halves, a's units, b's units) is a @ transpose(b) in fp32. The last four
-  // follow from the first two, and are what tensor cores read. So is (a, b, b's low
-  // parts). See rules/split_fp32.h.
+  // follow from the first two, and are what tensor cores read. (a, b, b's low parts, range) is that
+  // times range[0]. See rules/split_fp32.h.
   kSplitMatMul,
-  // (image, weights), channels first, with no bias. See ConvShape. A third operand follows from the
-  // weights, and is what tensor cores read; the result is then fp32. See passes/patch_layout.h.
+  // (image, weights), channels first, with no bias. See ConvShape. Further operands follow from the
+  // weights, and are what tensor cores read; the result is then fp32. See passes/patch_layout.h.
   kConv,
   kConvTranspose,
 

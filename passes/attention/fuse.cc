@@ -5,11 +5,13 @@
 #include <map>
 #include <numeric>
 #include <ranges>
+#include <set>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "ir/graph/infer.h"
 #include "passes/attention/masks.h"
+#include "passes/cost_model.h"
 #include "passes/rules/split_fp32.h"
 #include "passes/tile_product.h"
 
@@ -41,9 +43,10 @@ bool IsBetterComputedInPlace(const Value* value) {
 class AttentionFuser {
  public:
   AttentionFuser(Graph& graph, Node& product, const AttentionMatch& match, Origins origins,
-                 const NodeNames& isolated)
+                 const PassOptions& options)
       : graph_(graph),
-        isolated_(isolated),
+        options_(options),
+        isolated_(options.switches.isolated),
         product_(product),
         match_(match),
         masked_(PeelMasks(match)),
@@ -149,7 +152,7 @@ class AttentionFuser {
     if (scale != nullptr) *scale *= best.factor;
     // A change of type belongs with the kernel that computes the value.
     Builder before(graph_, product_, best.source->producer->origins);
-    Expr x = builder_.Wrap(Convert(before.Wrap(best.source), dtype_));
+    Expr x = builder_.Wrap(sources_.emplace_back(Convert(before.Wrap(best.source), dtype_)));
     for (const Node* node : std::span(passed).first(best.passed) | std::views::reverse) {
       if (IsView(node->op)) {
         x = Repeated(*node, {x}, dtype_);
@@ -180,6 +183,27 @@ class AttentionFuser {
     });
   }
 
+  // Hidden tiles can be skipped only after a pass over all queries, keys and values.
+  bool PaysToSkip() const {
+    if (options_.always_skips_hidden_keys) return true;
+    int64_t bytes = 0;
+    for (const Value* source : std::set(sources_.begin(), sources_.end()))
+      bytes += source->type.bytes();
+    const AttentionSizes sizes{heads_, queries_, keys_, MeasureProduct(*match_.scores).k.constant(),
+                               product_.result()->shape().back().constant()};
+    return SavedBySkippingUs(sizes, dtype_, options_) >
+           StreamingUs(bytes, options_.device) + kLaunchUs;
+  }
+
+  Expr Trusted(const Shape& shape) {
+    Builder before(graph_, product_, match_.logits->producer->origins);
+    const auto depth = static_cast<double>(MeasureProduct(*match_.scores).k.constant());
+    const Expr trusted = MasksCanBeTrusted(
+        {before.Wrap(sources_[0]), before.Wrap(sources_[1]), before.Wrap(sources_[2])}, masked_,
+        std::abs(scale_) * depth);
+    return Viewed(Op::kExpand, trusted, shape, attention_mark::kSpan[3]);
+  }
+
   Expr Logits(Expr scores, KnownSpans& known_spans) {
     const bool may_be_plain = masked_.scale && scale_ > 0;
     if (may_be_plain && masked_.masks.empty()) return scores;
@@ -188,7 +212,8 @@ class AttentionFuser {
     const Shape& shape = masked_.shape;
     Expr logits = Viewed(Op::kReshape, Retyped(builder_.Wrap(Copied(match_.logits)), DType::kF32),
                          shape, attention_mark::kLogits);
-    if (HasSpans()) {
+    const bool skips = HasSpans() && MasksSeeFiniteScores(masked_, match_) && PaysToSkip();
+    if (skips || (HasSpans() && may_be_plain)) {
       const auto [known, is_new] =
           known_spans.try_emplace({masked_.masks, keys_, masked_.scale.has_value()});
       if (is_new) {
@@ -199,13 +224,19 @@ class AttentionFuser {
       const auto part = [&](size_t i) {
         return Viewed(Op::kExpand, spans[i], shape, attention_mark::kSpan[i]);
       };
-      if (may_be_plain)
-        logits = Inferred(Op::kWhere, {part(2), Viewed(Op::kReshape, scores, shape), logits});
       const Expr key = Inside(Op::kCast, {Inside(Op::kIota, {}, {DType::kI64, {keys_}})},
                               {DType::kI32, {keys_}});
       const Expr is_in_span = Inferred(Op::kAnd, {Inferred(Op::kLessOrEqual, {part(0), key}),
                                                   Inferred(Op::kLess, {key, part(1)})});
-      logits = Inferred(Op::kWhere, {is_in_span, logits, logits.Literal(-HUGE_VAL)});
+      if (may_be_plain) {
+        logits = Inferred(Op::kWhere, {Inferred(Op::kAnd, {is_in_span, part(2)}),
+                                       Viewed(Op::kReshape, scores, shape), logits});
+      }
+      if (skips) {
+        const Expr is_skipped =
+            Inferred(Op::kAnd, {Inferred(Op::kNot, {is_in_span}), Trusted(shape)});
+        logits = Inferred(Op::kWhere, {is_skipped, logits.Literal(-HUGE_VAL), logits});
+      }
     }
     return Viewed(Op::kReshape, logits, scores.shape());
   }
@@ -268,6 +299,7 @@ class AttentionFuser {
   }
 
   Graph& graph_;
+  const PassOptions& options_;
   const NodeNames& isolated_;
   Node& product_;
   const AttentionMatch& match_;
@@ -278,6 +310,7 @@ class AttentionFuser {
   int64_t heads_ = 0, queries_ = 0, keys_;
   double scale_;
   std::vector<const Node*> inside_;
+  std::vector<Value*> sources_;  // Of the queries, the keys and the values.
   absl::flat_hash_map<const Value*, Value*> copies_;
 };
 
@@ -295,6 +328,7 @@ std::string WhyNotFused(const Node& product, const AttentionMatch& match,
   if (depth == 0 || std::max(depth, width) > kMaxHeadSize)
     return absl::StrCat("a head has from 1 to ", kMaxHeadSize, " elements");
   const int64_t keys = match.logits->shape().back().constant();
+  if (keys == 0) return "it has no keys";
   if (std::max(keys, match.logits->type.elements() / keys) > kMostRows)
     return absl::StrCat("a kernel takes at most ", kMostRows, " queries or keys");
   return {};
@@ -328,8 +362,7 @@ void FuseAttention(Graph& graph, PassContext& context) {
       match = MatchAttention(node);
     }
     if (match && match->obstacle.empty())
-      AttentionFuser(graph, node, *match, std::move(origins), context.options.switches.isolated)
-          .Fuse(known_spans);
+      AttentionFuser(graph, node, *match, std::move(origins), context.options).Fuse(known_spans);
   }
   graph.EraseDeadNodes();
 }

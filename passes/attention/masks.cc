@@ -7,10 +7,13 @@
 namespace opf {
 namespace {
 
-// No score makes up for lying this far below another key. Exporters mask with a type's lowest
-// number, and fp16 scores that differed by as much would be multiples of 16.
-double HopelessGap(const Mask& mask) {
-  return Unrounded(mask.term)->dtype() == DType::kF16 ? 65000 : 1e30;
+// A key is hidden if its mask lies this far below another key's. Exporters mask with a type's
+// lowest number.
+double HidingGap(const MaskedScores& masked) {
+  const auto is_fp16 = [](const Mask& mask) {
+    return Unrounded(mask.term)->dtype() == DType::kF16;
+  };
+  return std::ranges::all_of(masked.masks, is_fp16) ? 65000 : 1e30;
 }
 
 // The operand of `node` that it masks, or null.
@@ -83,9 +86,9 @@ KeySpans ComputeSpans(Builder& builder, const MaskedScores& masked) {
   is_clear = pad(is_clear, 0);
   Expr is_live = Apply(Op::kNot, Apply(Op::kEqual, level, -HUGE_VAL));
   if (masked.scale) {
-    const double hopeless = HopelessGap(std::ranges::max(masked.masks, {}, HopelessGap));
     const Expr gap = Reduce(Op::kReduceMax, level, {-1}) - level;
-    is_live = Apply(Op::kAnd, is_live, Apply(Op::kNot, Apply(Op::kGreater, gap, hopeless)));
+    is_live =
+        Apply(Op::kAnd, is_live, Apply(Op::kNot, Apply(Op::kGreater, gap, HidingGap(masked))));
   }
   const Expr key = Cast(builder.Iota({padded}), DType::kI32);
   constexpr double kNoKey = 1 << 30;
@@ -95,6 +98,30 @@ KeySpans ComputeSpans(Builder& builder, const MaskedScores& masked) {
   const Expr clear =
       Reduce(Op::kReduceSum, Cast(Apply(Op::kAnd, is_live, is_clear), DType::kI32), {-1});
   return {first, end, Apply(Op::kGreaterOrEqual, clear, end - first)};
+}
+
+bool MasksSeeFiniteScores(const MaskedScores& masked, const AttentionMatch& match) {
+  Value* value = masked.unmasked;
+  for (double scale = 1;
+       value != nullptr && (value = Unrounded(value))->producer != match.scores;) {
+    const Op op = value->producer->op;
+    value = op == Op::kReshape || op == Op::kTanh ? value->producer->operands[0]
+                                                  : Unscaled(value, scale);
+  }
+  return value != nullptr || std::ranges::all_of(masked.masks, &Mask::condition);
+}
+
+Expr MasksCanBeTrusted(const AttentionSources& sources, const MaskedScores& masked, double factor) {
+  // Equal reductions are merged later.
+  const auto largest = [](Expr x) {
+    const Expr magnitudes = Apply(Op::kAbs, Convert(Reshape(x, {Product(x.shape())}), DType::kF32));
+    return Reduce(Op::kReduceMax, magnitudes, {0});
+  };
+  // A hidden key then lies so far below a visible one that its weight is zero even in fp32.
+  const double largest_logit = HidingGap(masked) * 0.49;
+  return Apply(
+      Op::kAnd, Apply(Op::kLess, largest(sources.values), HUGE_VAL),
+      Apply(Op::kLess, largest(sources.queries) * largest(sources.keys) * factor, largest_logit));
 }
 
 }  // namespace opf

@@ -28,9 +28,20 @@ struct MaskedScores {
 };
 MaskedScores PeelMasks(const AttentionMatch& match);
 
-// The first key that has a weight, the end of those, and whether the masks leave all between as
-// they are. Each broadcasts to the shape of the masks.
+// The first key that the masks do not hide, the end of those, and whether the masks leave all
+// between as they are. Each broadcasts to the shape of the masks.
 using KeySpans = std::array<Value*, 3>;
 KeySpans ComputeSpans(Builder& builder, const MaskedScores& masked);
+
+// Whether finite scores give the masks finite numbers to hide.
+bool MasksSeeFiniteScores(const MaskedScores& masked, const AttentionMatch& match);
+
+// The stored tensors that attention reads.
+struct AttentionSources {
+  Expr queries, keys, values;
+};
+// Whether hidden keys may go unread: all three are finite, and no score can overcome the masks. A
+// logit is at most `factor` times the largest query times the largest key.
+Expr MasksCanBeTrusted(const AttentionSources& sources, const MaskedScores& masked, double factor);
 
 }  // namespace opf

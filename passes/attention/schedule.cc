@@ -124,7 +124,8 @@ ScalarProgram ScalarizeSpan(const Region& region, const AttentionSchedule& sched
   const Index first = FirstOfRow(schedule, program);
   std::vector<Scalar> parts = {
       program.FromIndex({}), program.FromIndex({schedule.keys.rows, {}}),
-      program.Literal(Tensor::Scalar(DType::kBool, schedule.logits == nullptr ? 1 : 0))};
+      program.Literal(Tensor::Scalar(DType::kBool, schedule.logits == nullptr ? 1 : 0)),
+      program.Literal(Tensor::Scalar(DType::kBool, 0))};
   for (size_t i = 0; i < parts.size(); ++i) {
     if (schedule.span[i] != nullptr)
       parts[i] = ScalarizeValues(region, {{schedule.span[i], first}}, program)[0];

@@ -23,7 +23,8 @@ inline constexpr std::string_view kScores = "scores";  // [heads, queries, keys]
 inline constexpr std::string_view kLogits = "logits";
 inline constexpr std::string_view kSums = "weighted values";
 // A row's span of keys, at each of its logits.
-inline constexpr std::array<std::string_view, 3> kSpan = {"first key", "end", "is plain"};
+inline constexpr std::array<std::string_view, 4> kSpan = {"first key", "end", "is plain",
+                                                          "is trusted"};
 inline constexpr std::array<std::string_view, 3> kZeroes = {"", "blind rows", "NaN rows"};
 }  // namespace attention_mark
 
@@ -52,7 +53,7 @@ struct AttentionSchedule {
   Zeroes zeroes = Zeroes::kNone;
   Value* scores = nullptr;
   const Value* logits = nullptr;  // Null if they are the scaled scores.
-  std::array<const Value*, 3> span{};
+  std::array<const Value*, 4> span{};
 };
 
 AttentionSchedule ScheduleAttention(const Region& region);

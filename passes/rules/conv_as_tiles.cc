@@ -21,15 +21,10 @@ double MeanTruncations(const PatchLayout& layout) {
   return (std::min(per_term, kMostChained) + std::min(of_all, kMostChained) + 2) / 4;
 }
 
-// The factors of PatchLayout::Term, in its order. An infinity on either side must meet no zero and
-// no part of the other sign, so the low part has the weight's sign and is never zero.
-std::vector<Expr> Tf32Parts(Expr weights, const PatchLayout& layout) {
-  const Expr high = AsTf32(weights, Op::kFloor);
-  const Expr rest =
-      AsTf32(AgainstTruncation(weights - high, weights, MeanTruncations(layout)), Op::kRound);
-  const Expr is_finite = Apply(Op::kLess, Apply(Op::kAbs, weights), HUGE_VAL);
-  return {high, Where(is_finite, high, high.Literal(0)),
-          Where(Apply(Op::kGreater, Apply(Op::kAbs, rest), 0), rest, high * 0x1p-30)};
+// Tensor cores read the high part of a weight as it is stored.
+Expr LowParts(Expr weights, const PatchLayout& layout) {
+  const Expr rest = weights - AsTf32(weights, Op::kFloor);
+  return AsTf32(AgainstTruncation(rest, weights, MeanTruncations(layout)), Op::kRound);
 }
 
 // [input channels * taps, groups * output channels]
@@ -56,8 +51,8 @@ Ints PackingOrder(const PatchLayout& layout, int64_t parts) {
         for (const int64_t lane : lanes) {
           const int64_t weight = block * per_block + lane;
           const bool is_zero = lane == PatchLayout::kZero || weight >= per_part;
-          order.push_back(is_zero ? parts * per_part
-                                  : static_cast<int64_t>(term) * per_part + weight);
+          const int64_t part = term == PatchLayout::Term::kLowWeights ? 1 : 0;
+          order.push_back(is_zero ? parts * per_part : part * per_part + weight);
         }
       }
     }
@@ -86,15 +81,23 @@ Replacement ConvAsTiles(Rewriter& r) {
   const Expr weights = Convert(r.operand(1), *dtype);
   const Expr matrix = TapsByFilters(weights, layout, conv.op == Op::kConvTranspose);
   std::vector<Expr> parts = {matrix};
-  if (*dtype == DType::kF32)
-    parts = layout.is_split ? Tf32Parts(matrix, layout) : std::vector{AsTf32(matrix, Op::kRound)};
+  std::optional<Expr> range;
+  if (layout.is_split) {
+    // Along its rows, a kernel reads the weights as they lie.
+    const Tf32Weights split = EnlargeForTf32(Transpose(matrix, {1, 0}), 1);
+    const Expr enlarged = Transpose(split.enlarged, {1, 0});
+    parts = {enlarged, LowParts(enlarged, layout)};
+    range = split.range;
+  } else if (*dtype == DType::kF32) {
+    parts = {AsTf32(matrix, Op::kRound)};
+  }
   const Ints order = PackingOrder(layout, std::ssize(parts));
   const Expr columns = Take(Pad(Concat(parts, 0), {0, 0}, {1, 0}, matrix.Literal(0)),
                             {r.Constant(Tensor::Of(DType::kI64, {std::ssize(order)}, order))});
-  const Expr sums =
-      r.Emit(conv.op, {ConvertImage(r.operand(0), *dtype), weights, Transpose(columns, {1, 0})},
-             conv.attributes, r.root()->type);
-  return Convert(sums, r.root().dtype());
+  std::vector<Value*> operands = {ConvertImage(r.operand(0), *dtype), weights,
+                                  Transpose(columns, {1, 0})};
+  if (range) operands.push_back(*range);
+  return Convert(r.Emit(conv.op, operands, conv.attributes, r.root()->type), r.root().dtype());
 }
 
 // Windows that do not overlap, and are too large for the convolution's kernel, are copied into

@@ -33,6 +33,17 @@ Expr Below(Expr x, double bound) { return Apply(Op::kLess, x, bound); }
 Expr Above(Expr x, double bound) { return Apply(Op::kGreater, x, bound); }
 Expr Both(Expr a, Expr b) { return Apply(Op::kAnd, a, b); }
 
+// Whether all weights of an output are zero or one power of two, as those of a lookup or a shift
+// are. Plain fp32 is then exact where two parts, of 22 bits together, are not.
+Expr OnlySelects(Expr weights, int64_t depth) {
+  const Expr magnitudes = Apply(Op::kAbs, weights);
+  const Expr top = Reduce(Op::kReduceMax, magnitudes, {depth});
+  const Expr least = Reduce(
+      Op::kReduceMin, Where(Above(magnitudes, 0), magnitudes, top.Literal(HUGE_VAL)), {depth});
+  return Both(Apply(Op::kEqual, least, top),
+              Apply(Op::kEqual, top, Apply(Op::kBinade, Apply(Op::kMax, top, 0x1p-126))));
+}
+
 struct ScaledRows {
   explicit ScaledRows(Expr x)
       : values(x),
@@ -57,11 +68,12 @@ struct ScaledRows {
   Expr values, top, unit, scale, magnitudes, lossy_count;
 };
 
-// NaN wherever anything in the row of A, or in B, is not finite.
+// NaN wherever anything in the row of A, or in B, is not finite, and wherever B only selects.
 Expr CheckedUnits(const ScaledRows& a, const ScaledRows& b) {
   const Expr nan = a.top.Literal(std::nan(""));
   const auto most = [](Expr x) { return Reduce(Op::kReduceMax, x, {0, 1}); };
-  const Expr b_lossy = most(Where(Below(b.top, HUGE_VAL), b.lossy_count, nan));
+  const Expr b_splits = Both(Below(b.top, HUGE_VAL), Apply(Op::kNot, OnlySelects(b.values, -1)));
+  const Expr b_lossy = most(Where(b_splits, b.lossy_count, nan));
   const Expr b_small = most(Count(Both(Below(b.magnitudes, kLarge), Above(b.top, 0))));
 
   // Wherever B's small values lie, they take at most `mean` each from this sum.
@@ -98,19 +110,35 @@ Expr AgainstTruncation(Expr rest, Expr whole, double truncations) {
   return Where(Apply(Op::kEqual, rest, 0), rest, rest + whole * (kMeanLoss * truncations));
 }
 
-Expr Tf32PartsMatMul(Expr a, Expr b) {
+Tf32Weights EnlargeForTf32(Expr weights, int64_t depth) {
+  constexpr double kEnlargement = 0x1p24;
+  // Enlarged, 2^20 products of such numbers have a finite sum.
+  constexpr double kMostWeight = 0x1p19;
+  constexpr double kMostInput = 0x1p40;
+  const Expr top = Reduce(Op::kReduceMax, Apply(Op::kAbs, weights), {depth});
+  const Expr of_output =
+      Both(Below(top, kMostWeight), Apply(Op::kNot, OnlySelects(weights, depth)));
+  const Expr splits = Reshape(
+      Above(Reduce(Op::kReduceMin, Cast(of_output, DType::kF32), Range(0, weights.rank())), 0),
+      {1});
+  const auto if_split = [&](double then, double otherwise) {
+    return Where(splits, weights.Literal(then), weights.Literal(otherwise));
+  };
+  return {weights * if_split(kEnlargement, 1),
+          Concat({if_split(1 / kEnlargement, 1), if_split(kMostInput, 0)}, 0)};
+}
+
+Expr Tf32PartsMatMul(Expr a, Expr weights) {
   // The low parts meet only the upper bits of `a`, which on average are this much too small.
   constexpr double kMeanShortfall = 3.5e-4;
   const int64_t multiple = kTileAlignment / ByteWidth(DType::kF32);
-  b = PadToMultiple(b, multiple);
+  const auto [b, range] = EnlargeForTf32(PadToMultiple(weights, multiple), -1);
   const Expr rest = (b - AsTf32(b, Op::kFloor)) * (1 + kMeanShortfall);
   // The large terms of a step are up to four instructions.
   const auto instructions = std::min<int64_t>(CeilDiv(b.dim(2).constant(), 8), 4);
   const Expr low =
       AsTf32(AgainstTruncation(rest, b, static_cast<double>(instructions + 1) / 2), Op::kRound);
-  // An infinity must not meet a zero. This share is too small to change an exact sum.
-  const Expr never_zero = Where(Above(Apply(Op::kAbs, low), 0), low, b * 0x1p-60);
-  return a.builder().Emit(Op::kSplitMatMul, {PadToMultiple(a, multiple), b, never_zero},
+  return a.builder().Emit(Op::kSplitMatMul, {PadToMultiple(a, multiple), b, low, range},
                           {.transpose_b = true});
 }
 

@@ -13,10 +13,19 @@ namespace opf {
 // a @ transpose(b), for [batch or 1, m, k] and [batch or 1, n, k].
 Expr SplitMatMul(Expr a, Expr b);
 
-// The same as three tf32 products, which take twice as long, but need no scaling and no pass over
-// `a`. Tensor cores read the upper bits of both as they are, and the kernel splits off the rest of
-// `a`.
+// The same as three tf32 products, which take twice as long, but need no pass over `a`. Tensor
+// cores read the upper bits of both, and the kernel splits off the rest of `a`.
 Expr Tf32PartsMatMul(Expr a, Expr b);
+
+// Weights for three tf32 products. Both operands are enlarged by 2^24, since tf32 would otherwise
+// drop the low part of a tiny number. Where that could overflow, the kernel multiplies in plain
+// fp32.
+struct Tf32Weights {
+  Expr enlarged;
+  Expr range;  // A Tf32Range of kernels/product.cuh.
+};
+// `depth` is the axis that is summed over.
+Tf32Weights EnlargeForTf32(Expr weights, int64_t depth);
 
 // Tensor cores cut each sum toward zero, and that bias would add up over the layers of a network.
 // This enlarges `rest`, the low part of `whole`, by what a term loses on average in that many

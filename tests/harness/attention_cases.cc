@@ -31,18 +31,46 @@ std::string MaskText(Mask mask) {
     case Mask::kRandom: return positions + "%l = where(%keeps, %s, %none)";
     case Mask::kBias: return "%wide = convert(%bias) : f32[] %l = add(%s, %wide)";
     case Mask::kCapped: return positions + "%t = tanh(%s) %l = where(%causal, %t, %none)";
+    case Mask::kFp16Lowest:
+      return positions + R"(%zero = constant() values=[0] : f16[]
+          %lowest = constant() values=[-65504] : f16[] %m = where(%causal, %zero, %lowest)
+          %wide = convert(%m) : f32[] %l = add(%s, %wide))";
   }
   return {};
 }
 
-// From the input %NAME to %NAME_heads.
+// From the inputs to %q0, %k0 and %v0.
+std::string LastKeyText(AttentionForm::LastKey last_key) {
+  using enum AttentionForm::LastKey;
+  const auto same = [](std::string_view name) {
+    return absl::Substitute("%$00 = convert(%$0) : T[] ", name);
+  };
+  const auto replaced = [](std::string_view name, std::string_view value) {
+    return absl::Substitute(
+        R"(%place = iota() : i64[KEYS,1] %final = constant() values=[LAST] : i64[]
+        %is_last = equal(%place, %final) %odd = constant() values=[$1] : T[]
+        %$00 = where(%is_last, %odd, %$0) )",
+        name, value);
+  };
+  switch (last_key) {
+    case kOrdinary: return same("q") + same("k") + same("v");
+    case kHugeScore:
+      return "%hundred = constant() values=[100] : T[] %q0 = max(%q, %hundred) " +
+             replaced("k", "200") + same("v");
+    case kNaNKey: return same("q") + replaced("k", "nan") + same("v");
+    case kNaNValue: return same("q") + same("k") + replaced("v", "nan");
+  }
+  return {};
+}
+
+// From %NAME0 to %NAME_heads.
 std::string HeadsText(const AttentionForm& form, std::string_view name, std::string_view rows,
                       std::string_view size, int group) {
   std::string text =
       form.splits_heads
-          ? "%NAME1 = reshape(%NAME) : T[BATCH,ROWS,OWN,SIZE] %NAME2 = transpose(%NAME1) "
+          ? "%NAME1 = reshape(%NAME0) : T[BATCH,ROWS,OWN,SIZE] %NAME2 = transpose(%NAME1) "
             "axes=[0,2,1,3]"
-          : "%NAME2 = reshape(%NAME) : T[BATCH,OWN,ROWS,SIZE]";
+          : "%NAME2 = reshape(%NAME0) : T[BATCH,OWN,ROWS,SIZE]";
   text += R"( %NAME3 = reshape(%NAME2) : T[BATCH,OWN,1,ROWS,SIZE]
       %NAME4 = expand(%NAME3) : T[BATCH,OWN,GROUP,ROWS,SIZE]
       %NAME_heads = reshape(%NAME4) : T[BATCH,HEADS,ROWS,SIZE] )";
@@ -59,7 +87,7 @@ Case AttentionForm::ToCase() const {
   std::string text = R"(graph(%q: T[BATCH,QUERIES,HEADS*DEPTH], %k: T[BATCH,KEYS,SHARED*DEPTH],
       %v: T[BATCH,KEYS,SHARED*WIDTH], %lengths: i64[BATCH,1,1,1],
       %keeps: bool[BATCH,1,QUERIES,KEYS], %bias: T[1,HEADS,QUERIES,KEYS]) { )";
-  absl::StrAppend(&text, HeadsText(*this, "q", "QUERIES", "DEPTH", 1),
+  absl::StrAppend(&text, LastKeyText(last_key), HeadsText(*this, "q", "QUERIES", "DEPTH", 1),
                   HeadsText(*this, "k", "KEYS", "DEPTH", group),
                   HeadsText(*this, "v", "KEYS", "WIDTH", group), R"(
       %scale = constant() values=[SCALE] : T[] %qs = mul(%q_heads, %scale)
@@ -85,6 +113,7 @@ Case AttentionForm::ToCase() const {
                                     {"SHARED", StrCat(heads / group)},
                                     {"QUERIES", StrCat(queries)},
                                     {"KEYS", StrCat(keys)},
+                                    {"LAST", StrCat(keys - 1)},
                                     {"DEPTH", StrCat(depth)},
                                     {"WIDTH", StrCat(width)},
                                     {"PAST", StrCat(keys - queries)},
@@ -100,6 +129,10 @@ std::vector<Case> AttentionCases(bool large) {
   const auto add = [&](AttentionForm form) {
     forms.push_back(form);
     form.options.mma_sync = true;
+    forms.push_back(form);
+    if (form.mask == kNone || form.mask == kBias) return;
+    form.options.always_skips_hidden_keys = true;
+    form.options.mma_sync = !large || form.depth < 64;
     forms.push_back(form);
   };
   const int queries = large ? 330 : 5;
@@ -118,6 +151,18 @@ std::vector<Case> AttentionCases(bool large) {
          .depth = large ? 64 : 8,
          .mask = mask,
          .is_guarded = mask == kPadding});
+  }
+  using enum AttentionForm::LastKey;
+  for (const auto last_key : {kOrdinary, kHugeScore, kNaNKey, kNaNValue}) {
+    AttentionForm form{.batch = 1,
+                       .queries = queries,
+                       .keys = queries,
+                       .depth = 64,
+                       .mask = kFp16Lowest,
+                       .last_key = last_key};
+    add(form);
+    form.dtype = "f32";
+    if (large) add(form);
   }
   // More queries than keys leave rows with none.
   add({.queries = queries + 4, .keys = queries / 2, .mask = kCausal, .is_guarded = true});

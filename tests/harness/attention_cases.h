@@ -11,13 +11,14 @@ namespace opf {
 struct AttentionForm {
   enum class Mask {
     kNone,
-    kCausal,   // From positions, with the last query at the last key.
-    kWindow,   // The 40 keys up to that one.
-    kPadding,  // Each sample has a length, which may be 0.
-    kLowest,   // The same, by adding the lowest fp32 number.
-    kRandom,   // Of truth values.
-    kBias,     // For each head.
-    kCapped,   // Causal, after a tanh.
+    kCausal,      // From positions, with the last query at the last key.
+    kWindow,      // The 40 keys up to that one.
+    kPadding,     // Each sample has a length, which may be 0.
+    kLowest,      // The same, by adding the lowest fp32 number.
+    kRandom,      // Of truth values.
+    kBias,        // For each head.
+    kCapped,      // Causal, after a tanh.
+    kFp16Lowest,  // Causal, by adding the lowest fp16 number.
   };
 
   std::string dtype = "f16";
@@ -25,6 +26,9 @@ struct AttentionForm {
   int group = 1;  // The heads that share their keys and values.
   Mask mask = Mask::kNone;
   bool is_guarded = false;
+  // What the last key holds, which a causal mask hides from all queries but the last.
+  enum class LastKey { kOrdinary, kHugeScore, kNaNKey, kNaNValue };
+  LastKey last_key = LastKey::kOrdinary;
   bool has_infinite_values = false;
   // Heads are split from [batch, sequence, features], and merged again.
   bool splits_heads = true;

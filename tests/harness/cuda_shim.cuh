@@ -253,23 +253,44 @@ template <class Tile, class Weights>
 class Convolution {
  public:
   template <class Gather, class Prefetch, class Epilogue>
-  static void Run(const Matrix& weights, Gather gather, Prefetch /*prefetch*/, Epilogue epilogue) {
+  static void Run(const Matrix& weights, PlainWeights plain, Gather gather, Prefetch /*prefetch*/,
+                  Epilogue epilogue) {
     const Place at = Tile::At(blockIdx.x);
     if (!BricksBeginInThePatch()) launch->violation = "a brick beyond the patch";
     static uint4 patch[Tile::kPartUnits * 2];
     memset(tile_sums, 0xff, sizeof(tile_sums));
-    ForEachSum([](f32& sum, auto...) { sum = 0; });
-    for (u32 round = 0; round < Tile::kRounds; ++round) {
-      memset(patch, 0xff, sizeof(patch));
-      for (threadIdx.x = 0; threadIdx.x < 128 * Tile::kGroups; ++threadIdx.x) {
-        for (u32 call = 0; call < Tile::kGathers; ++call) gather(at, round, call, patch);
+    Splitter splitter;
+    const auto multiply = [&](auto sum_of_round) {
+      ForEachSum([](f32& sum, auto...) { sum = 0; });
+      for (u32 round = 0; round < Tile::kRounds; ++round) {
+        memset(patch, 0xff, sizeof(patch));
+        for (threadIdx.x = 0; threadIdx.x < 128 * Tile::kGroups; ++threadIdx.x) {
+          for (u32 call = 0; call < Tile::kGathers; ++call)
+            gather(at, round, call, patch, splitter);
+        }
+        ForEachSum([&](f32& sum, int phase, int place, u32 channel) {
+          if (at.channel + channel >= Tile::kGroupChannels) return;
+          const u8* row = weights.data + at.group * weights.batch_stride +
+                          (at.channel + channel) * weights.pitch;
+          sum += sum_of_round(round, phase, patch + place, reinterpret_cast<const Operand*>(row));
+        });
       }
-      ForEachSum([&](f32& sum, int phase, int place, u32 channel) {
-        if (at.channel + channel >= Tile::kGroupChannels) return;
-        const u8* row =
-            weights.data + at.group * weights.batch_stride + (at.channel + channel) * weights.pitch;
-        sum += Sum(at.pass, round, phase, patch + place, reinterpret_cast<const Operand*>(row));
-      });
+    };
+    multiply([&](u32 round, int phase, const uint4* place, const Operand* row) {
+      return Sum(at.pass, round, phase, place, row);
+    });
+    if constexpr (Tile::kIsSplit) {
+      ForEachSum([](f32& sum, auto...) { sum *= kTf32SumUnit; });
+      const Tf32Range range = Tf32Range::At(plain.tf32_range);
+      splitter.keeps_whole = true;
+      const auto plain_sum = [&](u32 round, int phase, const uint4* place, const f32* row) {
+        f32 sum = 0;
+        ForEachChunk<Tile>(at.pass * Tile::kPhases + phase, round, [&](u32 chunk, int k) {
+          sum += PlainDot(place + chunk, row + k, range.weight_unit);
+        });
+        return sum;
+      };
+      if (splitter.largest >= range.input_limit) multiply(plain_sum);
     }
     for (threadIdx.x = 0; threadIdx.x < 128 * Tile::kGroups; ++threadIdx.x) epilogue(at, tile_sums);
   }
@@ -342,7 +363,8 @@ class PortableAttention {
       const int row = number / problem.parts % problem.queries;
       const int head = number / problem.parts / problem.queries;
       const HeadStarts starts = StartsOf(head, locate);
-      const KeySpan span = SpanOfRow(head, row, span_of);
+      const KeySpan masked = SpanOfRow(head, row, span_of);
+      const KeySpan span = masked.is_trusted ? masked : KeySpan{0, problem.keys};
       const auto logit = [&](int key) {
         f64 score = 0;
         for (int i = 0; i < Tile::kDepth; ++i) {
@@ -350,7 +372,7 @@ class PortableAttention {
                    Read(tensors.keys + starts.keys + i64{key} * problem.key_pitch, i);
         }
         f32 pair[2] = {f32(score * Tile::kScale), f32(score * Tile::kScale)};
-        if (!span.is_plain) {
+        if (!masked.is_plain || key < masked.begin || key >= masked.end) {
           logits(f32(score), f32(score), head, row, key & ~1, Min(key | 1, problem.keys - 1),
                  [&](auto... both) { Assign(pair, both...); });
         }

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <limits>
 #include <random>
 
 #include "absl/strings/substitute.h"
@@ -18,6 +19,7 @@ struct HardData {
   std::string name;
   Shaper a, b;
   bool takes_halves = false;  // Ordinary data must not fall back to plain fp32.
+  bool is_exact = false;
 };
 
 double AsIs(double x, int64_t, int64_t, double) { return x; }
@@ -36,6 +38,20 @@ double NotFinite(double x, int64_t row, int64_t k, double) {
   return k != row || row > 2 ? x : row == 0 ? std::nan("") : HUGE_VAL * x;
 }
 
+double NearlySubnormal(double x, int64_t, int64_t, double) { return x * 1e-37; }
+double Subnormal(double x, int64_t, int64_t, double) { return x * 1e-41; }
+double Large(double x, int64_t, int64_t, double) { return x * 1e4; }
+double Small(double x, int64_t, int64_t, double) { return x * 1e-3; }
+double SomeSubnormal(double x, int64_t, int64_t k, double) { return k % 2 == 0 ? x * 1e-40 : x; }
+double OddColumnsZero(double x, int64_t, int64_t k, double) { return k % 2 == 0 ? x * 1e5 : 0; }
+double SomeLowest(double x, int64_t row, int64_t k, double) {
+  return k == row ? std::numeric_limits<float>::lowest() : x;
+}
+double WideIntegers(double x, int64_t, int64_t, double) {
+  return 0x1p23 + std::floor(std::fmod(std::abs(x) * 1e9, 0x1p23));
+}
+double Shift(double, int64_t row, int64_t k, double) { return k == (row + 1) % 12 ? 1 : 0; }
+
 std::vector<HardData> AllHardData() {
   return {{"normal", AsIs, AsIs, true},
           {"positive", Positive, Positive, true},
@@ -50,6 +66,14 @@ std::vector<HardData> AllHardData() {
           {"block weights", Uneven, Blocks},
           {"huge by tiny", Huge, Tiny},
           {"tiny by huge", Tiny, Huge},
+          {"nearly subnormal weights", Large, NearlySubnormal},
+          {"nearly subnormal inputs", NearlySubnormal, Large},
+          {"subnormal weights", Huge, Subnormal},
+          {"subnormal inputs", Subnormal, Large},
+          {"only subnormal weights count", OddColumnsZero, SomeSubnormal},
+          {"only subnormal inputs count", SomeSubnormal, OddColumnsZero},
+          {"the lowest number", SomeLowest, Small},
+          {.name = "weights that only select", .a = WideIntegers, .b = Shift, .is_exact = true},
           {"inputs that are not finite", NotFinite, AsIs},
           {"weights that are not finite", ZeroRows, NotFinite}};
 }
@@ -75,14 +99,14 @@ std::vector<double> ExactProduct(std::vector<Tensor> operands, bool of_magnitude
   return EvaluatePrimitive(Op::kMatMul, {.transpose_b = true}, operands, type).ToVector<double>();
 }
 
-void ExpectEachElement(const Tensor& result, const std::vector<Tensor>& operands) {
-  constexpr double kAllowed = 16 * 0x1p-23;
+void ExpectEachElement(const Tensor& result, const std::vector<Tensor>& operands, bool is_exact) {
+  const double allowed = is_exact ? 0 : 16 * 0x1p-23;
   const std::vector<double> exact = ExactProduct(operands, false);
   const std::vector<double> magnitudes = ExactProduct(operands, true);
   for (int64_t i = 0; i < result.elements(); ++i) {
     const auto actual = result.At<double>(i);
     if (std::isfinite(exact[i])) {
-      ASSERT_NEAR(actual, exact[i], kAllowed * magnitudes[i]) << "element " << i;
+      ASSERT_NEAR(actual, exact[i], allowed * magnitudes[i]) << "element " << i;
     } else {
       ASSERT_TRUE(actual == exact[i] || (std::isnan(actual) && std::isnan(exact[i]))) << i;
     }
@@ -137,7 +161,7 @@ void CheckSplitConvAccuracy(Machine& machine, bool mma_sync, int64_t m, int64_t 
     for (const HardData& data : AllHardData()) {
       SCOPED_TRACE(absl::StrCat(data.name, " at K = ", 4 * in));
       const std::vector<Tensor> operands = {Shaped(data.a, m, 4 * in), Shaped(data.b, n, 4 * in)};
-      ExpectEachElement(RunPlan(plan, operands, machine, {})[0], operands);
+      ExpectEachElement(RunPlan(plan, operands, machine, {})[0], operands, data.is_exact);
     }
   }
 }
@@ -161,7 +185,7 @@ void CheckSplitAccuracy(Machine& machine, bool mma_sync, Fp32Parts parts, int64_
       const std::vector<Tensor> operands = {Shaped(data.a, m, k), Shaped(data.b, n, k)};
       const std::vector<Tensor> results =
           RunPlan(plan, operands, machine, {(*product)->inputs.end()[-2]});
-      ExpectEachElement(results[0], operands);
+      ExpectEachElement(results[0], operands, data.is_exact);
       const auto is_nan = [](double unit) { return std::isnan(unit); };
       // A short row may be all but one-hot.
       if (parts == Fp32Parts::kHalves && data.takes_halves && k >= 64) {

@@ -1,6 +1,7 @@
 // Which graphs become attention, and what is left around it.
 #include <gmock/gmock.h>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "harness/attention_cases.h"
@@ -57,6 +58,27 @@ TEST(Attention, HeadsScalesAndAConstantMaskTakeNoKernel) {
   const AttentionForm form{
       .heads = 6, .queries = 300, .keys = 300, .group = 3, .mask = AttentionForm::Mask::kCausal};
   EXPECT_THAT(EmittersOf(form.ToCase()), ElementsAre("attention"));
+}
+
+TEST(Attention, HiddenTilesAreSkippedWhereThatPaysForCheckingTheOperands) {
+  const auto skips = [](int length) {
+    const AttentionForm form{.batch = 4,
+                             .heads = 16,
+                             .queries = length,
+                             .keys = length,
+                             .mask = AttentionForm::Mask::kCausal};
+    const Plan plan = CompileCase(form.ToCase()).plan;
+    return absl::StrContains(KernelsOf({plan.launches().back()})[0]->variant, "skipped");
+  };
+  EXPECT_FALSE(skips(256));
+  EXPECT_TRUE(skips(4096));
+}
+
+TEST(Attention, WithoutKeysItGivesZeros) {
+  const Case test = AttentionForm{.keys = 0}.ToCase();
+  const std::vector<double> result =
+      Evaluate(CompileCase(test).graph, InputsFor(test))[0].ToVector<double>();
+  EXPECT_THAT(result, testing::AllOf(Not(testing::IsEmpty()), testing::Each(0)));
 }
 
 TEST(Attention, HeadsThatShareACacheReadItOnce) {
