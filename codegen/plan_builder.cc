@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "codegen/emitters.h"
 #include "support/error.h"
+#include "support/interrupt.h"
 
 namespace opf {
 namespace {
@@ -89,6 +90,7 @@ class PlanBuilder {
       plan_.input_types.push_back(input->type);
     }
     for (const Node& node : graph_.nodes()) {
+      ThrowIfInterrupted();
       if (node.op == Op::kConstant)
         Define(node.result(), Buffer::Kind::kConstant).constant = node.attributes.tensor;
       if (node.op == Op::kFusion) AddFusion(node);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codegen/plan_builder.h"
+#include "frontend/import/runnable.h"
 #include "passes/placed_concats.h"
 #include "passes/simplify.h"
 #include "runtime/cuda/nvrtc.h"
@@ -12,24 +13,6 @@
 
 namespace opf {
 namespace {
-
-void ExpectStatic(const Port& port, const Type& type) {
-  const std::string input = Quoted(port.name);
-  if (!IsComputable(type.dtype)) {
-    throw Unsupported("input ", input, " is not a tensor of numbers (its type is ", type.dtype,
-                      "), which is not supported");
-  }
-  if (!type.has_shape) {
-    throw InvalidInput("the shape of input ", input, " is not known; give it with --shape ",
-                       port.name, "=...");
-  }
-  for (const Dim& dim : type.shape) {
-    if (dim.is_constant()) continue;
-    throw InvalidInput("the dimension ", Quoted(dim.ToString()), " of input ", input,
-                       " has no size; give it with --dim ", dim, "=N or --shape ", port.name,
-                       "=...");
-  }
-}
 
 bool Convolves(const Graph& graph) {
   return std::ranges::any_of(graph.nodes(), [](const Node& node) {
@@ -41,8 +24,7 @@ bool Convolves(const Graph& graph) {
 
 Graph ImportBound(const SourceModel& model, const Bindings& bindings, const Oracle& oracle,
                   FloatTypes floats) {
-  const std::vector<Type> types = BindInputTypes(model, bindings);
-  for (size_t i = 0; i < types.size(); ++i) ExpectStatic(model.inputs()[i], types[i]);
+  ExpectStaticInputs(model, bindings);
   return Import(model, bindings, floats, oracle).graph;
 }
 

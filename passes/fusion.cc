@@ -7,6 +7,8 @@
 #include "passes/product_sections.h"
 #include "passes/scalarize.h"
 #include "support/error.h"
+#include "support/interrupt.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 namespace {
@@ -64,7 +66,8 @@ std::string AdviceFor(const Cluster& producer, const Cluster& consumer) {
   if (consumer.kind == kTile || consumer.kind == kLibrary)
     return "only a view or a constant scale can move into an operand";
   if (consumer.kind != kGenerated) return {};
-  if (producer.kind == kLibrary) return "--products generated gives it a generated epilogue";
+  if (producer.kind == kLibrary)
+    return SpellOption("products", "generated") + " gives it a generated epilogue";
   if (producer.kind == kTile) {
     return absl::StrCat("an epilogue takes elementwise work, and reductions over at most ",
                         kMaxSpan, " neighbouring columns");
@@ -146,8 +149,8 @@ class Fuser {
     }
     if (producer.home != consumer.home &&
         context_.options.switches.disabled_emitters.contains(together.emitter)) {
-      return {.refusal = absl::StrCat("--disable-emitter keeps the ", together.emitter,
-                                      " emitter from fusing")};
+      return {.refusal = absl::StrCat(SpellOption("disable-emitter"), " keeps the ",
+                                      together.emitter, " emitter from fusing")};
     }
     const double apart = producer.estimate.time_us + consumer.estimate.time_us;
     // Sections are gathered for their product, which computes each on its own columns only.
@@ -196,6 +199,7 @@ class Fuser {
   }
 
   bool MergeBestProducer(Cluster& consumer) {
+    ThrowIfInterrupted();
     Cluster* best = nullptr;
     Estimate best_estimate;
     double best_gain = 0;
@@ -264,7 +268,7 @@ class Fuser {
     const auto refusal = refusals_.find(std::pair(producer->version, consumer.version));
     std::string reason =
         refusal == refusals_.end() ? Obstacle(*producer, consumer) : refusal->second;
-    const bool names_a_switch = reason.starts_with("--");
+    const bool names_a_switch = reason.starts_with(SpellOption(""));
     context_.remarks.push_back({Remark::Kind::kRefused, std::string(kFuseRule), std::move(origins),
                                 std::move(reason),
                                 names_a_switch ? "" : AdviceFor(*producer, consumer)});

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "frontend/import/runnable.h"
 #include "ir/graph/verifier.h"
 #include "passes/attention/fuse.h"
 #include "passes/channels_last.h"
@@ -14,15 +15,16 @@
 #include "passes/tile_conv.h"
 #include "passes/totals.h"
 #include "support/error.h"
+#include "support/interrupt.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 namespace {
 
 void OpenComposites(Graph& graph, PassContext& /*context*/) {
+  ExpectSupportedNodes(graph);
   for (auto next = graph.nodes().begin(); next != graph.nodes().end();) {
     Node& node = *next++;
-    if (node.op == Op::kOpaque)
-      throw Unsupported(Describe(node.origins), ": ", node.attributes.text);
     if (node.op != Op::kComposite) continue;
     Builder builder(graph, node, node.origins);
     const std::vector<Expr> results = builder.Inline(*node.attributes.body, node.operands);
@@ -101,11 +103,11 @@ bool PassOptions::PicksTiles(const Node& product, bool is_predicted_faster) cons
 
 std::string PassContext::SwitchedOff(std::string_view rule, const Origins& origins) const {
   const Switches& switches = options.switches;
-  if (switches.disabled_rules.contains(rule)) return "--disable-rule turns it off";
+  if (switches.disabled_rules.contains(rule)) return SpellOption("disable-rule") + " turns it off";
   if (origins.size() > 1 && switches.isolated.IncludesAny(origins))
-    return "--isolate keeps one of these nodes apart";
+    return SpellOption("isolate") + " keeps one of these nodes apart";
   if (switches.most_decisions && decisions >= *switches.most_decisions)
-    return "--stop-after allows no more decisions";
+    return SpellOption("stop-after") + " allows no more decisions";
   return {};
 }
 
@@ -127,6 +129,7 @@ bool PassContext::Decide(std::string_view rule, Origins origins) {
 void RunPasses(const std::vector<Pass>& passes, Graph& graph, PassContext& context,
                const PassObserver& observer) {
   for (const Pass& pass : passes) {
+    ThrowIfInterrupted();
     pass.run(graph, context);
     try {
       // A run may be waiting for a plan that is not tuned.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "support/error.h"
+#include "support/interrupt.h"
 
 namespace opf {
 namespace {
@@ -72,6 +73,7 @@ bool ApplyFirstMatch(Graph& graph, Node& node, const std::vector<Rule>& rules,
 bool Sweep(Graph& graph, const std::vector<Rule>& rules, PassContext& context) {
   bool changed = false;
   for (auto next = graph.nodes().begin(); next->op != Op::kReturn;) {
+    ThrowIfInterrupted();
     Node& node = *next++;
     const int first_new_id = graph.next_id();
     if (node.op == Op::kInput || !ApplyFirstMatch(graph, node, rules, context)) continue;

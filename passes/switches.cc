@@ -5,6 +5,7 @@
 #include "absl/strings/str_split.h"
 #include "support/error.h"
 #include "support/nearest_name.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 namespace {
@@ -44,8 +45,9 @@ std::string Suggestion(const std::string& typed, const std::vector<std::string>&
 void CheckNodeNames(const NodeNames& names, const Origins& nodes, std::string_view flag) {
   for (const std::string& pattern : names.patterns) {
     if (NodeNames{{pattern}}.IncludesAny(nodes)) continue;
-    throw InvalidInput(flag, ": the model has no node ", Quoted(pattern),
-                       Suggestion(pattern, Names(nodes), "; `opfuse explain --all` names them"));
+    throw InvalidInput(
+        flag, ": the model has no node ", Quoted(pattern),
+        Suggestion(pattern, Names(nodes), "; " + SpellCommand("explain", "--all") + " names them"));
   }
 }
 
@@ -64,8 +66,9 @@ void CheckRuleNames(const Switches& switches, const std::set<std::string>& offer
   }
   for (const std::string& rule : switches.disabled_rules) {
     if (std::ranges::count(known, rule) > 0) continue;
-    throw InvalidInput("disable-rule: there is no rule ", Quoted(rule),
-                       Suggestion(rule, known, "; `opfuse explain` names those that apply"));
+    throw InvalidInput(
+        "disable-rule: there is no rule ", Quoted(rule),
+        Suggestion(rule, known, "; " + SpellCommand("explain") + " names those that apply"));
   }
 }
 

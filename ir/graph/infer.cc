@@ -77,7 +77,7 @@ void CheckSlice(const Type& input, const Attributes& attributes, const Shape& sh
     ExpectPerAxis(count, input.rank(), "slice bounds");
   }
   for (int axis = 0; axis < input.rank(); ++axis) {
-    if (shape[axis] == 0) continue;
+    if (!shape[axis].is_constant() || shape[axis] == 0) continue;  // A symbolic count may be 0.
     const Dim& first = attributes.offsets[axis];
     for (const Dim& index : {first, first + (shape[axis] - 1) * attributes.steps[axis]}) {
       if (IsNegative(index) || IsNegative(input.shape[axis] - index - 1)) {

@@ -14,6 +14,7 @@
 #include "passes/cost_model.h"
 #include "passes/rules/split_fp32.h"
 #include "passes/tile_product.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 namespace {
@@ -319,8 +320,8 @@ std::string WhyNotFused(const Node& product, const AttentionMatch& match,
   constexpr int64_t kMostRows = int64_t{1} << 28;
   if (!match.obstacle.empty()) return match.obstacle;
   if (options.switches.disabled_emitters.contains("attention"))
-    return "--disable-emitter turns it off";
-  if (options.strict) return "--strict keeps the order of a softmax's roundings";
+    return SpellOption("disable-emitter") + " turns it off";
+  if (options.strict) return SpellOption("strict") + " keeps the order of a softmax's roundings";
   if (options.device.capability < 80) return "its kernel needs sm_80 or later";
   if (Widened(product.operands[0]->dtype()) != DType::kF32) return "tensor cores take no fp64";
   const int64_t depth = MeasureProduct(*match.scores).k.constant();

@@ -95,7 +95,7 @@ TEST(Attention, NearMissesSayWhy) {
               HasSubstr("read elsewhere"));
   EXPECT_THAT(WhyNoAttention(AttentionForm{.depth = 264}.ToCase()), HasSubstr("256"));
   EXPECT_THAT(WhyNoAttention(AttentionForm{.options = {.strict = true}}.ToCase()),
-              HasSubstr("--strict"));
+              HasSubstr("the option strict"));
   EXPECT_THAT(
       WhyNoAttention(Edited(plain, "%l = reshape(%s)",
                             "%r = reducesum(%s) axes=[2] %c = sub(%s, %r) %l = reshape(%c)")),
