@@ -124,6 +124,14 @@ opfuse_error* Produce(Handle** result, const Make& make) {
 }
 
 template <class Make>
+opfuse_error* ProduceByRun(opfuse_tensors** outputs, const Make& make) {
+  return GuardedRun([&] {
+    opfuse_tensors*& slot = *OPFUSE_ARGUMENT(outputs);
+    slot = make();
+  });
+}
+
+template <class Make>
 opfuse_error* ProduceReport(opfuse_report** report, const Make& make) {
   return Produce(report, [&] { return new opfuse_report{make()}; });
 }
@@ -140,7 +148,7 @@ PlanFile Request(const opfuse_model* model, const opfuse_options* options) {
   return WithSettings(OPFUSE_ARGUMENT(model)->plan, SettingsOf(options));
 }
 
-// Inputs that are given may have other shapes than a plan's examples.
+// Inputs that are given may have other shapes than a plan file's examples.
 Options OptionsFor(const opfuse_model* model, const opfuse_options* options, size_t given_inputs) {
   const PlanFile request = Request(model, options);
   return given_inputs == 0 ? SizedOptionsOf(request) : OptionsOf(request);
@@ -287,7 +295,7 @@ opfuse_error* opfuse_optimize(const opfuse_model* model, const opfuse_options* o
                               const char* path, opfuse_report** report) {
   return ProduceReport(report, [&] {
     const Path output = OPFUSE_ARGUMENT(path);
-    // A plan's own options are for compiling.
+    // A plan file's own options are for compiling.
     const Options asked = OptionsOf({.settings = SettingsOf(options)});
     return OptimizeReport(SourceOf(model), Optimize(SourceOf(model), asked, output), output);
   });
@@ -363,7 +371,7 @@ opfuse_error* opfuse_engine_describe(const opfuse_engine* engine, opfuse_report*
 opfuse_error* opfuse_engine_output_shapes(opfuse_engine* engine, const opfuse_tensor* inputs,
                                           size_t input_count, void* stream,
                                           opfuse_tensors** outputs) {
-  return Produce(outputs, [&] {
+  return ProduceByRun(outputs, [&] {
     std::vector<Port> ports = OPFUSE_ARGUMENT(engine)->model().outputs();
     const std::vector<Type> types =
         engine->OutputTypes(Views(inputs, input_count), static_cast<cudaStream_t>(stream));
@@ -374,7 +382,7 @@ opfuse_error* opfuse_engine_output_shapes(opfuse_engine* engine, const opfuse_te
 
 opfuse_error* opfuse_engine_run(opfuse_engine* engine, const opfuse_tensor* inputs,
                                 size_t input_count, void* stream, opfuse_tensors** outputs) {
-  return Produce(outputs, [&] {
+  return ProduceByRun(outputs, [&] {
     return NewTensors(OPFUSE_ARGUMENT(engine)->Run(Views(inputs, input_count),
                                                    static_cast<cudaStream_t>(stream)));
   });
@@ -383,7 +391,7 @@ opfuse_error* opfuse_engine_run(opfuse_engine* engine, const opfuse_tensor* inpu
 opfuse_error* opfuse_engine_run_to_device(opfuse_engine* engine, const opfuse_tensor* inputs,
                                           size_t input_count, void* stream,
                                           opfuse_tensors** outputs) {
-  return Produce(outputs, [&] {
+  return ProduceByRun(outputs, [&] {
     return NewTensors(OPFUSE_ARGUMENT(engine)->RunToDevice(Views(inputs, input_count),
                                                            static_cast<cudaStream_t>(stream)),
                       OPFUSE_DEVICE);
@@ -393,7 +401,7 @@ opfuse_error* opfuse_engine_run_to_device(opfuse_engine* engine, const opfuse_te
 opfuse_error* opfuse_engine_run_into(opfuse_engine* engine, const opfuse_tensor* inputs,
                                      size_t input_count, const opfuse_tensor* outputs,
                                      size_t output_count, void* stream) {
-  return Guarded([&] {
+  return GuardedRun([&] {
     thread_local std::vector<TensorView> input_views;
     thread_local std::vector<TensorView> output_views;
     OPFUSE_ARGUMENT(engine)->Run(ReadViews(inputs, input_count, input_views),
@@ -402,7 +410,14 @@ opfuse_error* opfuse_engine_run_into(opfuse_engine* engine, const opfuse_tensor*
   });
 }
 
-void opfuse_engine_free(opfuse_engine* engine) { delete engine; }
+opfuse_error* opfuse_engine_wait(opfuse_engine* engine) {
+  return GuardedRun([&] { OPFUSE_ARGUMENT(engine)->Wait(); });
+}
+
+void opfuse_engine_free(opfuse_engine* engine) {
+  if (engine == nullptr || engine->backend().has_lost_gpu() || WasForkedInUnsafeScope()) return;
+  delete engine;
+}
 
 opfuse_error* opfuse_tensors_create(opfuse_tensors** tensors) {
   return Produce(tensors, [] { return new opfuse_tensors; });

@@ -17,10 +17,11 @@ DeviceChoice ChooseDevice(const Options& options, const GpuList& list) {
   if (options.device == Options::Device::kAuto) {
     const auto usable = std::ranges::find_if(list.gpus, IsUsable);
     if (usable != list.gpus.end()) return {static_cast<int>(usable - list.gpus.begin())};
-    return {.warning = absl::StrCat(
-                "no GPU can be used, so this runs on the slow reference CPU: ", list.why_none,
-                ". Choose the CPU with ", SpellOption("device", "cpu"), ", or require a GPU with ",
-                SpellOption("device", "cuda"))};
+    return {.warning =
+                absl::StrCat("no GPU can be used (", list.why_none,
+                             "), so the device auto is the slow reference CPU. Choose that with ",
+                             SpellOption("device", "cpu"), ", or require a GPU with ",
+                             SpellOption("device", "cuda"))};
   }
   if (list.gpus.empty()) throw DeviceError("there is no CUDA GPU: ", list.why_none);
   if (options.ordinal >= std::ssize(list.gpus)) {
@@ -48,7 +49,12 @@ Backend::Backend(const Options& options, const std::shared_ptr<ArtifactStore>& a
   artifacts->Note("device", name());
 }
 
+void Backend::ExpectGpuNotLost() const {
+  if (has_lost_gpu()) throw DeviceError("the engine has lost its GPU: ", kForkedAfterCuda);
+}
+
 Backend Backend::NewContext() const {
+  ExpectGpuNotLost();
   const auto scope = Enter();
   return {gpu_ ? gpu_->NewContext() : nullptr, target_};
 }

@@ -8,6 +8,7 @@
 #include "engine/options.h"
 #include "runtime/cuda/devices.h"
 #include "runtime/gpu.h"
+#include "support/fork.h"
 
 namespace opf {
 
@@ -32,8 +33,13 @@ class Backend {
   Backend NewContext() const;
 
   Gpu* gpu() const { return gpu_.get(); }  // Null for the CPU.
+  const std::shared_ptr<Gpu>& shared_gpu() const { return gpu_; }
   const DeviceDescription& target() const { return target_; }
   std::string name() const { return gpu_ ? target_.name : "cpu"; }
+
+  // In a forked child, the parent's GPU can be neither used nor freed.
+  bool has_lost_gpu() const { return gpu_ && fork_generation_ != ForkGeneration(); }
+  void ExpectGpuNotLost() const;
 
   // Keep the result while using the GPU.
   std::unique_ptr<DeviceScope> Enter() const;
@@ -42,8 +48,9 @@ class Backend {
   Backend(std::unique_ptr<Gpu> gpu, DeviceDescription target)
       : gpu_(std::move(gpu)), target_(std::move(target)) {}
 
-  std::unique_ptr<Gpu> gpu_;
+  std::shared_ptr<Gpu> gpu_;
   DeviceDescription target_;
+  uint32_t fork_generation_ = ForkGeneration();
 };
 
 }  // namespace opf

@@ -2,38 +2,37 @@
 
 #include <algorithm>
 
+#include "runtime/cuda/capture.h"
 #include "support/error.h"
 
 namespace opf {
 namespace {
-
-// Makes the GPU current, and puts a run behind the last one, whose arena and workspace it uses.
-class Turn {
- public:
-  Turn(const Backend& backend, const Event& last_run, cudaStream_t stream)
-      : last_run_(last_run.get()), stream_(stream) {
-    if (backend.gpu() == nullptr) return;
-    scope_.emplace(backend.gpu()->ordinal());
-    Check(cudaStreamWaitEvent(stream_, last_run_), "ordering runs");
-  }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  // A run that failed may have work in flight too.
-  ~Turn() {
-    if (scope_) cudaEventRecord(last_run_, stream_);
-  }
-
- private:
-  cudaEvent_t last_run_;
-  cudaStream_t stream_;
-  std::optional<DeviceScope> scope_;
-};
 
 bool AreTheSameViews(std::span<const TensorView> these, std::span<const TensorView> those) {
   return std::ranges::equal(these, those, [](const TensorView& a, const TensorView& b) {
     return a.data == b.data && a.sizes == b.sizes && a.dtype == b.dtype &&
            a.on_device == b.on_device && a.name == b.name;
   });
+}
+
+std::vector<NamedTensor> ZerosLike(const std::vector<TensorView>& views) {
+  std::vector<NamedTensor> zeros;
+  for (const TensorView& view : views) {
+    Tensor& tensor = zeros.emplace_back(view.name).tensor;
+    if (!view.is_given()) continue;
+    tensor = Tensor(view.dtype, view.sizes);
+    std::fill_n(tensor.mutable_data(), tensor.bytes(), std::byte{0});
+  }
+  return zeros;
+}
+
+// In another context, or once it was dropped, the tuned plan is made again. That times nothing, as
+// every choice is known, but it runs once on the backend's stream.
+void TuneAgain(Program& program, const std::vector<TensorView>& inputs, cudaStream_t stream) {
+  // A captured run's inputs do not exist yet.
+  if (IsCaptured(stream)) return program.Tune(ViewsOf(ZerosLike(inputs)));
+  Synchronize(stream);
+  program.Tune(inputs);
 }
 
 }  // namespace
@@ -43,7 +42,6 @@ Engine::Engine(std::shared_ptr<const SourceModel> model, Options options,
                const std::shared_ptr<ArtifactStore>& artifacts)
     : model_(std::move(model)), options_(std::move(options)), backend_(options_, artifacts) {
   const auto scope = backend_.Enter();
-  if (backend_.gpu() != nullptr) last_run_ = MakeEvent(cudaEventDisableTiming);
   CompileAhead(examples);
   if (backend_.gpu() == nullptr) return;
   if (options_.tune && !traces_.empty()) tuned_key_ = traces_.front().key;
@@ -56,13 +54,12 @@ Engine::Engine(ContextOf context)
       options_(context.first.options_),
       backend_(context.first.backend_.NewContext()),
       size_plans_(context.first.size_plans_),
-      tuned_key_(context.first.tuned_key_) {
-  const auto scope = backend_.Enter();
-  if (backend_.gpu() != nullptr) last_run_ = MakeEvent(cudaEventDisableTiming);
-}
+      tuned_key_(context.first.tuned_key_) {}
 
 Engine::~Engine() {
-  if (last_run_) cudaEventSynchronize(last_run_.get());
+  if (backend_.gpu() == nullptr) return;
+  order_.WaitQuietly();
+  FreeWhatDeadGraphsKept();
 }
 
 void Engine::CompileAhead(const std::vector<TensorView>& examples) {
@@ -90,7 +87,7 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
     completed = CompleteInputs(*model_, sized, inputs);
     inputs = ViewsOf(completed);
   }
-  WithProgram(inputs, nullptr, [](Program&, const auto&) {}, options_.tune);
+  WithProgram(inputs, nullptr, [](const LastStage&) {}, options_.tune);
 }
 
 void Engine::PlanOtherSizes(const Bindings& first) {
@@ -114,7 +111,7 @@ bool Engine::FollowsTuned(const StagedRun& run) const {
 Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run,
                              bool tune) const {
   // Loading prepares weights on another stream, with the workspace that the last run may still use.
-  if (last_run_) Check(cudaEventSynchronize(last_run_.get()), "running on the GPU");
+  order_.Wait();
   const Bindings bindings = BindInputs(*model_, options_, inputs);
   if (auto ready = size_plans_ && !FollowsTuned(run) ? size_plans_->Find(bindings) : std::nullopt) {
     const Ints ports = Range(0, std::ssize(inputs));
@@ -126,13 +123,14 @@ Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& r
     const auto stage = std::make_shared<Stage>(std::move(part.wiring));
     if (!computes) return stage;
     Options options = options_;
-    // In another context, or once it was dropped, the tuned plan is made again. That times
-    // nothing, as every choice is known, but it reads the inputs on the backend's stream.
-    if (FollowsTuned(run)) Synchronize(run.stream());
     options.tune = tune || FollowsTuned(run);
     stage->program = std::make_unique<Program>(std::move(part.graph), options, backend_,
                                                options.tune ? CompileMemory() : untuned_memory_);
-    if (options.tune) stage->program->Tune(run.InputsOf(*stage));
+    if (tune) {
+      stage->program->Tune(run.InputsOf(*stage));
+    } else if (options.tune) {
+      TuneAgain(*stage->program, run.InputsOf(*stage), run.stream());
+    }
     return stage;
   };
   StageCutter cutter;
@@ -149,19 +147,20 @@ Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& r
   return trace;
 }
 
-const Stage& Engine::RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& run,
-                                    bool tune) {
+Engine::Trace& Engine::RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& run,
+                                      bool tune) {
   for (;;) {
     const auto trace = std::ranges::find_if(
         traces_, [&](const Trace& known) { return known.key.starts_with(run.key()); });
     if (trace == traces_.end()) break;
-    traces_.splice(traces_.begin(), traces_, trace);
-    if (run.stages().size() + 1 == trace->stages.size()) return *trace->stages.back();
+    if (run.stages().size() + 1 == trace->stages.size()) return *trace;
     run.Advance(trace->stages[run.stages().size()]);
   }
-  traces_.push_front(Record(inputs, run, tune));
-  if (traces_.size() > kMaxPrograms) traces_.pop_back();
-  return *traces_.front().stages.back();
+  const ForkUnsafeScope scope;
+  Trace trace = Record(inputs, run, tune);
+  if (traces_.size() == kMaxPrograms)
+    traces_.erase(std::ranges::min_element(traces_, {}, &Trace::last_use));
+  return traces_.emplace_front(std::move(trace));
 }
 
 void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t stream, const Use& use,
@@ -173,30 +172,47 @@ void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t str
       throw InvalidInput("input ", Quoted(port.name), " is missing; expected ", port.type);
     }
   }
+  backend_.ExpectGpuNotLost();
   const std::scoped_lock lock(mutex_);
-  const Turn turn(backend_, last_run_, stream);
+  const RunOrder::Turn turn(order_, stream);
+  if (backend_.gpu() != nullptr && !turn.is_captured()) FreeWhatDeadGraphsKept();
   StagedRun run(matched, backend_, stream);
-  const Stage& last = RunToLastStage(matched, run, tune);
-  use(*last.program, run.InputsOf(last));
+  Trace& trace = RunToLastStage(matched, run, tune);
+  trace.last_use = ++uses_;
+  const std::shared_ptr<const Stage>& last = trace.stages.back();
+  turn.Uses(last);
+  use({trace, *last->program, run.InputsOf(*last), turn});
 }
 
 bool Engine::Repeat(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
                     cudaStream_t stream) {
+  backend_.ExpectGpuNotLost();
   const std::scoped_lock lock(mutex_);
   const auto trace = std::ranges::find_if(traces_, [&](const Trace& known) {
     return known.last_call && AreTheSameViews(known.last_call->inputs, inputs) &&
            AreTheSameViews(known.last_call->outputs, outputs);
   });
   if (trace == traces_.end()) return false;
-  traces_.splice(traces_.begin(), traces_, trace);
-  const Turn turn(backend_, last_run_, stream);
-  return trace->stages[0]->program->RunInPlace(trace->last_call->ports, stream);
+  trace->last_use = ++uses_;
+  const RunOrder::Turn turn(order_, stream);
+  return !turn.is_captured() &&
+         trace->stages[0]->program->RunInPlace(trace->last_call->ports, stream);
+}
+
+void Engine::Wait() {
+  if (backend_.gpu() == nullptr) return;
+  backend_.ExpectGpuNotLost();
+  const std::scoped_lock lock(mutex_);
+  const auto scope = backend_.Enter();
+  order_.Wait();
+  backend_.gpu()->CheckFault({});
 }
 
 int Engine::CountKernels() const {
   const std::scoped_lock lock(mutex_);
+  if (traces_.empty()) return 0;
   int kernels = 0;
-  for (const auto& stage : traces_.empty() ? Stages() : traces_.front().stages) {
+  for (const auto& stage : std::ranges::max_element(traces_, {}, &Trace::last_use)->stages) {
     if (!stage->program) continue;
     for (const Launch* launch : stage->program->plan().launches()) kernels += launch->kernels();
   }
@@ -212,7 +228,7 @@ int Engine::CountLoadedKernels() const {
 std::vector<Type> Engine::OutputTypes(const std::vector<TensorView>& inputs, cudaStream_t stream) {
   std::vector<Type> types;
   WithProgram(inputs, stream,
-              [&](Program& program, const auto&) { types = program.plan().output_types; });
+              [&](const LastStage& last) { types = last.program.plan().output_types; });
   return types;
 }
 
@@ -221,28 +237,27 @@ void Engine::Run(std::span<const TensorView> inputs, std::span<const TensorView>
   if (Repeat(inputs, outputs, stream)) return;
   CallInPlace call{{inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()}};
   const std::vector<TensorView> buffers = MatchPorts(model_->outputs(), call.outputs, "output");
-  WithProgram(call.inputs, stream, [&](Program& program, const std::vector<TensorView>& matched) {
+  WithProgram(call.inputs, stream, [&](const LastStage& last) {
     for (size_t i = 0; i < buffers.size(); ++i) {
-      const Type& expected = program.plan().output_types[i];
+      const Type& expected = last.program.plan().output_types[i];
       if (buffers[i].type() == expected) continue;
       throw InvalidInput("output ", Quoted(model_->outputs()[i].name), " is ",
                          buffers[i].is_given() ? buffers[i].type().ToString() : "missing",
                          ", expected ", expected);
     }
-    Trace& trace = traces_.front();
-    trace.last_call.reset();
-    program.Run(matched, buffers, stream);
+    last.trace.last_call.reset();
+    std::optional<PortBuffers> ports = last.program.Run(last.inputs, buffers, stream);
     // With more stages, the inputs' values choose the plan.
-    if (trace.stages.size() > 1 || !program.ports_in_place()) return;
-    call.ports = *program.ports_in_place();
-    trace.last_call = std::move(call);
+    if (last.trace.stages.size() > 1 || !ports) return;
+    call.ports = std::move(*ports);
+    last.trace.last_call = std::move(call);
   });
 }
 
 std::vector<NamedTensor> Engine::Run(const std::vector<TensorView>& inputs, cudaStream_t stream) {
   std::vector<NamedTensor> outputs;
-  WithProgram(inputs, stream, [&](Program& program, const std::vector<TensorView>& matched) {
-    for (Tensor& result : program.Run(matched, stream)) {
+  WithProgram(inputs, stream, [&](const LastStage& last) {
+    for (Tensor& result : last.program.Run(last.inputs, stream)) {
       outputs.push_back({model_->outputs()[outputs.size()].name, std::move(result)});
     }
   });
@@ -254,8 +269,8 @@ std::vector<NamedTensor> Engine::RunToDevice(const std::vector<TensorView>& inpu
   if (backend_.gpu() == nullptr)
     throw InvalidInput("the outputs cannot be in GPU memory, since the device is the CPU");
   std::vector<NamedTensor> outputs;
-  WithProgram(inputs, stream, [&](Program& program, const std::vector<TensorView>& matched) {
-    for (const Type& type : program.plan().output_types) {
+  WithProgram(inputs, stream, [&](const LastStage& last) {
+    for (const Type& type : last.program.plan().output_types) {
       const std::string& name = model_->outputs()[outputs.size()].name;
       // An empty tensor has an address too.
       DeviceMemory memory =
@@ -264,8 +279,9 @@ std::vector<NamedTensor> Engine::RunToDevice(const std::vector<TensorView>& inpu
     }
     std::vector<TensorView> views = ViewsOf(outputs);
     for (TensorView& view : views) view.on_device = true;
-    program.Run(matched, views, stream);
-    Synchronize(stream);
+    last.program.Run(last.inputs, views, stream);
+    if (!last.turn.is_captured()) return Synchronize(stream);
+    last.turn.Uses(std::make_shared<std::vector<NamedTensor>>(outputs));
   });
   return outputs;
 }

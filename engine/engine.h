@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 
+#include "engine/run_order.h"
 #include "engine/size_plans.h"
 #include "engine/staging/staged_run.h"
 
@@ -45,6 +46,8 @@ class Engine {
   std::vector<NamedTensor> Run(const std::vector<TensorView>& inputs, cudaStream_t stream);
   // As the last, but the tensors' data is in GPU memory.
   std::vector<NamedTensor> RunToDevice(const std::vector<TensorView>& inputs, cudaStream_t stream);
+  // For every run that has been enqueued. It reports a bad index that those did not wait for.
+  void Wait();
 
   // The plans that are kept, the least recently used going first. They share weights and kernels.
   // There is one for each set of input shapes and of values that decide shapes or branches.
@@ -61,8 +64,17 @@ class Engine {
     std::string key;
     Stages stages;
     std::optional<CallInPlace> last_call;
+    // A count, and no order of the list, so that a fork in a run finds the list whole.
+    int64_t last_use = 0;
   };
-  using Use = std::function<void(Program&, const std::vector<TensorView>&)>;
+  // The end of a run.
+  struct LastStage {
+    Trace& trace;
+    Program& program;
+    std::vector<TensorView> inputs;
+    const RunOrder::Turn& turn;
+  };
+  using Use = std::function<void(const LastStage&)>;
 
   void CompileAhead(const std::vector<TensorView>& examples);
   void PlanOtherSizes(const Bindings& first);
@@ -72,10 +84,10 @@ class Engine {
   // Whether the run has so far gone the way of the one that was tuned.
   bool FollowsTuned(const StagedRun& run) const;
   // Runs all stages but the last, after all earlier runs on any stream, and calls `use` with the
-  // last one and its inputs. Stages that are new are tuned if `tune` is set.
+  // last one. Stages that are new are tuned if `tune` is set.
   void WithProgram(const std::vector<TensorView>& inputs, cudaStream_t stream, const Use& use,
                    bool tune = false);
-  const Stage& RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& run, bool tune);
+  Trace& RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& run, bool tune);
   Trace Record(const std::vector<TensorView>& inputs, StagedRun& run, bool tune) const;
 
   std::shared_ptr<const SourceModel> model_;
@@ -84,9 +96,10 @@ class Engine {
   CompileMemory untuned_memory_;
   std::shared_ptr<SizePlans> size_plans_;  // May be null.
   std::optional<std::string> tuned_key_;
-  mutable std::mutex mutex_;
-  Event last_run_;
-  std::list<Trace> traces_;  // Most recent first.
+  mutable ForkSafeMutex mutex_;
+  RunOrder order_{backend_};
+  std::list<Trace> traces_;
+  int64_t uses_ = 0;
 };
 
 }  // namespace opf

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <set>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
 #include "engine/inputs/inputs.h"
 #include "support/error.h"
@@ -133,11 +134,13 @@ std::vector<Bindings> SizePlans::Around(const Bindings& wanted, const std::strin
 std::vector<const Plan*> SizePlans::Add(const std::vector<Bindings>& all, bool are_guesses) {
   std::vector<std::optional<Plan>> compiled(all.size());
   std::atomic<bool> depends_on_data = false;
+  std::atomic<bool> has_failed = false;
   Progress progress(options_.progress && !are_guesses, "planning sizes", std::ssize(all));
   const int64_t cores = std::min(CountCores(), std::ssize(all));
   ParallelFor(cores, [&](int64_t core) {
     const CompileMemory memory;
-    for (int64_t i = core; i < std::ssize(all); i += cores, progress.Advance()) {
+    absl::Cleanup stop_the_others = [&] { has_failed = true; };
+    for (int64_t i = core; i < std::ssize(all) && !has_failed; i += cores, progress.Advance()) {
       try {
         Imported imported = Import(*model_, all[i]);
         if (imported.depends_on_data) depends_on_data = true;
@@ -148,6 +151,7 @@ std::vector<const Plan*> SizePlans::Add(const std::vector<Bindings>& all, bool a
         if (error.code() == ErrorCode::kInternal && !are_guesses) throw;
       }
     }
+    std::move(stop_the_others).Cancel();
   });
   const std::scoped_lock lock(mutex_);
   depends_on_data_ |= depends_on_data;

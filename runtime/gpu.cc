@@ -71,8 +71,8 @@ void Gpu::CheckFault(const Origins& suspects) {
   // A kernel that still runs may set it at any time.
   if (const int64_t extent = std::atomic_ref(*fault_).exchange(0); extent != 0) {
     if (extent < 0) throw Fp16Overflow();
-    throw InvalidInput(Describe(suspects), ": an index is out of range for an axis of size ",
-                       extent);
+    throw InvalidInput(suspects.empty() ? "an earlier run" : Describe(suspects),
+                       ": an index is out of range for an axis of size ", extent);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "engine/staging/staged_run.h"
 
 #include "absl/strings/str_cat.h"
+#include "runtime/cuda/capture.h"
 
 namespace opf {
 
@@ -33,6 +34,7 @@ Tensor StagedRun::Read(size_t slot) const {
 }
 
 void StagedRun::Advance(std::shared_ptr<const Stage> stage) {
+  if (has_gpu_) RefuseCapture(stream_, "data decides the model's shapes or branches");
   if (stage->program) Hold(stage->program->Run(InputsOf(*stage), stream_));
   std::vector<Tensor> reply;
   for (const size_t slot : stage->wiring.asked) reply.push_back(Read(slot));

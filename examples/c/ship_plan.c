@@ -1,5 +1,5 @@
-/* Compiles a model into a plan, as a build machine would. Then loads the plan and runs it on random
- * inputs, as a server would. Usage: ship_plan MODEL.onnx OUT.plan */
+/* Compiles a model into a plan file, as a build machine would. Then loads that and runs it on
+ * random inputs, as a server would. Usage: ship_plan MODEL.onnx OUT.plan */
 #include <opfuse/opfuse.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,7 +36,7 @@ static void run_plan(const char* plan_path) {
   opfuse_report* report;
   check(opfuse_model_load(plan_path, &plan));
   check(opfuse_compile(plan, NULL, NULL, 0, &engine));
-  check(opfuse_engine_describe(engine, &report)); /* It says if the plan had to be rebuilt. */
+  check(opfuse_engine_describe(engine, &report)); /* It says if the file was rebuilt. */
   print_and_free(report);
 
   /* Your own data goes in as an array of opfuse_tensor. */

@@ -101,9 +101,9 @@ OPFUSE_API opfuse_error* opfuse_options_set(opfuse_options* options, const char*
                                             const char* value);
 OPFUSE_API void opfuse_options_free(opfuse_options* options);
 
-/* These take an ONNX model or a plan. A plan holds executable code, so load only those that you
- * trust. Plans and external data may be mapped, not copied: their files must not be overwritten in
- * place while the model or an engine made from it lives. */
+/* These take an ONNX model or a plan file. A plan file holds executable code, so load only those
+ * that you trust. Plan files and external data may be mapped, not copied: their files must not be
+ * overwritten in place while the model or an engine made from it lives. */
 OPFUSE_API opfuse_error* opfuse_model_load(const char* path, opfuse_model** model);
 OPFUSE_API opfuse_error* opfuse_model_load_bytes(const void* bytes, size_t size,
                                                  opfuse_model** model);
@@ -142,13 +142,13 @@ OPFUSE_API opfuse_error* opfuse_check_device(const opfuse_options* options, opfu
  * tuned on, once the GPU is idle, so they should hold typical values. The engine may outlive the
  * model and the options.
  *
- * A plan brings its own options and examples, and with those nothing is compiled or tuned.
+ * A plan file brings its own options and examples, and with those nothing is compiled or tuned.
  * `options` come after its own, and `examples` count only if `options` give sizes. */
 OPFUSE_API opfuse_error* opfuse_compile(const opfuse_model* model, const opfuse_options* options,
                                         const opfuse_tensor* examples, size_t example_count,
                                         opfuse_engine** engine);
-/* Compiles and tunes likewise, and writes a plan. Every size must be fixed, and the examples are in
- * host memory. A failure leaves an existing file at `path` whole. */
+/* Compiles and tunes likewise, and writes a plan file. Every size must be fixed, and the examples
+ * are in host memory. A failure leaves an existing file at `path` whole. */
 OPFUSE_API opfuse_error* opfuse_write_plan(const opfuse_model* model, const opfuse_options* options,
                                            const opfuse_tensor* examples, size_t example_count,
                                            const char* path, opfuse_report** report);
@@ -157,12 +157,13 @@ OPFUSE_API opfuse_error* opfuse_write_plan(const opfuse_model* model, const opfu
  * one, and a stream. They may be freed in any order. */
 OPFUSE_API opfuse_error* opfuse_engine_new_context(const opfuse_engine* engine,
                                                    opfuse_engine** context);
-/* For an engine from a plan, the report says whether that had to be rebuilt, and why. */
+/* For an engine from a plan file, the report says whether that had to be rebuilt, and why. */
 OPFUSE_API opfuse_error* opfuse_engine_describe(const opfuse_engine* engine,
                                                 opfuse_report** report);
 
 /* In the next four, `stream` is a cudaStream_t, or null for the default stream. Device inputs are
- * read in its order. */
+ * read in its order. If the stream is being captured, a run on GPU buffers joins the caller's
+ * graph, which then keeps all that it needs of the engine. */
 
 /* The outputs' types and shapes for these inputs, with no data. */
 OPFUSE_API opfuse_error* opfuse_engine_output_shapes(opfuse_engine* engine,
@@ -184,6 +185,9 @@ OPFUSE_API opfuse_error* opfuse_engine_run_to_device(opfuse_engine* engine,
 OPFUSE_API opfuse_error* opfuse_engine_run_into(opfuse_engine* engine, const opfuse_tensor* inputs,
                                                 size_t input_count, const opfuse_tensor* outputs,
                                                 size_t output_count, void* stream);
+/* Waits for the engine's runs on all streams, and for replays of graphs that captured one. It fails
+ * if one of them met an index out of range, and did not wait to report that. */
+OPFUSE_API opfuse_error* opfuse_engine_wait(opfuse_engine* engine);
 OPFUSE_API void opfuse_engine_free(opfuse_engine* engine);
 
 /* A list of named tensors that owns their memory. One in GPU memory can only be listed and freed.

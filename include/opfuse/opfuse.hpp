@@ -239,6 +239,7 @@ class Engine {
   Result<Tensors> OutputShapes(const std::vector<Tensor>& inputs, void* stream = nullptr) const {
     return Call(opfuse_engine_output_shapes, inputs, stream);
   }
+  Result<> Wait() const { return detail::Checked(opfuse_engine_wait(handle_.get())); }
   Result<Report> Describe() const {
     return detail::MakeReport([&](auto out) { return opfuse_engine_describe(handle_.get(), out); });
   }

@@ -1,5 +1,6 @@
 #include "runtime/cuda/cuda.h"
 
+#include "runtime/cuda/capture.h"
 #include "support/error.h"
 
 namespace opf {
@@ -69,9 +70,11 @@ Tensor Download(const void* from, const Type& type, cudaStream_t stream) {
 DeviceScope::DeviceScope(int ordinal) : current_(ordinal) {
   Check(cudaGetDevice(&previous_), "finding the current GPU");
   Check(cudaSetDevice(ordinal), "choosing the GPU");
+  Check(cudaThreadExchangeStreamCaptureMode(&capture_mode_), "choosing the GPU");
 }
 
 DeviceScope::~DeviceScope() {
+  cudaThreadExchangeStreamCaptureMode(&capture_mode_);
   if (previous_ != current_) cudaSetDevice(previous_);
 }
 
@@ -93,7 +96,6 @@ GraphNodes RecordAfter(GraphNodes before, cudaStream_t stream,
 std::unique_lock<std::shared_mutex> PauseRecording() { return std::unique_lock(RecordingMutex()); }
 
 void CudaGraph::Record(cudaStream_t stream, const std::function<void()>& enqueue) {
-  using Recording = std::unique_ptr<CUgraph_st, Destroyer<cudaGraphDestroy>>;
   const std::shared_lock lock(RecordingMutex());
   cudaGraph_t graph = nullptr;
   Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "recording a CUDA graph");
@@ -105,7 +107,7 @@ void CudaGraph::Record(cudaStream_t stream, const std::function<void()>& enqueue
     throw;
   }
   Check(cudaStreamEndCapture(stream, &graph), "recording a CUDA graph");
-  const Recording recording(graph);
+  recording_.reset(graph);
   cudaGraphExecUpdateResultInfo outcome{};
   if (executable_ && cudaGraphExecUpdate(executable_.get(), graph, &outcome) == cudaSuccess) return;
   cudaGetLastError();
@@ -115,6 +117,7 @@ void CudaGraph::Record(cudaStream_t stream, const std::function<void()>& enqueue
 }
 
 void CudaGraph::Launch(cudaStream_t stream) const {
+  if (IsCaptured(stream)) return AddToCapture(recording_.get(), stream);
   Check(cudaGraphLaunch(executable_.get(), stream), "launching a CUDA graph");
 }
 

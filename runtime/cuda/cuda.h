@@ -40,7 +40,8 @@ void FillWithNaN(void* memory, int64_t bytes, cudaStream_t stream);
 void Synchronize(cudaStream_t stream);
 Tensor Download(const void* from, const Type& type, cudaStream_t stream);
 
-// Makes a GPU the thread's current one, and restores the caller's afterwards.
+// Makes a GPU the thread's current one, and restores the caller's afterwards. Meanwhile the thread
+// may allocate, and wait for streams of its own, even if the caller is capturing a CUDA graph.
 class DeviceScope {
  public:
   explicit DeviceScope(int ordinal);
@@ -51,6 +52,7 @@ class DeviceScope {
  private:
   int previous_ = 0;
   int current_;
+  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 // While `stream` records a graph: makes what `enqueue` adds wait for `before` alone, and returns
@@ -67,9 +69,13 @@ class CudaGraph {
  public:
   // Records what `enqueue` puts on `stream`. Recording again updates the graph in place if it can.
   void Record(cudaStream_t stream, const std::function<void()>& enqueue);
+  // On a stream that the caller captures, it becomes part of the caller's graph.
   void Launch(cudaStream_t stream) const;
 
  private:
+  using Recording = std::unique_ptr<CUgraph_st, Destroyer<cudaGraphDestroy>>;
+
+  Recording recording_;
   std::unique_ptr<CUgraphExec_st, Destroyer<cudaGraphExecDestroy>> executable_;
 };
 

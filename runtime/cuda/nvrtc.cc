@@ -10,6 +10,7 @@
 #include "runtime/cache/disk_cache.h"
 #include "runtime/cuda/cuda_library.h"
 #include "support/error.h"
+#include "support/interrupt.h"
 
 namespace opf {
 namespace {
@@ -99,6 +100,7 @@ std::string KernelKey(const std::string& source, int capability) {
 std::string CompileKernel(const std::string& source, int capability) {
   const std::string key = NvrtcVersion() + KernelKey(source, capability);
   if (auto cached = ReadCache(kKernelEntries, key)) return std::move(*cached);
+  ThrowIfInterrupted();
   std::string cubin = Compile(source, NvrtcFlags(capability));
   WriteCache(kKernelEntries, key, cubin);
   return cubin;

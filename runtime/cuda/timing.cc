@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "support/interrupt.h"
+
 namespace opf {
 namespace {
 
@@ -40,6 +42,7 @@ std::vector<std::vector<double>> Stopwatch::MedianPartsUs(const std::vector<Time
   double spent = 0;
   const double budget = repeats.budget_us * static_cast<double>(contenders.size());
   for (int round = 0; round < repeats.least || (round < repeats.most && spent < budget); ++round) {
+    ThrowIfInterrupted();
     for (size_t i = 0; i < contenders.size(); ++i) {
       Check(cudaMemsetAsync(flush_.get(), 0, kFlushBytes, stream_), "flushing the cache");
       for (const double part : runs[i].emplace_back(contenders[i]())) spent += part;

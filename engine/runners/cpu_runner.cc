@@ -1,0 +1,45 @@
+#include "engine/runners/cpu_runner.h"
+
+#include <algorithm>
+
+#include "engine/runners/fp16_overflow.h"
+#include "ir/eval/evaluator.h"
+#include "support/error.h"
+
+namespace opf {
+namespace {
+
+Compiled CompileForCpu(Graph graph, Options options, const DeviceDescription& target,
+                       const CompileMemory& memory) {
+  // The CPU gains nothing by splitting fp32.
+  if (options.passes.products == Products::kAuto) options.passes.products = Products::kLibrary;
+  const bool narrows = NarrowsToFp16(graph, options);
+  Compiled compiled = Compile(std::move(graph), options, target, memory);
+  if (narrows) AddFp16Outputs(compiled.graph);
+  return compiled;
+}
+
+}  // namespace
+
+CpuRunner::CpuRunner(Graph graph, Options options, const DeviceDescription& target,
+                     const CompileMemory& memory)
+    : compiled_(CompileForCpu(std::move(graph), std::move(options), target, memory)) {}
+
+void CpuRunner::Run(const std::vector<TensorView>& inputs,
+                    const std::vector<TensorView>& outputs) const {
+  std::vector<Tensor> tensors;
+  tensors.reserve(inputs.size());
+  for (const TensorView& input : inputs)
+    tensors.push_back(input.is_given() ? input.AsTensor() : Tensor());
+  const std::vector<Tensor> results = Evaluate(compiled_.graph, tensors);
+  if (std::ranges::any_of(std::span(results).subspan(outputs.size()), HasFp16Infinity))
+    throw Fp16Overflow();
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].on_device)
+      throw InvalidInput("output ", Quoted(outputs[i].name),
+                         " is in GPU memory, and the device is the CPU");
+    std::copy_n(results[i].data(), results[i].bytes(), static_cast<std::byte*>(outputs[i].data));
+  }
+}
+
+}  // namespace opf

@@ -1,0 +1,95 @@
+#include "engine/runners/gpu_runner.h"
+
+#include <algorithm>
+
+#include "engine/runners/fp16_overflow.h"
+#include "engine/tuning/tuner.h"
+#include "runtime/cuda/capture.h"
+#include "support/error.h"
+
+namespace opf {
+namespace {
+
+Recompile Recompiler(const Graph& graph, const Options& options, const DeviceDescription& device,
+                     const CompileMemory& memory) {
+  if (!options.tune || !options.passes.fuse || options.passes.products != Products::kAuto)
+    return {};
+  return [source = std::make_shared<Graph>(graph.Copy()), options, memory,
+          device](const std::set<int>& overruled) {
+    Options other = options;
+    other.passes.overruled = overruled;
+    return Compile(source->Copy(), other, device, memory).plan;
+  };
+}
+
+bool IsOnHost(const TensorView& view) { return view.is_given() && !view.on_device; }
+
+void RefuseToCaptureTheHost(const Plan& plan, bool uses_host, cudaStream_t stream) {
+  if (uses_host) RefuseCapture(stream, "an input or an output is in host memory");
+  for (const Step& step : plan.steps) {
+    if (const auto* host = std::get_if<HostStep>(&step))
+      RefuseCapture(stream, absl::StrCat("the host computes ", Describe(host->origins)));
+  }
+}
+
+}  // namespace
+
+GpuRunner::Planned GpuRunner::PlanFor(Graph graph, const Options& options, const Gpu& gpu,
+                                      const CompileMemory& memory) {
+  Planned planned{.narrows_to_fp16 = NarrowsToFp16(graph, options),
+                  .recompile = Recompiler(graph, options, gpu.description(), memory)};
+  planned.plan = Compile(std::move(graph), options, gpu.description(), memory).plan;
+  // Small weights were rounded by the compiler.
+  if (planned.narrows_to_fp16 &&
+      std::ranges::any_of(planned.plan.buffers, HasFp16Infinity, &Buffer::constant))
+    throw Fp16Overflow();
+  return planned;
+}
+
+GpuRunner::GpuRunner(Graph graph, const Options& options, Gpu& gpu, const CompileMemory& memory)
+    : GpuRunner(PlanFor(std::move(graph), options, gpu, memory), options, gpu) {}
+
+GpuRunner::GpuRunner(Plan plan, const Options& options, Gpu& gpu)
+    : GpuRunner(Planned{.plan = std::move(plan), .narrows_to_fp16 = false}, options, gpu) {}
+
+GpuRunner::GpuRunner(Planned planned, const Options& options, Gpu& gpu)
+    : gpu_(&gpu),
+      waits_for_checks_(!options.async || planned.narrows_to_fp16),
+      recompile_(std::move(planned.recompile)),
+      staging_(planned.plan) {
+  const auto lock = gpu.LockForLoading();
+  executable_.emplace(std::move(planned.plan), gpu);
+}
+
+std::optional<PortBuffers> GpuRunner::Run(const std::vector<TensorView>& inputs,
+                                          const std::vector<TensorView>& outputs,
+                                          cudaStream_t stream) {
+  const bool uses_host =
+      std::ranges::any_of(inputs, IsOnHost) || std::ranges::any_of(outputs, IsOnHost);
+  const bool is_captured = IsCaptured(stream);
+  if (is_captured) RefuseToCaptureTheHost(plan(), uses_host, stream);
+  PortBuffers ports = staging_.CopyIn(plan(), inputs, outputs, stream);
+  executable_->Enqueue(ports, stream);
+  if (!is_captured) executable_->CheckIndices(stream, uses_host || waits_for_checks_);
+  StagingBuffers::CopyOut(ports, outputs, stream);
+  if (uses_host) Synchronize(stream);
+  if (!uses_host && std::ranges::equal(ports.inputs, inputs, {}, {}, &TensorView::data) &&
+      std::ranges::equal(ports.outputs, outputs, {}, {}, &TensorView::data)) {
+    return ports;
+  }
+  return std::nullopt;
+}
+
+void GpuRunner::RunInPlace(const PortBuffers& ports, cudaStream_t stream) {
+  executable_->Enqueue(ports, stream);
+  executable_->CheckIndices(stream, waits_for_checks_);
+}
+
+void GpuRunner::Tune(const std::vector<TensorView>& inputs) {
+  const PortBuffers ports = staging_.CopyIn(plan(), inputs, {}, gpu_->stream());
+  const auto lock = gpu_->LockForLoading();
+  if (recompile_) RaceProducts(executable_, std::exchange(recompile_, {}), ports, *gpu_);
+  opf::Tune(*executable_, ports, *gpu_);
+}
+
+}  // namespace opf

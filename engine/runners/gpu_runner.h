@@ -1,0 +1,52 @@
+// Loads a plan on a GPU, and runs it on a caller's buffers. That GPU must be current.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "engine/pipelines.h"
+#include "engine/runners/staging_buffers.h"
+#include "engine/tuning/product_race.h"
+
+namespace opf {
+
+class GpuRunner {
+ public:
+  // Throws an Fp16Overflow if a weight does not fit.
+  GpuRunner(Graph graph, const Options& options, Gpu& gpu, const CompileMemory& memory);
+  GpuRunner(Plan plan, const Options& options, Gpu& gpu);
+
+  const Plan& plan() const { return executable_->plan(); }
+
+  // Waits for the GPU only if a host buffer takes part, or if the plan has something to check. An
+  // Fp16Overflow leaves the inputs untouched. It gives the buffers if they were all the caller's
+  // own, with nothing to copy.
+  std::optional<PortBuffers> Run(const std::vector<TensorView>& inputs,
+                                 const std::vector<TensorView>& outputs, cudaStream_t stream);
+  // Runs on such buffers again, and allocates nothing. The stream must not be captured.
+  void RunInPlace(const PortBuffers& ports, cudaStream_t stream);
+
+  void Tune(const std::vector<TensorView>& inputs);
+
+  Executable& executable() { return *executable_; }
+  StagingBuffers& staging() { return staging_; }
+  Gpu& gpu() const { return *gpu_; }
+
+ private:
+  struct Planned {
+    Plan plan;
+    bool narrows_to_fp16;
+    Recompile recompile;
+  };
+  static Planned PlanFor(Graph graph, const Options& options, const Gpu& gpu,
+                         const CompileMemory& memory);
+  GpuRunner(Planned planned, const Options& options, Gpu& gpu);
+
+  Gpu* gpu_;
+  bool waits_for_checks_;
+  Recompile recompile_;  // Set if the tuner may choose who computes each product.
+  StagingBuffers staging_;
+  std::optional<Executable> executable_;
+};
+
+}  // namespace opf

@@ -1,0 +1,29 @@
+// GPU memory in place of those of a caller's buffers that kernels cannot use: on the host,
+// misaligned, or an output that overlaps an input. Each is allocated when first needed.
+#pragma once
+
+#include <vector>
+
+#include "engine/inputs/inputs.h"
+#include "runtime/executable.h"
+
+namespace opf {
+
+class StagingBuffers {
+ public:
+  explicit StagingBuffers(const Plan& plan);
+
+  // The addresses to run on, with the inputs copied there. Outputs that are left out are staged.
+  PortBuffers CopyIn(const Plan& plan, const std::vector<TensorView>& inputs,
+                     const std::vector<TensorView>& outputs, cudaStream_t stream);
+  static void CopyOut(const PortBuffers& ports, const std::vector<TensorView>& outputs,
+                      cudaStream_t stream);
+
+  // Staging memory alone, which holds the host inputs that were last copied in.
+  PortBuffers LastPorts(const Plan& plan);
+
+ private:
+  std::vector<DeviceMemory> inputs_, outputs_;
+};
+
+}  // namespace opf
