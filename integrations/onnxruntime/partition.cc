@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "run_time_limits.h"
 #include "subgraph.h"
 
 namespace opfuse::provider {
@@ -14,6 +15,11 @@ bool IsSmallConstant(Ort::ConstValueInfo value) {
   constexpr size_t kMostElements = 256;
   return value.IsConstantInitializer() &&
          value.TypeInfo().GetTensorTypeAndShapeInfo().GetElementCount() <= kMostElements;
+}
+
+// It has a free size or rank, or is so small that its values may give a shape.
+bool NeedsAGuess(Ort::ConstValueInfo value) {
+  return SizesOf(value).size() <= 1 || !IsStatic(value);
 }
 
 // Only a run tells the free sizes and ranks, so these stand in for them.
@@ -38,12 +44,18 @@ std::optional<std::string> WhyDeclined(Ort::ConstNode node, Ort::ConstGraph grap
   Ort::ThrowOnError(Ort::GetApi().Node_GetEpName(node, &provider));
   if (provider != nullptr && *provider != '\0') return std::string(provider) + " has it";
   if (!node.GetSubgraphs().empty()) return "it holds subgraphs, whose nodes are offered apart";
+  const RunTimeLimit limit = LimitOf(node);
+  if (!limit.why_it_may_be_passed.empty()) return limit.why_it_may_be_passed;
   Subgraph alone{{node}, Present(node.GetInputs()), Present(node.GetOutputs())};
   std::erase_if(alone.inputs, IsSmallConstant);
   const Model model = ModelOf(alone, graph);
   const Result<Report> plan = model.Explain(TrialOptions(model));
-  // An operator that opfuse has may yet refuse the trial's sizes, or ask for an input's values.
-  if (plan.ok() || plan.error().code() == OPFUSE_INVALID_INPUT) return std::nullopt;
+  if (plan.ok()) return std::nullopt;
+  // A standard operator that opfuse has in full may yet refuse what the trial made up.
+  const bool may_be_the_trials = plan.error().code() == OPFUSE_INVALID_INPUT && !limit.exists &&
+                                 node.GetDomain().empty() &&
+                                 std::ranges::any_of(alone.inputs, NeedsAGuess);
+  if (may_be_the_trials) return std::nullopt;
   return plan.error().what();
 } catch (const std::exception& error) {
   return error.what();

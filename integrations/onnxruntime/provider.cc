@@ -91,7 +91,6 @@ class FusedNode : public OrtNodeComputeInfo {
   std::optional<Engine> engine_;
 };
 
-// A bad option fails here, when the session is made.
 Options ReadOptions(const OrtSessionOptions* session) {
   OrtKeyValuePairs* entries = nullptr;
   Ort::ThrowOnError(Ort::GetApi().GetSessionOptionsConfigEntries(session, &entries));
@@ -100,7 +99,6 @@ Options ReadOptions(const OrtSessionOptions* session) {
     if (key.starts_with(kOptionPrefix))
       options.emplace_back(key.substr(kOptionPrefix.size()), value);
   }
-  detail::Checked(detail::WithOptions(options, [](auto) { return nullptr; })).value();
   return options;
 }
 
@@ -110,6 +108,12 @@ class Provider : public OrtEp {
       : OrtEp{.ort_version_supported = kApiVersion},
         options_(ReadOptions(session)),
         logger_(logger) {
+    // A bad option, or a GPU that is asked for and absent, fails here, when the session is made.
+    if (const std::string warning = CheckDevice(options_).value(); !warning.empty()) {
+      claims_nodes_ = false;
+      const std::string message = "opfuse leaves every node to ONNX Runtime: " + warning;
+      ORT_CXX_LOG(logger_, ORT_LOGGING_LEVEL_WARNING, message.c_str());
+    }
     GetName = [](const OrtEp*) noexcept { return kProviderName; };
     GetCapability = [](OrtEp* self, const OrtGraph* graph,
                        OrtEpGraphSupportInfo* support) noexcept {
@@ -129,6 +133,7 @@ class Provider : public OrtEp {
 
  private:
   void Claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* support) const {
+    if (!claims_nodes_) return;
     if (fuses_in_one_graph && (!fused_.empty() || ReadsOuterValues(graph))) return;
     const auto log = [&](Ort::ConstNode node, const std::string& why) {
       const std::string message =
@@ -150,6 +155,8 @@ class Provider : public OrtEp {
 
   Options options_;
   Ort::Logger logger_;
+  // ONNX Runtime's CPU is far faster than opfuse's, which a user must therefore ask for.
+  bool claims_nodes_ = true;
   std::list<FusedNode> fused_;
 };
 

@@ -1,5 +1,6 @@
 #include "subgraph.h"
 
+#include <algorithm>
 #include <set>
 
 #include "onnx/onnx_pb.h"
@@ -53,6 +54,15 @@ void WritePort(Ort::ConstValueInfo value, onnx::ValueInfoProto& proto) {
 }
 
 }  // namespace
+
+std::vector<int64_t> SizesOf(Ort::ConstValueInfo value) {
+  return value.TypeInfo().GetTensorTypeAndShapeInfo().GetShape();
+}
+
+bool IsStatic(Ort::ConstValueInfo value) {
+  const std::vector<int64_t> sizes = SizesOf(value);
+  return !sizes.empty() && std::ranges::min(sizes) >= 0;
+}
 
 std::vector<Ort::ConstValueInfo> Present(std::vector<Ort::ConstValueInfo> values) {
   std::erase_if(values, [](const Ort::ConstValueInfo& value) { return value == nullptr; });

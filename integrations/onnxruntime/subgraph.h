@@ -17,6 +17,11 @@ struct Subgraph {
 // Throws an Error or an Ort::Exception if a value is no tensor, or an attribute cannot be read.
 Model ModelOf(const Subgraph& subgraph, Ort::ConstGraph graph);
 
+// A free size is negative. Empty for a scalar, and also if the rank is not known.
+std::vector<int64_t> SizesOf(Ort::ConstValueInfo value);
+// Whether it has axes, and each has a size.
+bool IsStatic(Ort::ConstValueInfo value);
+
 // Without those that are omitted.
 std::vector<Ort::ConstValueInfo> Present(std::vector<Ort::ConstValueInfo> values);
 

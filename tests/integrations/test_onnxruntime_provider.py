@@ -1,6 +1,9 @@
 """The execution provider, against ONNX Runtime alone."""
 
 import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +19,7 @@ from test_zoo import NAMES, assert_matches, examples, input_names
 
 
 def model_of(text):
-    opsets = '["": 20, "ai.onnx.ml": 3]'
+    opsets = '["": 20, "ai.onnx.ml": 3, "com.microsoft": 1]'
     return onnx.parser.parse_model(f"<ir_version: 10, opset_import: {opsets}> {text}")
 
 
@@ -132,6 +135,75 @@ def test_onnx_runtime_keeps_the_rest(device, case, tmp_path):
     assert session.steps() == steps
 
 
+def integers(*values):
+    return np.array(values, np.int64)
+
+
+ATTENTION = """g (float[b,3,4] x, float[4,12] w, float[12] bias, int32[{mask}] mask)
+    => (float[b,3,4] y) {{ y = com.microsoft.Attention <num_heads = 2> (x, w, bias, mask) }}"""
+LSTM = """g (float[{steps},b,2] x, float[1,8,2] w) => (float[1,b,2] y) {{
+    "", y = LSTM <hidden_size = 2> (x, w, w) }}"""
+PROJECTION = {"x": normal(2, 3, 4), "w": normal(4, 12), "bias": normal(12)}
+# A model, inputs that it allows, and who must run it.
+LIMITS = {
+    "a DFT of free length": (
+        "g (float[1,n,1] x) => (float[1,n,2] y) { y = DFT(x) }",
+        {"x": normal(1, 1 << 14, 1) / 128},
+        "DFT",
+    ),
+    "a DFT whose length is an input": (
+        "g (float[1,8,1] x, int64 length) => (float[1,n,2] y) { y = DFT(x, length) }",
+        {"x": normal(1, 8, 1), "length": np.array(1 << 14)},
+        "DFT",
+    ),
+    "a DFT of fixed length": (
+        "g (float[b,8,1] x) => (float[b,8,2] y) { y = DFT(x) }",
+        {"x": normal(3, 8, 1)},
+        "opfuse",
+    ),
+    "an LSTM of free length": (
+        LSTM.format(steps="n"),
+        {"x": normal(20_000, 1, 2), "w": normal(1, 8, 2)},
+        "LSTM",
+    ),
+    "an LSTM of fixed length": (
+        LSTM.format(steps=3),
+        {"x": normal(3, 2, 2), "w": normal(1, 8, 2)},
+        "opfuse",
+    ),
+    "a mask of ends and starts": (
+        ATTENTION.format(mask="m"),
+        PROJECTION | {"mask": np.array([3, 2, 1, 0], np.int32)},
+        "Attention",
+    ),
+    "a mask of flags": (
+        ATTENTION.format(mask="b,3"),
+        PROJECTION | {"mask": np.array([[1, 1, 0], [1, 0, 0]], np.int32)},
+        "opfuse",
+    ),
+    "a training mode that is an input": (
+        "g (float[n] x, float r, bool trains) => (float[n] y) { y = Dropout(x, r, trains) }",
+        {"x": normal(4), "r": np.array(0, np.float32), "trains": np.array(True)},
+        "Dropout",
+    ),
+    "a MaxUnpool to a larger shape": (
+        """g (float[1,1,2] x, int64[1,1,2] i, int64[3] shape) => (float[1,1,n] y) {
+            y = MaxUnpool <kernel_shape = [2], strides = [2]> (x, i, shape) }""",
+        {"x": normal(1, 1, 2), "i": integers([[1, 2]]), "shape": integers(1, 1, 5)},
+        "opfuse",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", LIMITS)
+def test_it_claims_only_what_it_runs_for_every_input(case, tmp_path):
+    text, inputs, step = LIMITS[case]
+    model = model_of(text)
+    session = Session(model, tmp_path, device="cpu")
+    assert_same_tensors(session.outputs(inputs), run_onnxruntime(model, inputs))
+    assert session.steps() == [step]
+
+
 PICK = model_of("g (float[n] x, int64[n] i) => (float[m] y) { y = Gather(x, i) }")
 
 
@@ -145,6 +217,30 @@ def test_threads_share_a_session_and_an_error_is_one_runs(device, tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(is_right, [*range(9)] * 4))
+
+
+def test_without_a_gpu_it_claims_nothing_and_says_why(tmp_path):
+    script = """if True:
+        import numpy, pathlib
+        from test_onnxruntime_provider import PICK, Session
+
+        session = Session(PICK, pathlib.Path.cwd())
+        session.outputs({"x": numpy.ones(2, "f4"), "i": numpy.arange(2)})
+        print(session.steps())
+        Session(PICK, pathlib.Path.cwd(), device="cuda")
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert done.stdout == "['Gather']\n"
+    assert "leaves every node to ONNX Runtime: no GPU can be used (" in done.stderr
+    assert "there is no CUDA GPU" in done.stderr
 
 
 def test_a_bad_option_fails_the_session(tmp_path):
