@@ -17,7 +17,9 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD
 find_package(nanobind CONFIG REQUIRED)
 find_program(PATCHELF patchelf REQUIRED)
 
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS src/core.cc)
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
+  src/core.cc src/library_call.cc src/take_gil.cc)
+set_source_files_properties(src/take_gil.cc PROPERTIES COMPILE_OPTIONS -fno-exceptions)
 set_target_properties(_core PROPERTIES CXX_STANDARD 20 CXX_SCAN_FOR_MODULES OFF)
 target_compile_options(_core PRIVATE -Wall -Wextra)
 target_link_libraries(_core PRIVATE opfuse::opfuse)

@@ -1,4 +1,7 @@
-"""Runs a model in ONNX Runtime, on opfuse's provider. Usage: in_onnxruntime.py MODEL.onnx"""
+"""Runs a model in ONNX Runtime, on opfuse's provider.
+
+Usage: in_onnxruntime.py MODEL.onnx [DEVICE]
+"""
 
 import sys
 
@@ -7,7 +10,12 @@ import onnxruntime
 
 import opfuse.onnxruntime
 
-session = onnxruntime.InferenceSession(sys.argv[1], opfuse.onnxruntime.session_options())
+FREE_SIZE = 8  # For a size that the model leaves free, such as the batch.
 
-inputs = {port.name: np.ones(port.shape, np.float32) for port in session.get_inputs()}
+path, device = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else "auto"
+session = onnxruntime.InferenceSession(path, opfuse.onnxruntime.session_options(device=device))
+
+inputs = {}
+for name, dtype, shape in opfuse.Model(path).inputs:
+    inputs[name] = np.ones([FREE_SIZE if size is None else size for size in shape or ()], dtype)
 print(session.get_providers()[0], session.run(None, inputs)[0].mean())

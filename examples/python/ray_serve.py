@@ -1,4 +1,4 @@
-"""Serves a plan from several replicas, each of which joins waiting requests into one batch.
+"""Serves a plan file from several replicas, each of which joins waiting requests into one batch.
 
     opfuse compile model.onnx --dim batch=1:8:16 -o model.plan
     serve run ray_serve:build plan=$PWD/model.plan replicas=2 gpus=0.5
@@ -47,7 +47,7 @@ class Predictor:
 
 
 def build(args: dict[str, str]) -> Any:
-    """Every machine of the cluster needs the plan at the same path."""
+    """Every machine of the cluster needs the plan file at the same path."""
     return Predictor.options(  # type: ignore[attr-defined]
         num_replicas=int(args.get("replicas", 2)),
         ray_actor_options={"num_gpus": float(args.get("gpus", 1))},

@@ -1,4 +1,4 @@
-"""Optimizes a model with fixed sizes, checks it, and runs it. Usage: run_model.py MODEL.onnx"""
+"""Optimizes a model, checks it, and runs it. Usage: run_model.py MODEL.onnx"""
 
 import sys
 
@@ -6,14 +6,17 @@ import numpy as np
 
 import opfuse
 
+FREE_SIZE = 8  # For a size that the model leaves free, such as the batch.
+
 model = opfuse.Model(sys.argv[1])
 
 report = opfuse.optimize(model, "optimized.onnx")
 print(f"{report['before']['nodes']} nodes became {report['after']['nodes']}")
-print("fused against unfused:", opfuse.compare(model)["verdict"])
 
 inputs = {}
 for name, dtype, shape in model.inputs:
-    inputs[name] = np.ones([size or 1 for size in shape or ()], dtype)
-for name, output in opfuse.compile(model).run(inputs).items():
+    inputs[name] = np.ones([FREE_SIZE if size is None else size for size in shape or ()], dtype)
+
+print("fused against unfused:", opfuse.compare(model, inputs)["verdict"])
+for name, output in opfuse.compile(model, inputs).run(inputs).items():
     print(name, output.shape, output.mean())

@@ -15,6 +15,7 @@ from opfuse._errors import (
     DeviceError,
     Error,
     InvalidInputError,
+    NoGpuWarning,
     PlanRebuiltWarning,
     UnsupportedError,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "Error",
     "InvalidInputError",
     "Model",
+    "NoGpuWarning",
     "PlanRebuiltWarning",
     "Port",
     "UnsupportedError",
@@ -42,6 +44,13 @@ __all__ = [
 __version__ = _core.version
 
 
+def _settings_to_run(options: dict[str, object]) -> list[tuple[str, str]]:
+    """For the public functions that run a model, whose caller a warning names."""
+    if warning := _core.check_device(settings({"device": options.get("device")})):
+        warnings.warn(warning, NoGpuWarning, stacklevel=3)
+    return settings(options)
+
+
 def optimize(model: Source, output: Path, **options: object) -> Report:
     """Writes an optimized, standard ONNX file."""
     return parse(loaded(model).optimize(output, settings(options)))
@@ -54,18 +63,18 @@ def explain(model: Source, inputs: Tensors = None, **options: object) -> Report:
 
 def compare(model: Source, inputs: Tensors = None, **options: object) -> Report:
     """Unfused against fused, on random values where no input is given. See `passed`."""
-    return parse(loaded(model).compare(settings(options), arguments(inputs)))
+    return parse(loaded(model).compare(_settings_to_run(options), arguments(inputs)))
 
 
 def profile(model: Source, inputs: Tensors = None, **options: object) -> Report:
     """Each kernel's measured time, against its floor."""
-    return parse(loaded(model).profile(settings(options), arguments(inputs)))
+    return parse(loaded(model).profile(_settings_to_run(options), arguments(inputs)))
 
 
 def compile(model: Source, examples: Tensors = None, **options: object) -> Engine:
     """Compiles and tunes for the sizes that the model, the options and the examples fix.
 
-    A plan brings its own kernels and tuning. Examples on a GPU choose that GPU.
+    A plan file brings its own kernels and tuning. Examples on a GPU choose that GPU.
     """
     gpu = first_gpu(examples)
     if gpu is not None:
@@ -73,15 +82,17 @@ def compile(model: Source, examples: Tensors = None, **options: object) -> Engin
         if asked not in ("auto", "cuda", f"cuda:{gpu}"):
             raise InvalidInputError(f"the examples are on cuda:{gpu}, and the device is {asked}")
         options["device"] = f"cuda:{gpu}"
-    engine = Engine(loaded(model).compile(settings(options), arguments(examples, gpu)))
+    engine = Engine(loaded(model).compile(_settings_to_run(options), arguments(examples, gpu)))
     if (plan := engine.describe().get("plan")) and plan["rebuilt"]:
-        warnings.warn(f"the plan was rebuilt: {plan['reason']}", PlanRebuiltWarning, stacklevel=2)
+        warnings.warn(
+            f"the plan file was rebuilt: {plan['reason']}", PlanRebuiltWarning, stacklevel=2
+        )
     return engine
 
 
 def write_plan(model: Source, output: Path, examples: Tensors = None, **options: object) -> Report:
-    """Compiles and tunes, and writes one file that `compile` loads without doing either."""
-    return parse(loaded(model).write_plan(output, settings(options), arguments(examples)))
+    """Compiles and tunes, and writes a plan file that `compile` loads without doing either."""
+    return parse(loaded(model).write_plan(output, _settings_to_run(options), arguments(examples)))
 
 
 def devices() -> Report:

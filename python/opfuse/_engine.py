@@ -2,7 +2,7 @@ import json
 from typing import Any
 
 from opfuse import _core
-from opfuse._tensors import Port, Tensors, arguments, host_arrays, ports
+from opfuse._tensors import Port, Tensors, arguments, choose_stream, host_arrays, ports
 
 Report = dict[str, Any]
 
@@ -16,7 +16,8 @@ class Engine:
     """A compiled model, from `compile`. Threads may share one, and their runs take turns.
 
     Tensors are NumPy arrays or DLPack tensors: a mapping by name, a list by position, or just one.
-    `stream` is a CUDA stream's handle, such as `torch.cuda.current_stream().cuda_stream`.
+    `stream` is a CUDA stream's handle, such as `torch.cuda.Stream().cuda_stream`. By default it is
+    the current stream of the tensors' framework.
     """
 
     def __init__(self, engine: _core.Engine) -> None:
@@ -24,35 +25,47 @@ class Engine:
         self._gpu: int | None = self.describe()["ordinal"]
 
     def describe(self) -> Report:
-        """The device, the counts of kernels, and whether a plan had to be rebuilt."""
+        """The device, the counts of kernels, and whether a plan file had to be rebuilt."""
         return parse(self._engine.describe())
 
     def new_context(self) -> "Engine":
         """An engine with the same weights, kernels and tuning, whose runs overlap this one's."""
         return Engine(self._engine.new_context())
 
-    def output_shapes(self, inputs: Tensors, *, stream: int = 0) -> list[Port]:
+    def output_shapes(self, inputs: Tensors, *, stream: int | None = None) -> list[Port]:
         """What `run_into` needs for these inputs."""
-        return ports(self._engine.output_shapes(arguments(inputs, self._gpu, stream), stream))
+        chosen = choose_stream(stream, inputs)
+        return ports(
+            self._engine.output_shapes(arguments(inputs, self._gpu, chosen), chosen.handle)
+        )
 
-    def run(self, inputs: Tensors = None, *, stream: int = 0) -> dict[str, Any]:
+    def run(self, inputs: Tensors = None, *, stream: int | None = None) -> dict[str, Any]:
         """Runs, waits, and returns the outputs by name.
 
         They are NumPy arrays. If an input is on the GPU, they stay there as DLPack tensors.
         """
-        given = arguments(inputs, self._gpu, stream)
+        chosen = choose_stream(stream, inputs)
+        given = arguments(inputs, self._gpu, chosen)
         if self._gpu is None or not any(on_gpu for _, _, on_gpu, _ in given):
-            return host_arrays(self._engine.run(given, stream))
-        outputs = self._engine.run_to_device(given, stream)
+            return host_arrays(self._engine.run(given, chosen.handle))
+        outputs = self._engine.run_to_device(given, chosen.handle)
         return {
             port.name: outputs.on_device(index, self._gpu)
             for index, port in enumerate(ports(outputs))
         }
 
-    def run_into(self, inputs: Tensors, outputs: Tensors, *, stream: int = 0) -> None:
+    def run_into(self, inputs: Tensors, outputs: Tensors, *, stream: int | None = None) -> None:
         """Runs into the caller's tensors. If all are on the GPU, it need not wait for `stream`."""
+        chosen = choose_stream(stream, outputs, inputs)
         self._engine.run_into(
-            arguments(inputs, self._gpu, stream),
-            arguments(outputs, self._gpu, stream, writes=True),
-            stream,
+            arguments(inputs, self._gpu, chosen),
+            arguments(outputs, self._gpu, chosen, writes=True),
+            chosen.handle,
         )
+        # DLPack cannot put a framework's later work behind ours.
+        if stream is None and not chosen.is_current:
+            self.wait()
+
+    def wait(self) -> None:
+        """Waits for all runs and replays, and raises for a bad index that those did not report."""
+        self._engine.wait()

@@ -3,7 +3,7 @@ class Error(Exception):
 
 
 class InvalidInputError(Error, ValueError):
-    """A model, a plan, an option or a tensor is wrong."""
+    """A model, a plan file, an option or a tensor is wrong."""
 
 
 class UnsupportedError(Error):
@@ -14,8 +14,12 @@ class DeviceError(Error):
     """The GPU or one of CUDA's libraries failed or is missing, or memory ran out."""
 
 
+class NoGpuWarning(UserWarning):
+    """The device is "auto" and no GPU can be used, so the slow reference CPU runs the model."""
+
+
 class PlanRebuiltWarning(UserWarning):
-    """A plan did not serve as it was, so kernels were compiled or tuned again."""
+    """A plan file did not serve as it was, so kernels were compiled or tuned again."""
 
 
 # By opfuse_code.

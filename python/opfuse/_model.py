@@ -13,7 +13,7 @@ class ModelProto(Protocol):
 
 
 class Model:
-    """An ONNX model or a plan, read and checked once. Every function also takes its source."""
+    """An ONNX model or a plan file, read and checked once. Functions also take its source."""
 
     def __init__(self, source: "Source") -> None:
         self._model: _core.Model

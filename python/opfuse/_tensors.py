@@ -1,6 +1,7 @@
 """Arrays and DLPack tensors, to and from the library."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import numpy as np
 
 from opfuse import _core
 from opfuse._errors import InvalidInputError
+from opfuse._streams import current_stream, is_torch, keep_for_stream
 
 # By name or by position. A lone tensor is the first.
 Tensors = Mapping[str, Any] | Sequence[Any] | Any
@@ -25,7 +27,8 @@ _BF16 = _DTYPES[16] = np.dtype(ml_dtypes.bfloat16)
 
 # DLPack's numbers for ordinary and pinned memory, and for CUDA's own and managed memory.
 _ON_HOST, _ON_GPU = (1, 3), (2, 13)
-_DEFAULT_STREAM = 1
+# Its numbers for CUDA's default stream, and for a producer that need order nothing.
+_DEFAULT_STREAM, _NO_STREAM = 1, -1
 
 
 class Port(NamedTuple):
@@ -68,9 +71,33 @@ def _is_dlpack(tensor: object) -> bool:
     return hasattr(tensor, "__dlpack__") and not isinstance(tensor, np.ndarray)
 
 
+def _on_gpu(*groups: Tensors) -> Iterator[Any]:
+    for tensors in groups:
+        for _, tensor in _named(tensors):
+            if _is_dlpack(tensor) and tensor.__dlpack_device__()[0] in _ON_GPU:
+                yield tensor
+
+
 def first_gpu(tensors: Tensors) -> int | None:
-    places = (tensor.__dlpack_device__() for _, tensor in _named(tensors) if _is_dlpack(tensor))
-    return next((ordinal for kind, ordinal in places if kind in _ON_GPU), None)
+    return next((tensor.__dlpack_device__()[1] for tensor in _on_gpu(tensors)), None)
+
+
+class Stream(NamedTuple):
+    handle: int = 0
+    is_current: bool = False  # In the frameworks of all the tensors.
+
+
+_ON_DEFAULT = Stream()
+
+
+def choose_stream(asked: int | None, *groups: Tensors) -> Stream:
+    """Unless one is asked for, the current stream of the first tensor whose framework tells it."""
+    if asked is not None:
+        return Stream(asked)
+    one_of_each = {type(tensor): tensor for tensor in _on_gpu(*groups)}
+    streams = list(map(current_stream, one_of_each.values()))
+    handle = next((stream for stream in streams if stream is not None), 0)
+    return Stream(handle, all(stream == handle for stream in streams))
 
 
 def _from_numpy(label: str, value: object, writes: bool) -> tuple[object, bool, bool]:
@@ -85,30 +112,49 @@ def _from_numpy(label: str, value: object, writes: bool) -> tuple[object, bool, 
     return array.view(np.uint16) if is_bf16 else array, False, is_bf16
 
 
+def _capsule(tensor: Any, writes: bool, **order: int) -> object:
+    # Only DLPack 1.0 has read-only tensors, so without it a producer refuses those as outputs.
+    if not writes:
+        with suppress(TypeError):  # From an older producer.
+            return tensor.__dlpack__(max_version=(1, 0), **order)
+    return tensor.__dlpack__(**order)
+
+
 def _from_dlpack(
-    label: str, tensor: Any, gpu: int | None, stream: int
+    label: str, tensor: Any, gpu: int | None, stream: Stream, writes: bool
 ) -> tuple[object, bool, bool]:
     kind, ordinal = tensor.__dlpack_device__()
-    if kind in _ON_HOST:
-        return tensor.__dlpack__(), False, False
-    if kind not in _ON_GPU:
+    on_gpu = kind in _ON_GPU
+    if not on_gpu and kind not in _ON_HOST:
         raise InvalidInputError(f"{label} is on a device that is neither the host nor a CUDA GPU")
-    if ordinal != gpu:
+    if on_gpu and ordinal != gpu:
         wanted = "in host memory" if gpu is None else f"on cuda:{gpu} or the host"
         raise InvalidInputError(f"{label} is on cuda:{ordinal}, and must be {wanted}")
-    # Its library makes `stream` wait for the work that it has enqueued.
-    return tensor.__dlpack__(stream=stream or _DEFAULT_STREAM), True, False
+    # PyTorch exports the memory of a lazily negated view, and drops the sign.
+    if is_torch(tensor) and tensor.is_neg():
+        if writes:
+            raise InvalidInputError(f"{label} is an output, but its negative bit is set")
+        tensor = tensor.resolve_neg()
+        if on_gpu and not stream.is_current:
+            keep_for_stream(tensor, stream.handle)
+    # Its library makes the stream wait for the work that it has enqueued.
+    order = {"stream": _NO_STREAM if stream.is_current else stream.handle or _DEFAULT_STREAM}
+    try:
+        return _capsule(tensor, writes, **(order if on_gpu else {})), on_gpu, False
+    except BufferError as error:
+        role = "written" if writes else "read"
+        raise InvalidInputError(f"{label} cannot be {role} through DLPack: {error}") from error
 
 
 def arguments(
-    tensors: Tensors, gpu: int | None = None, stream: int = 0, writes: bool = False
+    tensors: Tensors, gpu: int | None = None, stream: Stream = _ON_DEFAULT, writes: bool = False
 ) -> list[Argument]:
-    """Only a NumPy input that is not contiguous is copied."""
+    """Only a NumPy input that is not contiguous, or a negated view of PyTorch's, is copied."""
     converted: list[Argument] = []
     for name, tensor in _named(tensors):
         label = f"tensor {name or len(converted)!r}"
         if _is_dlpack(tensor):
-            converted.append((name, *_from_dlpack(label, tensor, gpu, stream)))
+            converted.append((name, *_from_dlpack(label, tensor, gpu, stream, writes)))
         else:
             converted.append((name, *_from_numpy(label, tensor, writes)))
     return converted

@@ -13,6 +13,7 @@
 #include <bit>
 #include <span>
 
+#include "library_call.h"
 #include "opfuse/opfuse.hpp"
 
 namespace opfuse::python {
@@ -109,12 +110,16 @@ nb::ndarray<Framework> Share(const Tensors& tensors, size_t index, int device_ty
 void Raise(const std::exception_ptr& thrown, void* /*payload*/) try {
   std::rethrow_exception(thrown);
 } catch (const Error& error) {
+  if (error.code() == OPFUSE_INTERRUPTED) {
+    if (PyErr_CheckSignals() == 0) PyErr_SetNone(PyExc_KeyboardInterrupt);
+    return;
+  }
   const nb::object types = nb::module_::import_("opfuse._errors").attr("BY_CODE");
   PyErr_Format(types[nb::int_(static_cast<int>(error.code()))].ptr(), "%s", error.what());
 }
 
 // Arguments are converted before the GIL is released, and results after it is taken again.
-constexpr nb::call_guard<nb::gil_scoped_release> kUnlocked;
+constexpr nb::call_guard<LibraryCall> kUnlocked;
 
 template <auto kMethod>
 auto WithInputs(const Model& model, const Options& options, const Arguments& inputs) {
@@ -145,6 +150,8 @@ void BindEngine(nb::module_& module) {
       .def(
           "new_context", [](const Engine& engine) { return engine.NewContext().value(); },
           kUnlocked)
+      .def(
+          "wait", [](const Engine& engine) { engine.Wait().value(); }, kUnlocked)
       .def("output_shapes", OnStream<&Engine::OutputShapes>, kUnlocked)
       .def("run", OnStream<&Engine::Run>, kUnlocked)
       .def("run_to_device", OnStream<&Engine::RunToDevice>, kUnlocked)
@@ -164,7 +171,7 @@ void BindModel(nb::module_& module) {
       .def_static("from_bytes",
                   [](const nb::bytes& bytes) {
                     const std::string_view view(bytes.c_str(), bytes.size());
-                    const nb::gil_scoped_release unlocked;
+                    const LibraryCall call;
                     return Model::FromBytes(view.data(), view.size()).value();
                   })
       .def(
@@ -198,8 +205,14 @@ void BindModel(nb::module_& module) {
 NB_MODULE(_core, module) {
   using namespace opfuse::python;
   nb::register_exception_translator(Raise);
+  PrepareLibraryCalls();
+  opfuse_set_caller(OPFUSE_CALLER_PYTHON);
   module.attr("version") = opfuse_version();
   module.def("devices", [] { return opfuse::Devices().value(); }, kUnlocked);
+  module.def(
+      "check_device",
+      [](const opfuse::Options& options) { return opfuse::CheckDevice(options).value(); },
+      kUnlocked);
   BindTensors(module);
   BindEngine(module);
   BindModel(module);

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import onnx
 import pytest
 
 import opfuse
@@ -100,4 +101,12 @@ def test_the_examples_inside_other_runtimes(tmp_path):
     provider, mean = words_of("in_onnxruntime.py", MODEL)
     assert provider == "OpfuseExecutionProvider"
     assert float(mean) > 0
+    # Integer inputs of free sizes, as a language model has.
+    embedding = """<ir_version: 10, opset_import: ["": 20]>
+        g (int64[batch,length] ids) => (float[batch,length] y) <float[2] table = {3, 5}> {
+            y = Gather(table, ids)
+        }"""
+    onnx.save(onnx.parser.parse_model(embedding), tmp_path / "embedding.onnx")
+    assert words_of("in_onnxruntime.py", "embedding.onnx", "cpu")[-1] == "5.0"
+    assert words_of("run_model.py", "embedding.onnx")[-5:] == ["passed", "y", "(8,", "8)", "5.0"]
     assert float(words_of("in_pytorch.py")[-1]) < 1e-5

@@ -161,6 +161,12 @@ def test_bad_input_is_an_error_that_names_it(tmp_path):
         opfuse.compile(3)
 
 
+def test_advice_is_in_pythons_terms():
+    with pytest.raises(opfuse.InvalidInputError, match=r'dim=\{"n": N}') as error:
+        opfuse.explain(ADD)
+    assert "--" not in str(error.value)
+
+
 def test_threads_share_an_engine_and_its_contexts(device):
     engine = opfuse.compile(ADD, device=device)
     contexts = [engine, engine.new_context(), engine.new_context()]
@@ -200,6 +206,38 @@ def test_dlpack_tensors_on_the_host(device):
     assert torch.equal(y, -x)
     with pytest.raises(opfuse.InvalidInputError, match="'x' is not contiguous"):
         engine.run({"x": x[::2]})
+
+
+class Exporter:
+    """An array that is known by DLPack alone."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_a_read_only_dlpack_tensor_is_an_input_and_no_output():
+    engine = opfuse.compile(ADD, device="cpu")
+    a, b = normal(3, 2), normal(2)
+    a.flags.writeable = False
+    older = Exporter(b)
+    older.__dlpack__ = lambda: b.__dlpack__()
+    np.testing.assert_array_equal(engine.run([Exporter(a), older])["y"], a + b)
+    with pytest.raises(opfuse.InvalidInputError, match="'y' cannot be written"):
+        engine.run_into([a, b], {"y": Exporter(a)})
+
+
+def test_pytorchs_lazy_signs_are_not_lost(device):
+    import torch
+
+    engine = opfuse.compile(ADD, device=device)
+    a, b = torch.randn(3, 2, device=device), torch.randn(2, device=device)
+    for stream in (None, 0):
+        y = engine.run([torch._neg_view(a), b], stream=stream)["y"]
+        assert torch.equal(torch.from_dlpack(y), b - a)
+    with pytest.raises(opfuse.InvalidInputError, match="negative bit"):
+        engine.run_into([a, b], torch._neg_view(torch.empty_like(a)))
+    with pytest.raises(opfuse.InvalidInputError, match=r"'a' cannot be read .* conjugate"):
+        engine.run({"a": a.cfloat().conj(), "b": b})
 
 
 @pytest.mark.gpu
