@@ -2,6 +2,7 @@
 
 #include "diagnostics/reports/engine_reports.h"
 #include "diagnostics/reports/reports.h"
+#include "engine/inputs/read_files.h"
 #include "frontend/tensors/tensor_files.h"
 #include "opfuse/opfuse.h"
 #include "support/error.h"
@@ -158,7 +159,7 @@ PlanFile ReadModelOrPlan(const Path& path) {
   const MappedFile file = MappedFile::Open(path);
   if (!IsPlanFile(file.bytes)) return {SourceModel::Load(path)};
   try {
-    return ReadPlanFile(file);
+    return ReadPlanFile(MappedFile::Snapshot(path));
   } catch (const Error& error) {
     throw error.Within(Quoted(path.string()));
   }
@@ -297,6 +298,7 @@ opfuse_error* opfuse_optimize(const opfuse_model* model, const opfuse_options* o
     const Path output = OPFUSE_ARGUMENT(path);
     // A plan file's own options are for compiling.
     const Options asked = OptionsOf({.settings = SettingsOf(options)});
+    CheckOutputs({output}, SourceOf(model), asked, SourceOf(model).path());
     return OptimizeReport(SourceOf(model), Optimize(SourceOf(model), asked, output), output);
   });
 }
@@ -436,10 +438,18 @@ opfuse_error* opfuse_tensors_read_file(opfuse_tensors* tensors, const char* name
   return Guarded([&] {
     const std::string input = OPFUSE_ARGUMENT(name);
     try {
-      OPFUSE_ARGUMENT(tensors)->Put({input, ReadTensorByExtension(OPFUSE_ARGUMENT(path))});
+      OPFUSE_ARGUMENT(tensors)->Put({input, ReadTensorByExtension(OPFUSE_ARGUMENT(path), input)});
     } catch (const Error& error) {
       throw error.Within("input ", Quoted(input));
     }
+  });
+}
+
+opfuse_error* opfuse_tensors_read_input(opfuse_tensors* tensors, const opfuse_model* model,
+                                        const char* name, const char* value) {
+  return Guarded([&] {
+    const Tensor input = ReadInput(SourceOf(model), OPFUSE_ARGUMENT(name), OPFUSE_ARGUMENT(value));
+    OPFUSE_ARGUMENT(tensors)->Put({name, input});
   });
 }
 
@@ -472,6 +482,17 @@ opfuse_error* opfuse_tensors_write_folder(const opfuse_tensors* tensors, const c
     }
     WriteOutputFolder(tensors->owned, OPFUSE_ARGUMENT(folder), OPFUSE_ARGUMENT(format));
   });
+}
+
+opfuse_error* opfuse_tensors_write_outputs(const opfuse_tensors* tensors, const opfuse_model* model,
+                                           const opfuse_options* options, const char* folder,
+                                           const char* format) {
+  opfuse_error* refusal = Guarded([&] {
+    CheckOutputs(NumberedOutputFiles(opfuse_tensors_count(tensors), OPFUSE_ARGUMENT(folder),
+                                     OPFUSE_ARGUMENT(format)),
+                 SourceOf(model), OptionsOf(Request(model, options)));
+  });
+  return refusal != nullptr ? refusal : opfuse_tensors_write_folder(tensors, folder, format);
 }
 
 opfuse_error* opfuse_tensors_describe(const opfuse_tensors* tensors, opfuse_report** report) {

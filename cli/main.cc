@@ -101,8 +101,10 @@ CLI::App& AddModelCommand(CLI::App& app, Request& request, const std::string& na
 CLI::App& WithCompileFlags(CLI::App& command, Request& request) {
   command.add_option("--inputs", request.inputs_folder, "Read NAME.npy, or input_0.pb and so on")
       ->type_name("DIR|FILE.npz");
-  command.add_option("--input", request.input_files, "Read one input from a .npy or .pb file")
-      ->option_text("NAME=FILE")
+  command
+      .add_option("--input", request.input_files,
+                  "One input: a .npy or .pb file, or true, 3 or 0.5")
+      ->option_text("NAME=FILE|VALUE")
       ->allow_extra_args(false);
   Forward(command, request, "seed", "N", "Seed the random values of the inputs that are not given");
   Forward(command, request, "products", "auto|library|generated",
@@ -159,7 +161,7 @@ Tensors ReadInputs(const Model& model, const Request& request) {
   if (!request.inputs_folder.empty()) inputs.ReadFolder(model, request.inputs_folder).value();
   for (const std::string& assignment : request.input_files) {
     const auto [name, value] = SplitInput(assignment);
-    inputs.ReadFile(name, value).value();
+    inputs.ReadInput(model, name, value).value();
   }
   return inputs;
 }
@@ -174,7 +176,7 @@ Json Run(const Model& model, const Request& request) {
   const Engine engine = model.Compile(request.options, inputs.views()).value();
   const Tensors outputs = engine.Run(inputs.views()).value();
   if (!request.outputs_folder.empty())
-    outputs.WriteFolder(request.outputs_folder, request.format).value();
+    outputs.WriteOutputs(model, request.options, request.outputs_folder, request.format).value();
   Json report = Json::parse(engine.Describe().value());
   if (report.contains("plan") && report["plan"]["rebuilt"].get<bool>())
     Tell("the plan was rebuilt: " + report["plan"]["reason"].get<std::string>());

@@ -104,7 +104,9 @@ void Engine::PlanOtherSizes(const Bindings& first) {
 }
 
 bool Engine::FollowsTuned(const StagedRun& run) const {
-  return tuned_key_ && tuned_key_->starts_with(run.key());
+  if (tuned_key_ && tuned_key_->starts_with(run.key())) return true;
+  return options_.tune && backend_.gpu() != nullptr &&
+         backend_.gpu()->artifacts().WasStageTuned(backend_.name() + run.key());
 }
 
 // Imports the model again. The stages that `run` has been through answer the first questions.
@@ -122,6 +124,8 @@ Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& r
   const auto compile = [&](StageGraph part, bool computes) {
     const auto stage = std::make_shared<Stage>(std::move(part.wiring));
     if (!computes) return stage;
+    if (tune && backend_.gpu() != nullptr)
+      backend_.gpu()->artifacts().NoteTunedStage(backend_.name() + run.key());
     Options options = options_;
     options.tune = tune || FollowsTuned(run);
     stage->program = std::make_unique<Program>(std::move(part.graph), options, backend_,

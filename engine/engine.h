@@ -81,7 +81,7 @@ class Engine {
   // False unless this was a trace's last call.
   bool Repeat(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
               cudaStream_t stream);
-  // Whether the run has so far gone the way of the one that was tuned.
+  // Whether the run has so far gone the way of the one that was tuned, here or for a plan file.
   bool FollowsTuned(const StagedRun& run) const;
   // Runs all stages but the last, after all earlier runs on any stream, and calls `use` with the
   // last one. Stages that are new are tuned if `tune` is set.

@@ -94,7 +94,9 @@ OPFUSE_API void opfuse_report_free(opfuse_report* report);
  *   products   auto, library or generated      target  h100, a100, ...
  *   seed       a whole number                  opset   the one that an optimized file gets
  *   rules      rewrite rules as ONNX text, where the command line takes their file
- *   strict, fuse, tune, mma-sync, inline, source, assemble, async, progress     true or false
+ *   protect    a file, or a folder of inputs, that the caller has read and no output may replace
+ *   strict, fuse, tune, mma-sync, functions, inline, source, assemble, async, progress
+ *              true or false; inline is the opposite of functions
  * Wherever options are taken, null means the defaults. */
 OPFUSE_API opfuse_error* opfuse_options_create(opfuse_options** options);
 OPFUSE_API opfuse_error* opfuse_options_set(opfuse_options* options, const char* name,
@@ -102,8 +104,8 @@ OPFUSE_API opfuse_error* opfuse_options_set(opfuse_options* options, const char*
 OPFUSE_API void opfuse_options_free(opfuse_options* options);
 
 /* These take an ONNX model or a plan file. A plan file holds executable code, so load only those
- * that you trust. Plan files and external data may be mapped, not copied: their files must not be
- * overwritten in place while the model or an engine made from it lives. */
+ * that you trust. Once it is loaded, nothing that happens to its files affects a model or its
+ * engines. */
 OPFUSE_API opfuse_error* opfuse_model_load(const char* path, opfuse_model** model);
 OPFUSE_API opfuse_error* opfuse_model_load_bytes(const void* bytes, size_t size,
                                                  opfuse_model** model);
@@ -196,10 +198,15 @@ OPFUSE_API opfuse_error* opfuse_tensors_create(opfuse_tensors** tensors);
 OPFUSE_API size_t opfuse_tensors_count(const opfuse_tensors* tensors);
 /* Valid until the list changes. */
 OPFUSE_API const opfuse_tensor* opfuse_tensors_data(const opfuse_tensors* tensors);
-/* Adds a .npy or .pb file as `name`, in place of any tensor of that name. */
+/* Adds a .npy, .npz or .pb file as `name`, in place of any tensor of that name. */
 OPFUSE_API opfuse_error* opfuse_tensors_read_file(opfuse_tensors* tensors, const char* name,
                                                   const char* path);
-/* Adds a folder's input_N.pb files, matched to the model's inputs by name, else by position. */
+/* The same, but `value` may also be true, false or a number, for an input of one element. */
+OPFUSE_API opfuse_error* opfuse_tensors_read_input(opfuse_tensors* tensors,
+                                                   const opfuse_model* model, const char* name,
+                                                   const char* value);
+/* Adds the arrays of an .npz file, or a folder's NAME.npy and input_N.pb files. They are matched to
+ * the model's inputs by name, else by position. */
 OPFUSE_API opfuse_error* opfuse_tensors_read_folder(opfuse_tensors* tensors,
                                                     const opfuse_model* model, const char* folder);
 /* Adds seeded random values for the model's inputs that are missing and have no default. */
@@ -209,6 +216,11 @@ OPFUSE_API opfuse_error* opfuse_tensors_fill_random(opfuse_tensors* tensors,
 /* Writes output_N.pb or output_N.npy; `format` is "pb" or "npy". */
 OPFUSE_API opfuse_error* opfuse_tensors_write_folder(const opfuse_tensors* tensors,
                                                      const char* folder, const char* format);
+/* The same, but it refuses to replace a file of the model, or one that the options protect. */
+OPFUSE_API opfuse_error* opfuse_tensors_write_outputs(const opfuse_tensors* tensors,
+                                                      const opfuse_model* model,
+                                                      const opfuse_options* options,
+                                                      const char* folder, const char* format);
 OPFUSE_API opfuse_error* opfuse_tensors_describe(const opfuse_tensors* tensors,
                                                  opfuse_report** report);
 OPFUSE_API void opfuse_tensors_free(opfuse_tensors* tensors);

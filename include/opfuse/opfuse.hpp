@@ -194,7 +194,10 @@ class Tensors {
   Result<> ReadFile(const std::string& name, const std::string& path) {
     return detail::Checked(opfuse_tensors_read_file(handle_.get(), name.c_str(), path.c_str()));
   }
+  Result<> ReadInput(const Model& model, const std::string& name, const std::string& value);
   Result<> ReadFolder(const Model& model, const std::string& folder);
+  Result<> WriteOutputs(const Model& model, const Options& options, const std::string& folder,
+                        const std::string& format = "pb") const;
   Result<> FillRandom(const Model& model, const Options& options = {});
   Result<> WriteFolder(const std::string& folder, const std::string& format = "pb") const {
     return detail::Checked(
@@ -335,6 +338,20 @@ class Model {
 
 inline Result<> Tensors::ReadFolder(const Model& model, const std::string& folder) {
   return detail::Checked(opfuse_tensors_read_folder(handle_.get(), model.handle(), folder.c_str()));
+}
+
+inline Result<> Tensors::ReadInput(const Model& model, const std::string& name,
+                                   const std::string& value) {
+  return detail::Checked(
+      opfuse_tensors_read_input(handle_.get(), model.handle(), name.c_str(), value.c_str()));
+}
+
+inline Result<> Tensors::WriteOutputs(const Model& model, const Options& options,
+                                      const std::string& folder, const std::string& format) const {
+  return detail::Checked(detail::WithOptions(options, [&](auto set) {
+    return opfuse_tensors_write_outputs(handle_.get(), model.handle(), set, folder.c_str(),
+                                        format.c_str());
+  }));
 }
 
 inline Result<> Tensors::FillRandom(const Model& model, const Options& options) {

@@ -5,25 +5,26 @@ from os import PathLike
 from pathlib import Path
 
 
-def _values(name: str, value: object) -> Iterator[str]:
+def _settings(name: str, value: object) -> Iterator[tuple[str, str]]:
     if isinstance(value, Mapping):
         separator = ":" if name == "dim" else ","
         for key, sizes in value.items():
             listed = isinstance(sizes, Iterable) and not isinstance(sizes, str)
-            yield f"{key}={separator.join(map(str, sizes)) if listed else sizes}"
+            yield name, f"{key}={separator.join(map(str, sizes)) if listed else sizes}"
     elif isinstance(value, list | tuple):
         for entry in value:
-            yield from _values(name, entry)
+            yield from _settings(name, entry)
     elif name == "rules" and isinstance(value, PathLike):
-        yield Path(value).read_text(encoding="utf-8")
+        yield name, Path(value).read_text(encoding="utf-8")
+        yield "protect", str(Path(value))
     elif value is not None:
-        yield str(value)
+        yield name, str(value)
 
 
 def settings(options: Mapping[str, object]) -> list[tuple[str, str]]:
     """A mapping or a list sets its option once for each entry, and None does not set it."""
     return [
-        (name.replace("_", "-"), text)
+        setting
         for name, value in options.items()
-        for text in _values(name, value)
+        for setting in _settings(name.replace("_", "-"), value)
     ]
