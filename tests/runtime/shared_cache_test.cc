@@ -149,7 +149,9 @@ TEST_F(SharedCache, AWriterThatIsKilledLosesNothingAndItsFileGoesLater) {
   };
   EXPECT_PRED1(testing::KilledBySignal(SIGXFSZ), Finish(Start(die_while_writing)));
   EXPECT_EQ(Read(0), ValueOf(0));
-  // A recent one may still be written to.
+  EXPECT_THAT(Files(), testing::SizeIs(1));
+  // Without nameless files, it leaves one like this. A recent one may still be written to.
+  std::ofstream(folder / "kernels/.opfuse-1.tmp") << "part";
   for (const int entry : {1, 2, 3}) Write(entry);
   EXPECT_THAT(Files(), testing::SizeIs(5));
   for (const auto& file : Files())
