@@ -161,10 +161,12 @@ def test_bad_input_is_an_error_that_names_it(tmp_path):
         opfuse.compile(3)
 
 
-def test_advice_is_in_pythons_terms():
-    with pytest.raises(opfuse.InvalidInputError, match=r'dim=\{"n": N}') as error:
-        opfuse.explain(ADD)
-    assert "--" not in str(error.value)
+def test_advice_is_in_pythons_terms(tmp_path):
+    with pytest.raises(opfuse.InvalidInputError, match="opset=99 is out of range"):
+        opfuse.optimize(ADD, tmp_path / "out.onnx", opset=99)
+    fill = model_of("g (int64[1] size) => (float[n] y) { y = ConstantOfShape(size) }")
+    with pytest.raises(opfuse.InvalidInputError, match=r"so it must be given$"):
+        opfuse.explain(fill)
 
 
 def test_threads_share_an_engine_and_its_contexts(device):
