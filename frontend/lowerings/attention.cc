@@ -168,7 +168,14 @@ Expr RuntimeAttend(OnnxOp& op, const Heads& heads, const Dim& past, int mask, in
                                    scores.Literal(op.Float("mask_filter_value", -10000))));
   }
   if (op.Flag("unidirectional") && scores.dim(2) != 1) {
-    scores = Keep(Apply(Op::kLessOrEqual, Lead(scores, op.builder().Size(past)), 0), scores);
+    Builder& builder = op.builder();
+    Expr keeps = Apply(Op::kLessOrEqual, Lead(scores, builder.Size(past)), 0);
+    // The last query sees every key, even where there are more keys than queries.
+    if (scores.dim(3) != past + scores.dim(2)) {
+      const Expr is_last = Apply(Op::kEqual, Positions(scores, 2), builder.Size(scores.dim(2) - 1));
+      keeps = Apply(Op::kOr, keeps, is_last);
+    }
+    scores = Keep(keeps, scores);
   }
   return MergeHeads(WeightedValues(Softmax(scores, {3}), heads));
 }

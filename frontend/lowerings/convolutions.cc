@@ -58,7 +58,8 @@ Shape PlaceTransposed(OnnxOp& op, Expr x, Kernel& kernel) {
       sizes.push_back(full - axis.before - axis.after);
       continue;
     }
-    sizes.push_back(wanted.empty() ? extent * axis.stride : wanted[i]);
+    // Automatic pads only crop, as in ONNX Runtime and in ONNX's shape inference.
+    sizes.push_back(wanted.empty() ? Min(extent * axis.stride, full) : wanted[i]);
     const Dim total = Max(full - sizes.back(), 0);
     axis.before = FloorDiv(kernel.auto_pad == AutoPad::kSameUpper ? total : total + 1, 2);
   }

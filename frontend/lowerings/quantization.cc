@@ -10,7 +10,9 @@ Expr Real(Expr x) { return Cast(x, IsFloat(x.dtype()) ? Widened(x.dtype()) : DTy
 
 // A scale or zero point, shaped to broadcast with `x`: one value, or one for each index of `axis`.
 Expr PerIndex(Expr values, Expr x, int64_t axis) {
-  if (IsSingle(values)) return Reshape(values, {});
+  // Without such an axis, a symbolic count can only stand for 1.
+  const bool lacks_axis = axis < -x.rank() || axis >= x.rank();
+  if (IsSingle(values) || (lacks_axis && !values->type.is_static())) return Reshape(values, {});
   return AlongAxis(Reshape(values, {x.dim(axis)}), x.Axis(axis), x.rank());
 }
 

@@ -163,7 +163,8 @@ Expr Resize(OnnxOp& op) {
   Expr x = Cast(op.input(), rounds ? DType::kF64 : dtype);
   std::optional<Expr> inside;
   for (const ResizedAxis& axis : axes) {
-    if (axis.KeepsExtent() && axis.scale.value_or(1) == 1) continue;
+    // When they antialias, both decide that for each axis.
+    if (axis.KeepsExtent() && (axis.scale.value_or(1) == 1 || op.Flag("antialias"))) continue;
     const Expr sources = SourcePositions(op, axis, mode == "nearest" || axis.Crops());
     x = mode == "nearest"
             ? GatherAlong(x, axis.axis,

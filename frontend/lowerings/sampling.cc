@@ -30,7 +30,12 @@ Expr SamplePoints(Expr x, const std::vector<Expr>& points, const Sampler& sample
   Expr inside = builder.Scalar(DType::kBool, 1);
   for (int axis = 2; axis < x.rank(); ++axis) {
     const Expr given = points[axis - 2];
-    const Expr point = Reshape(given, Join({given.dim(0), 1, given.dim(1)}, Shape(rank - 3, 1)));
+    Expr point = Reshape(given, Join({given.dim(0), 1, given.dim(1)}, Shape(rank - 3, 1)));
+    if (sampler.padding == "border") {
+      // Far outside, neighbouring taps round to one number, or to none that an index can hold.
+      const Expr beyond = Cast(builder.Size(x.dim(axis)), point.dtype());
+      point = Apply(Op::kMin, Apply(Op::kMax, point, -1), beyond);
+    }
     Expr taps = Apply(Op::kRound, point);
     if (sampler.taps > 1) {
       const Expr offsets = builder.Iota({sampler.taps}) - builder.Size(sampler.taps / 2 - 1);
@@ -80,8 +85,9 @@ Expr AffineGrid(OnnxOp& op) {
     const Dim& size = image[2 + i];
     const Expr steps = Cast(op.builder().Iota({size}), theta.dtype()) * 2;
     const Expr extent = Cast(op.builder().Size(size), theta.dtype());
-    const Expr unit = op.Flag("align_corners") ? steps / Apply(Op::kMax, extent - 1, 1) - 1
-                                               : (steps + 1) / extent - 1;
+    // A single pixel lies at the centre, as in PyTorch, even if the corners are aligned.
+    const Expr span = op.Flag("align_corners") ? Apply(Op::kMax, extent - 1, 1) : extent;
+    const Expr unit = (steps + 1 - extent) / span;
     grid = grid +
            AlongAxis(unit, 1 + i, grid.rank()) * Reshape(Select(theta, 2, spatial - 1 - i), column);
   }

@@ -16,7 +16,8 @@ constexpr double kTurn = 2 * std::numbers::pi;
 Expr Fourier(Expr x, int64_t length, int64_t count, bool inverse) {
   if (length < 1) throw InvalidInput("its length is ", length, ", expected 1 or more");
   if (length > kMaxLength) throw Unsupported("lengths above ", kMaxLength, " are not supported");
-  if (x.dim(-1) != 1 && x.dim(-1) != 2) throw InvalidInput(x->type, " is neither real nor complex");
+  const int64_t parts = x.dim(-1).constant();
+  if (parts != 1 && parts != 2) throw InvalidInput(x->type, " is neither real nor complex");
   Builder& builder = x.builder();
   x = Slice(Cast(x, DType::kF64), -2, 0, Min(x.dim(-2), length));
   const Expr steps =

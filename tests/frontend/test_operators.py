@@ -104,6 +104,7 @@ CONVOLUTIONS = [
     ),
     node("ConvTranspose", IMAGE, normal(4, 2, 3, 3), strides=[2, 2], auto_pad="SAME_LOWER"),
     node("ConvTranspose", IMAGE, normal(4, 2, 3, 3), strides=[2, 2], output_shape=[14, 12]),
+    node("ConvTranspose", IMAGE, normal(4, 2, 1, 2), strides=[3, 3], auto_pad="SAME_UPPER"),
     node("ConvTranspose", VOLUME, normal(2, 3, 2, 3, 2), strides=[2, 1, 2]),
     node("DepthToSpace", IMAGE, blocksize=2, mode="CRD"),
     node("MaxPool", IMAGE, outputs="y i", kernel_shape=[3, 2], strides=[2, 2], pads=[1] * 4),
@@ -150,6 +151,7 @@ POSITIONS = [
     node("GridSample", IMAGE, normal(2, 3, 5, 2), padding_mode="reflection", mode="cubic"),
     node("GridSample", VOLUME, normal(2, 3, 2, 2, 3), padding_mode="border", align_corners=1),
     node("RoiAlign", IMAGE, BOXES, [1, 0], output_height=2, output_width=3),
+    node("DFT", normal(2, 6, 2), opset=17),
 ]
 
 PRODUCTS = [
@@ -242,6 +244,7 @@ RUNTIME_FUSIONS = [
         unidirectional=1,
         scale=0.3,
     ),
+    microsoft("MultiHeadAttention", TOKENS, *normal(2, 2, 7, 8), num_heads=2, unidirectional=1),
     microsoft(
         "Attention", TOKENS, normal(8, 24), normal(24), np.array([5, 3], np.int32), num_heads=2
     ),
