@@ -1,93 +1,43 @@
-"""Seeded random ONNX graphs, with broadcasts, views, shared values and special values.
+"""Long random graphs of common operators, with broadcasts, views, shared values and special values.
 
 A node is proposed at random, and kept if ONNX Runtime runs it. Its values then tell which nodes may
 read it: a step or a pole takes only values that every runtime computes exactly, so that a
 difference between two runtimes is a fault and not rounding.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
-import onnx
 from onnx import TensorProto, helper, numpy_helper
-from onnxruntime.capi.onnxruntime_pybind11_state import (
-    Fail,
-    InvalidArgument,
-    InvalidGraph,
-    NotImplemented,
-    RuntimeException,
-)
 
+from cases import (
+    MAX_ELEMENTS,
+    REFUSALS,
+    SPECIAL,
+    Case,
+    Chooser,
+    DiscardError,
+    Value,
+    describe,
+    is_on_grid,
+    largest_finite,
+    require,
+)
 from harness import run_onnxruntime
 
-REFUSALS = (Fail, InvalidArgument, InvalidGraph, NotImplemented, RuntimeException)
 IR_VERSIONS = {9: 4, 11: 6, 13: 7, 17: 8, 18: 9, 21: 10}
 SIZES = [1, 1, 2, 3, 4, 7, 8, 33]
-SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan]
 LARGEST = 256
-MAX_ELEMENTS = 20000
-FIRST_ALGEBRA_SEED = 1_000_000  # From here on, graphs are rich in layers and spelled-out formulas.
 
 
-class DiscardError(Exception):
-    """The proposed node is invalid, or too sensitive to rounding."""
+class Generator(Chooser):
+    """With `algebra`, graphs are rich in layers and spelled-out formulas."""
 
-
-@dataclass
-class Value:
-    name: str
-    array: np.ndarray
-    exact: bool = True
-
-    @property
-    def shape(self):
-        return self.array.shape
-
-    @property
-    def finite(self):
-        return bool(np.isfinite(self.array).all())
-
-
-@dataclass
-class Case:
-    model: onnx.ModelProto
-    inputs: dict
-    scale: float  # The largest finite value anywhere in the graph.
-
-
-def require(condition):
-    if not condition:
-        raise DiscardError
-
-
-def describe(name, array, shape=None):
-    dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
-    return helper.make_tensor_value_info(name, dtype, array.shape if shape is None else shape)
-
-
-def largest_finite(array):
-    return float(np.abs(array[np.isfinite(array)].astype(np.float64)).max(initial=0))
-
-
-class Generator:
-    def __init__(self, seed):
-        self.algebra = seed >= FIRST_ALGEBRA_SEED
-        self.random = np.random.default_rng(seed)
+    def __init__(self, seed, algebra=False):
+        super().__init__(seed)
+        self.algebra = algebra
         self.opset = self.choose(list(IR_VERSIONS))
         self.special = self.chance(0.3)
         self.nodes, self.inputs, self.constants, self.pool = [], [], [], []
-        self.names = 0
         self.scale = 1.0
-
-    def choose(self, options):
-        return options[self.random.integers(len(options))]
-
-    def chance(self, probability):
-        return self.random.random() < probability
-
-    def name(self):
-        self.names += 1
-        return f"v{self.names}"
 
     def model(self, nodes, inputs, outputs, constants=()):
         return helper.make_model(
@@ -162,8 +112,7 @@ class Generator:
         for name, array in results.items():
             require(array.size <= MAX_ELEMENTS and array.ndim <= 6)
             require(largest_finite(array) <= LARGEST)
-            on_grid = not (array[np.isfinite(array)].astype(np.float64) * 256 % 1).any()
-            exact = on_grid and not rounds and all(x.exact for x in operands)
+            exact = is_on_grid(array) and not rounds and all(x.exact for x in operands)
             self.pool.append(Value(name, array, exact or array.dtype.kind != "f"))
             self.scale = max(self.scale, largest_finite(array))
         self.nodes.append(node)
@@ -422,4 +371,5 @@ class Generator:
             [describe(v.name, v.array, [None] * v.array.ndim) for v in outputs],
             [numpy_helper.from_array(v.array, v.name) for v in self.constants],
         )
-        return Case(model, {v.name: v.array for v in [x, *self.inputs]}, self.scale)
+        inputs = {v.name: v.array for v in [x, *self.inputs]}
+        return Case(model, inputs, self.scale, upgrade=23, functions=self.chance(0.5))

@@ -1,0 +1,69 @@
+"""The ways in which a random graph is checked against ONNX Runtime."""
+
+import functools
+
+import onnx
+
+from c_api import Model
+from cases import REFUSALS, DiscardError, NotImplemented, run_on_copies
+from graphs import count_operators, save
+from harness import assert_same_tensors, read_tensors, write_tensors
+
+INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+
+
+def is_valid(path):
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except INVALID:
+        return False
+    return True
+
+
+class Check:
+    """Leaves the model, its inputs and the expected outputs in `folder`."""
+
+    def __init__(self, case, device, folder):
+        self.case, self.device, self.folder = case, device, folder
+        self.path = save(case.model, folder)
+        write_tensors(folder, case.inputs)
+        try:
+            self.expected = run_on_copies(case.model, case.inputs)
+        except REFUSALS as refusal:
+            raise DiscardError(str(refusal)) from refusal
+
+    def ways(self):
+        """Each by its name."""
+        ways = {"run": self.run, "unfused": functools.partial(self.run, fuse=False)}
+        ways["optimize"] = self.optimize
+        if self.case.upgrade:
+            ways["upgrade"] = functools.partial(self.optimize, opset=self.case.upgrade)
+        return ways
+
+    def assert_right(self, outputs):
+        precision = self.case.precision
+        assert_same_tensors(outputs, self.expected, 5 * precision, precision * self.case.scale)
+
+    def run(self, **options):
+        with Model(self.path, device=self.device, tune=False, **options) as model:
+            model.run(self.folder, self.folder)
+        self.assert_right(read_tensors(self.folder, "output"))
+
+    def optimize(self, **options):
+        """The file is right and valid, and a second run leaves it alone."""
+        name = "upgraded" if options else "optimized"
+        once, twice = self.folder / f"{name}.onnx", self.folder / f"{name}-again.onnx"
+        with Model(self.path, functions=self.case.functions, **options) as model:
+            model.optimize(once)
+        if not is_valid(once) and is_valid(self.path):
+            onnx.checker.check_model(once, full_check=True)
+        try:
+            self.assert_right(run_on_copies(once, self.case.inputs))
+        except NotImplemented as refusal:
+            # ONNX Runtime has some kernels for older opsets only.
+            added = count_operators(onnx.load(once)).keys() - count_operators(self.case.model)
+            if not options or any(f" for {op}(" in str(refusal) for op in added):
+                raise
+        with Model(once, functions=self.case.functions) as model:
+            model.optimize(twice)
+        assert once.read_bytes() == twice.read_bytes(), "a second run changes the file"
