@@ -258,10 +258,15 @@ def test_aliasing_and_strides(program, device):
 
 
 @torch.no_grad()
-def test_channels_last(device):
-    model = nn.Conv2d(4, 8, 3, device=device).to(memory_format=torch.channels_last)
+def test_channels_last(device, usage):
+    def pooled(x):
+        y = conv(x)
+        return y, functional.adaptive_avg_pool2d(y, 1) + 1
+
+    conv = nn.Conv2d(4, 8, 3, device=device).to(memory_format=torch.channels_last)
     x = torch.randn(2, 4, 6, 6, device=device).to(memory_format=torch.channels_last)
-    assert_same(compiled(model, device)(x), model(x))
+    assert_same(compiled(pooled, device)(x), pooled(x))
+    assert usage.runs == 1
 
 
 # Checks.
@@ -370,6 +375,11 @@ def test_special_values(device):
     assert_same(compiled(several, device)(x), several(x), rtol=1e-6, atol=0)
 
 
+def test_a_negative_float_wraps_to_uint8(device):
+    x = torch.tensor([-1.0, -2.5, 3.9], device=device)
+    assert compiled(lambda x: x.byte(), device)(x).tolist() == [255, 254, 3]
+
+
 def test_scalars_are_not_rounded_to_half(device):
     def scaled(x):
         return x * 1e5, x * 1024 * 1e-8
@@ -378,7 +388,7 @@ def test_scalars_are_not_rounded_to_half(device):
     assert_same(compiled(scaled, device)(x), scaled(x), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["causal", "masked", "grouped"])
+@pytest.mark.parametrize("kind", ["causal", "masked", "grouped", "unbatched"])
 def test_attention(kind, device):
     query, key, value = torch.randn(3, 2, 4, 8, 16, device=device).unbind()
     mask = torch.rand(8, 8, device=device) > 0.3
@@ -388,6 +398,8 @@ def test_attention(kind, device):
         call = functional.scaled_dot_product_attention
         if kind == "grouped":
             return call(query, key[:, :2], value[:, :2], enable_gqa=True, scale=0.3)
+        if kind == "unbatched":
+            return call(query[0], key[0], value[0], attn_mask=mask)
         if kind == "masked":
             return call(query, key, value, attn_mask=mask)
         return call(query[:, :, :5], key, value, is_causal=True)

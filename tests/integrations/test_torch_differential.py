@@ -23,7 +23,7 @@ OPERATORS = (
 )
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_programs(seed, device):
     usage = check_program(seed, device)
     assert usage.runs

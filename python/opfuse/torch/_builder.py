@@ -111,7 +111,8 @@ class Builder:
         self.symbols: set[sympy.Symbol] = set()
         # Scalars that are 1 if an index is out of range.
         self.faults: list[Value] = []
-        # The traced result of the operator that is being lowered.
+        # The traced operands and result of the operator that is being lowered.
+        self.operands: Sequence[Any] = ()
         self.result: Any = None
 
     def outputs(self, operator: str, count: int, *inputs: Value | None, **attrs: Any) -> list[str]:
@@ -161,6 +162,9 @@ class Builder:
             return self.constant(operand, dtype)
         if operand.dtype == dtype:
             return operand
+        if operand.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16):
+            # These wrap in ATen, and ONNX leaves it undefined.
+            operand = self.cast(operand, torch.int64)
         converted = self.op("Cast", operand, dtype=dtype, to=DTYPES[dtype])
         return Value(converted.name, dtype, operand.shape)
 

@@ -48,13 +48,13 @@ class _Recorder(TorchDispatchMode):
         return value
 
     def lower(self, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        self.builder.operands, self.builder.result = args, result
         args, kwargs = tree_map_only(torch.Tensor, self.operand, (args, kwargs))
-        self.builder.result = result
         for tensor in tensors_of(result)[:1]:
             _require_plain(tensor)
         with _disable_current_modes():
             lowered = LOWERINGS[op](self.builder, *args, **kwargs)
-            values = [lowered] if isinstance(lowered, Value) else list(lowered)
+            values: list[Any] = [lowered] if isinstance(lowered, Value) else list(lowered)
             tensors = [result] if isinstance(result, torch.Tensor) else list(result)
             values += [None] * (len(tensors) - len(values))
             for tensor, value in zip(tensors, values, strict=True):

@@ -175,6 +175,17 @@ def _layer_norm(
     return [whole, *statistics]
 
 
+@lowers("_fused_rms_norm")
+def _rms_norm(
+    g: Builder, x: Value, shape: Sequence[Any], weight: Value | None, eps: Any
+) -> list[Value]:
+    wide = g.cast(x, opmath(x.dtype))
+    eps = torch.finfo(wide.dtype).eps if eps is None else eps
+    power = g.op("ReduceMean", g.op("Mul", wide, wide), g.ints(range(x.rank - len(shape), x.rank)))
+    scale = g.op("Reciprocal", g.op("Sqrt", g.op("Add", power, g.cast(eps, wide.dtype))))
+    return [_affine(g, g.op("Mul", wide, scale), weight, None), scale]
+
+
 @lowers("native_group_norm")
 def _group_norm(
     g: Builder, x: Value, weight: Value | None, bias: Value | None, *rest: Any

@@ -27,6 +27,19 @@ def _view(g: Builder, x: Value, *_args: Any) -> Value:
     return g.reshape(x, g.result.shape)
 
 
+@lowers("as_strided")
+def _as_strided(g: Builder, x: Value, size: Any, stride: Any, storage_offset: Any = None) -> Value:
+    """Only where it changes the strides of axes of one element, as pooling to 1 x 1 does."""
+    traced = g.operands[0]
+    axes = zip(traced.shape, traced.stride(), size, stride, strict=False)
+    is_same = x.rank == len(size) and all(
+        known(old_size == new_size) and (known(new_size == 1) or known(old_step == new_step))
+        for old_size, old_step, new_size, new_step in axes
+    )
+    require(is_same and storage_offset is None, "it addresses memory")
+    return x
+
+
 @lowers("expand")
 def _expand(g: Builder, x: Value, _size: Any, implicit: bool = False) -> Value:
     return g.expand(x, g.result.shape)

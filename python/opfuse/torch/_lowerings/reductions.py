@@ -121,3 +121,11 @@ def _softmax(operator: str, g: Builder, x: Value, dim: int, _half_to_float: Any 
 
 lowers("_softmax")(partial(_softmax, "Softmax"))
 lowers("_log_softmax")(partial(_softmax, "LogSoftmax"))
+
+
+@lowers("_safe_softmax")
+def _safe_softmax(g: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
+    """Zeros for a row that is all -inf, spelled so that attention around it still fuses."""
+    weights = _softmax("Softmax", g, x, dim)
+    is_masked = g.test("Equal", _reduce(g, "ReduceMax", x, [dim], True), g.cast(-math.inf, x.dtype))
+    return g.where(is_masked, g.cast(0, weights.dtype), weights)
