@@ -94,7 +94,8 @@ CLI::App& AddModelCommand(CLI::App& app, Request& request, const std::string& na
   Forward(command, request, "isolate", "NODE",
           "Fuse this node with no other; * stands for any text", Takes::kMany);
   Forward(command, request, "stop-after", "N", "Take only the first N rewrites and fusions");
-  command.add_flag("--json", request.json, "Print one JSON object");
+  // At once, so that an error in another flag is JSON too.
+  command.add_flag("--json", request.json, "Print one JSON object")->trigger_on_parse();
   return command;
 }
 
@@ -131,8 +132,14 @@ std::string ReadText(const std::string& path) {
 
 Model LoadModel(const Request& request) {
   Model model = Model::Load(request.model).value();
-  for (const std::string& file : request.definition_files)
-    model = model.Define(ReadText(file)).value();
+  for (const std::string& file : request.definition_files) {
+    const std::string text = ReadText(file);
+    try {
+      model = model.Define(text).value();
+    } catch (const Error& error) {
+      throw Error(error.code(), "'" + file + "': " + error.what());
+    }
+  }
   return model;
 }
 

@@ -208,8 +208,17 @@ def test_a_git_lfs_pointer_is_named(refusal, name, flags, tmp_path):
     ],
 )
 def test_a_flag_cannot_contradict_itself(opfuse, flag, first, second):
-    message = opfuse("compare", "m.onnx", flag, first, flag, second, status=2).stderr
+    message = opfuse.json("compare", "m.onnx", flag, first, flag, second, status=2)["error"]
     assert f"{flag} is given twice, as '{first}' and as '{second}'" in message
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(b"Wave (x", "'bodies': this is not a function"), ("#".encode("utf-16"), "not UTF-8 text")],
+)
+def test_a_bad_file_of_definitions_is_named(refusal, text, cause, tmp_path):
+    (tmp_path / "bodies").write_bytes(text)
+    assert cause in refusal("--define", "bodies")
 
 
 def test_flags_that_agree_may_repeat(opfuse):
