@@ -80,11 +80,11 @@ CASES = {
     "an operator of another domain": (
         """g (float[n,4] x) => (float[n,4] y) <float[4] w = {1, 2, 3, 4}> {
             a = Mul(x, w)
-            b = ai.onnx.ml.Normalizer <norm = "L2"> (a)
+            b = ai.onnx.ml.LabelEncoder <keys_floats = [1.0], values_floats = [2.0]> (a)
             c = Add(a, b)
             y = Mul(c, w)
         }""",
-        ["Normalizer", "opfuse", "opfuse"],
+        ["LabelEncoder", "opfuse", "opfuse"],
     ),
     "a type that opfuse lacks": (
         """g (float[n,4] x) => (float[n,4] y) {

@@ -162,6 +162,10 @@ def test_bad_input_is_an_error_that_names_it(tmp_path):
 
 
 def test_advice_is_in_pythons_terms(tmp_path):
+    with pytest.raises(opfuse.InvalidInputError, match=r'give it with dim=\{"n": N}'):
+        opfuse.explain(ADD)
+    with pytest.raises(opfuse.InvalidInputError, match=r"opfuse\.explain names them"):
+        opfuse.explain(ADD, dim={"n": 1}, isolate="absent*")
     with pytest.raises(opfuse.InvalidInputError, match="opset=99 is out of range"):
         opfuse.optimize(ADD, tmp_path / "out.onnx", opset=99)
     fill = model_of("g (int64[1] size) => (float[n] y) { y = ConstantOfShape(size) }")
