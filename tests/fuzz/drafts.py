@@ -34,6 +34,7 @@ INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 TYPES = {f"tensor({name})": np.dtype(name) for name in ["float16", "double", "bool", *INTEGERS]}
 TYPES["tensor(float)"] = np.dtype(np.float32)
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7]
+LARGE = [-200, -100, -30, 30, 100, 200]  # Their exponentials overflow or vanish.
 LARGEST_FLOAT = 1000
 
 
@@ -94,6 +95,7 @@ class Draft(Chooser):
         self.nodes = []
         self.leaves = []  # Values that no node computes.
         self.settings = set()  # The names of the leaves that exporters would write as constants.
+        self.literals = set()  # Those among them that are never another tensor's shape.
         self.pool = []  # Values that nodes compute.
         self.scale = 1.0
         self.coarsest = TensorProto.FLOAT
@@ -174,6 +176,7 @@ class Draft(Chooser):
         if dtype.kind == "f":
             array = np.array(self.random.integers(-8, 9, shape) / 4, dtype)
             rare = SPECIAL if self.special and self.generator.special else []
+            rare = [*rare, *(LARGE if self.extreme and self.generator.large else [])]
         else:
             least, most = {"b": (0, 1), "u": (0, 9), "i": (-5, 5)}[dtype.kind]
             array = np.array(self.random.integers(least, most + 1, shape), dtype)

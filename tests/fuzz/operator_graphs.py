@@ -1,5 +1,7 @@
 """Short random graphs of any operators, in any opset and type, spelled in many ways."""
 
+import copy
+
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
@@ -75,7 +77,8 @@ class OperatorGraph(Draft):
     def place(self, leaf):
         """As an input, an initializer, a Constant node or the shape of another input."""
         array, is_setting = leaf.array, leaf.name in self.settings
-        if is_setting and could_be_shape(array) and self.chance(0.25):
+        may_be_computed = is_setting and leaf.name not in self.literals
+        if may_be_computed and could_be_shape(array) and self.chance(0.25):
             self.inputs[sized := self.name()] = np.zeros(array.reshape(-1), np.float32)
             op_type = "Shape" if array.ndim else "Size"
             self.sources.append(helper.make_node(op_type, [sized], [leaf.name]))
@@ -109,13 +112,33 @@ class OperatorGraph(Draft):
             nodes[index] = node
         return nodes, functions
 
+    def in_branches(self, node):
+        """An If that holds the node twice, where that gives only tensors of known types."""
+        values = {x.name: x.array for x in self.pool}
+        results = list(filter(None, node.output))
+        if has_subgraph(node) or not set(results) <= set(values):
+            return node
+        branches = {}
+        for branch in ("then_branch", "else_branch"):
+            inner = copy.deepcopy(node)
+            inner.output[:] = [name and self.name() for name in node.output]
+            outputs = [
+                describe(new, values[old], [None] * values[old].ndim)
+                for new, old in zip(inner.output, node.output, strict=True)
+                if old
+            ]
+            branches[branch] = helper.make_graph([inner], branch, [], outputs)
+        self.place(condition := self.given(self.chance(0.5)))
+        return helper.make_node("If", [condition.name], results, **branches)
+
     def case(self):
         self.grow()
         read = names_read(self.nodes)
         for leaf in self.leaves:
             if leaf.name in read:
                 self.place(leaf)
-        nodes, functions = [*self.sources, *self.nodes], []
+        nodes = [self.in_branches(node) if self.chance(0.04) else node for node in self.nodes]
+        nodes, functions = [*self.sources, *nodes], []
         if self.chance(0.15):
             nodes, functions = self.outlined(nodes)
         freedom = self.choose([0, 0, 0.4, 1])

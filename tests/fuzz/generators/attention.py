@@ -8,7 +8,8 @@ from generators.registry import generates
 
 def mask(g, shape, dtype):
     keeps = g.numbers(shape, np.bool_)
-    if not NEW_RUNTIME:  # 1.24 averages over a row that is all masked.
+    # For a row that is all masked, ONNX Runtime 1.24 gives a mean, and in fp64 1.30 gives NaN.
+    if not NEW_RUNTIME or dtype == np.float64:
         keeps[..., 0] = True
     return g.given(keeps) if g.chance(0.5) else g.tensor(shape, dtype)
 

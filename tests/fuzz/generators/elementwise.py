@@ -8,6 +8,7 @@ from drafts import type_number
 from generators.registry import MOVES, generates
 
 WRAPS = {"exact": True, "smooth": True, "special": True, "extreme": True}
+SATURATES = {"smooth": True, "large": True}
 STEPS = {"exact": True, "special": True, "extreme": True}
 
 
@@ -24,8 +25,8 @@ def operands(g, count=2):
 @generates("Neg", "Abs", "Relu", "Not", "BitwiseNot", **WRAPS)
 @generates("Floor", "Ceil", "Round", "IsNaN", **STEPS)
 @generates("Sign", exact=True, extreme=True)
-@generates("Tanh", "Sigmoid", "Sin", "Cos", "Atan", "Asinh", smooth=True, special=True)
-@generates("Softplus", "Softsign", "HardSwish", "Mish", smooth=True)
+@generates("Tanh", "Sigmoid", "Sin", "Cos", "Atan", "Asinh", **SATURATES, special=True)
+@generates("Softplus", "Softsign", "HardSwish", "Mish", **SATURATES)
 @generates("Erf", smooth=True)  # ONNX Runtime's loses NaN.
 @generates("Exp", "Sinh", "Cosh", "Tan", "Asin", "Acos", "Acosh", "Atanh", special=True)
 @generates("Sqrt", "Log", special=True)
@@ -141,18 +142,18 @@ def bit_cast(g):
     g.add(x, to=type_number(f"{g.choose('iu')}{x.dtype.itemsize}"))
 
 
-@generates("LeakyRelu", "Elu", smooth=True, special=True)
-@generates("ThresholdedRelu", "Swish")
+@generates("LeakyRelu", "Elu", **SATURATES, special=True)
+@generates("ThresholdedRelu", "Swish", large=True)
 def with_alpha(g):
     g.add(g.data(), alpha=g.factor())
 
 
-@generates("Celu", smooth=True)
+@generates("Celu", **SATURATES)
 def celu(g):
     g.add(g.data(), alpha=g.option(0.5, 2.0, -2.0))
 
 
-@generates("Selu", smooth=True)
+@generates("Selu", **SATURATES)
 def selu(g):
     g.add(g.data(), alpha=g.factor(), gamma=g.factor())
 
@@ -162,7 +163,7 @@ def hard_sigmoid(g):
     g.add(g.data(), alpha=g.factor(), beta=g.factor())
 
 
-@generates("Gelu", smooth=True)
+@generates("Gelu", **SATURATES)
 def gelu(g):
     g.add(g.data(), approximate=g.option("none", "tanh"))
 

@@ -49,7 +49,11 @@ def reshape(g):
         # Beside an empty axis, any size would fit.
         others = [x.shape[i] if n == 0 and i < x.rank else n for i, n in enumerate(sizes)]
         require(0 not in (sizes if allowzero else others))
-    g.add(x, g.setting(sizes), allowzero=allowzero)
+    target = g.setting(sizes)
+    # `optimize` reads a free size of 0 as exporters mean it, and not as "keep the input's size".
+    if not allowzero and any(new == 0 != old for new, old in zip(sizes, x.shape, strict=False)):
+        g.literals.add(target.name)
+    g.add(x, target, allowzero=allowzero)
 
 
 @generates("Flatten", **MOVES)

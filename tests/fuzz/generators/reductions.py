@@ -28,7 +28,7 @@ def reduction(g):
     reduce(g, g.data())
 
 
-@generates("ReduceLogSumExp", smooth=True)
+@generates("ReduceLogSumExp", smooth=True, large=True)
 def log_sum_exp(g):
     x = g.data()
     require(x.dtype.kind == "f")  # ONNX Runtime truncates each term of an integer sum.
@@ -63,14 +63,14 @@ def cumulative(g):
     g.add(x, g.setting(g.axis(x.rank), g.dtype(1)), exclusive=g.flag(), reverse=g.flag())
 
 
-@generates("Softmax", "LogSoftmax", smooth=True)
+@generates("Softmax", "LogSoftmax", smooth=True, large=True)
 @generates("Hardmax", exact=True)
 def along_rows(g):
     x = g.data(1)
     g.add(x, axis=g.maybe(g.axis(x.rank), 0.7 if x.rank > 1 else 1))
 
 
-@generates("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", smooth=True)
+@generates("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", smooth=True, large=True)
 def loss(g):
     x = g.data(2)
     require(x.array.size > 0)

@@ -29,6 +29,7 @@ class Generator:
     smooth: bool = False  # It does not magnify the rounding errors of its operands.
     special: bool = False  # It takes infinities and NaN.
     extreme: bool = False  # It takes the least and the largest integers.
+    large: bool = False  # It takes floats of a hundred or so.
     opsets: range = range(7, 99)  # Those at which it is proposed.
 
 

@@ -49,12 +49,12 @@ def gelu(g):
     g.add(g.data())
 
 
-@generates("com.microsoft.QuickGelu", smooth=True)
+@generates("com.microsoft.QuickGelu", smooth=True, large=True)
 def quick_gelu(g):
     g.add(g.data(), alpha=g.factor())
 
 
-@generates("com.microsoft.BiasGelu", "com.microsoft.FastGelu", smooth=True)
+@generates("com.microsoft.BiasGelu", "com.microsoft.FastGelu", smooth=True, large=True)
 def bias_gelu(g):
     x = g.data(1)
     require(x.shape[-1] > 0)  # ONNX Runtime divides by it.

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cases import require
+from cases import NEW_RUNTIME, require
 from generators.registry import generates
 from generators.windows import Window, image
 
@@ -35,6 +35,13 @@ def draw_scales(g, x, changing, choices):
     return scales.tolist(), sizes.astype(int).tolist()
 
 
+def nearly_ties(scale, length):
+    """Whether a position lies within rounding of a multiple of a half, but not on it."""
+    doubled = np.arange(2 * scale * length + 2, dtype="f") / np.float32(scale)
+    distances = np.abs(doubled - doubled.round())
+    return ((distances > 0) & (distances < 1e-5)).any()
+
+
 @generates("Upsample", smooth=True, opsets=range(7, 10))
 def upsample(g):
     mode = g.option("nearest", "linear")
@@ -60,6 +67,13 @@ def resize(g):
         # ONNX Runtime does not crop an axis that keeps its size.
         roi = [g.choose(end) if sizes[i] != x.shape[i] else end[0] for end in ends for i in named]
     by_sizes = g.chance(0.5)
+    nearest = g.option("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+    if NEW_RUNTIME and mode in (None, "nearest") and nearest not in ("floor", "ceil"):
+        # Since 1.24 ONNX Runtime has come to take a position within 1e-6 of a tie for one.
+        ratios = [sizes[i] / x.shape[i] if by_sizes else scales[i] for i in changing]
+        require(not any(nearly_ties(ratio, max(x.shape)) for ratio in ratios if ratio))
+        whole = all(ratio * x.shape[i] % 1 == 0 for ratio in ratios for i in changing)
+        require(coordinates != "half_pixel_symmetric" or whole)
     scales, sizes = [scales[i] for i in named], [sizes[i] for i in named]
     absent = [] if g.opset < 13 else None
     antialias = g.flag() if mode in ("linear", "cubic") and g.opset >= 18 else None
@@ -77,7 +91,7 @@ def resize(g):
         exclude_outside=g.flag() if mode == "cubic" or antialias else None,
         extrapolation_value=g.option(3.0),
         keep_aspect_ratio_policy=g.option("stretch", *policies),
-        nearest_mode=g.option("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+        nearest_mode=nearest,
     )
 
 
