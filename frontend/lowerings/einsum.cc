@@ -78,7 +78,9 @@ Term Simplify(Term term) {
     if (x.dim(axis) == 1) {
       term = Without(term, x, axis);
     } else if (first != axis) {
-      if (x.dim(first) == 1) throw InvalidInput("a diagonal of ", x->type, " is not square");
+      if (x.dim(first) == 1 && x.dim(axis).constant() != 1) {
+        throw InvalidInput("a diagonal of ", x->type, " is not square");
+      }
       const Expr diagonal = x.builder().Iota({x.dim(axis)});
       term.value = MoveAxis(
           Take(MoveAxis(MoveAxis(x, axis, 0), first + 1, 0), {diagonal, diagonal}), 0, first);

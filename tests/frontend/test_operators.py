@@ -151,7 +151,6 @@ POSITIONS = [
     node("GridSample", IMAGE, normal(2, 3, 5, 2), padding_mode="reflection", mode="cubic"),
     node("GridSample", VOLUME, normal(2, 3, 2, 2, 3), padding_mode="border", align_corners=1),
     node("RoiAlign", IMAGE, BOXES, [1, 0], output_height=2, output_width=3),
-    node("DFT", normal(2, 6, 2), opset=17),
 ]
 
 PRODUCTS = [
@@ -305,6 +304,14 @@ def run(model, inputs, folder, device):
     return read_tensors(folder, "output")
 
 
+def assert_survives_optimize(model, inputs, folder):
+    onnx.save(model, folder / "free.onnx")
+    with Model(folder / "free.onnx") as loaded:
+        loaded.optimize(folder / "optimized.onnx")
+    actual = run_onnxruntime(folder / "optimized.onnx", inputs)
+    assert_same_tensors(actual, run_onnxruntime(model, inputs))
+
+
 @pytest.mark.parametrize("case", CONVOLUTIONS + POSITIONS + PRODUCTS + RUNTIME_FUSIONS, ids=name_of)
 def test_matches_onnxruntime(case, device, tmp_path):
     expected = run_onnxruntime(case.model(), case.inputs)
@@ -317,11 +324,23 @@ def test_survives_optimize_with_free_sizes(case, tmp_path):
     for axis, dim in enumerate(model.graph.input[0].type.tensor_type.shape.dim):
         if axis != 1:
             dim.dim_param = f"size{axis}"
-    onnx.save(model, tmp_path / "free.onnx")
-    with Model(tmp_path / "free.onnx") as loaded:
-        loaded.optimize(tmp_path / "optimized.onnx")
-    actual = run_onnxruntime(tmp_path / "optimized.onnx", case.inputs)
-    assert_same_tensors(actual, run_onnxruntime(model, case.inputs))
+    assert_survives_optimize(model, case.inputs, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "free"),
+    [
+        (node("Einsum", normal(1, 1), equation="ii->i"), (0, 1)),
+        (node("QuantizeLinear", normal(3), np.float32([0.5])), (1, 0)),
+        (node("DequantizeLinear", BYTES[0, 0, 0], np.float32([0.5])), (1, 0)),
+        (node("DFT", normal(2, 6, 1), opset=17), (0, 2)),
+    ],
+    ids=name_of,
+)
+def test_optimize_allows_that_a_free_size_is_1(case, free, tmp_path):
+    model, (index, axis) = case.model(), free
+    model.graph.input[index].type.tensor_type.shape.dim[axis].dim_param = "free"
+    assert_survives_optimize(model, case.inputs, tmp_path)
 
 
 @pytest.mark.parametrize("case", CONVOLUTIONS[1:3] + CONVOLUTIONS[7:8], ids=name_of)
