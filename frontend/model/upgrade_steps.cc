@@ -104,7 +104,12 @@ class NodeUpgrade {
   // Runs the node on its input as a matrix, and gives its result the input's shape.
   void RunOnRows(int64_t axis) {
     pb::NodeProto& restore = AddAfter(0, "Reshape", {Compute("Shape", {input(0)})});
-    if (to >= 14) SetAttribute(restore, "allowzero", int64_t{1});
+    if (to >= 14) {
+      SetAttribute(restore, "allowzero", int64_t{1});
+    } else if (Product(TypeOf(input(0)).shape) == 0) {
+      // An older Reshape cannot say "zero", but an empty input is its own result.
+      restore = MakeNode("Identity", {input(0)}, restore.output(0));
+    }
     pb::NodeProto& flatten = AddBefore("Flatten", {input(0)});
     SetAttribute(flatten, "axis", axis);
     SetInput(0, flatten.output(0));

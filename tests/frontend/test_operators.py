@@ -304,9 +304,9 @@ def run(model, inputs, folder, device):
     return read_tensors(folder, "output")
 
 
-def assert_survives_optimize(model, inputs, folder):
+def assert_survives_optimize(model, inputs, folder, **options):
     onnx.save(model, folder / "free.onnx")
-    with Model(folder / "free.onnx") as loaded:
+    with Model(folder / "free.onnx", **options) as loaded:
         loaded.optimize(folder / "optimized.onnx")
     actual = run_onnxruntime(folder / "optimized.onnx", inputs)
     assert_same_tensors(actual, run_onnxruntime(model, inputs))
@@ -341,6 +341,12 @@ def test_optimize_allows_that_a_free_size_is_1(case, free, tmp_path):
     model, (index, axis) = case.model(), free
     model.graph.input[index].type.tensor_type.shape.dim[axis].dim_param = "free"
     assert_survives_optimize(model, case.inputs, tmp_path)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 0, 4), (2, 0, 3, 4)])
+def test_empty_softmax_upgrades_to_an_opset_without_allowzero(shape, tmp_path):
+    case = node("Softmax", normal(*shape), axis=2, opset=11)
+    assert_survives_optimize(case.model(), case.inputs, tmp_path, opset=13)
 
 
 @pytest.mark.parametrize("case", CONVOLUTIONS[1:3] + CONVOLUTIONS[7:8], ids=name_of)

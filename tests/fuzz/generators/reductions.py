@@ -158,4 +158,6 @@ def mean_variance_normalization(g):
 @generates("LRN", smooth=True)
 def local_response_normalization(g):
     numbers = {name: g.option(0.5, 2.0) for name in ("alpha", "beta", "bias")}
-    g.add(g.data(4, 4), size=g.choose([1, 3, 5]), **numbers)
+    x = g.data(4, 4)
+    require(0 not in x.shape[1:])  # ONNX Runtime dies of an empty image.
+    g.add(x, size=g.choose([1, 3, 5]), **numbers)

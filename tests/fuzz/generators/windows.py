@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cases import require
+from cases import NEW_RUNTIME, require
 from drafts import signature
 from generators.registry import generates
 
@@ -130,6 +130,9 @@ def average_pool(g):
     x, attributes = pool(g)
     # Before opset 19 ONNX Runtime counts what `ceil_mode` adds as pads too. PyTorch does not.
     counts_pads = g.option(0) if attributes["ceil_mode"] and g.opset < 19 else g.flag()
+    # From there on, its 1.24 mixes up the pads of different axes.
+    uneven = len(set(attributes["pads"] or [0])) > 1 or "SAME" in (attributes["auto_pad"] or "")
+    require(NEW_RUNTIME or not (counts_pads and uneven))
     g.add(x, count_include_pad=counts_pads, **attributes)
 
 
