@@ -38,8 +38,10 @@ file(GLOB page_files CONFIGURE_DEPENDS diagnostics/page/*.css diagnostics/page/*
 opfuse_embed(page PageFile diagnostics/page/files.h ${page_files} "${dagre_script}")
 
 opfuse_add_layer(codegen PUBLIC opfuse_passes)
+include("${PROJECT_SOURCE_DIR}/cmake/Cudnn.cmake")
+# cuDNN's headers come first, as the toolkit's folder may hold those of another release.
 opfuse_add_layer(runtime
-  PUBLIC opfuse_ir CUDA::cudart_static PRIVATE opfuse_kernels ${CMAKE_DL_LIBS})
+  PRIVATE cudnn_frontend opfuse_kernels ${CMAKE_DL_LIBS} PUBLIC opfuse_ir CUDA::cudart_static)
 target_compile_definitions(opfuse_runtime
   PRIVATE "OPFUSE_CUDA_LIBRARY_DIR=\"${CUDAToolkit_LIBRARY_DIR}\"")
 opfuse_add_layer(engine PUBLIC opfuse_codegen opfuse_runtime PRIVATE absl::crc32c)

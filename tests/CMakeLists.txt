@@ -26,6 +26,7 @@ endfunction()
 # These need no GPU, but they do need the source tree and the compiler.
 file(GLOB_RECURSE host_tests CONFIGURE_DEPENDS
   support/*.cc ir/*.cc passes/*.cc runtime/*.cc engine/*.cc diagnostics/*.cc)
+list(FILTER host_tests EXCLUDE REGEX "/gpu_[^/]*$")
 opfuse_add_tests(opfuse_host_tests
   codegen/guards_test.cc codegen/kernels_test.cc ${host_tests} harness/host_machine.cc)
 target_compile_definitions(opfuse_host_tests PRIVATE
@@ -33,7 +34,7 @@ target_compile_definitions(opfuse_host_tests PRIVATE
 
 # These need neither, so they can be carried to a machine with a GPU.
 file(GLOB api_tests CONFIGURE_DEPENDS api/*.cc)
-opfuse_add_tests(opfuse_gpu_tests ${api_tests} codegen/gpu_kernels_test.cc)
+opfuse_add_tests(opfuse_gpu_tests ${api_tests} codegen/gpu_kernels_test.cc runtime/gpu_cudnn_test.cc)
 target_link_libraries(opfuse_gpu_tests PRIVATE opfuse::opfuse)
 
 add_executable(opfuse_serve_bench "${PROJECT_SOURCE_DIR}/bench/serve.cc")

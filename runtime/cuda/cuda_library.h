@@ -11,6 +11,7 @@ class CudaLibrary {
   explicit CudaLibrary(std::string file);
 
   void* Find(const char* symbol) const;
+  void* handle() const { return handle_; }
 
  private:
   std::string file_;

@@ -1,41 +1,35 @@
 // A Conv is cuDNN's forward convolution, and a ConvTranspose its backward pass for data.
 #include "runtime/libraries/cudnn.h"
 
-#include <algorithm>
-#include <cstdlib>
+#include <cudnn_frontend.h>
 
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <numeric>
+
+#include "absl/container/flat_hash_set.h"
 #include "ir/sizes/index_map.h"
 #include "runtime/cuda/cuda_library.h"
-#include "runtime/libraries/cudnn_api.h"
 #include "support/error.h"
+
+// Where the frontend looks up cuDNN's functions.
+void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
 namespace opf {
 namespace {
 
+namespace fe = cudnn_frontend;
+
 struct DnnFunctions {
+  DnnFunctions() { fe::cudnn_dlhandle = library.handle(); }
+
   CudaLibrary library{"libcudnn.so.9"};
-  OPFUSE_CUDA_FUNCTION(library, cudnnConvolutionBackwardData);
-  OPFUSE_CUDA_FUNCTION(library, cudnnConvolutionForward);
   OPFUSE_CUDA_FUNCTION(library, cudnnCreate);
-  OPFUSE_CUDA_FUNCTION(library, cudnnCreateConvolutionDescriptor);
-  OPFUSE_CUDA_FUNCTION(library, cudnnCreateFilterDescriptor);
-  OPFUSE_CUDA_FUNCTION(library, cudnnCreateTensorDescriptor);
   OPFUSE_CUDA_FUNCTION(library, cudnnDestroy);
-  OPFUSE_CUDA_FUNCTION(library, cudnnDestroyConvolutionDescriptor);
-  OPFUSE_CUDA_FUNCTION(library, cudnnDestroyFilterDescriptor);
-  OPFUSE_CUDA_FUNCTION(library, cudnnDestroyTensorDescriptor);
-  OPFUSE_CUDA_FUNCTION(library, cudnnGetConvolutionBackwardDataAlgorithm_v7);
-  OPFUSE_CUDA_FUNCTION(library, cudnnGetConvolutionBackwardDataWorkspaceSize);
-  OPFUSE_CUDA_FUNCTION(library, cudnnGetConvolutionForwardAlgorithm_v7);
-  OPFUSE_CUDA_FUNCTION(library, cudnnGetConvolutionForwardWorkspaceSize);
   OPFUSE_CUDA_FUNCTION(library, cudnnGetErrorString);
   OPFUSE_CUDA_FUNCTION(library, cudnnGetVersion);
-  OPFUSE_CUDA_FUNCTION(library, cudnnSetConvolutionGroupCount);
-  OPFUSE_CUDA_FUNCTION(library, cudnnSetConvolutionMathType);
-  OPFUSE_CUDA_FUNCTION(library, cudnnSetConvolutionNdDescriptor);
-  OPFUSE_CUDA_FUNCTION(library, cudnnSetFilterNdDescriptor);
   OPFUSE_CUDA_FUNCTION(library, cudnnSetStream);
-  OPFUSE_CUDA_FUNCTION(library, cudnnSetTensorNdDescriptor);
 };
 
 const DnnFunctions& DnnApi() {
@@ -43,197 +37,170 @@ const DnnFunctions& DnnApi() {
   return kApi;
 }
 
-void CheckDnn(int status) {
-  if (status != 0) throw DeviceError("cuDNN failed: ", DnnApi().cudnnGetErrorString(status));
+void CheckDnn(cudnnStatus_t status) {
+  if (status != CUDNN_STATUS_SUCCESS)
+    throw DeviceError("cuDNN failed: ", DnnApi().cudnnGetErrorString(status));
 }
 
-using Descriptor = std::shared_ptr<cudnnDescriptor>;
-
-Descriptor Create(int (*create)(cudnnDescriptor**), int (*destroy)(cudnnDescriptor*)) {
-  cudnnDescriptor* descriptor = nullptr;
-  CheckDnn(create(&descriptor));
-  return {descriptor, destroy};
-}
-
-int DnnType(DType dtype) {
-  if (dtype == DType::kF16) return cudnn::kHalf;
-  if (dtype == DType::kBF16) return cudnn::kBFloat16;
-  return dtype == DType::kF64 ? cudnn::kDouble : cudnn::kFloat;
+fe::DataType_t DnnType(DType dtype) {
+  if (dtype == DType::kF16) return fe::DataType_t::HALF;
+  if (dtype == DType::kBF16) return fe::DataType_t::BFLOAT16;
+  return dtype == DType::kF64 ? fe::DataType_t::DOUBLE : fe::DataType_t::FLOAT;
 }
 
 // `leading`, then `spatial`. cuDNN has no 1-D convolution, so a single axis gets `unit` in front.
-std::vector<int> Axes(const Ints& leading, const Ints& spatial, int unit) {
-  std::vector<int> axes(leading.begin(), leading.end());
-  if (spatial.size() == 1) axes.push_back(unit);
-  axes.insert(axes.end(), spatial.begin(), spatial.end());
-  return axes;
+Ints Axes(Ints leading, const Ints& spatial, int64_t unit) {
+  if (spatial.size() == 1) leading.push_back(unit);
+  leading.insert(leading.end(), spatial.begin(), spatial.end());
+  return leading;
 }
 
-Descriptor DescribeImages(DType dtype, int64_t batch, int64_t channels, const Ints& spatial) {
-  const std::vector<int> sizes = Axes({batch, channels}, spatial, 1);
-  const Ints strides = RowMajorStrides({sizes.begin(), sizes.end()});
-  Descriptor tensor =
-      Create(DnnApi().cudnnCreateTensorDescriptor, DnnApi().cudnnDestroyTensorDescriptor);
-  CheckDnn(DnnApi().cudnnSetTensorNdDescriptor(tensor.get(), DnnType(dtype),
-                                               static_cast<int>(sizes.size()), sizes.data(),
-                                               Axes(strides, {}, 1).data()));
-  return tensor;
+// The ids of a graph's tensors.
+enum ConvTensor : int64_t { kImage = 1, kWeights, kResult };
+
+Ints SizesOf(ConvTensor tensor, const ConvShape& shape, int64_t batch) {
+  if (tensor == kWeights)
+    return Axes({shape.narrow_channels, shape.wide_channels / shape.groups}, shape.kernel, 1);
+  const bool is_wide = (tensor == kResult) == shape.transposed;
+  return is_wide ? Axes({batch, shape.wide_channels}, shape.wide, 1)
+                 : Axes({batch, shape.narrow_channels}, shape.narrow, 1);
 }
 
-// The descriptors of `batch` samples, in the order of the call.
-struct Problem {
-  Problem(const ConvCall& call, int64_t batch) {
-    const ConvShape& shape = call.shape;
-    const Descriptor wide = DescribeImages(call.dtype, batch, shape.wide_channels, shape.wide);
-    const Descriptor narrow =
-        DescribeImages(call.dtype, batch, shape.narrow_channels, shape.narrow);
-    const Descriptor filter =
-        Create(DnnApi().cudnnCreateFilterDescriptor, DnnApi().cudnnDestroyFilterDescriptor);
-    const std::vector<int> sizes =
-        Axes({shape.narrow_channels, shape.wide_channels / shape.groups}, shape.kernel, 1);
-    const int rank = static_cast<int>(sizes.size());
-    CheckDnn(DnnApi().cudnnSetFilterNdDescriptor(filter.get(), DnnType(call.dtype),
-                                                 cudnn::kChannelsFirst, rank, sizes.data()));
-    first = shape.transposed ? filter : wide;
-    second = shape.transposed ? narrow : filter;
-    result = shape.transposed ? wide : narrow;
-
-    convolution = Create(DnnApi().cudnnCreateConvolutionDescriptor,
-                         DnnApi().cudnnDestroyConvolutionDescriptor);
-    CheckDnn(DnnApi().cudnnSetConvolutionNdDescriptor(
-        convolution.get(), rank - 2, Axes({}, shape.pads, 0).data(),
-        Axes({}, shape.strides, 1).data(), Axes({}, shape.dilations, 1).data(),
-        cudnn::kCrossCorrelation, DnnType(Widened(call.dtype))));
-    CheckDnn(
-        DnnApi().cudnnSetConvolutionGroupCount(convolution.get(), static_cast<int>(shape.groups)));
-    // Left alone, cuDNN would use tf32 for fp32.
-    const bool tensor_cores = call.tf32 || IsHalf(call.dtype);
-    CheckDnn(DnnApi().cudnnSetConvolutionMathType(
-        convolution.get(), tensor_cores ? cudnn::kTensorOpMath : cudnn::kFmaMath));
-  }
-
-  Descriptor first, second, convolution, result;
-};
-
-// A run of samples that one call takes.
-struct Part {
-  int64_t first_sample;
-  Problem problem;
-};
-
-int64_t SampleElements(const ConvShape& shape, bool wide) {
-  return wide ? shape.wide_channels * Product(shape.wide)
-              : shape.narrow_channels * Product(shape.narrow);
+int64_t SampleElements(ConvTensor tensor, const ConvShape& shape) {
+  return Product(SizesOf(tensor, shape, 1));
 }
 
-// Smaller parts keep indices within 32 bits, and bound the workspace.
-std::vector<Part> SplitBatch(const ConvCall& call) {
-  const ConvShape& shape = call.shape;
+// A batch runs in parts, which keeps indices within 32 bits and bounds the workspace.
+int64_t SamplesPerPart(const ConvShape& shape) {
   constexpr int64_t kMaxPartElements = int64_t{1} << 29;
-  const int64_t sample = std::max(SampleElements(shape, true), SampleElements(shape, false));
+  const int64_t sample = std::max(SampleElements(kImage, shape), SampleElements(kResult, shape));
   int64_t samples = std::max<int64_t>(kMaxPartElements / sample, 1);
   if (samples > kBufferAlignment) samples -= samples % kBufferAlignment;
-  std::vector<Part> parts;
-  for (int64_t first = 0; first < shape.batch; first += samples) {
-    parts.push_back({first, Problem(call, std::min(samples, shape.batch - first))});
-  }
-  return parts;
+  return std::min(samples, shape.batch);
 }
 
-struct Algorithm {
-  int number;
-  int64_t workspace_bytes;
-  std::shared_ptr<void> workspace;
+// From one part of the batch to the next, or 0 if there is only one.
+int64_t PartStrideBytes(ConvTensor tensor, const ConvCall& call) {
+  const int64_t samples = SamplesPerPart(call.shape);
+  if (tensor == kWeights || samples == call.shape.batch) return 0;
+  return samples * SampleElements(tensor, call.shape) * ByteWidth(call.dtype);
+}
+
+template <class ConvAttributes>
+ConvAttributes WindowOf(const ConvShape& shape) {
+  ConvAttributes window;
+  window.set_padding(Axes({}, shape.pads, 0))
+      .set_stride(Axes({}, shape.strides, 1))
+      .set_dilation(Axes({}, shape.dilations, 1));
+  return window;
+}
+
+// The convolution of `batch` samples. cuDNN infers the groups from the numbers of channels.
+std::shared_ptr<fe::graph::Graph> ConvGraph(const ConvCall& call, int64_t batch) {
+  const auto describe = [&](fe::graph::Tensor_attributes& tensor, ConvTensor id) {
+    const Ints sizes = SizesOf(id, call.shape, batch);
+    tensor.set_uid(id)
+        .set_dim(sizes)
+        .set_stride(RowMajorStrides(sizes))
+        .set_alignment(std::gcd(kBufferAlignment, PartStrideBytes(id, call)));
+  };
+  auto graph = std::make_shared<fe::graph::Graph>();
+  graph->set_io_data_type(DnnType(call.dtype)).set_compute_data_type(DnnType(Widened(call.dtype)));
+  const auto image = graph->tensor({});
+  const auto weights = graph->tensor({});
+  describe(*image, kImage);
+  describe(*weights, kWeights);
+  const auto result =
+      call.shape.transposed
+          ? graph->conv_dgrad(image, weights,
+                              WindowOf<fe::graph::Conv_dgrad_attributes>(call.shape))
+          : graph->conv_fprop(image, weights,
+                              WindowOf<fe::graph::Conv_fprop_attributes>(call.shape));
+  describe(result->set_output(true), kResult);
+  return graph;
+}
+
+void DeselectUnfitEngines(fe::graph::Graph& graph, const ConvCall& call) {
+  using enum fe::NumericalNote_t;
+  constexpr int64_t kMaxWorkspaceBytes = int64_t{6} << 30;
+  graph.deselect_workspace_greater_than(kMaxWorkspaceBytes);
+  graph.deselect_numeric_notes(
+      {NONDETERMINISTIC, DOWN_CONVERT_INPUTS, REDUCED_PRECISION_REDUCTION});
+  // These lose precision and spread NaN.
+  graph.deselect_numeric_notes(
+      {FFT, WINOGRAD, WINOGRAD_TILE_4x4, WINOGRAD_TILE_6x6, WINOGRAD_TILE_13x13});
+  // Tensor cores round fp32 to tf32.
+  if (call.dtype == DType::kF32 && !call.tf32) graph.deselect_numeric_notes({TENSOR_CORE});
+  // These would compile at every start, and the frontend needs a shared libcudart to capture them.
+  graph.deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
+}
+
+// One of a graph's execution plans, built.
+struct DnnPlan {
+  std::shared_ptr<const fe::graph::Graph> graph;
+  int64_t index;
+
+  int64_t workspace_bytes() const { return graph->get_workspace_size_plan_at_index(index); }
 };
+
+// The first `most` plans for `batch` samples, in the order of the library's heuristic.
+std::vector<DnnPlan> BuildPlans(cudnnHandle_t handle, const ConvCall& call, int64_t batch,
+                                int most) {
+  const std::shared_ptr<fe::graph::Graph> graph = ConvGraph(call, batch);
+  if (graph->validate().is_bad() || graph->build_operation_graph(handle).is_bad() ||
+      graph->create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}).is_bad()) {
+    return {};
+  }
+  DeselectUnfitEngines(*graph, call);
+  std::vector<DnnPlan> plans;
+  absl::flat_hash_set<std::string> names;  // The two modes list some engines alike.
+  for (int64_t i = 0; i < graph->get_execution_plan_count() && std::ssize(plans) < most; ++i) {
+    std::string name;
+    if (graph->get_plan_name_at_index(i, name).is_good() && names.insert(name).second &&
+        graph->build_plan_at_index(i).is_good()) {
+      plans.push_back({graph, i});
+    }
+  }
+  return plans;
+}
 
 class ConvLauncher : public Launcher {
  public:
-  ConvLauncher(std::shared_ptr<cudnnContext> handle, ConvCall call, std::vector<Part> parts,
-               Algorithm algorithm)
+  // `parts` has a plan for each part of the batch.
+  ConvLauncher(std::shared_ptr<cudnnContext> handle, ConvCall call, std::vector<DnnPlan> parts,
+               std::shared_ptr<void> workspace)
       : handle_(std::move(handle)),
         call_(std::move(call)),
         parts_(std::move(parts)),
-        algorithm_(std::move(algorithm)) {}
+        workspace_(std::move(workspace)) {}
 
   void Enqueue(const Arguments& arguments, cudaStream_t stream) const override {
     CheckDnn(DnnApi().cudnnSetStream(handle_.get(), stream));
-    if (call_.dtype == DType::kF64) return EnqueueAs<double>(arguments);
-    EnqueueAs<float>(arguments);
+    std::unordered_map<int64_t, void*> addresses = {
+        {kImage, arguments.buffers[call_.image_argument]},
+        {kWeights, arguments.buffers[call_.weights_argument]},
+        {kResult, arguments.buffers.back()}};
+    for (const auto& [graph, index] : parts_) {
+      // Graph::execute would open every shared libcudart that it finds, and warn if there are two.
+      fe::error_t status = graph->execute_cudnn_plan_with_uid(handle_.get(), addresses,
+                                                              workspace_.get(), index, {}, {}, {});
+      if (status.is_bad()) throw DeviceError("cuDNN failed: ", status.get_message());
+      for (const ConvTensor id : {kImage, kResult})
+        addresses[id] = static_cast<std::byte*>(addresses[id]) + PartStrideBytes(id, call_);
+    }
   }
 
  private:
-  template <class Scale>
-  void EnqueueAs(const Arguments& arguments) const {
-    const bool transposed = call_.shape.transposed;
-    const Scale one = 1;
-    const Scale zero = 0;
-    for (const Part& part : parts_) {
-      const auto at = [&](void* base, bool wide) {
-        return static_cast<std::byte*>(base) +
-               part.first_sample * SampleElements(call_.shape, wide) * ByteWidth(call_.dtype);
-      };
-      const void* x = at(arguments.buffers[call_.image_argument], !transposed);
-      const void* weights = arguments.buffers[call_.weights_argument];
-      const Problem& problem = part.problem;
-      CheckDnn(
-          (transposed ? DnnApi().cudnnConvolutionBackwardData : DnnApi().cudnnConvolutionForward)(
-              handle_.get(), &one, problem.first.get(), transposed ? weights : x,
-              problem.second.get(), transposed ? x : weights, problem.convolution.get(),
-              algorithm_.number, algorithm_.workspace.get(), algorithm_.workspace_bytes, &zero,
-              problem.result.get(), at(arguments.buffers.back(), transposed)));
-    }
-  }
-
-  std::shared_ptr<cudnnContext> handle_;
+  std::shared_ptr<cudnnContext> handle_;  // It must outlive the plans.
   ConvCall call_;
-  std::vector<Part> parts_;
-  Algorithm algorithm_;
+  std::vector<DnnPlan> parts_;
+  std::shared_ptr<void> workspace_;
 };
-
-// The direct, deterministic algorithms, in the order of the library's heuristic.
-std::vector<int> RankAlgorithms(cudnnContext* handle, const Problem& problem, bool transposed) {
-  std::vector<cudnnAlgorithmInfo> found(cudnn::kMaxAlgorithms);
-  int count = 0;
-  const auto propose = transposed ? DnnApi().cudnnGetConvolutionBackwardDataAlgorithm_v7
-                                  : DnnApi().cudnnGetConvolutionForwardAlgorithm_v7;
-  if (propose(handle, problem.first.get(), problem.second.get(), problem.convolution.get(),
-              problem.result.get(), cudnn::kMaxAlgorithms, &count, found.data()) != 0) {
-    return {};
-  }
-  std::vector<int> numbers;
-  for (const cudnnAlgorithmInfo& info : std::span(found).first(count)) {
-    const bool direct =
-        info.algorithm <= (transposed ? cudnn::kLastDirectBackward : cudnn::kLastDirectForward);
-    if (info.status == 0 && direct && info.deterministic != 0 &&
-        std::ranges::count(numbers, info.algorithm) == 0) {
-      numbers.push_back(info.algorithm);
-    }
-  }
-  return numbers;
-}
-
-std::optional<int64_t> WorkspaceBytes(cudnnContext* handle, const std::vector<Part>& parts,
-                                      bool transposed, int algorithm) {
-  constexpr size_t kMaxWorkspaceBytes = size_t{6} << 30;
-  const auto measure = transposed ? DnnApi().cudnnGetConvolutionBackwardDataWorkspaceSize
-                                  : DnnApi().cudnnGetConvolutionForwardWorkspaceSize;
-  size_t most = 0;
-  for (const auto& [first_sample, problem] : parts) {
-    size_t bytes = 0;
-    if (measure(handle, problem.first.get(), problem.second.get(), problem.convolution.get(),
-                problem.result.get(), algorithm, &bytes) != 0 ||
-        bytes > kMaxWorkspaceBytes) {
-      return std::nullopt;
-    }
-    most = std::max(most, bytes);
-  }
-  return most;
-}
 
 }  // namespace
 
 Cudnn::Cudnn() {
-  cudnnContext* handle = nullptr;
+  cudnnHandle_t handle = nullptr;
   CheckDnn(DnnApi().cudnnCreate(&handle));
   handle_.reset(handle, DnnApi().cudnnDestroy);
 }
@@ -248,23 +215,33 @@ int64_t Cudnn::Version() {
 }
 
 std::shared_ptr<void> Cudnn::WorkspaceOf(int64_t bytes) {
+  if (bytes == 0) return nullptr;
   std::shared_ptr<void> workspace = workspace_.lock();
-  if (bytes > 0 && (!workspace || bytes > workspace_bytes_)) {
-    workspace_ = workspace = Allocate(bytes, "cuDNN's workspace");
-    workspace_bytes_ = bytes;
+  if (!workspace || bytes > workspace_bytes_) {
+    // Many engines need nearly the same. With up to an eighth to spare, they share one.
+    const auto step =
+        static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(CeilDiv(bytes, 16))));
+    workspace_ = workspace = Allocate(RoundUp(bytes, step), "cuDNN's workspace");
+    workspace_bytes_ = RoundUp(bytes, step);
   }
   return workspace;
 }
 
 Launchers Cudnn::Propose(const ConvCall& call, int most) {
-  const std::vector<Part> parts = SplitBatch(call);
+  const int64_t samples = SamplesPerPart(call.shape);
+  // A shorter last part always runs on its own favourite.
+  std::vector<DnnPlan> last_part;
+  if (const int64_t rest = call.shape.batch % samples; rest > 0) {
+    last_part = BuildPlans(handle_.get(), call, rest, 1);
+    if (last_part.empty()) return {};
+  }
   Launchers launchers;
-  for (const int number : RankAlgorithms(handle_.get(), parts[0].problem, call.shape.transposed)) {
-    const std::optional<int64_t> bytes =
-        WorkspaceBytes(handle_.get(), parts, call.shape.transposed, number);
-    if (!bytes || std::ssize(launchers) == most) continue;
-    launchers.push_back(std::make_shared<ConvLauncher>(
-        handle_, call, parts, Algorithm{number, *bytes, WorkspaceOf(*bytes)}));
+  for (const DnnPlan& plan : BuildPlans(handle_.get(), call, samples, most)) {
+    std::vector<DnnPlan> parts(call.shape.batch / samples, plan);
+    parts.insert(parts.end(), last_part.begin(), last_part.end());
+    const int64_t bytes = std::max(parts.front().workspace_bytes(), parts.back().workspace_bytes());
+    launchers.push_back(
+        std::make_shared<ConvLauncher>(handle_, call, std::move(parts), WorkspaceOf(bytes)));
   }
   return launchers;
 }

@@ -12,8 +12,8 @@ class Cudnn {
  public:
   Cudnn();
 
-  // One launcher for each fitting algorithm, the library's favourite first. None is a normal
-  // answer.
+  // One launcher for each of the first `most` fitting engines, in the order of the library's
+  // heuristic. None is a normal answer.
   Launchers Propose(const ConvCall& call, int most);
 
   // Such as 91400, or 0 if cuDNN 9 is not installed or $OPFUSE_NO_CUDNN is set.
