@@ -16,12 +16,21 @@ struct Use {
   std::optional<int64_t> index_bound;
   bool positive = false;
   bool mask = false;
+  bool counts_tokens = false;  // A mask whose sum gives a position, as in a cache.
 };
 
 bool PassesValuesOn(const Node& node, size_t operand) {
   const bool moves = IsView(node.op) || Info(node.op).kind == OpKind::kMovement;
   return node.op == Op::kCast || node.op == Op::kConvert ||
          (moves && (node.op != Op::kTake || operand == 0));
+}
+
+bool BecomesIndex(const Value* value, int depth) {
+  return depth > 0 && std::ranges::any_of(value->users, [&](const Node* user) {
+           if (user->op == Op::kTake) return user->operands[0] != value;
+           return (IsElementwise(user->op) || IsView(user->op)) &&
+                  IsInteger(user->result()->dtype()) && BecomesIndex(user->result(), depth - 1);
+         });
 }
 
 void NoteUse(const Node& user, size_t operand, Use& use) {
@@ -31,6 +40,8 @@ void NoteUse(const Node& user, size_t operand, Use& use) {
   }
   use.positive |=
       user.op == Op::kSqrt || user.op == Op::kLog || (user.op == Op::kPow && operand == 0);
+  constexpr int kMostStepsToIndex = 12;
+  use.counts_tokens |= user.op == Op::kReduceSum && BecomesIndex(user.result(), kMostStepsToIndex);
   use.mask |= user.op == Op::kCast && !IsInteger(user.result()->dtype());
 }
 
@@ -96,6 +107,7 @@ Tensor RandomValueFor(const Value* input, uint64_t seed) {
   // Other integers are small and never zero, so that they can divide.
   std::pair<int64_t, int64_t> range(1, 9);
   if (type.dtype == DType::kBool || (use.mask && BitWidth(type.dtype) > 8)) range = {0, 1};
+  if (use.counts_tokens) range = {1, 1};
   if (use.index_bound && type.dtype != DType::kBool) {
     const int64_t most = (int64_t{1} << std::min(BitWidth(type.dtype) - 1, 62)) - 1;
     range = {0, std::clamp<int64_t>(*use.index_bound - 1, 0, most)};

@@ -4,6 +4,7 @@
 
 #include "frontend/flow/flow.h"
 #include "frontend/import/function_body.h"
+#include "frontend/import/narrow_values.h"
 #include "frontend/import/quantizers.h"
 #include "frontend/model/normalize.h"
 #include "frontend/model/sparse.h"
@@ -85,7 +86,7 @@ Lowering FindLowering(const pb::NodeProto& proto, const ImportSettings& settings
 
 // One lowered node: a graph from the inputs that it gives to the outputs that it gives.
 Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Origins& origins,
-                  int opset, const std::vector<Value*>& inputs) {
+                  int opset, const std::vector<Value*>& inputs, const NarrowTypes& narrow_types) {
   Graph body;
   Builder builder(body, body.return_node(), origins);
   std::vector<Value*> local(inputs.size());
@@ -106,7 +107,7 @@ Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Or
       local[i] = Convert(builder.Wrap(local[i]), Widened(outer->dtype()));
     }
   }
-  OnnxOp op(proto, opset, builder, std::move(local));
+  OnnxOp op(proto, opset, builder, std::move(local), narrow_types);
   const Results results = lowering.lower(op);
   for (int i = 0; i < op.output_count(); ++i) {
     if (!op.has_output(i)) continue;
@@ -306,10 +307,23 @@ Expr NodeImporter::Sized(Value* value) {
 }
 
 std::vector<Value*> NodeImporter::Lower(const OriginPtr& origin, std::vector<Value*> inputs) {
+  const std::optional<NarrowTypes> narrow = FindNarrowTypes(*origin->proto, inputs);
+  if (!narrow) return LowerWide(origin, std::move(inputs), {});
+  if (settings_.for_file) throw Unsupported("it has a type of 8-bit floats, or of fewer bits");
+  for (Value*& input : inputs) {
+    if (input != nullptr) input = WidenNarrow(builder_.Wrap(input));
+  }
+  std::vector<Value*> results = LowerWide(origin, std::move(inputs), *narrow);
+  if (narrow->result) results.at(0) = PackNarrow(builder_.Wrap(results.at(0)), *narrow->result);
+  return results;
+}
+
+std::vector<Value*> NodeImporter::LowerWide(const OriginPtr& origin, std::vector<Value*> inputs,
+                                            const NarrowTypes& narrow) {
   const Lowering lowering = FindLowering(*origin->proto, settings_);
   for (;;) {
     try {
-      Graph body = LowerToBody(lowering, *origin->proto, origins_, opset(), inputs);
+      Graph body = LowerToBody(lowering, *origin->proto, origins_, opset(), inputs, narrow);
       std::erase(inputs, nullptr);
       return Place(std::move(body), lowering.form, origin, std::move(inputs));
     } catch (const UnknownOperand& unknown) {

@@ -104,6 +104,8 @@ class NodeImporter {
 
  private:
   std::vector<Value*> Lower(const OriginPtr& origin, std::vector<Value*> inputs);
+  std::vector<Value*> LowerWide(const OriginPtr& origin, std::vector<Value*> inputs,
+                                const NarrowTypes& narrow);
   std::vector<Value*> Place(Graph body, Form form, const OriginPtr& origin,
                             std::vector<Value*> operands);
   void NoteReshape(const Value* target, const Shape& sizes);

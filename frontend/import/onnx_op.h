@@ -26,16 +26,26 @@ class UnknownOperand : public Error {
   int index_;
 };
 
+// The narrow types of a node's first input and first output, which a lowering sees in wide types.
+struct NarrowTypes {
+  std::optional<DType> data, result;
+};
+
 class OnnxOp {
  public:
   // An omitted input is null.
   OnnxOp(const opfuse_onnx::NodeProto& proto, int opset, Builder& builder,
-         std::vector<Value*> inputs)
-      : proto_(proto), opset_(opset), builder_(builder), inputs_(std::move(inputs)) {}
+         std::vector<Value*> inputs, NarrowTypes narrow = {})
+      : proto_(proto),
+        opset_(opset),
+        builder_(builder),
+        inputs_(std::move(inputs)),
+        narrow_(narrow) {}
 
   const opfuse_onnx::NodeProto& proto() const { return proto_; }
   int opset() const { return opset_; }
   Builder& builder() const { return builder_; }
+  const NarrowTypes& narrow() const { return narrow_; }
 
   int input_count() const { return static_cast<int>(inputs_.size()); }
   bool has_input(int index) const { return index < input_count() && inputs_[index] != nullptr; }
@@ -82,6 +92,7 @@ class OnnxOp {
   int opset_;
   Builder& builder_;
   std::vector<Value*> inputs_;
+  NarrowTypes narrow_;
 };
 
 }  // namespace opf

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "frontend/import/node_importer.h"
+#include "ir/tensor/narrow.h"
 #include "support/option_spelling.h"
 
 namespace opf {
@@ -82,7 +83,7 @@ bool HasSubgraphs(const pb::NodeProto& node) {
 void ExpectNumbers(const SourceModel& model) {
   std::vector<std::string> lines;
   for (const Port& input : model.inputs()) {
-    if (IsComputable(input.type.dtype)) continue;
+    if (IsComputable(input.type.dtype) || IsNarrow(input.type.dtype)) continue;
     lines.push_back(absl::StrCat("input ", Quoted(input.name),
                                  " is not a tensor of numbers (its type is ", input.type.dtype,
                                  "), which is not supported"));

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <limits>
 
-#include "frontend/lowerings/families.h"
+#include "frontend/lowerings/quantization.h"
 
 namespace opf {
 namespace {
@@ -68,6 +68,11 @@ Expr Clip(OnnxOp& op) {
   return x;
 }
 
+Expr CastTo(OnnxOp& op, DType dtype) {
+  const std::optional<DType> narrow = op.narrow().result;
+  return narrow ? CastToNarrow(op, op.input(), *narrow) : Cast(op.input(), dtype);
+}
+
 Expr BitCast(OnnxOp& op) {
   const DType from = op.input().dtype();
   const auto to = static_cast<DType>(op.Int("to"));
@@ -94,9 +99,9 @@ void AddArithmetic(LoweringTable& table) {
     });
   }
   table.Add("Cast", Form::kPrimitive,
-            [](OnnxOp& op) { return Cast(op.input(), static_cast<DType>(op.Int("to"))); });
+            [](OnnxOp& op) { return CastTo(op, static_cast<DType>(op.Int("to"))); });
   table.Add("CastLike", Form::kPrimitive,
-            [](OnnxOp& op) { return Cast(op.input(0), op.input(1).dtype()); });
+            [](OnnxOp& op) { return CastTo(op, op.input(1).dtype()); });
   table.Add("BitCast", Form::kComposite, BitCast);
   table.Add("Max", Form::kComposite, [](OnnxOp& op) { return Accumulate(Op::kMax, op.inputs()); });
   table.Add("Min", Form::kComposite, [](OnnxOp& op) { return Accumulate(Op::kMin, op.inputs()); });

@@ -1,54 +1,19 @@
-// ONNX's attention, with the corrections that it made after opset 24 was released, and ONNX
-// Runtime's two older forms of it.
+// ONNX's attention, with the corrections that it made after opset 24 was released.
+#include "frontend/lowerings/attention.h"
+
 #include <cmath>
 #include <limits>
-
-#include "frontend/lowerings/families.h"
 
 namespace opf {
 namespace {
 
 constexpr double kMasked = -std::numeric_limits<double>::infinity();
 
-// Each is [batch, heads, sequence, size].
-struct Heads {
-  Expr query, key, value;
-};
-
-Expr SplitHeads(Expr x, int64_t heads) {
-  if (x.rank() != 3) throw InvalidInput(x->type, " is not [batch, sequence, features]");
-  const Dim size = DivideEvenly(x.dim(2), heads, "features");
-  return Transpose(Reshape(x, {x.dim(0), x.dim(1), heads, size}), {0, 2, 1, 3});
-}
-
-Expr MergeHeads(Expr x) {
-  return Reshape(Transpose(x, {0, 2, 1, 3}), {x.dim(0), x.dim(2), x.dim(1) * x.dim(3)});
-}
-
 // The heads of `x` that share one head of `shared` become more rows of one product.
 Expr GroupedProduct(Expr x, Expr shared) {
   const Dim rows = DivideEvenly(x.dim(1), shared.dim(1), "query heads") * x.dim(2);
   const Expr product = MatMul(Reshape(x, {x.dim(0), shared.dim(1), rows, x.dim(3)}), shared);
   return Reshape(product, {x.dim(0), x.dim(1), x.dim(2), shared.dim(3)});
-}
-
-// Each side takes the root of the scale, so that a 16-bit product does not overflow.
-Expr Scores(OnnxOp& op, const Heads& heads) {
-  const double given = op.Float("scale", 0);
-  const double scale =
-      given != 0 ? given : 1 / std::sqrt(static_cast<double>(heads.query.dim(3).constant()));
-  const double root = std::sqrt(std::abs(scale));
-  const DType dtype = heads.query.dtype();
-  const auto scaled = [&](Expr x, double by) {
-    return Convert(Convert(x, Widened(dtype)) * by, dtype);
-  };
-  const Expr key = Transpose(scaled(heads.key, root), {0, 1, 3, 2});
-  return Convert(GroupedProduct(scaled(heads.query, std::copysign(root, scale)), key),
-                 Widened(dtype));
-}
-
-Expr WeightedValues(Expr weights, const Heads& heads) {
-  return GroupedProduct(Convert(weights, heads.value.dtype()), heads.value);
 }
 
 // Puts the inputs `index` and `index + 1` before the keys and values, and returns their length.
@@ -58,17 +23,6 @@ Dim PrependPast(OnnxOp& op, int index, Heads& heads) {
   heads.value = Concat({op.input(index + 1), heads.value}, 2);
   return op.input(index).dim(2);
 }
-
-Expr Keep(Expr keeps, Expr scores) {
-  return Where(Expand(keeps, scores.shape()), scores, scores.Literal(kMasked));
-}
-
-Expr AddBias(Expr scores, Expr bias) {
-  return scores + Expand(Cast(bias, scores.dtype()), scores.shape());
-}
-
-// How far each key lies after each query, when `offset` keys precede the first query.
-Expr Lead(Expr scores, Expr offset) { return Positions(scores, 3) - Positions(scores, 2) - offset; }
 
 // From opset 24 a mask that is shorter than the keys hides the rest.
 Expr ApplyMask(Expr scores, Expr mask, int opset) {
@@ -109,8 +63,7 @@ Results Attention(OnnxOp& op) {
   Heads heads = ReadHeads(op);
   const Dim past = PrependPast(op, 4, heads);
   const Expr scores = Scores(op, heads);
-  const double cap = op.Float("softcap", 0);
-  const Expr capped = cap > 0 ? Apply(Op::kTanh, scores / cap) * cap : scores;
+  const Expr capped = CapScores(op, scores);
   const Expr masked = ApplyMasks(op, capped, past);
   const bool in_doubles = op.Int("softmax_precision", 0) == static_cast<int>(DType::kF64);
   Expr weights = Softmax(in_doubles ? Convert(masked, DType::kF64) : masked, {3});
@@ -132,103 +85,78 @@ Expr RotaryEmbedding(OnnxOp& op) {
   const bool merged = op.input().rank() == 3;
   const Expr x = merged ? SplitHeads(op.input(), op.Positive("num_heads")) : op.InputOfRank(0, 4);
   const int64_t given = op.Int("rotary_embedding_dim", 0);
-  const Dim size = given == 0 ? x.dim(3) : given;
-  const Dim half = DivideEvenly(size, 2, "rotated features");
+  const Dim half = DivideEvenly(given == 0 ? x.dim(3) : given, 2, "rotated features");
   const auto table = [&](int index) {
     const Expr rows = op.has_input(3) ? Take(op.input(index), {op.input(3)}) : op.input(index);
-    return Unsqueeze(Expand(rows, {x.dim(0), x.dim(2), half}), {1});
+    return Expand(rows, {x.dim(0), x.dim(2), half});
   };
   const Expr cos = table(1);
-  const Expr sin = table(2);
-  const bool interleaved = op.Flag("interleaved");
-  const Expr real = Slice(x, 3, 0, half, interleaved ? 2 : 1);
-  const Expr imaginary = interleaved ? Slice(x, 3, 1, half, 2) : Slice(x, 3, half, half);
-  const Expr pairs =
-      Stack({cos * real - sin * imaginary, sin * real + cos * imaginary}, interleaved ? 4 : 3);
-  Expr y = Reshape(pairs, Join(DimsOf(x, 0, 3), {size}));
-  if (size != x.dim(3)) y = Concat({y, Slice(x, 3, size, x.dim(3) - size)}, 3);
+  const Expr y = Rotate(x, cos, table(2), op.Flag("interleaved"));
   return merged ? MergeHeads(y) : y;
-}
-
-// ONNX Runtime's padding mask holds the number of keys of each sample, or a flag for each key.
-Expr PaddingMask(Expr mask, Expr scores) {
-  if (mask.rank() == 1 && mask.dim(0) == scores.dim(0)) {
-    return Apply(Op::kLess, Positions(scores, 3), AlongAxis(Cast(mask, DType::kI64), 0, 4));
-  }
-  if (mask.rank() != 2 && mask.rank() != 3)
-    throw Unsupported("the mask ", mask->type, " is not supported");
-  return Apply(Op::kGreater, Unsqueeze(mask, mask.rank() == 2 ? Ints{1, 2} : Ints{1}), 0);
-}
-
-Expr RuntimeAttend(OnnxOp& op, const Heads& heads, const Dim& past, int mask, int bias) {
-  Expr scores = Scores(op, heads);
-  if (op.has_input(bias)) scores = AddBias(scores, op.input(bias));
-  if (op.has_input(mask)) {
-    scores = AddBias(scores, Where(PaddingMask(op.input(mask), scores), scores.Literal(0),
-                                   scores.Literal(op.Float("mask_filter_value", -10000))));
-  }
-  if (op.Flag("unidirectional") && scores.dim(2) != 1) {
-    Builder& builder = op.builder();
-    Expr keeps = Apply(Op::kLessOrEqual, Lead(scores, builder.Size(past)), 0);
-    // The last query sees every key, even where there are more keys than queries.
-    if (scores.dim(3) != past + scores.dim(2)) {
-      const Expr is_last = Apply(Op::kEqual, Positions(scores, 2), builder.Size(scores.dim(2) - 1));
-      keeps = Apply(Op::kOr, keeps, is_last);
-    }
-    scores = Keep(keeps, scores);
-  }
-  return MergeHeads(WeightedValues(Softmax(scores, {3}), heads));
-}
-
-Results MultiHeadAttention(OnnxOp& op) {
-  if (op.input().rank() != 3 || !op.has_input(2) || op.has_input(8) || op.has_input(9)) {
-    throw Unsupported("packed inputs and shared cache buffers are not supported");
-  }
-  const int64_t count = op.Positive("num_heads");
-  const auto split = [&](int index) {
-    const Expr x = op.input(index);
-    // Keys and values that come as heads are a cache, which has its bias already.
-    if (x.rank() == 4) return x;
-    if (!op.has_input(3)) return SplitHeads(x, count);
-    return SplitHeads(x + Slice(op.InputOfRank(3, 1), 0, op.input().dim(2) * index, x.dim(2)),
-                      count);
-  };
-  Heads heads{split(0), split(1), split(2)};
-  const Dim past = PrependPast(op, 6, heads);
-  return {RuntimeAttend(op, heads, past, 4, 5), heads.key, heads.value};
-}
-
-// It projects its input, and keeps the keys and values of its cache in one tensor.
-Results ProjectedAttention(OnnxOp& op) {
-  if (op.Flag("do_rotary") || op.Flag("past_present_share_buffer")) {
-    throw Unsupported("rotation and shared cache buffers are not supported");
-  }
-  Expr all = MatMul(op.InputOfRank(0, 3), op.InputOfRank(1, 2));
-  if (op.has_input(2)) all = all + op.input(2, {all.dim(2)});
-  const Shape sizes = op.Has("qkv_hidden_sizes")
-                          ? ToShape(op.IntList("qkv_hidden_sizes"))
-                          : Shape(3, DivideEvenly(all.dim(2), 3, "features"));
-  if (sizes.size() != 3) throw InvalidInput("it needs three qkv_hidden_sizes");
-  const auto split = [&](const Dim& first, const Dim& size) {
-    return SplitHeads(Slice(all, 2, first, size), op.Positive("num_heads"));
-  };
-  Heads heads{split(0, sizes[0]), split(sizes[0], sizes[1]), split(sizes[0] + sizes[1], sizes[2])};
-  if (op.has_input(4)) {
-    heads.key = Concat({Select(op.input(4), 0, 0), heads.key}, 2);
-    heads.value = Concat({Select(op.input(4), 0, 1), heads.value}, 2);
-  }
-  const Expr y = RuntimeAttend(op, heads, heads.key.dim(2) - heads.query.dim(2), 3, 5);
-  if (!op.has_output(1)) return y;
-  return {y, Stack({heads.key, heads.value}, 0)};
 }
 
 }  // namespace
 
+Expr SplitHeads(Expr x, int64_t heads) {
+  if (x.rank() != 3) throw InvalidInput(x->type, " is not [batch, sequence, features]");
+  const Dim size = DivideEvenly(x.dim(2), heads, "features");
+  return Transpose(Reshape(x, {x.dim(0), x.dim(1), heads, size}), {0, 2, 1, 3});
+}
+
+Expr MergeHeads(Expr x) {
+  return Reshape(Transpose(x, {0, 2, 1, 3}), {x.dim(0), x.dim(2), x.dim(1) * x.dim(3)});
+}
+
+// Each side takes the root of the scale, so that a 16-bit product does not overflow.
+Expr Scores(OnnxOp& op, const Heads& heads) {
+  const double given = op.Float("scale", 0);
+  const double scale =
+      given != 0 ? given : 1 / std::sqrt(static_cast<double>(heads.query.dim(3).constant()));
+  const double root = std::sqrt(std::abs(scale));
+  const DType dtype = heads.query.dtype();
+  const auto scaled = [&](Expr x, double by) {
+    return Convert(Convert(x, Widened(dtype)) * by, dtype);
+  };
+  const Expr key = Transpose(scaled(heads.key, root), {0, 1, 3, 2});
+  return Convert(GroupedProduct(scaled(heads.query, std::copysign(root, scale)), key),
+                 Widened(dtype));
+}
+
+Expr WeightedValues(Expr weights, const Heads& heads) {
+  return GroupedProduct(Convert(weights, heads.value.dtype()), heads.value);
+}
+
+Expr Keep(Expr keeps, Expr scores) {
+  return Where(Expand(keeps, scores.shape()), scores, scores.Literal(kMasked));
+}
+
+Expr AddBias(Expr scores, Expr bias) {
+  return scores + Expand(Cast(bias, scores.dtype()), scores.shape());
+}
+
+Expr Lead(Expr scores, Expr offset) { return Positions(scores, 3) - Positions(scores, 2) - offset; }
+
+Expr CapScores(OnnxOp& op, Expr scores) {
+  const double cap = op.Float("softcap", 0);
+  return cap > 0 ? Apply(Op::kTanh, scores / cap) * cap : scores;
+}
+
+Expr Rotate(Expr x, Expr cos, Expr sin, bool interleaved) {
+  const Dim half = cos.dim(2);
+  const Dim size = half * 2;
+  cos = Unsqueeze(cos, {1});
+  sin = Unsqueeze(sin, {1});
+  const Expr real = Slice(x, 3, 0, half, interleaved ? 2 : 1);
+  const Expr imaginary = interleaved ? Slice(x, 3, 1, half, 2) : Slice(x, 3, half, half);
+  const Expr pairs =
+      Stack({cos * real - sin * imaginary, sin * real + cos * imaginary}, interleaved ? 4 : 3);
+  const Expr y = Reshape(pairs, Join(DimsOf(x, 0, 3), {size}));
+  return size == x.dim(3) ? y : Concat({y, Slice(x, 3, size, x.dim(3) - size)}, 3);
+}
+
 void AddAttention(LoweringTable& table) {
   table.Add("Attention", Form::kComposite, Attention);
   table.Add("RotaryEmbedding", Form::kWidened, RotaryEmbedding);
-  table.Add("com.microsoft.Attention", Form::kComposite, ProjectedAttention);
-  table.Add("com.microsoft.MultiHeadAttention", Form::kComposite, MultiHeadAttention);
 }
 
 }  // namespace opf

@@ -11,16 +11,20 @@ void AddAttention(LoweringTable& table);
 void AddConstants(LoweringTable& table);
 void AddConvolutions(LoweringTable& table);
 void AddEinsum(LoweringTable& table);
+void AddGroupQueryAttention(LoweringTable& table);
 void AddIndexing(LoweringTable& table);
 void AddMovement(LoweringTable& table);
 void AddNormalizations(LoweringTable& table);
+void AddPackedWeights(LoweringTable& table);
 void AddPadding(LoweringTable& table);
 void AddPools(LoweringTable& table);
 void AddProducts(LoweringTable& table);
+void AddQLinear(LoweringTable& table);
 void AddQuantization(LoweringTable& table);
 void AddRecurrent(LoweringTable& table);
 void AddReductions(LoweringTable& table);
 void AddResize(LoweringTable& table);
+void AddRuntimeAttention(LoweringTable& table);
 void AddRuntimeFusions(LoweringTable& table);
 void AddSampling(LoweringTable& table);
 void AddScans(LoweringTable& table);
@@ -83,6 +87,8 @@ Dim DivideEvenly(const Dim& whole, const Dim& parts, std::string_view what);
 // NumPy's matmul, which also takes vectors.
 Expr MatrixProduct(Expr a, Expr b, double alpha = 1);
 Expr Gemm(OnnxOp& op);
+// The average pool that the attributes of `op` describe.
+Expr AverageWindows(OnnxOp& op, Expr x);
 // The convolution that the attributes of `op` describe, plus its input `bias` if that is given.
 Expr Convolve(OnnxOp& op, Expr x, Expr weights, std::optional<int> bias);
 

@@ -7,8 +7,7 @@
 namespace opf {
 namespace {
 
-WindowGeometry MeasurePool(OnnxOp& op) {
-  const Expr x = op.input();
+WindowGeometry MeasurePool(OnnxOp& op, Expr x) {
   const Kernel kernel = ReadKernel(op, PerAxis(op, "kernel_shape", SpatialRank(x), 1));
   return PlaceWindows(kernel, x.shape(), op.Flag("ceil_mode"));
 }
@@ -31,7 +30,7 @@ Expr ColumnMajorNumbers(Expr x) {
 
 Results MaxPool(OnnxOp& op) {
   const Expr x = op.input();
-  const WindowGeometry geometry = MeasurePool(op);
+  const WindowGeometry geometry = MeasurePool(op, x);
   const Expr lowest = op.builder().Constant(ReduceIdentity(Op::kReduceMax, x.dtype()));
   const Expr largest = PoolWindows(Op::kReduceMax, x, geometry, lowest);
   if (!op.has_output(1)) return largest;
@@ -47,9 +46,24 @@ Results MaxPool(OnnxOp& op) {
   return {largest, Take(Reshape(ColumnMajorNumbers(x), {Product(x.shape())}), {first})};
 }
 
-Expr AveragePool(OnnxOp& op) {
+// The p-norm of the elements that `sum` adds up.
+Expr Norm(OnnxOp& op, const std::function<Expr(Expr)>& sum) {
   const Expr x = op.input();
-  const WindowGeometry geometry = MeasurePool(op);
+  const auto p = static_cast<double>(op.Positive("p", 2));
+  if (p == 1) return sum(Apply(Op::kAbs, x));
+  if (p == 2) return Apply(Op::kSqrt, sum(x * x));
+  return Apply(Op::kPow, sum(Apply(Op::kPow, Apply(Op::kAbs, x), p)), 1 / p);
+}
+
+Expr LpPool(OnnxOp& op) {
+  return Norm(
+      op, [&](Expr x) { return PoolWindows(Op::kReduceSum, x, MeasurePool(op, x), x.Literal(0)); });
+}
+
+}  // namespace
+
+Expr AverageWindows(OnnxOp& op, Expr x) {
+  const WindowGeometry geometry = MeasurePool(op, x);
   const Expr sum = PoolWindows(Op::kReduceSum, x, geometry, x.Literal(0));
   const Shape none(x.rank(), 0);
   const bool counts_pads = op.Flag("count_include_pad");
@@ -63,25 +77,10 @@ Expr AveragePool(OnnxOp& op) {
   return sum / PoolWindows(Op::kReduceSum, ones, geometry, x.Literal(counts_pads ? 1 : 0));
 }
 
-// The p-norm of the elements that `sum` adds up.
-Expr Norm(OnnxOp& op, const std::function<Expr(Expr)>& sum) {
-  const Expr x = op.input();
-  const auto p = static_cast<double>(op.Positive("p", 2));
-  if (p == 1) return sum(Apply(Op::kAbs, x));
-  if (p == 2) return Apply(Op::kSqrt, sum(x * x));
-  return Apply(Op::kPow, sum(Apply(Op::kPow, Apply(Op::kAbs, x), p)), 1 / p);
-}
-
-Expr LpPool(OnnxOp& op) {
-  return Norm(
-      op, [&](Expr x) { return PoolWindows(Op::kReduceSum, x, MeasurePool(op), x.Literal(0)); });
-}
-
-}  // namespace
-
 void AddPools(LoweringTable& table) {
   table.Add("MaxPool", Form::kComposite, MaxPool);
-  table.Add("AveragePool", Form::kWidened, AveragePool);
+  table.Add("AveragePool", Form::kWidened,
+            [](OnnxOp& op) { return AverageWindows(op, op.input()); });
   table.Add("LpPool", Form::kWidened, LpPool);
   table.Add("GlobalAveragePool", Form::kWidened,
             [](OnnxOp& op) { return Mean(op.input(), Range(2, op.input().rank())); });

@@ -1,5 +1,5 @@
 // RNN, GRU and LSTM, unrolled over the sequence.
-#include "frontend/lowerings/families.h"
+#include "frontend/lowerings/quantization.h"
 
 namespace opf {
 namespace {
@@ -7,9 +7,19 @@ namespace {
 // The hidden state, then an LSTM's cell state. Each is [batch, hidden].
 using State = std::vector<Expr>;
 
+// [features, gates * hidden]. Quantized ones have a scale, and their zero point is subtracted.
+struct GateWeights {
+  Expr matrix;
+  std::optional<Expr> scale;
+
+  Expr Project(Expr x) const {
+    return scale ? DynamicallyQuantizedMatMul(x, matrix, *scale) : MatMul(x, matrix);
+  }
+};
+
 // The parameters of one direction.
 struct Cell {
-  Expr recurrence;       // [hidden, gates * hidden]
+  GateWeights recurrence;
   Expr recurrence_bias;  // [gates * hidden]
   std::vector<Activation> activations;
   std::optional<double> clip;
@@ -18,10 +28,13 @@ struct Cell {
   bool linear_before_reset;       // A GRU's.
 
   Expr Gate(Expr all, int64_t gate, int64_t count = 1) const {
-    return Slice(all, -1, recurrence.dim(0) * gate, recurrence.dim(0) * count);
+    const Dim& hidden = recurrence.matrix.dim(0);
+    return Slice(all, -1, hidden * gate, hidden * count);
   }
   Expr Recur(Expr hidden, int64_t gate, int64_t count) const {
-    return MatMul(hidden, Gate(recurrence, gate, count)) + Gate(recurrence_bias, gate, count);
+    GateWeights weights{Gate(recurrence.matrix, gate, count)};
+    if (recurrence.scale) weights.scale = Gate(*recurrence.scale, gate, count);
+    return weights.Project(hidden) + Gate(recurrence_bias, gate, count);
   }
   Expr Activate(int index, Expr x) const {
     return activations[index](clip ? Clamp(x, -*clip, *clip) : x);
@@ -61,6 +74,7 @@ struct CellKind {
   int states;
   std::vector<std::string> activations;
   State (*step)(const Cell&, Expr, const State&);
+  bool is_quantized = false;
 };
 
 // For all directions. Each alpha and beta goes to the next activation that takes one.
@@ -92,7 +106,8 @@ class Recurrence {
         directions_(direction_ == "bidirectional" ? 2 : 1),
         batch_first_(op.Flag("layout")),
         x_(MoveAxis(op.InputOfRank(0, 3), batch_first_ ? 1 : 0, 0)),
-        hidden_(op.Has("hidden_size") ? op.Positive("hidden_size") : op.input(2).dim(-1)),
+        hidden_(op.Has("hidden_size") ? op.Positive("hidden_size")
+                                      : op.input(2).dim(kind.is_quantized ? -2 : -1)),
         width_(hidden_ * kind.gates) {}
 
   // The hidden states of all steps, then each part of the last state.
@@ -116,6 +131,20 @@ class Recurrence {
     return Select(op_.input(index, Join({directions_}, shape)), 0, direction);
   }
 
+  // Input 1 or 2. Quantized weights come transposed, with their scales in input 8 or 10.
+  GateWeights ReadWeights(int index, int64_t direction, const Dim& features) const {
+    if (!kind_.is_quantized)
+      return {Transpose(Parameter(index, direction, {width_, features}), {1, 0})};
+    const auto per_column = [&](int input) {
+      const Shape shape =
+          op_.input(input).rank() == 1 ? Shape{directions_} : Shape{directions_, width_};
+      return Expand(Select(op_.input(input, shape), 0, direction), {width_});
+    };
+    const Expr codes = Select(op_.input(index, {directions_, features, width_}), 0, direction);
+    const int scale = 6 + 2 * index;
+    return {Cast(codes, DType::kI32) - Cast(per_column(scale + 1), DType::kI32), per_column(scale)};
+  }
+
   Expr InitialState(int index, int64_t direction) const {
     if (!batch_first_ || !op_.has_input(index))
       return Parameter(index, direction, {x_.dim(1), hidden_});
@@ -123,7 +152,7 @@ class Recurrence {
   }
 
   Cell ReadCell(int64_t direction) const {
-    Cell cell{.recurrence = Transpose(Parameter(2, direction, {width_, hidden_}), {1, 0}),
+    Cell cell{.recurrence = ReadWeights(2, direction, hidden_),
               .recurrence_bias = Slice(Parameter(3, direction, {width_ * 2}), 0, width_, width_),
               .activations = ReadActivations(op_, kind_, directions_),
               .coupled = op_.Flag("input_forget"),
@@ -144,9 +173,8 @@ class Recurrence {
 
   std::vector<Expr> RunDirection(int64_t direction) const {
     const Cell cell = ReadCell(direction);
-    const Expr inputs =
-        MatMul(x_, Transpose(Parameter(1, direction, {width_, x_.dim(2)}), {1, 0})) +
-        Slice(Parameter(3, direction, {width_ * 2}), 0, 0, width_);
+    const Expr inputs = ReadWeights(1, direction, x_.dim(2)).Project(x_) +
+                        Slice(Parameter(3, direction, {width_ * 2}), 0, 0, width_);
     State state;
     for (int i = 0; i < kind_.states; ++i) state.push_back(InitialState(5 + i, direction));
     const int64_t length = x_.dim(0).constant();
@@ -184,6 +212,7 @@ void AddRecurrent(LoweringTable& table) {
   add("RNN", {1, 1, {"Tanh"}, RnnStep});
   add("GRU", {3, 1, {"Sigmoid", "Tanh"}, GruStep});
   add("LSTM", {4, 2, {"Sigmoid", "Tanh", "Tanh"}, LstmStep});
+  add("com.microsoft.DynamicQuantizeLSTM", {4, 2, {"Sigmoid", "Tanh", "Tanh"}, LstmStep, true});
 }
 
 }  // namespace opf

@@ -2,7 +2,7 @@
 // quantized products are with their families.
 #include <algorithm>
 
-#include "frontend/lowerings/families.h"
+#include "frontend/lowerings/quantization.h"
 
 namespace opf {
 namespace {
@@ -51,15 +51,34 @@ Results SkipNormalization(OnnxOp& op, bool centered) {
   return {y, y, y, sum};
 }
 
+// The inputs 2 to 6 of an embedding layer are its three tables and the norm's scale and bias.
+// `decode` turns elements of such an input into floats.
+using ParameterDecoder = std::function<Expr(int index, Expr elements)>;
+
 // Gives the normalized embeddings, the length of each sample, and the plain embeddings.
-Results EmbedLayerNormalization(OnnxOp& op) {
+Results EmbedAndNormalize(OnnxOp& op, Expr positions, const ParameterDecoder& decode) {
   const Expr words = op.InputOfRank(0, 2);
-  const Expr positions = op.has_input(8) ? op.input(8) : Positions(words, 1);
-  Expr sum = Take(op.input(2), {words}) + Take(op.input(3), {positions});
-  if (op.has_input(1)) sum = sum + Take(op.input(4), {op.input(1)});
-  const Expr y = Standardize(sum, {-1}, op.Float("epsilon", 1e-12F)) * op.input(5) + op.input(6);
+  const auto rows = [&](int table, Expr ids) {
+    return decode(table, Take(op.input(table), {ids}));
+  };
+  Expr sum = rows(2, words) + rows(3, positions);
+  if (op.has_input(1)) sum = sum + rows(4, op.input(1));
+  const Expr y = Standardize(sum, {-1}, op.Float("epsilon", 1e-12F)) * decode(5, op.input(5)) +
+                 decode(6, op.input(6));
   const Expr mask = op.has_input(7) ? op.input(7) : Expand(words.Literal(0), words.shape());
   return {y, Squeeze(Sum(Cast(Apply(Op::kEqual, mask, 1), DType::kI32), {1}), {1}), sum};
+}
+
+Results EmbedLayerNormalization(OnnxOp& op) {
+  return EmbedAndNormalize(op, op.has_input(8) ? op.input(8) : Positions(op.InputOfRank(0, 2), 1),
+                           [](int /*index*/, Expr elements) { return elements; });
+}
+
+// The five scales follow the mask, and the five zero points follow those.
+Results QEmbedLayerNormalization(OnnxOp& op) {
+  return EmbedAndNormalize(op, Positions(op.InputOfRank(0, 2), 1), [&](int index, Expr elements) {
+    return Dequantized(op, elements, index + 6, index + 11);
+  });
 }
 
 }  // namespace
@@ -83,6 +102,7 @@ void AddRuntimeFusions(LoweringTable& table) {
   add("SkipSimplifiedLayerNormalization", Form::kWidened,
       [](OnnxOp& op) { return SkipNormalization(op, /*centered=*/false); });
   add("EmbedLayerNormalization", Form::kWidened, EmbedLayerNormalization);
+  add("QEmbedLayerNormalization", Form::kComposite, QEmbedLayerNormalization);
 }
 
 }  // namespace opf

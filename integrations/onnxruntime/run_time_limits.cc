@@ -79,7 +79,9 @@ constexpr auto kLimited = std::to_array<Limited>({
     {"", "RNN", "number of steps", FixesSteps},
     {"", "STFT", "frame length", FixesFrameLength},
     {"com.microsoft", "Attention", "kind of mask", FixesKindOfMask<3>},
+    {"com.microsoft", "DynamicQuantizeLSTM", "number of steps", FixesSteps},
     {"com.microsoft", "MultiHeadAttention", "kind of mask", FixesKindOfMask<4>},
+    {"com.microsoft", "QAttention", "kind of mask", FixesKindOfMask<5>},
 });
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <limits>
 
+#include "ir/tensor/narrow.h"
 #include "support/error.h"
 
 namespace opf {
@@ -48,6 +49,18 @@ void WithStorage(DType dtype, const Visitor& visit) {
   }
 }
 
+unsigned LoadCode(const std::byte* data, int64_t index, int bits) {
+  return std::to_integer<unsigned>(data[index * bits / 8] >> (index * bits % 8)) % (1U << bits);
+}
+
+// Clears the rest of the byte, so that the padding after the last element is zero.
+void StoreCode(std::byte* data, int64_t index, int bits, unsigned code) {
+  std::byte& byte = data[index * bits / 8];
+  const int64_t shift = index * bits % 8;
+  const std::byte earlier = shift == 0 ? std::byte{0} : byte & std::byte((1U << shift) - 1);
+  byte = earlier | std::byte(code << shift);
+}
+
 }  // namespace
 
 Tensor::Tensor(DType dtype, Ints sizes) : dtype_(dtype), sizes_(std::move(sizes)) {
@@ -75,6 +88,9 @@ void Tensor::Read(int64_t first, std::span<Lane> values) const {
   if (IsHalf(dtype_)) {
     const auto* bits = reinterpret_cast<const uint16_t*>(data()) + first;
     for (Lane& value : values) value = ConvertElement<Lane>(FromHalfBits(dtype_, *bits++));
+  } else if (const NarrowFormat* format = NarrowFormatOf(dtype_)) {
+    for (Lane& value : values)
+      value = ConvertElement<Lane>(format->Decode(LoadCode(data(), first++, format->bits)));
   } else if (dtype_ == DType::kBool) {
     const std::byte* stored = data() + first;
     for (Lane& value : values) value = *stored++ != std::byte{0} ? 1 : 0;
@@ -93,6 +109,11 @@ void Tensor::Write(int64_t first, std::span<const Lane> values) {
     for (const Lane value : values) *bits++ = ToHalfBits(dtype_, static_cast<double>(value));
     return;
   }
+  if (const NarrowFormat* format = NarrowFormatOf(dtype_)) {
+    for (const Lane value : values)
+      StoreCode(mutable_data(), first++, format->bits, format->Encode(static_cast<double>(value)));
+    return;
+  }
   WithStorage(dtype_, [&]<class Stored>(Stored) {
     auto* stored = reinterpret_cast<Stored*>(mutable_data()) + first;
     for (const Lane value : values) *stored++ = ConvertElement<Stored>(value);
@@ -103,7 +124,7 @@ Tensor Tensor::As(DType dtype) const {
   if (dtype == dtype_) return *this;
   Tensor result(dtype, sizes_);
   const int64_t count = elements();
-  WithLane(dtype_, [&]<class Lane>(Lane) {
+  WithLane(IsNarrow(dtype_) ? DType::kF64 : dtype_, [&]<class Lane>(Lane) {
     std::vector<Lane> block;
     for (int64_t first = 0; first < count; first += kLaneBlock) {
       block.resize(std::min(kLaneBlock, count - first));

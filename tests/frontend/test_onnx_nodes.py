@@ -6,7 +6,7 @@ import pytest
 from c_api import Model
 from node_cases import all_cases, must_pass, passes, write_case
 
-FLOOR = 1300
+FLOOR = 1520
 CHUNKS = 8
 
 

@@ -96,6 +96,7 @@ class Draft(Chooser):
         self.leaves = []  # Values that no node computes.
         self.settings = set()  # The names of the leaves that exporters would write as constants.
         self.literals = set()  # Those among them that are never another tensor's shape.
+        self.constants = set()  # Those among them that are never inputs.
         self.pool = []  # Values that nodes compute.
         self.scale = 1.0
         self.coarsest = TensorProto.FLOAT
@@ -197,6 +198,13 @@ class Draft(Chooser):
             return None
         value = self.given(values, dtype)
         self.settings.add(value.name)
+        return value
+
+    def constant(self, value):
+        """The same operand, which is now always a constant. None stays None."""
+        if value is not None:
+            for names in (self.settings, self.literals, self.constants):
+                names.add(value.name)
         return value
 
     def within(self, least, most, shape, dtype=np.int64):

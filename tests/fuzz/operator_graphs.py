@@ -16,6 +16,7 @@ IR_VERSIONS = {7: 4, 11: 6, 12: 7, 15: 8, 19: 9, 21: 10, 23: 11, 24: 12, 25: 13}
 PRECISIONS = {TensorProto.FLOAT: 2e-5, TensorProto.FLOAT16: 3e-3, TensorProto.BFLOAT16: 2e-2}
 # In a function, ONNX Runtime refuses optionals and mistypes some operators, or dies of them.
 NOT_IN_FUNCTIONS = ("Optional", "SimplifiedLayerNorm", "MeanVarianceNorm", "EmbedLayerNorm")
+NOT_IN_FUNCTIONS += ("QEmbedLayerNorm", "QLinearConcat")
 ATTEMPTS = 200
 
 
@@ -83,7 +84,7 @@ class OperatorGraph(Draft):
             op_type = "Shape" if array.ndim else "Size"
             self.sources.append(helper.make_node(op_type, [sized], [leaf.name]))
             return
-        if self.chance(0.1 if is_setting else 0.65):
+        if self.chance(0.1 if is_setting else 0.65) and leaf.name not in self.constants:
             self.inputs[leaf.name] = array
             return
         tensor = numpy_helper.from_array(array, leaf.name)
@@ -106,6 +107,7 @@ class OperatorGraph(Draft):
         functions = []
         for index, node in enumerate(nodes):
             movable = not has_subgraph(node) and not node.op_type.startswith(NOT_IN_FUNCTIONS)
+            movable &= (node.domain, node.op_type) != ("com.microsoft", "DequantizeLinear")
             for _ in range(self.choose([0, 1, 1, 2]) if movable else 0):
                 node, function = outline(self, node, f"f{len(functions)}", self.opset)
                 functions.append(function)

@@ -1,6 +1,7 @@
 """The node tests of the installed onnx package, and what opfuse must make of each."""
 
 import functools
+import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -16,7 +17,8 @@ from harness import assert_same_tensors, read_tensors, run_onnxruntime
 TYPES = {
     getattr(TensorProto, name)
     for name in ["DOUBLE", "FLOAT", "FLOAT16", "BFLOAT16", "BOOL"]
-    + [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
+    + [f"FLOAT{form}" for form in ("8E4M3FN", "8E4M3FNUZ", "8E5M2", "8E5M2FNUZ", "8E8M0", "4E2M1")]
+    + [f"{sign}INT{bits}" for sign in ("", "U") for bits in (2, 4, 8, 16, 32, 64)]
 }
 
 # Cases that may be refused although their types are supported, by the start of their names.
@@ -92,7 +94,7 @@ def name_of(case):
 def why_refused(case):
     """None for a case that must run."""
     if not has_supported_types(case):
-        return "they have strings, sequences, optionals, 8-bit floats or types of 4 bits or fewer"
+        return "they have strings, sequences or optionals"
     reasons = (why for why, names in REFUSED.items() if name_of(case).startswith(tuple(names)))
     return next(reasons, None)
 
@@ -130,6 +132,11 @@ def write_case(case, folder):
 def assert_expected(case, outputs):
     names = [port.name for port in case.model.graph.output]
     expected = dict(zip(names, map(as_array, case.data_sets[0][1]), strict=True))
+    if re.match(r"cast(like)?_FLOAT(16)?_to_U?INT[24]", name_of(case)):
+        # ONNX's published data wraps. The case is built with the installed ml_dtypes, whose newer
+        # versions wrap only integers, and give 0 for a float that is out of range.
+        whole = as_array(case.data_sets[0][0][0]).astype(np.int64)
+        expected = {name: whole.astype(array.dtype) for name, array in expected.items()}
     # ONNX's own runner allows bfloat16 two units in the last place.
     coarse = any(array.dtype.name == "bfloat16" for array in expected.values())
     rtol = max(case.rtol, 2**-6) if coarse else case.rtol

@@ -14,6 +14,7 @@ import pytest
 
 import opfuse.onnxruntime
 from exports import tiny_model
+from graphs import parse
 from harness import assert_same_tensors, normal, run_onnxruntime
 from test_zoo import NAMES, assert_matches, examples, input_names
 
@@ -143,7 +144,18 @@ ATTENTION = """g (float[b,3,4] x, float[4,12] w, float[12] bias, int32[{mask}] m
     => (float[b,3,4] y) {{ y = com.microsoft.Attention <num_heads = 2> (x, w, bias, mask) }}"""
 LSTM = """g (float[{steps},b,2] x, float[1,8,2] w) => (float[1,b,2] y) {{
     "", y = LSTM <hidden_size = 2> (x, w, w) }}"""
+QUANTIZED_LSTM = """g (float[{steps},1,1] x) => (float[1,1,1] y)
+    <int8[1,1,4] w = {{1, -2, 3, 4}}, float[1] s = {{0.25}}, int8[1] z = {{0}}> {{
+    "", y = com.microsoft.DynamicQuantizeLSTM <hidden_size = 1>
+        (x, w, w, "", "", "", "", "", s, z, s, z) }}"""
+QUANTIZED_ATTENTION = """g (uint8[b,3,4] x, int8[4,12] w, float[12] bias, int32[{mask}] mask)
+    => (float[b,3,4] y) <float s = {{0.25}}> {{
+    y = com.microsoft.QAttention <num_heads = 2> (x, w, bias, s, s, mask) }}"""
 PROJECTION = {"x": normal(2, 3, 4), "w": normal(4, 12), "bias": normal(12)}
+QUANTIZED_PROJECTION = PROJECTION | {
+    "x": np.abs(normal(2, 3, 4) * 4).astype(np.uint8),
+    "w": (normal(4, 12) * 4).astype(np.int8),
+}
 # A model, inputs that it allows, and who must run it.
 LIMITS = {
     "a DFT of free length": (
@@ -181,6 +193,26 @@ LIMITS = {
         PROJECTION | {"mask": np.array([[1, 1, 0], [1, 0, 0]], np.int32)},
         "opfuse",
     ),
+    "a quantized LSTM of free length": (
+        QUANTIZED_LSTM.format(steps="n"),
+        {"x": normal(20_000, 1, 1)},
+        "DynamicQuantizeLSTM",
+    ),
+    "a quantized LSTM of fixed length": (
+        QUANTIZED_LSTM.format(steps=3),
+        {"x": normal(3, 1, 1)},
+        "opfuse",
+    ),
+    "quantized attention with a mask of ends and starts": (
+        QUANTIZED_ATTENTION.format(mask="m"),
+        QUANTIZED_PROJECTION | {"mask": np.array([3, 2, 1, 0], np.int32)},
+        "QAttention",
+    ),
+    "quantized attention with a mask of flags": (
+        QUANTIZED_ATTENTION.format(mask="b,3"),
+        QUANTIZED_PROJECTION | {"mask": np.array([[1, 1, 0], [1, 0, 0]], np.int32)},
+        "opfuse",
+    ),
     "a training mode that is an input": (
         "g (float[n] x, float r, bool trains) => (float[n] y) { y = Dropout(x, r, trains) }",
         {"x": normal(4), "r": np.array(0, np.float32), "trains": np.array(True)},
@@ -202,6 +234,23 @@ def test_it_claims_only_what_it_runs_for_every_input(case, tmp_path):
     session = Session(model, tmp_path, device="cpu")
     assert_same_tensors(session.outputs(inputs), run_onnxruntime(model, inputs))
     assert session.steps() == [step]
+
+
+def test_packed_values_pass_between_the_runtimes(device, tmp_path):
+    """ONNX Runtime keeps the branch, which reads and gives 4-bit values."""
+    model = parse(
+        """g (float[n] x, bool c) => (float[n] y) <float s = {0.25}> {
+            q = QuantizeLinear <output_dtype = 22> (x, s)
+            r = If(c) <then_branch = t () => (int4[n] a) { a = Identity(q) },
+                       else_branch = e () => (int4[n] b) { b = Identity(q) }>
+            y = DequantizeLinear(r, s)
+        }""",
+        opset=21,
+        ir_version=10,
+    )
+    session, inputs = Session(model, tmp_path, device=device), {"x": normal(5), "c": np.array(True)}
+    assert_same_tensors(session.outputs(inputs), run_onnxruntime(model, inputs))
+    assert "opfuse" in session.steps()
 
 
 PICK = model_of("g (float[n] x, int64[n] i) => (float[m] y) { y = Gather(x, i) }")

@@ -1,8 +1,9 @@
-"""ONNX's attention and rotary embedding, and ONNX Runtime's two older forms of attention."""
+"""ONNX's attention and rotary embedding, and ONNX Runtime's older forms of attention."""
 
 import numpy as np
 
 from cases import NEW_RUNTIME
+from generators.quantization import BYTES, scale, zero_point
 from generators.registry import generates
 
 
@@ -111,7 +112,7 @@ def projected_attention(g):
     past = g.choose([0, 0, 2])
     widths = None if past else g.maybe([heads * size, heads * size, heads * g.between(1, 3)])
     total = sum(widths) if widths else 3 * heads * size
-    # opfuse refuses these.
+    # ONNX Runtime's CPU kernel lacks these.
     refused = dict.fromkeys(["do_rotary", "rotary_embedding_dim", "past_present_share_buffer"])
     g.add(
         g.tensor([batch, length, features], "f"),
@@ -124,4 +125,25 @@ def projected_attention(g):
         qkv_hidden_sizes=widths,
         **shared_attributes(g, heads),
         **refused,
+    )
+
+
+@generates("com.microsoft.QAttention")
+def quantized_attention(g):
+    batch, heads, length, size, features = g.several(5, 1, 3)
+    past, total, dtype = g.choose([0, 0, 2]), 3 * heads * size, g.choose(BYTES)
+    each = g.choose([(), (total,)])
+    g.add(
+        g.tensor([batch, length, features], np.uint8),
+        g.tensor([features, total], dtype),
+        g.tensor([total], "f"),
+        g.given(1 / 16, "f"),
+        scale(g, each),
+        g.maybe(padding_mask(g, batch, length, past + length)),
+        g.maybe(zero_point(g, np.uint8)),
+        g.maybe(zero_point(g, dtype, each)),
+        g.tensor([2, batch, heads, past, size], "f") if past else None,
+        outputs=2 if past else 1,
+        **shared_attributes(g, heads),
+        **dict.fromkeys(["do_rotary", "past_present_share_buffer"]),  # opfuse refuses these.
     )

@@ -25,14 +25,14 @@ def granularity(g, x):
         return g.choose([[], [], [1]]), {"axis": None, "block_size": None}
     axis = g.maybe(g.axis(x.rank), 0.7 if x.rank > 1 else 1)
     along = 1 if axis is None else axis
-    if g.opset < 21 or g.chance(0.5):
+    if g.opset < 21 or g.op.startswith("com.microsoft") or g.chance(0.5):
         return [x.shape[along]], {"axis": axis, "block_size": g.option(0)}
     block, shape = g.between(1, 4), list(x.shape)
     shape[along] = -(-shape[along] // block)
     return shape, {"axis": axis, "block_size": block}
 
 
-@generates("QuantizeLinear")
+@generates("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(g):
     x, dtype = g.data(), g.dtype(2)
     require(x.dtype != np.float16 or NEW_RUNTIME)  # 1.24 truncates the quotients of halves.
@@ -43,7 +43,7 @@ def quantize(g):
     g.add(x, scale(g, shape, x.dtype), zero, saturate=g.flag(), **attributes)
 
 
-@generates("DequantizeLinear", exact=True, extreme=True)
+@generates("DequantizeLinear", "com.microsoft.DequantizeLinear", exact=True, extreme=True)
 def dequantize(g):
     x = g.data()
     shape, attributes = granularity(g, x)
