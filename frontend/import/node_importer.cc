@@ -57,7 +57,7 @@ std::vector<Value*> FoldIfSmall(Builder& builder, const Node& node) {
   };
   std::vector<Value*> results = node.result_values();
   if (!std::ranges::all_of(node.operands, &Value::constant) || !IsCheap(node) ||
-      !std::ranges::all_of(results, is_small)) {
+      !std::ranges::all_of(node.operands, is_small) || !std::ranges::all_of(results, is_small)) {
     return results;
   }
   std::vector<Tensor> operands;

@@ -204,6 +204,15 @@ void Pad11(NodeUpgrade& up) {
   up.MoveNumberToInput("value", 2);
 }
 
+bool MayAddElements(const Type& type, const std::vector<double>& scales) {
+  if (type.rank() != std::ssize(scales)) return true;
+  return !std::ranges::equal(type.shape, scales, [](const Dim& size, double scale) {
+    if (scale <= 1 || !size.is_constant()) return scale <= 1;
+    const auto old = static_cast<double>(size.constant());
+    return RoundTo(DType::kF32, old * scale) < old + 1;
+  });
+}
+
 // In opset 10 an axis that shrinks rounds up, and one that grows rounds down. Where the scales may
 // do both, one Resize shrinks and a second grows.
 void Resize11(NodeUpgrade& up) {
@@ -218,6 +227,9 @@ void Resize11(NodeUpgrade& up) {
     const std::vector<double> numbers = constant->ToVector<double>();
     may_grow = std::ranges::any_of(numbers, [](double scale) { return scale > 1; });
     may_shrink = std::ranges::any_of(numbers, [](double scale) { return scale < 1; });
+    // The second Resize would keep the shape, which makes it a copy.
+    if (may_grow && may_shrink && !MayAddElements(up.TypeOf(up.input(0)), numbers))
+      throw Unsupported("one of its scales shrinks an axis, and another is too near 1 to grow one");
   }
   if (may_grow && may_shrink) {
     const std::string one = up.Constant(Tensor::Scalar(DType::kF32, 1));

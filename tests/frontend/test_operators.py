@@ -9,7 +9,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 from c_api import INVALID_INPUT, LibraryError, Model
-from harness import assert_same_tensors, read_tensors, run_onnxruntime, write_tensors
+from graphs import model_from_nodes, optimize, save
+from harness import assert_same_tensors, normal, read_tensors, run_onnxruntime, write_tensors
 
 RANDOM = np.random.default_rng(0)
 
@@ -371,3 +372,13 @@ def test_broken_node_is_an_error(case, message, device, tmp_path):
     with pytest.raises(LibraryError, match=message) as caught:
         run(case.model(), case.inputs, tmp_path, device)
     assert caught.value.code == INVALID_INPUT
+
+
+def test_a_small_result_of_a_shared_weight_folds_at_once_or_never(opfuse, tmp_path):
+    nodes = [
+        helper.make_node("Cos", ["stored"], ["w"]),
+        helper.make_node("Exp", ["w"], ["powers"]),
+        helper.make_node("ReduceMax", ["w"], ["largest"], axes=[0]),
+    ]
+    model = model_from_nodes(nodes, {}, {"stored": normal(2, 900)}, opset=17)
+    optimize(opfuse, save(model, tmp_path), tmp_path)  # It runs twice, and compares.

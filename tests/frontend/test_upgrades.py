@@ -13,7 +13,7 @@ CONSTANTS = """
     float[2] pair = {2, -3}, int64[4] sizes = {2, 4, 7, 4}, int64[1] first = {0},
     int64[2] index = {1, 0}, int64[4] column = {2, 1, 1, 1}, int64[4] grid = {2, 10, 6, 2},
     float[2,4] boxes = {0, 1, 3, 4, 1, 0, 5, 3}, int64[4] signal = {30, 4, 2, 1},
-    int64[1] six = {6}"""
+    int64[1] six = {6}, float[4] barely = {1, 1, 0.6, 1.05}"""
 SCAN_BODY = "b (float[5,6] s, float[5,6] v) => (float[5,6] t, float[5,6] o)"
 
 # The model's opset, the first opset that changes it, the rank of y, and the nodes.
@@ -135,6 +135,7 @@ def test_no_scaffolding_is_left(opfuse, tmp_path, opset, nodes, operators):
     [
         (9, "y, m, v, a, b = BatchNormalization(x, twice, twice, twice, twice)", "training"),
         (9, "i = Cast <to = 6> (x)  e = Erf(i)  y = Cast <to = 1> (e)", "no longer takes i32"),
+        (10, "y = Resize(x, barely)", "too near 1"),
         (9, "y = ImageScaler(x)", "has no operator 'ImageScaler'"),
     ],
 )

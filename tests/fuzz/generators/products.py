@@ -22,6 +22,8 @@ def gemm(g, **more):
     b = g.tensor([depth, columns][:: -1 if flip_b else 1], a.dtype)
     c = g.tensor(g.broadcastable([rows, columns], grow=False), a.dtype)
     attributes = {"alpha": g.factor(), "beta": g.choose([0.0, g.factor(), g.factor()])}
+    if depth == 0:  # ONNX Runtime then ignores beta.
+        attributes["beta"] = 1.0
     c = g.maybe(c) if g.opset >= 11 else c
     g.add(a, b, c, transA=flip_a, transB=flip_b, **attributes, **more)
 

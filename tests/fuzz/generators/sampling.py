@@ -56,6 +56,9 @@ def resize(g):
     x, changing = resized(g, mode)
     scales, sizes = draw_scales(g, x, changing, SCALES)
     if g.opset == 10:
+        # No newer Resize can shift an axis that keeps its size, while another rounds up.
+        adds = any(size > old for size, old in zip(sizes, x.shape, strict=True))
+        require(mode == "linear" or adds or not min(scales) < 1 < max(scales))
         g.add(x, g.setting(scales, "f"), mode=mode)
         return
     coordinates = g.option(*coordinate_modes(g.opset))
