@@ -8,13 +8,6 @@
 namespace opf {
 namespace {
 
-bool AreTheSameViews(std::span<const TensorView> these, std::span<const TensorView> those) {
-  return std::ranges::equal(these, those, [](const TensorView& a, const TensorView& b) {
-    return a.data == b.data && a.sizes == b.sizes && a.dtype == b.dtype &&
-           a.on_device == b.on_device && a.name == b.name;
-  });
-}
-
 std::vector<NamedTensor> ZerosLike(const std::vector<TensorView>& views) {
   std::vector<NamedTensor> zeros;
   for (const TensorView& view : views) {
@@ -35,6 +28,31 @@ void TuneAgain(Program& program, const std::vector<TensorView>& inputs, cudaStre
   program.Tune(inputs);
 }
 
+// One allocation for all, since each takes the driver long, and freeing it waits for the GPU.
+std::vector<NamedTensor> AllocateOutputs(const std::vector<Port>& ports,
+                                         const std::vector<Type>& types) {
+  constexpr int64_t kOutputAlignment = 256;
+  Ints offsets = {0};
+  for (const Type& type : types) {
+    // An empty tensor has an address too.
+    const int64_t bytes = RoundUp(std::max<int64_t>(type.bytes(), 1), kOutputAlignment);
+    offsets.push_back(CheckedAdd(offsets.back(), bytes));
+  }
+  if (types.empty()) return {};
+  const Port& largest = ports[std::ranges::max_element(types, {}, &Type::bytes) - types.begin()];
+  const std::shared_ptr<void> memory = Allocate(
+      offsets.back(),
+      absl::StrCat("output ", Quoted(largest.name), types.size() > 1 ? " and the others" : ""));
+  std::vector<NamedTensor> outputs;
+  outputs.reserve(types.size());
+  for (size_t i = 0; i < types.size(); ++i) {
+    const std::shared_ptr<const void> data(memory,
+                                           static_cast<std::byte*>(memory.get()) + offsets[i]);
+    outputs.push_back({ports[i].name, Tensor(types[i].dtype, types[i].sizes(), data)});
+  }
+  return outputs;
+}
+
 }  // namespace
 
 Engine::Engine(std::shared_ptr<const SourceModel> model, Options options,
@@ -44,7 +62,7 @@ Engine::Engine(std::shared_ptr<const SourceModel> model, Options options,
   const auto scope = backend_.Enter();
   CompileAhead(examples);
   if (backend_.gpu() == nullptr) return;
-  if (options_.tune && !traces_.empty()) tuned_key_ = traces_.front().key;
+  if (options_.tune && traces_.latest() != nullptr) tuned_key_ = traces_.latest()->key;
   backend_.gpu()->kernels().Generalize();
   PlanOtherSizes(BindInputs(*model_, options_, MatchPorts(model_->inputs(), examples, "input")));
 }
@@ -110,15 +128,14 @@ bool Engine::FollowsTuned(const StagedRun& run) const {
 }
 
 // Imports the model again. The stages that `run` has been through answer the first questions.
-Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run,
-                             bool tune) const {
-  // Loading prepares weights on another stream, with the workspace that the last run may still use.
-  order_.Wait();
+Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run, bool tune) const {
+  // A context's first plan may stay its only one.
+  const PlanSharing sharing{staging_, traces_.size() > 0 && !FollowsTuned(run)};
   const Bindings bindings = BindInputs(*model_, options_, inputs);
   if (auto ready = size_plans_ && !FollowsTuned(run) ? size_plans_->Find(bindings) : std::nullopt) {
     const Ints ports = Range(0, std::ssize(inputs));
     const auto stage = std::make_shared<Stage>(Wiring{{ports.begin(), ports.end()}});
-    stage->program = std::make_unique<Program>(std::move(*ready), options_, backend_);
+    stage->program = std::make_unique<Program>(std::move(*ready), options_, backend_, sharing);
     return {run.key(), {stage}};
   }
   const auto compile = [&](StageGraph part, bool computes) {
@@ -128,8 +145,9 @@ Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& r
       backend_.gpu()->artifacts().NoteTunedStage(backend_.name() + run.key());
     Options options = options_;
     options.tune = tune || FollowsTuned(run);
-    stage->program = std::make_unique<Program>(std::move(part.graph), options, backend_,
-                                               options.tune ? CompileMemory() : untuned_memory_);
+    stage->program =
+        std::make_unique<Program>(std::move(part.graph), options, backend_,
+                                  options.tune ? CompileMemory() : untuned_memory_, sharing);
     if (tune) {
       stage->program->Tune(run.InputsOf(*stage));
     } else if (options.tune) {
@@ -151,20 +169,33 @@ Engine::Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& r
   return trace;
 }
 
-Engine::Trace& Engine::RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& run,
-                                      bool tune) {
+Trace& Engine::RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& run, bool tune) {
   for (;;) {
-    const auto trace = std::ranges::find_if(
-        traces_, [&](const Trace& known) { return known.key.starts_with(run.key()); });
-    if (trace == traces_.end()) break;
+    Trace* trace = traces_.FindStartingWith(run.key());
+    if (trace == nullptr) break;
     if (run.stages().size() + 1 == trace->stages.size()) return *trace;
     run.Advance(trace->stages[run.stages().size()]);
   }
   const ForkUnsafeScope scope;
   Trace trace = Record(inputs, run, tune);
-  if (traces_.size() == kMaxPrograms)
-    traces_.erase(std::ranges::min_element(traces_, {}, &Trace::last_use));
-  return traces_.emplace_front(std::move(trace));
+  Footprint footprint;
+  for (const auto& stage : trace.stages) {
+    if (stage->program) stage->program->AddFootprint(footprint);
+  }
+  Trace& added = traces_.Add(std::move(trace), footprint);
+  DropOldTraces(run.stream());
+  return added;
+}
+
+void Engine::DropOldTraces(cudaStream_t stream) {
+  const auto dropped = std::make_shared<std::vector<Trace>>(traces_.TakeExcess());
+  if (dropped->empty()) return;
+  if (backend_.gpu() != nullptr) backend_.gpu()->memory().Retire(dropped, stream);
+  // What the compiler remembers of their regions would outgrow the limit too.
+  dropped_traces_ += dropped->size();
+  if (dropped_traces_ < traces_.size()) return;
+  dropped_traces_ = 0;
+  untuned_memory_ = {};
 }
 
 void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t stream, const Use& use,
@@ -182,7 +213,7 @@ void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t str
   if (backend_.gpu() != nullptr && !turn.is_captured()) FreeWhatDeadGraphsKept();
   StagedRun run(matched, backend_, stream);
   Trace& trace = RunToLastStage(matched, run, tune);
-  trace.last_use = ++uses_;
+  traces_.MarkAsUsed(trace);
   const std::shared_ptr<const Stage>& last = trace.stages.back();
   turn.Uses(last);
   use({trace, *last->program, run.InputsOf(*last), turn});
@@ -192,12 +223,9 @@ bool Engine::Repeat(std::span<const TensorView> inputs, std::span<const TensorVi
                     cudaStream_t stream) {
   backend_.ExpectGpuNotLost();
   const std::scoped_lock lock(mutex_);
-  const auto trace = std::ranges::find_if(traces_, [&](const Trace& known) {
-    return known.last_call && AreTheSameViews(known.last_call->inputs, inputs) &&
-           AreTheSameViews(known.last_call->outputs, outputs);
-  });
-  if (trace == traces_.end()) return false;
-  trace->last_use = ++uses_;
+  Trace* trace = traces_.FindByLastCall(inputs, outputs);
+  if (trace == nullptr) return false;
+  traces_.MarkAsUsed(*trace);
   const RunOrder::Turn turn(order_, stream);
   return !turn.is_captured() &&
          trace->stages[0]->program->RunInPlace(trace->last_call->ports, stream);
@@ -214,9 +242,9 @@ void Engine::Wait() {
 
 int Engine::CountKernels() const {
   const std::scoped_lock lock(mutex_);
-  if (traces_.empty()) return 0;
+  if (traces_.latest() == nullptr) return 0;
   int kernels = 0;
-  for (const auto& stage : std::ranges::max_element(traces_, {}, &Trace::last_use)->stages) {
+  for (const auto& stage : traces_.latest()->stages) {
     if (!stage->program) continue;
     for (const Launch* launch : stage->program->plan().launches()) kernels += launch->kernels();
   }
@@ -249,12 +277,11 @@ void Engine::Run(std::span<const TensorView> inputs, std::span<const TensorView>
                          buffers[i].is_given() ? buffers[i].type().ToString() : "missing",
                          ", expected ", expected);
     }
-    last.trace.last_call.reset();
     std::optional<PortBuffers> ports = last.program.Run(last.inputs, buffers, stream);
     // With more stages, the inputs' values choose the plan.
     if (last.trace.stages.size() > 1 || !ports) return;
     call.ports = std::move(*ports);
-    last.trace.last_call = std::move(call);
+    traces_.SetLastCall(last.trace, std::move(call));
   });
 }
 
@@ -274,13 +301,7 @@ std::vector<NamedTensor> Engine::RunToDevice(const std::vector<TensorView>& inpu
     throw InvalidInput("the outputs cannot be in GPU memory, since the device is the CPU");
   std::vector<NamedTensor> outputs;
   WithProgram(inputs, stream, [&](const LastStage& last) {
-    for (const Type& type : last.program.plan().output_types) {
-      const std::string& name = model_->outputs()[outputs.size()].name;
-      // An empty tensor has an address too.
-      DeviceMemory memory =
-          Allocate(std::max<int64_t>(type.bytes(), 1), absl::StrCat("output ", Quoted(name)));
-      outputs.push_back({name, Tensor(type.dtype, type.sizes(), std::move(memory))});
-    }
+    outputs = AllocateOutputs(model_->outputs(), last.program.plan().output_types);
     std::vector<TensorView> views = ViewsOf(outputs);
     for (TensorView& view : views) view.on_device = true;
     last.program.Run(last.inputs, views, stream);

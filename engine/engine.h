@@ -2,7 +2,6 @@
 // Runs in different contexts do not.
 #pragma once
 
-#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -11,7 +10,7 @@
 
 #include "engine/run_order.h"
 #include "engine/size_plans.h"
-#include "engine/staging/staged_run.h"
+#include "engine/trace_cache.h"
 
 namespace opf {
 
@@ -23,7 +22,7 @@ class Engine {
          const std::vector<TensorView>& examples,
          const std::shared_ptr<ArtifactStore>& artifacts = std::make_shared<ArtifactStore>());
   // Another context: it has the weights, kernels and tuning of `first`, and loads plans of its own,
-  // with their own memory, when they first run. It may outlive `first`.
+  // into its own arena, when they first run. It may outlive `first`.
   struct ContextOf {
     const Engine& first;
   };
@@ -49,24 +48,7 @@ class Engine {
   // For every run that has been enqueued. It reports a bad index that those did not wait for.
   void Wait();
 
-  // The plans that are kept, the least recently used going first. They share weights and kernels.
-  // There is one for each set of input shapes and of values that decide shapes or branches.
-  static constexpr size_t kMaxPrograms = 16;
-
  private:
-  // A run that passed every check and copied nothing.
-  struct CallInPlace {
-    std::vector<TensorView> inputs, outputs;
-    PortBuffers ports;
-  };
-  // The stages of one run. Traces that begin alike share their first stages.
-  struct Trace {
-    std::string key;
-    Stages stages;
-    std::optional<CallInPlace> last_call;
-    // A count, and no order of the list, so that a fork in a run finds the list whole.
-    int64_t last_use = 0;
-  };
   // The end of a run.
   struct LastStage {
     Trace& trace;
@@ -89,6 +71,7 @@ class Engine {
                    bool tune = false);
   Trace& RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& run, bool tune);
   Trace Record(const std::vector<TensorView>& inputs, StagedRun& run, bool tune) const;
+  void DropOldTraces(cudaStream_t stream);
 
   std::shared_ptr<const SourceModel> model_;
   Options options_;
@@ -98,8 +81,9 @@ class Engine {
   std::optional<std::string> tuned_key_;
   mutable ForkSafeMutex mutex_;
   RunOrder order_{backend_};
-  std::list<Trace> traces_;
-  int64_t uses_ = 0;
+  std::shared_ptr<StagingBuffers> staging_ = std::make_shared<StagingBuffers>();
+  TraceCache traces_;
+  size_t dropped_traces_ = 0;
 };
 
 }  // namespace opf

@@ -7,12 +7,13 @@
 namespace opf {
 
 Program::Program(Graph graph, const Options& options, const Backend& backend,
-                 const CompileMemory& memory) {
+                 const CompileMemory& memory, const PlanSharing& sharing) {
   const auto source =
       NarrowsToFp16(graph, options) ? std::make_shared<Graph>(graph.Copy()) : nullptr;
+  if (source || backend.gpu() == nullptr) graph_nodes_ = std::ssize(graph.nodes());
   if (source) {
-    compile_tf32_ = [source, tf32 = InTf32(options), &backend] {
-      return std::make_unique<Program>(source->Copy(), tf32, backend);
+    compile_tf32_ = [source, tf32 = InTf32(options), &backend, sharing] {
+      return std::make_unique<Program>(source->Copy(), tf32, backend, CompileMemory(), sharing);
     };
   }
   if (backend.gpu() == nullptr) {
@@ -20,16 +21,24 @@ Program::Program(Graph graph, const Options& options, const Backend& backend,
     return;
   }
   try {
-    gpu_.emplace(std::move(graph), options, *backend.gpu(), memory);
+    gpu_.emplace(std::move(graph), options, *backend.gpu(), memory, sharing);
   } catch (const Fp16Overflow&) {
     // A weight does not fit, whatever the inputs are.
-    gpu_.emplace(source->Copy(), InTf32(options), *backend.gpu(), CompileMemory());
+    gpu_.emplace(source->Copy(), InTf32(options), *backend.gpu(), CompileMemory(), sharing);
     compile_tf32_ = {};
   }
 }
 
-Program::Program(Plan plan, const Options& options, const Backend& backend)
-    : gpu_(std::in_place, std::move(plan), options, *backend.gpu()) {}
+Program::Program(Plan plan, const Options& options, const Backend& backend,
+                 const PlanSharing& sharing)
+    : gpu_(std::in_place, std::move(plan), options, *backend.gpu(), sharing) {}
+
+void Program::AddFootprint(Footprint& footprint) const {
+  constexpr int64_t kBytesOfNode = 1 << 10;
+  footprint.push_back({&graph_nodes_, {.host = kBytesOfNode * graph_nodes_}});
+  opf::AddFootprint(plan(), footprint);
+  if (gpu_) gpu_->AddFootprint(footprint);
+}
 
 Program& Program::Tf32Program() {
   if (!tf32_) {

@@ -15,11 +15,12 @@ namespace opf {
 class Program {
  public:
   Program(Graph graph, const Options& options, const Backend& backend,
-          const CompileMemory& memory = {});
+          const CompileMemory& memory = {}, const PlanSharing& sharing = {});
   // For a GPU only.
-  Program(Plan plan, const Options& options, const Backend& backend);
+  Program(Plan plan, const Options& options, const Backend& backend, const PlanSharing& sharing);
 
   const Plan& plan() const { return gpu_ ? gpu_->plan() : cpu_->plan(); }
+  void AddFootprint(Footprint& footprint) const;
 
   // See GpuRunner::Run.
   std::optional<PortBuffers> Run(const std::vector<TensorView>& inputs,
@@ -46,6 +47,7 @@ class Program {
   std::optional<GpuRunner> gpu_;
   std::function<std::unique_ptr<Program>()> compile_tf32_;  // Set if a run may overflow.
   std::unique_ptr<Program> tf32_;
+  int64_t graph_nodes_ = 0;  // Of the graphs that it keeps.
 };
 
 }  // namespace opf

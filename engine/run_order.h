@@ -1,4 +1,4 @@
-// The runs of one context use the same arenas and workspace, so on the GPU each goes behind the
+// The runs of one context use the same arena and workspace, so on the GPU each goes behind the
 // last, whatever their streams. That holds for replays of a caller's CUDA graph too.
 #pragma once
 
@@ -40,7 +40,7 @@ class RunOrder {
 
  private:
   std::shared_ptr<Gpu> gpu_;
-  std::shared_ptr<CUevent_st> last_run_;
+  std::optional<uint64_t> last_stream_;  // CUDA's id, since a handle may be reused.
   // Orders the runs within one capture, which may span streams.
   Event last_captured_run_;
   std::optional<uint64_t> last_capture_;

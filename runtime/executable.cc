@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "absl/cleanup/cleanup.h"
 #include "runtime/cuda/launch_range.h"
-#include "runtime/memory_plan.h"
 #include "runtime/weights.h"
 #include "support/error.h"
 
@@ -19,22 +19,40 @@ bool ChecksIndices(const Launch& launch) {
   return FirstKernel(launch) != nullptr && FirstKernel(launch)->checks_indices;
 }
 
+std::string DescribeArena(const Plan& plan) {
+  const auto largest = std::ranges::max_element(plan.buffers, {}, [](const Buffer& buffer) {
+    return buffer.kind == Buffer::Kind::kTemporary ? buffer.bytes : -1;
+  });
+  return absl::StrCat("intermediate values, the largest from ", Describe(largest->origins));
+}
+
+int64_t MostScratchOfCandidates(const Plan& plan) {
+  int64_t most = 0;
+  for (const Launch* launch : plan.launches()) {
+    for (const Call& call : launch->candidates) {
+      if (const auto* kernel = std::get_if<KernelCall>(&call))
+        most = std::max(most, kernel->scratch_bytes);
+    }
+  }
+  return most;
+}
+
 }  // namespace
 
 Executable::Executable(Plan plan, Gpu& gpu)
     : plan_(std::move(plan)),
       gpu_(gpu),
-      addresses_(plan_.buffers.size()),
-      segments_(plan_.steps.size()) {
+      temporaries_(PlanMemory(plan_)),
+      addresses_(plan_.buffers.size()) {
   gpu_.kernels().Load(plan_.first_kernels());
   weights_ = LoadWeights(plan_, gpu_);
-  AllocateArena();
   for (size_t i = 0; i < weights_.size(); ++i) {
     if (weights_[i]) addresses_[i] = weights_[i]->memory.get();
   }
   // Equal layers share one.
   absl::flat_hash_map<const KernelCall*, std::shared_ptr<const Launcher>> launchers;
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    segments_.push_back({.graph = PooledGraph(gpu_.graphs())});
     const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
     if (segment == nullptr) continue;
     for (const Launch& launch : segment->launches) {
@@ -46,29 +64,48 @@ Executable::Executable(Plan plan, Gpu& gpu)
       if (ChecksIndices(launch)) Merge(index_readers_, launch.origins);
     }
   }
+  PlaceScratch();
   Synchronize(gpu_.stream());
 }
 
-void Executable::AllocateArena() {
-  const MemoryPlan memory = PlanMemory(plan_);
-  if (memory.bytes == 0) return;
-  const auto largest = std::ranges::max_element(plan_.buffers, {}, [](const Buffer& buffer) {
-    return buffer.kind == Buffer::Kind::kTemporary ? buffer.bytes : -1;
-  });
-  arena_ = Allocate(memory.bytes, absl::StrCat("intermediate values, the largest from ",
-                                               Describe(largest->origins)));
-  for (size_t i = 0; i < addresses_.size(); ++i) {
-    addresses_[i] = static_cast<std::byte*>(arena_.get()) + memory.offsets[i];
+void Executable::AddFootprint(Footprint& footprint) const {
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    if (weights_[i] && addresses_[i] != nullptr)
+      footprint.push_back({weights_[i].get(), {.device = plan_.buffers[i].bytes}});
   }
 }
 
-void Executable::Bind(const PortBuffers& ports) {
-  if (bound_to_ == ports) return;
+void Executable::PlaceScratch() {
+  constexpr int64_t kScratchAlignment = 256;
+  scratch_offsets_.clear();
+  arena_bytes_ = temporaries_.bytes;
+  for (const LoadedSegment& loaded : segments_) {
+    for (const auto& launcher : loaded.launchers) {
+      const int64_t bytes = launcher->scratch_bytes();
+      if (bytes > 0 && scratch_offsets_.emplace(launcher.get(), arena_bytes_).second)
+        arena_bytes_ += RoundUp(bytes, kScratchAlignment);
+    }
+  }
+}
+
+void Executable::Bind(const PortBuffers& ports, cudaStream_t stream) {
+  auto* const arena = static_cast<std::byte*>(gpu_.memory().Reserve(
+      gpu_.arena(), arena_bytes_, stream, [&] { return DescribeArena(plan_); }));
+  if (arena == arena_ && bound_to_ == ports) return;
+  arena_ = arena;
   bound_to_ = ports;
+  ++bindings_;
+  aliases_.clear();
+  for (size_t output = 0; output < ports.outputs.size(); ++output) {
+    for (size_t input = 0; input < ports.inputs.size(); ++input) {
+      if (ports.outputs[output] == ports.inputs[input]) aliases_.emplace_back(output, input);
+    }
+  }
   for (size_t i = 0; i < addresses_.size(); ++i) {
     const Buffer& buffer = plan_.buffers[i];
     if (buffer.kind == Buffer::Kind::kInput) addresses_[i] = ports.inputs[buffer.port];
     if (buffer.kind == Buffer::Kind::kOutput) addresses_[i] = ports.outputs[buffer.port];
+    if (buffer.kind == Buffer::Kind::kTemporary) addresses_[i] = arena_ + temporaries_.offsets[i];
   }
   for (int i = 0; i < std::ssize(addresses_); ++i) {
     const auto [whole, offset] = plan_.PlaceOf(i);
@@ -76,12 +113,22 @@ void Executable::Bind(const PortBuffers& ports) {
   }
 }
 
-Arguments Executable::ArgumentsOf(const Launch& launch) const {
+std::vector<void*> Executable::BuffersOf(const Launch& launch) const {
   std::vector<void*> buffers;
   buffers.reserve(launch.inputs.size() + launch.outputs.size());
   for (const int input : launch.inputs) buffers.push_back(addresses_[input]);
   for (const int output : launch.outputs) buffers.push_back(addresses_[output]);
-  return gpu_.ArgumentsFor(std::move(buffers));
+  return buffers;
+}
+
+void* Executable::ScratchOf(const Launcher& launcher) const {
+  return launcher.scratch_bytes() > 0 ? arena_ + scratch_offsets_.at(&launcher) : nullptr;
+}
+
+Arguments Executable::ArgumentsOf(const Launch& launch, const Launcher& launcher) const {
+  Arguments arguments = gpu_.ArgumentsFor(BuffersOf(launch));
+  arguments.scratch = ScratchOf(launcher);
+  return arguments;
 }
 
 // Its small weights first, since each would cost a whole trip to memory.
@@ -104,9 +151,10 @@ Ahead Executable::WeightsOf(const Launch& launch) const {
   return ahead;
 }
 
-Arguments Executable::ArgumentsInRun(const Segment& segment, size_t index) const {
+Arguments Executable::ArgumentsInRun(const Segment& segment, const Launchers& launchers,
+                                     size_t index) const {
   const std::vector<Launch>& launches = segment.launches;
-  Arguments arguments = ArgumentsOf(launches[index]);
+  Arguments arguments = ArgumentsOf(launches[index], *launchers[index]);
   arguments.starts_early = gpu_.description().starts_kernels_early() && launches.size() > 1;
   // A launch that streams much memory would push them out again.
   if (index + 1 < launches.size() && launches[index].cost.bytes <= kMostCachedBytes)
@@ -115,10 +163,10 @@ Arguments Executable::ArgumentsInRun(const Segment& segment, size_t index) const
 }
 
 void Executable::Enqueue(const PortBuffers& ports, cudaStream_t stream) {
-  Bind(ports);
+  Bind(ports, stream);
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
     if (const auto* segment = std::get_if<Segment>(&plan_.steps[i])) {
-      RunSegment(*segment, segments_[i], ports, stream);
+      RunSegment(*segment, segments_[i], stream);
     } else {
       RunHostStep(std::get<HostStep>(plan_.steps[i]), stream);
     }
@@ -131,7 +179,7 @@ void Executable::CheckIndices(cudaStream_t stream, bool waits) {
   gpu_.CheckFault(index_readers_);
 }
 
-MemoryUse Executable::UseOf(const Launch& launch) const {
+MemoryUse Executable::UseOf(const Launch& launch, const Launcher& launcher) const {
   // The libraries share one workspace, and a long launch fills the GPU by itself.
   MemoryUse use{
       .runs_alone = FirstKernel(launch) == nullptr || launch.cost.time_us > kShortLaunchUs,
@@ -144,44 +192,63 @@ MemoryUse Executable::UseOf(const Launch& launch) const {
     if (!weights_[input]) use.reads.push_back(range(input));
   }
   for (const int output : launch.outputs) use.writes.push_back(range(output));
-  // Equal launches may share a launcher, and so its partial sums. Their kernel stands for those.
-  if (const KernelCall* kernel = FirstKernel(launch); kernel != nullptr && launch.kernels() > 1) {
-    const auto name = std::bit_cast<intptr_t>(kernel);
-    use.writes.push_back({name, name + 1});
-  }
+  // Equal launches may share a launcher, and so its partial sums.
+  if (const auto scratch = std::bit_cast<intptr_t>(ScratchOf(launcher)); scratch != 0)
+    use.writes.push_back({scratch, scratch + launcher.scratch_bytes()});
   return use;
 }
 
-void Executable::Record(const Segment& segment, const Launchers& launchers) const {
+std::vector<Executable::RecordedLaunch> Executable::Record(const Segment& segment,
+                                                           const Launchers& launchers) const {
   std::vector<size_t> needed;
   std::vector<MemoryUse> uses;
   for (size_t i = 0; i < segment.launches.size(); ++i) {
     const Launch& launch = segment.launches[i];
     if (launch.is_copy && addresses_[launch.inputs[0]] == addresses_[launch.outputs[0]]) continue;
     needed.push_back(i);
-    uses.push_back(UseOf(launch));
+    uses.push_back(UseOf(launch, *launchers[i]));
   }
-  std::vector<GraphNodes> ends;
+  std::vector<RecordedLaunch> recorded;
+  recorded.reserve(needed.size());
   bool has_spread = false;
   for (const std::vector<size_t>& waits : ChooseWaits(uses)) {
-    const size_t index = needed[ends.size()];
+    const size_t index = needed[recorded.size()];
     GraphNodes before;
-    for (const size_t earlier : waits) std::ranges::copy(ends[earlier], std::back_inserter(before));
-    Arguments arguments = ArgumentsInRun(segment, index);
+    for (const size_t earlier : waits)
+      std::ranges::copy(recorded[earlier].ends, std::back_inserter(before));
+    Arguments arguments = ArgumentsInRun(segment, launchers, index);
     // Two that spread would not fit side by side.
     arguments.spreads = has_spread = !has_spread && launchers[index]->CanSpread();
     const LaunchRange range(segment.launches[index]);
-    ends.push_back(RecordAfter(std::move(before), gpu_.stream(),
-                               [&] { launchers[index]->Enqueue(arguments, gpu_.stream()); }));
+    GraphNodes ends = RecordAfter(std::move(before), gpu_.stream(),
+                                  [&] { launchers[index]->Enqueue(arguments, gpu_.stream()); });
+    recorded.push_back({index, std::move(arguments), std::move(ends)});
   }
+  return recorded;
 }
 
-void Executable::RunSegment(const Segment& segment, LoadedSegment& loaded, const PortBuffers& ports,
-                            cudaStream_t stream) {
-  if (loaded.recorded_for != ports) {
-    loaded.recorded_for.reset();
-    loaded.graph.Record(gpu_.stream(), [&] { Record(segment, loaded.launchers); });
-    loaded.recorded_for = ports;
+bool Executable::UpdateAddresses(const Segment& segment, LoadedSegment& loaded) const {
+  for (auto& [index, arguments, ends] : loaded.recorded) {
+    const Launcher& launcher = *loaded.launchers[index];
+    std::vector<void*> buffers = BuffersOf(segment.launches[index]);
+    if (buffers == arguments.buffers && ScratchOf(launcher) == arguments.scratch) continue;
+    arguments.buffers = std::move(buffers);
+    arguments.scratch = ScratchOf(launcher);
+    if (!launcher.Update(arguments, ends, loaded.graph)) return false;
+  }
+  return true;
+}
+
+void Executable::RunSegment(const Segment& segment, LoadedSegment& loaded, cudaStream_t stream) {
+  if (loaded.binding != bindings_) {
+    // A failure leaves it with no binding.
+    const bool can_update = std::exchange(loaded.binding, {}) && loaded.aliases == aliases_;
+    if (!can_update || !UpdateAddresses(segment, loaded)) {
+      loaded.graph.Record(gpu_.stream(),
+                          [&] { loaded.recorded = Record(segment, loaded.launchers); });
+      loaded.aliases = aliases_;
+    }
+    loaded.binding = bindings_;
   }
   loaded.graph.Launch(stream);
 }
@@ -204,7 +271,7 @@ void Executable::RunHostStep(const HostStep& step, cudaStream_t stream) {
 }
 
 void Executable::Poison(const PortBuffers& ports) {
-  Bind(ports);
+  Bind(ports, gpu_.stream());
   for (size_t i = 0; i < addresses_.size(); ++i) {
     const Buffer& buffer = plan_.buffers[i];
     if (buffer.kind == Buffer::Kind::kTemporary || buffer.kind == Buffer::Kind::kOutput) {
@@ -214,7 +281,15 @@ void Executable::Poison(const PortBuffers& ports) {
 }
 
 void Executable::Tune(const PortBuffers& ports, const Chooser& choose) {
-  Bind(ports);
+  Bind(ports, gpu_.stream());
+  const std::shared_ptr<void> scratch =
+      gpu_.memory().Allocate(MostScratchOfCandidates(plan_), "partial sums");
+  // Also after a failure, which may leave launches in flight and some launchers changed.
+  const absl::Cleanup finish = [&] {
+    cudaStreamSynchronize(gpu_.stream());
+    for (LoadedSegment& loaded : segments_) loaded.binding.reset();
+    PlaceScratch();
+  };
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
     const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
     if (segment == nullptr) {
@@ -222,9 +297,9 @@ void Executable::Tune(const PortBuffers& ports, const Chooser& choose) {
       continue;
     }
     LoadedSegment& loaded = segments_[i];
-    loaded.recorded_for.reset();
     for (size_t j = 0; j < segment->launches.size(); ++j) {
-      const Arguments arguments = ArgumentsOf(segment->launches[j]);
+      Arguments arguments = gpu_.ArgumentsFor(BuffersOf(segment->launches[j]));
+      arguments.scratch = scratch.get();
       if (auto chosen = choose(segment->launches[j], arguments))
         loaded.launchers[j] = std::move(chosen);
       const LaunchRange range(segment->launches[j]);
@@ -240,7 +315,7 @@ std::function<std::vector<double>()> Executable::LaunchTimer(const PortBuffers& 
     CudaGraph graph;
     std::vector<Event> marks;  // Around each launch.
   };
-  Bind(ports);
+  Bind(ports, gpu_.stream());
   const auto timed = std::make_shared<std::vector<TimedSegment>>(plan_.steps.size());
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
     const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
@@ -253,12 +328,14 @@ std::function<std::vector<double>()> Executable::LaunchTimer(const PortBuffers& 
     (*timed)[i].graph.Record(gpu_.stream(), [&] {
       mark();
       for (size_t j = 0; j < segment->launches.size(); ++j) {
-        segments_[i].launchers[j]->Enqueue(ArgumentsOf(segment->launches[j]), gpu_.stream());
+        const Launcher& launcher = *segments_[i].launchers[j];
+        launcher.Enqueue(ArgumentsOf(segment->launches[j], launcher), gpu_.stream());
         mark();
       }
     });
   }
-  return [this, timed] {
+  // The graphs have the addresses of this block, even if the arena grows.
+  return [this, timed, arena = gpu_.arena().block] {
     for (size_t i = 0; i < plan_.steps.size(); ++i) {
       if (const auto* host = std::get_if<HostStep>(&plan_.steps[i])) {
         RunHostStep(*host, gpu_.stream());

@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "ir/plan/plan.h"
+#include "runtime/footprint.h"
 #include "runtime/gpu.h"
 #include "runtime/launch_order.h"
+#include "runtime/memory_plan.h"
 
 namespace opf {
 
@@ -26,8 +28,11 @@ class Executable {
   Executable(Plan plan, Gpu& gpu);
 
   const Plan& plan() const { return plan_; }
+  // Of its weights in GPU memory.
+  void AddFootprint(Footprint& footprint) const;
 
-  // Waits for the stream only if the plan has host steps.
+  // `stream` must lie behind the context's earlier runs, which use the same arena. It is waited for
+  // only if the plan has host steps.
   void Enqueue(const PortBuffers& ports, cudaStream_t stream);
   // If kernels read at computed indices, throws if one was out of range. Without waiting for
   // them, it finds only those of earlier runs.
@@ -45,29 +50,49 @@ class Executable {
   std::function<std::vector<double>()> LaunchTimer(const PortBuffers& ports);
 
  private:
+  // Pairs of an output and an input with one address. They decide which launches a graph has, and
+  // in which order.
+  using Aliases = std::vector<std::pair<size_t, size_t>>;
+
+  struct RecordedLaunch {
+    size_t index;
+    Arguments arguments;
+    GraphNodes ends;
+  };
   struct LoadedSegment {
     Launchers launchers;
-    CudaGraph graph;
-    std::optional<PortBuffers> recorded_for;
+    PooledGraph graph;
+    std::vector<RecordedLaunch> recorded;
+    std::optional<int64_t> binding;  // Whose addresses the graph has.
+    Aliases aliases;
   };
 
-  void AllocateArena();
-  void Bind(const PortBuffers& ports);
-  Arguments ArgumentsOf(const Launch& launch) const;
+  void PlaceScratch();
+  void Bind(const PortBuffers& ports, cudaStream_t stream);
+  std::vector<void*> BuffersOf(const Launch& launch) const;
+  void* ScratchOf(const Launcher& launcher) const;
+  Arguments ArgumentsOf(const Launch& launch, const Launcher& launcher) const;
   Ahead WeightsOf(const Launch& launch) const;
-  Arguments ArgumentsInRun(const Segment& segment, size_t index) const;
-  MemoryUse UseOf(const Launch& launch) const;
-  void Record(const Segment& segment, const Launchers& launchers) const;
-  void RunSegment(const Segment& segment, LoadedSegment& loaded, const PortBuffers& ports,
-                  cudaStream_t stream);
+  Arguments ArgumentsInRun(const Segment& segment, const Launchers& launchers, size_t index) const;
+  MemoryUse UseOf(const Launch& launch, const Launcher& launcher) const;
+  std::vector<RecordedLaunch> Record(const Segment& segment, const Launchers& launchers) const;
+  // False if the segment must be recorded again.
+  bool UpdateAddresses(const Segment& segment, LoadedSegment& loaded) const;
+  void RunSegment(const Segment& segment, LoadedSegment& loaded, cudaStream_t stream);
   void RunHostStep(const HostStep& step, cudaStream_t stream);
 
   Plan plan_;
   Gpu& gpu_;
-  DeviceMemory arena_;
+  MemoryPlan temporaries_;
+  // Each launcher's partial sums lie behind the temporaries.
+  absl::flat_hash_map<const Launcher*, int64_t> scratch_offsets_;
+  int64_t arena_bytes_ = 0;
   std::vector<std::shared_ptr<Weight>> weights_;  // For each buffer; null unless it is a weight.
   std::vector<void*> addresses_;
   std::optional<PortBuffers> bound_to_;
+  std::byte* arena_ = nullptr;
+  Aliases aliases_;
+  int64_t bindings_ = 0;
   std::vector<LoadedSegment> segments_;  // For each step.
   bool has_checks_ = false;
   Origins index_readers_;

@@ -25,6 +25,9 @@ Gpu::Gpu(std::shared_ptr<Shared> shared) : shared_(std::move(shared)), stream_(M
 }
 
 Gpu::~Gpu() {
+  // Freeing the arena does not wait.
+  cudaStreamSynchronize(stream());
+  memory_.FreeFinished();
   // The libraries wait for the whole GPU when their handles go.
   const auto paused = PauseRecording();
   cublaslt_.reset();

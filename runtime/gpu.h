@@ -1,5 +1,6 @@
-// What the plans of one context share on a GPU: scratch memory and a stream, and with the other
-// contexts of its engine, kernels and weights. One thread uses it at a time, with its GPU current.
+// What the plans of one context share on a GPU: an arena, graph executables and a stream, and with
+// the other contexts of its engine, kernels and weights. One thread uses it at a time, with its GPU
+// current.
 #pragma once
 
 #include <memory>
@@ -8,16 +9,19 @@
 #include <string>
 
 #include "ir/target/device_description.h"
+#include "runtime/cuda/graph_pool.h"
 #include "runtime/kernel_launcher.h"
 #include "runtime/libraries/cublaslt.h"
 #include "runtime/libraries/cudnn.h"
+#include "runtime/run_memory.h"
 
 namespace opf {
 
 // Device memory that plans share for as long as one of them lives.
 struct Weight {
-  DeviceMemory memory;  // Null until it is filled, and again once only other weights needed it.
-  Tensor source;        // Keeps the host address that identifies it from being reused.
+  // Null until it is filled, and again once only other weights needed it.
+  std::shared_ptr<void> memory;
+  Tensor source;  // Keeps the host address that identifies it from being reused.
   int64_t serial = 0;
   bool is_read_by_runs = false;
 };
@@ -41,6 +45,10 @@ class Gpu {
   cudaStream_t stream() const { return stream_.get(); }
   KernelStore& kernels() { return shared_->kernels; }
   ArtifactStore& artifacts() { return *shared_->artifacts; }
+  RunMemory& memory() { return memory_; }
+  // For the temporaries and the partial sums of whichever plan runs.
+  GrowingMemory& arena() { return arena_; }
+  GraphPool& graphs() { return graphs_; }
 
   // The ways to run a launch, the cost model's choice first.
   Launchers LaunchersFor(const Launch& launch, int most);
@@ -80,6 +88,9 @@ class Gpu {
   std::optional<Cudnn> cudnn_;
   DeviceMemory workspace_;
   std::unique_ptr<int64_t, Destroyer<cudaFreeHost>> fault_;
+  GrowingMemory arena_;
+  GraphPool graphs_;
+  RunMemory memory_{stream_.get()};
 };
 
 }  // namespace opf

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
 #include "runtime/cuda/tensor_map.h"
 #include "support/error.h"
 #include "support/parallel.h"
@@ -14,6 +15,14 @@ namespace opf {
 namespace {
 
 constexpr int kSpreadingBytes = 114 << 10;
+
+cudaGraphNode_t NodeBefore(cudaGraphNode_t node) {
+  cudaGraphNode_t before = nullptr;
+  cudaGraphEdgeData edge{};
+  size_t count = 1;
+  Check(cudaGraphNodeGetDependencies(node, &before, &edge, &count), "updating a CUDA graph");
+  return before;
+}
 
 class KernelLauncher : public Launcher {
  public:
@@ -25,25 +34,82 @@ class KernelLauncher : public Launcher {
     }
     kernel_ = Find(call_.name);
     if (call_.finisher_blocks > 0) finisher_ = Find(call_.finisher_name());
-    if (call_.scratch_bytes > 0) scratch_ = Allocate(call_.scratch_bytes, "partial sums");
     if (call_.shared_bytes > 0) {
-      Check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 call_.resident_blocks == 2 && is_hopper
-                                     ? std::max(call_.shared_bytes, kSpreadingBytes)
-                                     : call_.shared_bytes),
-            "giving a kernel shared memory");
+      AllowSharedBytes(call_.resident_blocks == 2 && is_hopper
+                           ? std::max(call_.shared_bytes, kSpreadingBytes)
+                           : call_.shared_bytes);
     }
-    call_.source = {};
-    call_.sizes = {};
+    std::string().swap(call_.source);
+    std::vector<KernelCall::Size>().swap(call_.sizes);
   }
 
   void Enqueue(const Arguments& arguments, cudaStream_t stream) const override {
+    WithParameters(arguments, [&](void** parameters) {
+      Start(kernel_, GeometryFor(arguments), arguments.starts_early, parameters, stream);
+      if (finisher_ != nullptr)
+        Start(finisher_, FinisherGeometry(), arguments.starts_early, parameters, stream);
+    });
+  }
+
+  bool Update(const Arguments& arguments, const GraphNodes& last,
+              PooledGraph& graph) const override {
+    WithParameters(arguments, [&](void** parameters) {
+      const auto set = [&](cudaGraphNode_t node, cudaKernel_t kernel, const Geometry& geometry) {
+        graph.SetKernel(node, {.func = kernel,
+                               .gridDim = dim3(geometry.blocks),
+                               .blockDim = dim3(geometry.threads),
+                               .sharedMemBytes = static_cast<unsigned>(geometry.shared_bytes),
+                               .kernelParams = parameters});
+      };
+      cudaGraphNode_t node = last.at(0);
+      if (finisher_ != nullptr) {
+        set(node, finisher_, FinisherGeometry());
+        node = NodeBefore(node);
+      }
+      set(node, kernel_, GeometryFor(arguments));
+    });
+    return true;
+  }
+
+  bool CanSpread() const override { return call_.is_one_light_wave; }
+  int64_t scratch_bytes() const override { return call_.scratch_bytes; }
+
+ private:
+  struct Geometry {
+    int64_t blocks;
+    int threads, cluster = 1, shared_bytes = 0;
+  };
+
+  Geometry GeometryFor(const Arguments& arguments) const {
+    return {call_.blocks, call_.threads, call_.cluster,
+            arguments.spreads ? kSpreadingBytes : call_.shared_bytes};
+  }
+  Geometry FinisherGeometry() const {
+    return {call_.finisher_blocks, KernelCall::kFinisherThreads};
+  }
+
+  // The plans of other shapes may launch the same kernel with more.
+  void AllowSharedBytes(int bytes) const {
+    cudaFuncAttributes attributes{};
+    Check(cudaFuncGetAttributes(&attributes, kernel_), "loading a kernel");
+    if (attributes.maxDynamicSharedSizeBytes >= bytes) return;
+    Check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+          "giving a kernel shared memory");
+  }
+
+  void* ScratchFor(const Arguments& arguments) const {
+    if (arguments.scratch != nullptr) return arguments.scratch;
+    if (!own_scratch_) own_scratch_ = Allocate(call_.scratch_bytes, "partial sums");
+    return own_scratch_.get();
+  }
+
+  void WithParameters(const Arguments& arguments, absl::FunctionRef<void(void**)> use) const {
     for (const Guard& guard : call_.guards) {
       if (!Holds(guard, arguments)) throw InternalError(call_.name, " needs ", ToString(guard));
     }
     Arguments values = arguments;
     int64_t extent = call_.extent;
-    void* scratch = scratch_.get();
+    void* scratch = call_.scratch_bytes > 0 ? ScratchFor(arguments) : nullptr;
     std::vector<void*> parameters;
     std::vector<CUtensorMap> maps;
     maps.reserve(call_.tensor_maps.size());
@@ -56,23 +122,8 @@ class KernelLauncher : public Launcher {
     for (const TensorMap& map : call_.tensor_maps)
       parameters.push_back(&maps.emplace_back(Encode(map, values.buffers[map.argument])));
     parameters.push_back(static_cast<void*>(&values.fault));
-
-    const auto start = [&](cudaKernel_t kernel, const Geometry& geometry) {
-      Start(kernel, geometry, arguments.starts_early, parameters.data(), stream);
-    };
-    start(kernel_, {call_.blocks, call_.threads, call_.cluster,
-                    arguments.spreads ? kSpreadingBytes : call_.shared_bytes});
-    if (finisher_ != nullptr)
-      start(finisher_, {call_.finisher_blocks, KernelCall::kFinisherThreads});
+    use(parameters.data());
   }
-
-  bool CanSpread() const override { return call_.is_one_light_wave; }
-
- private:
-  struct Geometry {
-    int64_t blocks;
-    int threads, cluster = 1, shared_bytes = 0;
-  };
 
   void Start(cudaKernel_t kernel, const Geometry& geometry, bool starts_early, void** parameters,
              cudaStream_t stream) const {
@@ -119,7 +170,7 @@ class KernelLauncher : public Launcher {
   std::shared_ptr<CUlib_st> library_;
   Ints sizes_;
   cudaKernel_t kernel_ = nullptr, finisher_ = nullptr;
-  DeviceMemory scratch_;
+  mutable DeviceMemory own_scratch_;
 };
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/cuda/cuda.h"
+#include "runtime/cuda/graph_pool.h"
 
 namespace opf {
 
@@ -20,6 +20,8 @@ struct Arguments {
   std::vector<void*> buffers;  // The launch's inputs, then its outputs.
   void* workspace = nullptr;   // Of kWorkspaceBytes, for the library.
   int64_t* fault = nullptr;
+  // Of the launcher's scratch_bytes. Outside a run it may be null, and the launcher has its own.
+  void* scratch = nullptr;
   Ahead ahead;
   // The kernel may start before the one in front of it in the stream ends, which writes no weights.
   bool starts_early = false;
@@ -37,6 +39,13 @@ class Launcher {
   virtual ~Launcher() = default;
   virtual void Enqueue(const Arguments& arguments, cudaStream_t stream) const = 0;
   virtual bool CanSpread() const { return false; }
+  virtual int64_t scratch_bytes() const { return 0; }
+  // Gives other addresses to the nodes that Enqueue recorded in `graph`, which end in `last`. False
+  // if they must be recorded again, as a library's must.
+  virtual bool Update(const Arguments& /*arguments*/, const GraphNodes& /*last*/,
+                      PooledGraph& /*graph*/) const {
+    return false;
+  }
 };
 
 using Launchers = std::vector<std::shared_ptr<const Launcher>>;

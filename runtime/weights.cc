@@ -5,6 +5,7 @@
 #include <map>
 #include <ranges>
 
+#include "absl/cleanup/cleanup.h"
 #include "support/error.h"
 
 namespace opf {
@@ -19,6 +20,8 @@ class WeightLoader {
       : plan_(plan), gpu_(gpu), weights_(plan.buffers.size()) {}
 
   std::vector<std::shared_ptr<Weight>> Load() && {
+    // Also after a failure, since freeing a weight does not wait for its upload.
+    const absl::Cleanup wait = [&] { cudaStreamSynchronize(gpu_.stream()); };
     Identify();
     const std::vector<int> kept = ReadByRuns();
     for (const int buffer : kept) {
@@ -82,9 +85,9 @@ class WeightLoader {
 
   void UploadIfMissing(int buffer) {
     const Buffer& wanted = plan_.buffers[buffer];
-    DeviceMemory& memory = weights_[buffer]->memory;
+    std::shared_ptr<void>& memory = weights_[buffer]->memory;
     if (memory || wanted.kind != Buffer::Kind::kConstant) return;
-    memory = Allocate(wanted.bytes, "a weight");
+    memory = gpu_.memory().Allocate(wanted.bytes, "a weight");
     Copy(memory.get(), wanted.constant.data(), wanted.bytes, gpu_.stream());
   }
 
@@ -95,17 +98,20 @@ class WeightLoader {
       addresses.push_back(weights_[input]->memory.get());
     }
     // A weight gets its memory only once that is filled, so a failure leaves nothing half made.
-    std::vector<DeviceMemory> results;
+    std::vector<std::shared_ptr<void>> results;
     for (const int output : launch.outputs) {
-      results.push_back(Allocate(plan_.buffers[output].bytes, Describe(launch.origins)));
+      results.push_back(
+          gpu_.memory().Allocate(plan_.buffers[output].bytes, Describe(launch.origins)));
       addresses.push_back(results.back().get());
     }
+    // A library has one workspace, which a run may still be using.
+    if (!std::holds_alternative<KernelCall>(launch.candidates.front())) gpu_.memory().WaitForRuns();
     const Launchers launchers = gpu_.LaunchersFor(launch, 1);
     launchers.front()->Enqueue(gpu_.ArgumentsFor(std::move(addresses)), gpu_.stream());
     Synchronize(gpu_.stream());
     gpu_.CheckFault(launch.origins);
     for (size_t i = 0; i < results.size(); ++i) {
-      DeviceMemory& memory = weights_[launch.outputs[i]]->memory;
+      std::shared_ptr<void>& memory = weights_[launch.outputs[i]]->memory;
       if (!memory && ReadersOf(launch.outputs[i]) > 0) memory = std::move(results[i]);
     }
     for (const int input : launch.inputs) Release(input);

@@ -28,13 +28,13 @@ size_t FindPort(const std::vector<Port>& ports, const std::string& name, size_t 
 }
 
 void CheckView(const TensorView& view, const Port& port, std::string_view role) {
-  const std::string what = absl::StrCat(role, " ", Quoted(port.name));
+  const auto what = [&] { return absl::StrCat(role, " ", Quoted(port.name)); };
   if (view.dtype != port.type.dtype)
-    throw InvalidInput(what, " is ", view.type(), ", expected ", port.type);
+    throw InvalidInput(what(), " is ", view.type(), ", expected ", port.type);
   if (std::ranges::any_of(view.sizes, [](int64_t size) { return size < 0; })) {
-    throw InvalidInput(what, " has a negative dimension: ", view.type());
+    throw InvalidInput(what(), " has a negative dimension: ", view.type());
   }
-  if (view.data == nullptr && Product(view.sizes) > 0) throw InvalidInput(what, " has no data");
+  if (view.data == nullptr && Product(view.sizes) > 0) throw InvalidInput(what(), " has no data");
 }
 
 void BindRanges(const SourceModel& model, const Options& options, Bindings& bindings) {

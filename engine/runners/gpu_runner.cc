@@ -5,6 +5,7 @@
 #include "engine/runners/fp16_overflow.h"
 #include "engine/tuning/tuner.h"
 #include "runtime/cuda/capture.h"
+#include "runtime/rematerialize.h"
 #include "support/error.h"
 
 namespace opf {
@@ -46,17 +47,20 @@ GpuRunner::Planned GpuRunner::PlanFor(Graph graph, const Options& options, const
   return planned;
 }
 
-GpuRunner::GpuRunner(Graph graph, const Options& options, Gpu& gpu, const CompileMemory& memory)
-    : GpuRunner(PlanFor(std::move(graph), options, gpu, memory), options, gpu) {}
+GpuRunner::GpuRunner(Graph graph, const Options& options, Gpu& gpu, const CompileMemory& memory,
+                     const PlanSharing& sharing)
+    : GpuRunner(PlanFor(std::move(graph), options, gpu, memory), options, gpu, sharing) {}
 
-GpuRunner::GpuRunner(Plan plan, const Options& options, Gpu& gpu)
-    : GpuRunner(Planned{.plan = std::move(plan), .narrows_to_fp16 = false}, options, gpu) {}
+GpuRunner::GpuRunner(Plan plan, const Options& options, Gpu& gpu, const PlanSharing& sharing)
+    : GpuRunner(Planned{.plan = std::move(plan), .narrows_to_fp16 = false}, options, gpu, sharing) {
+}
 
-GpuRunner::GpuRunner(Planned planned, const Options& options, Gpu& gpu)
+GpuRunner::GpuRunner(Planned planned, const Options& options, Gpu& gpu, const PlanSharing& sharing)
     : gpu_(&gpu),
       waits_for_checks_(!options.async || planned.narrows_to_fp16),
       recompile_(std::move(planned.recompile)),
-      staging_(planned.plan) {
+      staging_(sharing.staging) {
+  if (sharing.is_one_of_many) planned.plan = RematerializeExpansions(std::move(planned.plan));
   const auto lock = gpu.LockForLoading();
   executable_.emplace(std::move(planned.plan), gpu);
 }
@@ -68,7 +72,7 @@ std::optional<PortBuffers> GpuRunner::Run(const std::vector<TensorView>& inputs,
       std::ranges::any_of(inputs, IsOnHost) || std::ranges::any_of(outputs, IsOnHost);
   const bool is_captured = IsCaptured(stream);
   if (is_captured) RefuseToCaptureTheHost(plan(), uses_host, stream);
-  PortBuffers ports = staging_.CopyIn(plan(), inputs, outputs, stream);
+  PortBuffers ports = staging_->CopyIn(plan(), inputs, outputs, gpu_->memory(), stream);
   executable_->Enqueue(ports, stream);
   if (!is_captured) executable_->CheckIndices(stream, uses_host || waits_for_checks_);
   StagingBuffers::CopyOut(ports, outputs, stream);
@@ -86,7 +90,9 @@ void GpuRunner::RunInPlace(const PortBuffers& ports, cudaStream_t stream) {
 }
 
 void GpuRunner::Tune(const std::vector<TensorView>& inputs) {
-  const PortBuffers ports = staging_.CopyIn(plan(), inputs, {}, gpu_->stream());
+  // It uses their arena and staging buffers, on another stream.
+  gpu_->memory().WaitForRuns();
+  const PortBuffers ports = staging_->CopyIn(plan(), inputs, {}, gpu_->memory(), gpu_->stream());
   const auto lock = gpu_->LockForLoading();
   if (recompile_) RaceProducts(executable_, std::exchange(recompile_, {}), ports, *gpu_);
   opf::Tune(*executable_, ports, *gpu_);

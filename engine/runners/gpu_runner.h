@@ -10,13 +10,22 @@
 
 namespace opf {
 
+// How a plan lives beside the others of its context.
+struct PlanSharing {
+  std::shared_ptr<StagingBuffers> staging = std::make_shared<StagingBuffers>();
+  // It is for one of any number of shapes, so it should keep little in GPU memory.
+  bool is_one_of_many = false;
+};
+
 class GpuRunner {
  public:
   // Throws an Fp16Overflow if a weight does not fit.
-  GpuRunner(Graph graph, const Options& options, Gpu& gpu, const CompileMemory& memory);
-  GpuRunner(Plan plan, const Options& options, Gpu& gpu);
+  GpuRunner(Graph graph, const Options& options, Gpu& gpu, const CompileMemory& memory,
+            const PlanSharing& sharing);
+  GpuRunner(Plan plan, const Options& options, Gpu& gpu, const PlanSharing& sharing);
 
   const Plan& plan() const { return executable_->plan(); }
+  void AddFootprint(Footprint& footprint) const { executable_->AddFootprint(footprint); }
 
   // Waits for the GPU only if a host buffer takes part, or if the plan has something to check. An
   // Fp16Overflow leaves the inputs untouched. It gives the buffers if they were all the caller's
@@ -29,7 +38,7 @@ class GpuRunner {
   void Tune(const std::vector<TensorView>& inputs);
 
   Executable& executable() { return *executable_; }
-  StagingBuffers& staging() { return staging_; }
+  StagingBuffers& staging() { return *staging_; }
   Gpu& gpu() const { return *gpu_; }
 
  private:
@@ -40,12 +49,12 @@ class GpuRunner {
   };
   static Planned PlanFor(Graph graph, const Options& options, const Gpu& gpu,
                          const CompileMemory& memory);
-  GpuRunner(Planned planned, const Options& options, Gpu& gpu);
+  GpuRunner(Planned planned, const Options& options, Gpu& gpu, const PlanSharing& sharing);
 
   Gpu* gpu_;
   bool waits_for_checks_;
   Recompile recompile_;  // Set if the tuner may choose who computes each product.
-  StagingBuffers staging_;
+  std::shared_ptr<StagingBuffers> staging_;
   std::optional<Executable> executable_;
 };
 

@@ -15,40 +15,46 @@ bool IsUsableInPlace(const TensorView& view) {
   return view.on_device && std::bit_cast<intptr_t>(view.data) % kBufferAlignment == 0;
 }
 
-bool Overlap(const TensorView& a, const TensorView& b) {
-  const auto start_a = std::bit_cast<intptr_t>(a.data);
-  const auto start_b = std::bit_cast<intptr_t>(b.data);
-  return start_a < start_b + BytesOf(b) && start_b < start_a + BytesOf(a);
+MemoryUse::Range RangeOf(const TensorView& view) {
+  const auto begin = std::bit_cast<intptr_t>(view.data);
+  return {begin, view.is_given() ? begin + BytesOf(view) : begin};
 }
 
-void* Allocated(DeviceMemory& memory, const Type& type) {
-  if (!memory) memory = Allocate(type.bytes(), absl::StrCat("an input or output ", type));
-  return memory.get();
+bool ClashesWithAnInput(const Plan& plan, size_t port, MemoryUse::Range output,
+                        const std::vector<MemoryUse::Range>& inputs) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].begin >= output.end || output.begin >= inputs[i].end) continue;
+    if (inputs[i].begin != output.begin ||
+        !plan.MayShare(static_cast<int>(port), static_cast<int>(i))) {
+      return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace
 
-StagingBuffers::StagingBuffers(const Plan& plan)
-    : inputs_(plan.input_types.size()), outputs_(plan.output_types.size()) {}
-
 PortBuffers StagingBuffers::CopyIn(const Plan& plan, const std::vector<TensorView>& inputs,
-                                   const std::vector<TensorView>& outputs, cudaStream_t stream) {
+                                   const std::vector<TensorView>& outputs, RunMemory& memory,
+                                   cudaStream_t stream) {
+  inputs_.resize(std::max(inputs_.size(), plan.input_types.size()));
+  outputs_.resize(std::max(outputs_.size(), plan.output_types.size()));
+  const auto staged = [&](GrowingMemory& buffer, const Type& type) {
+    return memory.Reserve(buffer, type.bytes(), stream,
+                          [&] { return absl::StrCat("an input or output ", type); });
+  };
   PortBuffers ports;
+  std::vector<MemoryUse::Range> read;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const bool in_place = !inputs[i].is_given() || IsUsableInPlace(inputs[i]);
-    ports.inputs.push_back(in_place ? inputs[i].data : Allocated(inputs_[i], plan.input_types[i]));
+    ports.inputs.push_back(in_place ? inputs[i].data : staged(inputs_[i], plan.input_types[i]));
     if (!in_place) Copy(ports.inputs[i], inputs[i].data, BytesOf(inputs[i]), stream);
+    read.push_back(RangeOf(inputs[i]));
   }
-  for (size_t i = 0; i < outputs_.size(); ++i) {
-    const auto clashes = [&](const TensorView& input) {
-      return input.is_given() && Overlap(input, outputs[i]) &&
-             (input.data != outputs[i].data ||
-              !plan.MayShare(static_cast<int>(i), static_cast<int>(&input - inputs.data())));
-    };
-    const bool in_place =
-        i < outputs.size() && IsUsableInPlace(outputs[i]) && std::ranges::none_of(inputs, clashes);
-    ports.outputs.push_back(in_place ? outputs[i].data
-                                     : Allocated(outputs_[i], plan.output_types[i]));
+  for (size_t i = 0; i < plan.output_types.size(); ++i) {
+    const bool in_place = i < outputs.size() && IsUsableInPlace(outputs[i]) &&
+                          !ClashesWithAnInput(plan, i, RangeOf(outputs[i]), read);
+    ports.outputs.push_back(in_place ? outputs[i].data : staged(outputs_[i], plan.output_types[i]));
   }
   return ports;
 }
@@ -61,9 +67,9 @@ void StagingBuffers::CopyOut(const PortBuffers& ports, const std::vector<TensorV
   }
 }
 
-PortBuffers StagingBuffers::LastPorts(const Plan& plan) {
-  PortBuffers ports = CopyIn(plan, {}, {}, nullptr);
-  for (const DeviceMemory& input : inputs_) ports.inputs.push_back(input.get());
+PortBuffers StagingBuffers::LastPorts(const Plan& plan, Gpu& gpu) {
+  PortBuffers ports = CopyIn(plan, {}, {}, gpu.memory(), gpu.stream());
+  for (const GrowingMemory& input : inputs_) ports.inputs.push_back(input.block.get());
   return ports;
 }
 

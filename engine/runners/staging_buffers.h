@@ -1,5 +1,6 @@
 // GPU memory in place of those of a caller's buffers that kernels cannot use: on the host,
-// misaligned, or an output that overlaps an input. Each is allocated when first needed.
+// misaligned, or an output that overlaps an input. The plans of a context share them, and each is
+// as large as a run has needed it.
 #pragma once
 
 #include <vector>
@@ -11,19 +12,18 @@ namespace opf {
 
 class StagingBuffers {
  public:
-  explicit StagingBuffers(const Plan& plan);
-
   // The addresses to run on, with the inputs copied there. Outputs that are left out are staged.
   PortBuffers CopyIn(const Plan& plan, const std::vector<TensorView>& inputs,
-                     const std::vector<TensorView>& outputs, cudaStream_t stream);
+                     const std::vector<TensorView>& outputs, RunMemory& memory,
+                     cudaStream_t stream);
   static void CopyOut(const PortBuffers& ports, const std::vector<TensorView>& outputs,
                       cudaStream_t stream);
 
   // Staging memory alone, which holds the host inputs that were last copied in.
-  PortBuffers LastPorts(const Plan& plan);
+  PortBuffers LastPorts(const Plan& plan, Gpu& gpu);
 
  private:
-  std::vector<DeviceMemory> inputs_, outputs_;
+  std::vector<GrowingMemory> inputs_, outputs_;
 };
 
 }  // namespace opf

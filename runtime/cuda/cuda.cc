@@ -1,6 +1,5 @@
 #include "runtime/cuda/cuda.h"
 
-#include "runtime/cuda/capture.h"
 #include "support/error.h"
 
 namespace opf {
@@ -10,6 +9,10 @@ namespace {
 std::shared_mutex& RecordingMutex() {
   static auto* const kMutex = new std::shared_mutex;
   return *kMutex;
+}
+
+void CheckAllocation(cudaError_t status, int64_t bytes, std::string_view purpose) {
+  Check(status, absl::StrCat("allocating ", bytes, " bytes of GPU memory for ", purpose));
 }
 
 }  // namespace
@@ -22,10 +25,7 @@ void Check(cudaError_t status, std::string_view doing) {
 
 DeviceMemory Allocate(int64_t bytes, std::string_view purpose) {
   void* memory = nullptr;
-  if (bytes > 0) {
-    Check(cudaMalloc(&memory, bytes),
-          absl::StrCat("allocating ", bytes, " bytes of GPU memory for ", purpose));
-  }
+  if (bytes > 0) CheckAllocation(cudaMalloc(&memory, bytes), bytes, purpose);
   return DeviceMemory(memory);
 }
 
@@ -67,6 +67,21 @@ Tensor Download(const void* from, const Type& type, cudaStream_t stream) {
   return tensor;
 }
 
+MemoryPool::MemoryPool()
+    : freeing_(MakeStream().release(), [](cudaStream_t stream) {
+        // CUDA's pool gives free memory back when a stream is waited for.
+        cudaStreamSynchronize(stream);
+        cudaStreamDestroy(stream);
+      }) {}
+
+std::shared_ptr<void> MemoryPool::Allocate(int64_t bytes, std::string_view purpose,
+                                           cudaStream_t stream) const {
+  if (bytes == 0) return nullptr;
+  void* memory = nullptr;
+  CheckAllocation(cudaMallocAsync(&memory, bytes, stream), bytes, purpose);
+  return {memory, [freeing = freeing_](void* block) { cudaFreeAsync(block, freeing.get()); }};
+}
+
 DeviceScope::DeviceScope(int ordinal) : current_(ordinal) {
   Check(cudaGetDevice(&previous_), "finding the current GPU");
   Check(cudaSetDevice(ordinal), "choosing the GPU");
@@ -95,7 +110,7 @@ GraphNodes RecordAfter(GraphNodes before, cudaStream_t stream,
 
 std::unique_lock<std::shared_mutex> PauseRecording() { return std::unique_lock(RecordingMutex()); }
 
-void CudaGraph::Record(cudaStream_t stream, const std::function<void()>& enqueue) {
+Recording RecordGraph(cudaStream_t stream, const std::function<void()>& enqueue) {
   const std::shared_lock lock(RecordingMutex());
   cudaGraph_t graph = nullptr;
   Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "recording a CUDA graph");
@@ -107,17 +122,20 @@ void CudaGraph::Record(cudaStream_t stream, const std::function<void()>& enqueue
     throw;
   }
   Check(cudaStreamEndCapture(stream, &graph), "recording a CUDA graph");
-  recording_.reset(graph);
-  cudaGraphExecUpdateResultInfo outcome{};
-  if (executable_ && cudaGraphExecUpdate(executable_.get(), graph, &outcome) == cudaSuccess) return;
-  cudaGetLastError();
+  return Recording(graph);
+}
+
+GraphExecutable Instantiate(const Recording& recording) {
   cudaGraphExec_t executable = nullptr;
-  Check(cudaGraphInstantiate(&executable, graph), "instantiating a CUDA graph");
-  executable_.reset(executable);
+  Check(cudaGraphInstantiate(&executable, recording.get()), "instantiating a CUDA graph");
+  return GraphExecutable(executable);
+}
+
+void CudaGraph::Record(cudaStream_t stream, const std::function<void()>& enqueue) {
+  executable_ = Instantiate(RecordGraph(stream, enqueue));
 }
 
 void CudaGraph::Launch(cudaStream_t stream) const {
-  if (IsCaptured(stream)) return AddToCapture(recording_.get(), stream);
   Check(cudaGraphLaunch(executable_.get(), stream), "launching a CUDA graph");
 }
 

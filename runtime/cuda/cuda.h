@@ -26,6 +26,8 @@ struct Destroyer {
 using DeviceMemory = std::unique_ptr<void, Destroyer<cudaFree>>;
 using Stream = std::unique_ptr<CUstream_st, Destroyer<cudaStreamDestroy>>;
 using Event = std::unique_ptr<CUevent_st, Destroyer<cudaEventDestroy>>;
+using Recording = std::unique_ptr<CUgraph_st, Destroyer<cudaGraphDestroy>>;
+using GraphExecutable = std::unique_ptr<CUgraphExec_st, Destroyer<cudaGraphExecDestroy>>;
 
 // Null for zero bytes. `purpose` completes "... bytes for".
 DeviceMemory Allocate(int64_t bytes, std::string_view purpose);
@@ -39,6 +41,23 @@ void Copy(void* to, const void* from, int64_t bytes, cudaStream_t stream);
 void FillWithNaN(void* memory, int64_t bytes, cudaStream_t stream);
 void Synchronize(cudaStream_t stream);
 Tensor Download(const void* from, const Type& type, cudaStream_t stream);
+
+// Memory from CUDA's pool. Neither allocating nor freeing waits for the GPU, so an owner must keep
+// a block until the work that uses it is done.
+class MemoryPool {
+ public:
+  MemoryPool();
+
+  // For use in the order of `stream`. Any thread may free it, also after the pool has gone.
+  std::shared_ptr<void> Allocate(int64_t bytes, std::string_view purpose,
+                                 cudaStream_t stream) const;
+  // Lets the GPU have the blocks that were freed.
+  void ReleaseFreed() const { Synchronize(freeing_.get()); }
+
+ private:
+  // It has no other work, and unlike a context's stream it never records a graph.
+  std::shared_ptr<CUstream_st> freeing_;
+};
 
 // Makes a GPU the thread's current one, and restores the caller's afterwards. Meanwhile the thread
 // may allocate, and wait for streams of its own, even if the caller is capturing a CUDA graph.
@@ -64,19 +83,18 @@ GraphNodes RecordAfter(GraphNodes before, cudaStream_t stream,
 // Waiting for a whole GPU is an error while any thread records a graph, so keep this meanwhile.
 std::unique_lock<std::shared_mutex> PauseRecording();
 
+// What `enqueue` puts on `stream`, as a graph.
+Recording RecordGraph(cudaStream_t stream, const std::function<void()>& enqueue);
+GraphExecutable Instantiate(const Recording& recording);
+
 // Work that was recorded once and is replayed with one launch.
 class CudaGraph {
  public:
-  // Records what `enqueue` puts on `stream`. Recording again updates the graph in place if it can.
   void Record(cudaStream_t stream, const std::function<void()>& enqueue);
-  // On a stream that the caller captures, it becomes part of the caller's graph.
   void Launch(cudaStream_t stream) const;
 
  private:
-  using Recording = std::unique_ptr<CUgraph_st, Destroyer<cudaGraphDestroy>>;
-
-  Recording recording_;
-  std::unique_ptr<CUgraphExec_st, Destroyer<cudaGraphExecDestroy>> executable_;
+  GraphExecutable executable_;
 };
 
 }  // namespace opf

@@ -24,7 +24,7 @@ class Server : public testing::TestWithParam<const char*> {
 INSTANTIATE_TEST_SUITE_P(Cpu, Server, testing::Values("cpu"));
 INSTANTIATE_TEST_SUITE_P(Gpu, Server, testing::Values("cuda"));
 
-// There are more shapes than a context keeps plans for, and contexts go while others work.
+// Contexts go while others work.
 TEST_P(Server, ThreadsMakeUseAndFreeContextsAtOnce) {
   const Floats example = Numbers(64);
   const Engine engine = Load(kLinear).Compile({{"device", GetParam()}}, {Rows(example)}).value();

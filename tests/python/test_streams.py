@@ -74,7 +74,8 @@ def test_cupys_current_stream_is_followed_without_waiting():
 
 @pytest.mark.parametrize("products", ["library", "generated"])
 @pytest.mark.parametrize("start", ["warm", "new shape", "new context", "nothing compiled"])
-def test_a_captured_run_replays_after_its_engine_is_gone(start, products):
+def test_a_captured_run_replays_after_its_engine_is_gone(start, products, monkeypatch):
+    monkeypatch.setenv("OPFUSE_PLANS_MB", "0")
     x, w = numbers(256, 64), numbers(64, 64)
     examples = {"new shape": (x[:8], w), "nothing compiled": ()}.get(start, (x, w))
     engine = engine_of(LINEAR, *examples, products=products)
