@@ -48,11 +48,7 @@ class Engine:
         given = arguments(inputs, self._gpu, chosen)
         if self._gpu is None or not any(on_gpu for _, _, on_gpu, _ in given):
             return host_arrays(self._engine.run(given, chosen.handle))
-        outputs = self._engine.run_to_device(given, chosen.handle)
-        return {
-            port.name: outputs.on_device(index, self._gpu)
-            for index, port in enumerate(ports(outputs))
-        }
+        return self._engine.run_to_device(given, chosen.handle).on_device(self._gpu)
 
     def run_into(self, inputs: Tensors, outputs: Tensors, *, stream: int | None = None) -> None:
         """Runs into the caller's tensors. If all are on the GPU, it need not wait for `stream`."""

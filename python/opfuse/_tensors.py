@@ -1,7 +1,7 @@
 """Arrays and DLPack tensors, to and from the library."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -71,15 +71,20 @@ def _is_dlpack(tensor: object) -> bool:
     return hasattr(tensor, "__dlpack__") and not isinstance(tensor, np.ndarray)
 
 
-def _on_gpu(*groups: Tensors) -> Iterator[Any]:
+def _one_of_each_type_on_gpu(*groups: Tensors) -> list[Any]:
+    found: dict[type, Any] = {}
     for tensors in groups:
         for _, tensor in _named(tensors):
-            if _is_dlpack(tensor) and tensor.__dlpack_device__()[0] in _ON_GPU:
-                yield tensor
+            if type(tensor) in found or not _is_dlpack(tensor):
+                continue
+            if tensor.__dlpack_device__()[0] in _ON_GPU:
+                found[type(tensor)] = tensor
+    return list(found.values())
 
 
 def first_gpu(tensors: Tensors) -> int | None:
-    return next((tensor.__dlpack_device__()[1] for tensor in _on_gpu(tensors)), None)
+    on_gpu = _one_of_each_type_on_gpu(tensors)
+    return on_gpu[0].__dlpack_device__()[1] if on_gpu else None
 
 
 class Stream(NamedTuple):
@@ -94,8 +99,7 @@ def choose_stream(asked: int | None, *groups: Tensors) -> Stream:
     """Unless one is asked for, the current stream of the first tensor whose framework tells it."""
     if asked is not None:
         return Stream(asked)
-    one_of_each = {type(tensor): tensor for tensor in _on_gpu(*groups)}
-    streams = list(map(current_stream, one_of_each.values()))
+    streams = list(map(current_stream, _one_of_each_type_on_gpu(*groups)))
     handle = next((stream for stream in streams if stream is not None), 0)
     return Stream(handle, all(stream == handle for stream in streams))
 
@@ -115,8 +119,10 @@ def _from_numpy(label: str, value: object, writes: bool) -> tuple[object, bool, 
 def _capsule(tensor: Any, writes: bool, **order: int) -> object:
     # Only DLPack 1.0 has read-only tensors, so without it a producer refuses those as outputs.
     if not writes:
-        with suppress(TypeError):  # From an older producer.
+        try:
             return tensor.__dlpack__(max_version=(1, 0), **order)
+        except TypeError:  # From an older producer.
+            pass
     return tensor.__dlpack__(**order)
 
 
@@ -146,12 +152,36 @@ def _from_dlpack(
         raise InvalidInputError(f"{label} cannot be {role} through DLPack: {error}") from error
 
 
+def _plain_capsule(torch: Any, tensor: Any, gpu: int | None) -> object | None:
+    """What PyTorch's `__dlpack__` gives, in a tenth of its time, unless that has more to do."""
+    if tensor.requires_grad or tensor.is_neg() or tensor.is_conj():
+        return None
+    if tensor.layout is not torch.strided:
+        return None
+    if not (tensor.get_device() == gpu if tensor.is_cuda else tensor.is_cpu):
+        return None
+    try:
+        capsule: object = torch.to_dlpack(tensor)
+    except BufferError:
+        return None
+    return capsule
+
+
 def arguments(
     tensors: Tensors, gpu: int | None = None, stream: Stream = _ON_DEFAULT, writes: bool = False
 ) -> list[Argument]:
     """Only a NumPy input that is not contiguous, or a negated view of PyTorch's, is copied."""
     converted: list[Argument] = []
+    torch = sys.modules.get("torch")
+    # PyTorch has one current stream, so one tensor puts ours behind the work on all.
+    is_behind_torch = stream.is_current
     for name, tensor in _named(tensors):
+        if torch is not None and type(tensor) is torch.Tensor:
+            on_gpu = tensor.is_cuda
+            if (is_behind_torch or not on_gpu) and (capsule := _plain_capsule(torch, tensor, gpu)):
+                converted.append((name, capsule, on_gpu, False))
+                continue
+            is_behind_torch |= on_gpu
         label = f"tensor {name or len(converted)!r}"
         if _is_dlpack(tensor):
             converted.append((name, *_from_dlpack(label, tensor, gpu, stream, writes)))

@@ -138,8 +138,13 @@ void BindTensors(nb::module_& module) {
            [](const Tensors& tensors, size_t index) {
              return Share<nb::numpy>(tensors, index, nb::device::cpu::value, 0);
            })
-      .def("on_device", [](const Tensors& tensors, size_t index, int ordinal) {
-        return Share<nb::array_api>(tensors, index, nb::device::cuda::value, ordinal);
+      .def("on_device", [](const Tensors& tensors, int ordinal) {
+        nb::dict arrays;
+        for (size_t i = 0; i < tensors.size(); ++i) {
+          arrays[opfuse_tensors_data(tensors.handle())[i].name] =
+              Share<nb::array_api>(tensors, i, nb::device::cuda::value, ordinal);
+        }
+        return arrays;
       });
 }
 

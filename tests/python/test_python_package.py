@@ -246,6 +246,16 @@ def test_pytorchs_lazy_signs_are_not_lost(device):
         engine.run({"a": a.cfloat().conj(), "b": b})
 
 
+def test_what_pytorch_will_not_export_is_refused(device):
+    import torch
+
+    engine = opfuse.compile(ADD, device=device)
+    a, b = torch.randn(3, 2, device=device), torch.randn(2, device=device)
+    for wrong, why in ((b.clone().requires_grad_(), "gradient"), (b.to_sparse(), "layout")):
+        with pytest.raises(opfuse.InvalidInputError, match=f"'b' cannot be read .* {why}"):
+            engine.run({"a": a, "b": wrong})
+
+
 @pytest.mark.gpu
 def test_dlpack_tensors_on_the_gpu_follow_the_callers_stream():
     import torch
