@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from c_api import INVALID_INPUT, LibraryError, Model
 from graphs import model_from_nodes, optimize, save
-from harness import assert_same_tensors, normal, read_tensors, run_onnxruntime, write_tensors
+from harness import assert_same_tensors, read_tensors, run_onnxruntime, write_tensors
 
 RANDOM = np.random.default_rng(0)
 

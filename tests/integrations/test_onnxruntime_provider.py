@@ -237,20 +237,20 @@ def test_it_claims_only_what_it_runs_for_every_input(case, tmp_path):
 
 
 def test_packed_values_pass_between_the_runtimes(device, tmp_path):
-    """ONNX Runtime keeps the branch, which reads and gives 4-bit values."""
+    """ONNX Runtime keeps the casts, which read and give 4-bit values."""
     model = parse(
-        """g (float[n] x, bool c) => (float[n] y) <float s = {0.25}> {
+        """g (float[n] x) => (float[n] y) <float s = {0.25}> {
             q = QuantizeLinear <output_dtype = 22> (x, s)
-            r = If(c) <then_branch = t () => (int4[n] a) { a = Identity(q) },
-                       else_branch = e () => (int4[n] b) { b = Identity(q) }>
+            text = Cast <to = 8> (q)
+            r = Cast <to = 22> (text)
             y = DequantizeLinear(r, s)
         }""",
         opset=21,
         ir_version=10,
     )
-    session, inputs = Session(model, tmp_path, device=device), {"x": normal(5), "c": np.array(True)}
+    session, inputs = Session(model, tmp_path, device=device), {"x": normal(5)}
     assert_same_tensors(session.outputs(inputs), run_onnxruntime(model, inputs))
-    assert "opfuse" in session.steps()
+    assert session.steps() == ["Cast", "Cast", "opfuse", "opfuse"]
 
 
 PICK = model_of("g (float[n] x, int64[n] i) => (float[m] y) { y = Gather(x, i) }")
