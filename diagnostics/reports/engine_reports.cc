@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "absl/strings/str_join.h"
+#include "ir/tensor/narrow.h"
 #include "support/json.h"
 
 namespace opf {
@@ -53,7 +54,8 @@ std::string TensorsReport(const std::vector<NamedTensor>& tensors) {
   for (const auto& [name, tensor] : tensors) {
     Json& entry = list.emplace_back(
         Json{{"name", name}, {"dtype", Name(tensor.dtype())}, {"shape", tensor.sizes()}});
-    if (tensor.data() != nullptr && IsComputable(tensor.dtype())) entry.update(Statistics(tensor));
+    const bool has_numbers = IsComputable(tensor.dtype()) || IsNarrow(tensor.dtype());
+    if (tensor.data() != nullptr && has_numbers) entry.update(Statistics(tensor));
   }
   return Dump({{"tensors", list}});
 }

@@ -184,6 +184,21 @@ def test_gather_block_quantized(device, name, tmp_path):
         assert_same_tensors(outputs, run_onnxruntime(model, inputs), 0, 0)
 
 
+@pytest.mark.parametrize("source", ["model.onnx", "model.plan"])
+def test_the_command_line_gives_narrow_outputs(opfuse, device, source, tmp_path):
+    inputs, constants = {"x": normal(5)}, {"w": every_value("int4")}
+    nodes = [
+        helper.make_node("Cast", ["w"], ["wide"], to=1),
+        helper.make_node("ReduceMax", ["wide"], ["most"]),
+        helper.make_node("Mul", ["x", "most"], ["scaled"]),
+        helper.make_node("Cast", ["scaled"], ["y"], to=number_of("float8_e5m2")),
+    ]
+    path = save(model_from_nodes(nodes, inputs, constants), tmp_path)
+    opfuse("compile", path, "-o", tmp_path / "model.plan", "--device", device)
+    y = opfuse.run(tmp_path / source, inputs, "--device", device)["y"]
+    assert_same_numbers(y, (inputs["x"] * 7).astype(dtype_of("float8_e5m2")))
+
+
 def test_compare_makes_up_narrow_inputs(device, tmp_path):
     nodes = [helper.make_node("CastLike", ["x", "like"], ["y"])]
     inputs = {"x": every_value("int4"), "like": every_value("float8_e5m2")}
