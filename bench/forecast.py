@@ -21,7 +21,7 @@ Json = dict[str, Any]
 ZOO = reports.ROOT / "models" / "zoo"
 CASES = ["fp32:1", "fp16:32", "fp16:1", "fp32:32"]
 FIXED = ("name", "emitter", "detail", "bytes", "flops", "estimated_us", "predicted_us", "floor_us")
-# As in passes/cost_model.h.
+# As in codegen/scalar/roofline.h.
 LAUNCH_US = 2
 
 

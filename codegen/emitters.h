@@ -4,7 +4,7 @@
 #include <bit>
 #include <vector>
 
-#include "passes/classify.h"
+#include "codegen/loop/schedule.h"
 
 namespace opf {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ir/plan/plan.h"
-#include "passes/fingerprint.h"
+#include "passes/fusion/fingerprint.h"
 #include "passes/pass.h"
 
 namespace opf {

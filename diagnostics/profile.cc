@@ -8,7 +8,7 @@
 #include "engine/program.h"
 #include "engine/tuning/tuner.h"
 #include "ir/eval/evaluator.h"
-#include "passes/cost_model.h"
+#include "codegen/scalar/roofline.h"
 #include "runtime/cuda/timing.h"
 #include "support/error.h"
 #include "support/option_spelling.h"

@@ -4,8 +4,8 @@
 
 #include "codegen/plan_builder.h"
 #include "frontend/import/runnable.h"
-#include "passes/placed_concats.h"
-#include "passes/simplify.h"
+#include "passes/layout/placed_concats.h"
+#include "passes/rewrite/simplify.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/libraries/cudnn.h"
 #include "support/error.h"

@@ -8,7 +8,7 @@
 
 #include "ir/graph/graph.h"
 #include "ir/target/device_description.h"
-#include "passes/fingerprint.h"
+#include "passes/fusion/fingerprint.h"
 #include "passes/switches.h"
 
 namespace opf {

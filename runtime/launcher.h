@@ -10,7 +10,7 @@
 
 namespace opf {
 
-// As kernels/launch.cuh has it.
+// As kernels/common/launch.cuh has it.
 struct Ahead {
   std::array<const void*, 4> data{};
   std::array<uint32_t, 4> bytes{};

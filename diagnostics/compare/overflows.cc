@@ -5,7 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "ir/eval/evaluator.h"
-#include "passes/attention/match.h"
+#include "passes/rewrite/attention_match.h"
 
 namespace opf {
 namespace {

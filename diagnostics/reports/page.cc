@@ -8,7 +8,7 @@
 #include "engine/inputs/read_files.h"
 #include "frontend/export/excerpt.h"
 #include "frontend/model/own_files.h"
-#include "passes/cost_model.h"
+#include "codegen/scalar/roofline.h"
 #include "support/pending_file.h"
 
 namespace opf {

@@ -5,7 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
-#include "passes/forecast.h"
+#include "codegen/forecast.h"
 
 namespace opf {
 namespace {

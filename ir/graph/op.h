@@ -99,7 +99,7 @@ enum class Op {
   // times range[0]. See rules/split_fp32.h.
   kSplitMatMul,
   // (image, weights), channels first, with no bias. See ConvShape. Further operands follow from the
-  // weights, and are what tensor cores read; the result is then fp32. See passes/patch_layout.h.
+  // weights, and are what tensor cores read; the result is then fp32. See codegen/conv/patch_layout.h.
   kConv,
   kConvTranspose,
 

@@ -4,7 +4,7 @@
 
 #include "frontend/import/onnx_op.h"
 #include "frontend/import/spell.h"
-#include "passes/pattern.h"
+#include "passes/rewrite/pattern.h"
 
 namespace opf {
 namespace {

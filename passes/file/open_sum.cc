@@ -9,7 +9,7 @@
 #include "passes/file/file_rules.h"
 #include "passes/linear/pooled_layer.h"
 #include "passes/rules/rules.h"
-#include "passes/simplify.h"
+#include "passes/rewrite/simplify.h"
 
 namespace opf {
 namespace {

@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "frontend/import/spell.h"
-#include "passes/attention/masks.h"
+#include "codegen/attention/masks.h"
 #include "passes/file/file_rules.h"
-#include "passes/pattern.h"
+#include "passes/rewrite/pattern.h"
 
 namespace opf {
 namespace {

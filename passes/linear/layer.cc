@@ -7,7 +7,7 @@
 #include "frontend/import/spell.h"
 #include "ir/graph/convolution.h"
 #include "passes/linear/constant_checks.h"
-#include "passes/pattern.h"
+#include "passes/rewrite/pattern.h"
 #include "support/parallel.h"
 
 namespace opf {

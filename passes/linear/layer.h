@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "passes/linear/channel_map.h"
-#include "passes/rewriter.h"
+#include "passes/rewrite/rewriter.h"
 
 namespace opf {
 

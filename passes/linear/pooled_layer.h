@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "passes/linear/pooling.h"
-#include "passes/rewriter.h"
+#include "passes/rewrite/rewriter.h"
 
 namespace opf {
 

@@ -7,7 +7,7 @@
 #include "ir/graph/convolution.h"
 #include "passes/linear/constant_checks.h"
 #include "passes/linear/pooled_layer.h"
-#include "passes/pattern.h"
+#include "passes/rewrite/pattern.h"
 #include "passes/rules/rules.h"
 
 namespace opf {

@@ -1,5 +1,5 @@
 // Activations that are cheaper as a whole than in the steps that exporters write.
-#include "passes/pattern.h"
+#include "passes/rewrite/pattern.h"
 #include "passes/rules/rules.h"
 
 namespace opf {

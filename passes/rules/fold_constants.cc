@@ -3,7 +3,7 @@
 #include "frontend/import/quantizers.h"
 #include "ir/eval/evaluator.h"
 #include "passes/rules/rules.h"
-#include "passes/scalarize.h"
+#include "codegen/scalar/scalarize.h"
 
 namespace opf {
 namespace {

@@ -2,7 +2,7 @@
 // primitives.
 #include "frontend/import/onnx_op.h"
 #include "frontend/import/spell.h"
-#include "passes/pattern.h"
+#include "passes/rewrite/pattern.h"
 #include "passes/rules/rules.h"
 
 namespace opf {

@@ -3,9 +3,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "ir/eval/evaluator.h"
-#include "passes/library_product.h"
+#include "codegen/library/cublaslt.h"
 #include "passes/linear/constant_checks.h"
-#include "passes/pattern.h"
+#include "passes/rewrite/pattern.h"
 #include "passes/rules/rules.h"
 
 namespace opf {

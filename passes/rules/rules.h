@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "passes/rewriter.h"
+#include "passes/rewrite/rewriter.h"
 
 namespace opf {
 

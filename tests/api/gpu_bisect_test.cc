@@ -5,8 +5,8 @@
 #include "frontend/tensors/tensor_files.h"
 #include "harness/onnx_text.h"
 #include "harness/scratch_folder.h"
-#include "passes/pattern.h"
-#include "passes/rewriter.h"
+#include "passes/rewrite/pattern.h"
+#include "passes/rewrite/rewriter.h"
 #include "runtime/cuda/devices.h"
 
 namespace opf {

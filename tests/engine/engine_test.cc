@@ -4,8 +4,8 @@
 #include "diagnostics/compare/compare.h"
 #include "harness/expect_error.h"
 #include "harness/onnx_text.h"
-#include "passes/pattern.h"
-#include "passes/rewriter.h"
+#include "passes/rewrite/pattern.h"
+#include "passes/rewrite/rewriter.h"
 
 namespace opf {
 namespace {

@@ -39,13 +39,13 @@ static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
   return result;
 }
 
-#include "convolution.cuh"
-#include "launch.cuh"
-#include "math.cuh"
-#include "portable_attention.cuh"
-#include "portable_product.cuh"
-#include "rows.cuh"
-#include "totals.cuh"
+#include "conv/convolution.cuh"
+#include "common/launch.cuh"
+#include "common/math.cuh"
+#include "attention/portable.cuh"
+#include "matmul/portable.cuh"
+#include "row/rows.cuh"
+#include "row/partials.cuh"
 
 static HostLaunch* launch;
 static int open_barriers, passed_barriers;

@@ -8,7 +8,7 @@
 #include "harness/random_graph.h"
 #include "ir/eval/evaluator.h"
 #include "ir/graph/text.h"
-#include "passes/scalar_program.h"
+#include "codegen/scalar/scalar_program.h"
 
 namespace opf {
 namespace {

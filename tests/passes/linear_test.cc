@@ -10,7 +10,7 @@
 #include "frontend/import/importer.h"
 #include "harness/onnx_text.h"
 #include "ir/eval/evaluator.h"
-#include "passes/simplify.h"
+#include "passes/rewrite/simplify.h"
 
 namespace opf {
 namespace {

@@ -1,0 +1,207 @@
+// An attention kernel is one of three hand-written main loops, given where each head lies, each
+// row's span of keys, and the logits.
+#include <algorithm>
+
+#include "absl/strings/substitute.h"
+#include "codegen/attention/tilings.h"
+#include "codegen/emitters.h"
+#include "codegen/scalar/kernel_writer.h"
+#include "codegen/matmul/tensor_cores.h"
+
+namespace opf {
+namespace {
+
+class AttentionWriter {
+ public:
+  AttentionWriter(const Region& region, const AttentionSchedule& attention,
+                  const AttentionTiling& tiling, const PassOptions& options)
+      : region_(region),
+        attention_(attention),
+        tiling_(tiling),
+        options_(options),
+        sms_(options.device.multiprocessors),
+        parts_(tiling.parts),
+        may_split_(parts_ > 1 ||
+                   (HasFewQueries(attention) && attention.heads <= 3 * int64_t{sms_})),
+        is_split_(options.Splits(attention.dtype)),
+        writer_(region, options, attention.scores) {}
+
+  KernelCall Write() && {
+    const bool tf32 = attention_.dtype == DType::kF32 && !is_split_;
+    const int64_t tasks = CountTasks(attention_, tiling_) * parts_;
+    KernelCall call{
+        .variant =
+            absl::StrCat(is_split_ ? "fp32 as 3 x tf32, " : "", tf32 ? "tf32, " : "", Variant()),
+        .extent = attention_.heads,
+        .blocks = tiling_.wgmma() ? std::min<int64_t>(tasks, tiling_.is_light() ? 2 * sms_ : sms_)
+                                  : tasks,
+        .threads = tiling_.threads(),
+        .resident_blocks = tiling_.wgmma() ? (tiling_.is_light() ? 2 : 1) : 0,
+        .shared_bytes = SharedBytes(attention_, tiling_, is_split_),
+        .is_one_light_wave = tiling_.is_light() && tasks <= sms_,
+        .tf32 = tf32,
+        .splits_fp32 = is_split_};
+    for (const HeadTensor* tensor : tensors()) {
+      call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, tensor->argument});
+      if (tiling_.uses_tma()) call.tensor_maps.push_back(MapOf(*tensor));
+    }
+    const std::string start = ProblemSource();
+    std::string finisher;
+    if (may_split_) {
+      const int64_t rows = attention_.heads * attention_.queries.rows;
+      const int64_t width = attention_.values.columns;
+      call.scratch_bytes = rows * parts_ * (width + 4) * ByteWidth(DType::kF32);
+      if (parts_ > 1)
+        call.finisher_blocks = CeilDiv(rows * width / 2, KernelCall::kFinisherThreads);
+      finisher = absl::Substitute(
+          "  const Index extent = wide_extent;\n"
+          "$0  JoinParts<Tile>(problem, blockIdx.x * $1 + threadIdx.x, out0, locate);\n",
+          start, KernelCall::kFinisherThreads);
+    }
+    if (tiling_.wgmma()) writer_.LeaveWaitToBody();
+    const std::string body = start + FunctionsSource() + RunSource();
+    return writer_.Finish(std::move(call), "attention", body, TileSource(), finisher);
+  }
+
+ private:
+  std::array<const HeadTensor*, 4> tensors() const {
+    return {&attention_.queries, &attention_.keys, &attention_.values, &attention_.result};
+  }
+  const Type& TypeOf(const HeadTensor& tensor) const {
+    return (&tensor == &attention_.result ? region_.outputs[0] : region_.inputs[tensor.argument])
+        ->type;
+  }
+  int64_t PitchOf(const HeadTensor& tensor) const {
+    return tensor.Pitch(attention_.heads, TypeOf(tensor).dtype).value();
+  }
+
+  std::string Variant() const {
+    return absl::StrCat(tiling_.wgmma() ? "wgmma, " : "mma.sync, ", tiling_.rows, " queries by ",
+                        tiling_.keys, " keys",
+                        parts_ > 1 ? absl::StrCat(", in ", parts_, " parts") : "",
+                        attention_.span[3] != nullptr ? ", masked tiles skipped" : "");
+  }
+
+  TensorMap MapOf(const HeadTensor& tensor) const {
+    const Type& type = TypeOf(tensor);
+    const int key_rows = &tensor == &attention_.result ? 16 : tiling_.keys;
+    return {.argument = tensor.argument,
+            .dtype = type.dtype,
+            .matrices = type.bytes() / kTileAlignment,
+            .rows = tensor.rows,
+            .columns = tensor.columns,
+            .matrix_stride = kTileAlignment / ByteWidth(type.dtype),
+            .pitch = PitchOf(tensor),
+            .box_rows = &tensor == &attention_.queries ? tiling_.rows : key_rows};
+  }
+
+  std::string ProblemSource() {
+    const int64_t head_bytes = attention_.keys.rows * ByteWidth(attention_.dtype) *
+                               (attention_.keys.columns + attention_.values.columns);
+    std::string source = "  const AttentionProblem problem = {int(extent)";
+    const int64_t at_once = std::clamp<int64_t>(kMostCachedBytes / head_bytes, 1,
+                                                INT32_MAX / 2 / (attention_.queries.rows * parts_));
+    for (const int64_t size : {attention_.queries.rows, attention_.keys.rows, parts_, at_once})
+      absl::StrAppend(&source, ", int(", SizeText(size), ")");
+    for (const HeadTensor* tensor : tensors())
+      absl::StrAppend(&source, ", int(", SizeText(PitchOf(*tensor)), ")");
+    if (may_split_) source += ", reinterpret_cast<f32*>(scratch)";
+    return absl::Substitute("$0};\n  const auto locate = [&](Index head, auto give) {\n$1  };\n",
+                            source, writer_.Write(ScalarizeStarts(attention_), 4));
+  }
+
+  std::string FunctionsSource() {
+    return absl::Substitute(
+        R"(  const auto span_of = [&](Index head, Index row, auto give) {
+$0  };
+  const auto logits = [&](f32 first, f32 second, Index head, Index row, Index first_key,
+                          Index second_key, auto give) {
+    const Index pair = Unsigned(first_key) / 2;
+$1  };
+)",
+        writer_.Write(ScalarizeSpan(region_, attention_), 4),
+        attention_.logits == nullptr ? "" : writer_.Write(ScalarizeLogits(region_, attention_), 4));
+  }
+
+  std::string RunSource() const {
+    if (tiling_.uses_tma()) {
+      return "  HopperAttention<Tile>::Run(problem, {map0, map1, map2, map3}, out0, locate, "
+             "span_of, "
+             "logits);\n";
+    }
+    return absl::Substitute(
+        "  $0Attention<Tile>::Run(problem, {in$1, in$2, in$3, out0}, locate, span_of, logits);\n",
+        tiling_.wgmma() ? "Tf32" : "Portable", attention_.queries.argument,
+        attention_.keys.argument, attention_.values.argument);
+  }
+
+  std::string TileSource() const {
+    constexpr std::array kZeroes = {"None", "BlindRows", "NaNRows"};
+    constexpr std::array kHeaders = {"portable", "hopper", "tf32"};
+    const DType dtype = attention_.dtype;
+    std::string source = absl::Substitute(
+        R"(#include "$0_attention.cuh"
+
+struct Tile {
+  using Operand = $1;
+  using Result = $2;
+  static constexpr Operands kOperands = Operands::k$3;
+  static constexpr Zeroes kZeroes = Zeroes::k$4;
+  static constexpr f32 kScale = $5;
+  static constexpr int kDepth = $6, kWidth = $7, kRows = $8, kKeys = $9;
+)",
+        kHeaders[static_cast<int>(tiling_.loop)], dtype, TypeOf(attention_.result).dtype,
+        is_split_ ? "Split" : OperandsName(dtype), kZeroes[static_cast<int>(attention_.zeroes)],
+        absl::StrFormat("%#.9gf", attention_.scale), attention_.keys.columns,
+        attention_.values.columns, tiling_.rows, tiling_.keys);
+    absl::SubstituteAndAppend(&source, R"(  static constexpr int kSharedBytes = $0;
+  static constexpr bool kMaySplit = $1, kHasMasks = $2, kIsNarrow = $3;
+)",
+                              SharedBytes(attention_, tiling_, is_split_), may_split_,
+                              attention_.span[0] != nullptr,
+                              dtype == DType::kF16 && options_.precision != Precision::kFp16);
+    if (!tiling_.wgmma()) return source + "};\n";
+    if (!tiling_.uses_tma()) return source + Tf32Source() + "};\n";
+    absl::SubstituteAndAppend(
+        &source, R"(  static constexpr int kStages = $0, kQueryStages = $1, kBoxes = $2;
+  static constexpr bool kIsLight = $3;
+$4$5};
+)",
+        tiling_.stages, tiling_.query_stages, tiling_.boxes, tiling_.is_light(),
+        WgmmaSource(dtype, tiling_.keys),
+        RegisterWgmmaSource(dtype, static_cast<int>(RoundUp(attention_.values.columns, 64))));
+    return source;
+  }
+
+  std::string Tf32Source() const {
+    const int columns = CeilDiv(attention_.values.columns, 32) % 2 == 0 ? 64 : 32;
+    return absl::Substitute(
+        "  static constexpr int kStages = $0, kValueColumns = $1;\n$2$3", tiling_.stages, columns,
+        RegisterWgmmaSource(DType::kF32, tiling_.keys),
+        columns == tiling_.keys ? "" : RegisterWgmmaSource(DType::kF32, columns));
+  }
+
+  const Region& region_;
+  const AttentionSchedule& attention_;
+  const AttentionTiling& tiling_;
+  const PassOptions& options_;
+  int sms_;
+  int64_t parts_;
+  bool may_split_, is_split_;
+  KernelWriter writer_;
+};
+
+}  // namespace
+
+std::vector<KernelCall> EmitAttention(const Region& region, const Schedule& schedule,
+                                      const PassOptions& options) {
+  const auto& attention = std::get<AttentionSchedule>(schedule.form);
+  std::vector<KernelCall> candidates;
+  for (const AttentionTiling& tiling : ChooseAttentionTilings(region, attention, options)) {
+    candidates.push_back(AttentionWriter(region, attention, tiling, options).Write());
+    if (!options.tunes) break;
+  }
+  return candidates;
+}
+
+}  // namespace opf

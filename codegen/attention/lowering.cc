@@ -1,0 +1,371 @@
+#include "codegen/attention/lowering.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <ranges>
+#include <set>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "ir/graph/infer.h"
+#include "codegen/attention/masks.h"
+#include "codegen/scalar/roofline.h"
+#include "codegen/matmul/split_fp32.h"
+#include "codegen/matmul/schedule.h"
+#include "support/option_spelling.h"
+
+namespace opf {
+namespace {
+
+constexpr size_t kMostAttentionViews = 16;
+
+using KnownSpans = std::map<std::tuple<std::vector<Mask>, int64_t, bool>, KeySpans>;
+
+// The elements that computing `value` from as far back as pays would load.
+int64_t LeastLoads(const Value* value, int depth) {
+  const Node& node = *value->producer;
+  if (node.op == Op::kIota || IsLiteral(value)) return 0;
+  const bool is_cheap = IsView(node.op) || (IsElementwise(node.op) && Info(node.op).cost == 1);
+  if (depth == 0 || !is_cheap) return value->type.elements();
+  int64_t loads = 0;
+  for (const Value* operand : node.operands) loads += LeastLoads(operand, depth - 1);
+  return std::min(loads, value->type.elements());
+}
+
+// Such as a mask from positions, which is far larger than what it follows from.
+bool IsBetterComputedInPlace(const Value* value) {
+  constexpr int kDepth = 8;
+  return value->constant() == nullptr &&
+         (IsView(value->producer->op) || LeastLoads(value, kDepth) * 4 <= value->type.elements());
+}
+
+class AttentionFuser {
+ public:
+  AttentionFuser(Graph& graph, Node& product, const AttentionMatch& match, Origins origins,
+                 const PassOptions& options)
+      : graph_(graph),
+        options_(options),
+        isolated_(options.switches.isolated),
+        product_(product),
+        match_(match),
+        masked_(PeelMasks(match)),
+        origins_(std::move(origins)),
+        builder_(graph, product, origins_),
+        dtype_(product.operands[0]->dtype()),
+        keys_(match.logits->shape().back().constant()),
+        scale_(match.scores->attributes.alpha * masked_.scale.value_or(1)) {
+    for (const Node* node : match.members) {
+      const Shape& shape = node->result()->shape();
+      if (shape.size() >= 2 && shape.back() == keys_)
+        queries_ = std::gcd(queries_, shape.end()[-2].constant());
+    }
+    heads_ = match.logits->type.elements() / keys_ / queries_;
+  }
+
+  void Fuse(KnownSpans& known_spans) {
+    const Node& first = *match_.scores;
+    const Expr queries = Operand(first, 0, first.attributes.transpose_a, &scale_);
+    const Expr keys = Operand(first, 1, !first.attributes.transpose_b, &scale_);
+    const Expr values = Operand(product_, 1, product_.attributes.transpose_b, nullptr);
+    const Expr scores = Inside(
+        Op::kMatMul, {queries, keys}, {DType::kF32, {heads_, queries_, keys_}},
+        {.alpha = scale_, .transpose_b = true, .text = std::string(attention_mark::kScores)});
+    const Expr weights = Softmax(Logits(scores, known_spans));
+    const Expr sums = Inside(Op::kMatMul, {Retyped(weights, dtype_), values},
+                             {DType::kF32, {heads_, queries_, values.dim(2)}},
+                             {.text = std::string(attention_mark::kSums)});
+    Finish(sums);
+  }
+
+ private:
+  // Nothing inside the fusion is folded, so that it keeps its form.
+  Expr Inside(Op op, std::vector<Value*> operands, const Type& type, Attributes attributes = {}) {
+    Node& node = builder_.EmitNode(op, std::move(operands), std::move(attributes), {type});
+    inside_.push_back(&node);
+    return builder_.Wrap(node.result());
+  }
+  Expr Inferred(Op op, std::vector<Value*> operands, Attributes attributes = {}) {
+    const Type type = InferType(op, operands, attributes, {});
+    return Inside(op, std::move(operands), type, std::move(attributes));
+  }
+  Expr Viewed(Op op, Value* x, const Shape& shape, std::string_view mark = {}) {
+    return Inside(op, {x}, {x->dtype(), shape}, {.text = std::string(mark)});
+  }
+  Expr Retyped(Expr x, DType dtype) {
+    return x.dtype() == dtype ? x : Inside(Op::kConvert, {x}, {dtype, x.shape()});
+  }
+  void Absorb(const Node& node) {
+    Merge(origins_, node.origins);
+    builder_.set_origins(origins_);
+  }
+  // A view keeps its origins to itself, since it may be the end of another kernel's product.
+  Expr Repeated(const Node& node, std::vector<Value*> operands, DType dtype) {
+    if (!IsView(node.op)) Absorb(node);
+    const Expr copy =
+        Inside(node.op, std::move(operands), {dtype, node.result()->shape()}, node.attributes);
+    Merge(copy->producer->origins, node.origins);
+    return copy;
+  }
+
+  // One side of a product as [heads, rows, columns], before any of it is inside the fusion.
+  Expr AsHeads(const Node& product, int side, bool is_transposed) {
+    Expr x = builder_.Wrap(product.operands[side]);
+    Ints order = Range(0, x.rank());
+    if (is_transposed) std::swap(order.end()[-2], order.back());
+    x = PadToMultiple(Transpose(x, order), kTileAlignment / ByteWidth(dtype_));
+    const ProductShape shape = MeasureProduct(product);
+    Shape whole = shape.batch;
+    whole.insert(whole.end(), {x.dim(-2), x.dim(-1)});
+    x = Expand(x, whole);
+    if (side == 0) return Reshape(x, {heads_, queries_, x.dim(-1)});
+    const Dim matrices = Product(shape.batch);
+    const Dim repeats = shape.m.constant() / queries_;
+    return Reshape(
+        Expand(Reshape(x, {matrices, 1, keys_, x.dim(-1)}), {matrices, repeats, keys_, x.dim(-1)}),
+        {heads_, keys_, x.dim(-1)});
+  }
+
+  // Reads through as many views as the kernel can. With `scale`, factors on the way move into that.
+  Expr Operand(const Node& product, int side, bool is_transposed, double* scale) {
+    Value* value = AsHeads(product, side, is_transposed);
+    HeadTensor tensor{.rows = value->shape()[1].constant(),
+                      .columns = value->shape()[2].constant()};
+    std::vector<const Node*> passed;
+    struct {
+      Value* source;
+      size_t passed;
+      double factor;
+    } best{value, 0, 1};
+    for (double factor = 1; value != nullptr && passed.size() < kMostAttentionViews;) {
+      if (ByteWidth(value->dtype()) < ByteWidth(dtype_)) break;
+      if (tensor.Pitch(heads_, dtype_)) best = {value, passed.size(), factor};
+      if (isolated_.IncludesAny(value->producer->origins)) break;
+      const Node& node = *passed.emplace_back(value->producer);
+      if (IsView(node.op) && node.op != Op::kReshape) tensor.to_buffer.push_back(ViewMap(node));
+      if (IsView(node.op) || node.op == Op::kConvert) {
+        value = node.operands[0];
+      } else {
+        value = scale == nullptr ? nullptr : Unscaled(value, factor);
+      }
+    }
+    if (scale != nullptr) *scale *= best.factor;
+    // A change of type belongs with the kernel that computes the value.
+    Builder before(graph_, product_, best.source->producer->origins);
+    Expr x = builder_.Wrap(sources_.emplace_back(Convert(before.Wrap(best.source), dtype_)));
+    for (const Node* node : std::span(passed).first(best.passed) | std::views::reverse) {
+      if (IsView(node->op)) {
+        x = Repeated(*node, {x}, dtype_);
+      } else {
+        Absorb(*node);
+      }
+    }
+    return x;
+  }
+
+  Value* Copied(Value* value) {
+    const auto found = copies_.find(value);
+    if (found != copies_.end()) return found->second;
+    if (!match_.Follows(value) &&
+        (!IsBetterComputedInPlace(value) || isolated_.IncludesAny(value->producer->origins))) {
+      return value;
+    }
+    std::vector<Value*> operands = value->producer->operands;
+    for (Value*& operand : operands) operand = Copied(operand);
+    return copies_[value] = Repeated(*value->producer, std::move(operands), value->dtype());
+  }
+
+  // Reading a whole input once more would cost more than skipping tiles saves.
+  bool HasSpans() const {
+    return !masked_.masks.empty() && std::ranges::none_of(masked_.masks, [&](const Mask& mask) {
+      return mask.term->producer->op == Op::kInput && mask.term->shape() == masked_.shape &&
+             heads_ > 1;
+    });
+  }
+
+  // Hidden tiles can be skipped only after a pass over all queries, keys and values.
+  bool PaysToSkip() const {
+    if (options_.always_skips_hidden_keys) return true;
+    int64_t bytes = 0;
+    for (const Value* source : std::set(sources_.begin(), sources_.end()))
+      bytes += source->type.bytes();
+    const AttentionSizes sizes{heads_, queries_, keys_, MeasureProduct(*match_.scores).k.constant(),
+                               product_.result()->shape().back().constant()};
+    return SavedBySkippingUs(sizes, dtype_, options_) >
+           StreamingUs(bytes, options_.device) + kLaunchUs;
+  }
+
+  Expr Trusted(const Shape& shape) {
+    Builder before(graph_, product_, match_.logits->producer->origins);
+    const auto depth = static_cast<double>(MeasureProduct(*match_.scores).k.constant());
+    const Expr trusted = MasksCanBeTrusted(
+        {before.Wrap(sources_[0]), before.Wrap(sources_[1]), before.Wrap(sources_[2])}, masked_,
+        std::abs(scale_) * depth);
+    return Viewed(Op::kExpand, trusted, shape, attention_mark::kSpan[3]);
+  }
+
+  Expr Logits(Expr scores, KnownSpans& known_spans) {
+    const bool may_be_plain = masked_.scale && scale_ > 0;
+    if (may_be_plain && masked_.masks.empty()) return scores;
+    Value* scaled = masked_.scale ? masked_.unmasked : match_.scores->result();
+    copies_[scaled] = Retyped(Viewed(Op::kReshape, scores, scaled->shape()), scaled->dtype());
+    const Shape& shape = masked_.shape;
+    Expr logits = Viewed(Op::kReshape, Retyped(builder_.Wrap(Copied(match_.logits)), DType::kF32),
+                         shape, attention_mark::kLogits);
+    const bool skips = HasSpans() && MasksSeeFiniteScores(masked_, match_) && PaysToSkip();
+    if (skips || (HasSpans() && may_be_plain)) {
+      const auto [known, is_new] =
+          known_spans.try_emplace({masked_.masks, keys_, masked_.scale.has_value()});
+      if (is_new) {
+        Builder before(graph_, product_, match_.logits->producer->origins);
+        known->second = ComputeSpans(before, masked_);
+      }
+      const KeySpans& spans = known->second;
+      const auto part = [&](size_t i) {
+        return Viewed(Op::kExpand, spans[i], shape, attention_mark::kSpan[i]);
+      };
+      const Expr key = Inside(Op::kCast, {Inside(Op::kIota, {}, {DType::kI64, {keys_}})},
+                              {DType::kI32, {keys_}});
+      const Expr is_in_span = Inferred(Op::kAnd, {Inferred(Op::kLessOrEqual, {part(0), key}),
+                                                  Inferred(Op::kLess, {key, part(1)})});
+      if (may_be_plain) {
+        logits = Inferred(Op::kWhere, {Inferred(Op::kAnd, {is_in_span, part(2)}),
+                                       Viewed(Op::kReshape, scores, shape), logits});
+      }
+      if (skips) {
+        const Expr is_skipped =
+            Inferred(Op::kAnd, {Inferred(Op::kNot, {is_in_span}), Trusted(shape)});
+        logits = Inferred(Op::kWhere, {is_skipped, logits.Literal(-HUGE_VAL), logits});
+      }
+    }
+    return Viewed(Op::kReshape, logits, scores.shape());
+  }
+
+  Expr Softmax(Expr logits) {
+    const Expr top = Inferred(Op::kReduceMax, {logits}, {.axes = {2}});
+    const Expr powers = Inferred(Op::kExp, {Inferred(Op::kSub, {logits, top})});
+    const Expr weights =
+        Inferred(Op::kDiv, {powers, Inferred(Op::kReduceSum, {powers}, {.axes = {2}})});
+    if (match_.zeroes == Zeroes::kNone) return weights;
+    const Expr is_zero = match_.zeroes == Zeroes::kNaNRows
+                             ? Inferred(Op::kIsNaN, {weights})
+                             : Inferred(Op::kEqual, {top, top.Literal(-HUGE_VAL)});
+    return Inferred(
+        Op::kWhere, {is_zero, weights.Literal(0), weights},
+        {.text = std::string(attention_mark::kZeroes[static_cast<int>(match_.zeroes)])});
+  }
+
+  // The permutations and changes of type after the second product that its stores can make.
+  std::vector<const Node*> Followers() const {
+    std::vector<const Node*> followers;
+    size_t best = 0;
+    for (const Value* value = product_.result();
+         value->users.size() == 1 && followers.size() < kMostAttentionViews;) {
+      const Node& user = *value->users[0];
+      const bool narrows = user.op == Op::kConvert && IsHalf(user.result()->dtype());
+      if (!narrows && user.op != Op::kReshape && user.op != Op::kTranspose) break;
+      if (isolated_.IncludesAny(user.origins)) break;
+      value = followers.emplace_back(&user)->result();
+      HeadTensor tensor{.rows = queries_, .columns = product_.result()->shape().back().constant()};
+      for (const Node* node : followers) {
+        if (node->op == Op::kTranspose) tensor.to_buffer.push_back(InverseMap(*node));
+      }
+      if (tensor.Pitch(heads_, value->dtype())) best = followers.size();
+    }
+    followers.resize(best);
+    return followers;
+  }
+
+  void Finish(Expr sums) {
+    Value* last = product_.result();
+    const bool is_bare = sums.dim(2) == last->shape().back() && product_.operands.size() == 2 &&
+                         product_.attributes.alpha == 1;
+    const std::vector<const Node*> followers = is_bare ? Followers() : std::vector<const Node*>();
+    if (!followers.empty()) last = followers.back()->result();
+    Expr result = Retyped(sums, last->dtype());
+    if (is_bare) result = Viewed(Op::kReshape, result, product_.result()->shape());
+    for (const Node* node : followers) {
+      if (node->op != Op::kConvert) result = Repeated(*node, {result}, result.dtype());
+    }
+    Region region = Region::Of(inside_, Region::Literals::kInside);
+    region.outputs = {result};
+    result = builder_.Wrap(Outline(graph_, region, product_, "attention").result());
+    if (!is_bare) {
+      result = Reshape(Slice(result, 2, 0, last->shape().back()), last->shape());
+      if (product_.attributes.alpha != 1) result = result * product_.attributes.alpha;
+      if (product_.operands.size() == 3) result = result + builder_.Wrap(product_.operands[2]);
+    }
+    Graph::ReplaceUses(last, result);
+  }
+
+  Graph& graph_;
+  const PassOptions& options_;
+  const NodeNames& isolated_;
+  Node& product_;
+  const AttentionMatch& match_;
+  const MaskedScores masked_;
+  Origins origins_;
+  Builder builder_;
+  DType dtype_;
+  int64_t heads_ = 0, queries_ = 0, keys_;
+  double scale_;
+  std::vector<const Node*> inside_;
+  std::vector<Value*> sources_;  // Of the queries, the keys and the values.
+  absl::flat_hash_map<const Value*, Value*> copies_;
+};
+
+std::string WhyNotFused(const Node& product, const AttentionMatch& match,
+                        const PassOptions& options) {
+  constexpr int64_t kMostRows = int64_t{1} << 28;
+  if (!match.obstacle.empty()) return match.obstacle;
+  if (options.switches.disabled_emitters.contains("attention"))
+    return SpellOption("disable-emitter") + " turns it off";
+  if (options.strict) return SpellOption("strict") + " keeps the order of a softmax's roundings";
+  if (options.device.capability < 80) return "its kernel needs sm_80 or later";
+  if (Widened(product.operands[0]->dtype()) != DType::kF32) return "tensor cores take no fp64";
+  const int64_t depth = MeasureProduct(*match.scores).k.constant();
+  const int64_t width = product.result()->shape().back().constant();
+  if (depth == 0 || std::max(depth, width) > kMaxHeadSize)
+    return absl::StrCat("a head has from 1 to ", kMaxHeadSize, " elements");
+  const int64_t keys = match.logits->shape().back().constant();
+  if (keys == 0) return "it has no keys";
+  if (std::max(keys, match.logits->type.elements() / keys) > kMostRows)
+    return absl::StrCat("a kernel takes at most ", kMostRows, " queries or keys");
+  return {};
+}
+
+// A mask may have become the first product's addend.
+void SplitAddend(Graph& graph, Node& scores) {
+  Builder builder(graph, scores, scores.origins);
+  const Expr bare = builder.Emit(Op::kMatMul, {scores.operands[0], scores.operands[1]},
+                                 scores.attributes, scores.result()->type);
+  Graph::ReplaceUses(scores.result(), bare + builder.Wrap(scores.operands[2]));
+}
+
+}  // namespace
+
+void FuseAttention(Graph& graph, PassContext& context) {
+  KnownSpans known_spans;
+  for (Node& node : graph.nodes()) {
+    std::optional<AttentionMatch> match = MatchAttention(node);
+    if (!match) continue;
+    Origins origins = node.origins;
+    for (const Node* member : match->members) Merge(origins, member->origins);
+    if (std::string reason = WhyNotFused(node, *match, context.options); !reason.empty()) {
+      context.remarks.push_back({Remark::Kind::kDeclined, std::string(step::kAttention),
+                                 std::move(origins), std::move(reason)});
+      continue;
+    }
+    if (!context.Decide(step::kAttention, origins)) continue;
+    if (match->scores->operands.size() == 3) {
+      SplitAddend(graph, *match->scores);
+      match = MatchAttention(node);
+    }
+    if (match && match->obstacle.empty())
+      AttentionFuser(graph, node, *match, std::move(origins), context.options).Fuse(known_spans);
+  }
+  graph.EraseDeadNodes();
+}
+
+}  // namespace opf

@@ -1,0 +1,47 @@
+// Masks, whatever their spelling, as the span of keys that each row has. Ordinary kernels compute
+// the spans: once for all layers, and for a constant mask when the plan loads.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "ir/graph/builder.h"
+#include "passes/rewrite/attention_match.h"
+
+namespace opf {
+
+// Adds `term` to the logits, or puts it in their place where `condition` is not `keeps_if`.
+struct Mask {
+  Value* term;
+  Value* condition = nullptr;
+  bool keeps_if = true;
+
+  auto operator<=>(const Mask&) const = default;
+};
+
+struct MaskedScores {
+  std::vector<Mask> masks;  // In the order in which they apply.
+  Shape shape;              // That they broadcast to.
+  Value* unmasked;
+  // If `unmasked` is only the scores times a number, that number.
+  std::optional<double> scale;
+};
+MaskedScores PeelMasks(const AttentionMatch& match);
+
+// The first key that the masks do not hide, the end of those, and whether the masks leave all
+// between as they are. Each broadcasts to the shape of the masks.
+using KeySpans = std::array<Value*, 3>;
+KeySpans ComputeSpans(Builder& builder, const MaskedScores& masked);
+
+// Whether finite scores give the masks finite numbers to hide.
+bool MasksSeeFiniteScores(const MaskedScores& masked, const AttentionMatch& match);
+
+// The stored tensors that attention reads.
+struct AttentionSources {
+  Expr queries, keys, values;
+};
+// Whether hidden keys may go unread: all three are finite, and no score can overcome the masks. A
+// logit is at most `factor` times the largest query times the largest key.
+Expr MasksCanBeTrusted(const AttentionSources& sources, const MaskedScores& masked, double factor);
+
+}  // namespace opf

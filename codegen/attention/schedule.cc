@@ -1,0 +1,160 @@
+#include "codegen/attention/schedule.h"
+
+#include <algorithm>
+
+#include "codegen/scalar/scalarize.h"
+#include "codegen/matmul/schedule.h"
+
+namespace opf {
+namespace {
+
+// Those of one group of warps.
+constexpr int64_t kMostJoinedQueries = 64;
+
+Value* Marked(const Region& region, std::string_view mark) {
+  const auto found = std::ranges::find_if(
+      region.nodes, [&](const Node* node) { return node->attributes.text == mark; });
+  return found == region.nodes.end() ? nullptr : (*found)->result();
+}
+
+HeadTensor ReadThroughViews(const Region& region, const Value* value) {
+  HeadTensor tensor{.rows = value->shape()[1].constant(), .columns = value->shape()[2].constant()};
+  for (; region.InputIndex(value) < 0; value = value->producer->operands[0]) {
+    if (value->producer->op != Op::kReshape) tensor.to_buffer.push_back(ViewMap(*value->producer));
+  }
+  tensor.argument = region.InputIndex(value);
+  return tensor;
+}
+
+Index InBuffer(const HeadTensor& tensor, Index position, ScalarProgram& program) {
+  for (const IndexMap& map : tensor.to_buffer) position = program.Apply(map, position);
+  return position;
+}
+
+// Heads with few queries that share their keys become one, so that the keys are read once.
+void JoinHeads(AttentionSchedule& schedule, DType result) {
+  for (int64_t count = kMostJoinedQueries / schedule.queries.rows; count > 1; --count) {
+    if (schedule.heads % count != 0) continue;
+    AttentionSchedule joined = schedule;
+    joined.heads /= count;
+    joined.queries.rows = joined.result.rows = count * schedule.queries.rows;
+    joined.keys.heads_apart = joined.values.heads_apart = count;
+    const auto fits = [&](const HeadTensor& tensor) {
+      return tensor.Pitch(joined.heads, &tensor == &joined.result ? result : schedule.dtype);
+    };
+    if (fits(joined.keys) && fits(joined.values) && fits(joined.queries) && fits(joined.result)) {
+      schedule = joined;
+      return;
+    }
+  }
+}
+
+Index FirstOfRow(const AttentionSchedule& schedule, ScalarProgram& program) {
+  return (program.Variable("head", schedule.heads, Varies::kWithExtent) * schedule.queries.rows +
+          program.Variable("row", schedule.queries.rows, Varies::kWithinBlock)) *
+         schedule.keys.rows;
+}
+
+}  // namespace
+
+std::optional<int64_t> HeadTensor::Pitch(int64_t heads, DType dtype) const {
+  ScalarProgram program;
+  const Index head = program.Variable("head", heads, Varies::kWithinBlock) * heads_apart +
+                     program.Variable("skipped", heads_apart, Varies::kPerColumn);
+  const Index row = program.Variable("row", rows, Varies::kPerColumn);
+  const Index column = program.Variable("column", columns, Varies::kPerColumn);
+  const Index place = InBuffer(*this, (head * rows + row) * columns + column, program);
+  const auto* const along_rows = std::ranges::find_if(
+      place.terms, [&](const auto& term) { return Index{0, {{term.first, 1}}} == row; });
+  const int64_t pitch = along_rows == place.terms.end() ? columns : along_rows->second;
+  const Index start = place + row * -pitch + column * -1;
+  const auto is_aligned = [&](int64_t elements) {
+    return elements * ByteWidth(dtype) % kTileAlignment == 0;
+  };
+  const bool fits = pitch > 0 && pitch <= INT32_MAX && !program.IsPerColumn(start) &&
+                    is_aligned(pitch) && is_aligned(start.constant) &&
+                    std::ranges::all_of(start.terms, is_aligned, [](auto& t) { return t.second; });
+  return fits ? std::optional(pitch) : std::nullopt;
+}
+
+Index HeadTensor::Start(const Index& head, ScalarProgram& program) const {
+  return InBuffer(*this, head * (heads_apart * rows * columns), program);
+}
+
+AttentionSchedule ScheduleAttention(const Region& region) {
+  Value* scores = Marked(region, attention_mark::kScores);
+  const Node& first = *scores->producer;
+  const Node& second = *Marked(region, attention_mark::kSums)->producer;
+  AttentionSchedule schedule{.heads = scores->shape()[0].constant(),
+                             .queries = ReadThroughViews(region, first.operands[0]),
+                             .keys = ReadThroughViews(region, first.operands[1]),
+                             .values = ReadThroughViews(region, second.operands[1]),
+                             .dtype = first.operands[0]->dtype(),
+                             .scale = first.attributes.alpha,
+                             .scores = scores,
+                             .logits = Marked(region, attention_mark::kLogits)};
+  schedule.result = {.argument = static_cast<int>(region.inputs.size()),
+                     .rows = schedule.queries.rows,
+                     .columns = schedule.values.columns,
+                     .to_buffer = Permuted::Of(region, region.outputs[0]).to_output};
+  for (size_t i = 0; i < schedule.span.size(); ++i)
+    schedule.span[i] = Marked(region, attention_mark::kSpan[i]);
+  for (const Zeroes zeroes : {Zeroes::kBlindRows, Zeroes::kNaNRows}) {
+    if (Marked(region, attention_mark::kZeroes[static_cast<int>(zeroes)]) != nullptr)
+      schedule.zeroes = zeroes;
+  }
+  JoinHeads(schedule, region.outputs[0]->dtype());
+  return schedule;
+}
+
+ScalarProgram ScalarizeStarts(const AttentionSchedule& schedule) {
+  ScalarProgram program;
+  const Index head = program.Variable("head", schedule.heads, Varies::kWithExtent);
+  std::vector<Scalar> starts;
+  for (const HeadTensor* tensor :
+       {&schedule.queries, &schedule.keys, &schedule.values, &schedule.result}) {
+    starts.push_back(program.FromIndex(tensor->Start(head, program)));
+  }
+  program.HandOver("give", DType::kI64, starts);
+  return program;
+}
+
+ScalarProgram ScalarizeSpan(const Region& region, const AttentionSchedule& schedule) {
+  ScalarProgram program;
+  const Index first = FirstOfRow(schedule, program);
+  std::vector<Scalar> parts = {
+      program.FromIndex({}), program.FromIndex({schedule.keys.rows, {}}),
+      program.Literal(Tensor::Scalar(DType::kBool, schedule.logits == nullptr ? 1 : 0)),
+      program.Literal(Tensor::Scalar(DType::kBool, 0))};
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (schedule.span[i] != nullptr)
+      parts[i] = ScalarizeValues(region, {{schedule.span[i], first}}, program)[0];
+  }
+  program.HandOver("give", DType::kI64, parts);
+  return program;
+}
+
+ScalarProgram ScalarizeLogits(const Region& region, const AttentionSchedule& schedule) {
+  ScalarProgram program;
+  const int64_t keys = schedule.keys.rows;
+  const auto key = [&](const char* name, int64_t count) {
+    return program.Variable(name, count, Varies::kWithinBlock);
+  };
+  const Index row = FirstOfRow(schedule, program);
+  const Index first = row + (keys % 2 == 0 ? key("pair", keys / 2) * 2 : key("first_key", keys));
+  const Index second = keys % 2 == 0 ? first + 1 : row + key("second_key", keys);
+  const auto read = [&](const Index& position) {
+    if (position != first && position != second) throw Refusal("a logit reads another's score");
+    const Scalar sum = program.Add({.kind = Instruction::Kind::kVariable,
+                                    .dtype = DType::kF32,
+                                    .name = position == first ? "first" : "second"});
+    return program.Compute(Op::kMul, DType::kF32,
+                           {sum, program.Literal(Tensor::Scalar(DType::kF32, schedule.scale))});
+  };
+  program.HandOver("give", DType::kF32,
+                   ScalarizeValues(region, {{schedule.logits, first}, {schedule.logits, second}},
+                                   program, {schedule.scores, read}));
+  return program;
+}
+
+}  // namespace opf

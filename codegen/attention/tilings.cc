@@ -1,0 +1,178 @@
+#include "codegen/attention/tilings.h"
+
+#include <algorithm>
+
+#include "codegen/matmul/tilings.h"
+
+namespace opf {
+namespace {
+
+using enum AttentionTiling::Loop;
+
+// In the order of their cycles, without those that take over `slack` times the first's.
+template <class Cycles>
+std::vector<AttentionTiling> Fastest(std::vector<AttentionTiling> tilings, double slack,
+                                     Cycles cycles) {
+  std::ranges::stable_sort(tilings, {}, cycles);
+  const double hopeless = slack * cycles(tilings[0]);
+  std::erase_if(tilings, [&](const AttentionTiling& tiling) { return cycles(tiling) > hopeless; });
+  return tilings;
+}
+
+// Too few tasks to fill the GPU each take a part of the keys, and a second kernel joins the parts.
+AttentionTiling InParts(const AttentionSchedule& attention, AttentionTiling tiling, int sms) {
+  constexpr int64_t kMostParts = 32;
+  // The second kernel takes about as long as this many keys do.
+  const int64_t least_saved = IsHalf(attention.dtype) ? 384 : 64;
+  const int64_t keys = attention.keys.rows;
+  const int64_t at_once = int64_t{sms} * (tiling.wgmma() ? 2 : 3);
+  const int64_t parts = std::clamp<int64_t>(at_once / CountTasks(attention, tiling), 1,
+                                            std::min(CeilDiv(keys, tiling.keys), kMostParts));
+  if (keys - keys / parts >= least_saved) tiling.parts = parts;
+  return tiling;
+}
+
+// As deep as shared memory allows, or nothing.
+std::optional<AttentionTiling> WithStages(const AttentionSchedule& attention,
+                                          AttentionTiling tiling) {
+  const int room = tiling.is_light() ? kLightSharedBytes : kHopperSharedBytes;
+  for (const auto& [query_stages, stages, boxes] :
+       {std::array{2, 3, 2}, {2, 2, 2}, {2, 2, 1}, {1, 2, 2}, {1, 2, 1}}) {
+    tiling.query_stages = query_stages;
+    tiling.stages = stages;
+    tiling.boxes = boxes;
+    if (SharedBytes(attention, tiling, /*is_split=*/false) <= room) return tiling;
+  }
+  return std::nullopt;
+}
+
+double PredictCycles(const AttentionSchedule& attention, const AttentionTiling& tiling, int sms) {
+  constexpr double kTaskCycles = 900;
+  const auto size = static_cast<double>(RoundUp(attention.keys.columns, 16) +
+                                        RoundUp(attention.values.columns, 64));
+  // For one group and one key: on tensor cores, and for its softmax.
+  const double products = size / 32;
+  const double softmax = 4 + 160.0 / tiling.keys;
+  const double loads = 2 * size / 33;
+  const int64_t waves = CeilDiv(CountTasks(attention, tiling), sms);
+  const double groups =
+      tiling.is_light() ? std::min<double>(static_cast<double>(waves), 2) : tiling.rows / 64.0;
+  const double key = std::max({products + softmax, groups * (std::max(products, softmax) + 1),
+                               loads * (tiling.is_light() ? groups : 1)});
+  const double task =
+      kTaskCycles + key * static_cast<double>(RoundUp(attention.keys.rows, tiling.keys));
+  return task * static_cast<double>(waves) / (tiling.is_light() ? groups : 1) +
+         (tiling.is_light() ? 0 : kHeavyStartCycles);
+}
+
+std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& attention, int sms) {
+  // A thread has the sums of its values, its scores, and its weights.
+  const auto registers = [&](int keys) {
+    return RoundUp(attention.values.columns, 64) / 2 + keys / 2 + keys / 4;
+  };
+  std::vector<AttentionTiling> tilings;
+  for (const int rows : {64, 128, 192}) {
+    if (rows > 64 && !tilings.empty() && HasFewQueries(attention)) break;
+    for (const int keys : {128, 64}) {
+      auto staged = WithStages(attention, {kHopper, rows, keys});
+      if (!staged || registers(keys) > (rows == 128 ? 176 : 128)) continue;
+      // TMA would only delay the stores of a block's one task.
+      if (staged->is_light() && CountTasks(attention, *staged) <= 2 * int64_t{sms})
+        staged->boxes = 0;
+      tilings.push_back(HasFewQueries(attention) ? InParts(attention, *staged, sms) : *staged);
+      // Narrow tiles waste less at the ends of short spans.
+      if (rows > 64 || HasFewQueries(attention)) break;
+    }
+  }
+  return Fastest(std::move(tilings), 1.5, [&](const AttentionTiling& tiling) {
+    return PredictCycles(attention, tiling, sms);
+  });
+}
+
+std::vector<AttentionTiling> PortableAttentionTilings(const AttentionSchedule& attention, int sms) {
+  const int64_t row_bytes =
+      std::max(attention.keys.columns, attention.values.columns) * ByteWidth(attention.dtype);
+  const int keys = row_bytes <= 256 && IsHalf(attention.dtype) ? 64 : row_bytes <= 512 ? 32 : 16;
+  std::vector<AttentionTiling> tilings = {InParts(attention, {kPortable, 64, keys}, sms)};
+  if (HasFewQueries(attention)) return tilings;
+  if (tilings[0].parts > 1) tilings.push_back({kPortable, 32, keys});
+  if (tilings[0].parts == 1 && row_bytes <= 256) tilings.push_back({kPortable, 128, keys});
+  return tilings;
+}
+
+double PredictTf32Cycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
+                         bool is_split, int sms) {
+  constexpr double kTaskCycles = 2000;
+  constexpr double kJoinCycles = 4000;
+  const auto size = static_cast<double>(RoundUp(attention.keys.columns, 8) +
+                                        RoundUp(attention.values.columns, 32));
+  // For one group and one key: on tensor cores, and for all else.
+  const double products = size / 16 * (is_split ? 3 : 1);
+  const double rest = is_split ? 20 : 16;
+  const double key = std::max(products + rest, (products + 5) * tiling.rows / 64);
+  const int64_t keys =
+      CeilDiv(CeilDiv(attention.keys.rows, tiling.keys), tiling.parts) * tiling.keys;
+  const int64_t waves = CeilDiv(CountTasks(attention, tiling) * tiling.parts, sms);
+  const int64_t partial_sums =
+      attention.heads * attention.queries.rows * attention.values.columns * tiling.parts;
+  return (kTaskCycles + key * static_cast<double>(keys)) * static_cast<double>(waves) +
+         (tiling.parts > 1 ? kJoinCycles + static_cast<double>(partial_sums) / 400 : 0);
+}
+
+// For each height of task, its best number of parts and none.
+std::vector<AttentionTiling> Tf32AttentionTilings(const AttentionSchedule& attention, bool is_split,
+                                                  int sms) {
+  constexpr int64_t kMostParts = 8;
+  const auto cycles = [&](const AttentionTiling& tiling) {
+    return PredictTf32Cycles(attention, tiling, is_split, sms);
+  };
+  const int keys = std::max(attention.keys.columns, attention.values.columns) <= 64 ? 64 : 32;
+  std::vector<AttentionTiling> tilings;
+  for (const int rows : {128, 64}) {
+    AttentionTiling tiling{.loop = kTf32, .rows = rows, .keys = keys, .stages = 3};
+    if (SharedBytes(attention, tiling, is_split) > kHopperSharedBytes) tiling.stages = 2;
+    AttentionTiling best = tilings.emplace_back(tiling);
+    for (tiling.parts = 2; tiling.parts <= kMostParts; ++tiling.parts)
+      best = std::ranges::min(best, tiling, {}, cycles);
+    if (best.parts > 1) tilings.push_back(best);
+  }
+  return Fastest(std::move(tilings), 1.35, cycles);
+}
+
+}  // namespace
+
+int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tiling, bool is_split) {
+  const auto row_bytes = [&](const HeadTensor& tensor) {
+    return static_cast<int>(RoundUp(tensor.columns * ByteWidth(attention.dtype), kStepBytes));
+  };
+  const int keys = tiling.stages * tiling.keys * (is_split && tiling.wgmma() ? 2 : 1);
+  return tiling.query_stages * tiling.rows * row_bytes(attention.queries) +
+         keys * (row_bytes(attention.keys) + row_bytes(attention.values)) +
+         tiling.rows / 16 * tiling.boxes * kBoxBytes + (tiling.wgmma() ? kBarrierBytes : 0);
+}
+
+int64_t CountTasks(const AttentionSchedule& attention, const AttentionTiling& tiling) {
+  return attention.heads * CeilDiv(attention.queries.rows, tiling.rows);
+}
+
+std::vector<AttentionTiling> ChooseAttentionTilings(const Region& region,
+                                                    const AttentionSchedule& attention,
+                                                    const PassOptions& options) {
+  constexpr int64_t kWidestTf32Head = 128;
+  const int sms = options.device.multiprocessors;
+  // TMA counts a head's start in 31 bits.
+  const auto is_in_reach = [](const Value* value) {
+    return value->type.bytes() / kTileAlignment <= INT32_MAX;
+  };
+  if (options.uses_wgmma() && IsHalf(attention.dtype) &&
+      std::ranges::all_of(region.inputs, is_in_reach) && is_in_reach(region.outputs[0])) {
+    return HopperAttentionTilings(attention, sms);
+  }
+  if (options.uses_wgmma() && !IsHalf(attention.dtype) && !HasFewQueries(attention) &&
+      std::max(attention.keys.columns, attention.values.columns) <= kWidestTf32Head) {
+    return Tf32AttentionTilings(attention, options.Splits(attention.dtype), sms);
+  }
+  return PortableAttentionTilings(attention, sms);
+}
+
+}  // namespace opf

@@ -1,0 +1,38 @@
+// The ways to cut attention into tasks that are worth trying. Choosing them needs no GPU.
+#pragma once
+
+#include <vector>
+
+#include "codegen/loop/schedule.h"
+
+namespace opf {
+
+// The headers of the main loops in kernels/ say what these mean.
+struct AttentionTiling {
+  enum class Loop { kPortable, kHopper, kTf32 };
+
+  Loop loop;
+  int rows, keys;
+  int query_stages = 1, stages = 1, boxes = 0;
+  int64_t parts = 1;
+
+  bool wgmma() const { return loop != Loop::kPortable; }
+  bool uses_tma() const { return loop == Loop::kHopper; }
+  bool is_light() const { return uses_tma() && rows == 64; }
+  int threads() const { return rows * 2 + (!wgmma() ? 0 : is_light() ? 32 : 128); }
+};
+
+int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tiling, bool is_split);
+// Not counting parts.
+int64_t CountTasks(const AttentionSchedule& attention, const AttentionTiling& tiling);
+// Such as those of a cache's newest token. Their kernel serves any number of keys.
+inline bool HasFewQueries(const AttentionSchedule& attention) {
+  return attention.queries.rows <= 64;
+}
+
+// The fastest by a model of one multiprocessor's cycles come first.
+std::vector<AttentionTiling> ChooseAttentionTilings(const Region& region,
+                                                    const AttentionSchedule& attention,
+                                                    const PassOptions& options);
+
+}  // namespace opf

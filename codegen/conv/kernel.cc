@@ -1,0 +1,102 @@
+// A convolution's kernel is a hand-written main loop between a generated gather and epilogue.
+#include "absl/strings/substitute.h"
+#include "codegen/conv/kernel.h"
+#include "codegen/emitters.h"
+#include "codegen/matmul/tensor_cores.h"
+
+namespace opf {
+namespace {
+
+// An input with the image's size is taken to be read in the tiles' order.
+std::string ImagePrefetch(const ConvProblem& problem, const ConvTiling& tiling,
+                          const DeviceDescription& device) {
+  constexpr int64_t kLeastPrefetchedBytes = 8 << 20;
+  const auto& [depth, height, width] = problem.layout.axes;
+  const int64_t channels = problem.layout.groups * problem.layout.input_channels;
+  const int64_t image_bytes =
+      channels * depth.input * height.input * width.input * problem.loaded_bytes;
+  if (problem.image_input < 0 || image_bytes * problem.layout.batch < kLeastPrefetchedBytes)
+    return {};
+  const int64_t planes = problem.loads_channels_last ? 1 : channels;
+  return absl::Substitute("  PrefetchShare<$0, $1, $2, $3, $4>(in$5, blockIdx.x + $6, extent);\n",
+                          tiling.cells[0], planes, image_bytes / planes,
+                          tiling.blocks(problem.layout) / tiling.tiles[0], tiling.threads(),
+                          problem.image_input,
+                          device.multiprocessors * tiling.resident_blocks * 3 / 2);
+}
+
+std::string ChannelsPrefetch(const Region& region, const ConvEpilogue& epilogue) {
+  std::string source = "  const auto prefetch = [&](const Place& at) {\n";
+  for (size_t i = 0; i < region.inputs.size(); ++i) {
+    if (region.inputs[i]->type.elements() == epilogue.sizes[0])
+      absl::SubstituteAndAppend(&source, "    PrefetchChannels<Tile>(in$0, at);\n", i);
+  }
+  return source + "  };\n";
+}
+
+std::string PlainWeightsSource(const Region& region, const Node& conv, const TensorMap& packed) {
+  if (conv.operands.size() < 4) return "{}";
+  return absl::StrCat("{", MatrixSource(packed), ", in", region.InputIndex(conv.operands[3]), "}");
+}
+
+KernelCall ConvKernel(const Region& region, const ConvSchedule& schedule, const ConvTiling& tiling,
+                      const PassOptions& options) {
+  const PatchLayout& layout = schedule.problem.layout;
+  const bool tf32 = layout.dtype == DType::kF32 && !layout.is_split;
+  KernelCall call{.variant = absl::StrCat(layout.is_split ? "fp32 as 3 x tf32, " : "",
+                                          tf32 ? "tf32, " : "", tiling.ToString()),
+                  .extent = layout.batch,
+                  .blocks = tiling.blocks(layout),
+                  .threads = static_cast<int>(tiling.threads()),
+                  .resident_blocks = static_cast<int>(tiling.resident_blocks),
+                  .shared_bytes = static_cast<int>(tiling.shared_bytes),
+                  .tf32 = tf32,
+                  .splits_fp32 = layout.is_split};
+  const Value* packed = schedule.conv->operands[2];
+  const int64_t k = packed->shape().back().constant();
+  const TensorMap weights{.argument = region.InputIndex(packed),
+                          .dtype = layout.dtype,
+                          .matrices = layout.groups,
+                          .rows = layout.output_channels,
+                          .columns = k,
+                          .matrix_stride = layout.output_channels * k,
+                          .pitch = k,
+                          .box_rows = static_cast<int>(tiling.columns)};
+  if (tiling.wgmma) call.tensor_maps = {weights};
+  call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, weights.argument});
+  if (tiling.collected.sink >= 0)
+    call.guards.push_back({Guard::Kind::kAligned, kVectorBytes,
+                           static_cast<int>(region.inputs.size()) + tiling.collected.sink});
+
+  KernelWriter writer(region, options, schedule.conv->result());
+  writer.LeaveWaitToBody();
+  const std::string gather = WriteGather(region, schedule, tiling, writer);
+  const EpilogueSource epilogue = WriteEpilogue(region, schedule.problem, tiling, writer, call);
+  const std::string body =
+      absl::StrCat(ImagePrefetch(schedule.problem, tiling, options.device), gather,
+                   ChannelsPrefetch(region, schedule.problem.epilogue), epilogue.lambda,
+                   tiling.wgmma ? "  Convolution<Tile, TensorMap>::Run(map0"
+                                : "  Convolution<Tile, Matrix>::Run(" + MatrixSource(weights),
+                   ", ", PlainWeightsSource(region, *schedule.conv, weights),
+                   ", gather, prefetch, epilogue);\n");
+  return writer.Finish(std::move(call), "tile", body,
+                       "#include \"conv/convolution.cuh\"\n#include \"row/partials.cuh\"\n\n" +
+                           WriteConvTile(layout, tiling, region.IsWeight(weights.argument)),
+                       epilogue.finisher);
+}
+
+}  // namespace
+
+std::vector<KernelCall> EmitConv(const Region& region, const Schedule& schedule,
+                                 const PassOptions& options) {
+  constexpr double kMinTunedUs = 4;
+  const auto& conv = std::get<ConvSchedule>(schedule.form);
+  std::vector<KernelCall> candidates;
+  for (const ConvTiling& tiling : conv.tilings) {
+    candidates.push_back(ConvKernel(region, conv, tiling, options));
+    if (!options.tunes || schedule.cost.time_us < kMinTunedUs) break;
+  }
+  return candidates;
+}
+
+}  // namespace opf

@@ -1,0 +1,34 @@
+// The generated parts of a convolution's kernel. kernels/conv/patch.cuh says how they fit together.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "codegen/scalar/kernel_writer.h"
+#include "codegen/conv/schedule.h"
+
+namespace opf {
+
+struct NamedDigit {
+  std::string name;
+  int64_t count;
+};
+// Declares the digits of `number`, the fastest first. The last has no limit.
+std::string DigitsSource(std::string_view number, const std::vector<NamedDigit>& digits,
+                         int indent);
+
+// The lambda `gather`.
+std::string WriteGather(const Region& region, const ConvSchedule& schedule,
+                        const ConvTiling& tiling, KernelWriter& writer);
+
+struct EpilogueSource {
+  std::string lambda;    // `epilogue`
+  std::string finisher;  // The body of a second kernel, whose launch is set in the call.
+};
+EpilogueSource WriteEpilogue(const Region& region, const ConvProblem& problem,
+                             const ConvTiling& tiling, KernelWriter& writer, KernelCall& call);
+
+// The struct `Tile`, and its tables.
+std::string WriteConvTile(const PatchLayout& layout, const ConvTiling& tiling, bool has_weights);
+
+}  // namespace opf

@@ -1,0 +1,134 @@
+// Packs a convolution's weights for tensor cores. Constant ones are packed once, when the plan
+// loads.
+#include <algorithm>
+#include <cmath>
+
+#include "passes/layout/channels_last.h"
+#include "passes/rules/rules.h"
+#include "codegen/matmul/split_fp32.h"
+#include "codegen/conv/schedule.h"
+
+namespace opf {
+namespace {
+
+// How many instructions add to a sum from a large term on, on average. The tiling is still open, so
+// this lies between a sum that holds one block of channels and one that holds all.
+double MeanTruncations(const PatchLayout& layout) {
+  constexpr double kMostChained = 40;
+  const double per_term =
+      static_cast<double>(layout.block_slices()) / static_cast<double>(3 * layout.slices.size());
+  const double of_all = per_term * static_cast<double>(3 * layout.blocks - 2);
+  return (std::min(per_term, kMostChained) + std::min(of_all, kMostChained) + 2) / 4;
+}
+
+// Tensor cores read the high part of a weight as it is stored.
+Expr LowParts(Expr weights, const PatchLayout& layout) {
+  const Expr rest = weights - AsTf32(weights, Op::kFloor);
+  return AsTf32(AgainstTruncation(rest, weights, MeanTruncations(layout)), Op::kRound);
+}
+
+// [input channels * taps, groups * output channels]
+Expr TapsByFilters(Expr weights, const PatchLayout& layout, bool transposed) {
+  const int64_t in = layout.input_channels;
+  const int64_t out = layout.output_channels;
+  const Expr grouped =
+      Reshape(weights, {layout.groups, transposed ? in : out, transposed ? out : in, layout.taps});
+  return Reshape(Transpose(grouped, transposed ? Ints{1, 3, 0, 2} : Ints{2, 3, 0, 1}),
+                 {in * layout.taps, layout.groups * out});
+}
+
+// Where each element of a packed row lies among the parts. A zero comes after them.
+Ints PackingOrder(const PatchLayout& layout, int64_t parts) {
+  const int64_t per_part = layout.input_channels * layout.taps;
+  const int64_t per_block = layout.block_bundles * layout.bundle_channels * layout.taps;
+  Ints order;
+  for (const auto& of_phase : layout.slices) {
+    for (int64_t block = 0; block < layout.blocks; ++block) {
+      for (const auto& [first, second, term] : of_phase) {
+        Ints lanes = first.weights;
+        if (second) lanes.insert(lanes.end(), second->weights.begin(), second->weights.end());
+        lanes.resize(2 * layout.lanes(), PatchLayout::kZero);
+        for (const int64_t lane : lanes) {
+          const int64_t weight = block * per_block + lane;
+          const bool is_zero = lane == PatchLayout::kZero || weight >= per_part;
+          const int64_t part = term == PatchLayout::Term::kLowWeights ? 1 : 0;
+          order.push_back(is_zero ? parts * per_part : part * per_part + weight);
+        }
+      }
+    }
+    order.resize(RoundUp(std::ssize(order), PatchLayout::kStepSlices * 2 * layout.lanes()),
+                 parts * per_part);
+  }
+  // The last step of a round may begin anywhere.
+  if (layout.blocks > 1)
+    order.resize(order.size() + PatchLayout::kStepSlices * 2 * layout.lanes(), parts * per_part);
+  return order;
+}
+
+// In front of a change of layout, where the kernel that computes the image can do it.
+Expr ConvertImage(Expr image, DType dtype) {
+  const Node& view = *image->producer;
+  if (view.op != Op::kTranspose || image.dtype() == dtype) return Convert(image, dtype);
+  return Transpose(Convert(image.builder().Wrap(view.operands[0]), dtype), view.attributes.axes);
+}
+
+Replacement ConvAsTiles(Rewriter& r) {
+  const Node& conv = r.node();
+  const std::optional<DType> dtype =
+      IsTileConv(conv) ? std::nullopt : TileOperandsOf(conv, r.options());
+  if (!dtype) return {};
+  const PatchLayout layout = PatchLayout::Of(ConvShape::Of(conv), *dtype, r.options());
+  const Expr weights = Convert(r.operand(1), *dtype);
+  const Expr matrix = TapsByFilters(weights, layout, conv.op == Op::kConvTranspose);
+  std::vector<Expr> parts = {matrix};
+  std::optional<Expr> range;
+  if (layout.is_split) {
+    // Along its rows, a kernel reads the weights as they lie.
+    const Tf32Weights split = EnlargeForTf32(Transpose(matrix, {1, 0}), 1);
+    const Expr enlarged = Transpose(split.enlarged, {1, 0});
+    parts = {enlarged, LowParts(enlarged, layout)};
+    range = split.range;
+  } else if (*dtype == DType::kF32) {
+    parts = {AsTf32(matrix, Op::kRound)};
+  }
+  const Ints order = PackingOrder(layout, std::ssize(parts));
+  const Expr columns = Take(Pad(Concat(parts, 0), {0, 0}, {1, 0}, matrix.Literal(0)),
+                            {r.Constant(Tensor::Of(DType::kI64, {std::ssize(order)}, order))});
+  std::vector<Value*> operands = {ConvertImage(r.operand(0), *dtype), weights,
+                                  Transpose(columns, {1, 0})};
+  if (range) operands.push_back(*range);
+  return Convert(r.Emit(conv.op, operands, conv.attributes, r.root()->type), r.root().dtype());
+}
+
+// Windows that do not overlap, and are too large for the convolution's kernel, are copied into
+// rows.
+Replacement PatchesAsProduct(Rewriter& r) {
+  const ConvShape conv = ConvShape::Of(r.node());
+  const int64_t rank = std::ssize(conv.kernel);
+  if (!r.options().PicksTiles(r.node(), r.options().device.capability == 90) || conv.groups != 1 ||
+      conv.flops() == 0 || conv.strides != conv.kernel || conv.pads != Ints(rank, 0) ||
+      Product(conv.dilations) != 1 || Widened(r.root().dtype()) != DType::kF32 ||
+      r.options().strict || IsTileConv(r.node()) || TileOperandsOf(r.node(), r.options())) {
+    return {};
+  }
+  std::vector<WindowAxis> axes;
+  for (int axis = 0; axis < rank; ++axis) {
+    if (conv.narrow[axis] * conv.kernel[axis] > conv.wide[axis]) return {};
+    axes.push_back({axis + 2, conv.narrow[axis], conv.kernel[axis], conv.strides[axis], 1});
+  }
+  const int64_t k = conv.wide_channels * Product(conv.kernel);
+  const Expr patches =
+      Reshape(Transpose(Window(r.operand(0), axes), ToLast(2 + rank, 2 + 2 * rank)),
+              {conv.batch, Product(conv.narrow), k});
+  const Expr sums = r.Emit(Op::kMatMul, {patches, Reshape(r.operand(1), {conv.narrow_channels, k})},
+                           {.transpose_b = true});
+  return Reshape(Transpose(sums, {0, 2, 1}), r.root().shape());
+}
+
+}  // namespace
+
+Rule ConvAsTilesRule() { return {"conv-as-tiles", {Op::kConv, Op::kConvTranspose}, ConvAsTiles}; }
+
+Rule PatchesAsProductRule() { return {"patches-as-product", {Op::kConv}, PatchesAsProduct}; }
+
+}  // namespace opf

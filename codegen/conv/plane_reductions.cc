@@ -1,0 +1,87 @@
+#include "codegen/conv/plane_reductions.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "absl/container/flat_hash_set.h"
+#include "ir/graph/builder.h"
+#include "passes/rewrite/pattern.h"
+#include "codegen/conv/schedule.h"
+
+namespace opf {
+namespace {
+
+// The x of sum((x - sum(x) / n)^2).
+Value* SpreadOperand(const Node& sum) {
+  using namespace pattern;
+  Value* left = nullptr;
+  Value* right = nullptr;
+  Value* x = nullptr;
+  Value* inner = nullptr;
+  double number = 0;
+  const auto length = static_cast<double>(ReductionLength(sum));
+  if (!Is(Op::kReduceSum, Is(Op::kMul, Any(left), Any(right)))(sum.result()) || left != right)
+    return nullptr;
+  const auto is_centered = [&](Op scaling) {
+    return Is(Op::kSub, Any(x), Is(scaling, From(Op::kReduceSum, inner), Number(number)))(left) &&
+           inner->producer->operands[0] == x &&
+           inner->producer->attributes.axes == sum.attributes.axes;
+  };
+  return (is_centered(Op::kDiv) && number == RoundTo(x->dtype(), length)) ||
+                 (is_centered(Op::kMul) && number == 1 / length)
+             ? x
+             : nullptr;
+}
+
+Value* Spread(Builder& builder, Expr x, const Ints& axes, int64_t length) {
+  const auto body = std::make_shared<Graph>();
+  Builder inner(*body);
+  const Expr own = inner.Wrap(body->AddInput(x->type));
+  const Expr centered = own - Reduce(Op::kReduceSum, own, axes) / static_cast<double>(length);
+  body->AddOutput(Reduce(Op::kReduceSum, centered * centered, axes));
+  return builder
+      .EmitNode(Op::kComposite, {x}, {.text = std::string(kSpread), .body = body},
+                {body->outputs()[0]->type})
+      .result();
+}
+
+bool OnlyReinterprets(const Node& node) {
+  return node.op == Op::kReshape || (node.op == Op::kConvert && IsHalf(node.operands[0]->dtype()));
+}
+
+// With its own Reshape and Convert, so that what the kernel stores for other readers stays narrow.
+void Hoist(Graph& graph, Node& total) {
+  Value* spread_of = SpreadOperand(total);
+  Value* operand = spread_of != nullptr ? spread_of : total.operands[0];
+  Value* source = operand;
+  while (OnlyReinterprets(*source->producer)) source = source->producer->operands[0];
+  Builder builder(graph, *std::next(source->producer->position), total.origins);
+  const Expr x = Reshape(Convert(builder.Wrap(source), operand->dtype()), operand->shape());
+  const Ints& axes = total.attributes.axes;
+  Graph::ReplaceUses(total.result(), spread_of != nullptr
+                                         ? Spread(builder, x, axes, ReductionLength(total))
+                                         : Reduce(total.op, x, axes));
+}
+
+}  // namespace
+
+void HoistTotals(Graph& graph, PassContext& context) {
+  absl::flat_hash_set<const Node*> after_conv;
+  std::vector<Node*> totals;
+  for (Node& node : graph.nodes()) {
+    const bool follows = std::ranges::any_of(node.operands, [&](const Value* operand) {
+      return after_conv.contains(operand->producer);
+    });
+    if (follows && IsTotal(node)) totals.push_back(&node);
+    if (IsTileConv(node) ||
+        (follows && (IsElementwise(node.op) || IsView(node.op) || IsReduce(node.op))))
+      after_conv.insert(&node);
+  }
+  // A variance goes first, while its mean still reads the same operand.
+  for (Node* total : totals | std::views::reverse) {
+    if (context.Decide(step::kHoistTotals, total->origins)) Hoist(graph, *total);
+  }
+  graph.EraseDeadNodes();
+}
+
+}  // namespace opf

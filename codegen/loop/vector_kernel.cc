@@ -1,0 +1,84 @@
+// Each thread stores a few vectors of neighbouring elements. What is left after the last whole
+// block takes one thread for each element, so one kernel serves every size.
+#include "absl/strings/substitute.h"
+#include "codegen/emitters.h"
+#include "codegen/scalar/kernel_writer.h"
+#include "codegen/scalar/scalarize.h"
+
+namespace opf {
+namespace {
+
+struct LoopTiling {
+  int threads;
+  int lanes;
+  int vectors;  // For each thread, a block's width apart.
+};
+
+KernelCall LoopKernel(const Region& region, int64_t elements, LoopTiling tiling,
+                      const PassOptions& options) {
+  const auto [threads, lanes, vectors] = tiling;
+  const int64_t per_block = int64_t{threads} * lanes * vectors;
+  const int64_t whole_blocks = elements / per_block;
+  KernelWriter writer(region, options);
+
+  std::string body;
+  if (whole_blocks > 0) {
+    ScalarProgram program;
+    const int64_t last = (whole_blocks - 1) * threads * vectors + threads - 1;
+    const Index first = program.Variable("first", last + 1, Varies::kWithExtent);
+    std::vector<Index> positions;
+    for (int64_t vector = 0; vector < vectors; ++vector) {
+      for (int lane = 0; lane < lanes; ++lane)
+        positions.push_back((first + vector * threads) * lanes + lane);
+    }
+    ScalarizeElements(region, positions, program);
+    body = absl::Substitute(R"(  if (blockIdx.x < whole_blocks) {
+    const Index first = Index(blockIdx.x) * $0 + threadIdx.x;
+$1    return;
+  }
+)",
+                            threads * vectors, writer.Write(program, 4));
+  }
+  ScalarProgram tail;
+  ScalarizeElements(region, {tail.Variable("i", elements, Varies::kWithExtent)}, tail);
+  body = absl::Substitute(R"(  const Index whole_blocks = Unsigned(extent) / $0;
+$1  const Index i = whole_blocks * $0 + (blockIdx.x - whole_blocks) * $2 + threadIdx.x;
+  if (i >= extent) return;
+$3)",
+                          per_block, body, threads, writer.Write(tail, 2));
+  KernelCall call{
+      .variant = absl::Substitute("$0 threads, $1 x $2 elements each", threads, vectors, lanes),
+      .extent = elements,
+      .blocks = whole_blocks + CeilDiv(elements % per_block, threads),
+      .threads = threads};
+  if (whole_blocks == 0) call.guards.push_back({Guard::Kind::kExtentAtMost, per_block - 1});
+  return writer.Finish(std::move(call), "loop", body);
+}
+
+}  // namespace
+
+std::vector<KernelCall> EmitLoop(const Region& region, const Schedule& schedule,
+                                 const PassOptions& options) {
+  const int64_t elements = std::get<LoopSchedule>(schedule.form).elements;
+  int lanes = KernelWriter(region, options).vector_lanes();
+  // A thread that reads many elements for each one that it stores needs no wider store.
+  while (lanes > 1 && (lanes * schedule.instructions > kMaxUnrolledInstructions ||
+                       lanes * schedule.loaded_bytes > 256)) {
+    lanes /= 2;
+  }
+  constexpr double kLeastTunedUs = 4;
+  if (schedule.cost.bytes < kMinTunedBytes && schedule.cost.time_us < kLeastTunedUs)
+    return {LoopKernel(region, elements, {128, lanes, 1}, options)};
+  std::vector<KernelCall> candidates = EmitStencils(region, schedule, options);
+  if (candidates.size() > 1) return candidates;
+  for (const LoopTiling tiling : {LoopTiling{256, lanes, 1}, {256, lanes, 2}, {128, lanes, 4}}) {
+    if (tiling.vectors > 1 &&
+        tiling.vectors * lanes * schedule.instructions > kMaxUnrolledInstructions)
+      continue;
+    candidates.push_back(LoopKernel(region, elements, tiling, options));
+    if (!options.tunes) break;
+  }
+  return candidates;
+}
+
+}  // namespace opf

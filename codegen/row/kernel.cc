@@ -1,0 +1,173 @@
+// A group of threads loads one row into its registers, and computes every reduction and every
+// output from there. The group is part of a warp, a block, or a cluster of blocks.
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "absl/strings/substitute.h"
+#include "codegen/emitters.h"
+#include "codegen/scalar/kernel_writer.h"
+#include "codegen/scalar/scalarize.h"
+
+namespace opf {
+namespace {
+
+constexpr int64_t kMaxThreads = 1024;
+constexpr int64_t kMaxCluster = 8;
+constexpr int64_t kSmallBlock = 128;
+
+struct RowTiling {
+  int64_t threads;  // Of one row, in one block.
+  int64_t rows;     // In one block.
+  int64_t cluster = 1;
+  int64_t lanes = 1;
+
+  bool operator==(const RowTiling&) const = default;
+};
+
+// The columns of each thread. Those past the end repeat the last ones, and are not valid.
+class ColumnDealer {
+ public:
+  ColumnDealer(const RowTiling& tiling, ScalarProgram& program)
+      : threads_(tiling.threads * tiling.cluster), lanes_(tiling.lanes), program_(program) {}
+
+  std::vector<Column> Deal(int64_t length) {
+    const int64_t lanes = std::gcd(length, lanes_);
+    const int64_t vectors = length / lanes;
+    std::vector<Column> columns;
+    for (int64_t first = 0; first < vectors; first += threads_) {
+      Column vector{program_.Variable("lane", threads_, Varies::kPerColumn) + first};
+      if (const int64_t left = vectors - first; left < threads_) {
+        if (std::ranges::count(lefts_, left) == 0) lefts_.push_back(left);
+        const std::string name = LaneName(std::ranges::find(lefts_, left) - lefts_.begin());
+        vector = {program_.Variable(name, left, Varies::kPerColumn) + first,
+                  program_.MaskVariable("has_" + name, Varies::kPerColumn)};
+      }
+      for (int64_t lane = 0; lane < lanes; ++lane)
+        columns.push_back({vector.index * lanes + lane, vector.valid});
+    }
+    return columns;
+  }
+
+  std::string definitions() const {
+    std::string text;
+    for (int64_t i = 0; i < std::ssize(lefts_); ++i) {
+      absl::SubstituteAndAppend(
+          &text, "  const bool has_$0 = lane < $1;\n  const Index $0 = has_$0 ? lane : $2;\n",
+          LaneName(i), SizeText(lefts_[i]), SizeText(lefts_[i] - 1));
+    }
+    return text;
+  }
+
+ private:
+  static std::string LaneName(int64_t number) { return absl::StrCat("last_lane", number); }
+
+  int64_t threads_, lanes_;
+  ScalarProgram& program_;
+  Ints lefts_;  // The threads that have a row's last vectors, for each length of row.
+};
+
+KernelCall RowKernel(const Region& region, const RowSchedule& schedule, const RowTiling& tiling,
+                     const PassOptions& options) {
+  const int64_t rows = schedule.maps.kept.extent();
+  ScalarProgram program;
+  ColumnDealer dealer(tiling, program);
+  RowShare share{.maps = schedule.maps,
+                 .row = program.Variable("row", rows, Varies::kWithExtent),
+                 .leads = program.MaskVariable("(lane == 0)", Varies::kWithinBlock),
+                 .columns = [&](int64_t length) { return dealer.Deal(length); }};
+  if (tiling.rows > 1) share.has_row = program.MaskVariable("has_row", Varies::kWithExtent);
+  ScalarizeRow(region, share, program);
+
+  KernelWriter writer(region, options);
+  // Spare threads repeat the last row, because every thread must reach the barriers.
+  const std::string body =
+      absl::Substitute(R"(  using Rows = RowLayout<$0, $1, $2, $3>;
+  Rows::Start();
+  const bool has_row = Rows::Row<Index>() < extent;
+  const Index row = has_row ? Rows::Row<Index>() : extent - 1;
+  const Index lane = Rows::Lane();
+$4$5)",
+                       tiling.threads, tiling.rows, tiling.cluster, schedule.strided,
+                       dealer.definitions(), writer.Write(program, 2));
+  const int64_t vectors = CeilDiv(schedule.longest, tiling.threads * tiling.cluster * tiling.lanes);
+  return writer.Finish(
+      {.variant = absl::Substitute("$0 x $1 threads a row, $2 x $3 elements each", tiling.cluster,
+                                   tiling.threads, vectors, tiling.lanes),
+       .extent = rows,
+       .blocks = CeilDiv(rows, tiling.rows) * tiling.cluster,
+       .threads = static_cast<int>(tiling.threads * tiling.rows),
+       .cluster = static_cast<int>(tiling.cluster)},
+      "row", body);
+}
+
+RowTiling TileStrided(int64_t length, int64_t per_thread) {
+  const int64_t threads =
+      std::min(PowerOfTwoAtLeast(CeilDiv(length, per_thread)), kMaxThreads / kWarp);
+  return {threads, std::max(kWarp, kSmallBlock / threads)};
+}
+
+RowTiling TileContiguous(int64_t length, int64_t lanes, int64_t per_thread, int64_t block_limit,
+                         const DeviceDescription& device) {
+  const int64_t wanted = CeilDiv(length, std::max(per_thread, lanes));
+  // A row's threads should cover a whole line of memory with each load.
+  const int64_t least = std::min(PowerOfTwoAtLeast(length / lanes), int64_t{8});
+  if (wanted <= kWarp) {
+    const int64_t threads = std::max(PowerOfTwoAtLeast(wanted), least);
+    return {threads, kSmallBlock / threads, 1, lanes};
+  }
+  const int64_t cluster =
+      device.has_clusters() ? std::min(PowerOfTwoAtLeast(CeilDiv(wanted, block_limit)), kMaxCluster)
+                            : 1;
+  const int64_t threads = std::min(RoundUp(CeilDiv(wanted, cluster), kWarp), kMaxThreads);
+  return {threads, cluster > 1 ? 1 : std::max<int64_t>(kSmallBlock / threads, 1), cluster, lanes};
+}
+
+std::vector<RowTiling> ChooseRowTilings(const Schedule& schedule, int64_t lanes,
+                                        const DeviceDescription& device) {
+  const auto& rows = std::get<RowSchedule>(schedule.form);
+  const int64_t length = rows.longest;
+  const int64_t loaded = std::max<int64_t>(schedule.loaded_bytes, 1);
+  // Each thread holds about 32 values, or fewer where that leaves the GPU short of threads.
+  const int64_t to_fill =
+      rows.maps.kept.extent() * length / (int64_t{device.multiprocessors} * 512);
+  const int64_t most =
+      std::min({int64_t{32}, 256 / loaded,
+                int64_t{kMaxUnrolledInstructions} / std::max(schedule.instructions, 1), to_fill});
+  const auto per_thread =
+      static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(most, 1))));
+  lanes = std::gcd(length, lanes);
+  while (lanes > 1 && lanes * loaded > 64) lanes /= 2;
+
+  std::vector<RowTiling> tilings;
+  const auto add = [&](int64_t values, int64_t block_limit) {
+    values = std::max<int64_t>(values, 1);
+    const RowTiling tiling = rows.strided
+                                 ? TileStrided(length, values)
+                                 : TileContiguous(length, lanes, values, block_limit, device);
+    if (std::ranges::count(tilings, tiling) == 0) tilings.push_back(tiling);
+  };
+  // A cluster's barrier costs more than a block's, so it pays only for rows that need one.
+  add(per_thread, kMaxThreads);
+  if (schedule.cost.bytes < kMinTunedBytes) return tilings;
+  add(per_thread / 2, kMaxThreads);
+  add(per_thread * 2, 512);
+  add(per_thread, 256);
+  return tilings;
+}
+
+}  // namespace
+
+std::vector<KernelCall> EmitRows(const Region& region, const Schedule& schedule,
+                                 const PassOptions& options) {
+  const auto& rows = std::get<RowSchedule>(schedule.form);
+  std::vector<KernelCall> candidates;
+  for (RowTiling tiling :
+       ChooseRowTilings(schedule, KernelWriter(region, options).vector_lanes(), options.device)) {
+    candidates.push_back(RowKernel(region, rows, tiling, options));
+    if (!options.tunes) break;
+  }
+  return candidates;
+}
+
+}  // namespace opf

@@ -1,0 +1,48 @@
+// Wraps scalar programs in a kernel, and works out its guards.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "codegen/scalar/statement_writer.h"
+#include "ir/plan/plan.h"
+#include "passes/pass.h"
+#include "passes/fusion/region.h"
+#include "codegen/scalar/scalar_program.h"
+
+namespace opf {
+
+class KernelWriter {
+ public:
+  // Programs may read `on_chip` as one more input, whose pointer the body defines. It is a product,
+  // or follows from `product`.
+  KernelWriter(const Region& region, const PassOptions& options, Value* on_chip = nullptr,
+               const Value* product = nullptr);
+
+  // The statements of `program`.
+  std::string Write(const ScalarProgram& program, int indent);
+
+  // Completes `call`, whose geometry is set, around `body`. The body sees the parameters in0...,
+  // out0..., `extent` and map0..., the type `Index`, and what `preamble` declares.
+  // `finisher` is the body of the call's second kernel, if it has one.
+  KernelCall Finish(KernelCall call, std::string_view emitter, const std::string& body,
+                    const std::string& preamble = {}, const std::string& finisher = {});
+
+  // The body has work to do first, and then waits for the earlier kernels itself.
+  void LeaveWaitToBody() { awaits_in_body_ = true; }
+
+  // How many elements of the widest large tensor fill a vector.
+  int vector_lanes() const;
+
+ private:
+  const Region& region_;
+  const Region as_read_;
+  Accuracy accuracy_;
+  bool checks_fp16_range_;
+  std::vector<int> alignments_;  // In bytes, for each argument.
+  bool awaits_in_body_ = false;
+  bool checks_indices_ = false;
+  bool relies_on_extent_ = false;
+};
+
+}  // namespace opf

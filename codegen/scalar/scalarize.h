@@ -1,0 +1,82 @@
+// Turns a region into the scalar program of one thread, by asking each output for the elements
+// that the thread stores. Classify does this for one element to learn whether a fusion is legal
+// and what it costs; the emitters do it for all of a thread's elements.
+#pragma once
+
+#include <functional>
+#include <stdexcept>
+#include <vector>
+
+#include "passes/fusion/region.h"
+#include "codegen/scalar/scalar_program.h"
+
+namespace opf {
+
+// The region cannot be one kernel of this kind, for the reason that it carries.
+class Refusal : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// A reduction of at most this many elements may be repeated by each thread that needs it.
+inline constexpr int64_t kMaxUnrolledReduction = 32;
+
+// A convolution with no sums over channels and few taps. It is bound by memory, so a thread does
+// all of its taps, and shares their loads between neighbouring results.
+bool IsShortDepthwise(const Node& node);
+
+// Computes every output at each of `positions`, and stores it at the matching one of `places`.
+void ScalarizeElements(const Region& region, const std::vector<Index>& positions,
+                       const std::vector<Index>& places, ScalarProgram& program);
+inline void ScalarizeElements(const Region& region, const std::vector<Index>& positions,
+                              ScalarProgram& program) {
+  ScalarizeElements(region, positions, positions, program);
+}
+
+struct Element {
+  const Value* value;
+  Index position;
+  Scalar mask = kAlways;  // Where it fails, nothing is read, and the result is of no use.
+};
+
+// A value that a hand-written kernel has already computed.
+struct OnChip {
+  const Value* value = nullptr;
+  std::function<Scalar(const Index& position)> read;
+  int64_t longest_reduction = kMaxUnrolledReduction;  // That one thread may do alone.
+  // An input that the kernel has already loaded.
+  const Value* staged = nullptr;
+  std::function<Scalar(const Index& position)> read_staged;
+};
+
+std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Element>& elements,
+                                    ScalarProgram& program, const OnChip& on_chip = {});
+
+// An output that only permutes a value is stored from that value, at the permuted position.
+struct Permuted {
+  const Value* source;
+  std::vector<IndexMap> to_output;
+
+  static Permuted Of(const Region& region, const Value* output);
+  Index Place(Index position, ScalarProgram& program) const;
+};
+
+struct Column {
+  Index index;  // Always in range.
+  Scalar valid = kAlways;
+};
+
+// The share of one row that a thread holds.
+struct RowShare {
+  ReduceMaps maps;  // Where the rows and columns of the longest reduction lie.
+  Index row;
+  Scalar has_row = kAlways;
+  Scalar leads = kAlways;  // Holds in one thread of each row.
+  std::function<std::vector<Column>(int64_t length)> columns;
+};
+void ScalarizeRow(const Region& region, const RowShare& share, ScalarProgram& program);
+
+// How many elements a reduction or a product combines into one, and zero for other nodes.
+int64_t ReductionLength(const Node& node);
+
+}  // namespace opf

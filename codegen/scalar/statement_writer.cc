@@ -1,0 +1,334 @@
+#include "codegen/scalar/statement_writer.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <map>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
+namespace opf {
+namespace {
+
+using Kind = Instruction::Kind;
+
+std::string LiteralText(const Instruction& literal) {
+  if (literal.dtype == DType::kBool) return literal.number != 0 ? "true" : "false";
+  if (!IsFloat(literal.dtype)) {
+    if (std::abs(static_cast<double>(literal.number)) <= 1 << 30)
+      return absl::StrCat(literal.dtype, "(", SizeText(literal.number), ")");
+    return absl::StrCat(literal.dtype, "(", static_cast<uint64_t>(literal.number), "ULL)");
+  }
+  const auto value = std::bit_cast<double>(literal.number);
+  if (literal.dtype == DType::kF64) {
+    if (std::isfinite(value)) return absl::StrFormat("%.16e", value);
+    return absl::StrFormat("BitCast<f64>(%#xULL)", std::bit_cast<uint64_t>(value));
+  }
+  if (std::isfinite(value)) return absl::StrFormat("%#.9gf", value);
+  return absl::StrFormat("BitCast<f32>(%#xU)", std::bit_cast<uint32_t>(static_cast<float>(value)));
+}
+
+// Whether the last bit of an operand can move the result by a whole step.
+bool IsDiscontinuous(const Instruction& instruction) {
+  const Op op = instruction.op;
+  if (instruction.kind != Kind::kCompute) return false;
+  return Info(op).predicate || op == Op::kFloor || op == Op::kCeil || op == Op::kRound ||
+         op == Op::kFMod || (op == Op::kCast && !IsFloat(instruction.dtype));
+}
+
+bool HasFastForm(Op op, Accuracy needed) {
+  if (op == Op::kDiv || op == Op::kReciprocal) return needed <= Accuracy::kFewUlps;
+  return needed == Accuracy::kRounded &&
+         (op == Op::kExp || op == Op::kSigmoid || op == Op::kTanh || op == Op::kTanhSoftplus ||
+          op == Op::kGeluTanh || op == Op::kErf);
+}
+
+class StatementWriter {
+ public:
+  StatementWriter(const ScalarProgram& program, const Region& region, Accuracy accuracy,
+                  bool checks_fp16_range)
+      : program_(program),
+        region_(region),
+        accuracy_(accuracy),
+        checks_fp16_range_(checks_fp16_range),
+        live_(program.Live()),
+        texts_(program.size()),
+        uses_(program.size()),
+        needed_(program.size(), accuracy == Accuracy::kStrict ? accuracy : Accuracy::kRounded),
+        vector_of_(program.size()) {
+    result_.alignments.resize(region.inputs.size() + region.outputs.size(), 1);
+    TraceUses();
+    JoinAccesses();
+  }
+
+  Statements Write() && {
+    int64_t largest = 0;
+    for (const Value* input : region_.inputs) largest = std::max(largest, input->type.elements());
+    for (Scalar first = 0, last = 0; first < program_.size(); first = last) {
+      while (last + 1 < program_.size() && program_[last].kind != Kind::kRowReduce) ++last;
+      ++last;
+      // Large loads go first between two reductions, so that they are in flight together.
+      for (Scalar scalar = first; scalar < last; ++scalar) {
+        const Instruction& load = program_[scalar];
+        if (live_[scalar] && load.kind == Kind::kLoad &&
+            region_.inputs[load.number]->type.elements() * 4 > largest) {
+          Text(scalar);
+        }
+      }
+      for (Scalar scalar = first; scalar < last; ++scalar) {
+        if (live_[scalar]) WriteEffect(scalar);
+      }
+    }
+    return std::move(result_);
+  }
+
+ private:
+  // Other instructions are written where they are first used.
+  void WriteEffect(Scalar scalar) {
+    const Kind kind = program_[scalar].kind;
+    if (kind == Kind::kStore) WriteStore(scalar);
+    if (kind == Kind::kHandOver) WriteHandOver(program_[scalar]);
+    if (kind == Kind::kRowReduce || kind == Kind::kCheckedIndex) Text(scalar);
+  }
+
+  // What a 16-bit number lacks of its source, as in the halves of a split product. The two hold
+  // nearly all bits, though each is stored in 16.
+  bool IsRoundingError(const Instruction& difference) const {
+    if (difference.kind != Kind::kCompute || difference.op != Op::kSub) return false;
+    const Instruction& rounded = program_[difference.operands[1]];
+    return rounded.kind == Kind::kCompute && rounded.op == Op::kCast && IsHalf(rounded.dtype) &&
+           rounded.operands[0] == difference.operands[0];
+  }
+
+  void TraceUses() {
+    for (Scalar scalar = program_.size(); scalar-- > 0;) {
+      if (!live_[scalar]) continue;
+      const Instruction& instruction = program_[scalar];
+      Accuracy needed = needed_[scalar];
+      if (IsDiscontinuous(instruction)) needed = std::max(needed, Accuracy::kLastBit);
+      if (instruction.is_result() && !IsHalf(instruction.dtype)) needed = accuracy_;
+      if (IsRoundingError(instruction)) needed = std::max(needed, accuracy_);
+      for (const Scalar used : instruction.dependencies()) {
+        ++uses_[used];
+        needed_[used] = std::max(needed_[used], needed);
+      }
+    }
+  }
+
+  void JoinAccesses() {
+    // Accesses that differ only in a constant offset, by that offset.
+    using Stream = std::tuple<Kind, int64_t, Scalar, Index::Terms>;
+    std::map<Stream, std::map<int64_t, Scalar>> streams;
+    for (Scalar scalar = 0; scalar < program_.size(); ++scalar) {
+      const Instruction& access = program_[scalar];
+      if (!live_[scalar] || (access.kind != Kind::kLoad && access.kind != Kind::kStore)) continue;
+      streams[{access.kind, access.number, access.mask, access.index.terms}]
+             [access.index.constant] = scalar;
+      vector_of_[scalar] = {scalar};
+    }
+    for (const auto& [stream, by_offset] : streams) {
+      for (auto next = by_offset.begin(); next != by_offset.end();) {
+        std::vector<Scalar> lanes(WidestVector(program_[next->second], by_offset));
+        for (Scalar& lane : lanes) lane = next++->second;
+        for (const Scalar lane : lanes) vector_of_[lane] = lanes;
+      }
+    }
+  }
+
+  static int64_t WidestVector(const Instruction& first,
+                              const std::map<int64_t, Scalar>& by_offset) {
+    int64_t lanes = 1;
+    for (; lanes * ByteWidth(first.dtype) < kVectorBytes; lanes *= 2) {
+      const auto is_aligned = [&](const auto& term) { return term.second % (2 * lanes) == 0; };
+      const auto is_present = [&](int64_t lane) {
+        return by_offset.contains(first.index.constant + lane);
+      };
+      if (first.index.constant % (2 * lanes) != 0 ||
+          !std::ranges::all_of(first.index.terms, is_aligned) ||
+          !std::ranges::all_of(Range(lanes, 2 * lanes), is_present)) {
+        break;
+      }
+    }
+    return lanes;
+  }
+
+  std::string IndexText(const Index& index) {
+    std::vector<std::string> parts;
+    for (const auto& [scalar, coefficient] : index.terms) {
+      parts.push_back(coefficient == 1 ? Text(scalar)
+                                       : absl::StrCat(Text(scalar), " * ", SizeText(coefficient)));
+    }
+    if (index.constant != 0 || parts.empty()) parts.push_back(SizeText(index.constant));
+    return parts.size() == 1 ? parts[0] : absl::StrCat("(", absl::StrJoin(parts, " + "), ")");
+  }
+
+  std::string Address(const std::vector<Scalar>& lanes) {
+    const Instruction& first = program_[lanes[0]];
+    const bool loads = first.kind == Kind::kLoad;
+    int& alignment = result_.alignments[first.number + (loads ? 0 : region_.inputs.size())];
+    alignment = std::max(alignment, static_cast<int>(lanes.size()) * ByteWidth(first.dtype));
+    return absl::StrCat(loads ? "in" : "out", first.number, " + ", IndexText(first.index));
+  }
+
+  template <class Scalars>
+  std::string List(const Scalars& scalars) {
+    return absl::StrJoin(scalars, ", ",
+                         [&](std::string* out, Scalar scalar) { *out += Text(scalar); });
+  }
+
+  void CheckRange(DType dtype, const std::string& condition, const std::vector<Scalar>& values) {
+    if (!checks_fp16_range_ || dtype != DType::kF16) return;
+    result_.checks_indices = true;
+    const std::string list = List(values);
+    result_.lines.push_back(absl::StrCat(condition, "CheckFp16Range(fault, ", list, ");"));
+  }
+
+  void WriteStore(Scalar scalar) {
+    const std::vector<Scalar>& lanes = vector_of_[scalar];
+    if (scalar != std::ranges::max(lanes)) return;
+    std::vector<Scalar> values;
+    values.reserve(lanes.size());
+    for (const Scalar lane : lanes) values.push_back(program_[lane].operands[0]);
+    const std::string list = List(values);
+    const Scalar mask = program_[scalar].mask;
+    const std::string condition = mask == kAlways ? "" : absl::StrCat("if (", Text(mask), ") ");
+    const std::string address = Address(lanes);
+    CheckRange(program_[scalar].dtype, condition, values);
+    result_.lines.push_back(absl::StrCat(condition, "Store(", address, ", ", list, ");"));
+  }
+
+  // A value that was loaded in the type that is wanted keeps its bits.
+  void WriteHandOver(const Instruction& call) {
+    CheckRange(call.dtype, "", {call.operands.begin(), call.operands.end()});
+    const std::string list =
+        absl::StrJoin(call.operands, ", ", [&](std::string* out, Scalar value) {
+          std::string text = Text(value);
+          if (program_[value].kind == Kind::kLoad && program_[value].dtype == call.dtype)
+            text.insert(text.find('['), ".lanes");
+          *out += text;
+        });
+    result_.lines.push_back(absl::StrCat(call.name, "(", list, ");"));
+  }
+
+  std::string Define(std::string_view type, const std::string& expression) {
+    std::string name = absl::StrCat("v", definitions_++);
+    result_.lines.push_back(absl::StrCat("const ", type, " ", name, " = ", expression, ";"));
+    return name;
+  }
+
+  // An expression for `scalar`, which is defined on first use.
+  const std::string& Text(Scalar scalar) {
+    if (texts_[scalar].empty()) texts_[scalar] = Emit(scalar);
+    return texts_[scalar];
+  }
+
+  std::string Emit(Scalar scalar) {
+    const Instruction& instruction = program_[scalar];
+    switch (instruction.kind) {
+      case Kind::kVariable: return instruction.name;
+      case Kind::kLiteral: return LiteralText(instruction);
+      case Kind::kLoad: return EmitLoad(scalar);
+      case Kind::kCompute: return Define(Name(Widened(instruction.dtype)), Call(scalar));
+      case Kind::kFromIndex: return Define("i64", IndexText(instruction.index));
+      case Kind::kBelow:
+        return Define("bool", absl::StrCat(IndexText(instruction.index), " < ",
+                                           SizeText(instruction.number)));
+      case Kind::kCheckedIndex: return EmitCheckedIndex(instruction);
+      case Kind::kRowReduce: return EmitRowReduce(instruction);
+      default:  // Unsigned division by a constant is the cheaper one.
+        return Define("Index", absl::StrCat("Unsigned(", IndexText(instruction.index), ")",
+                                            instruction.kind == Kind::kQuotient ? " / " : " % ",
+                                            SizeText(instruction.number)));
+    }
+  }
+
+  std::string EmitLoad(Scalar scalar) {
+    const std::vector<Scalar>& lanes = vector_of_[scalar];
+    const Scalar mask = program_[scalar].mask;
+    std::string arguments = Address(lanes);
+    if (mask != kAlways) absl::StrAppend(&arguments, ", ", Text(mask));
+    const std::string vector =
+        Define("auto", absl::StrCat("Load<", lanes.size(), ">(", arguments, ")"));
+    for (size_t i = 0; i < lanes.size(); ++i) texts_[lanes[i]] = absl::StrCat(vector, "[", i, "]");
+    return texts_[scalar];
+  }
+
+  std::string EmitCheckedIndex(const Instruction& check) {
+    result_.checks_indices = true;
+    const std::string& index = Text(check.operands[0]);
+    const std::string mask = check.mask == kAlways ? "true" : Text(check.mask);
+    return Define("Index", absl::StrCat("CheckedIndex<Index>(", index, ", ", SizeText(check.number),
+                                        ", ", mask, ", fault)"));
+  }
+
+  std::string EmitRowReduce(const Instruction& reduce) {
+    const std::string& value = Text(reduce.operands[0]);
+    return Define(Name(reduce.dtype),
+                  absl::StrFormat("Rows::Reduce<%d>(%s, [](auto a, auto b) { return %s(a, b); })",
+                                  reductions_++, value, Info(reduce.op).name));
+  }
+
+  // A product with another reader stays rounded. Otherwise x - max(x) could exceed zero.
+  bool IsContractible(Scalar scalar) const {
+    const Instruction& product = program_[scalar];
+    return accuracy_ != Accuracy::kStrict && product.kind == Kind::kCompute &&
+           product.op == Op::kMul && IsFloat(product.dtype) && uses_[scalar] == 1;
+  }
+
+  // The sum in a GELU is cheaper than its erf or its tanh alone.
+  bool IsGatePlusOne(Scalar scalar) const {
+    const Instruction& sum = program_[scalar];
+    if (sum.op != Op::kAdd || sum.dtype != DType::kF32 || needed_[scalar] != Accuracy::kRounded)
+      return false;
+    const Instruction& one = program_[sum.operands[1]];
+    const Op gate = program_[sum.operands[0]].op;
+    return (gate == Op::kErf || gate == Op::kTanh) && one.kind == Kind::kLiteral &&
+           std::bit_cast<double>(one.number) == 1;
+  }
+
+  std::string Call(Scalar scalar) {
+    const Instruction& call = program_[scalar];
+    if (IsGatePlusOne(scalar)) {
+      const Instruction& gate = program_[call.operands[0]];
+      return absl::StrCat("Fast", Info(gate.op).name, "PlusOne(", List(gate.operands), ")");
+    }
+    if (call.op == Op::kCast)
+      return absl::StrCat("Cast<", call.dtype, ">(", List(call.operands), ")");
+    if (call.op == Op::kAdd &&
+        IsContractible(call.operands[0]) != IsContractible(call.operands[1])) {
+      const int side = IsContractible(call.operands[0]) ? 0 : 1;
+      auto operands = program_[call.operands[side]].operands;
+      operands.push_back(call.operands[1 - side]);
+      return absl::StrCat("MulAdd(", List(operands), ")");
+    }
+    const bool fast = call.dtype == DType::kF32 && HasFastForm(call.op, needed_[scalar]);
+    return absl::StrCat(fast ? "Fast" : "", Info(call.op).name, "(", List(call.operands), ")");
+  }
+
+  const ScalarProgram& program_;
+  const Region& region_;
+  Accuracy accuracy_;
+  bool checks_fp16_range_;
+  std::vector<bool> live_;
+  std::vector<std::string> texts_;
+  std::vector<int> uses_;
+  std::vector<Accuracy> needed_;
+  std::vector<std::vector<Scalar>> vector_of_;
+  int definitions_ = 0;
+  int reductions_ = 0;
+  Statements result_;
+};
+
+}  // namespace
+
+std::string SizeText(int64_t number) {
+  return absl::StrFormat("%c%d%c", kSizeMark, number, kSizeMark);
+}
+
+Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy,
+                           bool checks_fp16_range) {
+  return StatementWriter(program, region, accuracy, checks_fp16_range).Write();
+}
+
+}  // namespace opf

@@ -1,0 +1,29 @@
+// A product's operand as a stack of strided matrices, in a value that lies some views before it.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "passes/fusion/region.h"
+
+namespace opf {
+
+// In elements. An axis of size 1 has a stride of 0.
+struct Strides {
+  int64_t offset, matrix, row, column;
+};
+
+// None if the views cannot be told by strides that are not negative.
+std::optional<Strides> StridesThrough(const Value* operand, int views);
+
+// The most views in front of `operand` that `can_read`, given their number, accepts.
+int MostReadableViews(const Value* operand, const std::function<bool(int)>& can_read);
+
+// The region's input that `operand` is a view of.
+struct StoredOperand {
+  int argument;
+  int views;
+};
+StoredOperand FindStored(const Region& region, const Value* operand);
+
+}  // namespace opf

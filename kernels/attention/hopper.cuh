@@ -1,0 +1,245 @@
+// 16-bit attention by TMA and wgmma. Each block stays on its multiprocessor and takes task after
+// task: one warp keeps rings of queries, keys and values full, and each group of four warps has 64
+// rows. A group weighs one tile of keys while the tensor cores sum the values of the tile before.
+//
+// `Tile` also has:
+//   kStages, kQueryStages  Of the rings.
+//   kBoxes                 For each warp. With 0, results are stored from their registers.
+//   kIsLight               Two blocks fit a multiprocessor.
+//   Wgmma                  One for queries and keys, and one for weights and values.
+#pragma once
+
+#include "matmul/tma_epilogue.cuh"
+#include "common/launch.cuh"
+#include "attention/softmax.cuh"
+
+// The third coordinate of each counts units of 16 bytes, so a head may begin anywhere.
+struct AttentionMaps {
+  const TensorMap& queries;
+  const TensorMap& keys;
+  const TensorMap& values;
+  const TensorMap& result;
+};
+
+template <class Tile>
+class HopperAttention {
+ public:
+  template <class Locate, class SpanOf, class Logits>
+  static void Run(const AttentionProblem& problem, AttentionMaps maps,
+                  typename Tile::Result* result, Locate locate, SpanOf span_of, Logits logits) {
+    extern __shared__ __align__(1024) u8 shared[];
+    HopperAttention attention(problem, maps, *reinterpret_cast<Memory*>(shared));
+    attention.Start();
+    AwaitEarlierKernels();
+    const int group = __shfl_sync(~0U, threadIdx.x / 128, 0);
+    if (group == kGroups) {
+      if constexpr (!Tile::kIsLight)
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 40 : 32));
+      if (threadIdx.x % 128 < 32) attention.Produce(locate, span_of);
+    } else {
+      if constexpr (!Tile::kIsLight)
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 232 : 160));
+      attention.Consume(group, result, locate, span_of, logits);
+    }
+  }
+
+ private:
+  using Result = typename Tile::Result;
+  static constexpr int kGroups = Tile::kRows / 64;
+  // Rows are cut into panels of 128 bytes.
+  static constexpr int kPanel = kStepBytes / 2;
+  static constexpr int kKeyPanels = CeilDiv(Tile::kDepth, kPanel);
+  static constexpr int kValuePanels = CeilDiv(Tile::kWidth, kPanel);
+  using Values = f32[kValuePanels * kPanel / 2];
+  using Weights = u32[Tile::kKeys / 16][4];
+
+  struct Memory {
+    u8 queries[Tile::kQueryStages][kKeyPanels][Tile::kRows * kStepBytes];
+    u8 keys[Tile::kStages][kKeyPanels][Tile::kKeys * kStepBytes];
+    u8 values[Tile::kStages][kValuePanels][Tile::kKeys * kStepBytes];
+    u8 boxes[Tile::kBoxes > 0 ? 4 * kGroups* Tile::kBoxes* kBoxBytes : 16];
+    KeyTiles key_tiles[Tile::kQueryStages];
+    Ring<Tile::kQueryStages> query_ring;
+    Ring<Tile::kStages> key_ring, value_ring;
+  };
+  static_assert(sizeof(Memory) <= Tile::kSharedBytes);
+
+  HopperAttention(const AttentionProblem& problem, AttentionMaps maps, Memory& memory)
+      : problem_(problem), maps_(maps), order_(problem), memory_(memory) {}
+
+  void Start() {
+    if (threadIdx.x == 128 * kGroups) {
+      PrefetchMap(maps_.queries);
+      PrefetchMap(maps_.keys);
+      PrefetchMap(maps_.values);
+      PrefetchMap(maps_.result);
+      memory_.query_ring.Init(2, 4 * kGroups);
+      memory_.key_ring.Init(1, 4 * kGroups);
+      memory_.value_ring.Init(1, 4 * kGroups);
+      PublishBarriers();
+    }
+    __syncthreads();
+  }
+
+  template <int kStages, int kPanels, int kBytes>
+  static void LoadStage(const TensorMap& map, int row, i64 start, Ring<kStages>& ring,
+                        Slot<kStages> slot, u8 (&stages)[kStages][kPanels][kBytes]) {
+    ring.empty[slot.stage].Wait(slot.lap - 1);
+    if (!ElectOne()) return;
+    ring.full[slot.stage].ArriveExpecting(kPanels * kBytes);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      LoadBox(map, panel * kPanel, row, start / 8, stages[slot.stage][panel], ring.full[slot.stage],
+              CachePolicy(false));
+    }
+  }
+
+  template <class Locate, class SpanOf>
+  void Produce(Locate locate, SpanOf span_of) {
+    Slot<Tile::kStages> slot(0);
+    for (u32 nth = 0; TaskNumber(nth) < order_.count; ++nth) {
+      const Task task = order_[TaskNumber(nth)];
+      const HeadStarts starts = StartsOf(task.head, locate);
+      const Slot<Tile::kQueryStages> own(nth);
+      LoadStage(maps_.queries, task.row, starts.queries, memory_.query_ring, own, memory_.queries);
+      const KeyTiles tiles = KeyTilesOf<Tile>(problem_, task, span_of);
+      if (ElectOne()) {
+        memory_.key_tiles[own.stage] = tiles;
+        memory_.query_ring.full[own.stage].Arrive();
+      }
+      // Keys are needed one tile before values.
+      Slot<Tile::kStages> before = slot;
+#pragma unroll 1
+      for (int tile = 0; tile <= tiles.count; ++tile) {
+        const int key = tiles.first_key + tile * Tile::kKeys;
+        if (tile < tiles.count) {
+          LoadStage(maps_.keys, key, starts.keys, memory_.key_ring, slot, memory_.keys);
+          ++slot;
+        }
+        if (tile == 0) continue;
+        LoadStage(maps_.values, key - Tile::kKeys, starts.values, memory_.value_ring, before,
+                  memory_.values);
+        ++before;
+      }
+    }
+  }
+
+  static void Release(Barrier& empty) {
+    if (threadIdx.x % 32 == 0) empty.Arrive();
+  }
+
+  void StartScores(u32 queries, Slot<Tile::kStages> slot, f32 (&scores)[Tile::kKeys / 2]) {
+    memory_.key_ring.full[slot.stage].Wait(slot.lap);
+    const u64 a = Descriptor(queries);
+    const u64 b = Descriptor(SharedAddress(memory_.keys[slot.stage]));
+    FenceWgmma();
+#pragma unroll
+    for (int slice = 0; slice < CeilDiv(Tile::kDepth, 16); ++slice) {
+      const auto offset = [&](int rows) {
+        return (slice / 4 * rows * kStepBytes + slice % 4 * kSliceBytes) / 16;
+      };
+      Tile::Wgmma(scores, a + offset(Tile::kRows), b + offset(Tile::kKeys), slice > 0);
+    }
+    CommitWgmma();
+  }
+
+  void StartSum(const Weights& weights, Slot<Tile::kStages> slot, Values& values) {
+    const u64 b = Descriptor(SharedAddress(memory_.values[slot.stage]), Tile::kKeys * kStepBytes);
+    Pin(values);
+    FenceWgmma();
+#pragma unroll
+    for (int slice = 0; slice < Tile::kKeys / 16; ++slice)
+      Tile::Wgmma(values, weights[slice], b + slice * kStepBytes, true);
+    CommitWgmma();
+  }
+
+  template <class Logits>
+  void Attend(int group, u32 query_stage, KeyTiles tiles, Slot<Tile::kStages>& slot,
+              RunningSoftmax<Tile>& softmax, Values& values, Logits logits) {
+    const u32 queries = SharedAddress(memory_.queries[query_stage]) + group * 64 * kStepBytes;
+    f32 scores[Tile::kKeys / 2];
+    Weights weights;
+    StartScores(queries, slot, scores);
+    AwaitWgmma<0>();
+    Pin(scores);
+    Release(memory_.key_ring.empty[slot.stage]);
+    softmax.Weigh(scores, tiles.first_key, logits);
+    NarrowWeights<Tile>(scores, weights);
+    memory_.value_ring.full[slot.stage].Wait(slot.lap);
+#pragma unroll 1
+    for (int tile = 1; tile < tiles.count; ++tile) {
+      const Slot<Tile::kStages> before = slot;
+      ++slot;
+      StartScores(queries, slot, scores);
+      StartSum(weights, before, values);
+      AwaitWgmma<1>();
+      Pin(scores);
+      Release(memory_.key_ring.empty[slot.stage]);
+      softmax.Weigh(scores, tiles.first_key + tile * Tile::kKeys, logits);
+      Pin(scores);
+      // This loop also keeps the assembler from moving the next wait above the softmax.
+      memory_.value_ring.full[slot.stage].Wait(slot.lap);
+      AwaitWgmma<0>();
+      Pin(values);
+      Release(memory_.value_ring.empty[before.stage]);
+      NarrowWeights<Tile>(scores, weights);
+      softmax.Correct(values);
+    }
+    Release(memory_.query_ring.empty[query_stage]);
+    StartSum(weights, slot, values);
+    AwaitWgmma<0>();
+    Pin(values);
+    Release(memory_.value_ring.empty[slot.stage]);
+    ++slot;
+  }
+
+  void StoreResult(const Values& values, int row, i64 start, u32& stored) {
+    constexpr int kColumns = kStepBytes / sizeof(Result);
+#pragma unroll
+    for (int left = 0; left < Tile::kWidth; left += kColumns) {
+      f32 own[kColumns / 2];
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i) own[i] = values[left / 2 + i];
+      SendBox<Result, Tile::kBoxes>(
+          own, memory_.boxes + threadIdx.x / 32 * Tile::kBoxes * kBoxBytes, stored, maps_.result,
+          {int(start / (16 / sizeof(Result))), row, left});
+    }
+  }
+
+  template <class Locate, class SpanOf, class Logits>
+  void Consume(int group, Result* result, Locate locate, SpanOf span_of, Logits logits) {
+    Slot<Tile::kStages> slot(0);
+    u32 stored = 0;
+    for (u32 nth = 0; TaskNumber(nth) < order_.count; ++nth) {
+      Task task = order_[TaskNumber(nth)];
+      task.row += threadIdx.x / 32 * 16;
+      RunningSoftmax<Tile> softmax(problem_, task, span_of);
+      const Slot<Tile::kQueryStages> own(nth);
+      memory_.query_ring.full[own.stage].Wait(own.lap);
+      KeyTiles tiles = memory_.key_tiles[own.stage];
+      tiles.count = __shfl_sync(~0U, tiles.count, 0);
+      Values values = {};
+      if (tiles.count > 0) {
+        Attend(group, own.stage, tiles, slot, softmax, values, logits);
+      } else {
+        Release(memory_.query_ring.empty[own.stage]);
+      }
+      const auto column_of = [](int i) { return ColumnOfSum(i); };
+      if (!softmax.Normalize(values, column_of)) continue;
+      const i64 start = StartsOf(task.head, locate).result;
+      if constexpr (Tile::kBoxes > 0) {
+        StoreResult(values, task.row, start, stored);
+      } else {
+        softmax.StoreRows(values, column_of, [&](int row) {
+          return result + start + i64{row} * problem_.result_pitch;
+        });
+      }
+    }
+    AwaitBoxes<0>();
+  }
+
+  const AttentionProblem& problem_;
+  const AttentionMaps maps_;
+  const TaskOrder<Tile> order_;
+  Memory& memory_;
+};

@@ -1,0 +1,123 @@
+// How a generated kernel describes attention to a main loop, and how a row's parts are joined.
+//
+// A kernel describes itself in a struct, `Tile` here:
+//   kOperands, Result  How queries, keys and values are stored, and the result's type.
+//   kDepth, kWidth     The elements of a query or a key, and of a value.
+//   kRows, kKeys       The queries of a block, and the keys that it takes at once.
+//   kScale             What makes a score a logit where no mask applies.
+//   kZeroes            Which rows give zeros.
+//   kMaySplit          Several blocks may share the keys of a row.
+// And in three functions:
+//   locate(head, give)       calls give(queries, keys, values, result) with where each begins.
+//   span_of(head, row, give) calls give(first key, end, is_plain, is_trusted). See KeySpan.
+//   logits(first score, second score, head, row, first key, second key, give) calls give(first,
+//                            second).
+#pragma once
+
+#include "common/math.cuh"
+#include "matmul/problem.cuh"
+
+enum class Zeroes {
+  kNone,
+  kBlindRows,  // Every logit is minus infinity.
+  kNaNRows,    // Those too, and any other whose weights are NaN.
+};
+
+struct AttentionProblem {
+  int heads, queries, keys;
+  int parts;          // Into which a row's keys are cut.
+  int heads_at_once;  // Their keys and values fit in L2 together.
+  int query_pitch, key_pitch, value_pitch, result_pitch;
+  f32* partials;
+};
+
+template <class Tile>
+struct AttentionTensors {
+  const typename Tile::Operand *queries, *keys, *values;
+  typename Tile::Result* result;
+};
+
+// In elements.
+struct HeadStarts {
+  i64 queries, keys, values, result;
+};
+
+template <class Locate>
+inline HeadStarts StartsOf(int head, Locate locate) {
+  HeadStarts starts;
+  locate(head, [&](i64 queries, i64 keys, i64 values, i64 result) {
+    starts = {queries, keys, values, result};
+  });
+  return starts;
+}
+
+// Masks hide the keys outside it. If it is plain, the logits inside it are kScale times the scores.
+struct KeySpan {
+  int begin, end;
+  bool is_plain;
+  // No score can overcome the masks, and all values are finite, so hidden keys need not be read.
+  bool is_trusted;
+};
+
+// Masks hide a key by over twice this much.
+inline constexpr f32 kLargestTrustedLogit = 32000;
+
+template <class SpanOf>
+inline KeySpan SpanOfRow(int head, int row, SpanOf span_of) {
+  KeySpan span;
+  span_of(head, row, [&](int begin, int end, bool is_plain, bool is_trusted) {
+    span = {begin, end, is_plain, is_trusted};
+  });
+  return span;
+}
+
+// What a row's weighted values are multiplied by, or 0 if they must not be read.
+template <class Tile>
+inline f32 Normalizer(f32 sum) {
+  const bool is_zero = (Tile::kZeroes == Zeroes::kBlindRows && sum == 0) ||
+                       (Tile::kZeroes == Zeroes::kNaNRows && !(sum > 0));
+  return is_zero ? 0 : FastReciprocal(sum);
+}
+
+template <class Tile>
+inline f32 Normalized(f32 value, f32 normalizer) {
+  return Tile::kZeroes == Zeroes::kNaNRows && normalizer == 0 ? 0 : value * normalizer;
+}
+
+inline f32 MinusInfinity() { return BitCast<f32>(0xff800000U); }
+// What is subtracted from the logits of a row whose largest is `top`.
+inline f32 ShiftFor(f32 top) { return top == MinusInfinity() ? 0 : top; }
+
+// A part leaves its weighted values, its largest logit and the sum of its weights.
+template <class Tile>
+inline f32* PartialOf(const AttentionProblem& problem, int head, int row, int part) {
+  return problem.partials +
+         ((i64{head} * problem.queries + row) * problem.parts + part) * (Tile::kWidth + 4);
+}
+
+// Each thread takes two columns.
+template <class Tile, class Locate>
+inline void JoinParts(const AttentionProblem& problem, int thread, typename Tile::Result* result,
+                      Locate locate) {
+  constexpr int kPairs = Tile::kWidth / 2;
+  const int column = thread % kPairs * 2;
+  const int row = thread / kPairs % problem.queries;
+  const int head = thread / kPairs / problem.queries;
+  if (head >= problem.heads) return;
+  f32 top = MinusInfinity(), sum = 0, first = 0, second = 0;
+#pragma unroll 8
+  for (int part = 0; part < problem.parts; ++part) {
+    const f32* partial = PartialOf<Tile>(problem, head, row, part);
+    const f32 own_top = partial[Tile::kWidth];
+    const f32 shift = ShiftFor(fmaxf(top, own_top));
+    const f32 earlier = NormalExp2((top - shift) * kLog2OfE);
+    const f32 own = NormalExp2((own_top - shift) * kLog2OfE);
+    top = fmaxf(top, own_top);
+    sum = fma(partial[Tile::kWidth + 1], own, sum * earlier);
+    first = fma(partial[column], own, first * earlier);
+    second = fma(partial[column + 1], own, second * earlier);
+  }
+  const f32 normalizer = Normalizer<Tile>(sum);
+  Store(result + StartsOf(head, locate).result + i64{row} * problem.result_pitch + column,
+        Normalized<Tile>(first, normalizer), Normalized<Tile>(second, normalizer));
+}

@@ -1,0 +1,264 @@
+// What the main loops of attention share: the order of the work, and a softmax that takes the
+// keys a tile at a time. A warp has 16 rows, and its scores and values lie as tiles.cuh's sums do.
+#pragma once
+
+#include "attention/problem.cuh"
+#include "matmul/tiles.cuh"
+
+template <class T>
+inline Matrix MatrixAt(const T* first, int pitch, int columns) {
+  return {reinterpret_cast<const u8*>(first), i64{pitch} * i64{sizeof(T)}, 0,
+          columns * int{sizeof(T)}};
+}
+
+// What one block computes at a time.
+struct Task {
+  int head, row, part;
+};
+
+// Under a causal mask later rows take longer, so they go first.
+template <class Tile>
+struct TaskOrder {
+  u32 heads, heads_at_once, parts, per_head, count;
+
+  explicit TaskOrder(const AttentionProblem& problem)
+      : heads(problem.heads),
+        heads_at_once(problem.heads_at_once),
+        parts(Tile::kMaySplit ? problem.parts : 1),
+        per_head(CeilDiv(problem.queries, Tile::kRows) * parts),
+        count(heads * per_head) {}
+
+  Task operator[](u32 number) const {
+    const u32 first_head = number / (heads_at_once * per_head) * heads_at_once;
+    const u32 together = min(heads_at_once, heads - first_head);
+    const u32 among_them = number - first_head * per_head;
+    const u32 in_head = per_head - 1 - among_them / together;
+    return {int(first_head + among_them % together), int(in_head / parts) * Tile::kRows,
+            int(in_head % parts)};
+  }
+};
+
+// Of the nth task of a block that stays on its multiprocessor. Every other round runs backwards, so
+// that a block with a long task then has a short one.
+inline u32 TaskNumber(u32 nth) {
+  return nth * gridDim.x + (nth % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+}
+
+struct KeyTiles {
+  int first_key, count;
+};
+
+// The tiles that any row of the task needs. A whole warp calls this.
+template <class Tile, class SpanOf>
+inline KeyTiles KeyTilesOf(const AttentionProblem& problem, Task task, SpanOf span_of) {
+  // Waiting for the spans would take longer than one tile does.
+  if (problem.keys <= Tile::kKeys) return {0, 1};
+  int begin = problem.keys, end = 0;
+#pragma unroll
+  for (int down = 0; down < Tile::kRows; down += 32) {
+    const int row = min(task.row + down + int(threadIdx.x % 32), problem.queries - 1);
+    const KeySpan span = SpanOfRow(task.head, row, span_of);
+    begin = min(begin, span.is_trusted ? span.begin : 0);
+    end = max(end, span.is_trusted ? span.end : problem.keys);
+  }
+  begin = __reduce_min_sync(~0U, begin) / 8 * 8;  // Masks are read in aligned pairs.
+  const int count = CeilDiv(max(__reduce_max_sync(~0U, end) - begin, 0), Tile::kKeys);
+  if constexpr (!Tile::kMaySplit) return {begin, count};
+  const int each = CeilDiv(count, problem.parts);
+  return {begin + task.part * each * Tile::kKeys, max(min(each, count - task.part * each), 0)};
+}
+
+// `Tile` also has:
+//   kIsNarrow         Logits are within fp16's range, so scaling and shifting may share a rounding.
+//   kHasMasks         Spans differ from row to row.
+template <class Tile>
+class RunningSoftmax {
+ public:
+  using Scores = f32[Tile::kKeys / 2];
+
+  // `task.row` is the warp's.
+  template <class SpanOf>
+  RunningSoftmax(const AttentionProblem& problem, Task task, SpanOf span_of)
+      : problem_(problem), task_(task) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) spans_[half] = SpanOfRow(task.head, Row(half), span_of);
+  }
+
+  // Turns scores into weights, against the largest logit so far.
+  template <class Logits>
+  void Weigh(Scores& scores, int first_key, Logits logits) {
+    const bool is_plain = IsPlain();
+    const int key = first_key + threadIdx.x % 4 * 2;
+    const int end_key = first_key + Tile::kKeys;
+    const auto cuts = [&](KeySpan span) { return span.begin > first_key || span.end < end_key; };
+    const bool is_cut = __any_sync(~0U, cuts(spans_[0]) || cuts(spans_[1]));
+    const bool has_logits =
+        !is_plain || (Tile::kHasMasks && is_cut && !MasksHold(scores, first_key));
+    if (has_logits) {
+      ComputeLogits(scores, key, is_plain ? 1 / Tile::kScale : 1, logits);
+    } else if (Tile::kHasMasks && is_cut && IsHidden(first_key)) {
+#pragma unroll
+      for (f32& score : scores) score = 0;
+      corrections_[0] = corrections_[1] = 1;
+      return;
+    }
+    if (has_logits ? end_key > problem_.keys : is_cut) Mask(scores, key, has_logits);
+
+    const f32 rate = is_plain ? Tile::kScale * kLog2OfE : kLog2OfE;
+    f32 shifts[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      f32 top = tops_[half], other = scores[half * 2];
+#pragma unroll
+      for (int i = half * 2; i < Tile::kKeys / 2; i += 4) {
+        top = fmaxf(top, scores[i + 1]);
+        other = fmaxf(other, scores[i]);
+      }
+      top = fmaxf(top, other);
+      top = fmaxf(top, __shfl_xor_sync(~0U, top, 1));
+      top = fmaxf(top, __shfl_xor_sync(~0U, top, 2));
+      shifts[half] = ShiftFor(top);
+      corrections_[half] = NormalExp2((tops_[half] - shifts[half]) * rate);
+      tops_[half] = top;
+      sums_[half] *= corrections_[half];
+    }
+    if (!Tile::kIsNarrow || has_logits) {
+#pragma unroll
+      for (int i = 0; i < Tile::kKeys / 2; ++i) scores[i] -= shifts[i / 2 % 2];
+      shifts[0] = shifts[1] = 0;
+    }
+#pragma unroll
+    for (int i = 0; i < Tile::kKeys / 2; ++i) {
+      scores[i] = NormalExp2(fma(scores[i], rate, -shifts[i / 2 % 2] * rate));
+      sums_[i / 2 % 2] += scores[i];
+    }
+  }
+
+  // Brings the weighted values of earlier tiles to the scale of the last one's weights.
+  template <int kCount>
+  void Correct(f32 (&values)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] *= corrections_[i / 2 % 2];
+  }
+
+  // After the last tile. If the row has other parts, it leaves this one and returns false.
+  // column_of(i) is the column of values[i], which for an even i is the first of a pair.
+  template <int kCount, class ColumnOf>
+  bool Normalize(f32 (&values)[kCount], ColumnOf column_of) {
+#pragma unroll
+    for (f32& sum : sums_) {
+      sum += __shfl_xor_sync(~0U, sum, 1);
+      sum += __shfl_xor_sync(~0U, sum, 2);
+    }
+    if (Tile::kMaySplit && problem_.parts > 1) {
+      const auto partial = [&](int row) {
+        return PartialOf<Tile>(problem_, task_.head, row, task_.part);
+      };
+      StoreRows(values, column_of, partial);
+      const f32 scale = IsPlain() ? Tile::kScale : 1;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (HasRow(half) && threadIdx.x % 4 == 0)
+          Store(partial(Row(half)) + Tile::kWidth, tops_[half] * scale, sums_[half]);
+      }
+      return false;
+    }
+    const f32 normalizers[] = {Normalizer<Tile>(sums_[0]), Normalizer<Tile>(sums_[1])};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      values[i] = Normalized<Tile>(values[i], normalizers[i / 2 % 2]);
+    return true;
+  }
+
+  // With runs of 4 columns, values[i + 4] follows the pair at values[i].
+  template <int kRun = 2, int kCount, class ColumnOf, class RowStart>
+  void StoreRows(const f32 (&values)[kCount], ColumnOf column_of, RowStart row_start) const {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      if (i % (2 * kRun) >= 4 || !HasRow(i / 2 % 2) || column_of(i) >= Tile::kWidth) continue;
+      auto* to = row_start(Row(i / 2 % 2)) + column_of(i);
+      if constexpr (kRun == 2) {
+        Store(to, values[i], values[i + 1]);
+      } else {
+        Store(to, values[i], values[i + 1], values[i + 4], values[i + 5]);
+      }
+    }
+  }
+
+ private:
+  bool HasRow(int half) const {
+    return task_.row + half * 8 + int(threadIdx.x % 32 / 4) < problem_.queries;
+  }
+  int Row(int half) const {
+    return min(task_.row + half * 8 + int(threadIdx.x % 32 / 4), problem_.queries - 1);
+  }
+  bool IsPlain() const {
+    const bool own = spans_[0].is_plain && spans_[1].is_plain;
+    return Tile::kHasMasks ? __all_sync(~0U, own) : own;
+  }
+
+  // Whether the hidden keys of this tile certainly have no weight. That takes a visible key whose
+  // score is known, and no score that is huge or NaN.
+  bool MasksHold(const Scores& scores, int first_key) const {
+    if (__all_sync(~0U, spans_[0].is_trusted && spans_[1].is_trusted)) return true;
+    f32 largest[4] = {};
+#pragma unroll
+    for (int i = 0; i < Tile::kKeys / 2; ++i) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest[i % 4]) : "f"(fabsf(scores[i])));
+    }
+    const auto holds = [&](int half) {
+      const auto is_modest = [](f32 score) { return score * Tile::kScale < kLargestTrustedLogit; };
+      return is_modest(largest[2 * half]) && is_modest(largest[2 * half + 1]) &&
+             (is_modest(-tops_[half]) || Overlaps(spans_[half], first_key));
+    };
+    return __all_sync(~0U, holds(0) && holds(1));
+  }
+
+  static bool Overlaps(KeySpan span, int first_key) {
+    return span.begin < first_key + Tile::kKeys && span.end > first_key;
+  }
+  bool IsHidden(int first_key) const {
+    return !__any_sync(~0U, Overlaps(spans_[0], first_key) || Overlaps(spans_[1], first_key));
+  }
+
+  template <class Logits>
+  void ComputeLogits(Scores& scores, int key, f32 factor, Logits logits) const {
+    const int last = problem_.keys - 1;
+#pragma unroll
+    for (int i = 0; i < Tile::kKeys / 2; i += 2) {
+      const int own = key + i / 4 * 8;
+      logits(scores[i], scores[i + 1], task_.head, Row(i / 2 % 2), min(own, last & ~1),
+             min(own + 1, last), [&](auto first, auto second) {
+               scores[i] = Widen(first) * factor;
+               scores[i + 1] = Widen(second) * factor;
+             });
+    }
+  }
+
+  void Mask(Scores& scores, int key, bool only_beyond_keys) const {
+#pragma unroll
+    for (int i = 0; i < Tile::kKeys / 2; ++i) {
+      const KeySpan span = only_beyond_keys ? KeySpan{0, problem_.keys} : spans_[i / 2 % 2];
+      const int further = i / 4 * 8 + i % 2;
+      if (further < span.begin - key || further >= span.end - key) scores[i] = MinusInfinity();
+    }
+  }
+
+  const AttentionProblem& problem_;
+  const Task task_;
+  KeySpan spans_[2];
+  f32 tops_[2] = {MinusInfinity(), MinusInfinity()};
+  f32 sums_[2] = {0, 0};
+  f32 corrections_[2];
+};
+
+// Weights as the first operand of a 16-bit product, for each 16 keys.
+template <class Tile>
+inline void NarrowWeights(const f32 (&weights)[Tile::kKeys / 2],
+                          u32 (&pairs)[Tile::kKeys / 16][4]) {
+#pragma unroll
+  for (int i = 0; i < Tile::kKeys / 4; ++i)
+    pairs[i / 4][i % 4] = NarrowPair<typename Tile::Operand>(weights[2 * i], weights[2 * i + 1]);
+}
+
+inline int ColumnOfSum(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2; }

@@ -1,0 +1,53 @@
+// How a generated kernel describes a product to a main loop.
+#pragma once
+
+#include "common/storage.cuh"
+
+enum class Operands {
+  kF16,
+  kBf16,
+  kTf32,
+  // Scaled fp32 rows, in which every 32 high fp16 halves are followed by their 32 low halves.
+  kSplit,
+  // Enlarged fp32, of which tensor cores read the upper bits. B's low parts are a third operand.
+  kTf32Parts,
+};
+
+// Both operands have K along their rows. One step along K takes this much of each row.
+inline constexpr int kStepBytes = 128;
+
+struct Problem {
+  int batch, m, n, steps;
+  bool a_has_batch, b_has_batch;
+  // What undoes the scaling of each split row. A NaN in `a_units` says that halves will not do.
+  const f32* a_units = nullptr;
+  const f32* b_units = nullptr;
+  const f32* tf32_range = nullptr;
+};
+
+// tf32 would drop the low part of a tiny number, so both sides of a split product are enlarged.
+inline constexpr f32 kTf32Enlargement = 0x1p24f;
+inline constexpr f32 kTf32SumUnit = 1 / (kTf32Enlargement * kTf32Enlargement);
+
+struct Tf32Range {
+  f32 weight_unit;  // What undoes the weights' enlargement.
+  f32 input_limit;  // From this magnitude on, an input needs plain fp32. It is 0 if the weights do.
+
+  static Tf32Range At(const f32* pair) { return {pair[0], pair[1]}; }
+};
+
+template <class... Values>
+inline void Assign(f32* to, Values... values) {
+  ((*to++ = Widen(values)), ...);
+}
+
+// All in bytes.
+struct Matrix {
+  const u8* data;
+  i64 pitch, batch_stride;
+  int row_bytes;
+};
+
+struct OperandMatrices {
+  Matrix a, b;
+};

@@ -1,0 +1,244 @@
+// What the two main loops of a product share: the layout of a stage, the order of the tiles, fp32
+// by halves, and the way from the sums to the generated epilogue.
+//
+// A kernel describes itself in a struct, `Tile` here:
+//   kOperands          How the operands are stored.
+//   kRows, kColumns    Of the result, in one tile.
+//   kGroups            The groups of four warps that share a tile's rows.
+//   kStages            The steps along K that shared memory holds.
+//   kSpan, kLanes      The epilogue takes kSpan neighbouring sums at once, in kLanes threads.
+//   kMixSpan           If not 0, see MixColumns.
+#pragma once
+
+#include "matmul/problem.cuh"
+
+// One instruction takes this much of each row.
+inline constexpr int kSliceBytes = 32;
+// Tensor cores truncate as they add, so fp32 sums move to ordinary registers this often.
+inline constexpr int kStepsPerPromotion = 4;
+
+template <class Tile>
+inline constexpr int kBlocks = Tile::kRows / Tile::kGroups / 64;
+template <class Tile>
+inline constexpr int kRowsOfB = Tile::kColumns * (Tile::kOperands == Operands::kTf32Parts ? 2 : 1);
+template <class Tile>
+inline constexpr int kStageBytes = (Tile::kRows + kRowsOfB<Tile>)*kStepBytes;
+
+// A warp has 16 rows of each block of 64. Of every 8 columns, a thread has columns 2q and 2q + 1 in
+// rows g and g + 8, where its lane is 4g + q.
+template <class Tile>
+using Sums = f32[kBlocks<Tile>][Tile::kColumns / 2];
+
+struct Corner {
+  int batch, row, column;
+};
+
+inline constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
+
+// Tiles that run at the same time lie in a band of rows, so that they share operands in L2.
+template <int kRows, int kColumns>
+struct TileOrder {
+  static constexpr u32 kBand = 2048 / kRows;
+  u32 down, across, count;
+
+  explicit TileOrder(const Problem& problem)
+      : down(CeilDiv(problem.m, kRows)),
+        across(CeilDiv(problem.n, kColumns)),
+        count(down * across * problem.batch) {}
+
+  Corner operator[](u32 tile) const {
+    const u32 in_matrix = tile % (down * across);
+    const u32 top = in_matrix / (kBand * across) * kBand;
+    const u32 height = min(kBand, down - top);
+    const u32 in_band = in_matrix - top * across;
+    return {int(tile / (down * across)), int(top + in_band % height) * kRows,
+            int(in_band / height) * kColumns};
+  }
+};
+
+inline u32 SharedAddress(const void* shared) { return __cvta_generic_to_shared(shared); }
+
+// Where 16 bytes of a row lie in a stage. This is TMA's and wgmma's 128-byte swizzle.
+inline int Swizzled(int row, int vector) { return row * kStepBytes + (vector ^ row % 8) * 16; }
+
+// The slices of A and of B whose products make up one step.
+template <class Tile, class Multiply>
+inline void ForEachSlicePair(Multiply multiply) {
+  if constexpr (Tile::kOperands == Operands::kSplit) {
+#pragma unroll
+    for (int high = 0; high < 2; ++high) {
+      multiply(high + 2, high, high == 0);
+      multiply(high, high + 2, false);
+    }
+    multiply(0, 0, false);
+    multiply(1, 1, false);
+  } else {
+#pragma unroll
+    for (int slice = 0; slice < 4; ++slice) multiply(slice, slice, slice == 0);
+  }
+}
+
+template <class Tile, class Visit>
+inline void ForEachSum(Visit visit) {
+#pragma unroll
+  for (int block = 0; block < kBlocks<Tile>; ++block) {
+#pragma unroll
+    for (int i = 0; i < Tile::kColumns / 2; ++i) visit(block, i);
+  }
+}
+
+// Every thread of the block calls this, and all blocks get the same answer.
+template <class Tile>
+inline bool NeedsPlainFp32(const Problem& problem) {
+  if constexpr (Tile::kOperands != Operands::kSplit) return false;
+  const int rows = problem.m * (problem.a_has_batch ? problem.batch : 1);
+  bool found = false;
+#pragma unroll 8
+  for (int row = threadIdx.x; row < rows; row += blockDim.x) found |= isnan(problem.a_units[row]);
+  return __syncthreads_or(found);
+}
+
+// One step of unsplit fp32 operands, without tensor cores. `a` is the warp's first row.
+template <class Tile>
+inline void MultiplyPlainly(const u8* a, const u8* b, Sums<Tile>& sums, f32 b_unit = 1) {
+  const int lane = threadIdx.x % 32;
+  const auto load = [](const u8* rows, int row, int vector) {
+    return *reinterpret_cast<const float4*>(rows + Swizzled(row, vector));
+  };
+#pragma unroll 1
+  for (int vector = 0; vector < kStepBytes / 16; ++vector) {
+    ForEachSum<Tile>([&](int block, int i) {
+      const float4 x = load(a + (block * 64 + i / 2 % 2 * 8) * kStepBytes, lane / 4, vector);
+      const float4 w = load(b + i / 4 * 8 * kStepBytes, lane % 4 * 2 + i % 2, vector);
+      f32& sum = sums[block][i];
+      sum = fma(x.y, w.y * b_unit, fma(x.x, w.x * b_unit, sum));
+      sum = fma(x.w, w.w * b_unit, fma(x.z, w.z * b_unit, sum));
+    });
+  }
+}
+
+// `corner` is the warp's.
+template <class Tile>
+inline void Unscale(const Problem& problem, Corner corner, Sums<Tile>& sums) {
+  const int lane = threadIdx.x % 32;
+  const f32* a_units = problem.a_units + (problem.a_has_batch ? corner.batch * problem.m : 0);
+  const f32* b_units = problem.b_units + (problem.b_has_batch ? corner.batch * problem.n : 0);
+  ForEachSum<Tile>([&](int block, int i) {
+    const int row = corner.row + block * 64 + i / 2 % 2 * 8 + lane / 4;
+    const int column = corner.column + i / 4 * 8 + lane % 4 * 2 + i % 2;
+    sums[block][i] = sums[block][i] * __ldg(a_units + min(row, problem.m - 1)) *
+                     __ldg(b_units + min(column, problem.n - 1));
+  });
+}
+
+// Before the epilogue, generated code may replace each run of kMixSpan sums by a function of them.
+// A thread has only a quarter of a run, which is enough for a rotary embedding. Calls
+// mix(those sums, row, run, the thread's pair among every 8 columns).
+template <class Tile, class Mix>
+inline void MixColumns(const Problem& problem, Corner corner, Sums<Tile>& sums, Mix mix) {
+  if constexpr (Tile::kMixSpan > 0) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int number = 0; number < kBlocks<Tile> * 2; ++number) {
+      const int row = min(corner.row + number / 2 * 64 + number % 2 * 8 + lane / 4, problem.m - 1);
+#pragma unroll
+      for (int left = 0; left < Tile::kColumns; left += Tile::kMixSpan) {
+        const auto sum = [&](int i) -> f32& {
+          return sums[number / 2][left / 2 + i / 2 * 4 + number % 2 * 2 + i % 2];
+        };
+        f32 own[Tile::kMixSpan / 4];
+#pragma unroll
+        for (int i = 0; i < Tile::kMixSpan / 4; ++i) own[i] = sum(i);
+        mix(own, corner.batch * problem.m + row,
+            u32(min(corner.column + left, problem.n - 1)) / Tile::kMixSpan, lane % 4);
+#pragma unroll
+        for (int i = 0; i < Tile::kMixSpan / 4; ++i) sum(i) = own[i];
+      }
+    }
+  }
+}
+
+// An epilogue has too few threads to hide the latency of memory, so what it will read is fetched
+// while the last steps run. `corner` is the warp's.
+template <class Tile, class T>
+inline void PrefetchRow(const T* row, const Problem& problem, Corner corner) {
+  static_assert(Tile::kColumns * sizeof(T) <= 32 * 64);
+  const int column = threadIdx.x % 32 * 64 / sizeof(T);
+  if (column < Tile::kColumns && corner.column + column < problem.n)
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(row + corner.column + column));
+}
+
+template <class Tile, class T>
+inline void PrefetchTile(const T* result_sized, const Problem& problem, Corner corner) {
+  constexpr int kPerLine = 128 / sizeof(T);
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int block = 0; block < kBlocks<Tile>; ++block) {
+    const int row = corner.row + block * 64 + lane / 2;
+    const T* first =
+        result_sized + (i64{corner.batch} * problem.m + row) * problem.n + corner.column;
+    for (int column = lane % 2 * kPerLine; column < Tile::kColumns; column += 2 * kPerLine) {
+      if (row >= problem.m || corner.column + column >= problem.n) continue;
+      if constexpr (Tile::kIsLight) {
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(first + column));
+      } else {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(first + column));
+      }
+    }
+  }
+}
+
+// A warp's sums pass through shared memory a piece at a time. So the epilogue sees neighbouring
+// columns, and its code appears once, however large the tile is.
+inline constexpr int kPieceRows = 8;
+inline constexpr int kPieceColumns = 64;
+inline constexpr int kPiecePitch = kPieceColumns + 8;
+inline constexpr int kPieceBytes = kPieceRows * kPiecePitch * sizeof(f32);
+
+template <class Tile>
+inline void StagePiece(const Sums<Tile>& sums, int wanted, f32* piece) {
+  constexpr int kAcross = CeilDiv(Tile::kColumns, kPieceColumns);
+  const int lane = threadIdx.x % 32;
+  auto* pairs = reinterpret_cast<float2*>(piece + lane / 4 * kPiecePitch) + lane % 4;
+#pragma unroll
+  for (int number = 0; number < kBlocks<Tile> * kAcross * 2; ++number) {
+    if (number != wanted) continue;
+#pragma unroll
+    for (int j = 0; j < kPieceColumns / 8; ++j) {
+      const int i = (number / 2 % kAcross * kPieceColumns / 8 + j) * 4 + number % 2 * 2;
+      const auto& block = sums[number / 2 / kAcross];
+      if (i < Tile::kColumns / 2) pairs[j * 4] = {block[i], block[i + 1]};
+    }
+  }
+}
+
+// Calls epilogue(first sum, row, span, lane, in_range), with the row counted through the batch and
+// the span along the row. Threads beyond the result get its last row or span, because they must
+// still take part in the epilogue's shuffles.
+template <class Tile, class Epilogue>
+inline void Finish(const Problem& problem, Corner corner, const Sums<Tile>& sums, f32* piece,
+                   Epilogue epilogue) {
+  constexpr int kAcross = CeilDiv(Tile::kColumns, kPieceColumns);
+  constexpr int kPasses = kPieceRows * kPieceColumns / Tile::kSpan * Tile::kLanes / 32;
+  const int lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (int number = 0; number < kBlocks<Tile> * kAcross * 2; ++number) {
+    const int top = corner.row + number / 2 / kAcross * 64 + number % 2 * kPieceRows;
+    const int left = number / 2 % kAcross * kPieceColumns;
+    if (top >= problem.m || corner.column + left >= problem.n) continue;
+    __syncwarp();
+    StagePiece<Tile>(sums, number, piece);
+    __syncwarp();
+#pragma unroll 4
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const u32 first = u32(pass * 32 + lane) / Tile::kLanes * Tile::kSpan;
+      const int down = first / kPieceColumns;
+      const int across = first % kPieceColumns;
+      const int column = corner.column + left + across;
+      epilogue(piece + down * kPiecePitch + across,
+               corner.batch * problem.m + min(top + down, problem.m - 1),
+               u32(min(column, problem.n - 1)) / Tile::kSpan, lane % Tile::kLanes,
+               top + down < problem.m && column < problem.n && left + across < Tile::kColumns);
+    }
+  }
+}

@@ -1,0 +1,105 @@
+// Reductions over many tiles. A thread adds to its own total, neighbouring threads leave one
+// partial result together, and a second kernel finishes those in a fixed order.
+#pragma once
+
+#include "common/math.cuh"
+#include "row/rows.cuh"
+
+enum class Combining { kAdd, kMax, kMin };
+
+// kLanes neighbouring threads call this together.
+template <int kLanes, class Total>
+inline void Leave(Total total, Total* partial, bool exists);
+
+#ifdef __CUDA_ARCH__
+template <int kLanes, class Total>
+inline void Leave(Total total, Total* partial, bool exists) {
+  total.template Join<kLanes>();
+  if (exists && threadIdx.x % kLanes == 0) *partial = total;
+}
+#endif
+
+template <Combining kHow>
+struct Total {
+  f32 value = BitCast<f32>(kHow == Combining::kAdd   ? 0
+                           : kHow == Combining::kMax ? 0xff800000
+                                                     : 0x7f800000);
+
+  static f32 Combine(f32 a, f32 b) {
+    return kHow == Combining::kAdd ? a + b : kHow == Combining::kMax ? Max(a, b) : Min(a, b);
+  }
+
+  void operator()(auto... terms) { ((value = Combine(value, terms)), ...); }
+  void Merge(const Total& other) { value = Combine(value, other.value); }
+
+#ifdef __CUDA_ARCH__
+  template <int kLanes>
+  void Join() {
+    value = ReduceInWarp<kLanes>(value, Combine);
+  }
+#endif
+
+  // The threads of a row call this together.
+  template <class Rows, int kSite, int kLanes>
+  static f32 Finish(const Total* partials, int count) {
+    Total total;
+    for (int i = Rows::Lane(); i < count; i += kLanes) total.Merge(partials[i]);
+    return Rows::template Reduce<kSite>(total.value, Combine);
+  }
+};
+
+// The sum of squared distances from the mean. They are taken from one of the values instead, which
+// unlike zero lies near enough to the mean that little cancels when that is put right.
+template <class T>
+struct alignas(16) SpreadIn {
+  T count = 0, pivot = 0, sum = 0, squares = 0;
+
+  void operator()(f32 first, auto... others) {
+    pivot = count == 0 ? first : pivot;
+    count += 1 + sizeof...(others);
+    const auto add = [&](f32 distance) {
+      sum += distance;
+      squares = fma(distance, distance, squares);
+    };
+    add(first - pivot);
+    (add(others - pivot), ...);
+  }
+
+  void MoveTo(T new_pivot) {
+    const T shift = count == 0 ? 0 : pivot - new_pivot;
+    squares += shift * fma(count, shift, 2 * sum);
+    sum = fma(count, shift, sum);
+    pivot = new_pivot;
+  }
+
+  void Merge(SpreadIn other) {
+    other.MoveTo(pivot);
+    count += other.count;
+    sum += other.sum;
+    squares += other.squares;
+  }
+
+#ifdef __CUDA_ARCH__
+  template <int kLanes>
+  void Join() {
+    MoveTo(__shfl_sync(~0U, pivot, 0, kLanes));
+    count = ReduceInWarp<kLanes>(count, Add<T>);
+    sum = ReduceInWarp<kLanes>(sum, Add<T>);
+    squares = ReduceInWarp<kLanes>(squares, Add<T>);
+  }
+#endif
+
+  // In fp64, since among so many values the pivot may be an outlier.
+  template <class Rows, int kSite, int kLanes>
+  static f32 Finish(const SpreadIn* partials, int count) {
+    SpreadIn<f64> total{0, partials[0].pivot};
+    for (int i = Rows::Lane(); i < count; i += kLanes) {
+      const SpreadIn one = partials[i];
+      total.Merge({one.count, one.pivot, one.sum, one.squares});
+    }
+    const f64 values = Rows::template Reduce<kSite>(total.count, Add<f64>);
+    const f64 sum = Rows::template Reduce<kSite + 1>(total.sum, Add<f64>);
+    return Relu(Rows::template Reduce<kSite + 2>(total.squares, Add<f64>) - sum * sum / values);
+  }
+};
+using Spread = SpreadIn<f32>;

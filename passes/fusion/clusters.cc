@@ -1,0 +1,221 @@
+#include "passes/fusion/clusters.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "codegen/library/cudnn.h"
+#include "codegen/library/cublaslt.h"
+#include "support/error.h"
+
+namespace opf {
+namespace {
+
+constexpr int kMaxCopiedViews = 16;
+
+// Storing its result would only take more bytes.
+bool Widens(const Node& node) {
+  return (node.op == Op::kConvert || node.op == Op::kCast) && IsHalf(node.operands[0]->dtype()) &&
+         node.result()->dtype() == DType::kF32;
+}
+
+// Gives `user` its own copies of up to `limit` views in front of an operand.
+void CopyViews(Graph& graph, Node& user, size_t operand, int limit,
+               std::vector<const Node*>& copies) {
+  Node& view = *user.operands[operand]->producer;
+  const bool pads_windows = view.op == Op::kPad && user.op == Op::kWindow && limit == 1;
+  const bool widens = Widens(view) && view.origins == user.origins && limit == kMaxCopiedViews;
+  if (limit == 0 || (!IsView(view.op) && view.op != Op::kIota && !pads_windows && !widens)) return;
+  Node& copy = graph.InsertCopy(user, view, view.operands);
+  Graph::SetOperand(user, operand, copy.result());
+  graph.EraseIfDead(view);
+  if (!copy.operands.empty()) CopyViews(graph, copy, 0, limit - 1, copies);
+  copies.push_back(&copy);
+}
+
+// How many of the `limit` views in front of an operand come before one that must be stored.
+int ViewsBeforeIsolated(const Node& user, size_t operand, int limit, const NodeNames& isolated) {
+  const Node* view = user.operands[operand]->producer;
+  for (int count = 0; count < limit && !view->operands.empty(); ++count) {
+    if (IsView(view->op) && view->origins != user.origins && isolated.IncludesAny(view->origins))
+      return count;
+    view = view->operands[0]->producer;
+  }
+  return limit;
+}
+
+bool JoinsLibraryProduct(const Node& node, PassContext& context) {
+  if (!context.options.fuse || !IsLibraryActivation(node) || node.operands[0]->users.size() > 1)
+    return false;
+  const Node& product = *node.operands[0]->producer;
+  if (!SuitsCublasLt(product, context.options)) return false;
+  Origins origins = product.origins;
+  Merge(origins, node.origins);
+  // The fuser records a refusal.
+  return context.SwitchedOff(kFuseRule, origins).empty() &&
+         context.Decide(kFuseRule, std::move(origins));
+}
+
+void AddOnce(std::vector<Cluster*>& clusters, Cluster* cluster, const Cluster& self) {
+  if (cluster != nullptr && cluster != &self && std::ranges::count(clusters, cluster) == 0) {
+    clusters.push_back(cluster);
+  }
+}
+
+}  // namespace
+
+Region Cluster::region() const {
+  const bool is_generated = kind == Kind::kGenerated || kind == Kind::kTile;
+  return Region::Of(nodes, is_generated ? Region::Literals::kInside : Region::Literals::kInputs);
+}
+
+Clusters::Clusters(Graph& graph, PassContext& context) {
+  // Backwards, so that a view is gone by its turn if every reader has taken a copy.
+  for (auto after = graph.return_node().position; after != graph.nodes().begin();) {
+    Node& node = *--after;
+    if (node.op != Op::kInput && node.op != Op::kConstant && !cluster_of_.contains(&node)) {
+      Seed(graph, node, context);
+    }
+  }
+  std::ranges::reverse(clusters_);
+  for (const Node& node : graph.nodes()) order_.emplace(&node, order_.size());
+  for (Cluster& cluster : clusters_) {
+    for (const Node* node : cluster.nodes) cluster_of_[node] = &cluster;
+    cluster.position = cluster.version = versions_++;
+    const Region region = cluster.region();
+    cluster.from_constants = std::ranges::all_of(region.inputs, [&](const Value* input) {
+      const Cluster* producer = Of(input->producer);
+      return input->constant() != nullptr || (producer != nullptr && producer->from_constants);
+    });
+    // Without inputs it is cheaper to compute in place than to store.
+    if (cluster.kind == Cluster::Kind::kHost || region.inputs.empty())
+      cluster.from_constants = false;
+    if (!cluster.needs_schedule()) continue;
+    cluster.estimate = EstimateOf(region, context);
+    if (!cluster.estimate.refusal.empty())
+      throw Unsupported(Describe(cluster.home), ": ", cluster.estimate.refusal);
+  }
+}
+
+void Clusters::Seed(Graph& graph, Node& node, PassContext& context) {
+  const PassOptions options = context.options.For(node.origins);
+  const NodeNames& isolated = options.switches.isolated;
+  Cluster cluster{.kind = Cluster::Kind::kGenerated, .home = node.origins};
+  Node& core = JoinsLibraryProduct(node, context) ? *node.operands[0]->producer : node;
+  // A product may be unable to read through only some of its views.
+  const auto copy_all_or_none = [&](int operand, int views) {
+    if (ViewsBeforeIsolated(core, operand, views, isolated) == views)
+      CopyViews(graph, core, operand, views, cluster.nodes);
+  };
+  if (node.op == Op::kHost) {
+    cluster.kind = Cluster::Kind::kHost;
+  } else if (node.op == Op::kFusion) {
+    cluster.kind = Cluster::Kind::kFused;
+  } else if (node.op == Op::kReshape) {
+    cluster.kind = Cluster::Kind::kAlias;
+  } else if (IsTileProduct(node)) {
+    cluster.kind = Cluster::Kind::kTile;
+    for (int i = 0; i < std::ssize(node.operands); ++i)
+      copy_all_or_none(i, TileReadableViews(node, i, options));
+  } else if (SuitsCudnn(node, options)) {
+    cluster.kind = Cluster::Kind::kLibrary;
+  } else if (SuitsCublasLt(core, options)) {
+    cluster.kind = Cluster::Kind::kLibrary;
+    for (const int side : {0, 1}) copy_all_or_none(side, ReadableViews(core, side));
+    if (&core != &node) cluster.nodes.push_back(&core);
+  } else {
+    for (size_t i = 0; i < node.operands.size(); ++i)
+      CopyViews(graph, node, i, ViewsBeforeIsolated(node, i, kMaxCopiedViews, isolated),
+                cluster.nodes);
+  }
+  cluster.nodes.push_back(&node);
+  for (const Node* member : cluster.nodes) cluster_of_[member] = nullptr;
+  clusters_.push_back(std::move(cluster));
+}
+
+std::vector<Cluster*> Clusters::InOrder() {
+  std::vector<Cluster*> ordered;
+  for (Cluster& cluster : clusters_) {
+    if (!cluster.nodes.empty()) ordered.push_back(&cluster);
+  }
+  std::ranges::sort(ordered, {}, &Cluster::position);
+  return ordered;
+}
+
+Cluster* Clusters::Of(const Node* node) const {
+  const auto found = cluster_of_.find(node);
+  return found == cluster_of_.end() ? nullptr : found->second;
+}
+
+std::vector<Cluster*> Clusters::Producers(const Cluster& cluster) const {
+  std::vector<Cluster*> producers;
+  for (const Node* node : cluster.nodes) {
+    for (const Value* operand : node->operands) AddOnce(producers, Of(operand->producer), cluster);
+  }
+  return producers;
+}
+
+std::vector<Cluster*> Clusters::Consumers(const Cluster& cluster) const {
+  std::vector<Cluster*> consumers;
+  for (const Node* node : cluster.nodes) {
+    for (const auto& result : node->results) {
+      for (const Node* user : result->users) AddOnce(consumers, Of(user), cluster);
+    }
+  }
+  return consumers;
+}
+
+std::vector<const Node*> Clusters::Union(const Cluster& a, const Cluster& b) const {
+  std::vector<const Node*> nodes;
+  const auto order = [&](const Node* node) { return order_.at(node); };
+  std::ranges::merge(a.nodes, b.nodes, std::back_inserter(nodes), {}, order, order);
+  return nodes;
+}
+
+// The clusters positioned between `from` and `limit` that a path from `from` leads to, following
+// edges in the direction of `limit`.
+std::vector<Cluster*> Clusters::Reachable(Cluster& from, const Cluster& limit) const {
+  const bool forward = from.position < limit.position;
+  std::vector<Cluster*> reached = {&from};
+  absl::flat_hash_set<const Cluster*> seen = {&limit};
+  for (size_t i = 0; i < reached.size(); ++i) {
+    for (Cluster* next : forward ? Consumers(*reached[i]) : Producers(*reached[i])) {
+      if ((next->position < limit.position) == forward && seen.insert(next).second)
+        reached.push_back(next);
+    }
+  }
+  reached.erase(reached.begin());
+  std::ranges::sort(reached, {}, &Cluster::position);
+  return reached;
+}
+
+const Cluster* Clusters::Between(Cluster& producer, Cluster& consumer) const {
+  const std::vector<Cluster*> needed = Producers(consumer);
+  for (const Cluster* dependent : Reachable(producer, consumer)) {
+    if (std::ranges::count(needed, dependent) > 0) return dependent;
+  }
+  return nullptr;
+}
+
+void Clusters::Merge(Cluster& producer, Cluster& consumer, Estimate estimate) {
+  // What the consumer needs moves up and what needs the producer moves down, as in Pearce and
+  // Kelly's dynamic topological sort.
+  const std::vector<Cluster*> earlier = Reachable(consumer, producer);
+  const std::vector<Cluster*> later = Reachable(producer, consumer);
+  std::vector<Cluster*> moved = earlier;
+  moved.insert(moved.end(), {&producer, &consumer});
+  moved.insert(moved.end(), later.begin(), later.end());
+  std::vector<int> positions;
+  positions.reserve(moved.size());
+  for (const Cluster* cluster : moved) positions.push_back(cluster->position);
+  std::ranges::sort(positions);
+  for (size_t i = 0; i < moved.size(); ++i) moved[i]->position = positions[i];
+
+  for (const Node* node : producer.nodes) cluster_of_[node] = &consumer;
+  consumer.nodes = Union(producer, consumer);
+  producer.nodes.clear();
+  consumer.kind = producer.kind;
+  consumer.estimate = std::move(estimate);
+  consumer.version = versions_++;
+}
+
+}  // namespace opf

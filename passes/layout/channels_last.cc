@@ -1,0 +1,180 @@
+#include "passes/layout/channels_last.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "ir/graph/builder.h"
+#include "ir/graph/convolution.h"
+#include "codegen/conv/schedule.h"
+#include "codegen/matmul/im2col.h"
+
+namespace opf {
+namespace {
+
+Ints ToFirst(int64_t image_rank, int64_t rank) {
+  Ints order = Range(0, rank);
+  std::rotate(order.begin() + 1, order.begin() + image_rank - 1, order.begin() + image_rank);
+  return order;
+}
+
+template <class List>
+List Reordered(const List& list, const Ints& order) {
+  List reordered;
+  for (const int64_t axis : order) reordered.push_back(list[axis]);
+  return reordered;
+}
+
+bool IsTranspose(const Node& node, Ints (*order)(int64_t, int64_t)) {
+  const int64_t rank = std::ssize(node.attributes.axes);
+  return node.op == Op::kTranspose && rank >= 3 && node.attributes.axes == order(rank, rank);
+}
+
+// Whether `node` can do the same with the axes of its operands in another order.
+bool TakesAnyLayout(const Node& node) {
+  if (node.op == Op::kReshape) {
+    // A pool drops the axes of its window.
+    const Shape& shape = node.result()->shape();
+    const Shape& before = node.operands[0]->shape();
+    return shape.size() >= 3 && shape.size() < before.size() &&
+           std::equal(shape.begin(), shape.end(), before.begin());
+  }
+  return IsElementwise(node.op) || IsReduce(node.op) || node.op == Op::kPad ||
+         node.op == Op::kConcat || node.op == Op::kSlice || node.op == Op::kWindow;
+}
+
+bool IsPointwise(const Node& conv) {
+  const ConvShape shape = ConvShape::Of(conv);
+  return !shape.transposed && shape.groups == 1 && Product(shape.kernel) == 1 &&
+         Product(shape.strides) == 1 && shape.wide == shape.narrow &&
+         shape.pads == Ints(shape.pads.size());
+}
+
+// TMA takes as long for a part of 128 bytes as for all, and the convolution's kernel does not.
+bool HasManyShortRows(const Node& conv, const PassOptions& options) {
+  constexpr int64_t kLeastPixels = 1 << 14;
+  const ConvShape shape = ConvShape::Of(conv);
+  return IsHalf(options.Narrowed(conv.operands[0]->dtype())) && shape.wide_channels < 128 &&
+         shape.wide_channels % 64 != 0 && shape.narrow_channels <= 256 &&
+         shape.batch * Product(shape.wide) >= kLeastPixels && TileOperandsOf(conv, options);
+}
+
+class LayoutChanger {
+ public:
+  LayoutChanger(Graph& graph, PassContext& context) : graph_(graph), context_(context) {
+    for (const Node& node : graph.nodes() | std::views::reverse) {
+      const bool passes_on = TakesAnyLayout(node);
+      if (IsConv(node.op) || IsTranspose(node, ToLast)) wanted_.insert(node.operands[0]);
+      if (passes_on && wanted_.contains(node.result()))
+        wanted_.insert(node.operands.begin(), node.operands.end());
+      if (IsReduce(node.op) || (passes_on && reduced_.contains(node.result())))
+        reduced_.insert(node.operands.begin(), node.operands.end());
+    }
+  }
+
+  bool Run() && {
+    for (Node& node : graph_.nodes()) {
+      if (node.results.size() != 1 || node.result()->type.elements() == 0) continue;
+      Builder builder(graph_, node, node.origins);
+      if (IsTranspose(node, ToFirst) && wanted_.contains(node.result())) {
+        twins_[node.result()] = {node.operands[0], node.result()->type.rank()};
+      } else if (const std::optional<Twin> twin =
+                     IsConv(node.op) ? Convolve(builder, node) : Follow(builder, node)) {
+        Value* back = Transpose(builder.Wrap(twin->value),
+                                ToFirst(twin->image_rank, twin->value->type.rank()));
+        Graph::ReplaceUses(node.result(), back);
+        twins_[back] = *twin;
+        changed_ = true;
+      }
+    }
+    graph_.EraseDeadNodes();
+    return changed_;
+  }
+
+ private:
+  // A value with its channels last.
+  struct Twin {
+    Value* value;
+    int64_t image_rank;
+  };
+
+  std::optional<Twin> Convolve(Builder& builder, const Node& conv) {
+    const int64_t rank = conv.result()->type.rank();
+    const PassOptions options = context_.options.For(conv.origins);
+    const auto image = twins_.find(conv.operands[0]);
+    const bool is_matmul =
+        image != twins_.end() && image->second.image_rank == rank &&
+        (IsPointwise(conv) ? !HasManyShortRows(conv, options) : SuitsWindowMatrix(conv, options));
+    if (!IsFloat(conv.result()->dtype()) ||
+        !(wanted_.contains(conv.result()) || (is_matmul && reduced_.contains(conv.result()))) ||
+        !context_.Decide(step::kChannelsLast, conv.origins))
+      return std::nullopt;
+    if (!is_matmul)
+      return Twin{
+          Transpose(builder.Emit(conv.op, conv.operands, conv.attributes, conv.result()->type),
+                    ToLast(rank, rank)),
+          rank};
+    if (!IsPointwise(conv))
+      return Twin{MultiplyWindows(conv, builder.Wrap(image->second.value), options), rank};
+    const Expr weights = builder.Wrap(conv.operands[1]);
+    return Twin{
+        builder.Emit(Op::kMatMul,
+                     {image->second.value, Reshape(weights, {weights.dim(0), weights.dim(1)})},
+                     {.transpose_b = true}),
+        rank};
+  }
+
+  std::optional<Twin> Follow(Builder& builder, const Node& node) {
+    if (!TakesAnyLayout(node)) return std::nullopt;
+    const Type& type = node.result()->type;
+    const auto leads = [&](const Value* operand) {
+      return twins_.contains(operand) &&
+             (!IsElementwise(node.op) || operand->shape() == type.shape);
+    };
+    const auto leader = std::ranges::find_if(node.operands, leads);
+    if (leader == node.operands.end()) return std::nullopt;
+    const int64_t image_rank = twins_.at(*leader).image_rank;
+    const int64_t rank = (*leader)->type.rank();
+    if (type.rank() < image_rank) return std::nullopt;
+    std::vector<Value*> operands = node.operands;
+    for (Value*& operand : std::span(operands).first(node.op == Op::kPad ? 1 : operands.size())) {
+      if (operand->type.rank() == 0) continue;
+      Shape shape = operand->shape();
+      shape.insert(shape.begin(), rank - shape.size(), 1);
+      operand = Transpose(Reshape(builder.Wrap(operand), shape), ToLast(image_rank, rank));
+    }
+    Attributes attributes = node.attributes;
+    for (int64_t& axis : attributes.axes) axis = ToFirst(image_rank, rank)[axis];
+    if (IsReduce(node.op)) std::ranges::sort(attributes.axes);
+    if (node.op == Op::kPad || node.op == Op::kSlice)
+      attributes.offsets = Reordered(attributes.offsets, ToLast(image_rank, rank));
+    if (node.op == Op::kSlice)
+      attributes.steps = Reordered(attributes.steps, ToLast(image_rank, rank));
+    return Twin{builder.Emit(node.op, std::move(operands), std::move(attributes),
+                             {type.dtype, Reordered(type.shape, ToLast(image_rank, type.rank()))}),
+                image_rank};
+  }
+
+  Graph& graph_;
+  PassContext& context_;
+  // Values that reach, in any layout, what wants its channels last, or else a reduction.
+  absl::flat_hash_set<const Value*> wanted_, reduced_;
+  absl::flat_hash_map<const Value*, Twin> twins_;
+  bool changed_ = false;
+};
+
+}  // namespace
+
+Ints ToLast(int64_t image_rank, int64_t rank) {
+  Ints order = Range(0, rank);
+  std::rotate(order.begin() + 1, order.begin() + 2, order.begin() + image_rank);
+  return order;
+}
+
+bool PutChannelsLast(Graph& graph, PassContext& context) {
+  const auto convolves = [](const Node& node) { return IsConv(node.op); };
+  return std::ranges::any_of(graph.nodes(), convolves) && LayoutChanger(graph, context).Run();
+}
+
+}  // namespace opf

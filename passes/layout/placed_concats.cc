@@ -1,0 +1,100 @@
+#include "passes/layout/placed_concats.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "ir/graph/builder.h"
+#include "ir/graph/subgraph.h"
+#include "codegen/matmul/schedule.h"
+
+namespace opf {
+namespace {
+
+using Nodes = absl::flat_hash_set<const Node*>;
+
+Value* Unreshaped(Value* value) {
+  while (value->producer->op == Op::kReshape) value = value->producer->operands[0];
+  return value;
+}
+
+bool IsOutput(const Value* value) {
+  return std::ranges::any_of(value->users, [](const Node* user) {
+    return user->op == Op::kReturn || (user->op == Op::kReshape && IsOutput(user->result()));
+  });
+}
+
+const Node* OutermostConcat(const Node& fusion) {
+  if (fusion.op != Op::kFusion || fusion.results.size() != 1) return nullptr;
+  const Node& concat = *Unreshaped(fusion.attributes.body->outputs()[0])->producer;
+  const auto is_whole_vectors = [](const Value* part) {
+    return part->type.bytes() > 0 && part->type.bytes() % kTileAlignment == 0;
+  };
+  const bool fits =
+      concat.op == Op::kConcat &&
+      Product(std::span(concat.result()->shape()).first(concat.attributes.axes[0])) == 1 &&
+      std::ranges::all_of(concat.operands, is_whole_vectors);
+  return fits ? &concat : nullptr;
+}
+
+// The operand of `fusion` that a value of its body is, if any.
+Value* OperandFor(const Node& fusion, const Value* inner) {
+  const std::vector<Value*>& inputs = fusion.attributes.body->inputs();
+  const auto found = std::ranges::find(inputs, inner);
+  return found == inputs.end() ? nullptr : fusion.operands[found - inputs.begin()];
+}
+
+// Whether the part is in its place with no kernel of its own.
+bool ComesForFree(const Node& fusion, const Node& concat, Value* part, const Nodes& varying) {
+  Value* operand = OperandFor(fusion, Unreshaped(part));
+  if (operand == nullptr) return false;
+  const Node& source = *Unreshaped(operand)->producer;
+  if (source.op == Op::kInput) return part == concat.operands[0] && IsOutput(fusion.result());
+  return source.op == Op::kFusion && varying.contains(&source) && !IsOutput(Unreshaped(operand));
+}
+
+Expr PartOutside(Builder& builder, const Node& fusion, Value* part) {
+  if (Value* operand = OperandFor(fusion, Unreshaped(part)))
+    return Reshape(builder.Wrap(operand), part->shape());
+  Subgraph own =
+      Extract({part}, [](const Value* value) { return value->producer->op == Op::kInput; });
+  std::vector<Value*> operands;
+  operands.reserve(own.inputs.size());
+  for (const Value* input : own.inputs) operands.push_back(OperandFor(fusion, input));
+  const Attributes attributes{.text = fusion.attributes.text,
+                              .body = std::make_shared<Graph>(std::move(own.graph))};
+  return builder.Wrap(
+      builder.EmitNode(Op::kFusion, std::move(operands), attributes, {part->type}).result());
+}
+
+void PlaceConcats(Graph& graph, PassContext& context) {
+  Nodes varying;  // From run to run.
+  const auto varies = [&](const Value* value) { return varying.contains(value->producer); };
+  for (const Node& node : graph.nodes()) {
+    if (node.op == Op::kInput || std::ranges::any_of(node.operands, varies)) varying.insert(&node);
+  }
+  for (Node& fusion : graph.nodes()) {
+    const Node* concat = OutermostConcat(fusion);
+    if (concat == nullptr || !context.options.fuse || fusion.attributes.text != "loop") continue;
+    const auto is_free = [&](Value* part) { return ComesForFree(fusion, *concat, part, varying); };
+    if (std::ranges::count_if(concat->operands, is_free) + 1 < std::ssize(concat->operands) ||
+        std::ranges::any_of(concat->operands, IsLiteral) ||
+        !context.Decide(step::kStoreIntoPlace, concat->origins)) {
+      continue;
+    }
+    Builder builder(graph, fusion, fusion.origins);
+    std::vector<Value*> parts;
+    parts.reserve(concat->operands.size());
+    for (Value* part : concat->operands) parts.push_back(PartOutside(builder, fusion, part));
+    const Node& placed = builder.EmitNode(
+        Op::kConcat, std::move(parts), {.axes = concat->attributes.axes}, concat->result_types());
+    Graph::ReplaceUses(fusion.result(),
+                       Reshape(builder.Wrap(placed.result()), fusion.result()->shape()));
+  }
+  graph.EraseDeadNodes();
+}
+
+}  // namespace
+
+Pass PlaceConcatsPass() { return {"place-concats", PlaceConcats}; }
+
+}  // namespace opf

@@ -1,0 +1,83 @@
+#include "passes/rewrite/merge_duplicates.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "frontend/import/quantizers.h"
+
+namespace opf {
+namespace {
+
+// Larger constants are equal only when they share their bytes, so that weights stay unread.
+constexpr int64_t kMaxComparedBytes = 4096;
+
+bool IsMergeable(const Node& node) {
+  if (node.op == Op::kComposite) {
+    return !IsQuantizer(node.attributes.text) && node.attributes.spelling &&
+           !node.attributes.spelling->signature.empty();
+  }
+  return node.op != Op::kInput && Info(node.op).kind != OpKind::kOther;
+}
+
+struct Key {
+  Op op;
+  std::vector<Value*> operands;
+  std::string details;
+
+  bool operator==(const Key&) const = default;
+
+  template <class State>
+  friend State AbslHashValue(State state, const Key& key) {
+    return State::combine(std::move(state), key.op, key.operands, key.details);
+  }
+};
+
+std::string Details(const Node& node) {
+  const Attributes& attributes = node.attributes;
+  if (node.op == Op::kComposite) return attributes.spelling->signature;
+  const Type& type = node.result()->type;
+  if (IsElementwise(node.op)) return std::string(Name(type.dtype));
+  if (node.op == Op::kConstant) {
+    const Tensor& tensor = attributes.tensor;
+    if (tensor.bytes() <= kMaxComparedBytes) return absl::StrCat(type, tensor.view());
+    return absl::StrCat(type, std::bit_cast<uintptr_t>(tensor.data()));
+  }
+  return absl::StrCat(type, ToString(attributes.axes), ToString(attributes.offsets),
+                      ToString(attributes.steps), ToString(attributes.dilations),
+                      std::bit_cast<uint64_t>(attributes.alpha), attributes.transpose_a ? "a" : "",
+                      attributes.transpose_b ? "b" : "");
+}
+
+}  // namespace
+
+bool MergeDuplicates(Graph& graph, PassContext& context) {
+  absl::flat_hash_map<Key, Node*> first_of;
+  bool changed = false;
+  // Those that still stand are recorded again.
+  std::erase_if(context.remarks, [](const Remark& remark) {
+    return remark.kind == Remark::Kind::kDeclined && remark.rule == step::kMergeDuplicates;
+  });
+  for (Node& node : graph.nodes()) {
+    if (!IsMergeable(node)) continue;
+    Key key{node.op, node.operands, Details(node)};
+    if (Info(node.op).commutative) std::ranges::sort(key.operands);
+    Node& first = *first_of.emplace(std::move(key), &node).first->second;
+    if (&first == &node) continue;
+    if (!node.operands.empty()) {
+      Origins origins = node.origins;
+      if (!first.origins.empty()) Merge(origins, {first.origins.front()});
+      if (!context.Decide(step::kMergeDuplicates, std::move(origins))) continue;
+      Merge(first.origins, node.origins);
+    }
+    for (size_t i = 0; i < node.results.size(); ++i) {
+      Graph::ReplaceUses(node.results[i].get(), first.results[i].get());
+    }
+    changed = true;
+  }
+  graph.EraseDeadNodes();
+  return changed;
+}
+
+}  // namespace opf
