@@ -29,7 +29,7 @@ endfunction()
 
 opfuse_embed(schema SchemaFile frontend/model/schema_files.h "${onnx_schema}")
 
-file(GLOB kernel_headers CONFIGURE_DEPENDS kernels/*.cuh)
+file(GLOB kernel_headers CONFIGURE_DEPENDS kernels/*/*.cuh)
 opfuse_embed(kernels KernelHeader kernels/headers.h ${kernel_headers})
 
 include("${PROJECT_SOURCE_DIR}/cmake/Dagre.cmake")

@@ -1,40 +1,31 @@
-// From a scheduled region to candidate launches, the cost model's choice first.
+// The emitters. Each has a folder with its rules, legality, cost, tilings and source.
 #pragma once
 
-#include <bit>
 #include <vector>
 
-#include "codegen/loop/schedule.h"
+#include "passes/fusion/emitter.h"
 
 namespace opf {
 
-std::vector<KernelCall> EmitLoop(const Region& region, const Schedule& schedule,
-                                 const PassOptions& options);
-std::vector<KernelCall> EmitTransposed(const Region& region, const Schedule& schedule,
-                                       const PassOptions& options);
-// None if neighbouring rows share no loads.
-std::vector<KernelCall> EmitStencils(const Region& region, const Schedule& schedule,
-                                     const PassOptions& options);
-// None if the matrices are smaller than a tile.
-std::vector<KernelCall> EmitStaged(const Region& region, const Schedule& schedule,
-                                   const PassOptions& options);
-std::vector<KernelCall> EmitRows(const Region& region, const Schedule& schedule,
-                                 const PassOptions& options);
-std::vector<KernelCall> EmitTiles(const Region& region, const Schedule& schedule,
-                                  const PassOptions& options);
-std::vector<KernelCall> EmitConv(const Region& region, const Schedule& schedule,
-                                 const PassOptions& options);
-std::vector<KernelCall> EmitAttention(const Region& region, const Schedule& schedule,
-                                      const PassOptions& options);
+// In the order in which they are asked.
+Emitters AllEmitters();
 
-inline int64_t PowerOfTwoAtLeast(int64_t value) {
-  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(value)));
+const EarlyEmitter& TheAttentionEmitter();
+const EarlyEmitter& TheConvEmitter();
+const Emitter& TheGemmEmitter();
+const Emitter& TheCublasLtEmitter();
+const Emitter& TheCudnnEmitter();
+const Emitter& TheScanEmitter();
+const Emitter& TheRowEmitter();
+const Emitter& TheLoopEmitter();
+
+template <class Schedule>
+OrRefusal<Cost> CostOf(const OrRefusal<Schedule>& schedule) {
+  return schedule ? OrRefusal<Cost>(schedule->cost) : schedule.refusal();
 }
 
-inline constexpr int64_t kWarp = 32;
-// Below this, a kernel's time is its launch, and there is nothing to tune.
-inline constexpr int64_t kMinTunedBytes = int64_t{1} << 22;
-// For one thread. Longer programs compile slowly and overflow the instruction cache.
-inline constexpr int kMaxUnrolledInstructions = 4096;
+inline std::vector<Call> AsCalls(const std::vector<KernelCall>& kernels) {
+  return {kernels.begin(), kernels.end()};
+}
 
 }  // namespace opf

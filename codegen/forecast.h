@@ -1,5 +1,5 @@
 // The times that reports predict. The fuser ranks merges by the estimate of each kernel alone, and
-// this adds what its neighbours in a run do to it.
+// this adds what programmatic dependent launch and L2 do to one that follows another.
 #pragma once
 
 #include <vector>

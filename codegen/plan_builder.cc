@@ -5,47 +5,20 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "codegen/emitters.h"
+#include "ir/graph/walk.h"
 #include "support/error.h"
 #include "support/interrupt.h"
 
 namespace opf {
 namespace {
 
-std::vector<Call> CallsFor(const Region& region, const Schedule& schedule,
-                           const PassOptions& options) {
-  const auto* product = std::get_if<ProductCall>(&schedule.form);
-  const auto* conv = std::get_if<ConvCall>(&schedule.form);
-  if (product != nullptr || conv != nullptr) {
-    // The library may have no algorithm for a problem, so a plain kernel stands behind it.
-    PassOptions without_library = options;
-    without_library.products = Products::kPlain;
-    std::vector<Call> calls = {product != nullptr ? Call(*product) : Call(*conv)};
-    if (Decision plain = Classify(region, without_library); plain.schedule) {
-      plain.schedule->cost.bytes = 0;  // One variant is enough.
-      calls.push_back(CallsFor(region, *plain.schedule, without_library).front());
-    }
-    return calls;
-  }
-  const auto* loop = std::get_if<LoopSchedule>(&schedule.form);
-  auto emit = std::holds_alternative<TileSchedule>(schedule.form) ? EmitTiles : EmitRows;
-  if (std::holds_alternative<ConvSchedule>(schedule.form)) emit = EmitConv;
-  if (std::holds_alternative<AttentionSchedule>(schedule.form)) emit = EmitAttention;
-  if (loop != nullptr) emit = loop->transposed ? EmitTransposed : EmitLoop;
-  const std::vector<KernelCall> kernels = emit(region, schedule, options);
-  return {kernels.begin(), kernels.end()};
-}
-
 Launch EmitLaunch(const Region& region, const PassOptions& options) {
-  const Decision decision = Classify(region, options);
-  if (!decision.schedule) throw InternalError("a fusion has no schedule: ", decision.reason);
-  return {.emitter = decision.schedule->emitter(),
-          .cost = decision.schedule->cost,
-          .candidates = Candidates(CallsFor(region, *decision.schedule, options))};
-}
-
-const Value* Stored(const Value* value) {
-  while (value->producer->op == Op::kReshape) value = value->producer->operands[0];
-  return value;
+  const OrRefusal<Estimate> estimate = AskEmitters(region, AllEmitters(), options);
+  if (!estimate) throw InternalError("no emitter takes a fusion: ", estimate.refusal().reason);
+  const Node* anchor = FindAnchor(region.nodes, AllEmitters(), options).node;
+  return {.emitter = estimate->emitter->kind(),
+          .cost = estimate->cost,
+          .candidates = Candidates(estimate->emitter->Emit(region, anchor, options))};
 }
 
 // For a cache of fixed size: the input of the graph that `fusion` alone reads, and only to give it
@@ -53,7 +26,8 @@ const Value* Stored(const Value* value) {
 std::optional<int> UpdatedInput(const Node& fusion) {
   const Graph& body = *fusion.attributes.body;
   const Node& choice = *body.outputs()[0]->producer;
-  if (fusion.attributes.text != "loop" || fusion.results.size() != 1 || choice.op != Op::kWhere ||
+  if (fusion.attributes.emitter != EmitterKind::kLoop || fusion.results.size() != 1 ||
+      choice.op != Op::kWhere ||
       std::ranges::count(fusion.result()->users, Op::kReturn, &Node::op) != 1) {
     return std::nullopt;
   }
@@ -113,7 +87,7 @@ class PlanBuilder {
   std::vector<int> BuffersOf(const std::vector<Value*>& values) const {
     std::vector<int> buffers;
     buffers.reserve(values.size());
-    for (const Value* value : values) buffers.push_back(buffer_of_.at(Stored(value)));
+    for (const Value* value : values) buffers.push_back(buffer_of_.at(BeforeReshapes(value)));
     return buffers;
   }
 
@@ -159,7 +133,7 @@ class PlanBuilder {
     Launch copy = Emit(Region::OfBody(identity));
     const int buffer = static_cast<int>(plan_.buffers.size());
     copy.origins = std::move(origins);
-    copy.inputs = {buffer_of_.at(Stored(value))};
+    copy.inputs = {buffer_of_.at(BeforeReshapes(value))};
     copy.outputs = {buffer};
     copy.kept_input = 0;
     copy.is_copy = true;
@@ -174,7 +148,7 @@ class PlanBuilder {
   void AddPlacedConcat(const Node& concat) {
     Buffer::Place place{DefineResults(concat, Buffer::Kind::kTemporary)[0]};
     for (const Value* operand : concat.operands) {
-      int part = buffer_of_.at(Stored(operand));
+      int part = buffer_of_.at(BeforeReshapes(operand));
       if (plan_.buffers[part].kind != Buffer::Kind::kTemporary)
         part = AddCopy(operand, concat.origins);
       plan_.buffers[part].kind = Buffer::Kind::kPart;
@@ -220,7 +194,7 @@ class PlanBuilder {
 
   // A value is written straight to the caller's buffer where it can be, and otherwise copied.
   void AddOutput(const Value* output) {
-    int buffer = buffer_of_.at(Stored(output));
+    int buffer = buffer_of_.at(BeforeReshapes(output));
     const int port = static_cast<int>(plan_.output_types.size());
     plan_.output_types.push_back(output->type);
     if (output->type.elements() == 0) return;

@@ -3,7 +3,7 @@
 
 #include "ir/plan/plan.h"
 #include "passes/fusion/fingerprint.h"
-#include "passes/pass.h"
+#include "passes/options.h"
 
 namespace opf {
 

@@ -8,7 +8,6 @@
 #include "engine/program.h"
 #include "engine/tuning/tuner.h"
 #include "ir/eval/evaluator.h"
-#include "codegen/scalar/roofline.h"
 #include "runtime/cuda/timing.h"
 #include "support/error.h"
 #include "support/option_spelling.h"
@@ -112,7 +111,7 @@ Roofline AgainstCeilings(const Cost& cost, const LaunchTime& time,
   };
   const double memory_us = moving_us(cost.bytes);
   Roofline roofline{.floor_us = std::max(memory_us, cost.least_arithmetic_us)};
-  if (std::max(memory_us, cost.arithmetic_us) >= kLaunchUs)
+  if (std::max(memory_us, cost.arithmetic_us) >= device.rates().launch_us)
     roofline.bound = memory_us >= cost.arithmetic_us ? kMemory : kArithmetic;
   // L2 may hold its operands when it starts, and its results when it ends.
   roofline.beats_datasheet =

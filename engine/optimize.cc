@@ -1,6 +1,7 @@
 #include "engine/optimize.h"
 
 #include "frontend/import/text_rules.h"
+#include "passes/file/grouping.h"
 #include "passes/rewrite/simplify.h"
 #include "support/error.h"
 

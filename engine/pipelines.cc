@@ -2,9 +2,12 @@
 
 #include <algorithm>
 
+#include "codegen/emitters.h"
+#include "codegen/legalize.h"
 #include "codegen/plan_builder.h"
 #include "frontend/import/runnable.h"
 #include "passes/layout/placed_concats.h"
+#include "passes/rewrite/lower.h"
 #include "passes/rewrite/simplify.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/libraries/cudnn.h"
@@ -30,7 +33,7 @@ Graph ImportBound(const SourceModel& model, const Bindings& bindings, const Orac
 
 Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device,
                  const CompileMemory& memory) {
-  PassContext context{options.passes, {}, memory.estimates};
+  PassContext context{options.passes};
   context.options.tunes = options.tune;
   context.options.checks_fp16_range = NarrowsToFp16(graph, options);
   context.options.device = device;
@@ -41,8 +44,8 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
     passes.insert(passes.begin(), {UserRulesPass(), MergeLayersPass()});
     passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
   }
-  passes.insert(passes.end(),
-                {TileConvolutionsPass(), LegalizePass(), FusePass(), PlaceConcatsPass()});
+  passes.insert(passes.end(), {TileConvolutionsPass(), LegalizePass(),
+                               FusePass(AllEmitters(), memory.estimates), PlaceConcatsPass()});
   if (options.after_pass) options.after_pass("import", graph);
   RunPasses(passes, graph, context, options.after_pass);
   // An unfused plan is offered few of the rules.
@@ -57,7 +60,7 @@ bool NarrowsToFp16(const Graph& graph, const Options& options) {
   return options.passes.precision == Precision::kFp16 &&
          std::ranges::any_of(graph.nodes(), [&](const Node& node) {
            if (node.attributes.body) return NarrowsToFp16(*node.attributes.body, options);
-           return Info(node.op).kind == OpKind::kProduct &&
+           return Info(node.op).kind == OpKind::kContraction &&
                   node.operands[0]->dtype() == DType::kF32;
          });
 }

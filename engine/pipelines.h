@@ -5,6 +5,7 @@
 
 #include "engine/options.h"
 #include "ir/plan/plan.h"
+#include "passes/fusion/fuser.h"
 
 namespace opf {
 
@@ -20,7 +21,7 @@ struct Compiled {
 
 // What compilations under the same options can share.
 struct CompileMemory {
-  std::shared_ptr<ByRegion<Estimate>> estimates = std::make_shared<ByRegion<Estimate>>();
+  std::shared_ptr<KnownEstimates> estimates = std::make_shared<KnownEstimates>();
   std::shared_ptr<ByRegion<Launch>> launches = std::make_shared<ByRegion<Launch>>();
 };
 

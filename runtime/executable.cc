@@ -155,9 +155,10 @@ Arguments Executable::ArgumentsInRun(const Segment& segment, const Launchers& la
                                      size_t index) const {
   const std::vector<Launch>& launches = segment.launches;
   Arguments arguments = ArgumentsOf(launches[index], *launchers[index]);
-  arguments.starts_early = gpu_.description().starts_kernels_early() && launches.size() > 1;
+  arguments.starts_early = gpu_.description().architecture().has_pdl && launches.size() > 1;
   // A launch that streams much memory would push them out again.
-  if (index + 1 < launches.size() && launches[index].cost.bytes <= kMostCachedBytes)
+  if (index + 1 < launches.size() &&
+      launches[index].cost.bytes <= gpu_.description().architecture().cached_bytes)
     arguments.ahead = WeightsOf(launches[index + 1]);
   return arguments;
 }
@@ -181,9 +182,9 @@ void Executable::CheckIndices(cudaStream_t stream, bool waits) {
 
 MemoryUse Executable::UseOf(const Launch& launch, const Launcher& launcher) const {
   // The libraries share one workspace, and a long launch fills the GPU by itself.
-  MemoryUse use{
-      .runs_alone = FirstKernel(launch) == nullptr || launch.cost.time_us > kShortLaunchUs,
-      .time_us = launch.cost.time_us};
+  MemoryUse use{.runs_alone = FirstKernel(launch) == nullptr ||
+                              launch.cost.time_us > gpu_.description().rates().short_launch_us,
+                .time_us = launch.cost.time_us};
   const auto range = [&](int buffer) {
     const auto begin = std::bit_cast<intptr_t>(addresses_[buffer]);
     return MemoryUse::Range{begin, begin + plan_.buffers[buffer].bytes};
@@ -211,7 +212,7 @@ std::vector<Executable::RecordedLaunch> Executable::Record(const Segment& segmen
   std::vector<RecordedLaunch> recorded;
   recorded.reserve(needed.size());
   bool has_spread = false;
-  for (const std::vector<size_t>& waits : ChooseWaits(uses)) {
+  for (const std::vector<size_t>& waits : ChooseWaits(uses, gpu_.description().rates())) {
     const size_t index = needed[recorded.size()];
     GraphNodes before;
     for (const size_t earlier : waits)

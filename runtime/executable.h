@@ -13,9 +13,6 @@
 
 namespace opf {
 
-// Much of a shorter launch's time is how it starts and ends.
-inline constexpr double kShortLaunchUs = 25;
-
 // Device memory for each input and each output, aligned to kBufferAlignment.
 struct PortBuffers {
   std::vector<void*> inputs, outputs;

@@ -39,10 +39,8 @@ std::vector<std::vector<size_t>> FindWaits(const std::vector<MemoryUse>& launche
   return waits;
 }
 
-std::vector<std::vector<size_t>> ChooseWaits(const std::vector<MemoryUse>& launches) {
-  // A graph with branches takes about 10 us longer to launch, and each join about one more.
-  constexpr double kBranchingUs = 12;
-  constexpr double kJoinUs = 1;
+std::vector<std::vector<size_t>> ChooseWaits(const std::vector<MemoryUse>& launches,
+                                             const Rates& rates) {
   std::vector<std::vector<size_t>> waits = FindWaits(launches);
   std::vector<double> ends;
   double in_line_us = 0;
@@ -50,10 +48,10 @@ std::vector<std::vector<size_t>> ChooseWaits(const std::vector<MemoryUse>& launc
     double start = 0;
     for (const size_t earlier : own) start = std::max(start, ends[earlier]);
     const double time_us = launches[ends.size()].time_us;
-    ends.push_back(start + time_us + (own.size() > 1 ? kJoinUs : 0));
+    ends.push_back(start + time_us + (own.size() > 1 ? rates.join_us : 0));
     in_line_us += time_us;
   }
-  if (ends.empty() || std::ranges::max(ends) + kBranchingUs < in_line_us) return waits;
+  if (ends.empty() || std::ranges::max(ends) + rates.branching_us < in_line_us) return waits;
   for (size_t i = 1; i < waits.size(); ++i) waits[i] = {i - 1};
   return waits;
 }

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "ir/target/architecture.h"
+
 namespace opf {
 
 struct MemoryUse {
@@ -18,6 +20,7 @@ struct MemoryUse {
 // For each launch, the earlier ones that it waits for, and none that those wait for already.
 std::vector<std::vector<size_t>> FindWaits(const std::vector<MemoryUse>& launches);
 // Those, or each for the one before it, where branches would save less than they cost.
-std::vector<std::vector<size_t>> ChooseWaits(const std::vector<MemoryUse>& launches);
+std::vector<std::vector<size_t>> ChooseWaits(const std::vector<MemoryUse>& launches,
+                                             const Rates& rates);
 
 }  // namespace opf

@@ -1,12 +1,11 @@
-// An attention kernel is one of three hand-written main loops, given where each head lies, each
-// row's span of keys, and the logits.
+#include "codegen/attention/kernel.h"
+
 #include <algorithm>
 
 #include "absl/strings/substitute.h"
 #include "codegen/attention/tilings.h"
-#include "codegen/emitters.h"
-#include "codegen/scalar/kernel_writer.h"
 #include "codegen/matmul/tensor_cores.h"
+#include "codegen/scalar/kernel_writer.h"
 
 namespace opf {
 namespace {
@@ -60,7 +59,7 @@ class AttentionWriter {
     }
     if (tiling_.wgmma()) writer_.LeaveWaitToBody();
     const std::string body = start + FunctionsSource() + RunSource();
-    return writer_.Finish(std::move(call), "attention", body, TileSource(), finisher);
+    return writer_.Finish(std::move(call), EmitterKind::kAttention, body, TileSource(), finisher);
   }
 
  private:
@@ -99,8 +98,9 @@ class AttentionWriter {
     const int64_t head_bytes = attention_.keys.rows * ByteWidth(attention_.dtype) *
                                (attention_.keys.columns + attention_.values.columns);
     std::string source = "  const AttentionProblem problem = {int(extent)";
-    const int64_t at_once = std::clamp<int64_t>(kMostCachedBytes / head_bytes, 1,
-                                                INT32_MAX / 2 / (attention_.queries.rows * parts_));
+    const int64_t at_once =
+        std::clamp<int64_t>(options_.device.architecture().cached_bytes / head_bytes, 1,
+                            INT32_MAX / 2 / (attention_.queries.rows * parts_));
     for (const int64_t size : {attention_.queries.rows, attention_.keys.rows, parts_, at_once})
       absl::StrAppend(&source, ", int(", SizeText(size), ")");
     for (const HeadTensor* tensor : tensors())
@@ -140,7 +140,7 @@ $1  };
     constexpr std::array kHeaders = {"portable", "hopper", "tf32"};
     const DType dtype = attention_.dtype;
     std::string source = absl::Substitute(
-        R"(#include "$0_attention.cuh"
+        R"(#include "attention/$0.cuh"
 
 struct Tile {
   using Operand = $1;
@@ -193,9 +193,8 @@ $4$5};
 
 }  // namespace
 
-std::vector<KernelCall> EmitAttention(const Region& region, const Schedule& schedule,
+std::vector<KernelCall> EmitAttention(const Region& region, const AttentionSchedule& attention,
                                       const PassOptions& options) {
-  const auto& attention = std::get<AttentionSchedule>(schedule.form);
   std::vector<KernelCall> candidates;
   for (const AttentionTiling& tiling : ChooseAttentionTilings(region, attention, options)) {
     candidates.push_back(AttentionWriter(region, attention, tiling, options).Write());

@@ -5,15 +5,15 @@
 #include <map>
 #include <numeric>
 #include <ranges>
-#include <set>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
-#include "ir/graph/infer.h"
+#include "codegen/attention/cost.h"
 #include "codegen/attention/masks.h"
-#include "codegen/scalar/roofline.h"
+#include "codegen/matmul/choice.h"
 #include "codegen/matmul/split_fp32.h"
-#include "codegen/matmul/schedule.h"
+#include "ir/graph/infer.h"
+#include "ir/graph/walk.h"
 #include "support/option_spelling.h"
 
 namespace opf {
@@ -41,10 +41,10 @@ bool IsBetterComputedInPlace(const Value* value) {
          (IsView(value->producer->op) || LeastLoads(value, kDepth) * 4 <= value->type.elements());
 }
 
-class AttentionFuser {
+class AttentionLowering {
  public:
-  AttentionFuser(Graph& graph, Node& product, const AttentionMatch& match, Origins origins,
-                 const PassOptions& options)
+  AttentionLowering(Graph& graph, Node& product, const AttentionMatch& match, Origins origins,
+                    const PassOptions& options)
       : graph_(graph),
         options_(options),
         isolated_(options.switches.isolated),
@@ -64,34 +64,34 @@ class AttentionFuser {
     heads_ = match.logits->type.elements() / keys_ / queries_;
   }
 
-  void Fuse(KnownSpans& known_spans) {
+  void Lower(KnownSpans& known_spans) {
     const Node& first = *match_.scores;
     const Expr queries = Operand(first, 0, first.attributes.transpose_a, &scale_);
     const Expr keys = Operand(first, 1, !first.attributes.transpose_b, &scale_);
     const Expr values = Operand(product_, 1, product_.attributes.transpose_b, nullptr);
-    const Expr scores = Inside(
-        Op::kMatMul, {queries, keys}, {DType::kF32, {heads_, queries_, keys_}},
-        {.alpha = scale_, .transpose_b = true, .text = std::string(attention_mark::kScores)});
+    const Expr scores =
+        Inside(Op::kMatMul, {queries, keys}, {DType::kF32, {heads_, queries_, keys_}},
+               {.alpha = scale_, .transpose_b = true, .role = Role::kScores});
     const Expr weights = Softmax(Logits(scores, known_spans));
-    const Expr sums = Inside(Op::kMatMul, {Retyped(weights, dtype_), values},
-                             {DType::kF32, {heads_, queries_, values.dim(2)}},
-                             {.text = std::string(attention_mark::kSums)});
+    const Expr sums =
+        Inside(Op::kMatMul, {Retyped(weights, dtype_), values},
+               {DType::kF32, {heads_, queries_, values.dim(2)}}, {.role = Role::kWeightedValues});
     Finish(sums);
   }
 
  private:
   // Nothing inside the fusion is folded, so that it keeps its form.
   Expr Inside(Op op, std::vector<Value*> operands, const Type& type, Attributes attributes = {}) {
-    Node& node = builder_.EmitNode(op, std::move(operands), std::move(attributes), {type});
-    inside_.push_back(&node);
-    return builder_.Wrap(node.result());
+    if (attributes.role < Role::kInAttention) attributes.role = Role::kInAttention;
+    return builder_.Wrap(
+        builder_.EmitNode(op, std::move(operands), std::move(attributes), {type}).result());
   }
   Expr Inferred(Op op, std::vector<Value*> operands, Attributes attributes = {}) {
     const Type type = InferType(op, operands, attributes, {});
     return Inside(op, std::move(operands), type, std::move(attributes));
   }
-  Expr Viewed(Op op, Value* x, const Shape& shape, std::string_view mark = {}) {
-    return Inside(op, {x}, {x->dtype(), shape}, {.text = std::string(mark)});
+  Expr Viewed(Op op, Value* x, const Shape& shape, Role role = {}) {
+    return Inside(op, {x}, {x->dtype(), shape}, {.role = role});
   }
   Expr Retyped(Expr x, DType dtype) {
     return x.dtype() == dtype ? x : Inside(Op::kConvert, {x}, {dtype, x.shape()});
@@ -184,25 +184,43 @@ class AttentionFuser {
     });
   }
 
-  // Hidden tiles can be skipped only after a pass over all queries, keys and values.
+  // Hidden tiles can be skipped only once all queries, keys and values have been bounded. That
+  // takes a pass over them, unless a GEMM does it as it stores them.
   bool PaysToSkip() const {
     if (options_.always_skips_hidden_keys) return true;
-    int64_t bytes = 0;
-    for (const Value* source : std::set(sources_.begin(), sources_.end()))
-      bytes += source->type.bytes();
+    const DeviceDescription& device = options_.device;
+    double bounding_us = 0;
+    for (const Value* source : DistinctSources()) {
+      bounding_us += device.rates().launch_us;
+      if (!IsStoredByGemm(source, options_))
+        bounding_us += device.StreamingUs(source->type.bytes());
+    }
     const AttentionSizes sizes{heads_, queries_, keys_, MeasureProduct(*match_.scores).k.constant(),
                                product_.result()->shape().back().constant()};
-    return SavedBySkippingUs(sizes, dtype_, options_) >
-           StreamingUs(bytes, options_.device) + kLaunchUs;
+    return SavedBySkippingUs(sizes, dtype_, options_) > bounding_us;
   }
 
+  std::vector<Value*> DistinctSources() const {
+    std::vector<Value*> distinct;
+    for (Value* source : sources_) {
+      if (std::ranges::count(distinct, source) == 0) distinct.push_back(source);
+    }
+    return distinct;
+  }
+
+  // Whether hidden keys may go unread: all is finite, and no score can overcome the masks.
   Expr Trusted(const Shape& shape) {
-    Builder before(graph_, product_, match_.logits->producer->origins);
+    std::optional<Expr> largest;
+    for (Value* source : DistinctSources()) {
+      Builder before(graph_, product_, source->producer->origins);
+      Value* own = before.Emit(Op::kMagnitudeBound, {source});
+      largest = largest ? Inferred(Op::kMax, {*largest, own}) : builder_.Wrap(own);
+    }
     const auto depth = static_cast<double>(MeasureProduct(*match_.scores).k.constant());
-    const Expr trusted = MasksCanBeTrusted(
-        {before.Wrap(sources_[0]), before.Wrap(sources_[1]), before.Wrap(sources_[2])}, masked_,
-        std::abs(scale_) * depth);
-    return Viewed(Op::kExpand, trusted, shape, attention_mark::kSpan[3]);
+    const double limit = std::sqrt(LargestHiddenLogit(masked_) / (std::abs(scale_) * depth));
+    const Expr is_trusted =
+        Inferred(Op::kLess, {*largest, largest->Literal(std::min(limit, 1e30))});
+    return Viewed(Op::kExpand, is_trusted, shape, Role::kIsTrustedSpan);
   }
 
   Expr Logits(Expr scores, KnownSpans& known_spans) {
@@ -212,7 +230,7 @@ class AttentionFuser {
     copies_[scaled] = Retyped(Viewed(Op::kReshape, scores, scaled->shape()), scaled->dtype());
     const Shape& shape = masked_.shape;
     Expr logits = Viewed(Op::kReshape, Retyped(builder_.Wrap(Copied(match_.logits)), DType::kF32),
-                         shape, attention_mark::kLogits);
+                         shape, Role::kLogits);
     const bool skips = HasSpans() && MasksSeeFiniteScores(masked_, match_) && PaysToSkip();
     if (skips || (HasSpans() && may_be_plain)) {
       const auto [known, is_new] =
@@ -223,7 +241,7 @@ class AttentionFuser {
       }
       const KeySpans& spans = known->second;
       const auto part = [&](size_t i) {
-        return Viewed(Op::kExpand, spans[i], shape, attention_mark::kSpan[i]);
+        return Viewed(Op::kExpand, spans[i], shape, kSpanRoles[i]);
       };
       const Expr key = Inside(Op::kCast, {Inside(Op::kIota, {}, {DType::kI64, {keys_}})},
                               {DType::kI32, {keys_}});
@@ -251,52 +269,18 @@ class AttentionFuser {
     const Expr is_zero = match_.zeroes == Zeroes::kNaNRows
                              ? Inferred(Op::kIsNaN, {weights})
                              : Inferred(Op::kEqual, {top, top.Literal(-HUGE_VAL)});
-    return Inferred(
-        Op::kWhere, {is_zero, weights.Literal(0), weights},
-        {.text = std::string(attention_mark::kZeroes[static_cast<int>(match_.zeroes)])});
+    return Inferred(Op::kWhere, {is_zero, weights.Literal(0), weights},
+                    {.role = match_.zeroes == Zeroes::kNaNRows ? Role::kZeroesNaNRows
+                                                               : Role::kZeroesBlindRows});
   }
 
-  // The permutations and changes of type after the second product that its stores can make.
-  std::vector<const Node*> Followers() const {
-    std::vector<const Node*> followers;
-    size_t best = 0;
-    for (const Value* value = product_.result();
-         value->users.size() == 1 && followers.size() < kMostAttentionViews;) {
-      const Node& user = *value->users[0];
-      const bool narrows = user.op == Op::kConvert && IsHalf(user.result()->dtype());
-      if (!narrows && user.op != Op::kReshape && user.op != Op::kTranspose) break;
-      if (isolated_.IncludesAny(user.origins)) break;
-      value = followers.emplace_back(&user)->result();
-      HeadTensor tensor{.rows = queries_, .columns = product_.result()->shape().back().constant()};
-      for (const Node* node : followers) {
-        if (node->op == Op::kTranspose) tensor.to_buffer.push_back(InverseMap(*node));
-      }
-      if (tensor.Pitch(heads_, value->dtype())) best = followers.size();
-    }
-    followers.resize(best);
-    return followers;
-  }
-
-  void Finish(Expr sums) {
-    Value* last = product_.result();
-    const bool is_bare = sums.dim(2) == last->shape().back() && product_.operands.size() == 2 &&
-                         product_.attributes.alpha == 1;
-    const std::vector<const Node*> followers = is_bare ? Followers() : std::vector<const Node*>();
-    if (!followers.empty()) last = followers.back()->result();
-    Expr result = Retyped(sums, last->dtype());
-    if (is_bare) result = Viewed(Op::kReshape, result, product_.result()->shape());
-    for (const Node* node : followers) {
-      if (node->op != Op::kConvert) result = Repeated(*node, {result}, result.dtype());
-    }
-    Region region = Region::Of(inside_, Region::Literals::kInside);
-    region.outputs = {result};
-    result = builder_.Wrap(Outline(graph_, region, product_, "attention").result());
-    if (!is_bare) {
-      result = Reshape(Slice(result, 2, 0, last->shape().back()), last->shape());
-      if (product_.attributes.alpha != 1) result = result * product_.attributes.alpha;
-      if (product_.operands.size() == 3) result = result + builder_.Wrap(product_.operands[2]);
-    }
-    Graph::ReplaceUses(last, result);
+  void Finish(Expr weighted_values) {
+    const Type& type = product_.result()->type;
+    Expr result = Convert(weighted_values, type.dtype);
+    result = Reshape(Slice(result, 2, 0, type.shape.back()), type.shape);
+    if (product_.attributes.alpha != 1) result = result * product_.attributes.alpha;
+    if (product_.operands.size() == 3) result = result + builder_.Wrap(product_.operands[2]);
+    Graph::ReplaceUses(product_.result(), result);
   }
 
   Graph& graph_;
@@ -310,7 +294,6 @@ class AttentionFuser {
   DType dtype_;
   int64_t heads_ = 0, queries_ = 0, keys_;
   double scale_;
-  std::vector<const Node*> inside_;
   std::vector<Value*> sources_;  // Of the queries, the keys and the values.
   absl::flat_hash_map<const Value*, Value*> copies_;
 };
@@ -322,7 +305,7 @@ std::string WhyNotFused(const Node& product, const AttentionMatch& match,
   if (options.switches.disabled_emitters.contains("attention"))
     return SpellOption("disable-emitter") + " turns it off";
   if (options.strict) return SpellOption("strict") + " keeps the order of a softmax's roundings";
-  if (options.device.capability < 80) return "its kernel needs sm_80 or later";
+  if (!options.device.architecture().has_mma) return "its kernel needs sm_80 or later";
   if (Widened(product.operands[0]->dtype()) != DType::kF32) return "tensor cores take no fp64";
   const int64_t depth = MeasureProduct(*match.scores).k.constant();
   const int64_t width = product.result()->shape().back().constant();
@@ -345,7 +328,7 @@ void SplitAddend(Graph& graph, Node& scores) {
 
 }  // namespace
 
-void FuseAttention(Graph& graph, PassContext& context) {
+void LowerAttention(Graph& graph, PassContext& context) {
   KnownSpans known_spans;
   for (Node& node : graph.nodes()) {
     std::optional<AttentionMatch> match = MatchAttention(node);
@@ -363,7 +346,8 @@ void FuseAttention(Graph& graph, PassContext& context) {
       match = MatchAttention(node);
     }
     if (match && match->obstacle.empty())
-      AttentionFuser(graph, node, *match, std::move(origins), context.options).Fuse(known_spans);
+      AttentionLowering(graph, node, *match, std::move(origins), context.options)
+          .Lower(known_spans);
   }
   graph.EraseDeadNodes();
 }

@@ -1,10 +1,10 @@
+// Brings each attention that the kernel can take into the form of schedule.h.
 #pragma once
 
 #include "passes/pass.h"
 
 namespace opf {
 
-// Makes a fusion of each attention, with the views around it.
-void FuseAttention(Graph& graph, PassContext& context);
+void LowerAttention(Graph& graph, PassContext& context);
 
 }  // namespace opf

@@ -111,17 +111,6 @@ bool MasksSeeFiniteScores(const MaskedScores& masked, const AttentionMatch& matc
   return value != nullptr || std::ranges::all_of(masked.masks, &Mask::condition);
 }
 
-Expr MasksCanBeTrusted(const AttentionSources& sources, const MaskedScores& masked, double factor) {
-  // Equal reductions are merged later.
-  const auto largest = [](Expr x) {
-    const Expr magnitudes = Apply(Op::kAbs, Convert(Reshape(x, {Product(x.shape())}), DType::kF32));
-    return Reduce(Op::kReduceMax, magnitudes, {0});
-  };
-  // A hidden key then lies so far below a visible one that its weight is zero even in fp32.
-  const double largest_logit = HidingGap(masked) * 0.49;
-  return Apply(
-      Op::kAnd, Apply(Op::kLess, largest(sources.values), HUGE_VAL),
-      Apply(Op::kLess, largest(sources.queries) * largest(sources.keys) * factor, largest_logit));
-}
+double LargestHiddenLogit(const MaskedScores& masked) { return HidingGap(masked) * 0.49; }
 
 }  // namespace opf

@@ -36,12 +36,7 @@ KeySpans ComputeSpans(Builder& builder, const MaskedScores& masked);
 // Whether finite scores give the masks finite numbers to hide.
 bool MasksSeeFiniteScores(const MaskedScores& masked, const AttentionMatch& match);
 
-// The stored tensors that attention reads.
-struct AttentionSources {
-  Expr queries, keys, values;
-};
-// Whether hidden keys may go unread: all three are finite, and no score can overcome the masks. A
-// logit is at most `factor` times the largest query times the largest key.
-Expr MasksCanBeTrusted(const AttentionSources& sources, const MaskedScores& masked, double factor);
+// While no logit's magnitude reaches this, the weight of a hidden key is zero even in fp32.
+double LargestHiddenLogit(const MaskedScores& masked);
 
 }  // namespace opf

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "codegen/attention/cost.h"
 #include "codegen/scalar/scalarize.h"
-#include "codegen/matmul/schedule.h"
 
 namespace opf {
 namespace {
@@ -11,9 +11,9 @@ namespace {
 // Those of one group of warps.
 constexpr int64_t kMostJoinedQueries = 64;
 
-Value* Marked(const Region& region, std::string_view mark) {
+Value* WithRole(const Region& region, Role role) {
   const auto found = std::ranges::find_if(
-      region.nodes, [&](const Node* node) { return node->attributes.text == mark; });
+      region.nodes, [&](const Node* node) { return node->attributes.role == role; });
   return found == region.nodes.end() ? nullptr : (*found)->result();
 }
 
@@ -29,6 +29,22 @@ HeadTensor ReadThroughViews(const Region& region, const Value* value) {
 Index InBuffer(const HeadTensor& tensor, Index position, ScalarProgram& program) {
   for (const IndexMap& map : tensor.to_buffer) position = program.Apply(map, position);
   return position;
+}
+
+// Finds where the weighted values are stored, if that is all that happens to them.
+bool FollowStores(const Region& region, const Node& weighted_values, AttentionSchedule& schedule) {
+  const Value* output = region.outputs[0];
+  if (region.outputs.size() != 1 || Widened(output->dtype()) != DType::kF32) return false;
+  std::vector<IndexMap>& maps = schedule.result.to_buffer;
+  for (const Node* node = output->producer; node != &weighted_values;
+       node = node->operands[0]->producer) {
+    if (node->op == Op::kTranspose) {
+      maps.insert(maps.begin(), InverseMap(*node));
+    } else if (node->op != Op::kReshape && node->op != Op::kConvert) {
+      return false;
+    }
+  }
+  return schedule.result.Pitch(schedule.heads, output->dtype()).has_value();
 }
 
 // Heads with few queries that share their keys become one, so that the keys are read once.
@@ -81,10 +97,10 @@ Index HeadTensor::Start(const Index& head, ScalarProgram& program) const {
   return InBuffer(*this, head * (heads_apart * rows * columns), program);
 }
 
-AttentionSchedule ScheduleAttention(const Region& region) {
-  Value* scores = Marked(region, attention_mark::kScores);
+OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassOptions& options) {
+  Value* scores = WithRole(region, Role::kScores);
   const Node& first = *scores->producer;
-  const Node& second = *Marked(region, attention_mark::kSums)->producer;
+  const Node& second = *WithRole(region, Role::kWeightedValues)->producer;
   AttentionSchedule schedule{.heads = scores->shape()[0].constant(),
                              .queries = ReadThroughViews(region, first.operands[0]),
                              .keys = ReadThroughViews(region, first.operands[1]),
@@ -92,18 +108,19 @@ AttentionSchedule ScheduleAttention(const Region& region) {
                              .dtype = first.operands[0]->dtype(),
                              .scale = first.attributes.alpha,
                              .scores = scores,
-                             .logits = Marked(region, attention_mark::kLogits)};
+                             .logits = WithRole(region, Role::kLogits)};
   schedule.result = {.argument = static_cast<int>(region.inputs.size()),
                      .rows = schedule.queries.rows,
-                     .columns = schedule.values.columns,
-                     .to_buffer = Permuted::Of(region, region.outputs[0]).to_output};
-  for (size_t i = 0; i < schedule.span.size(); ++i)
-    schedule.span[i] = Marked(region, attention_mark::kSpan[i]);
-  for (const Zeroes zeroes : {Zeroes::kBlindRows, Zeroes::kNaNRows}) {
-    if (Marked(region, attention_mark::kZeroes[static_cast<int>(zeroes)]) != nullptr)
-      schedule.zeroes = zeroes;
+                     .columns = schedule.values.columns};
+  if (!FollowStores(region, second, schedule)) {
+    return Refusal{Refusal::Kind::kEpilogue, "attention only permutes its result as it stores it"};
   }
+  for (size_t i = 0; i < schedule.span.size(); ++i)
+    schedule.span[i] = WithRole(region, kSpanRoles[i]);
+  if (WithRole(region, Role::kZeroesBlindRows) != nullptr) schedule.zeroes = Zeroes::kBlindRows;
+  if (WithRole(region, Role::kZeroesNaNRows) != nullptr) schedule.zeroes = Zeroes::kNaNRows;
   JoinHeads(schedule, region.outputs[0]->dtype());
+  schedule.cost = AttentionCost(region, schedule, options);
   return schedule;
 }
 
@@ -144,7 +161,8 @@ ScalarProgram ScalarizeLogits(const Region& region, const AttentionSchedule& sch
   const Index first = row + (keys % 2 == 0 ? key("pair", keys / 2) * 2 : key("first_key", keys));
   const Index second = keys % 2 == 0 ? first + 1 : row + key("second_key", keys);
   const auto read = [&](const Index& position) {
-    if (position != first && position != second) throw Refusal("a logit reads another's score");
+    if (position != first && position != second)
+      return program.Refuse(Refusal::Kind::kOtherThread, "a logit reads another's score");
     const Scalar sum = program.Add({.kind = Instruction::Kind::kVariable,
                                     .dtype = DType::kF32,
                                     .name = position == first ? "first" : "second"});

@@ -1,36 +1,23 @@
 // What the attention emitter takes. The body of such a fusion has one fixed form, which the
-// evaluator can run, and marks say what its nodes are.
+// evaluator can run, and their roles say what its nodes are.
 #pragma once
 
 #include <array>
 #include <optional>
-#include <string_view>
 
-#include "ir/sizes/index_map.h"
-#include "passes/fusion/region.h"
 #include "codegen/scalar/scalar_program.h"
+#include "ir/plan/plan.h"
+#include "passes/fusion/region.h"
+#include "passes/options.h"
+#include "passes/rewrite/attention_match.h"
 
 namespace opf {
 
 inline constexpr int64_t kMaxHeadSize = 256;
 
-// kernels/attention/problem.cuh says what these mean.
-enum class Zeroes { kNone, kBlindRows, kNaNRows };
-
-// The texts of the nodes that give these values.
-namespace attention_mark {
-inline constexpr std::string_view kScores = "scores";  // [heads, queries, keys]
-inline constexpr std::string_view kLogits = "logits";
-inline constexpr std::string_view kSums = "weighted values";
-// A row's span of keys, at each of its logits.
-inline constexpr std::array<std::string_view, 4> kSpan = {"first key", "end", "is plain",
-                                                          "is trusted"};
-inline constexpr std::array<std::string_view, 3> kZeroes = {"", "blind rows", "NaN rows"};
-}  // namespace attention_mark
-
-inline bool IsAttention(const Node& node) {
-  return node.op == Op::kMatMul && node.attributes.text == attention_mark::kScores;
-}
+// A row's span of keys, at each of its logits. See KeySpan in kernels/attention/problem.cuh.
+inline constexpr std::array kSpanRoles = {Role::kFirstKey, Role::kEndKey, Role::kIsPlainSpan,
+                                          Role::kIsTrustedSpan};
 
 // A tensor as [heads, rows, columns], and where in a buffer each of its elements lies.
 struct HeadTensor {
@@ -52,16 +39,19 @@ struct AttentionSchedule {
   double scale = 1;
   Zeroes zeroes = Zeroes::kNone;
   Value* scores = nullptr;
-  const Value* logits = nullptr;  // Null if they are the scaled scores.
-  std::array<const Value*, 4> span{};
+  const Value* logits = nullptr;       // Null if they are the scaled scores.
+  std::array<const Value*, 4> span{};  // With the roles of kSpanRoles.
+  Cost cost;
 };
 
-AttentionSchedule ScheduleAttention(const Region& region);
+// Refuses all behind the weighted values but the permutations and changes of type that stores can
+// make.
+OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassOptions& options);
 
 // The bodies of the three functions of kernels/attention/problem.cuh.
 ScalarProgram ScalarizeStarts(const AttentionSchedule& schedule);
 ScalarProgram ScalarizeSpan(const Region& region, const AttentionSchedule& schedule);
-// With an even number of keys the two are `2 * pair` and the next. Throws a Refusal.
+// With an even number of keys the two are `2 * pair` and the next.
 ScalarProgram ScalarizeLogits(const Region& region, const AttentionSchedule& schedule);
 
 }  // namespace opf

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/attention/cost.h"
 #include "codegen/matmul/tilings.h"
 
 namespace opf {
@@ -34,8 +35,10 @@ AttentionTiling InParts(const AttentionSchedule& attention, AttentionTiling tili
 
 // As deep as shared memory allows, or nothing.
 std::optional<AttentionTiling> WithStages(const AttentionSchedule& attention,
-                                          AttentionTiling tiling) {
-  const int room = tiling.is_light() ? kLightSharedBytes : kHopperSharedBytes;
+                                          AttentionTiling tiling,
+                                          const Architecture& architecture) {
+  const int room =
+      tiling.is_light() ? architecture.paired_shared_bytes : architecture.block_shared_bytes;
   for (const auto& [query_stages, stages, boxes] :
        {std::array{2, 3, 2}, {2, 2, 2}, {2, 2, 1}, {1, 2, 2}, {1, 2, 1}}) {
     tiling.query_stages = query_stages;
@@ -46,26 +49,9 @@ std::optional<AttentionTiling> WithStages(const AttentionSchedule& attention,
   return std::nullopt;
 }
 
-double PredictCycles(const AttentionSchedule& attention, const AttentionTiling& tiling, int sms) {
-  constexpr double kTaskCycles = 900;
-  const auto size = static_cast<double>(RoundUp(attention.keys.columns, 16) +
-                                        RoundUp(attention.values.columns, 64));
-  // For one group and one key: on tensor cores, and for its softmax.
-  const double products = size / 32;
-  const double softmax = 4 + 160.0 / tiling.keys;
-  const double loads = 2 * size / 33;
-  const int64_t waves = CeilDiv(CountTasks(attention, tiling), sms);
-  const double groups =
-      tiling.is_light() ? std::min<double>(static_cast<double>(waves), 2) : tiling.rows / 64.0;
-  const double key = std::max({products + softmax, groups * (std::max(products, softmax) + 1),
-                               loads * (tiling.is_light() ? groups : 1)});
-  const double task =
-      kTaskCycles + key * static_cast<double>(RoundUp(attention.keys.rows, tiling.keys));
-  return task * static_cast<double>(waves) / (tiling.is_light() ? groups : 1) +
-         (tiling.is_light() ? 0 : kHeavyStartCycles);
-}
-
-std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& attention, int sms) {
+std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& attention,
+                                                    const DeviceDescription& device) {
+  const int sms = device.multiprocessors;
   // A thread has the sums of its values, its scores, and its weights.
   const auto registers = [&](int keys) {
     return RoundUp(attention.values.columns, 64) / 2 + keys / 2 + keys / 4;
@@ -74,7 +60,7 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
   for (const int rows : {64, 128, 192}) {
     if (rows > 64 && !tilings.empty() && HasFewQueries(attention)) break;
     for (const int keys : {128, 64}) {
-      auto staged = WithStages(attention, {kHopper, rows, keys});
+      auto staged = WithStages(attention, {kHopper, rows, keys}, device.architecture());
       if (!staged || registers(keys) > (rows == 128 ? 176 : 128)) continue;
       // TMA would only delay the stores of a block's one task.
       if (staged->is_light() && CountTasks(attention, *staged) <= 2 * int64_t{sms})
@@ -85,7 +71,7 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
     }
   }
   return Fastest(std::move(tilings), 1.5, [&](const AttentionTiling& tiling) {
-    return PredictCycles(attention, tiling, sms);
+    return PredictCycles(attention, tiling, device);
   });
 }
 
@@ -100,37 +86,19 @@ std::vector<AttentionTiling> PortableAttentionTilings(const AttentionSchedule& a
   return tilings;
 }
 
-double PredictTf32Cycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
-                         bool is_split, int sms) {
-  constexpr double kTaskCycles = 2000;
-  constexpr double kJoinCycles = 4000;
-  const auto size = static_cast<double>(RoundUp(attention.keys.columns, 8) +
-                                        RoundUp(attention.values.columns, 32));
-  // For one group and one key: on tensor cores, and for all else.
-  const double products = size / 16 * (is_split ? 3 : 1);
-  const double rest = is_split ? 20 : 16;
-  const double key = std::max(products + rest, (products + 5) * tiling.rows / 64);
-  const int64_t keys =
-      CeilDiv(CeilDiv(attention.keys.rows, tiling.keys), tiling.parts) * tiling.keys;
-  const int64_t waves = CeilDiv(CountTasks(attention, tiling) * tiling.parts, sms);
-  const int64_t partial_sums =
-      attention.heads * attention.queries.rows * attention.values.columns * tiling.parts;
-  return (kTaskCycles + key * static_cast<double>(keys)) * static_cast<double>(waves) +
-         (tiling.parts > 1 ? kJoinCycles + static_cast<double>(partial_sums) / 400 : 0);
-}
-
 // For each height of task, its best number of parts and none.
 std::vector<AttentionTiling> Tf32AttentionTilings(const AttentionSchedule& attention, bool is_split,
-                                                  int sms) {
+                                                  const DeviceDescription& device) {
   constexpr int64_t kMostParts = 8;
   const auto cycles = [&](const AttentionTiling& tiling) {
-    return PredictTf32Cycles(attention, tiling, is_split, sms);
+    return PredictTf32Cycles(attention, tiling, is_split, device);
   };
   const int keys = std::max(attention.keys.columns, attention.values.columns) <= 64 ? 64 : 32;
   std::vector<AttentionTiling> tilings;
   for (const int rows : {128, 64}) {
     AttentionTiling tiling{.loop = kTf32, .rows = rows, .keys = keys, .stages = 3};
-    if (SharedBytes(attention, tiling, is_split) > kHopperSharedBytes) tiling.stages = 2;
+    if (SharedBytes(attention, tiling, is_split) > device.architecture().block_shared_bytes)
+      tiling.stages = 2;
     AttentionTiling best = tilings.emplace_back(tiling);
     for (tiling.parts = 2; tiling.parts <= kMostParts; ++tiling.parts)
       best = std::ranges::min(best, tiling, {}, cycles);
@@ -159,20 +127,19 @@ std::vector<AttentionTiling> ChooseAttentionTilings(const Region& region,
                                                     const AttentionSchedule& attention,
                                                     const PassOptions& options) {
   constexpr int64_t kWidestTf32Head = 128;
-  const int sms = options.device.multiprocessors;
   // TMA counts a head's start in 31 bits.
   const auto is_in_reach = [](const Value* value) {
     return value->type.bytes() / kTileAlignment <= INT32_MAX;
   };
   if (options.uses_wgmma() && IsHalf(attention.dtype) &&
       std::ranges::all_of(region.inputs, is_in_reach) && is_in_reach(region.outputs[0])) {
-    return HopperAttentionTilings(attention, sms);
+    return HopperAttentionTilings(attention, options.device);
   }
   if (options.uses_wgmma() && !IsHalf(attention.dtype) && !HasFewQueries(attention) &&
       std::max(attention.keys.columns, attention.values.columns) <= kWidestTf32Head) {
-    return Tf32AttentionTilings(attention, options.Splits(attention.dtype), sms);
+    return Tf32AttentionTilings(attention, options.Splits(attention.dtype), options.device);
   }
-  return PortableAttentionTilings(attention, sms);
+  return PortableAttentionTilings(attention, options.device.multiprocessors);
 }
 
 }  // namespace opf

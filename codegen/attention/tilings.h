@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "codegen/loop/schedule.h"
+#include "codegen/attention/schedule.h"
 
 namespace opf {
 

@@ -1,5 +1,4 @@
-// What a convolution's tile costs. The constants are cycles of one multiprocessor, fitted to the
-// times of several hundred tilings on an H100.
+// What a convolution's tile costs, in cycles of one SM.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -111,32 +110,36 @@ double PredictUs(const ConvProblem& problem, const ConvTiling& tiling,
                  const DeviceDescription& device) {
   const TileWork work(problem, tiling);
   const double threads = Real(tiling.threads());
-  // Shared memory and L1 have one data path, which tensor cores read their operands through too.
-  const double data_path = 1.08 * work.operand_lines + 0.079 * work.sums + 0.115 * work.boxes +
-                           0.021 * work.loaded_bytes +
-                           (work.runs > 0 ? 0.06 : 0.033) * work.stored_bytes + 14 * work.runs +
-                           0.23 * work.partial_sectors;
-  const double gather = 0.0034 * work.gather_instructions;
-  const double finish = 0.035 * work.sums + 0.25 * work.boxes + 0.0033 * work.arithmetic +
-                        11.5 * work.runs + 0.3 * work.totals;
-  const double issue = gather + finish + 2.2 * threads + 21 * work.products;
-  const double l2 = 0.036 * (work.weights_bytes + work.loaded_bytes) + 0.047 * work.stored_bytes +
-                    1.9 * work.partial_sectors;
+  const auto& [per_path, per_issue, per_l2, per_latency, tensor_share] = device.rates().conv;
+  const double data_path =
+      per_path.operand_line * work.operand_lines + per_path.accumulator * work.sums +
+      per_path.box * work.boxes + per_path.loaded_byte * work.loaded_bytes +
+      (work.runs > 0 ? per_path.collected_byte : per_path.stored_byte) * work.stored_bytes +
+      per_path.run * work.runs + per_path.partial_sector * work.partial_sectors;
+  const double gather = per_issue.gather_instruction * work.gather_instructions;
+  const double finish = per_issue.accumulator * work.sums + per_issue.box * work.boxes +
+                        per_issue.arithmetic * work.arithmetic + per_issue.run * work.runs +
+                        per_issue.partial_result * work.totals;
+  const double issue = gather + finish + per_issue.thread * threads + per_issue.mma * work.products;
+  const double l2 = per_l2.loaded_byte * (work.weights_bytes + work.loaded_bytes) +
+                    per_l2.stored_byte * work.stored_bytes +
+                    per_l2.partial_sector * work.partial_sectors;
   const double finishing_threads =
       std::min(threads, Real(tiling.rows * std::min(tiling.items, tiling.item_threads)));
-  const double latency = 1440 + 890 * work.rounds * Real(tiling.gather_calls) + 63 * work.slices +
-                         0.58 * work.tensor_cycles +
-                         0.027 * (work.loaded_bytes + work.stored_bytes) +
-                         470 * (gather / threads + finish / finishing_threads);
+  const double latency =
+      per_latency.start + per_latency.gather_call * work.rounds * Real(tiling.gather_calls) +
+      per_latency.slice * work.slices + per_latency.tensor_cycle * work.tensor_cycles +
+      per_latency.byte * (work.loaded_bytes + work.stored_bytes) +
+      per_latency.issue_cycle_per_thread * (gather / threads + finish / finishing_threads);
 
   const double waves = Real(CeilDiv(tiling.blocks(problem.layout), device.multiprocessors));
   // The longest of these binds, and more so the closer the others come.
   constexpr double kPower = 4;
   double powers = 0;
-  for (const double cycles : {0.8 * work.tensor_cycles, data_path, issue, l2,
+  for (const double cycles : {tensor_share * work.tensor_cycles, data_path, issue, l2,
                               latency / std::min(waves, Real(tiling.resident_blocks))})
     powers += std::pow(cycles, kPower);
-  return waves * std::pow(powers, 1 / kPower) / (0.9 * device.clock_mhz);
+  return device.CyclesToUs(waves * std::pow(powers, 1 / kPower));
 }
 
 }  // namespace opf

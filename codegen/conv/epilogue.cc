@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "codegen/scalar/roofline.h"
+#include "passes/fusion/early_fusion.h"
 
 namespace opf {
 namespace {
@@ -12,8 +13,7 @@ namespace {
 using Sink = ConvEpilogue::Sink;
 using BoxIndex = std::array<Index, 4>;
 
-// The longest reduction, and the most sums, that one thread takes.
-constexpr int64_t kMaxWindowReduction = 128;
+// The most sums that one thread takes.
 constexpr int64_t kMaxWindow = 256;
 
 Box Coordinates(int64_t number, const Box& sizes) {
@@ -31,17 +31,19 @@ Index Position(const Index& image, const BoxIndex& at, const Box& sizes, bool ch
 }
 
 // The box of sums that the first element of `value` depends on.
-Box FirstWindow(const Region& region, const Value* value, const ConvEpilogue& epilogue) {
+OrRefusal<Box> FirstWindow(const Region& region, const Value* value, const ConvEpilogue& epilogue) {
   Box window = {1, 1, 1, 1};
   ScalarProgram program;
   const auto read = [&](const Index& position) {
-    if (!position.terms.empty() || position.constant < 0) throw Refusal("it gathers from the sums");
+    if (!position.terms.empty() || position.constant < 0)
+      return program.Refuse(Refusal::Kind::kOtherThread, "it gathers from the sums");
     const Box at = Coordinates(position.constant, epilogue.sizes);
     for (int axis = 0; axis < 4; ++axis) window[axis] = std::max(window[axis], at[axis] + 1);
     return program.Add(
         {.kind = Instruction::Kind::kLoad, .dtype = DType::kF32, .index = position, .number = -1});
   };
-  ScalarizeValues(region, {{value, {}}}, program, {epilogue.sums, read, kMaxWindowReduction});
+  ScalarizeValues(region, {{value, {}}}, program, {epilogue.sums, read, kLongestWindowReduction});
+  if (program.refusal()) return *program.refusal();
   return window;
 }
 
@@ -63,7 +65,7 @@ ScalarProgram OneWindowProgram(const Region& region, const ConvEpilogue& epilogu
 }
 
 // Tries the shapes that the sink's size allows, until its program stays within a window.
-Sink FitSink(const Region& region, Sink sink, ConvEpilogue alone) {
+std::optional<Sink> FitSink(const Region& region, Sink sink, ConvEpilogue alone) {
   int64_t windows = alone.batch;
   for (int axis = 0; axis < 4; ++axis) windows *= alone.windows(axis);
   const int64_t elements = sink.stored.source->type.elements();
@@ -79,15 +81,10 @@ Sink FitSink(const Region& region, Sink sink, ConvEpilogue alone) {
           continue;
       }
       alone.sinks = {sink};
-      try {
-        OneWindowProgram(region, alone);
-        return sink;
-      } catch (const Refusal&) {
-        continue;
-      }
+      if (!OneWindowProgram(region, alone).refusal()) return sink;
     }
   }
-  throw Refusal("it needs windows of the convolution that overlap, or are padded");
+  return std::nullopt;
 }
 
 bool StoresChannelsLast(const Sink& sink, const ConvEpilogue& epilogue) {
@@ -134,8 +131,8 @@ class BoxProgram {
     const auto read = [&](const Index& position) {
       return LoadSum(position, std::ssize(region.inputs));
     };
-    const std::vector<Scalar> values =
-        ScalarizeValues(region, elements, program_, {epilogue_.sums, read, kMaxWindowReduction});
+    const std::vector<Scalar> values = ScalarizeValues(
+        region, elements, program_, {epilogue_.sums, read, kLongestWindowReduction});
     for (size_t output = 0, first = 0; output < epilogue_.sinks.size(); ++output) {
       const size_t count = Volume(ShareOf(epilogue_.sinks[output].per_window));
       Deliver(output, std::span(elements).subspan(first, count),
@@ -162,7 +159,7 @@ class BoxProgram {
     const Box at = Coordinates(offset.constant, epilogue_.sizes);
     if (!offset.terms.empty() || offset.constant < 0 ||
         !std::ranges::equal(at, box_, std::less<>()))
-      throw Refusal("it reads beyond its window");
+      return program_.Refuse(Refusal::Kind::kOtherThread, "it reads beyond its window");
     return program_.Add({.kind = Instruction::Kind::kLoad,
                          .dtype = DType::kF32,
                          .index = staged_ + std::inner_product(at.begin(), at.end(),
@@ -223,43 +220,37 @@ class BoxProgram {
 
 }  // namespace
 
-bool IsTotal(const Node& node) {
-  if (node.op == Op::kComposite) return node.attributes.text == kSpread;
-  if (!IsReduce(node.op) || node.op == Op::kReduceProd || node.result()->type.elements() == 0 ||
-      Widened(node.result()->dtype()) != DType::kF32) {
-    return false;
-  }
-  const IndexMap reduced = SplitAxes(node.operands[0]->type.sizes(), node.attributes.axes).reduced;
-  return reduced.extent() > kMaxWindowReduction && reduced.axes.size() == 1 &&
-         reduced.axes[0].stride == 1;
-}
-
-ConvEpilogue ConvEpilogue::Of(const Region& region, const Node& conv, const PatchLayout& layout) {
+OrRefusal<ConvEpilogue> ConvEpilogue::Of(const Region& region, const Node& conv,
+                                         const PatchLayout& layout) {
   ConvEpilogue epilogue{.sums = conv.result(),
                         .batch = layout.batch,
                         .sizes = {layout.groups * layout.output_channels, layout.axes[0].output,
                                   layout.axes[1].output, layout.axes[2].output}};
   int reductions = 0;
   for (const Node* node : region.nodes) {
-    reductions += IsReduce(node->op) && !IsTotal(*node) ? 1 : 0;
+    reductions += IsReduce(node->op) && !IsPlaneReduction(*node) ? 1 : 0;
     const auto is_inside = [&](const Node* user) {
       return std::ranges::count(region.nodes, user) > 0;
     };
-    if (IsTotal(*node) && std::ranges::any_of(node->result()->users, is_inside))
-      throw Refusal("it needs a reduction over many tiles to be finished");
+    if (IsPlaneReduction(*node) && std::ranges::any_of(node->result()->users, is_inside))
+      return Refusal{Refusal::Kind::kEpilogue,
+                     "it needs a reduction over many tiles to be finished"};
   }
   for (const Value* output : region.outputs) {
     Sink sink{Permuted::Of(region, output)};
-    if (IsTotal(*output->producer)) sink = {{output->producer->operands[0]}, output->producer};
-    const Box own = FirstWindow(region, sink.stored.source, epilogue);
-    std::ranges::transform(epilogue.window, own, epilogue.window.begin(),
+    if (IsPlaneReduction(*output->producer))
+      sink = {{output->producer->operands[0]}, output->producer};
+    const OrRefusal<Box> own = FirstWindow(region, sink.stored.source, epilogue);
+    if (!own) return own.refusal();
+    std::ranges::transform(epilogue.window, *own, epilogue.window.begin(),
                            std::lcm<int64_t, int64_t>);
     epilogue.sinks.push_back(std::move(sink));
   }
   if (Volume(epilogue.window) > kMaxWindow || layout.output_channels % epilogue.window[0] != 0 ||
       !std::ranges::equal(epilogue.window, epilogue.sizes, std::less_equal<>())) {
-    throw Refusal(absl::StrCat("a thread takes at most ", kMaxWindow,
-                               " sums of a convolution, all of one group"));
+    return Refusal{Refusal::Kind::kTooLarge,
+                   absl::StrCat("a thread takes at most ", kMaxWindow,
+                                " sums of a convolution, all of one group")};
   }
   // A softmax would subtract it from values that were rounded since, and might then overflow.
   const auto is_extreme = [](const Sink& sink) {
@@ -268,15 +259,23 @@ ConvEpilogue ConvEpilogue::Of(const Region& region, const Node& conv, const Patc
   };
   if (std::ranges::any_of(epilogue.sinks, is_extreme) &&
       !std::ranges::all_of(epilogue.sinks, &Sink::total))
-    throw Refusal("a maximum or minimum over many tiles is taken only if nothing else is stored");
+    return Refusal{Refusal::Kind::kEpilogue,
+                   "a maximum or minimum over many tiles is taken only if nothing else is stored"};
   for (Sink& sink : epilogue.sinks) {
-    sink = FitSink(region, sink, epilogue);
+    const std::optional<Sink> fitted = FitSink(region, sink, epilogue);
+    if (!fitted) {
+      return Refusal{Refusal::Kind::kOtherThread,
+                     "it needs windows of the convolution that overlap, or are padded"};
+    }
+    sink = *fitted;
     epilogue.stores_channels_last |= StoresChannelsLast(sink, epilogue);
     if (Volume(sink.per_window) > 1 || reductions > 1) epilogue.held = Volume(epilogue.window);
   }
   // The threads of a total lie side by side in a warp.
   epilogue.stores_channels_last &= !epilogue.has_totals();
-  epilogue.instructions = CountWork(OneWindowProgram(region, epilogue)).per_row;
+  const ScalarProgram program = OneWindowProgram(region, epilogue);
+  if (program.refusal()) return *program.refusal();
+  epilogue.instructions = CountWork(program).per_row;
   return epilogue;
 }
 

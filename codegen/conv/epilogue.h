@@ -16,9 +16,6 @@ namespace opf {
 using Box = std::array<int64_t, 4>;
 inline int64_t Volume(const Box& box) { return box[0] * box[1] * box[2] * box[3]; }
 
-// The name of a composite: the sum of squared distances from the mean, over trailing axes.
-inline constexpr std::string_view kSpread = "Spread";
-
 inline constexpr int64_t kSectorBytes = 32;
 
 // An output that is collected in shared memory, so that whole sectors of it can be stored.
@@ -41,8 +38,8 @@ struct ConvEpilogue {
     bool channels_last = false;  // The order of the source's elements.
   };
 
-  // Throws a Refusal if the region has none.
-  static ConvEpilogue Of(const Region& region, const Node& conv, const PatchLayout& layout);
+  static OrRefusal<ConvEpilogue> Of(const Region& region, const Node& conv,
+                                    const PatchLayout& layout);
 
   const Value* sums = nullptr;
   int64_t batch = 0;
@@ -65,8 +62,5 @@ struct ConvEpilogue {
                           const std::array<int64_t, 5>& strides,
                           const Collected& collected = {}) const;
 };
-
-// Whether `node` reduces runs of neighbouring elements that are too long for one thread.
-bool IsTotal(const Node& node);
 
 }  // namespace opf

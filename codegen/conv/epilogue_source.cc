@@ -3,7 +3,6 @@
 
 #include "absl/strings/substitute.h"
 #include "codegen/conv/kernel.h"
-#include "codegen/emitters.h"
 
 namespace opf {
 namespace {

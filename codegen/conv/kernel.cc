@@ -1,7 +1,5 @@
-// A convolution's kernel is a hand-written main loop between a generated gather and epilogue.
-#include "absl/strings/substitute.h"
 #include "codegen/conv/kernel.h"
-#include "codegen/emitters.h"
+#include "absl/strings/substitute.h"
 #include "codegen/matmul/tensor_cores.h"
 
 namespace opf {
@@ -79,7 +77,7 @@ KernelCall ConvKernel(const Region& region, const ConvSchedule& schedule, const 
                                 : "  Convolution<Tile, Matrix>::Run(" + MatrixSource(weights),
                    ", ", PlainWeightsSource(region, *schedule.conv, weights),
                    ", gather, prefetch, epilogue);\n");
-  return writer.Finish(std::move(call), "tile", body,
+  return writer.Finish(std::move(call), EmitterKind::kConv, body,
                        "#include \"conv/convolution.cuh\"\n#include \"row/partials.cuh\"\n\n" +
                            WriteConvTile(layout, tiling, region.IsWeight(weights.argument)),
                        epilogue.finisher);
@@ -87,14 +85,13 @@ KernelCall ConvKernel(const Region& region, const ConvSchedule& schedule, const 
 
 }  // namespace
 
-std::vector<KernelCall> EmitConv(const Region& region, const Schedule& schedule,
+std::vector<KernelCall> EmitConv(const Region& region, const ConvSchedule& conv,
                                  const PassOptions& options) {
   constexpr double kMinTunedUs = 4;
-  const auto& conv = std::get<ConvSchedule>(schedule.form);
   std::vector<KernelCall> candidates;
   for (const ConvTiling& tiling : conv.tilings) {
     candidates.push_back(ConvKernel(region, conv, tiling, options));
-    if (!options.tunes || schedule.cost.time_us < kMinTunedUs) break;
+    if (!options.tunes || conv.cost.time_us < kMinTunedUs) break;
   }
   return candidates;
 }

@@ -1,13 +1,17 @@
-// The generated parts of a convolution's kernel. kernels/conv/patch.cuh says how they fit together.
+// A convolution's kernel is a hand-written main loop between a generated gather and epilogue.
+// kernels/conv/patch.cuh says how they fit together.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "codegen/scalar/kernel_writer.h"
 #include "codegen/conv/schedule.h"
+#include "codegen/scalar/kernel_writer.h"
 
 namespace opf {
+
+std::vector<KernelCall> EmitConv(const Region& region, const ConvSchedule& conv,
+                                 const PassOptions& options);
 
 struct NamedDigit {
   std::string name;

@@ -1,12 +1,12 @@
-// Packs a convolution's weights for tensor cores. Constant ones are packed once, when the plan
-// loads.
+#include "codegen/conv/lowering.h"
+
 #include <algorithm>
 #include <cmath>
 
-#include "passes/layout/channels_last.h"
-#include "passes/rules/rules.h"
-#include "codegen/matmul/split_fp32.h"
 #include "codegen/conv/schedule.h"
+#include "codegen/matmul/cost.h"
+#include "codegen/matmul/im2col.h"
+#include "codegen/matmul/split_fp32.h"
 
 namespace opf {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 // How many instructions add to a sum from a large term on, on average. The tiling is still open, so
 // this lies between a sum that holds one block of channels and one that holds all.
 double MeanTruncations(const PatchLayout& layout) {
-  constexpr double kMostChained = 40;
+  constexpr double kMostChained = kMostChainedProducts;
   const double per_term =
       static_cast<double>(layout.block_slices()) / static_cast<double>(3 * layout.slices.size());
   const double of_all = per_term * static_cast<double>(3 * layout.blocks - 2);
@@ -75,7 +75,7 @@ Expr ConvertImage(Expr image, DType dtype) {
 Replacement ConvAsTiles(Rewriter& r) {
   const Node& conv = r.node();
   const std::optional<DType> dtype =
-      IsTileConv(conv) ? std::nullopt : TileOperandsOf(conv, r.options());
+      IsPackedConv(conv) ? std::nullopt : TileOperandsOf(conv, r.options());
   if (!dtype) return {};
   const PatchLayout layout = PatchLayout::Of(ConvShape::Of(conv), *dtype, r.options());
   const Expr weights = Convert(r.operand(1), *dtype);
@@ -105,10 +105,10 @@ Replacement ConvAsTiles(Rewriter& r) {
 Replacement PatchesAsProduct(Rewriter& r) {
   const ConvShape conv = ConvShape::Of(r.node());
   const int64_t rank = std::ssize(conv.kernel);
-  if (!r.options().PicksTiles(r.node(), r.options().device.capability == 90) || conv.groups != 1 ||
-      conv.flops() == 0 || conv.strides != conv.kernel || conv.pads != Ints(rank, 0) ||
-      Product(conv.dilations) != 1 || Widened(r.root().dtype()) != DType::kF32 ||
-      r.options().strict || IsTileConv(r.node()) || TileOperandsOf(r.node(), r.options())) {
+  if (!r.options().PicksGenerated(r.node().origins) || conv.groups != 1 || conv.flops() == 0 ||
+      conv.strides != conv.kernel || conv.pads != Ints(rank, 0) || Product(conv.dilations) != 1 ||
+      Widened(r.root().dtype()) != DType::kF32 || r.options().strict || IsPackedConv(r.node()) ||
+      TileOperandsOf(r.node(), r.options())) {
     return {};
   }
   std::vector<WindowAxis> axes;
@@ -125,10 +125,42 @@ Replacement PatchesAsProduct(Rewriter& r) {
   return Reshape(Transpose(sums, {0, 2, 1}), r.root().shape());
 }
 
+bool IsPointwise(const ConvShape& shape) {
+  return !shape.transposed && shape.groups == 1 && Product(shape.kernel) == 1 &&
+         Product(shape.strides) == 1 && shape.wide == shape.narrow &&
+         shape.pads == Ints(shape.pads.size());
+}
+
+// The two kernels differ only where a row of channels ends within a GEMM's step: TMA takes as long
+// for a part of one as for all, and the convolution's gather does not.
+bool IsPointwiseFasterAsConv(const Node& conv, const PassOptions& options) {
+  const ConvShape shape = ConvShape::Of(conv);
+  const DType dtype = options.Narrowed(conv.operands[0]->dtype());
+  if (!IsHalf(dtype) || shape.wide_channels * ByteWidth(dtype) % kStepBytes == 0) return false;
+  const std::optional<double> conv_us = ChannelsLastConvUs(conv, options);
+  const GemmProblem gemm = GemmProblem::Bare(GemmForm::k16Bit, 1, shape.batch * Product(shape.wide),
+                                             shape.narrow_channels, shape.wide_channels);
+  return conv_us && *conv_us < PredictGemmUs(gemm, options);
+}
+
 }  // namespace
 
-Rule ConvAsTilesRule() { return {"conv-as-tiles", {Op::kConv, Op::kConvTranspose}, ConvAsTiles}; }
+Rule PackConvRule() { return {"conv-as-tiles", {Op::kConv, Op::kConvTranspose}, ConvAsTiles}; }
 
-Rule PatchesAsProductRule() { return {"patches-as-product", {Op::kConv}, PatchesAsProduct}; }
+Rule PatchesAsMatMulRule() { return {"patches-as-product", {Op::kConv}, PatchesAsProduct}; }
+
+ConvAsMatMul ChooseMatMulForConv(const Node& conv, const PassOptions& options) {
+  if (!IsPointwise(ConvShape::Of(conv))) {
+    if (!SuitsWindowMatrix(conv, options)) return nullptr;
+    return [&conv, &options](Expr image) { return MultiplyWindows(conv, image, options); };
+  }
+  if (IsPointwiseFasterAsConv(conv, options)) return nullptr;
+  return [&conv](Expr image) {
+    const Expr weights = image.builder().Wrap(conv.operands[1]);
+    return image.builder().Emit(Op::kMatMul,
+                                {image, Reshape(weights, {weights.dim(0), weights.dim(1)})},
+                                {.transpose_b = true});
+  };
+}
 
 }  // namespace opf

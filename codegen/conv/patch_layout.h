@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "ir/graph/convolution.h"
-#include "passes/pass.h"
+#include "passes/options.h"
 
 namespace opf {
 
@@ -24,6 +24,9 @@ struct PatchAxis {
 
   int64_t cells() const { return CeilDiv(output, phases); }
 };
+
+// Tensor cores truncate as they add. After this many instructions, fp32 begins to show it.
+inline constexpr int64_t kMostChainedProducts = 40;
 
 struct PatchLayout {
   static constexpr int64_t kZero = -1;

@@ -4,9 +4,10 @@
 #include <ranges>
 
 #include "absl/container/flat_hash_set.h"
-#include "ir/graph/builder.h"
-#include "passes/rewrite/pattern.h"
 #include "codegen/conv/schedule.h"
+#include "ir/graph/builder.h"
+#include "passes/fusion/early_fusion.h"
+#include "passes/rewrite/pattern.h"
 
 namespace opf {
 namespace {
@@ -40,7 +41,8 @@ Value* Spread(Builder& builder, Expr x, const Ints& axes, int64_t length) {
   const Expr centered = own - Reduce(Op::kReduceSum, own, axes) / static_cast<double>(length);
   body->AddOutput(Reduce(Op::kReduceSum, centered * centered, axes));
   return builder
-      .EmitNode(Op::kComposite, {x}, {.text = std::string(kSpread), .body = body},
+      .EmitNode(Op::kComposite, {x},
+                {.text = "SquaredDeviations", .role = Role::kSquaredDeviations, .body = body},
                 {body->outputs()[0]->type})
       .result();
 }
@@ -65,15 +67,15 @@ void Hoist(Graph& graph, Node& total) {
 
 }  // namespace
 
-void HoistTotals(Graph& graph, PassContext& context) {
+void HoistPlaneReductions(Graph& graph, PassContext& context) {
   absl::flat_hash_set<const Node*> after_conv;
   std::vector<Node*> totals;
   for (Node& node : graph.nodes()) {
     const bool follows = std::ranges::any_of(node.operands, [&](const Value* operand) {
       return after_conv.contains(operand->producer);
     });
-    if (follows && IsTotal(node)) totals.push_back(&node);
-    if (IsTileConv(node) ||
+    if (follows && IsPlaneReduction(node)) totals.push_back(&node);
+    if (IsPackedConv(node) ||
         (follows && (IsElementwise(node.op) || IsView(node.op) || IsReduce(node.op))))
       after_conv.insert(&node);
   }

@@ -5,8 +5,8 @@
 
 namespace opf {
 
-// Moves each one directly behind what it reduces. A variance's sum becomes a Spread composite,
+// Moves each one directly behind what it reduces. A variance's sum becomes a composite,
 // which needs no mean beforehand.
-void HoistTotals(Graph& graph, PassContext& context);
+void HoistPlaneReductions(Graph& graph, PassContext& context);
 
 }  // namespace opf

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "codegen/scalar/roofline.h"
+
 namespace opf {
 namespace {
 
@@ -13,7 +15,8 @@ constexpr int64_t kMostExtent = int64_t{1} << 28;
 constexpr int64_t kMostConvBlocks = int64_t{1} << 30;
 
 // Looks at the first load behind the first two channels of the image.
-void DescribeLoads(const Region& region, const Value* image, ConvProblem& problem) {
+std::optional<Refusal> DescribeLoads(const Region& region, const Value* image,
+                                     ConvProblem& problem) {
   const auto& [depth, height, width] = problem.layout.axes;
   ScalarProgram program;
   const int64_t plane = depth.input * height.input * width.input;
@@ -33,6 +36,13 @@ void DescribeLoads(const Region& region, const Value* image, ConvProblem& proble
     problem.loads_channels_last =
         channels > 1 && std::ranges::count(load.index.terms, channel.terms[0]) > 0;
   }
+  return program.refusal();
+}
+
+ConvProblem Alone(const Node& conv, DType dtype, const PassOptions& options) {
+  ConvProblem problem{PatchLayout::Of(ConvShape::Of(conv), dtype, options)};
+  problem.epilogue = *ConvEpilogue::Of({{&conv}, {}, {conv.result()}}, conv, problem.layout);
+  return problem;
 }
 
 }  // namespace
@@ -42,7 +52,7 @@ std::optional<DType> TileOperandsOf(const Node& conv, const PassOptions& options
   const ConvShape shape = ConvShape::Of(conv);
   const int64_t taps = Product(shape.kernel);
   // A depthwise convolution has no sums over channels for tensor cores to do.
-  if (!options.PicksTiles(conv, options.device.capability == 90) || Widened(dtype) != DType::kF32 ||
+  if (!options.PicksGenerated(conv.origins) || Widened(dtype) != DType::kF32 ||
       shape.kernel.size() > 3 || shape.flops() == 0 || conv.operands[0]->type.elements() == 0 ||
       conv.result()->type.elements() == 0 || (shape.input_channels() == 1 && shape.groups > 1) ||
       taps > kMostTaps || taps * shape.input_channels() > kMostWeightsInRow ||
@@ -51,10 +61,9 @@ std::optional<DType> TileOperandsOf(const Node& conv, const PassOptions& options
       std::max(std::ranges::max(shape.strides), std::ranges::max(shape.dilations)) > kMostTaps) {
     return std::nullopt;
   }
-  ConvProblem problem{PatchLayout::Of(shape, dtype, options)};
+  ConvProblem problem = Alone(conv, dtype, options);
   if (problem.layout.is_split && options.strict) return std::nullopt;
   // It must fit alone, in either layout.
-  problem.epilogue = ConvEpilogue::Of({{&conv}, {}, {conv.result()}}, conv, problem.layout);
   for (const bool channels_last : {false, true}) {
     problem.loads_channels_last = problem.epilogue.stores_channels_last = channels_last;
     const std::vector<ConvTiling> tilings = ChooseConvTilings(problem, options);
@@ -63,19 +72,47 @@ std::optional<DType> TileOperandsOf(const Node& conv, const PassOptions& options
   return dtype;
 }
 
-ConvProblem DescribeTileConv(const Region& region, const Node& conv, const PassOptions& options) {
+std::optional<double> ChannelsLastConvUs(const Node& conv, const PassOptions& options) {
+  const std::optional<DType> dtype = TileOperandsOf(conv, options);
+  if (!dtype) return std::nullopt;
+  ConvProblem problem = Alone(conv, *dtype, options);
+  problem.loads_channels_last = problem.epilogue.stores_channels_last = true;
+  problem.loaded_bytes = ByteWidth(*dtype);
+  problem.stored_bytes = conv.result()->type.bytes();
+  const std::vector<ConvTiling> tilings = ChooseConvTilings(problem, options);
+  if (tilings.empty()) return std::nullopt;
+  return std::max(tilings[0].time_us,
+                  options.device.MemoryUs(conv.operands[0]->type.bytes() + problem.stored_bytes));
+}
+
+OrRefusal<ConvProblem> DescribeConvProblem(const Region& region, const Node& conv,
+                                           const PassOptions& options) {
   ConvProblem problem{PatchLayout::Of(ConvShape::Of(conv), conv.operands[0]->dtype(), options)};
-  problem.epilogue = ConvEpilogue::Of(region, conv, problem.layout);
-  DescribeLoads(region, conv.operands[0], problem);
-  for (const Value* output : region.outputs) problem.stored_bytes += output->type.bytes();
+  const OrRefusal<ConvEpilogue> epilogue = ConvEpilogue::Of(region, conv, problem.layout);
+  if (!epilogue) return epilogue.refusal();
+  problem.epilogue = *epilogue;
+  if (std::optional<Refusal> refusal = DescribeLoads(region, conv.operands[0], problem))
+    return *refusal;
+  problem.stored_bytes = region.stored_bytes();
   return problem;
 }
 
-ConvSchedule ScheduleTileConv(const Region& region, const Node& conv, const PassOptions& options) {
-  ConvSchedule schedule{&conv, DescribeTileConv(region, conv, options)};
-  schedule.tilings = ChooseConvTilings(schedule.problem, options);
-  if (schedule.tilings.empty()) throw Refusal("no tile of the convolution holds a whole window");
+OrRefusal<ConvSchedule> ScheduleConv(const Region& region, const Node& conv,
+                                     const PassOptions& options) {
+  const OrRefusal<ConvProblem> problem = DescribeConvProblem(region, conv, options);
+  if (!problem) return problem.refusal();
+  ConvSchedule schedule{&conv, *problem, ChooseConvTilings(*problem, options)};
+  if (schedule.tilings.empty()) return NoTileFits();
+  const DeviceDescription& device = options.device;
+  const PatchLayout& layout = problem->layout;
+  Cost& cost = schedule.cost = Traffic(
+      region, device.matmul_flops_per_us(layout.dtype, true) / (layout.is_split ? 3 : 1), device);
+  cost.time_us = device.rates().launch_us + std::max(cost.time_us, schedule.tilings[0].time_us);
   return schedule;
+}
+
+Refusal NoTileFits() {
+  return {Refusal::Kind::kTooLarge, "no tile of the convolution holds a whole window"};
 }
 
 }  // namespace opf

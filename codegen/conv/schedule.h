@@ -1,9 +1,10 @@
-// Which convolutions the tile emitter takes, and with which neighbours.
+// Which convolutions our kernel takes, and with which neighbours.
 #pragma once
 
 #include <vector>
 
 #include "codegen/conv/tilings.h"
+#include "ir/plan/plan.h"
 #include "passes/fusion/region.h"
 
 namespace opf {
@@ -11,16 +12,20 @@ namespace opf {
 // The type in which tensor cores would read `conv`, if the compiler should give it to them.
 std::optional<DType> TileOperandsOf(const Node& conv, const PassOptions& options);
 
-inline bool IsTileConv(const Node& node) { return IsConv(node.op) && node.operands.size() > 2; }
+// The time of `conv` alone, without a launch, between images with their channels last.
+std::optional<double> ChannelsLastConvUs(const Node& conv, const PassOptions& options);
 
 struct ConvSchedule {
   const Node* conv;
   ConvProblem problem;
   std::vector<ConvTiling> tilings;
+  Cost cost;
 };
 
-// Both throw a Refusal if the region cannot be one kernel.
-ConvProblem DescribeTileConv(const Region& region, const Node& conv, const PassOptions& options);
-ConvSchedule ScheduleTileConv(const Region& region, const Node& conv, const PassOptions& options);
+OrRefusal<ConvProblem> DescribeConvProblem(const Region& region, const Node& conv,
+                                           const PassOptions& options);
+OrRefusal<ConvSchedule> ScheduleConv(const Region& region, const Node& conv,
+                                     const PassOptions& options);
+Refusal NoTileFits();
 
 }  // namespace opf

@@ -12,8 +12,6 @@ namespace {
 constexpr int64_t kMostSums = 128;  // In one thread.
 // Their table must fit constant memory.
 constexpr int64_t kMostSlices = 4096;
-// Tensor cores truncate as they add. After this many instructions, fp32 begins to show it.
-constexpr int64_t kMostChainedProducts = 40;
 constexpr size_t kMostTilings = 6;
 
 int64_t LongestPhase(const PatchLayout& layout) {
@@ -153,15 +151,15 @@ int64_t CountSteps(const PatchLayout& layout, const ConvTiling& tiling, int64_t 
 }
 
 // Whether a thread has registers for a run, beside `kept` sums.
-bool ShareGather(const ConvProblem& problem, int64_t kept, ConvTiling& tiling) {
+bool ShareGather(const ConvProblem& problem, int64_t kept, int64_t block_registers,
+                 ConvTiling& tiling) {
   constexpr int64_t kOtherRegisters = 24;
   constexpr int64_t kMostLoadedRegisters = 96;
   const PatchLayout& layout = problem.layout;
   const int64_t load_bytes = problem.loads_channels_last ? 16 : problem.loaded_bytes * tiling.run;
   const int64_t per_bundle = tiling.run * std::ssize(layout.planes) * layout.lanes() *
                              problem.loaded_bytes / std::min<int64_t>(load_bytes, 4);
-  const int64_t registers =
-      std::min<int64_t>(65536 / tiling.resident_blocks / tiling.threads() / 8 * 8, 255);
+  const int64_t registers = std::min<int64_t>(block_registers / tiling.threads() / 8 * 8, 255);
   const int64_t room = std::min(registers - kept - kOtherRegisters, kMostLoadedRegisters);
   // Bundles share the arithmetic that finds a run.
   const int64_t bundles = tiling.round_blocks * layout.block_bundles;
@@ -180,7 +178,8 @@ bool ShareGather(const ConvProblem& problem, int64_t kept, ConvTiling& tiling) {
 }
 
 // Whether `held` blocks of channels fit `room` bytes of shared memory, beside enough stages.
-bool FitRound(const ConvProblem& problem, int64_t held, int64_t room, ConvTiling& tiling) {
+bool FitRound(const ConvProblem& problem, int64_t held, int64_t room,
+              const Architecture& architecture, ConvTiling& tiling) {
   constexpr int64_t kBarrierBytes = 256;
   const PatchLayout& layout = problem.layout;
   const int64_t stage = tiling.columns * 128;
@@ -199,7 +198,8 @@ bool FitRound(const ConvProblem& problem, int64_t held, int64_t room, ConvTiling
       RoundUp(std::max(staged, patch + tiling.stages * stage), 16) + kBarrierBytes;
   const int64_t sums = Volume(tiling.bricks) / tiling.groups * tiling.phases * tiling.columns / 2;
   return tiling.shared_bytes <= room &&
-         ShareGather(problem, held == layout.blocks ? 0 : sums, tiling);
+         ShareGather(problem, held == layout.blocks ? 0 : sums,
+                     architecture.registers / tiling.resident_blocks, tiling);
 }
 
 // As many blocks as registers allow, or else as shared memory does.
@@ -212,13 +212,15 @@ bool FitMemory(const ConvProblem& problem, const DeviceDescription& device, Conv
                        (tiling.phases + (tiling.promotes ? 1 : 0)) * tiling.columns / 2;
   const int64_t registers =
       RoundUp(std::max(sums, std::min<int64_t>(problem.epilogue.held, 160)) + kOtherRegisters, 8);
-  const int64_t all_shared = (device.capability == 90 ? 228 : 100) << 10;
-  tiling.resident_blocks =
-      std::min(65536 / std::max<int64_t>(registers, 64) / tiling.threads(), kMostResidentBlocks);
+  const int64_t all_shared = device.architecture().shared_bytes;
+  tiling.resident_blocks = std::min(
+      device.architecture().registers / std::max<int64_t>(registers, 64) / tiling.threads(),
+      kMostResidentBlocks);
   for (; tiling.resident_blocks > 0; --tiling.resident_blocks) {
     const int64_t room = all_shared / tiling.resident_blocks - kSystemBytes;
     for (int64_t held = blocks; held > 0 && 4 * tiling.staged_floats < room; --held) {
-      if (blocks % held == 0 && FitRound(problem, held, room, tiling)) return true;
+      if (blocks % held == 0 && FitRound(problem, held, room, device.architecture(), tiling))
+        return true;
     }
   }
   return false;
@@ -229,7 +231,7 @@ class TilingSearch {
   TilingSearch(const ConvProblem& problem, const PassOptions& options)
       : problem_(problem), device_(options.device) {
     const PatchLayout& layout = problem.layout;
-    ConvTiling tiling{.wgmma = device_.capability == 90 && !options.mma_sync};
+    ConvTiling tiling{.wgmma = options.uses_wgmma()};
     // In a single block, the small terms are added before the sums are large.
     const int64_t chained =
         layout.blocks == 1 ? LongestPhase(layout) / 3 : LongestPhase(layout) * layout.blocks;

@@ -1,11 +1,16 @@
 #include "codegen/library/cublaslt.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
-#include "ir/graph/infer.h"
+#include "codegen/emitters.h"
+#include "codegen/library/plain_kernel.h"
+#include "codegen/scalar/roofline.h"
 #include "codegen/scalar/strided_operand.h"
-#include "support/error.h"
+#include "ir/graph/infer.h"
+#include "absl/strings/str_cat.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 namespace {
@@ -39,15 +44,6 @@ std::optional<MatrixLayout> LayoutThrough(const Node& matmul, int side, int view
   return std::nullopt;
 }
 
-MatrixLayout DescribeOperand(const Region& region, const Node& matmul, int side) {
-  const auto [argument, views] = FindStored(region, matmul.operands[side]);
-  std::optional<MatrixLayout> layout = LayoutThrough(matmul, side, views);
-  if (!layout)
-    throw InternalError("the library cannot read an operand of ", Describe(matmul.origins));
-  layout->argument = argument;
-  return *layout;
-}
-
 // With one B for the whole batch, evenly spaced rows of A make one tall product.
 void FoldBatchIntoRows(ProductCall& call) {
   MatrixLayout& a = call.a;
@@ -61,41 +57,17 @@ void FoldBatchIntoRows(ProductCall& call) {
   a.batch_stride = 0;
 }
 
-}  // namespace
-
-bool IsBias(const Shape& addend, const Shape& shape) {
-  return addend.empty() || (Product(addend) == addend.back() && BroadcastsTo(addend, shape));
-}
-
-bool SuitsCublasLt(const Node& node, const PassOptions& options) {
-  if (node.op != Op::kMatMul || !IsFloat(node.result()->dtype())) return false;
-  const ProductShape shape = MeasureProduct(node);
-  return options.uses_libraries() &&
-         std::max({shape.m.constant(), shape.n.constant(), shape.k.constant()}) <= kMaxExtent;
-}
-
-int ReadableViews(const Node& matmul, int side) {
-  return MostReadableViews(matmul.operands[side], [&](int views) {
-    return LayoutThrough(matmul, side, views).has_value();
-  });
-}
-
-bool IsLibraryActivation(const Node& user) {
-  if (user.op != Op::kRelu && user.op != Op::kGeluTanh) return false;
-  // The library's GELU is only as exact as a 16-bit result needs.
-  const DType dtype = user.result()->dtype();
-  return IsHalf(dtype) || (dtype == DType::kF32 && user.op == Op::kRelu);
-}
-
-ProductCall DescribeProduct(const Region& region, const Node& matmul, const PassOptions& options) {
+ProductCall DescribeMatMul(const Region& region, const Node& matmul,
+                           const std::array<MatrixLayout, 2>& operands,
+                           const PassOptions& options) {
   const ProductShape shape = MeasureProduct(matmul);
   const DType operand_type = matmul.operands[0]->dtype();
   ProductCall call{.batch = Product(shape.batch).constant(),
                    .m = shape.m.constant(),
                    .n = shape.n.constant(),
                    .k = shape.k.constant(),
-                   .a = DescribeOperand(region, matmul, 0),
-                   .b = DescribeOperand(region, matmul, 1),
+                   .a = operands[0],
+                   .b = operands[1],
                    .operand_type = operand_type,
                    .result_type = matmul.result()->dtype(),
                    .tf32 = operand_type == DType::kF32 && options.precision == Precision::kTf32,
@@ -112,6 +84,92 @@ ProductCall DescribeProduct(const Region& region, const Node& matmul, const Pass
   if (last == Op::kGeluTanh) call.activation = ProductCall::Activation::kGeluTanh;
   FoldBatchIntoRows(call);
   return call;
+}
+
+class CublasLtEmitter final : public Emitter {
+ public:
+  EmitterKind kind() const override { return EmitterKind::kCublasLt; }
+  bool HasAnchors() const override { return true; }
+  bool IsAnchor(const Node& node, const PassOptions& options) const override {
+    return SuitsCublasLt(node, options);
+  }
+
+  int ReadableViews(const Node& matmul, int operand,
+                    const PassOptions& /*options*/) const override {
+    if (operand >= 2) return 0;
+    return MostReadableViews(matmul.operands[operand], [&](int views) {
+      return LayoutThrough(matmul, operand, views).has_value();
+    });
+  }
+
+  OrRefusal<Cost> Weigh(const Region& region, const Node* anchor,
+                        const PassOptions& options) const override {
+    const OrRefusal<ProductCall> call = Describe(region, *anchor, options);
+    if (!call) return call.refusal();
+    const DeviceDescription& device = options.device;
+    return RooflineCost(region, device.matmul_flops_per_us(call->operand_type, call->tf32),
+                        device.rates().arithmetic_efficiency, device);
+  }
+
+  std::vector<Call> Emit(const Region& region, const Node* anchor,
+                         const PassOptions& options) const override {
+    return WithPlainKernel(*Describe(region, *anchor, options), region, options);
+  }
+
+  Refusal RefusePrologue() const override {
+    return {Refusal::Kind::kOperand, "a library call reads its operands from memory",
+            "only a view or a constant scale can move into an operand"};
+  }
+
+  Refusal RefuseEpilogue() const override {
+    return {Refusal::Kind::kEpilogue,
+            "cuBLASLt's epilogue takes only a scale, a bias and ReLU (or a 16-bit tanh GELU), on a "
+            "matmul that nothing else reads",
+            absl::StrCat(SpellOption("products", "generated"), " gives it a generated epilogue")};
+  }
+
+ private:
+  OrRefusal<ProductCall> Describe(const Region& region, const Node& matmul,
+                                  const PassOptions& options) const {
+    const Node& last = *region.nodes.back();
+    const bool activates = IsLibraryActivation(last) && last.operands[0] == matmul.result() &&
+                           matmul.result()->users.size() == 1;
+    if (&last != &matmul && !activates) return RefuseEpilogue();
+    std::array<MatrixLayout, 2> operands;
+    int64_t nodes = activates ? 2 : 1;
+    for (const int side : {0, 1}) {
+      const std::optional<StoredOperand> stored = FindStored(region, matmul.operands[side]);
+      if (!stored || stored->views > ReadableViews(matmul, side, options)) return RefusePrologue();
+      const std::optional<MatrixLayout> layout = LayoutThrough(matmul, side, stored->views);
+      if (!layout) return RefusePrologue();
+      operands[side] = *layout;
+      operands[side].argument = stored->argument;
+      nodes += stored->views;
+    }
+    if (nodes != std::ssize(region.nodes) || region.outputs.size() > 1) return RefusePrologue();
+    return DescribeMatMul(region, matmul, operands, options);
+  }
+};
+
+}  // namespace
+
+const Emitter& TheCublasLtEmitter() {
+  static const CublasLtEmitter kEmitter;
+  return kEmitter;
+}
+
+bool SuitsCublasLt(const Node& node, const PassOptions& options) {
+  if (node.op != Op::kMatMul || !IsFloat(node.result()->dtype())) return false;
+  const ProductShape shape = MeasureProduct(node);
+  return options.uses_libraries() &&
+         std::max({shape.m.constant(), shape.n.constant(), shape.k.constant()}) <= kMaxExtent;
+}
+
+bool IsLibraryActivation(const Node& user) {
+  if (user.op != Op::kRelu && user.op != Op::kGeluTanh) return false;
+  // The library's GELU is only as exact as a 16-bit result needs.
+  const DType dtype = user.result()->dtype();
+  return IsHalf(dtype) || (dtype == DType::kF32 && user.op == Op::kRelu);
 }
 
 }  // namespace opf

@@ -1,9 +1,8 @@
 // Which convolutions cuDNN takes.
 #pragma once
 
-#include "ir/plan/plan.h"
-#include "passes/pass.h"
-#include "passes/fusion/region.h"
+#include "ir/graph/convolution.h"
+#include "passes/options.h"
 
 namespace opf {
 
@@ -12,7 +11,5 @@ bool SuitsCudnn(const Node& node, const PassOptions& options);
 
 // cuDNN 9.8 to 9.15 have tensor-core kernels for three spatial axes that give wrong results.
 bool MayUseTensorCores(const ConvShape& shape, const DeviceDescription& device);
-
-ConvCall DescribeConv(const Region& region, const Node& conv, const PassOptions& options);
 
 }  // namespace opf

@@ -1,8 +1,9 @@
+#include "codegen/library/lowering.h"
+
 #include <algorithm>
 
 #include "codegen/library/cudnn.h"
-#include "passes/rules/rules.h"
-#include "codegen/scalar/scalarize.h"
+#include "ir/graph/infer.h"
 
 namespace opf {
 namespace {
@@ -51,31 +52,43 @@ Replacement AvoidFaultyKernels(Rewriter& r) {
                  dtype);
 }
 
-// Where the image has its channels last, neighbouring threads want the weights of neighbouring
-// ones.
-Replacement DepthwiseChannelsLast(Rewriter& r) {
-  const Node& image = *r.operand(0)->producer;
-  const Expr weights = r.operand(1);
-  if (!IsShortDepthwise(r.node()) || SuitsCudnn(r.node(), r.options()) ||
-      image.op != Op::kTranspose || image.attributes.axes[1] != weights.rank() - 1 ||
-      weights->constant() == nullptr) {
-    return {};
+// The library has one batch stride: an operand has the whole batch, or one matrix.
+Replacement ExpandBatch(Rewriter& r) {
+  const Shape batch = BatchOf(r.root().shape());
+  for (const int side : {0, 1}) {
+    const Expr operand = r.operand(side);
+    const Dim matrices = Product(BatchOf(operand.shape()));
+    if (matrices == 1 || matrices == Product(batch)) continue;
+    Shape shape = batch;
+    shape.insert(shape.end(), {operand.dim(-2), operand.dim(-1)});
+    std::vector<Value*> operands = r.node().operands;
+    operands[side] = Expand(operand, shape);
+    return r.WithOperands(std::move(operands));
   }
-  Ints to_last = Range(0, weights.rank());
-  Ints back = to_last;
-  std::ranges::rotate(to_last, to_last.begin() + 1);
-  std::ranges::rotate(back, back.end() - 1);
-  Node& view =
-      r.EmitNode(Op::kTranspose, {Transpose(weights, to_last)}, {.axes = back}, {weights->type});
-  return Rebuilt(r, r.operand(0), r.Wrap(view.result()), r.node().attributes.offsets,
-                 r.root().shape());
+  return {};
+}
+
+// The library adds a stored row or a full matrix, and no row in fp64.
+Replacement FitAddend(Rewriter& r) {
+  if (r.node().operands.size() < 3) return {};
+  const Expr addend = r.operand(2);
+  const Type& type = r.root()->type;
+  if (addend->type.elements() == type.elements()) return {};
+  if (!IsBias(addend.shape(), type.shape) || type.dtype == DType::kF64) {
+    return r.WithOperands({r.operand(0), r.operand(1)}) + addend;
+  }
+  if (Product(addend.shape()) == type.shape.back()) return {};
+  return r.WithOperands({r.operand(0), r.operand(1), Expand(Reshape(addend, {}), {type.shape.back()})});
 }
 
 }  // namespace
 
-std::vector<Rule> ConvLegalizingRules() {
+Rule ExpandBatchRule() { return {"expand-batch", {Op::kMatMul}, ExpandBatch}; }
+
+Rule FitAddendRule() { return {"fit-addend", {Op::kMatMul}, FitAddend}; }
+
+std::vector<Rule> CudnnRules() {
   return {
-      {"depthwise-channels-last", {Op::kConv}, DepthwiseChannelsLast},
       {"separate-padding", {Op::kConv, Op::kConvTranspose}, SeparatePadding},
       {"avoid-faulty-cudnn-kernels", {Op::kConv, Op::kConvTranspose}, AvoidFaultyKernels},
   };

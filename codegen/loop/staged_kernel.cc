@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "absl/strings/substitute.h"
-#include "codegen/emitters.h"
+#include "codegen/loop/kernels.h"
 #include "codegen/scalar/kernel_writer.h"
 #include "codegen/scalar/scalarize.h"
 
@@ -94,23 +94,22 @@ $8    }
                         .extent = matrices,
                         .blocks = matrices * across * down,
                         .threads = kWarp * kWarps},
-                       "loop", body);
+                       EmitterKind::kLoop, body);
 }
 
 }  // namespace
 
-std::vector<KernelCall> EmitStaged(const Region& region, const Schedule& schedule,
+std::vector<KernelCall> EmitStaged(const Region& region, const LoopSchedule& schedule,
                                    const PassOptions& options) {
-  const auto& loop = std::get<LoopSchedule>(schedule.form);
   int64_t stored_bytes = 0;
   for (const Value* output : region.outputs) stored_bytes += ByteWidth(output->dtype());
   std::vector<KernelCall> candidates;
   for (const Tile tile : {Tile{32, 256}, {64, 128}, {32, 128}, {32, 512}, {64, 256}, {64, 64}}) {
-    if (tile.height <= loop.transposed->height && tile.width <= loop.transposed->width &&
+    if (tile.height <= schedule.transposed->height && tile.width <= schedule.transposed->width &&
         tile.height * (tile.width + 1) * stored_bytes <= kMaxSharedBytes &&
         tile.height * tile.width / (kWarp * kWarps) * schedule.instructions <=
             kMaxUnrolledInstructions) {
-      candidates.push_back(StagedKernel(region, loop, tile, options));
+      candidates.push_back(StagedKernel(region, schedule, tile, options));
     }
   }
   return candidates;

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "absl/strings/substitute.h"
-#include "codegen/emitters.h"
+#include "codegen/loop/kernels.h"
 #include "codegen/scalar/kernel_writer.h"
 #include "codegen/scalar/scalarize.h"
 
@@ -57,12 +57,12 @@ $3)",
        .extent = elements,
        .blocks = CeilDiv(elements / (stencil.rows * stencil.lanes), kStencilThreads),
        .threads = kStencilThreads},
-      "loop", body);
+      EmitterKind::kLoop, body);
 }
 
 }  // namespace
 
-std::vector<KernelCall> EmitStencils(const Region& region, const Schedule& schedule,
+std::vector<KernelCall> EmitStencils(const Region& region, const LoopSchedule& schedule,
                                      const PassOptions& options) {
   const Ints sizes = region.outputs[0]->type.sizes();
   const auto slides = [](const Node* node) {

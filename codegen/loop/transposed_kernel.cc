@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "absl/strings/substitute.h"
-#include "codegen/emitters.h"
+#include "codegen/loop/kernels.h"
 #include "codegen/scalar/kernel_writer.h"
 #include "codegen/scalar/scalarize.h"
 
@@ -66,23 +66,23 @@ KernelCall TransposedKernel(const Region& region, const LoopSchedule& schedule, 
                         .extent = matrices,
                         .blocks = matrices * blocks_per_matrix,
                         .threads = block.across * block.down},
-                       "loop", body);
+                       EmitterKind::kLoop, body);
 }
 
 }  // namespace
 
-std::vector<KernelCall> EmitTransposed(const Region& region, const Schedule& schedule,
+std::vector<KernelCall> EmitTransposed(const Region& region, const LoopSchedule& schedule,
                                        const PassOptions& options) {
-  const auto& loop = std::get<LoopSchedule>(schedule.form);
   int lanes = KernelWriter(region, options).vector_lanes();
-  const bool ragged = loop.transposed->width % lanes != 0 || loop.transposed->height % lanes != 0;
+  const bool ragged =
+      schedule.transposed->width % lanes != 0 || schedule.transposed->height % lanes != 0;
   if (ragged && schedule.cost.bytes >= kMinTunedBytes) {
     if (auto staged = EmitStaged(region, schedule, options); !staged.empty()) return staged;
   }
   while (lanes > 1 && lanes * lanes * schedule.instructions > kMaxUnrolledInstructions) lanes /= 2;
   std::vector<KernelCall> candidates;
   for (const BlockShape block : {BlockShape{16, 16, 4}, {16, 16, 8}, {32, 8, 16}}) {
-    candidates.push_back(TransposedKernel(region, loop, lanes, block, options));
+    candidates.push_back(TransposedKernel(region, schedule, lanes, block, options));
     if (!options.tunes || schedule.cost.bytes < kMinTunedBytes) break;
   }
   return candidates;

@@ -1,7 +1,7 @@
 // Each thread stores a few vectors of neighbouring elements. What is left after the last whole
 // block takes one thread for each element, so one kernel serves every size.
 #include "absl/strings/substitute.h"
-#include "codegen/emitters.h"
+#include "codegen/loop/kernels.h"
 #include "codegen/scalar/kernel_writer.h"
 #include "codegen/scalar/scalarize.h"
 
@@ -52,14 +52,14 @@ $3)",
       .blocks = whole_blocks + CeilDiv(elements % per_block, threads),
       .threads = threads};
   if (whole_blocks == 0) call.guards.push_back({Guard::Kind::kExtentAtMost, per_block - 1});
-  return writer.Finish(std::move(call), "loop", body);
+  return writer.Finish(std::move(call), EmitterKind::kLoop, body);
 }
 
 }  // namespace
 
-std::vector<KernelCall> EmitLoop(const Region& region, const Schedule& schedule,
-                                 const PassOptions& options) {
-  const int64_t elements = std::get<LoopSchedule>(schedule.form).elements;
+std::vector<KernelCall> EmitVectors(const Region& region, const LoopSchedule& schedule,
+                                    const PassOptions& options) {
+  const int64_t elements = schedule.elements;
   int lanes = KernelWriter(region, options).vector_lanes();
   // A thread that reads many elements for each one that it stores needs no wider store.
   while (lanes > 1 && (lanes * schedule.instructions > kMaxUnrolledInstructions ||

@@ -1,97 +1,183 @@
 #include "codegen/matmul/cost.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
-#include "ir/sizes/dim.h"
+#include "absl/container/flat_hash_map.h"
 
 namespace opf {
 namespace {
 
-struct FormCosts {
-  int64_t step;          // Elements along K.
-  int64_t products;      // In 16-bit products of the same sizes.
-  int64_t weight_bytes;  // For each element.
-  int64_t most_columns;
-  double least_step_us;  // Its instructions wait for each other.
-};
-constexpr auto kFormCosts = std::to_array<FormCosts>(
-    {{64, 1, 2, 256, 0.1}, {32, 2, 4, 256, 0.1}, {32, 3, 4, 192, 0.2}, {32, 6, 8, 128, 0.42}});
-
-constexpr double kTensorEfficiency = 0.72;
-// What one multiprocessor can take in, and what all together get from L2.
-constexpr double kBytesPerUsOfOne = 74e3;
-constexpr double kL2BytesPerUs = 4e6;
-constexpr double kExtraKernelUs = 1.5;
-// A row kernel that splits makes several reductions, one after another.
-constexpr double kSplittingUs = 6;
-
 double Counted(int64_t count) { return static_cast<double>(count); }
 
-double StreamedUs(const ProductProblem& problem, int64_t input_bytes, int64_t weight_bytes,
-                  const DeviceDescription& device) {
-  return (Counted(problem.m) * Counted((problem.n + problem.k) * input_bytes) +
-          Counted(problem.n * problem.k * weight_bytes)) /
-         device.bytes_per_us;
+// The 16-bit instructions of the same size that one step is worth.
+int InstructionsPerStep(GemmForm form) {
+  return form == GemmForm::kSplitTf32 ? 12 : form == GemmForm::kSplitFp16 ? 6 : 4;
 }
 
-// If each multiprocessor gets one tile at most, which then binds the time.
-double OneWaveUs(const ProductProblem& problem, const FormCosts& costs, int64_t parts,
-                 const DeviceDescription& device) {
-  const double rate = device.product_flops_per_us(DType::kF16, false) / device.multiprocessors;
-  double best = HUGE_VAL;
-  for (const int64_t rows : {64, 128}) {
-    const int64_t across = device.multiprocessors / (parts * CeilDiv(problem.m, rows));
-    if (across == 0) continue;
-    const int64_t columns = RoundUp(CeilDiv(problem.n, across), 16);
-    if (columns > costs.most_columns) continue;
-    const int64_t loaded =
-        std::min(rows, RoundUp(problem.m, 8)) * 128 + columns * costs.step * costs.weight_bytes;
-    const double step_us =
-        std::max({Counted(loaded) / kBytesPerUsOfOne, costs.least_step_us,
-                  Counted(2 * rows * columns * costs.step * costs.products) / rate});
-    const int64_t stored = std::min(rows, problem.m) * columns * (parts > 1 ? 4 : 128 / costs.step);
-    best = std::min(best, step_us * Counted(CeilDiv(problem.k / parts, costs.step)) +
-                              Counted(stored) / kBytesPerUsOfOne);
-  }
-  return best;
+double StepCycles(const GemmProblem& problem, const GemmTiling& tiling,
+                  const DeviceDescription& device) {
+  using enum GemmTiling::Pairing;
+  const GemmRates& rates = device.rates().gemm;
+  const double rows = tiling.rows;
+  const double columns = tiling.columns;
+  const double mmas = rows / 64 * InstructionsPerStep(problem.form);
+  const double tensor =
+      mmas * (2 * 64 * 16) * columns / device.architecture().tensor_flops_per_cycle;
+  const double loaded_rows =
+      (tiling.pairing == kSideBySide ? rows / 2 : rows) +
+      (tiling.pairing == kStacked ? columns / 2 : columns) * (tiling.has_low_b ? 2 : 1);
+  const double unloaded_rows = std::max(rows - Counted(RoundUp(problem.m, 8)), 0.0);
+  const double busy_share =
+      std::min(1.0, Counted(CountTiles(problem, tiling)) / device.multiprocessors);
+  return std::max(
+      {tensor, tiling.has_low_b ? rates.split_tf32_step_cycles : 0,
+       (mmas * ((tiling.has_low_b ? 22 : 64) + columns) * 32 + tiling.stage_bytes()) /
+           rates.shared_bytes_per_cycle,
+       (loaded_rows - unloaded_rows / tiling.cluster()) * kStepBytes * busy_share /
+           rates.l2_bytes_per_cycle,
+       (tiling.stage_bytes() - unloaded_rows * kStepBytes) / rates.intake_bytes_per_cycle,
+       rates.load_latency_cycles / std::max(tiling.stages() - 1, 1)});
+}
+
+// From the first load to the last store, with the best tiling and no epilogue.
+double BareCycles(const GemmProblem& any, const PassOptions& options) {
+  constexpr size_t kMostKnown = 4096;
+  const DeviceDescription& device = options.device;
+  const GemmRates& rates = device.rates().gemm;
+  // Layers repeat, and each asks about many variants of its problem.
+  const auto key = std::tuple(any.form, any.batch, any.m, any.n, any.k, device.capability,
+                              device.multiprocessors, options.uses_wgmma());
+  thread_local absl::flat_hash_map<std::remove_const_t<decltype(key)>, double> known;
+  if (const auto found = known.find(key); found != known.end()) return found->second;
+  if (known.size() >= kMostKnown) known.clear();
+  const GemmProblem problem = GemmProblem::Bare(any.form, any.batch, any.m, any.n, any.k);
+  const GemmTiling tiling = ChooseGemmTilings(problem, options).front();
+  // Every tiling waits about as long for these, so they do not rank tilings.
+  const int64_t last_stores =
+      std::min<int64_t>(tiling.rows, problem.m) * tiling.columns * problem.result_width;
+  // TMA takes as long for a part of a row's step as for all, and a short loop hides little of that.
+  const bool has_short_rows = problem.steps() <= 2 && problem.k % problem.step_elements() != 0;
+  const double first_loads =
+      rates.load_latency_cycles + (has_short_rows ? rates.tile_row_cycles * tiling.rows / 2 : 0);
+  return known[key] = first_loads + PredictCycles(problem, tiling, device) +
+                      Counted(last_stores) / rates.intake_bytes_per_cycle;
+}
+
+// About half of an epilogue overlaps with the main loop.
+double ExposedEpilogueUs(const GemmProblem& problem, const DeviceDescription& device) {
+  return Counted(problem.instructions) * Counted(problem.batch * problem.m * problem.n) /
+         (2 * device.instructions_per_us() * device.rates().arithmetic_efficiency);
+}
+
+int64_t OperandAndResultBytes(const GemmProblem& problem, bool has_low_b) {
+  const int64_t width = kStepBytes / problem.step_elements();
+  return problem.batch * problem.m * (problem.k * width + problem.n * problem.result_width) +
+         (problem.has_one_b ? 1 : problem.batch) * problem.n * problem.k * width *
+             (has_low_b ? 2 : 1);
+}
+
+double GemmFlops(const GemmProblem& problem) {
+  return 2 * Counted(problem.batch * problem.m) * Counted(problem.n * problem.k);
+}
+
+double TensorCoresUs(const GemmProblem& problem, const DeviceDescription& device) {
+  return GemmFlops(problem) /
+         (PeakFlopsPerUs(problem.form, device) * device.rates().arithmetic_efficiency);
 }
 
 }  // namespace
 
-ProductTime PredictProduct(const ProductProblem& problem, ProductForm form,
-                           const DeviceDescription& device) {
-  constexpr int64_t kMostParts = 128;
+double PredictCycles(const GemmProblem& problem, const GemmTiling& tiling,
+                     const DeviceDescription& device) {
+  // For each accumulator: a way through shared memory, or a load that TMA does not make.
+  constexpr int kDetourInstructions = 8;
+  const GemmRates& rates = device.rates().gemm;
+  const double loop = StepCycles(problem, tiling, device) * Counted(problem.steps());
+  const bool has_pieces = tiling.boxes == 0 && !(tiling.is_light && problem.result_width > 0);
+  const bool loads_residual = problem.has_residual && !tiling.stages_residual;
+  const int detours = (has_pieces ? 1 : 0) + (loads_residual ? 1 : 0);
+  const double epilogue = Counted(int64_t{tiling.rows} * tiling.columns) *
+                          (problem.instructions + detours * kDetourInstructions) /
+                          rates.epilogue_instructions_per_cycle;
+  const double waves = Counted(CeilDiv(CountTiles(problem, tiling), device.multiprocessors));
+  const double start = tiling.is_light ? 0 : device.rates().heavy_start_cycles;
+  // One group alone has half the threads for its epilogue. Two light blocks alternate by chance.
+  const bool overlaps = tiling.groups == 1 || tiling.is_light;
+  double further_tile = overlaps ? std::max(loop, loop / 2 + epilogue) : loop + epilogue;
+  // So short a loop hides neither a tile's start nor TMA's time for each row.
+  if (problem.steps() <= 2)
+    further_tile =
+        std::hypot(further_tile, rates.tile_cycles + rates.tile_row_cycles * tiling.rows);
+  return start + (waves - 1) * further_tile + loop + 2 * epilogue / tiling.groups;
+}
+
+double PeakFlopsPerUs(GemmForm form, const DeviceDescription& device) {
+  const int steps_per_16_bit_step = form == GemmForm::k16Bit ? 1 : 2;
+  return device.matmul_flops_per_us(DType::kF16, false) * InstructionsPerStep(GemmForm::k16Bit) /
+         (InstructionsPerStep(form) * steps_per_16_bit_step);
+}
+
+double GemmRooflineUs(const GemmProblem& problem, double memory_us,
+                      const DeviceDescription& device) {
+  return std::max(memory_us, TensorCoresUs(problem, device) + ExposedEpilogueUs(problem, device));
+}
+
+double PredictGemmUs(const GemmProblem& problem, double memory_us, const PassOptions& options) {
+  const DeviceDescription& device = options.device;
+  const double main_loop_us =
+      std::max(TensorCoresUs(problem, device), device.CyclesToUs(BareCycles(problem, options)));
+  // Waiting for memory hides up to half of what is left of it.
+  const double half_epilogue_us = ExposedEpilogueUs(problem, device) / 2;
+  return std::max(memory_us, main_loop_us + half_epilogue_us) + half_epilogue_us +
+         (problem.has_residual ? device.rates().gemm.residual_latency_us : 0);
+}
+
+double PredictGemmUs(const GemmProblem& problem, const PassOptions& options) {
+  const int64_t bytes = OperandAndResultBytes(problem, problem.form == GemmForm::kSplitTf32);
+  return PredictGemmUs(problem, options.device.MemoryUs(bytes), options);
+}
+
+SplitK ChooseSplitK(const GemmProblem& problem, RowKernelsAround around,
+                    const PassOptions& options) {
   constexpr int64_t kGrain = 64;
-  const FormCosts& costs = kFormCosts[static_cast<size_t>(form)];
-  const double flops = 2 * Counted(RoundUp(problem.m, 64)) * Counted(problem.n * problem.k);
-  const double least_us =
-      std::max(flops * Counted(costs.products) /
-                   (device.product_flops_per_us(DType::kF16, false) * kTensorEfficiency),
-               StreamedUs(problem, 128 / costs.step, costs.weight_bytes, device));
-  ProductTime best{1, OneWaveUs(problem, costs, 1, device)};
-  best.us = best.us == HUGE_VAL ? least_us : std::max(best.us, least_us);
-  for (int64_t parts = 2; parts <= std::min(kMostParts, problem.k / kGrain); ++parts) {
-    if (problem.k % (parts * kGrain) != 0) continue;
-    // A thread loads its parts one after another.
-    const double adding_us = (problem.has_row_kernel_behind ? 0.2 : kExtraKernelUs) +
-                             0.06 * Counted(parts) +
-                             Counted(4 * parts * problem.m * problem.n) / kL2BytesPerUs;
-    const double us = std::max(OneWaveUs(problem, costs, parts, device), least_us) + adding_us;
-    if (us < best.us) best = {parts, us};
+  const DeviceDescription& device = options.device;
+  const GemmRates& rates = device.rates().gemm;
+  const double memory_us =
+      device.MemoryUs(OperandAndResultBytes(problem, problem.form == GemmForm::kSplitTf32));
+  SplitK best{1, PredictGemmUs(problem, memory_us, options)};
+  // All slices must fit one wave.
+  const int64_t tiles =
+      CeilDiv(problem.m, 128) * CeilDiv(problem.n, problem.is_split() ? 128 : 256);
+  const int64_t most = problem.batch > 1 ? 1 : device.multiprocessors / tiles;
+  for (int64_t slices = 2; slices <= std::min(most, problem.k / kGrain); ++slices) {
+    if (problem.k % (slices * kGrain) != 0) continue;
+    const GemmProblem sliced =
+        GemmProblem::Bare(problem.form, slices, problem.m, problem.n, problem.k / slices);
+    // A thread loads its slices one after another.
+    const double adding_us =
+        (around.behind ? rates.slices_in_row_kernel_us : rates.extra_kernel_us) +
+        rates.slice_us * Counted(slices) +
+        Counted(4 * slices * problem.m * problem.n) / rates.l2_bytes_per_us;
+    const double time_us = PredictGemmUs(sliced, memory_us, options) + adding_us;
+    if (time_us < best.time_us) best = {slices, time_us};
   }
-  if (form != ProductForm::kHalves) return best;
-  const double pass_us = 4 * Counted(problem.m * problem.k) / device.bytes_per_us;
-  best.us += problem.has_row_kernel_before ? kExtraKernelUs + pass_us : kSplittingUs + 2 * pass_us;
+  if (problem.form != GemmForm::kSplitFp16) return best;
+  const double pass_us = 4 * Counted(problem.batch * problem.m * problem.k) / device.bytes_per_us;
+  best.time_us +=
+      around.before ? rates.extra_kernel_us + pass_us : rates.splitting_kernel_us + 2 * pass_us;
   return best;
 }
 
-double PredictPlainUs(const ProductProblem& problem, const DeviceDescription& device) {
-  constexpr double kEfficiency = 0.75;
-  return std::max(2 * Counted(problem.m) * Counted(problem.n * problem.k) /
-                      (device.product_flops_per_us(DType::kF32, false) * kEfficiency),
-                  StreamedUs(problem, 4, 4, device));
+double PredictLibraryUs(const GemmProblem& problem, const PassOptions& options) {
+  const DeviceDescription& device = options.device;
+  const GemmRates& rates = device.rates().gemm;
+  if (!problem.is_split()) return rates.library_share * ChooseSplitK(problem, {}, options).time_us;
+  const double arithmetic_us =
+      GemmFlops(problem) /
+      (device.matmul_flops_per_us(DType::kF32, false) * rates.library_fp32_efficiency);
+  return std::max(device.MemoryUs(OperandAndResultBytes(problem, false)),
+                  arithmetic_us + rates.library_fp32_ramp_us);
 }
 
 }  // namespace opf

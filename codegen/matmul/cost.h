@@ -1,29 +1,39 @@
-// How a product on tiles is best cut along K, and how fp32 is best split. The rates are an H100's.
+// The cost model of GEMMs. It ranks tilings, split-K and the forms of fp32, tells the fuser what an
+// epilogue costs, and weighs our kernel against the library's. No time includes a launch.
 #pragma once
 
-#include <cstdint>
-
-#include "ir/target/device_description.h"
+#include "codegen/matmul/tilings.h"
 
 namespace opf {
 
-enum class ProductForm { k16Bit, kTf32, kHalves, kTf32Parts };
+// Of the SM that has most to do.
+double PredictCycles(const GemmProblem& problem, const GemmTiling& tiling,
+                     const DeviceDescription& device);
 
-struct ProductProblem {
-  int64_t m, n, k;
-  bool has_row_kernel_behind = false;  // Which can add the parts.
-  bool has_row_kernel_before = false;  // Which can split the input.
+double PeakFlopsPerUs(GemmForm form, const DeviceDescription& device);
+// What no tiling can beat, where its bytes take `memory_us`.
+double GemmRooflineUs(const GemmProblem& problem, double memory_us,
+                      const DeviceDescription& device);
+// With the best tiling.
+double PredictGemmUs(const GemmProblem& problem, double memory_us, const PassOptions& options);
+// Where it moves only its operands and its result.
+double PredictGemmUs(const GemmProblem& problem, const PassOptions& options);
+
+// Kernels that run anyway, and can take on some of a GEMM's side work.
+struct RowKernelsAround {
+  bool before = false;  // It can split the input.
+  bool behind = false;  // It can add the slices.
 };
 
-struct ProductTime {
-  int64_t parts = 1;
-  double us = 0;
+// Too few tiles to fill the GPU are each cut along K, and a kernel adds the slices in order.
+struct SplitK {
+  int64_t slices = 1;
+  double time_us = 0;  // With adding them, and with splitting an fp32 input.
 };
+SplitK ChooseSplitK(const GemmProblem& problem, RowKernelsAround around,
+                    const PassOptions& options);
 
-// With constant weights. It includes splitting the input, and adding the parts.
-ProductTime PredictProduct(const ProductProblem& problem, ProductForm form,
-                           const DeviceDescription& device);
-// In plain fp32, where the library's kernel suits the shape.
-double PredictPlainUs(const ProductProblem& problem, const DeviceDescription& device);
+// cuBLASLt's time. For a split form, that in plain fp32.
+double PredictLibraryUs(const GemmProblem& problem, const PassOptions& options);
 
 }  // namespace opf

@@ -1,7 +1,7 @@
 #include "codegen/matmul/im2col.h"
 
+#include "codegen/matmul/choice.h"
 #include "passes/rewrite/pattern.h"
-#include "codegen/matmul/schedule.h"
 
 namespace opf {
 namespace {
@@ -41,7 +41,7 @@ bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
   constexpr int64_t kFewElements = 1 << 21;
   const ConvShape shape = AsPlanar(conv);
   const DType dtype = options.Narrowed(conv.operands[0]->dtype());
-  if (!options.uses_wgmma() || !options.PicksTiles(conv, true) || shape.transposed ||
+  if (!options.uses_wgmma() || !options.PicksGenerated(conv.origins) || shape.transposed ||
       shape.groups != 1 || shape.kernel.size() != 2 || conv.operands[0]->type.elements() == 0 ||
       Widened(dtype) != DType::kF32) {
     return false;
@@ -51,7 +51,7 @@ bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
       kFewElements;
   if (options.Splits(dtype)) {
     // Three products take longer than loading does.
-    if (options.strict || Product(shape.kernel) * shape.wide_channels > kLongestTf32Parts ||
+    if (options.strict || Product(shape.kernel) * shape.wide_channels > kLongestSplitTf32 ||
         shape.narrow_channels < kLeastOutputChannels / 4) {
       return false;
     }

@@ -1,21 +1,23 @@
-// A product's kernel is one of two hand-written main loops, given a tile's shape and an epilogue.
+#include "codegen/matmul/kernel.h"
+
 #include <algorithm>
 #include <array>
 #include <ranges>
 #include <set>
 
 #include "absl/strings/substitute.h"
-#include "codegen/emitters.h"
-#include "codegen/scalar/kernel_writer.h"
+#include "codegen/matmul/cost.h"
+#include "codegen/matmul/epilogue.h"
 #include "codegen/matmul/tensor_cores.h"
-#include "codegen/matmul/tilings.h"
+#include "codegen/row/magnitude_bound.h"
+#include "codegen/scalar/kernel_writer.h"
 
 namespace opf {
 namespace {
 
 // Few rows are loaded as such. It is a power of two, so that kernels serve many sizes.
-int RowsOfA(const TileSchedule& product, const Tiling& tiling) {
-  return static_cast<int>(std::clamp<int64_t>(PowerOfTwoAtLeast(product.m), 8, tiling.rows));
+int RowsOfA(const GemmSchedule& gemm, const GemmTiling& tiling) {
+  return static_cast<int>(std::clamp<int64_t>(PowerOfTwoAtLeast(gemm.problem.m), 8, tiling.rows));
 }
 
 std::string WindowsSource(const TensorMap& a) {
@@ -31,92 +33,95 @@ std::string WindowsSource(const TensorMap& a) {
                        image[3], taps[1], dilations[1], dilations[0]));
 }
 
-std::string_view OperandsOf(const TileSchedule& product) {
-  if (product.has_parts()) return "Tf32Parts";
-  return product.is_split() ? "Split" : OperandsName(product.operands[0].dtype);
+std::string_view OperandsOf(const GemmSchedule& gemm) {
+  if (gemm.problem.form == GemmForm::kSplitTf32) return "Tf32Parts";
+  return gemm.problem.form == GemmForm::kSplitFp16 ? "Split"
+                                                   : OperandsName(gemm.operands.maps[0].dtype);
 }
 
-std::string TileSource(const TileSchedule& product, const Tiling& tiling, bool is_one_wave,
+std::string TileSource(const GemmSchedule& gemm, const GemmTiling& tiling, bool is_one_wave,
                        bool has_weights) {
-  std::string source =
-      absl::Substitute(R"(#include "$0_product.cuh"
+  std::string source = absl::Substitute(
+      R"(#include "matmul/$0.cuh"
 
 struct Tile {
   static constexpr Operands kOperands = Operands::k$1;
   static constexpr int kRows = $2, kColumns = $3, kGroups = $4, kStages = $5, kSharedBytes = $6;
   static constexpr int kSpan = $7, kLanes = $8, kMixSpan = $9;
 )",
-                       tiling.wgmma ? "hopper" : "portable", OperandsOf(product), tiling.rows,
-                       tiling.columns, tiling.groups, tiling.stages(), tiling.shared_bytes(),
-                       product.span, product.lanes, product.mix_span);
+      tiling.wgmma ? "hopper" : "portable", OperandsOf(gemm), tiling.rows, tiling.columns,
+      tiling.groups, tiling.stages(), tiling.shared_bytes(), gemm.span, gemm.lanes, gemm.mix_span);
   if (tiling.wgmma) {
     constexpr std::array kPairings = {"None", "Stacked", "SideBySide"};
-    const int rows_at_once = tiling.rows * (tiling.pairing == Tiling::Pairing::kStacked ? 2 : 1);
+    const int rows_at_once =
+        tiling.rows * (tiling.pairing == GemmTiling::Pairing::kStacked ? 2 : 1);
     const int columns_at_once =
-        tiling.columns * (tiling.pairing == Tiling::Pairing::kSideBySide ? 2 : 1);
+        tiling.columns * (tiling.pairing == GemmTiling::Pairing::kSideBySide ? 2 : 1);
     absl::SubstituteAndAppend(
         &source, R"(  static constexpr Pairing kPairing = Pairing::k$0;
   static constexpr int kRowsOfA = $1, kBoxes = $2;
   static constexpr bool kStreamsA = $7, kStreamsB = $3, kIsRagged = $4;
   using Result = $5;
 $6)",
-        kPairings[static_cast<int>(tiling.pairing)], RowsOfA(product, tiling), tiling.boxes,
-        is_one_wave || (product.m <= rows_at_once && product.operands[1].matrices == product.batch),
-        product.n % columns_at_once != 0, product.result ? product.result->dtype : DType::kF32,
-        (product.has_parts() ? RegisterWgmmaSource : WgmmaSource)(product.operands[0].dtype,
-                                                                  tiling.columns),
-        !product.operands[0].windows &&
-            (is_one_wave ||
-             (product.n <= columns_at_once && product.operands[0].matrices == product.batch)));
+        kPairings[static_cast<int>(tiling.pairing)], RowsOfA(gemm, tiling), tiling.boxes,
+        is_one_wave || (gemm.problem.m <= rows_at_once &&
+                        gemm.operands.maps[1].matrices == gemm.problem.batch),
+        gemm.problem.n % columns_at_once != 0, gemm.result ? gemm.result->dtype : DType::kF32,
+        (gemm.problem.form == GemmForm::kSplitTf32 ? RegisterWgmmaSource : WgmmaSource)(
+            gemm.operands.maps[0].dtype, tiling.columns),
+        !gemm.operands.maps[0].windows &&
+            (is_one_wave || (gemm.problem.n <= columns_at_once &&
+                             gemm.operands.maps[0].matrices == gemm.problem.batch)));
     absl::SubstituteAndAppend(
         &source,
         "  static constexpr bool kIsLight = $0, kHasWeights = $1, kStagesResidual = $3;\n"
         "  static constexpr int kSumsPerResult = $2;\n  static constexpr bool kKeepsB = $4;\n",
-        tiling.is_light, has_weights, product.sums_per_result(), tiling.stages_residual,
+        tiling.is_light, has_weights, gemm.problem.accumulators_per_result, tiling.stages_residual,
         tiling.kept_steps > 0);
-    source += WindowsSource(product.operands[0]);
+    source += WindowsSource(gemm.operands.maps[0]);
   }
   return source + "};\n";
 }
 
 // The extent is the batch, or the rows of a single product.
-std::string ProblemSource(const TileSchedule& product) {
+std::string ProblemSource(const GemmSchedule& gemm) {
   std::string source = absl::Substitute(
       "$0, $1, $2, $3, $4",
-      product.batch == 1 ? "1, int(extent)"
-                         : absl::StrCat("int(extent), int(", SizeText(product.m), ")"),
-      product.n, CountSteps(product), product.operands[0].matrices > 1,
-      product.operands[1].matrices > 1);
-  for (const int argument : product.units) absl::StrAppend(&source, ", in", argument);
-  if (product.has_parts()) absl::StrAppend(&source, ", nullptr, nullptr, in", product.range);
+      gemm.problem.batch == 1 ? "1, int(extent)"
+                              : absl::StrCat("int(extent), int(", SizeText(gemm.problem.m), ")"),
+      gemm.problem.n, gemm.problem.steps(), gemm.operands.maps[0].matrices > 1,
+      gemm.operands.maps[1].matrices > 1);
+  if (gemm.problem.form == GemmForm::kSplitTf32) source += ", nullptr, nullptr";
+  for (const int argument : gemm.operands.scalings) absl::StrAppend(&source, ", in", argument);
   return source;
 }
 
 // An input with a row's or the result's size is taken to be read in the product's order.
-std::string PrefetchSource(const Region& region, const TileSchedule& product,
-                           const ScalarProgram& epilogue, const Tiling& tiling) {
+std::string PrefetchSource(const Region& region, const GemmSchedule& gemm,
+                           const GemmTiling& tiling) {
+  const ScalarProgram& epilogue = gemm.epilogue;
   std::set<int64_t> read;
   for (Scalar scalar = 0; scalar < epilogue.size(); ++scalar) {
     if (epilogue[scalar].kind == Instruction::Kind::kLoad) read.insert(epilogue[scalar].number);
   }
   read.erase(std::ssize(region.inputs));
-  if (product.residual && tiling.stages_residual) read.erase(*product.residual);
+  if (gemm.residual && tiling.stages_residual) read.erase(*gemm.residual);
   std::string source = ",\n      [&](const Problem& problem, Corner corner) {\n";
   for (const int64_t input : read) {
     const int64_t elements = region.inputs[input]->type.elements();
-    if (elements != product.n && elements != product.sums->type.elements()) continue;
+    if (elements != gemm.problem.n && elements != gemm.sums->type.elements()) continue;
     absl::SubstituteAndAppend(&source, "        Prefetch$0<Tile>(in$1, problem, corner);\n",
-                              elements == product.n ? "Row" : "Tile", input);
+                              elements == gemm.problem.n ? "Row" : "Tile", input);
   }
   return source + "      }";
 }
 
-std::string MixSource(const Region& region, const TileSchedule& product, KernelWriter& writer) {
-  if (product.mix_span == 0) return "  const int mix = 0;\n";
+std::string MixSource(const GemmSchedule& gemm, KernelWriter& writer) {
+  if (gemm.mix_span == 0) return "  const int mix = 0;\n";
   std::string source = R"(  const auto mix = [&](f32* own, Index row, Index run, Index quad) {
     const auto give = [&](auto... values) { Assign(own, values...); };
 )";
-  for (const auto& [first_run, program] : ScalarizeMix(region, product) | std::views::reverse) {
+  for (const auto& [first_run, program] : ScalarizeMix(gemm) | std::views::reverse) {
     absl::SubstituteAndAppend(&source,
                               "    if (run >= $0) {\n      run -= $0;\n$1      return;\n    }\n",
                               first_run, writer.Write(program, 6));
@@ -124,40 +129,48 @@ std::string MixSource(const Region& region, const TileSchedule& product, KernelW
   return source + "  };\n";
 }
 
+// Also hands all that `program` stores to the bound, if there is one.
+ScalarProgram Watched(const GemmSchedule& gemm, ScalarProgram program) {
+  for (Scalar scalar = 0, size = program.size(); gemm.bounds_result && scalar < size; ++scalar) {
+    if (const Instruction result = program[scalar]; result.is_result())
+      program.HandOver("bound", DType::kF32, {result.operands.begin(), result.operands.end()});
+  }
+  return program;
+}
+
 // Adds the tensor maps and guards that the epilogue needs to `call`.
-std::string BoxEpilogueSource(const Region& region, const TileSchedule& product,
-                              const Tiling& tiling, KernelWriter& writer, KernelCall& call) {
-  const std::optional<int> staged = tiling.stages_residual ? product.residual : std::nullopt;
+std::string BoxEpilogueSource(const GemmSchedule& gemm, const GemmTiling& tiling,
+                              KernelWriter& writer, KernelCall& call) {
+  const std::optional<int> staged = tiling.stages_residual ? gemm.residual : std::nullopt;
   const auto target = [&](int argument) {
     call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, argument});
     if (tiling.boxes == 0) return std::string("out0");
-    call.tensor_maps.emplace_back(*product.result).argument = argument;
+    call.tensor_maps.emplace_back(*gemm.result).argument = argument;
     return absl::StrCat("map", call.tensor_maps.size() - 1);
   };
-  const std::string result = target(product.result->argument);
+  const std::string result = target(gemm.result->argument);
   return absl::Substitute(R"(  const BoxEpilogue epilogue{$0, $1,
       [&](const f32* own, const f32* staged, Index row, Index pair, auto give) {
 $2  }};
 )",
                           result, staged ? target(*staged) : result,
-                          writer.Write(ScalarizePair(region, product, staged), 4));
+                          writer.Write(Watched(gemm, ScalarizePair(gemm, staged)), 4));
 }
 
-std::string TileVariant(const TileSchedule& product, const Tiling& tiling) {
-  return absl::StrCat(product.is_split() ? "fp32 as 3 x fp16, " : "",
-                      product.has_parts() ? "fp32 as 3 x tf32, " : "",
-                      product.is_tf32() ? "tf32, " : "", tiling.ToString());
+std::string TileVariant(const GemmSchedule& gemm, const GemmTiling& tiling) {
+  return absl::StrCat(gemm.problem.form == GemmForm::kSplitFp16 ? "fp32 as 3 x fp16, " : "",
+                      gemm.problem.form == GemmForm::kSplitTf32 ? "fp32 as 3 x tf32, " : "",
+                      gemm.problem.form == GemmForm::kTf32 ? "tf32, " : "", tiling.ToString());
 }
 
-KernelCall TileKernel(const Region& region, const TileSchedule& product,
-                      const ScalarProgram& epilogue, const Tiling& tiling,
+KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const GemmTiling& tiling,
                       const PassOptions& options) {
-  const int64_t tiles = CountTiles(product, tiling);
+  const int64_t tiles = CountTiles(gemm.problem, tiling);
   const int at_once = tiling.is_light ? 2 : 1;
   const int64_t resident =
       int64_t{options.device.multiprocessors} * at_once / tiling.cluster() * tiling.cluster();
-  KernelCall call{.variant = TileVariant(product, tiling),
-                  .extent = product.batch == 1 ? product.m : product.batch,
+  KernelCall call{.variant = TileVariant(gemm, tiling),
+                  .extent = gemm.problem.batch == 1 ? gemm.problem.m : gemm.problem.batch,
                   .blocks = tiling.wgmma ? std::min(tiles, resident) : tiles,
                   .threads = tiling.threads(),
                   .cluster = tiling.cluster(),
@@ -165,24 +178,27 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
                   .resident_blocks = tiling.wgmma ? at_once : 0,
                   .shared_bytes = tiling.shared_bytes(),
                   .is_one_light_wave = tiling.is_light && tiles <= options.device.multiprocessors,
-                  .tf32 = product.is_tf32(),
-                  .splits_fp32 = product.is_split() || product.has_parts()};
+                  .tf32 = gemm.problem.form == GemmForm::kTf32,
+                  .splits_fp32 = gemm.problem.is_split()};
   std::vector<std::string> operands;
-  for (TensorMap map : product.operands) {
-    const bool is_a = operands.empty() || (product.is_split() && operands.size() == 2);
-    map.box_rows = is_a ? RowsOfA(product, tiling) : tiling.columns;
-    map.rounds_to_tf32 = product.is_tf32();
+  for (TensorMap map : gemm.operands.maps) {
+    const bool is_a =
+        operands.empty() || (gemm.problem.form == GemmForm::kSplitFp16 && operands.size() == 2);
+    map.box_rows = is_a ? RowsOfA(gemm, tiling) : tiling.columns;
+    map.rounds_to_tf32 = gemm.problem.form == GemmForm::kTf32;
     if (tiling.wgmma) call.tensor_maps.push_back(map);
     call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, map.argument});
     operands.push_back(tiling.wgmma ? absl::StrCat("map", operands.size()) : MatrixSource(map));
   }
-  if (tiling.wgmma && product.batch == 1 && RowsOfA(product, tiling) < tiling.rows)
-    call.guards.push_back({Guard::Kind::kExtentAtMost, RowsOfA(product, tiling)});
-  KernelWriter writer(region, options, product.sums, product.product);
+  if (tiling.wgmma && gemm.problem.batch == 1 && RowsOfA(gemm, tiling) < tiling.rows)
+    call.guards.push_back({Guard::Kind::kExtentAtMost, RowsOfA(gemm, tiling)});
+  KernelWriter writer(region, options, gemm.sums, gemm.product);
   if (tiling.wgmma) writer.LeaveWaitToBody();
-  std::string body = MixSource(region, product, writer);
-  if (product.result && (tiling.boxes > 0 || tiling.is_light)) {
-    body += BoxEpilogueSource(region, product, tiling, writer, call);
+  const MagnitudeBoundSource bound =
+      gemm.bounds_result ? WriteMagnitudeBound(1, call) : MagnitudeBoundSource{};
+  std::string body = bound.start + MixSource(gemm, writer);
+  if (gemm.result && (tiling.boxes > 0 || tiling.is_light)) {
+    body += BoxEpilogueSource(gemm, tiling, writer, call);
   } else {
     // The epilogue reads the sums at their positions in the whole product.
     body += absl::Substitute(
@@ -191,38 +207,38 @@ KernelCall TileKernel(const Region& region, const TileSchedule& product,
     const f32* in$0 = sums - (row * $1 + span * Tile::kSpan);
 $2  };
 )",
-        region.inputs.size(), product.n, writer.Write(epilogue, 4));
+        region.inputs.size(), gemm.problem.n, writer.Write(Watched(gemm, gemm.epilogue), 4));
   }
   absl::SubstituteAndAppend(&body, R"(  $0Product<Tile>::Run(
       {$1},
       {$2, $3},
       {$4, $5}, mix, epilogue$6);
 )",
-                            tiling.wgmma ? "Hopper" : "Portable", ProblemSource(product),
-                            operands[0], operands[1], operands.end()[-2], operands.back(),
-                            tiling.wgmma ? PrefetchSource(region, product, epilogue, tiling) : "");
-  return writer.Finish(std::move(call), "tile", body,
-                       TileSource(product, tiling, tiles <= resident,
-                                  region.IsWeight(product.operands[1].argument)));
+                            tiling.wgmma ? "Hopper" : "Portable", ProblemSource(gemm), operands[0],
+                            operands[1], operands.end()[-2], operands.back(),
+                            tiling.wgmma ? PrefetchSource(region, gemm, tiling) : "");
+  return writer.Finish(std::move(call), EmitterKind::kGemm, body + bound.end,
+                       (gemm.bounds_result ? "#include \"row/partials.cuh\"\n" : "") +
+                           TileSource(gemm, tiling, tiles <= resident,
+                                      region.IsWeight(gemm.operands.maps[1].argument)),
+                       bound.finisher);
 }
 
 }  // namespace
 
-std::vector<KernelCall> EmitTiles(const Region& region, const Schedule& schedule,
-                                  const PassOptions& options) {
-  ScalarProgram epilogue;
-  const TileSchedule product = ScheduleTiles(
-      region, *std::get<TileSchedule>(schedule.form).product->producer, options, epilogue);
-  std::vector<Tiling> tilings = ChooseTilings(schedule, options);
-  // Short kernels differ little, and a network has many to compile.
-  const size_t most = !options.tunes || schedule.cost.time_us < 3 ? 1
-                      : schedule.cost.time_us < 15                ? 3
-                                                                  : 6;
+std::vector<KernelCall> EmitGemm(const Region& region, const GemmSchedule& schedule,
+                                 const PassOptions& options) {
+  const DeviceDescription& device = options.device;
+  std::vector<GemmTiling> tilings = ChooseGemmTilings(schedule.problem, options);
+  // Kernels with little work differ little, and a model has many to compile.
+  const double work_us =
+      GemmRooflineUs(schedule.problem, device.MemoryUs(schedule.cost.bytes), device);
+  const size_t most = !options.tunes || work_us < 1 ? 1 : work_us < 13 ? 3 : 6;
   tilings.resize(std::min(tilings.size(), most));
   std::vector<KernelCall> candidates;
   candidates.reserve(tilings.size());
-  for (const Tiling& tiling : tilings)
-    candidates.push_back(TileKernel(region, product, epilogue, tiling, options));
+  for (const GemmTiling& tiling : tilings)
+    candidates.push_back(GemmKernel(region, schedule, tiling, options));
   return candidates;
 }
 

@@ -1,10 +1,13 @@
+#include "codegen/matmul/lowering.h"
+
 #include <algorithm>
 
-#include "ir/graph/infer.h"
-#include "passes/rules/rules.h"
+#include "codegen/matmul/choice.h"
+#include "codegen/matmul/schedule.h"
 #include "codegen/matmul/split_fp32.h"
 #include "codegen/scalar/scalarize.h"
-#include "codegen/matmul/schedule.h"
+#include "ir/graph/infer.h"
+#include "ir/graph/walk.h"
 
 namespace opf {
 namespace {
@@ -15,77 +18,51 @@ Expr AlongK(Expr x, bool k_is_last) {
   return k_is_last ? x : Transpose(x, {0, 2, 1});
 }
 
-// Whether a row kernel follows anyway, as for a norm.
-bool LeadsToReduction(const Value* value, int steps) {
-  return std::ranges::any_of(value->users, [&](const Node* user) {
-    const bool passes = IsElementwise(user->op) || user->op == Op::kReshape;
-    if (IsReduce(user->op)) return user->attributes.axes == Ints{value->type.rank() - 1};
-    return passes && steps > 0 && LeadsToReduction(user->result(), steps - 1);
-  });
-}
-
-// Whether a row kernel gives it anyway, as for a norm.
-bool FollowsReduction(const Value* value, int steps) {
-  const Node& node = *value->producer;
-  if (IsReduce(node.op)) return node.attributes.axes == Ints{value->type.rank() - 1};
-  const auto follows = [&](const Value* operand) { return FollowsReduction(operand, steps - 1); };
-  return (IsElementwise(node.op) || IsView(node.op)) && steps > 0 &&
-         std::ranges::any_of(node.operands, follows);
-}
-
-Expr Multiply(Expr a, Expr b, ProductForm form) {
-  if (form == ProductForm::kHalves) return SplitMatMul(a, b);
-  if (form == ProductForm::kTf32Parts) return Tf32PartsMatMul(a, b);
+Expr Multiply(Expr a, Expr b, GemmForm form) {
+  if (form == GemmForm::kSplitFp16) return SplitFp16Gemm(a, b);
+  if (form == GemmForm::kSplitTf32) return SplitTf32Gemm(a, b);
   const int64_t multiple = kTileAlignment / ByteWidth(a.dtype());
-  return a.builder().Emit(Op::kMatMul, {PadToMultiple(a, multiple), PadToMultiple(b, multiple)},
-                          {.transpose_b = true, .text = std::string(kOnTiles)}, {DType::kF32});
+  return a.builder().Emit(Op::kGemm, {PadToMultiple(a, multiple), PadToMultiple(b, multiple)},
+                          {.transpose_b = true});
 }
 
-Replacement ProductAsTiles(Rewriter& r) {
+Replacement MatMulAsGemm(Rewriter& r) {
   const Node& node = r.node();
-  if (IsTileProduct(node) || !WantsTiles(node, r.options())) return {};
+  if (!WantsGemm(node, r.options())) return {};
   Expr a = AlongK(r.operand(0), !node.attributes.transpose_a);
   Expr b = AlongK(r.operand(1), node.attributes.transpose_b);
   const int64_t k = a.dim(2).constant();
   const int64_t rows = (a.dim(0) * a.dim(1)).constant();
   if (b.dim(0) == 1) a = Reshape(a, {1, rows, k});
-  constexpr int kMostStepsToNorm = 6;
-  const ProductProblem problem{rows, b.dim(1).constant(), k,
-                               LeadsToReduction(r.root(), kMostStepsToNorm),
-                               FollowsReduction(r.operand(0), 2 * kMostStepsToNorm)};
-  const ProductForm form = r.options().Splits(a.dtype()) && ReadsWindows(a, r.options())
-                               ? ProductForm::kTf32Parts
-                               : ChooseForm(problem, a.dtype(), r.options());
-  // Too few tiles to fill the GPU are each cut along K, and a kernel adds the parts in order.
-  const int64_t parts = b.dim(0) == 1 ? PredictProduct(problem, form, r.options().device).parts : 1;
+  const auto [form, split_k] = ChooseGemm(node, a, r.options());
+  const int64_t slices = split_k.slices;
   const auto cut = [&](Expr x) {
-    return parts == 1 ? x : Transpose(Reshape(x, {x.dim(1), parts, k / parts}), {1, 0, 2});
+    return slices == 1 ? x : Transpose(Reshape(x, {x.dim(1), slices, k / slices}), {1, 0, 2});
   };
   Expr sums = Multiply(cut(a), cut(b), form);
-  if (parts > 1) sums = Reduce(Op::kReduceSum, sums, {0});
+  if (slices > 1) sums = Reduce(Op::kReduceSum, sums, {0});
   sums = Reshape(sums, r.root().shape());
   if (node.attributes.alpha != 1) sums = sums * node.attributes.alpha;
   if (node.operands.size() == 3) sums = sums + Convert(r.operand(2), DType::kF32);
   return Convert(sums, r.root().dtype());
 }
 
-// The tile product that `value` follows from, element by element, and is the only use of.
-const Node* SoleProductBehind(const Value* value) {
-  constexpr int kMaxSteps = 32;
-  for (int step = 0; step < kMaxSteps && value->users.size() == 1; ++step) {
-    const Node& node = *value->producer;
-    if (IsTileProduct(node)) return &node;
-    if (!IsElementwise(node.op) && node.op != Op::kReshape) break;
-    const auto source = std::ranges::find_if(node.operands, [&](const Value* operand) {
-      return operand->type.elements() == value->type.elements();
-    });
-    if (source == node.operands.end()) break;
-    value = *source;
-  }
-  return nullptr;
+// The GEMM that `value` follows from, element by element, and is the only use of.
+const Node* SoleGemmBehind(const Value* value) {
+  constexpr int kMostSteps = 32;
+  return WalkProducers(
+             value, kMostSteps,
+             [&](const Node& node) {
+               const Value* result = node.result();
+               if (result->users.size() != 1 || result->type.elements() != value->type.elements())
+                 return Visit::kStop;
+               if (IsGemm(node.op)) return Visit::kFound;
+               return FollowIf(IsElementwise(node.op) || node.op == Op::kReshape);
+             })
+      .found;
 }
 
-// An epilogue reduces each span, and a small kernel finishes, so the product is never stored.
+// An epilogue reduces each span, and a small kernel finishes, so the GEMM's result is never stored.
 Replacement ReduceInTiles(Rewriter& r) {
   const Op op = r.node().op;
   const Expr x = r.operand(0);
@@ -94,8 +71,8 @@ Replacement ReduceInTiles(Rewriter& r) {
     return {};
   }
   const ReduceMaps maps = SplitAxes(x->type.sizes(), r.node().attributes.axes);
-  const Node* product = SoleProductBehind(x);
-  if (product == nullptr || product->result()->shape()[2].constant() % kMaxSpan != 0 ||
+  const Node* gemm = SoleGemmBehind(x);
+  if (gemm == nullptr || gemm->result()->shape()[2].constant() % kMaxSpan != 0 ||
       maps.reduced.axes.size() != 1 || maps.reduced.axes[0].stride != 1) {
     return {};
   }
@@ -106,13 +83,12 @@ Replacement ReduceInTiles(Rewriter& r) {
 
 }  // namespace
 
-Rule ProductAsTilesRule() { return {"product-as-tiles", {Op::kMatMul}, ProductAsTiles}; }
-
-Rule ReduceInTilesRule() {
-  return {"reduce-in-tiles",
-          {Op::kReduceSum, Op::kReduceProd, Op::kReduceMax, Op::kReduceMin},
-          ReduceInTiles,
-          Numerics::kReorders};
+std::vector<Rule> GemmRules() {
+  return {{"product-as-tiles", {Op::kMatMul}, MatMulAsGemm},
+          {"reduce-in-tiles",
+           {Op::kReduceSum, Op::kReduceProd, Op::kReduceMax, Op::kReduceMin},
+           ReduceInTiles,
+           Numerics::kReorders}};
 }
 
 }  // namespace opf

@@ -4,9 +4,9 @@
 #include <ranges>
 
 #include "absl/container/flat_hash_set.h"
+#include "codegen/matmul/choice.h"
 #include "ir/graph/builder.h"
 #include "ir/sizes/index_map.h"
-#include "codegen/matmul/schedule.h"
 
 namespace opf {
 namespace {
@@ -107,7 +107,7 @@ void Join(Graph& graph, const Node& product, const std::vector<Section>& section
     parts.push_back(Convert(Reshape(part, {rows, section.width}), DType::kF32));
   }
   const Expr joined = Convert(
-      builder.Emit(Op::kConcat, std::move(parts), {.axes = {1}, .text = std::string(kSections)}),
+      builder.Emit(Op::kConcat, std::move(parts), {.axes = {1}, .role = Role::kColumnSections}),
       sections[0].result->dtype());
   for (size_t i = 0; i < sections.size(); ++i) {
     Shape shape = product.result()->shape();
@@ -127,7 +127,7 @@ void Join(Graph& graph, const Node& product, const std::vector<Section>& section
 void JoinSections(Graph& graph, PassContext& context) {
   std::vector<const Node*> products;
   for (const Node& node : graph.nodes()) {
-    if (WantsTiles(node, context.options) && Widened(WholeOf(node)->dtype()) == DType::kF32 &&
+    if (WantsGemm(node, context.options) && Widened(WholeOf(node)->dtype()) == DType::kF32 &&
         !CutsOf(WholeOf(node)).empty())
       products.push_back(&node);
   }

@@ -3,16 +3,18 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
+#include "codegen/matmul/choice.h"
 #include "ir/graph/builder.h"
-#include "codegen/library/cublaslt.h"
-#include "codegen/matmul/schedule.h"
+#include "ir/graph/infer.h"
+#include "ir/graph/walk.h"
+#include "passes/fusion/region.h"
 
 namespace opf {
 namespace {
 
 // Its weights are one constant matrix, and any addend a constant row.
 bool IsLinearLayer(const Node& node, const PassOptions& options) {
-  return WantsTiles(node, options) && node.operands[1]->type.rank() == 2 &&
+  return WantsGemm(node, options) && node.operands[1]->type.rank() == 2 &&
          std::ranges::all_of(std::span(node.operands).subspan(1), &Value::constant) &&
          (node.operands.size() == 2 || IsBias(node.operands[2]->shape(), node.result()->shape()));
 }
@@ -26,22 +28,18 @@ bool AreAlike(const Node& a, const Node& b) {
 }
 
 // The first few elementwise nodes that follow `product` at its own shape.
-std::vector<const Node*> Followers(const Node& product) {
-  constexpr size_t kMaxFollowers = 32;
-  std::vector<const Node*> found = {&product};
-  for (size_t i = 0; i < found.size() && found.size() < kMaxFollowers; ++i) {
-    for (const Node* user : found[i]->result()->users) {
-      if (IsElementwise(user->op) && user->result()->shape() == product.result()->shape() &&
-          std::ranges::count(found, user) == 0) {
-        found.push_back(user);
-      }
-    }
-  }
-  return found;
+std::vector<Node*> Followers(const Node& product) {
+  constexpr int kMostSteps = 16;
+  return WalkUsers(product.result(), kMostSteps,
+                   [&](const Node& user) {
+                     return FollowIf(IsElementwise(user.op) &&
+                                     user.result()->shape() == product.result()->shape());
+                   })
+      .followed;
 }
 
 bool Meet(const Node& a, const Node& b) {
-  const std::vector<const Node*> after_a = Followers(a);
+  const std::vector<Node*> after_a = Followers(a);
   return a.result()->type == b.result()->type &&
          std::ranges::find_first_of(after_a, Followers(b)) != after_a.end();
 }
@@ -138,7 +136,7 @@ bool IsOnlyRearranged(const Node& layer) {
 
 }  // namespace
 
-void JoinProducts(Graph& graph, PassContext& context) {
+void JoinSiblings(Graph& graph, PassContext& context) {
   std::vector<std::vector<Node*>> families;
   absl::flat_hash_map<const Value*, size_t> family_of;
   for (Node& node : graph.nodes()) {

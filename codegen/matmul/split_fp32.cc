@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "codegen/matmul/schedule.h"
+#include "ir/plan/plan.h"
 
 namespace opf {
 namespace {
@@ -128,7 +128,7 @@ Tf32Weights EnlargeForTf32(Expr weights, int64_t depth) {
           Concat({if_split(1 / kEnlargement, 1), if_split(kMostInput, 0)}, 0)};
 }
 
-Expr Tf32PartsMatMul(Expr a, Expr weights) {
+Expr SplitTf32Gemm(Expr a, Expr weights) {
   // The low parts meet only the upper bits of `a`, which on average are this much too small.
   constexpr double kMeanShortfall = 3.5e-4;
   const int64_t multiple = kTileAlignment / ByteWidth(DType::kF32);
@@ -138,17 +138,17 @@ Expr Tf32PartsMatMul(Expr a, Expr weights) {
   const auto instructions = std::min<int64_t>(CeilDiv(b.dim(2).constant(), 8), 4);
   const Expr low =
       AsTf32(AgainstTruncation(rest, b, static_cast<double>(instructions + 1) / 2), Op::kRound);
-  return a.builder().Emit(Op::kSplitMatMul, {PadToMultiple(a, multiple), b, low, range},
+  return a.builder().Emit(Op::kSplitTf32Gemm, {PadToMultiple(a, multiple), b, low, range},
                           {.transpose_b = true});
 }
 
-Expr SplitMatMul(Expr a, Expr b) {
+Expr SplitFp16Gemm(Expr a, Expr b) {
   const ScaledRows left(a);
   const ScaledRows right(b);
   // Up to four steps share a sum. Each is six instructions, of which the large terms come last.
   const auto steps = static_cast<double>(std::min<int64_t>(CeilDiv(b.dim(2).constant(), kRun), 4));
   const int64_t multiple = kTileAlignment / ByteWidth(DType::kF32);
-  return a.builder().Emit(Op::kSplitMatMul,
+  return a.builder().Emit(Op::kSplitFp16Gemm,
                           {PadToMultiple(a, multiple), PadToMultiple(b, multiple), left.Halves(),
                            right.Halves(3 * steps - 1.5), CheckedUnits(left, right), right.unit},
                           {.transpose_b = true});

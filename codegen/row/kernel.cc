@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "absl/strings/substitute.h"
-#include "codegen/emitters.h"
+#include "codegen/row/schedule.h"
 #include "codegen/scalar/kernel_writer.h"
 #include "codegen/scalar/scalarize.h"
 
@@ -98,7 +98,7 @@ $4$5)",
        .blocks = CeilDiv(rows, tiling.rows) * tiling.cluster,
        .threads = static_cast<int>(tiling.threads * tiling.rows),
        .cluster = static_cast<int>(tiling.cluster)},
-      "row", body);
+      EmitterKind::kRow, body);
 }
 
 RowTiling TileStrided(int64_t length, int64_t per_thread) {
@@ -117,20 +117,20 @@ RowTiling TileContiguous(int64_t length, int64_t lanes, int64_t per_thread, int6
     return {threads, kSmallBlock / threads, 1, lanes};
   }
   const int64_t cluster =
-      device.has_clusters() ? std::min(PowerOfTwoAtLeast(CeilDiv(wanted, block_limit)), kMaxCluster)
-                            : 1;
+      device.architecture().has_clusters
+          ? std::min(PowerOfTwoAtLeast(CeilDiv(wanted, block_limit)), kMaxCluster)
+          : 1;
   const int64_t threads = std::min(RoundUp(CeilDiv(wanted, cluster), kWarp), kMaxThreads);
   return {threads, cluster > 1 ? 1 : std::max<int64_t>(kSmallBlock / threads, 1), cluster, lanes};
 }
 
-std::vector<RowTiling> ChooseRowTilings(const Schedule& schedule, int64_t lanes,
+std::vector<RowTiling> ChooseRowTilings(const RowSchedule& schedule, int64_t lanes,
                                         const DeviceDescription& device) {
-  const auto& rows = std::get<RowSchedule>(schedule.form);
-  const int64_t length = rows.longest;
+  const int64_t length = schedule.longest;
   const int64_t loaded = std::max<int64_t>(schedule.loaded_bytes, 1);
   // Each thread holds about 32 values, or fewer where that leaves the GPU short of threads.
   const int64_t to_fill =
-      rows.maps.kept.extent() * length / (int64_t{device.multiprocessors} * 512);
+      schedule.maps.kept.extent() * length / (int64_t{device.multiprocessors} * 512);
   const int64_t most =
       std::min({int64_t{32}, 256 / loaded,
                 int64_t{kMaxUnrolledInstructions} / std::max(schedule.instructions, 1), to_fill});
@@ -142,7 +142,7 @@ std::vector<RowTiling> ChooseRowTilings(const Schedule& schedule, int64_t lanes,
   std::vector<RowTiling> tilings;
   const auto add = [&](int64_t values, int64_t block_limit) {
     values = std::max<int64_t>(values, 1);
-    const RowTiling tiling = rows.strided
+    const RowTiling tiling = schedule.strided
                                  ? TileStrided(length, values)
                                  : TileContiguous(length, lanes, values, block_limit, device);
     if (std::ranges::count(tilings, tiling) == 0) tilings.push_back(tiling);
@@ -158,13 +158,12 @@ std::vector<RowTiling> ChooseRowTilings(const Schedule& schedule, int64_t lanes,
 
 }  // namespace
 
-std::vector<KernelCall> EmitRows(const Region& region, const Schedule& schedule,
+std::vector<KernelCall> EmitRows(const Region& region, const RowSchedule& schedule,
                                  const PassOptions& options) {
-  const auto& rows = std::get<RowSchedule>(schedule.form);
   std::vector<KernelCall> candidates;
   for (RowTiling tiling :
        ChooseRowTilings(schedule, KernelWriter(region, options).vector_lanes(), options.device)) {
-    candidates.push_back(RowKernel(region, rows, tiling, options));
+    candidates.push_back(RowKernel(region, schedule, tiling, options));
     if (!options.tunes) break;
   }
   return candidates;

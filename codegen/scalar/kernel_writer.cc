@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/substitute.h"
+#include "support/error.h"
 
 namespace opf {
 namespace {
@@ -25,9 +26,9 @@ int64_t LargestValue(const Region& region) {
 }
 
 // Made of op names alone, because no text from a model may reach the source.
-std::string KernelName(std::string_view emitter, const Region& region) {
+std::string KernelName(EmitterKind emitter, const Region& region) {
   constexpr size_t kMaxParts = 5;
-  std::vector<std::string> parts = {std::string(emitter)};
+  std::vector<std::string> parts = {std::string(Name(emitter))};
   for (const Node* node : region.nodes) {
     std::string part = absl::AsciiStrToLower(Info(node->op).name);
     const bool is_plumbing =
@@ -36,7 +37,7 @@ std::string KernelName(std::string_view emitter, const Region& region) {
       parts.push_back(std::move(part));
     }
   }
-  if (emitter == "attention") return "attention_kernel";
+  if (emitter == EmitterKind::kAttention) return "attention_kernel";
   if (parts.size() == 1) parts.emplace_back("copy");
   return absl::StrJoin(parts, "_");
 }
@@ -83,6 +84,7 @@ int KernelWriter::vector_lanes() const {
 }
 
 std::string KernelWriter::Write(const ScalarProgram& program, int indent) {
+  if (program.refusal()) throw InternalError("a fusion has no kernel: ", program.refusal()->reason);
   Statements statements = WriteStatements(program, as_read_, accuracy_, checks_fp16_range_);
   statements.alignments.erase(statements.alignments.begin() + std::ssize(region_.inputs),
                               statements.alignments.begin() + std::ssize(as_read_.inputs));
@@ -95,7 +97,7 @@ std::string KernelWriter::Write(const ScalarProgram& program, int indent) {
   return text;
 }
 
-KernelCall KernelWriter::Finish(KernelCall call, std::string_view emitter, const std::string& body,
+KernelCall KernelWriter::Finish(KernelCall call, EmitterKind emitter, const std::string& body,
                                 const std::string& preamble, const std::string& finisher) {
   std::vector<std::string> parameters;
   parameters.reserve(alignments_.size());

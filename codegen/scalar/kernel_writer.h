@@ -1,16 +1,27 @@
 // Wraps scalar programs in a kernel, and works out its guards.
 #pragma once
 
+#include <bit>
 #include <string>
 #include <vector>
 
+#include "codegen/scalar/scalar_program.h"
 #include "codegen/scalar/statement_writer.h"
 #include "ir/plan/plan.h"
-#include "passes/pass.h"
 #include "passes/fusion/region.h"
-#include "codegen/scalar/scalar_program.h"
+#include "passes/options.h"
 
 namespace opf {
+
+inline int64_t PowerOfTwoAtLeast(int64_t value) {
+  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(value)));
+}
+
+inline constexpr int64_t kWarp = 32;
+// Below this, a kernel's time is its launch, and there is nothing to tune.
+inline constexpr int64_t kMinTunedBytes = int64_t{1} << 22;
+// For one thread. Longer programs compile slowly and overflow the instruction cache.
+inline constexpr int kMaxUnrolledInstructions = 4096;
 
 class KernelWriter {
  public:
@@ -25,7 +36,7 @@ class KernelWriter {
   // Completes `call`, whose geometry is set, around `body`. The body sees the parameters in0...,
   // out0..., `extent` and map0..., the type `Index`, and what `preamble` declares.
   // `finisher` is the body of the call's second kernel, if it has one.
-  KernelCall Finish(KernelCall call, std::string_view emitter, const std::string& body,
+  KernelCall Finish(KernelCall call, EmitterKind emitter, const std::string& body,
                     const std::string& preamble = {}, const std::string& finisher = {});
 
   // The body has work to do first, and then waits for the earlier kernels itself.

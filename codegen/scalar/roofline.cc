@@ -9,12 +9,6 @@
 namespace opf {
 namespace {
 
-// The shares of the datasheet's rates that good kernels reach.
-constexpr double kMemoryEfficiency = 0.88;
-constexpr double kArithmeticEfficiency = 0.72;
-// The softmax takes about as long as the products, and mma.sync is slower than wgmma.
-constexpr double kAttentionEfficiency = 0.45;
-
 int InstructionCost(const Instruction& instruction) {
   using Kind = Instruction::Kind;
   switch (instruction.kind) {
@@ -38,10 +32,10 @@ int64_t BytesMoved(const Region& region) {
   for (const Node* node : region.nodes | std::views::reverse) {
     const bool selects = IsView(node->op) || node->op == Op::kTake;
     const int64_t given = read[node->result()];
-    // A split product reads its fp32 operands only if their halves will not do.
-    const size_t unread = SplitsIntoHalves(*node) ? 2 : 0;
+    // A split GEMM reads its fp32 operands only if their halves will not do.
+    const size_t unread = node->op == Op::kSplitFp16Gemm ? 2 : 0;
     for (const Value* operand : std::span(node->operands).subspan(unread)) {
-      if (IsTileConv(*node) && operand == node->operands[1]) continue;
+      if (IsPackedConv(*node) && operand == node->operands[1]) continue;
       const int64_t all = operand->type.elements();
       read[operand] = selects ? std::min(all, read[operand] + given) : all;
     }
@@ -50,18 +44,20 @@ int64_t BytesMoved(const Region& region) {
   return bytes;
 }
 
-// `product_rate` is the most operations of its products that the device does in a microsecond.
-Cost Bytes(const Region& region, double product_rate, const DeviceDescription& device) {
-  Cost cost{.bytes = BytesMoved(region)};
-  cost.time_us = static_cast<double>(cost.bytes) / (device.bytes_per_us * kMemoryEfficiency);
-  for (const Node* node : region.nodes) {
-    if (IsConv(node->op)) cost.flops += ConvShape::Of(*node).flops();
-    if (node->op != Op::kMatMul && node->op != Op::kSplitMatMul) continue;
-    cost.flops += 2 * static_cast<double>(ReductionLength(*node)) *
-                  static_cast<double>(node->result()->type.elements());
+struct Loads {
+  int count = 0, bytes = 0;
+};
+
+Loads ManyLoads(const ScalarProgram& program, bool per_column_only) {
+  constexpr int kFewLoads = 16;
+  Loads loads;
+  for (Scalar scalar = 0; scalar < program.size(); ++scalar) {
+    const Instruction& load = program[scalar];
+    if (load.kind != Instruction::Kind::kLoad || (per_column_only && !load.per_column)) continue;
+    ++loads.count;
+    loads.bytes += ByteWidth(load.dtype);
   }
-  cost.arithmetic_us = cost.least_arithmetic_us = cost.flops / product_rate;
-  return cost;
+  return loads.count > kFewLoads ? loads : Loads{};
 }
 
 }  // namespace
@@ -77,92 +73,43 @@ Work CountWork(const ScalarProgram& program) {
   return work;
 }
 
-int CountRepeatedLoads(const ScalarProgram& program, bool are_vectors) {
-  constexpr int kFewLoads = 16;
-  // L1 takes a warp's load in the time of this many instructions, or more if it is wide.
-  constexpr int kScalarLoad = 7;
-  int loads = 0;
-  int bytes = 0;
-  for (Scalar scalar = 0; scalar < program.size(); ++scalar) {
-    const Instruction& load = program[scalar];
-    if (load.kind != Instruction::Kind::kLoad || (!are_vectors && !load.per_column)) continue;
-    ++loads;
-    bytes += ByteWidth(load.dtype);
-  }
-  if (loads <= kFewLoads) return 0;
-  return are_vectors ? bytes - loads : loads * kScalarLoad;
+int CountManyLoads(const ScalarProgram& program) { return ManyLoads(program, false).count; }
+
+int CountRepeatedLoads(const ScalarProgram& program, bool are_vectors,
+                       const DeviceDescription& device) {
+  const auto [count, bytes] = ManyLoads(program, /*per_column_only=*/!are_vectors);
+  return are_vectors ? bytes - count : count * device.rates().scalar_load_instructions;
 }
 
-double StreamingUs(int64_t bytes, const DeviceDescription& device) {
-  return kLaunchUs + static_cast<double>(bytes) / (device.bytes_per_us * kMemoryEfficiency);
+Cost Traffic(const Region& region, double matmul_rate, const DeviceDescription& device) {
+  Cost cost{.bytes = BytesMoved(region)};
+  cost.time_us = device.MemoryUs(cost.bytes);
+  for (const Node* node : region.nodes) {
+    if (IsConv(node->op)) cost.flops += ConvShape::Of(*node).flops();
+    if (node->op != Op::kMatMul && !IsGemm(node->op)) continue;
+    cost.flops += 2 * static_cast<double>(ReductionLength(*node)) *
+                  static_cast<double>(node->result()->type.elements());
+  }
+  cost.arithmetic_us = cost.least_arithmetic_us = cost.flops / matmul_rate;
+  return cost;
+}
+
+Cost RooflineCost(const Region& region, double matmul_rate, double efficiency,
+                  const DeviceDescription& device) {
+  Cost cost = Traffic(region, matmul_rate, device);
+  cost.time_us = device.rates().launch_us + std::max(cost.time_us, cost.arithmetic_us / efficiency);
+  return cost;
 }
 
 Cost KernelCost(const Region& region, double instructions, double blocks,
                 const DeviceDescription& device) {
-  Cost cost = Bytes(region, device.product_flops_per_us(DType::kF32, false), device);
-  cost.arithmetic_us = std::max(cost.arithmetic_us, instructions / device.instructions_per_us());
-  const double arithmetic_us =
-      instructions / (device.instructions_per_us() * kArithmeticEfficiency);
+  Cost cost = Traffic(region, device.matmul_flops_per_us(DType::kF32, false), device);
+  const double issuing_us = instructions / device.instructions_per_us();
+  cost.arithmetic_us = std::max(cost.arithmetic_us, issuing_us);
   const double busy_share = std::min(1.0, std::max(blocks, 1.0) / device.multiprocessors);
-  cost.time_us = kLaunchUs + std::max(cost.time_us, arithmetic_us) / busy_share;
-  return cost;
-}
-
-Cost LibraryCost(const Region& region, DType operands, bool tf32, const DeviceDescription& device) {
-  const double peak = device.product_flops_per_us(operands, tf32);
-  Cost cost = Bytes(region, peak, device);
-  // cuDNN's tensor cores want channels last, so it transposes the input and the result.
-  if (IsConv(region.nodes.back()->op) && (tf32 || IsHalf(operands))) cost.time_us *= 3;
-  const double rate = peak * kArithmeticEfficiency;
-  cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate);
-  return cost;
-}
-
-Cost ConvCost(const Region& region, const ConvSchedule& schedule, const DeviceDescription& device) {
-  const PatchLayout& layout = schedule.problem.layout;
-  const double peak = device.product_flops_per_us(layout.dtype, true) / (layout.is_split ? 3 : 1);
-  Cost cost = Bytes(region, peak, device);
-  cost.time_us = kLaunchUs + std::max(cost.time_us, schedule.tilings[0].time_us);
-  return cost;
-}
-
-Cost AttentionCost(const Region& region, const AttentionSchedule& schedule,
-                   const PassOptions& options) {
-  const double peak = options.device.product_flops_per_us(schedule.dtype, true);
-  const int products = options.Splits(schedule.dtype) ? 3 : 1;
-  Cost cost = Bytes(region, peak / products, options.device);
-  // Masks may let it skip any number of tiles.
-  if (schedule.span[3] != nullptr) cost.least_arithmetic_us = 0;
-  const double rate = peak * kAttentionEfficiency / products;
-  cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate);
-  return cost;
-}
-
-double SavedBySkippingUs(const AttentionSizes& sizes, DType dtype, const PassOptions& options) {
-  constexpr int64_t kTile = 128;
-  const int64_t down = CeilDiv(sizes.queries, kTile);
-  const auto hidden_tiles = static_cast<double>(sizes.heads * down * (down - 1) / 2);
-  // The first wave of blocks takes as long as its longest one.
-  const double share = std::max(1 - static_cast<double>(options.device.multiprocessors) /
-                                        static_cast<double>(sizes.heads * down),
-                                0.0);
-  const double rate = options.device.product_flops_per_us(dtype, true) * kAttentionEfficiency /
-                      (options.Splits(dtype) ? 3 : 1);
-  return hidden_tiles * share *
-         static_cast<double>(2 * kTile * kTile * (sizes.depth + sizes.width)) / rate;
-}
-
-Cost TileCost(const Region& region, const TileSchedule& schedule, int64_t instructions,
-              const DeviceDescription& device) {
-  const double peak = device.product_flops_per_us(schedule.operands[0].dtype, true);
-  const int products = schedule.is_split() || schedule.has_parts() ? 3 : 1;
-  Cost cost = Bytes(region, peak / products, device);
-  const double rate = peak * kArithmeticEfficiency / products;
-  const double epilogue_us = static_cast<double>(instructions * schedule.sums->type.elements()) /
-                             (device.instructions_per_us() * kArithmeticEfficiency);
-  cost.arithmetic_us = std::max(cost.arithmetic_us, epilogue_us * kArithmeticEfficiency);
-  // About half of an epilogue overlaps with products.
-  cost.time_us = kLaunchUs + std::max(cost.time_us, cost.flops / rate + epilogue_us / 2);
+  cost.time_us =
+      device.rates().launch_us +
+      std::max(cost.time_us, issuing_us / device.rates().arithmetic_efficiency) / busy_share;
   return cost;
 }
 

@@ -277,4 +277,9 @@ bool ScalarProgram::IsPerColumn(const Index& index) const {
                              [&](auto& term) { return (*this)[term.first].per_column; });
 }
 
+Scalar ScalarProgram::Refuse(Refusal::Kind kind, std::string reason, DType dtype) {
+  if (!refusal_) refusal_ = {kind, std::move(reason)};
+  return Add({.kind = Instruction::Kind::kVariable, .dtype = Widened(dtype), .name = "refused"});
+}
+
 }  // namespace opf

@@ -3,6 +3,7 @@
 // reshape and its inverse cost nothing and neighbouring elements show as neighbouring offsets.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
 #include "ir/sizes/index_map.h"
+#include "passes/fusion/refusal.h"
 
 namespace opf {
 
@@ -113,6 +115,11 @@ class ScalarProgram {
   void Store(size_t output, DType dtype, Scalar value, const Index& to, Scalar mask = kAlways);
   void HandOver(std::string function, DType dtype, const std::vector<Scalar>& values);
 
+  // Gives up on the program, for the first reason that it is given. The result only stands in for a
+  // value, so that those who asked for it can finish.
+  Scalar Refuse(Refusal::Kind kind, std::string reason, DType dtype = DType::kF32);
+  const std::optional<Refusal>& refusal() const { return refusal_; }
+
   // Whether the ranges of its variables keep `index` in [0, bound).
   bool IsWithin(const Index& index, int64_t bound);
   bool IsPerColumn(const Index& index) const;
@@ -137,6 +144,7 @@ class ScalarProgram {
   std::vector<Instruction> instructions_;
   absl::flat_hash_map<Instruction, Scalar> known_;
   bool relies_on_extent_ = false;
+  std::optional<Refusal> refusal_;
 };
 
 }  // namespace opf

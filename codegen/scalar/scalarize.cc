@@ -50,6 +50,7 @@ class Scalarizer {
   // The element at a row-major position. Where `mask` fails, the position may be out of range and
   // the result is not used.
   Scalar Element(const Value* value, Index position, Scalar mask) {
+    if (program_.refusal()) return program_.Refuse({}, {}, value->dtype());
     if (IsLiteral(value)) return program_.Literal(*value->constant());
     if (value == on_chip_.value) return on_chip_.read(position);
     if (value == on_chip_.staged) return on_chip_.read_staged(position);
@@ -65,7 +66,8 @@ class Scalarizer {
     const auto key = std::make_tuple(value, position, mask);
     if (const auto found = known_.find(key); found != known_.end()) return found->second;
     if (known_.size() > 2 * budget_ || std::cmp_greater(program_.size(), budget_)) {
-      throw Refusal("it would compute the same values too many times");
+      return program_.Refuse(Refusal::Kind::kRepeatedWork,
+                             "it would compute the same values too many times", value->dtype());
     }
     const int input = region_.InputIndex(value);
     const Scalar scalar = input < 0 ? Compute(*value->producer, position, mask)
@@ -235,8 +237,10 @@ class Scalarizer {
       return FoldAcrossThreads(reduce, dtype, share_->columns(length), term);
     }
     if (length > on_chip_.longest_reduction && !is_depthwise) {
-      throw Refusal(absl::StrCat("a reduction over ", length,
-                                 " elements does not run along the kernel's rows"));
+      return program_.Refuse(Refusal::Kind::kShapes,
+                             absl::StrCat("a reduction over ", length,
+                                          " elements does not run along the kernel's rows"),
+                             dtype);
     }
     Scalar total = term({});
     for (int64_t step = 1; step < length; ++step)
@@ -448,17 +452,8 @@ std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Elem
   return scalars;
 }
 
-bool IsShortDepthwise(const Node& node) {
-  constexpr int64_t kMostDepthwiseTaps = 81;
-  if (node.op != Op::kConv) return false;
-  const ConvShape conv = ConvShape::Of(node);
-  return conv.input_channels() == 1 && conv.groups > 1 &&
-         Product(conv.kernel) <= kMostDepthwiseTaps;
-}
-
 int64_t ReductionLength(const Node& node) {
-  if (node.op == Op::kMatMul || node.op == Op::kSplitMatMul)
-    return MeasureProduct(node).k.constant();
+  if (node.op == Op::kMatMul || IsGemm(node.op)) return MeasureProduct(node).k.constant();
   if (IsConv(node.op)) {
     const ConvShape conv = ConvShape::Of(node);
     return conv.input_channels() * Product(conv.kernel);
@@ -487,8 +482,10 @@ void ScalarizeRow(const Region& region, const RowShare& share, ScalarProgram& pr
   size_t elements = share.columns(length).size();
   for (const Value* output : region.outputs) {
     if (output->type.elements() % rows != 0) {
-      throw Refusal(
+      program.Refuse(
+          Refusal::Kind::kShapes,
           absl::StrCat("the result ", output->type, " does not have the kernel's ", rows, " rows"));
+      return;
     }
     for (const Value* part : PartsOfRows(region, Permuted::Of(region, output).source, share)) {
       const int64_t width = part->type.elements() / rows;

@@ -1,29 +1,19 @@
 // Turns a region into the scalar program of one thread, by asking each output for the elements
-// that the thread stores. Classify does this for one element to learn whether a fusion is legal
-// and what it costs; the emitters do it for all of a thread's elements.
+// that the thread stores. An emitter does this for one element to learn whether a fusion is legal
+// and what it costs, and then for all of a thread's elements. If it is not legal, the program is
+// left with a refusal.
 #pragma once
 
 #include <functional>
-#include <stdexcept>
 #include <vector>
 
-#include "passes/fusion/region.h"
 #include "codegen/scalar/scalar_program.h"
+#include "passes/fusion/region.h"
 
 namespace opf {
 
-// The region cannot be one kernel of this kind, for the reason that it carries.
-class Refusal : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
 // A reduction of at most this many elements may be repeated by each thread that needs it.
 inline constexpr int64_t kMaxUnrolledReduction = 32;
-
-// A convolution with no sums over channels and few taps. It is bound by memory, so a thread does
-// all of its taps, and shares their loads between neighbouring results.
-bool IsShortDepthwise(const Node& node);
 
 // Computes every output at each of `positions`, and stores it at the matching one of `places`.
 void ScalarizeElements(const Region& region, const std::vector<Index>& positions,
@@ -76,7 +66,7 @@ struct RowShare {
 };
 void ScalarizeRow(const Region& region, const RowShare& share, ScalarProgram& program);
 
-// How many elements a reduction or a product combines into one, and zero for other nodes.
+// How many elements a reduction or a contraction combines into one, and zero for other nodes.
 int64_t ReductionLength(const Node& node);
 
 }  // namespace opf

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "passes/fusion/region.h"
 #include "codegen/scalar/scalar_program.h"
+#include "passes/fusion/region.h"
 
 namespace opf {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "ir/graph/infer.h"
 #include "codegen/scalar/scalar_program.h"
+#include "ir/graph/infer.h"
 
 namespace opf {
 
@@ -40,10 +40,13 @@ int MostReadableViews(const Value* operand, const std::function<bool(int)>& can_
   return views;
 }
 
-StoredOperand FindStored(const Region& region, const Value* operand) {
+std::optional<StoredOperand> FindStored(const Region& region, const Value* operand) {
   int views = 0;
-  for (; region.InputIndex(operand) < 0; ++views) operand = operand->producer->operands[0];
-  return {region.InputIndex(operand), views};
+  for (; region.InputIndex(operand) < 0; ++views) {
+    if (!IsView(operand->producer->op) && operand->producer->op != Op::kPad) return std::nullopt;
+    operand = operand->producer->operands[0];
+  }
+  return StoredOperand{region.InputIndex(operand), views};
 }
 
 }  // namespace opf

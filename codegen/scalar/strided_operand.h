@@ -1,4 +1,4 @@
-// A product's operand as a stack of strided matrices, in a value that lies some views before it.
+// A matmul's operand as a stack of strided matrices, in a value that lies some views before it.
 #pragma once
 
 #include <functional>
@@ -19,11 +19,11 @@ std::optional<Strides> StridesThrough(const Value* operand, int views);
 // The most views in front of `operand` that `can_read`, given their number, accepts.
 int MostReadableViews(const Value* operand, const std::function<bool(int)>& can_read);
 
-// The region's input that `operand` is a view of.
+// The region's input that `operand` is a view of, perhaps with padding. None if it is computed.
 struct StoredOperand {
   int argument;
   int views;
 };
-StoredOperand FindStored(const Region& region, const Value* operand);
+std::optional<StoredOperand> FindStored(const Region& region, const Value* operand);
 
 }  // namespace opf

@@ -5,12 +5,14 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "ir/eval/evaluator.h"
+#include "passes/rewrite/lower.h"
+#include "passes/rewrite/simplify.h"
 #include "passes/rewrite/attention_match.h"
 
 namespace opf {
 namespace {
 
-bool IsProduct(const Node& node) { return Info(node.op).kind == OpKind::kProduct; }
+bool IsProduct(const Node& node) { return Info(node.op).kind == OpKind::kContraction; }
 
 void AddFp16Products(const Graph& graph, std::set<int>& positions) {
   for (const Node& node : graph.nodes()) {

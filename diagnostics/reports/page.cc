@@ -8,7 +8,6 @@
 #include "engine/inputs/read_files.h"
 #include "frontend/export/excerpt.h"
 #include "frontend/model/own_files.h"
-#include "codegen/scalar/roofline.h"
 #include "support/pending_file.h"
 
 namespace opf {
@@ -118,7 +117,7 @@ void Page::Write(std::string_view command, const Json& report, const Plan& plan,
                {"title", model_.path() ? model_.path()->filename().string() : "model"},
                {"target", target.name},
                {"ceilings", CeilingsJson(target)},
-               {"launch_us", kLaunchUs},
+               {"launch_us", target.rates().launch_us},
                {"report", report},
                {"model", ModelJson(model_, ImportFor(model_, options_, inputs_))},
                {"flow", FlowJson(plan)}};

@@ -40,7 +40,7 @@ Json LaunchesJson(const std::vector<const Launch*>& launches, Details details) {
         Json{{"number", number},
              {"like", first_alike.try_emplace(LikenessOf(*launch), number).first->second},
              {"name", launch->name()},
-             {"emitter", launch->emitter}});
+             {"emitter", Name(launch->emitter)}});
     json.update(NodesJson(launch->nodes(), details));
     if (const auto* kernel = std::get_if<KernelCall>(&launch->candidates.front())) {
       json["guards"] = Json::array();
@@ -102,7 +102,7 @@ Json DecisionsJson(const std::vector<Remark>& remarks, Details details) {
 
 Json CeilingsJson(const DeviceDescription& device) {
   const auto tera = [&](DType operands, bool tf32) {
-    return device.product_flops_per_us(operands, tf32) / 1e6;
+    return device.matmul_flops_per_us(operands, tf32) / 1e6;
   };
   return {{"memory_tb_per_s", device.bytes_per_us / 1e6},
           {"tflop_per_s",

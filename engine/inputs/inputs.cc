@@ -9,6 +9,7 @@
 #include "engine/staging/stages.h"
 #include "ir/eval/evaluator.h"
 #include "support/error.h"
+#include "passes/rewrite/lower.h"
 #include "support/option_spelling.h"
 
 namespace opf {

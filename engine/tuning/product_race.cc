@@ -18,19 +18,22 @@ constexpr double kClearLead = 1.5;
 constexpr double kMinRaceGain = 0.01;
 // Both sides take as long as launching does.
 constexpr double kMinRacedUs = 2.5;
-// Timing launch by launch hides how ours start early, and a second plan doubles the compile time.
-constexpr double kMinRacedUsInNetwork = 500;
+// A second plan doubles the compile time, so a launch must be long, or much of the whole.
+constexpr double kLongRacedUs = 500;
+constexpr double kLeastRacedShare = 0.125;
 
 // The launches of two plans that do the same work, as their times.
 struct Heat {
   std::set<int> products;  // Their ONNX nodes.
   std::array<double, 2> time_us = {0, 0};
-  std::array<std::multiset<std::string>, 2> emitters;
+  std::array<std::multiset<EmitterKind>, 2> emitters;
 };
 
 std::set<int> ProductsOf(const Launch& launch) {
   std::set<int> positions;
-  if (launch.emitter != "tile" && launch.emitter != "library") return positions;
+  if (launch.emitter != EmitterKind::kGemm && launch.emitter != EmitterKind::kConv &&
+      !IsLibrary(launch.emitter))
+    return positions;
   for (const auto& origin : launch.origins) positions.insert(origin->position);
   return positions;
 }
@@ -119,11 +122,12 @@ std::set<int> Winners(Executable& predicted, Plan other, const PortBuffers& port
 
 void RaceProducts(std::optional<Executable>& executable, const Recompile& recompile,
                   const PortBuffers& ports, Gpu& gpu) {
-  const bool is_network = IsNetwork(executable->plan(), gpu);
+  double whole_us = 0;
+  for (const Launch* launch : executable->plan().launches()) whole_us += launch->cost.time_us;
   std::set<int> all;
   std::string key = "overruled\n";
   for (const Launch* launch : executable->plan().launches()) {
-    if (is_network && launch->cost.time_us < kMinRacedUsInNetwork) continue;
+    if (launch->cost.time_us < std::min(kLongRacedUs, kLeastRacedShare * whole_us)) continue;
     all.merge(ProductsOf(*launch));
     absl::StrAppend(&key, TuningKey(*launch, gpu), absl::StrJoin(ProductsOf(*launch), " "), "\n");
   }

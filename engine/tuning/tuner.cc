@@ -54,9 +54,10 @@ bool Agree(const std::vector<Tensor>& expected, const std::vector<Tensor>& actua
 class Tuner {
  public:
   // Compiles the candidates of all launches together.
-  Tuner(const Plan& plan, Gpu& gpu) : plan_(plan), gpu_(gpu), is_network_(IsNetwork(plan, gpu)) {
+  Tuner(const Plan& plan, Gpu& gpu) : plan_(plan), gpu_(gpu) {
     std::vector<const KernelCall*> kernels;
     for (const Launch* launch : plan.launches()) {
+      if (first_ == nullptr) first_ = launch;
       const bool is_generated = std::holds_alternative<KernelCall>(launch->candidates.front());
       if (launch->cost.time_us < kMinTunedUs) continue;
       if (is_generated && launch->candidates.size() == 1) continue;
@@ -97,10 +98,12 @@ class Tuner {
     return choice;
   }
 
-  // It finds its operands in L2, and much of its time is how it starts and ends.
+  // It finds its operands in L2, and much of its time is how it starts behind another, and ends.
   bool IsShort(const Launch& launch) const {
-    return is_network_ && launch.cost.bytes <= kMostCachedBytes &&
-           launch.cost.time_us < kShortLaunchUs;
+    const Architecture& architecture = gpu_.description().architecture();
+    return architecture.has_pdl && &launch != first_ &&
+           launch.cost.bytes <= architecture.cached_bytes &&
+           launch.cost.time_us < architecture.rates.short_launch_us;
   }
 
   // A short launch is timed as it will run: in a graph, right behind another kernel.
@@ -159,18 +162,13 @@ class Tuner {
 
   const Plan& plan_;
   Gpu& gpu_;
-  bool is_network_;
+  const Launch* first_ = nullptr;
   std::map<const Launch*, std::string> keys_;  // Of those that have a choice.
   std::map<std::string, std::optional<size_t>> choices_;
   std::optional<Stopwatch> stopwatch_;
 };
 
 }  // namespace
-
-bool IsNetwork(const Plan& plan, const Gpu& gpu) {
-  constexpr size_t kLeastLaunches = 8;
-  return gpu.description().starts_kernels_early() && plan.launches().size() >= kLeastLaunches;
-}
 
 std::string TuningKey(const Launch& launch, const Gpu& gpu) {
   std::string key = gpu.description().name + "\n";

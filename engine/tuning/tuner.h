@@ -14,7 +14,4 @@ std::string TuningKey(const Launch& launch, const Gpu& gpu);
 // Whether two plans of one model give outputs that are near enough for neither to be plainly wrong.
 bool GiveTheSame(Executable& a, Executable& b, const PortBuffers& ports, Gpu& gpu);
 
-// Whether the plan's launches overlap so much that one timed alone says little of its share.
-bool IsNetwork(const Plan& plan, const Gpu& gpu);
-
 }  // namespace opf

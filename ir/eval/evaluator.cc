@@ -103,11 +103,18 @@ Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<
     case Op::kPad: return EvaluatePad(operands[0], operands[1], ToInts(attributes.offsets), sizes);
     case Op::kTake: return EvaluateTake(operands, sizes);
     case Op::kMatMul: return EvaluateMatMul(operands, attributes, type);
-    case Op::kSplitMatMul: {
-      const auto unit = operands.size() == 4 ? operands[3].At<double>(0) : 1;
-      const Tensor b = EvaluateElementwise(
-          Op::kMul, {operands[1], Tensor::Scalar(DType::kF32, unit)}, operands[1].type());
+    case Op::kGemm:
+    case Op::kSplitFp16Gemm: return EvaluateMatMul({operands[0], operands[1]}, attributes, type);
+    case Op::kSplitTf32Gemm: {
+      const Tensor unit = Tensor::Scalar(DType::kF32, operands[3].At<double>(0));
+      const Tensor b = EvaluateElementwise(Op::kMul, {operands[1], unit}, operands[1].type());
       return EvaluateMatMul({operands[0], b}, attributes, type);
+    }
+    case Op::kMagnitudeBound: {
+      double bound = 0;
+      for (const double value : operands[0].ToVector<double>())
+        bound = std::isnan(value) ? value : std::max(bound, std::abs(value));
+      return Tensor::Scalar(DType::kF32, bound);
     }
     default: throw InternalError(Info(op).name, " is not a primitive");
   }

@@ -52,4 +52,12 @@ std::string ConvShape::ToString() const {
   return text;
 }
 
+bool IsShortDepthwise(const Node& node) {
+  constexpr int64_t kMostDepthwiseTaps = 81;
+  if (node.op != Op::kConv) return false;
+  const ConvShape conv = ConvShape::Of(node);
+  return conv.input_channels() == 1 && conv.groups > 1 &&
+         Product(conv.kernel) <= kMostDepthwiseTaps;
+}
+
 }  // namespace opf

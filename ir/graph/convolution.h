@@ -36,4 +36,11 @@ struct ConvShape {
 
 inline bool IsConv(Op op) { return op == Op::kConv || op == Op::kConvTranspose; }
 
+// A convolution with no sums over channels and few taps. It is bound by memory, so a thread does
+// all of its taps, and shares their loads between neighbouring results.
+bool IsShortDepthwise(const Node& node);
+
+// One whose weights have been packed for tensor cores.
+inline bool IsPackedConv(const Node& node) { return IsConv(node.op) && node.operands.size() > 2; }
+
 }  // namespace opf

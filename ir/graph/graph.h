@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "ir/graph/emitter_kind.h"
 #include "ir/graph/op.h"
 #include "ir/tensor/tensor.h"
 
@@ -39,6 +40,24 @@ std::string Describe(const Origins& origins);
 
 using HostFunction = std::function<std::vector<Tensor>(const std::vector<Tensor>&)>;
 
+// What a node is to the emitter that will take it. It does not change what the node computes.
+enum class Role {
+  kNone,
+  kColumnSections,     // A Concat of [rows, columns] in fp32. See codegen/matmul/sections.h.
+  kSquaredDeviations,  // A composite: the sum of squared distances from the mean.
+  // The nodes of attention. See codegen/attention/schedule.h.
+  kInAttention,
+  kScores,
+  kLogits,
+  kFirstKey,
+  kEndKey,
+  kIsPlainSpan,
+  kIsTrustedSpan,
+  kZeroesBlindRows,
+  kZeroesNaNRows,
+  kWeightedValues,
+};
+
 struct Attributes {
   Ints axes;      // Transpose's order; the axes of a reduction, a Window or a Concat.
   Shape offsets;  // Slice's first indices; the leading pads of a Pad or a Conv; the values of Dims.
@@ -48,7 +67,9 @@ struct Attributes {
   bool transpose_a = false;
   bool transpose_b = false;
   Tensor tensor;     // Of a Constant.
-  std::string text;  // A composite's or host op's name; a fusion's emitter; why a node is opaque.
+  std::string text;  // A composite's or host op's name; why a node is opaque.
+  Role role = Role::kNone;
+  EmitterKind emitter = EmitterKind::kLoop;
   HostFunction host;
   std::shared_ptr<const Graph> body;
   std::shared_ptr<const Origin> spelling;  // How `optimize` writes a composite or an opaque node.

@@ -235,9 +235,12 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
     case Op::kConv:
     case Op::kConvTranspose: return InferConv(op, operands, attributes, declared.shape);
     case Op::kMatMul: return InferMatMul(operands, attributes, declared.dtype);
-    case Op::kSplitMatMul:
-      ExpectCount(operands, 4, 6);
+    case Op::kGemm:
+    case Op::kSplitFp16Gemm:
+    case Op::kSplitTf32Gemm:
+      ExpectCount(operands, 2, 6);
       return InferMatMul({operands[0], operands[1]}, attributes, DType::kF32);
+    case Op::kMagnitudeBound: ExpectCount(operands, 1, 1); return {DType::kF32, {}};
     default: throw InternalError(Info(op).name, " is not a primitive");
   }
 }
@@ -266,6 +269,10 @@ Type InferType(Op op, const Operands& operands, const Attributes& attributes,
   }
   if (type.is_static()) ByteSize(type.dtype, type.sizes());  // Throws if it overflows.
   return type;
+}
+
+bool IsBias(const Shape& addend, const Shape& shape) {
+  return addend.empty() || (Product(addend) == addend.back() && BroadcastsTo(addend, shape));
 }
 
 }  // namespace opf

@@ -27,4 +27,7 @@ inline ProductShape MeasureProduct(const Node& matmul) {
 // The axes of a MatMul operand before its last two.
 inline Shape BatchOf(const Shape& operand) { return {operand.begin(), operand.end() - 2}; }
 
+// Whether `addend` is one row, or one number, that a matmul of `shape` adds to each row.
+bool IsBias(const Shape& addend, const Shape& shape);
+
 }  // namespace opf

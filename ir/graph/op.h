@@ -92,14 +92,17 @@ enum class Op {
   kReduceProd,
   kReduceMax,
   kReduceMin,
+  kMagnitudeBound,  // One fp32 number that no magnitude of the operand exceeds, or NaN if any is.
 
   kMatMul,  // (a, b[, addend]) is alpha * a @ b + addend, with broadcast batch axes.
-  // (a, b, a's halves, b's halves, a's units, b's units) is a @ transpose(b) in fp32. The last four
-  // follow from the first two, and are what tensor cores read. (a, b, b's low parts, range) is that
-  // times range[0]. See rules/split_fp32.h.
-  kSplitMatMul,
+  // The GEMMs are a @ transpose(b) in fp32 on tensor cores, for [batch or 1, m, k] and
+  // [batch or 1, n, k] with aligned rows. See codegen/matmul/split_fp32.h for the split ones.
+  kGemm,           // (a, b)
+  kSplitFp16Gemm,  // (a, b, a's halves, b's halves, a's units, b's units)
+  kSplitTf32Gemm,  // (a, b, b's low parts, range), where b is to be multiplied by range[0].
   // (image, weights), channels first, with no bias. See ConvShape. Further operands follow from the
-  // weights, and are what tensor cores read; the result is then fp32. See codegen/conv/patch_layout.h.
+  // weights, and are what tensor cores read; the result is then fp32. See
+  // codegen/conv/patch_layout.h.
   kConv,
   kConvTranspose,
 
@@ -109,7 +112,16 @@ enum class Op {
   kOpaque,     // An ONNX operator that survives `optimize` but cannot run.
 };
 
-enum class OpKind { kSource, kElementwise, kView, kMovement, kReduce, kProduct, kOther };
+enum class OpKind {
+  kSource,
+  kElementwise,
+  kView,
+  kMovement,
+  kReduce,
+  kBound,
+  kContraction,
+  kOther
+};
 
 // The element types that an elementwise op takes.
 enum class Domain { kAny, kNumber, kFloat, kInteger, kBool };
@@ -131,6 +143,10 @@ const OpInfo& Info(Op op);
 inline bool IsElementwise(Op op) { return Info(op).kind == OpKind::kElementwise; }
 inline bool IsView(Op op) { return Info(op).kind == OpKind::kView; }
 inline bool IsReduce(Op op) { return Info(op).kind == OpKind::kReduce; }
+
+inline bool IsGemm(Op op) {
+  return op == Op::kGemm || op == Op::kSplitFp16Gemm || op == Op::kSplitTf32Gemm;
+}
 
 // The elementwise op with which a reduction combines two values.
 Op Combiner(Op reduce);

@@ -11,6 +11,9 @@
 
 namespace opf {
 
+// Vector loads, TMA and cp.async read rows that start at multiples of this many bytes.
+inline constexpr int64_t kTileAlignment = 16;
+
 // A condition under which a kernel is right. Launches that meet the guards share one compiled
 // kernel, since the extent is an argument. It need not divide evenly into blocks.
 struct Guard {
@@ -149,7 +152,7 @@ class Candidates {
 };
 
 struct Launch {
-  std::string emitter;
+  EmitterKind emitter = EmitterKind::kLoop;
   Origins origins;
   Cost cost;
   std::vector<int> inputs, outputs;  // Buffers.

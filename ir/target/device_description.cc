@@ -8,17 +8,15 @@
 namespace opf {
 
 double DeviceDescription::instructions_per_us() const {
-  const int lanes = capability <= 80 ? 64 : 128;
-  return lanes * multiprocessors * clock_mhz;
+  return architecture().fp32_lanes * multiprocessors * clock_mhz;
 }
 
-double DeviceDescription::product_flops_per_us(DType operands, bool tf32) const {
-  // Dense fp16 operations of one multiprocessor in one cycle, with fp32 sums.
-  int tensor_rate = 1024;
-  if (capability == 80) tensor_rate = 2048;
-  if (capability == 90) tensor_rate = 4096;
-  if (capability / 10 == 10) tensor_rate = 8192;
-  const double half = tensor_rate * clock_mhz * multiprocessors;
+double DeviceDescription::MemoryUs(int64_t bytes) const {
+  return static_cast<double>(bytes) / (bytes_per_us * rates().memory_efficiency);
+}
+
+double DeviceDescription::matmul_flops_per_us(DType operands, bool tf32) const {
+  const double half = architecture().tensor_flops_per_cycle * clock_mhz * multiprocessors;
   if (IsHalf(operands)) return half;
   return operands == DType::kF32 && tf32 ? half / 2 : 2 * instructions_per_us();
 }

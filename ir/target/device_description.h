@@ -6,12 +6,10 @@
 #include <string>
 #include <string_view>
 
+#include "ir/target/architecture.h"
 #include "ir/tensor/dtype.h"
 
 namespace opf {
-
-// So much stays in L2 from one kernel to the next.
-inline constexpr int64_t kMostCachedBytes = int64_t{24} << 20;
 
 struct DeviceDescription {
   std::string name;
@@ -26,11 +24,14 @@ struct DeviceDescription {
   std::optional<int64_t> cudnn_version = 91900;
   int64_t cache_bytes = 0;  // Of L2. Known only of a GPU that is present.
 
-  bool has_clusters() const { return capability >= 90; }
-  // By programmatic dependent launch.
-  bool starts_kernels_early() const { return capability >= 90; }
+  const Architecture& architecture() const { return Architecture::Of(capability); }
+  const Rates& rates() const { return architecture().rates; }
   double instructions_per_us() const;
-  double product_flops_per_us(DType operands, bool tf32) const;
+  double matmul_flops_per_us(DType operands, bool tf32) const;
+  // The times of good kernels: to move these bytes, and for one that does no more than that.
+  double MemoryUs(int64_t bytes) const;
+  double StreamingUs(int64_t bytes) const { return rates().launch_us + MemoryUs(bytes); }
+  double CyclesToUs(double cycles) const { return cycles / (rates().clock_efficiency * clock_mhz); }
 };
 
 // "h100", "h200", "a100", "l40s" or "rtx5090".

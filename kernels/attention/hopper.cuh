@@ -9,9 +9,9 @@
 //   Wgmma                  One for queries and keys, and one for weights and values.
 #pragma once
 
-#include "matmul/tma_epilogue.cuh"
-#include "common/launch.cuh"
 #include "attention/softmax.cuh"
+#include "common/launch.cuh"
+#include "matmul/tma_epilogue.cuh"
 
 // The third coordinate of each counts units of 16 bytes, so a head may begin anywhere.
 struct AttentionMaps {

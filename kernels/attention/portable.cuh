@@ -9,8 +9,8 @@
 
 #ifdef __CUDA_ARCH__
 
-#include "common/ampere.cuh"
 #include "attention/softmax.cuh"
+#include "common/ampere.cuh"
 
 template <class Tile>
 class PortableAttention {

@@ -12,10 +12,10 @@
 //   Wgmma          For kKeys and for kValueColumns, with its first operand in registers.
 #pragma once
 
+#include "attention/softmax.cuh"
 #include "common/ampere.cuh"
 #include "common/hopper.cuh"
 #include "common/launch.cuh"
-#include "attention/softmax.cuh"
 
 template <class Tile>
 class Tf32Attention {

@@ -1,5 +1,6 @@
-// How a generated kernel describes a convolution. codegen/conv/patch_layout.h explains cells and planes,
-// and codegen/conv/tilings.h bricks and passes. Places in the patch count units of 16 bytes.
+// How a generated kernel describes a convolution. codegen/conv/patch_layout.h explains cells and
+// planes, and codegen/conv/tilings.h bricks and passes. Places in the patch count units of 16
+// bytes.
 //
 // The description is a struct, `Tile` here:
 //   kOperands, kIsSplit    How the operands are stored. A split patch has its low parts behind its

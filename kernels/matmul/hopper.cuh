@@ -16,9 +16,9 @@
 #pragma once
 
 #include "common/ampere.cuh"
-#include "matmul/tma_epilogue.cuh"
 #include "common/hopper.cuh"
 #include "common/launch.cuh"
+#include "matmul/tma_epilogue.cuh"
 
 enum class Pairing { kNone, kStacked, kSideBySide };
 
@@ -111,7 +111,7 @@ class HopperProduct {
   }
 
   void LoadInputLimit() {
-    if constexpr (kHasParts) input_limit_ = Tf32Range::At(problem_.tf32_range).input_limit;
+    if constexpr (kHasParts) input_limit_ = Tf32Range::At(problem_.tf32_range).input_limit * kTf32Enlargement;
   }
 
   static u32 Rank() { return blockIdx.x % kCluster; }
@@ -280,40 +280,43 @@ class HopperProduct {
       memory_.ring.full[slot.stage].Wait(slot.lap);
       const u8* stage = memory_.stages[slot.stage];
       const u64 b = Descriptor(SharedAddress(stage) + Tile::kRows * kStepBytes);
-      const auto multiply = [&](const u32(&a)[4][4], int slice, int first_row_of_b, bool adds) {
-        Tile::Wgmma(part, a[slice], b + (first_row_of_b * kStepBytes + slice * kSliceBytes) / 16,
-                    adds);
+      const auto multiply = [&](const u32(&a)[4][4], int first_row_of_b, bool adds) {
+#pragma unroll
+        for (int slice = 0; slice < 4; ++slice) {
+          Tile::Wgmma(part, a[slice], b + (first_row_of_b * kStepBytes + slice * kSliceBytes) / 16,
+                      adds || slice > 0);
+        }
       };
       u32 high[4][4], low[4][4];
 #pragma unroll
       for (int slice = 0; slice < 4; ++slice)
         LoadFragment(stage + Swizzled(own_row + lane % 16, slice * 2 + lane / 16), high[slice]);
-      // Slice by slice, so that tensor cores wait for little of it.
 #pragma unroll
-      for (int slice = 0; slice < 4; ++slice) {
-#pragma unroll
-        for (u32& bits : high[slice]) {
-          bits = BitCast<u32>(BitCast<f32>(bits) * kTf32Enlargement);
-          asm volatile("" : "+r"(bits));
-        }
-        FenceWgmma();
-        multiply(high, slice, Tile::kColumns, slice > 0);
+      for (int i = 0; i < 16; ++i) {
+        high[i / 4][i % 4] = BitCast<u32>(BitCast<f32>(high[i / 4][i % 4]) * kTf32Enlargement);
+        asm volatile("" : "+r"(high[i / 4][i % 4]));
       }
-      f32 largest = 0;
+      FenceWgmma();
+      multiply(high, Tile::kColumns, false);
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const f32 whole = BitCast<f32>(high[i / 4][i % 4]);
-        largest = fmaxf(largest, fabsf(whole));
         // Tensor cores drop the last 13 bits, so adding half of those rounds.
         low[i / 4][i % 4] = BitCast<u32>(whole - TruncateToTf32(whole)) + 0x1000;
         asm volatile("" : "+r"(low[i / 4][i % 4]));
       }
       FenceWgmma();
-#pragma unroll
-      for (int slice = 0; slice < 8; ++slice) multiply(slice < 4 ? low : high, slice % 4, 0, true);
+      multiply(low, 0, true);
+      multiply(high, 0, true);
       CommitWgmma();
       issued(left);
-      const bool is_plain = __any_sync(~0U, largest >= input_limit_ * kTf32Enlargement);
+      // In four short chains, since the assembler may put them in front of an instruction.
+      f32 largest[4] = {};
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        largest[i % 4] = fmaxf(largest[i % 4], fabsf(BitCast<f32>(high[i / 4][i % 4])));
+      const bool is_plain = __any_sync(
+          ~0U, fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])) >= input_limit_);
       AwaitWgmma<0>();
       Pin(part);
       if (is_plain) {
@@ -379,5 +382,5 @@ class HopperProduct {
   const TensorMap& low_b_;
   const Order order_;
   Memory& memory_;
-  f32 input_limit_ = 0;
+  f32 input_limit_ = 0;  // Enlarged.
 };

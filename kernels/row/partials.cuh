@@ -48,6 +48,23 @@ struct Total {
   }
 };
 
+struct MagnitudeBound : Total<Combining::kMax> {
+  void operator()(auto... values) { ((value = Max(value, fabsf(Widen(values)))), ...); }
+
+  // One of `threads` takes its share of `count` elements.
+  template <class T>
+  void Scan(const T* elements, i64 count, i64 thread, i64 threads) {
+    constexpr int kLanes = 16 / sizeof(T);
+#pragma unroll 4
+    for (i64 first = thread * kLanes; first + kLanes <= count; first += threads * kLanes) {
+      const Vector<T, kLanes> vector = Load<kLanes>(elements + first);
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) (*this)(vector[lane]);
+    }
+    if (thread < count % kLanes) (*this)(Load<1>(elements + count - 1 - thread)[0]);
+  }
+};
+
 // The sum of squared distances from the mean. They are taken from one of the values instead, which
 // unlike zero lies near enough to the mean that little cancels when that is put right.
 template <class T>

@@ -1,10 +1,10 @@
-// The groups that `optimize` shows. They follow from structure alone: a product or a fusible node,
-// and the fusible nodes right after it that read its results.
+#include "passes/file/grouping.h"
+
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "passes/pass.h"
 #include "passes/fusion/region.h"
+#include "passes/pass.h"
 
 namespace opf {
 namespace {
@@ -14,7 +14,7 @@ constexpr size_t kMaxGroupNodes = 64;
 bool IsFusible(const Node& node) {
   if (node.op == Op::kComposite) {
     return std::ranges::none_of(node.attributes.body->nodes(), [](const Node& inner) {
-      return inner.op == Op::kHost || Info(inner.op).kind == OpKind::kProduct;
+      return inner.op == Op::kHost || Info(inner.op).kind == OpKind::kContraction;
     });
   }
   return IsElementwise(node.op) || IsView(node.op);
@@ -33,7 +33,7 @@ void Group(Graph& graph, PassContext& context) {
     if (Info(node.op).kind == OpKind::kSource) continue;
     if (!IsFusible(node) || run.size() == kMaxGroupNodes ||
         std::ranges::none_of(node.operands, in_run) || !may_join(node)) {
-      if (run.size() > 1) Outline(graph, Region::Of(run, Region::Literals::kInputs), node, "");
+      if (run.size() > 1) Outline(graph, Region::Of(run, Region::Literals::kInputs), node, {});
       run.clear();
       members.clear();
     }

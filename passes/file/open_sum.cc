@@ -8,8 +8,8 @@
 #include "ir/graph/convolution.h"
 #include "passes/file/file_rules.h"
 #include "passes/linear/pooled_layer.h"
-#include "passes/rules/rules.h"
 #include "passes/rewrite/simplify.h"
+#include "passes/rules/rules.h"
 
 namespace opf {
 namespace {
@@ -136,7 +136,7 @@ std::optional<Graph> Closed(const Graph& open, int opset) {
 double CountLayerFlops(const Graph& graph) {
   double flops = 0;
   for (const Node& node : graph.nodes()) {
-    if (Info(node.op).kind != OpKind::kProduct) continue;
+    if (Info(node.op).kind != OpKind::kContraction) continue;
     const Value* x = node.operands[0];
     const Shape& weights = node.operands[1]->shape();
     const Value* narrow = node.op == Op::kConvTranspose ? x : node.result();

@@ -2,8 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "frontend/import/spell.h"
 #include "codegen/attention/masks.h"
+#include "frontend/import/spell.h"
+#include "ir/graph/walk.h"
 #include "passes/file/file_rules.h"
 #include "passes/rewrite/pattern.h"
 
@@ -109,24 +110,27 @@ std::string WhyNotRaised(const SpelledAttention& spelled, int opset) {
 }
 
 // Whether only an overflow could make it infinite.
-bool IsFiniteMask(const Value* value, int steps) {
-  const Node& node = *value->producer;
-  if (!IsFloat(value->dtype())) return true;
-  if (node.op == Op::kConstant) {
-    return std::ranges::all_of(value->constant()->ToVector<double>(),
-                               [](double number) { return std::isfinite(number); });
-  }
-  const bool keeps = IsView(node.op) || IsOnnx(node, "Expand") || IsOnnx(node, "Slice") ||
-                     (IsElementwise(node.op) && Info(node.op).cost == 1);
-  return keeps && steps > 0 && std::ranges::all_of(node.operands, [&](const Value* operand) {
-           return IsFiniteMask(operand, steps - 1);
-         });
+bool IsFiniteMask(const Value* mask) {
+  constexpr int kMostSteps = 8;
+  const auto is_finite = [](double number) { return std::isfinite(number); };
+  return WalkProducers(
+             mask, kMostSteps,
+             [&](const Node& node) {
+               if (!IsFloat(node.result()->dtype())) return Visit::kStop;
+               if (node.op == Op::kConstant) {
+                 const std::vector<double> values = node.result()->constant()->ToVector<double>();
+                 return std::ranges::all_of(values, is_finite) ? Visit::kStop : Visit::kFound;
+               }
+               const bool keeps = IsView(node.op) || IsOnnx(node, "Expand") ||
+                                  IsOnnx(node, "Slice") ||
+                                  (IsElementwise(node.op) && Info(node.op).cost == 1);
+               return keeps ? Visit::kFollow : Visit::kFound;
+             })
+      .found_none();
 }
 
 bool MayHideWholeRow(const Value* mask) {
-  constexpr int kMostSteps = 8;
-  if (mask->constant() == nullptr || mask->type.elements() == 0)
-    return !IsFiniteMask(mask, kMostSteps);
+  if (mask->constant() == nullptr || mask->type.elements() == 0) return !IsFiniteMask(mask);
   const std::vector<double> values = mask->constant()->ToVector<double>();
   const int64_t keys = mask->shape().back().constant();
   for (auto row = values.begin(); row != values.end(); row += keys) {

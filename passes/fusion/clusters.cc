@@ -3,9 +3,6 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "codegen/library/cudnn.h"
-#include "codegen/library/cublaslt.h"
-#include "support/error.h"
 
 namespace opf {
 namespace {
@@ -43,18 +40,6 @@ int ViewsBeforeIsolated(const Node& user, size_t operand, int limit, const NodeN
   return limit;
 }
 
-bool JoinsLibraryProduct(const Node& node, PassContext& context) {
-  if (!context.options.fuse || !IsLibraryActivation(node) || node.operands[0]->users.size() > 1)
-    return false;
-  const Node& product = *node.operands[0]->producer;
-  if (!SuitsCublasLt(product, context.options)) return false;
-  Origins origins = product.origins;
-  Merge(origins, node.origins);
-  // The fuser records a refusal.
-  return context.SwitchedOff(kFuseRule, origins).empty() &&
-         context.Decide(kFuseRule, std::move(origins));
-}
-
 void AddOnce(std::vector<Cluster*>& clusters, Cluster* cluster, const Cluster& self) {
   if (cluster != nullptr && cluster != &self && std::ranges::count(clusters, cluster) == 0) {
     clusters.push_back(cluster);
@@ -63,17 +48,18 @@ void AddOnce(std::vector<Cluster*>& clusters, Cluster* cluster, const Cluster& s
 
 }  // namespace
 
-Region Cluster::region() const {
-  const bool is_generated = kind == Kind::kGenerated || kind == Kind::kTile;
-  return Region::Of(nodes, is_generated ? Region::Literals::kInside : Region::Literals::kInputs);
+Region RegionAround(const Anchor& anchor, std::vector<const Node*> nodes) {
+  const bool is_library = anchor.emitter != nullptr && IsLibrary(anchor.emitter->kind());
+  return Region::Of(std::move(nodes),
+                    is_library ? Region::Literals::kInputs : Region::Literals::kInside);
 }
 
-Clusters::Clusters(Graph& graph, PassContext& context) {
+Clusters::Clusters(Graph& graph, Emitters emitters, const PassOptions& options) {
   // Backwards, so that a view is gone by its turn if every reader has taken a copy.
   for (auto after = graph.return_node().position; after != graph.nodes().begin();) {
     Node& node = *--after;
     if (node.op != Op::kInput && node.op != Op::kConstant && !cluster_of_.contains(&node)) {
-      Seed(graph, node, context);
+      Seed(graph, node, emitters, options.For(node.origins));
     }
   }
   std::ranges::reverse(clusters_);
@@ -81,7 +67,9 @@ Clusters::Clusters(Graph& graph, PassContext& context) {
   for (Cluster& cluster : clusters_) {
     for (const Node* node : cluster.nodes) cluster_of_[node] = &cluster;
     cluster.position = cluster.version = versions_++;
-    const Region region = cluster.region();
+    const Region region = cluster.kind == Cluster::Kind::kOpen
+                              ? RegionAround(cluster.anchor, cluster.nodes)
+                              : Region::Of(cluster.nodes, Region::Literals::kInputs);
     cluster.from_constants = std::ranges::all_of(region.inputs, [&](const Value* input) {
       const Cluster* producer = Of(input->producer);
       return input->constant() != nullptr || (producer != nullptr && producer->from_constants);
@@ -89,39 +77,28 @@ Clusters::Clusters(Graph& graph, PassContext& context) {
     // Without inputs it is cheaper to compute in place than to store.
     if (cluster.kind == Cluster::Kind::kHost || region.inputs.empty())
       cluster.from_constants = false;
-    if (!cluster.needs_schedule()) continue;
-    cluster.estimate = EstimateOf(region, context);
-    if (!cluster.estimate.refusal.empty())
-      throw Unsupported(Describe(cluster.home), ": ", cluster.estimate.refusal);
   }
 }
 
-void Clusters::Seed(Graph& graph, Node& node, PassContext& context) {
-  const PassOptions options = context.options.For(node.origins);
+void Clusters::Seed(Graph& graph, Node& node, Emitters emitters, const PassOptions& options) {
   const NodeNames& isolated = options.switches.isolated;
-  Cluster cluster{.kind = Cluster::Kind::kGenerated, .home = node.origins};
-  Node& core = JoinsLibraryProduct(node, context) ? *node.operands[0]->producer : node;
-  // A product may be unable to read through only some of its views.
-  const auto copy_all_or_none = [&](int operand, int views) {
-    if (ViewsBeforeIsolated(core, operand, views, isolated) == views)
-      CopyViews(graph, core, operand, views, cluster.nodes);
-  };
+  Cluster cluster{.kind = Cluster::Kind::kOpen,
+                  .home = node.origins,
+                  .anchor = FindAnchor(std::vector<const Node*>{&node}, emitters, options)};
   if (node.op == Op::kHost) {
     cluster.kind = Cluster::Kind::kHost;
   } else if (node.op == Op::kFusion) {
-    cluster.kind = Cluster::Kind::kFused;
+    cluster.kind = Cluster::Kind::kClosed;
+    cluster.anchor = {*std::ranges::find(emitters, node.attributes.emitter, &Emitter::kind), &node};
   } else if (node.op == Op::kReshape) {
     cluster.kind = Cluster::Kind::kAlias;
-  } else if (IsTileProduct(node)) {
-    cluster.kind = Cluster::Kind::kTile;
-    for (int i = 0; i < std::ssize(node.operands); ++i)
-      copy_all_or_none(i, TileReadableViews(node, i, options));
-  } else if (SuitsCudnn(node, options)) {
-    cluster.kind = Cluster::Kind::kLibrary;
-  } else if (SuitsCublasLt(core, options)) {
-    cluster.kind = Cluster::Kind::kLibrary;
-    for (const int side : {0, 1}) copy_all_or_none(side, ReadableViews(core, side));
-    if (&core != &node) cluster.nodes.push_back(&core);
+  } else if (cluster.has_anchor()) {
+    for (int i = 0; i < std::ssize(node.operands); ++i) {
+      // It may be unable to read through only some of them.
+      const int views = cluster.anchor.emitter->ReadableViews(node, i, options);
+      if (ViewsBeforeIsolated(node, i, views, isolated) == views)
+        CopyViews(graph, node, i, views, cluster.nodes);
+    }
   } else {
     for (size_t i = 0; i < node.operands.size(); ++i)
       CopyViews(graph, node, i, ViewsBeforeIsolated(node, i, kMaxCopiedViews, isolated),
@@ -196,7 +173,8 @@ const Cluster* Clusters::Between(Cluster& producer, Cluster& consumer) const {
   return nullptr;
 }
 
-void Clusters::Merge(Cluster& producer, Cluster& consumer, Estimate estimate) {
+void Clusters::Merge(Cluster& producer, Cluster& consumer, Anchor anchor,
+                     const Estimate& estimate) {
   // What the consumer needs moves up and what needs the producer moves down, as in Pearce and
   // Kelly's dynamic topological sort.
   const std::vector<Cluster*> earlier = Reachable(consumer, producer);
@@ -213,8 +191,9 @@ void Clusters::Merge(Cluster& producer, Cluster& consumer, Estimate estimate) {
   for (const Node* node : producer.nodes) cluster_of_[node] = &consumer;
   consumer.nodes = Union(producer, consumer);
   producer.nodes.clear();
-  consumer.kind = producer.kind;
-  consumer.estimate = std::move(estimate);
+  producer.version = versions_++;
+  consumer.anchor = anchor;
+  consumer.estimate = estimate;
   consumer.version = versions_++;
 }
 

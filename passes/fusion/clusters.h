@@ -2,58 +2,56 @@
 #pragma once
 
 #include <deque>
-#include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "codegen/loop/schedule.h"
+#include "passes/fusion/emitter.h"
 
 namespace opf {
 
 struct Cluster {
   enum class Kind {
-    kGenerated,
-    kTile,  // Generated too, around a product.
-    kLibrary,
+    kOpen,    // It may still grow.
+    kClosed,  // A fusion that has chosen its neighbours early.
     kHost,
-    kFused,  // A convolution that has chosen its neighbours already.
     kAlias,  // A Reshape, which shares its operand's buffer.
   };
 
   Kind kind;
   std::vector<const Node*> nodes;  // In the graph's order. Empty once merged into another.
   Origins home;                    // Of the node that it grew from.
+  Anchor anchor;
   bool from_constants = false;
   Estimate estimate;
   int position = 0;
   int version = 0;  // Unique to each state of each cluster.
 
-  Region region() const;
-  // Otherwise it is one node, which stays as it is.
-  bool needs_schedule() const {
-    return kind != Kind::kHost && kind != Kind::kFused && kind != Kind::kAlias;
-  }
+  bool has_anchor() const { return anchor.emitter != nullptr; }
 };
+
+// A library call reads a single number like any input, and a generated kernel holds it in its
+// source.
+Region RegionAround(const Anchor& anchor, std::vector<const Node*> nodes);
 
 class Clusters {
  public:
   // Gives each computing node a cluster, with private copies of the views that it reads through.
-  Clusters(Graph& graph, PassContext& context);
+  Clusters(Graph& graph, Emitters emitters, const PassOptions& options);
 
   std::vector<Cluster*> InOrder();
   // Null for inputs and constants.
   Cluster* Of(const Node* node) const;
   std::vector<Cluster*> Producers(const Cluster& cluster) const;
+  std::vector<Cluster*> Consumers(const Cluster& cluster) const;
 
   std::vector<const Node*> Union(const Cluster& a, const Cluster& b) const;
   // A cluster that needs `producer` and is needed by `consumer`, if there is one.
   const Cluster* Between(Cluster& producer, Cluster& consumer) const;
   // Moves `producer` into `consumer`. Nothing may lie between them.
-  void Merge(Cluster& producer, Cluster& consumer, Estimate estimate);
+  void Merge(Cluster& producer, Cluster& consumer, Anchor anchor, const Estimate& estimate);
 
  private:
-  void Seed(Graph& graph, Node& node, PassContext& context);
-  std::vector<Cluster*> Consumers(const Cluster& cluster) const;
+  void Seed(Graph& graph, Node& node, Emitters emitters, const PassOptions& options);
   std::vector<Cluster*> Reachable(Cluster& from, const Cluster& limit) const;
 
   std::deque<Cluster> clusters_;

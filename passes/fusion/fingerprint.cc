@@ -68,7 +68,7 @@ class Fingerprinter {
     AddAll(attributes.offsets);
     Add(std::bit_cast<int64_t>(attributes.alpha));
     Add((attributes.transpose_a ? 1 : 0) + (attributes.transpose_b ? 2 : 0));
-    AddBytes(attributes.text);
+    Add(static_cast<int64_t>(attributes.role));
     AddBytes(attributes.body ? Fingerprint(Region::OfBody(*attributes.body)) : "");
     Add(std::ssize(node.results));
     for (const auto& result : node.results) Define(result.get());

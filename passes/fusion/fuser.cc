@@ -1,11 +1,12 @@
-// Merges neighbouring clusters while Classify allows it and the cost model gains by it.
-#include <algorithm>
+#include "passes/fusion/fuser.h"
 
-#include "absl/strings/match.h"
+#include <algorithm>
+#include <cmath>
+#include <queue>
+
 #include "absl/strings/str_format.h"
 #include "passes/fusion/clusters.h"
-#include "codegen/matmul/sections.h"
-#include "codegen/scalar/scalarize.h"
+#include "passes/fusion/refusal_remarks.h"
 #include "support/error.h"
 #include "support/interrupt.h"
 #include "support/option_spelling.h"
@@ -15,274 +16,236 @@ namespace {
 
 constexpr size_t kMaxClusterNodes = 256;
 
-bool IsFusedAttention(const Cluster& cluster) {
-  return cluster.kind == Cluster::Kind::kFused && cluster.nodes[0]->attributes.text == "attention";
+// The merges of one stage all come before those of the next.
+enum class Stage {
+  kWithinNodes,  // The parts of one ONNX node.
+  kWithoutAnchors,
+  // Anchors go last, and take whole kernels. Taking the first few nodes of a kernel that they
+  // cannot take whole would seldom save anything, and would often store wider values.
+  kWithAnchors,
+};
+
+Stage StageOf(const Cluster& producer, const Cluster& consumer) {
+  if (producer.home == consumer.home && !consumer.has_anchor()) return Stage::kWithinNodes;
+  return producer.has_anchor() || consumer.has_anchor() ? Stage::kWithAnchors
+                                                        : Stage::kWithoutAnchors;
 }
 
-// Whether a sum is added to what a later product makes of it.
-bool IsResidual(const Value* sum) {
-  constexpr int kMostSteps = 8;
-  const auto follows_product = [](const Value* value) {
-    for (int step = 0; step < kMostSteps && !value->producer->operands.empty(); ++step) {
-      if (IsTileProduct(*value->producer)) return true;
-      value = value->producer->operands[0];
-    }
-    return false;
-  };
-  return sum->users.size() > 1 && std::ranges::any_of(sum->users, [&](const Node* user) {
-           return user->op == Op::kAdd && follows_product(user->operands[user->operands[0] == sum]);
-         });
+int64_t StoredBytes(const Cluster& cluster) {
+  return RegionAround(cluster.anchor, cluster.nodes).stored_bytes();
 }
 
-// The node that computes a value, behind the rounding that its reader has asked for.
-const Node& WorkerBefore(const Value* value, bool is_in_body = false) {
-  const Node& node = *value->producer;
-  if (node.op == Op::kFusion && node.results.size() == 1)
-    return WorkerBefore(node.attributes.body->outputs()[0], true);
-  const bool passes_on = node.op == Op::kConvert || (is_in_body && IsView(node.op));
-  return passes_on && !node.operands[0]->producer->operands.empty()
-             ? WorkerBefore(node.operands[0], is_in_body)
-             : node;
-}
+struct Proposal {
+  Cluster* producer;
+  Cluster* consumer;
+  std::pair<int, int> versions;
+  Stage stage;
+  Anchor anchor;
+  Estimate together;
+  // In nanoseconds, so that savings which differ only by rounding go in the graph's order.
+  int64_t saved_ns;
+  int position;
 
-// In a fusion, those of the first node that computes with a value.
-Origins OriginsOfReader(const Value* value, const Node& reader) {
-  if (reader.op != Op::kFusion) return reader.origins;
-  const auto operand = std::ranges::find(reader.operands, value) - reader.operands.begin();
-  const Node* node = reader.attributes.body->inputs()[operand]->producer;
-  while ((node->op == Op::kInput || node->op == Op::kConvert || IsView(node->op)) &&
-         !node->result()->users.empty()) {
-    node = node->result()->users[0];
+  bool is_stale() const { return versions != std::pair(producer->version, consumer->version); }
+  bool operator<(const Proposal& other) const {
+    return std::tie(other.stage, saved_ns, other.position, other.versions) <
+           std::tie(stage, other.saved_ns, position, versions);
   }
-  return node->origins.empty() ? reader.origins : node->origins;
-}
-
-// What would let two neighbours share a kernel, where the model or a flag can change that.
-std::string AdviceFor(const Cluster& producer, const Cluster& consumer) {
-  using enum Cluster::Kind;
-  if (producer.kind == kHost || consumer.kind == kHost)
-    return "the GPU waits for a host step; move it to the start or the end of the model";
-  if (IsFusedAttention(producer)) return {};
-  if (consumer.kind == kTile || consumer.kind == kLibrary)
-    return "only a view or a constant scale can move into an operand";
-  if (consumer.kind != kGenerated) return {};
-  if (producer.kind == kLibrary)
-    return SpellOption("products", "generated") + " gives it a generated epilogue";
-  if (producer.kind == kTile) {
-    return absl::StrCat("an epilogue takes elementwise work, and reductions over at most ",
-                        kMaxSpan, " neighbouring columns");
-  }
-  return {};
-}
+};
 
 class Fuser {
  public:
-  Fuser(Graph& graph, PassContext& context)
-      : graph_(graph), context_(context), clusters_(graph, context) {}
+  Fuser(Graph& graph, PassContext& context, Emitters emitters, KnownEstimates& known)
+      : graph_(graph),
+        context_(context),
+        emitters_(emitters),
+        known_(known),
+        clusters_(graph, emitters, context.options) {}
 
   void Run() {
-    MergeAll();
-    // A product goes last, and takes whole kernels. Taking the first few nodes of a kernel that it
-    // cannot take whole would save nothing, and would often store wider values.
-    products_take_kernels_ = true;
-    if (has_postponed_) MergeAll();
-    if (context_.options.fuse) RecordRefusals();
+    for (Cluster* cluster : clusters_.InOrder()) {
+      if (cluster->kind != Cluster::Kind::kOpen) continue;
+      const OrRefusal<Estimate> alone = EstimateOf(RegionAround(cluster->anchor, cluster->nodes));
+      if (!alone) throw Unsupported(Describe(cluster->home), ": ", alone.refusal().reason);
+      cluster->estimate = *alone;
+    }
+    for (const Stage stage : {Stage::kWithinNodes, Stage::kWithoutAnchors, Stage::kWithAnchors})
+      MergeAll(stage);
+    if (context_.options.fuse)
+      RecordRefusals(clusters_, std::bind_front(&Fuser::Explain, this), context_);
     OutlineClusters();
   }
 
  private:
-  void MergeAll() {
-    for (bool changed = true; changed;) {
-      changed = false;
-      for (Cluster* cluster : clusters_.InOrder()) {
-        while (MergeBestProducer(*cluster)) changed = true;
+  OrRefusal<Estimate> EstimateOf(const Region& region) {
+    const auto ask = [&] {
+      return AskEmitters(region, emitters_, OptionsFor(region, context_.options));
+    };
+    return IsKeptInFp32(region, context_.options) ? ask() : known_.Find(region, ask);
+  }
+
+  void MergeAll(Stage stage) {
+    stage_ = stage;
+    for (Cluster* consumer : clusters_.InOrder()) {
+      for (Cluster* producer : clusters_.Producers(*consumer)) Offer(*producer, *consumer);
+    }
+    while (!queue_.empty()) {
+      ThrowIfInterrupted();
+      const Proposal best = queue_.top();
+      queue_.pop();
+      if (best.is_stale()) continue;
+      // Other merges may have used up the decisions, or have put a cluster between the two.
+      if (std::optional<Refusal> late = Obstacle(*best.producer, *best.consumer)) {
+        refusals_.insert_or_assign(best.versions, std::move(*late));
+      } else {
+        Apply(BetterAsEpilogue(best).value_or(best));
       }
     }
   }
 
-  // Why the two can never share a launch, or nothing.
-  std::string Obstacle(const Cluster& producer, const Cluster& consumer) const {
-    using enum Cluster::Kind;
-    if (producer.kind == kHost || consumer.kind == kHost) return "one of them runs on the host";
-    if (producer.home != consumer.home) {
-      Origins homes = producer.home;
-      Merge(homes, consumer.home);
-      if (std::string off = context_.SwitchedOff(kFuseRule, homes); !off.empty()) return off;
-    }
-    if (consumer.kind == kLibrary) return "a library call reads its operands from memory";
-    if (IsFusedAttention(consumer)) return "attention reads its operands from memory";
-    if (IsFusedAttention(producer)) return "attention only permutes its result as it stores it";
-    if (consumer.kind == kFused) return "a convolution reads all but cheap work from memory";
-    if (consumer.kind == kTile) return "a product reads its operands from memory";
-    if (producer.kind == kFused) return "the convolution's epilogue ends before it";
-    if (producer.estimate.is_cudnn) return "cuDNN takes no epilogue";
-    if (producer.kind == kLibrary) {
-      return "cuBLASLt's epilogue takes only a scale, a bias and ReLU (or a 16-bit tanh GELU), on "
-             "a product that nothing else reads";
-    }
-    if (producer.kind == kAlias || consumer.kind == kAlias)
-      return "a reshape between them is stored";
-    if (producer.from_constants != consumer.from_constants) return "constants are prepared once";
-    if (!context_.options.fuse && producer.home != consumer.home) return "fusion is off";
-    if (producer.nodes.size() + consumer.nodes.size() > kMaxClusterNodes) {
-      return absl::StrCat("a kernel holds at most ", kMaxClusterNodes, " operations");
-    }
-    return {};
+  void Offer(Cluster& producer, Cluster& consumer) {
+    if (StageOf(producer, consumer) > stage_) return;
+    if (const std::optional<Proposal> proposal = Propose(producer, consumer))
+      queue_.push(*proposal);
   }
 
-  Estimate Weigh(Cluster& producer, Cluster& consumer) const {
-    if (std::string obstacle = Obstacle(producer, consumer); !obstacle.empty()) {
-      return {.refusal = std::move(obstacle)};
-    }
-    if (const Cluster* between = clusters_.Between(producer, consumer)) {
-      // Without its name, the refusals of repeated layers are equal.
-      const std::string other = between->home.empty() ? "node" : between->home[0]->op_type;
-      return {.refusal = absl::StrCat("the ", other, " that needs the first and feeds the second",
-                                      " must run between them")};
-    }
-    const Region merged =
-        Region::Of(clusters_.Union(producer, consumer), Region::Literals::kInside);
-    Estimate together = EstimateOf(merged, context_);
-    if (!together.refusal.empty() && producer.kind == Cluster::Kind::kTile &&
-        !absl::StrContains(together.refusal, "epilogue")) {
-      return {.refusal = "the product's epilogue cannot take it: " + together.refusal};
-    }
-    if (producer.home != consumer.home &&
-        context_.options.switches.disabled_emitters.contains(together.emitter)) {
-      return {.refusal = absl::StrCat(SpellOption("disable-emitter"), " keeps the ",
-                                      together.emitter, " emitter from fusing")};
-    }
-    const double apart = producer.estimate.time_us + consumer.estimate.time_us;
-    // Sections are gathered for their product, which computes each on its own columns only.
-    const bool gathers =
-        std::ranges::any_of(consumer.nodes, [](const Node* node) { return JoinsSections(*node); });
-    if (together.refusal.empty() && together.time_us >= apart && !gathers) {
-      return {.refusal = absl::StrFormat("one kernel would take %.1f us, and two take %.1f us",
-                                         together.time_us, apart)};
-    }
-    return together;
+  std::optional<Proposal> Propose(Cluster& producer, Cluster& consumer) {
+    const std::pair versions(producer.version, consumer.version);
+    if (refusals_.contains(versions)) return std::nullopt;
+    const OrRefusal<Proposal> proposal = Weigh(producer, consumer);
+    if (proposal) return *proposal;
+    refusals_.emplace(versions, proposal.refusal());
+    return std::nullopt;
   }
 
-  // Whether elementwise work is better left to the product in front of it: the product would then
-  // store less, or `consumer` would repeat the work for each tap of a window, or would have to
-  // store it for others, as a residual sum.
-  bool SuitsAnEpilogue(const Cluster& work, const Cluster& consumer) const {
-    const auto slides = [](const Node* node) {
-      return IsShortDepthwise(*node) || node->op == Op::kWindow;
-    };
-    if (work.estimate.emitter != "loop" || work.home == consumer.home) return false;
-    const Region region = work.region();
-    if (region.outputs.size() != 1) return false;
-    const Value* result = region.outputs[0];
-    const auto is_product = [&](const Value* input) {
-      const Cluster* source = clusters_.Of(input->producer);
-      return source != nullptr && source->kind == Cluster::Kind::kTile;
-    };
-    const auto is_gated_product = [&](const Value* input) {
-      return is_product(input) && input->type.bytes() == 2 * result->type.bytes() &&
-             input->dtype() == result->dtype() &&
-             std::ranges::all_of(input->users,
-                                 [&](const Node* user) { return clusters_.Of(user) == &work; });
-    };
-    const auto is_whole_product = [&](const Value* input) {
-      return is_product(input) && input->users.size() == 1 &&
-             input->type.bytes() == result->type.bytes();
-    };
-    if (result->users.size() > 1 && std::ranges::any_of(region.inputs, is_gated_product))
-      return true;
-    if (std::ranges::none_of(region.inputs, is_whole_product)) return false;
-    if (std::ranges::any_of(consumer.nodes, slides)) return true;
-    // A small sum stays in L2, and costs a row kernel next to nothing.
-    constexpr int64_t kLeastResidualBytes = 2 << 20;
-    return result->type.bytes() >= kLeastResidualBytes && work.nodes.back()->op == Op::kAdd &&
-           IsResidual(result);
-  }
-
-  bool MergeBestProducer(Cluster& consumer) {
-    ThrowIfInterrupted();
-    Cluster* best = nullptr;
-    Estimate best_estimate;
-    double best_gain = 0;
-    for (Cluster* producer : clusters_.Producers(consumer)) {
-      const std::pair versions(producer->version, consumer.version);
-      if (refusals_.contains(versions)) continue;
-      const bool is_later_product =
-          producer->kind == Cluster::Kind::kTile && producer->home != consumer.home;
-      if (!products_take_kernels_ && (is_later_product || SuitsAnEpilogue(*producer, consumer))) {
-        has_postponed_ = true;
+  // Work between an anchor and another kernel can join only one of them, so the anchor need not
+  // wait for its stage if it saves more. A residual sum, or a gate that halves what is stored,
+  // does.
+  std::optional<Proposal> BetterAsEpilogue(const Proposal& merge) {
+    if (merge.stage != Stage::kWithoutAnchors ||
+        merge.producer->estimate.emitter->kind() != EmitterKind::kLoop) {
+      return std::nullopt;
+    }
+    for (Cluster* anchored : clusters_.Producers(*merge.producer)) {
+      // One merge does not show what wider values would cost their other readers.
+      if (!anchored->has_anchor() || StoredBytes(*merge.producer) > StoredBytes(*anchored))
         continue;
-      }
-      Estimate together = Weigh(*producer, consumer);
-      if (!together.refusal.empty()) {
-        refusals_[versions] = std::move(together.refusal);
-        continue;
-      }
-      const double gain = producer->estimate.time_us - together.time_us;
-      if (best == nullptr || gain > best_gain) {
-        best = producer;
-        best_estimate = together;
-        best_gain = gain;
-      }
+      const std::optional<Proposal> other = Propose(*anchored, *merge.producer);
+      if (other && other->saved_ns >= merge.saved_ns) return other;
     }
-    if (best == nullptr) return false;
-    const bool joins_nodes = best->home != consumer.home;
-    clusters_.Merge(*best, consumer, std::move(best_estimate));
+    return std::nullopt;
+  }
+
+  void Apply(const Proposal& merge) {
+    Cluster& merged = *merge.consumer;
+    const bool joins_nodes = merge.producer->home != merged.home;
+    clusters_.Merge(*merge.producer, merged, merge.anchor, merge.together);
     if (joins_nodes) {
       context_.remarks.push_back({.kind = Remark::Kind::kFused,
                                   .rule = std::string(kFuseRule),
-                                  .origins = Region{.nodes = consumer.nodes}.origins(),
+                                  .origins = Region{.nodes = merged.nodes}.origins(),
                                   .decision = ++context_.decisions});
     }
-    return true;
+    for (Cluster* producer : clusters_.Producers(merged)) Offer(*producer, merged);
+    for (Cluster* consumer : clusters_.Consumers(merged)) Offer(merged, *consumer);
   }
 
-  void RecordRefusals() {
-    for (const Cluster* consumer : clusters_.InOrder()) {
-      if (consumer->kind == Cluster::Kind::kAlias) continue;
-      std::vector<const Cluster*> recorded;
-      for (const Node* node : consumer->nodes) {
-        for (const Value* operand : node->operands)
-          RecordRefusal(operand, *node, *consumer, recorded);
-      }
+  // What keeps two clusters apart, wherever they lie and whatever an emitter would say.
+  std::optional<Refusal> FixedObstacle(const Cluster& producer, const Cluster& consumer) const {
+    using enum Cluster::Kind;
+    using Why = Refusal::Kind;
+    if (producer.kind == kHost || consumer.kind == kHost) {
+      return Refusal{Why::kHost, "one of them runs on the host",
+                     "the GPU waits for a host step; move it to the start or the end of the model"};
     }
+    if (producer.home != consumer.home) {
+      Origins homes = producer.home;
+      Merge(homes, consumer.home);
+      if (std::string off = context_.SwitchedOff(kFuseRule, homes); !off.empty())
+        return Refusal{Why::kSwitchedOff, std::move(off)};
+      if (!context_.options.fuse) return Refusal{Why::kSwitchedOff, "fusion is off"};
+    }
+    if (consumer.kind == kClosed || (consumer.has_anchor() && producer.has_anchor() &&
+                                     !producer.anchor.emitter->MayHold(*consumer.anchor.node))) {
+      return consumer.anchor.emitter->RefusePrologue();
+    }
+    if (producer.kind == kClosed) return producer.anchor.emitter->RefuseEpilogue();
+    if (producer.kind == kAlias || consumer.kind == kAlias) return StoredReshape();
+    if (producer.from_constants != consumer.from_constants)
+      return Refusal{Why::kPreparedOnce, "constants are prepared once"};
+    if (producer.nodes.size() + consumer.nodes.size() > kMaxClusterNodes) {
+      return Refusal{Why::kTooLarge,
+                     absl::StrCat("a kernel holds at most ", kMaxClusterNodes, " operations")};
+    }
+    return std::nullopt;
   }
 
-  void RecordRefusal(const Value* value, const Node& reader, const Cluster& consumer,
-                     std::vector<const Cluster*>& recorded) {
-    Origins origins = OriginsOfReader(value, reader);
-    const Cluster* producer = clusters_.Of(value->producer);
-    while (producer != nullptr && producer->kind == Cluster::Kind::kAlias) {
-      value = value->producer->operands[0];
-      producer = clusters_.Of(value->producer);
+  static Refusal StoredReshape() {
+    return {Refusal::Kind::kStoredView, "a reshape between them is stored"};
+  }
+
+  std::optional<Refusal> Obstacle(Cluster& producer, Cluster& consumer) const {
+    if (std::optional<Refusal> fixed = FixedObstacle(producer, consumer)) return fixed;
+    const Cluster* between = clusters_.Between(producer, consumer);
+    if (between == nullptr) return std::nullopt;
+    // Without its name, the refusals of repeated layers are equal.
+    return Refusal{
+        Refusal::Kind::kCycle,
+        absl::StrCat("the ", between->home.empty() ? "node" : between->home[0]->op_type,
+                     " that needs the first and feeds the second must run between them")};
+  }
+
+  OrRefusal<Proposal> Weigh(Cluster& producer, Cluster& consumer) {
+    if (std::optional<Refusal> obstacle = Obstacle(producer, consumer)) return *obstacle;
+    const Anchor anchor = producer.has_anchor() ? producer.anchor : consumer.anchor;
+    const OrRefusal<Estimate> together =
+        EstimateOf(RegionAround(anchor, clusters_.Union(producer, consumer)));
+    if (!together) return together.refusal();
+    const std::string_view emitter = Name(together->emitter->kind());
+    if (producer.home != consumer.home &&
+        context_.options.switches.disabled_emitters.contains(emitter)) {
+      return Refusal{Refusal::Kind::kSwitchedOff,
+                     absl::StrCat(SpellOption("disable-emitter"), " keeps the ", emitter,
+                                  " emitter from fusing")};
     }
-    if (producer == nullptr || producer == &consumer || producer->from_constants ||
-        std::ranges::count(recorded, producer) > 0) {
-      return;
+    const double apart_us = producer.estimate.cost.time_us + consumer.estimate.cost.time_us;
+    // Sections are gathered for their GEMM, which computes each on its own columns only.
+    const bool gathers = std::ranges::any_of(consumer.nodes, [](const Node* node) {
+      return node->attributes.role == Role::kColumnSections;
+    });
+    if (together->cost.time_us >= apart_us && !gathers) {
+      return Refusal{Refusal::Kind::kSlower,
+                     absl::StrFormat("one kernel would take %.1f us, and two take %.1f us",
+                                     together->cost.time_us, apart_us)};
     }
-    // A convolution has said itself why its epilogue ends.
-    const bool is_generated = consumer.kind == Cluster::Kind::kGenerated;
-    if (producer->kind == Cluster::Kind::kFused && !IsFusedAttention(*producer) && is_generated)
-      return;
-    recorded.push_back(producer);
-    Merge(origins, WorkerBefore(value).origins);
-    const auto refusal = refusals_.find(std::pair(producer->version, consumer.version));
-    std::string reason =
-        refusal == refusals_.end() ? Obstacle(*producer, consumer) : refusal->second;
-    const bool names_a_switch = reason.starts_with(SpellOption(""));
-    context_.remarks.push_back({Remark::Kind::kRefused, std::string(kFuseRule), std::move(origins),
-                                std::move(reason),
-                                names_a_switch ? "" : AdviceFor(*producer, consumer)});
+    return Proposal{.producer = &producer,
+                    .consumer = &consumer,
+                    .versions = {producer.version, consumer.version},
+                    .stage = StageOf(producer, consumer),
+                    .anchor = anchor,
+                    .together = *together,
+                    .saved_ns = std::llround((apart_us - together->cost.time_us) * 1e3),
+                    .position = consumer.position};
+  }
+
+  // Those that were never weighed have a reshape between them.
+  Refusal Explain(const Cluster& producer, const Cluster& consumer) const {
+    const auto weighed = refusals_.find(std::pair(producer.version, consumer.version));
+    if (weighed != refusals_.end()) return weighed->second;
+    return FixedObstacle(producer, consumer)
+        .value_or(consumer.has_anchor() ? consumer.anchor.emitter->RefusePrologue()
+                                        : StoredReshape());
   }
 
   // Each cluster moves to the end in turn, so the graph takes the clusters' order.
   void OutlineClusters() {
-    const std::vector<Cluster*> ordered = clusters_.InOrder();
-    for (const Cluster* cluster : ordered) {
-      if (!cluster->needs_schedule()) {
+    for (const Cluster* cluster : clusters_.InOrder()) {
+      if (cluster->kind == Cluster::Kind::kOpen) {
+        Outline(graph_, RegionAround(cluster->anchor, cluster->nodes), graph_.return_node(),
+                cluster->estimate.emitter->kind());
+      } else {
         graph_.nodes().splice(graph_.return_node().position, graph_.nodes(),
                               cluster->nodes[0]->position);
-      } else {
-        Outline(graph_, cluster->region(), graph_.return_node(), cluster->estimate.emitter);
       }
     }
     graph_.EraseDeadNodes();
@@ -290,16 +253,20 @@ class Fuser {
 
   Graph& graph_;
   PassContext& context_;
+  Emitters emitters_;
+  KnownEstimates& known_;
   Clusters clusters_;
-  absl::flat_hash_map<std::pair<int, int>, std::string> refusals_;
-  bool products_take_kernels_ = false;
-  bool has_postponed_ = false;
+  Stage stage_ = Stage::kWithinNodes;
+  std::priority_queue<Proposal> queue_;
+  absl::flat_hash_map<std::pair<int, int>, Refusal> refusals_;  // By the versions of two clusters.
 };
 
 }  // namespace
 
-Pass FusePass() {
-  return {"fuse", [](Graph& graph, PassContext& context) { Fuser(graph, context).Run(); }};
+Pass FusePass(Emitters emitters, std::shared_ptr<KnownEstimates> known) {
+  return {"fuse", [emitters, known = std::move(known)](Graph& graph, PassContext& context) {
+            Fuser(graph, context, emitters, *known).Run();
+          }};
 }
 
 }  // namespace opf

@@ -53,13 +53,19 @@ int Region::InputIndex(const Value* value) const {
 
 bool Region::IsWeight(int input) const { return std::ranges::count(weights, inputs[input]) > 0; }
 
+int64_t Region::stored_bytes() const {
+  int64_t bytes = 0;
+  for (const Value* output : outputs) bytes += output->type.bytes();
+  return bytes;
+}
+
 Origins Region::origins() const {
   Origins all;
   for (const Node* node : nodes) Merge(all, node->origins);
   return all;
 }
 
-Node& Outline(Graph& graph, const Region& region, Node& before, std::string emitter) {
+Node& Outline(Graph& graph, const Region& region, Node& before, EmitterKind emitter) {
   const auto body = std::make_shared<Graph>();
   absl::flat_hash_map<const Value*, Value*> inner;
   for (const Value* input : region.inputs) inner[input] = body->AddInput(input->type, input->name);
@@ -81,7 +87,7 @@ Node& Outline(Graph& graph, const Region& region, Node& before, std::string emit
     types.push_back(output->type);
   }
   Node& fusion = graph.Insert(before, Op::kFusion, region.inputs,
-                              {.text = std::move(emitter), .body = body}, types, region.origins());
+                              {.emitter = emitter, .body = body}, types, region.origins());
   for (size_t i = 0; i < types.size(); ++i)
     Graph::ReplaceUses(region.outputs[i], fusion.results[i].get());
   return fusion;

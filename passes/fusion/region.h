@@ -28,12 +28,13 @@ struct Region {
   int InputIndex(const Value* value) const;  // -1 if it is no input.
   bool IsWeight(int input) const;
   Origins origins() const;
+  int64_t stored_bytes() const;
 };
 
 // A constant with one element.
 bool IsLiteral(const Value* value);
 
 // Replaces the region by one fusion node, which is placed before `before`.
-Node& Outline(Graph& graph, const Region& region, Node& before, std::string emitter);
+Node& Outline(Graph& graph, const Region& region, Node& before, EmitterKind emitter);
 
 }  // namespace opf

@@ -7,8 +7,6 @@
 #include "absl/container/flat_hash_set.h"
 #include "ir/graph/builder.h"
 #include "ir/graph/convolution.h"
-#include "codegen/conv/schedule.h"
-#include "codegen/matmul/im2col.h"
 
 namespace opf {
 namespace {
@@ -44,25 +42,10 @@ bool TakesAnyLayout(const Node& node) {
          node.op == Op::kConcat || node.op == Op::kSlice || node.op == Op::kWindow;
 }
 
-bool IsPointwise(const Node& conv) {
-  const ConvShape shape = ConvShape::Of(conv);
-  return !shape.transposed && shape.groups == 1 && Product(shape.kernel) == 1 &&
-         Product(shape.strides) == 1 && shape.wide == shape.narrow &&
-         shape.pads == Ints(shape.pads.size());
-}
-
-// TMA takes as long for a part of 128 bytes as for all, and the convolution's kernel does not.
-bool HasManyShortRows(const Node& conv, const PassOptions& options) {
-  constexpr int64_t kLeastPixels = 1 << 14;
-  const ConvShape shape = ConvShape::Of(conv);
-  return IsHalf(options.Narrowed(conv.operands[0]->dtype())) && shape.wide_channels < 128 &&
-         shape.wide_channels % 64 != 0 && shape.narrow_channels <= 256 &&
-         shape.batch * Product(shape.wide) >= kLeastPixels && TileOperandsOf(conv, options);
-}
-
 class LayoutChanger {
  public:
-  LayoutChanger(Graph& graph, PassContext& context) : graph_(graph), context_(context) {
+  LayoutChanger(Graph& graph, PassContext& context, const ChooseMatMul& choose_matmul)
+      : graph_(graph), context_(context), choose_matmul_(choose_matmul) {
     for (const Node& node : graph.nodes() | std::views::reverse) {
       const bool passes_on = TakesAnyLayout(node);
       if (IsConv(node.op) || IsTranspose(node, ToLast)) wanted_.insert(node.operands[0]);
@@ -103,26 +86,15 @@ class LayoutChanger {
     const int64_t rank = conv.result()->type.rank();
     const PassOptions options = context_.options.For(conv.origins);
     const auto image = twins_.find(conv.operands[0]);
-    const bool is_matmul =
-        image != twins_.end() && image->second.image_rank == rank &&
-        (IsPointwise(conv) ? !HasManyShortRows(conv, options) : SuitsWindowMatrix(conv, options));
+    const bool has_twin = image != twins_.end() && image->second.image_rank == rank;
+    const ConvAsMatMul as_matmul = has_twin ? choose_matmul_(conv, options) : nullptr;
     if (!IsFloat(conv.result()->dtype()) ||
-        !(wanted_.contains(conv.result()) || (is_matmul && reduced_.contains(conv.result()))) ||
+        !(wanted_.contains(conv.result()) || (as_matmul && reduced_.contains(conv.result()))) ||
         !context_.Decide(step::kChannelsLast, conv.origins))
       return std::nullopt;
-    if (!is_matmul)
-      return Twin{
-          Transpose(builder.Emit(conv.op, conv.operands, conv.attributes, conv.result()->type),
-                    ToLast(rank, rank)),
-          rank};
-    if (!IsPointwise(conv))
-      return Twin{MultiplyWindows(conv, builder.Wrap(image->second.value), options), rank};
-    const Expr weights = builder.Wrap(conv.operands[1]);
-    return Twin{
-        builder.Emit(Op::kMatMul,
-                     {image->second.value, Reshape(weights, {weights.dim(0), weights.dim(1)})},
-                     {.transpose_b = true}),
-        rank};
+    if (as_matmul) return Twin{as_matmul(builder.Wrap(image->second.value)), rank};
+    const Expr result = builder.Emit(conv.op, conv.operands, conv.attributes, conv.result()->type);
+    return Twin{Transpose(result, ToLast(rank, rank)), rank};
   }
 
   std::optional<Twin> Follow(Builder& builder, const Node& node) {
@@ -158,6 +130,7 @@ class LayoutChanger {
 
   Graph& graph_;
   PassContext& context_;
+  const ChooseMatMul& choose_matmul_;
   // Values that reach, in any layout, what wants its channels last, or else a reduction.
   absl::flat_hash_set<const Value*> wanted_, reduced_;
   absl::flat_hash_map<const Value*, Twin> twins_;
@@ -172,9 +145,10 @@ Ints ToLast(int64_t image_rank, int64_t rank) {
   return order;
 }
 
-bool PutChannelsLast(Graph& graph, PassContext& context) {
+bool PutChannelsLast(Graph& graph, PassContext& context, const ChooseMatMul& choose_matmul) {
   const auto convolves = [](const Node& node) { return IsConv(node.op); };
-  return std::ranges::any_of(graph.nodes(), convolves) && LayoutChanger(graph, context).Run();
+  return std::ranges::any_of(graph.nodes(), convolves) &&
+         LayoutChanger(graph, context, choose_matmul).Run();
 }
 
 }  // namespace opf

@@ -5,17 +5,14 @@
 #include "absl/container/flat_hash_set.h"
 #include "ir/graph/builder.h"
 #include "ir/graph/subgraph.h"
-#include "codegen/matmul/schedule.h"
+#include "ir/graph/walk.h"
+#include "ir/plan/plan.h"
+#include "passes/fusion/region.h"
 
 namespace opf {
 namespace {
 
 using Nodes = absl::flat_hash_set<const Node*>;
-
-Value* Unreshaped(Value* value) {
-  while (value->producer->op == Op::kReshape) value = value->producer->operands[0];
-  return value;
-}
 
 bool IsOutput(const Value* value) {
   return std::ranges::any_of(value->users, [](const Node* user) {
@@ -25,7 +22,7 @@ bool IsOutput(const Value* value) {
 
 const Node* OutermostConcat(const Node& fusion) {
   if (fusion.op != Op::kFusion || fusion.results.size() != 1) return nullptr;
-  const Node& concat = *Unreshaped(fusion.attributes.body->outputs()[0])->producer;
+  const Node& concat = *BeforeReshapes(fusion.attributes.body->outputs()[0])->producer;
   const auto is_whole_vectors = [](const Value* part) {
     return part->type.bytes() > 0 && part->type.bytes() % kTileAlignment == 0;
   };
@@ -45,22 +42,23 @@ Value* OperandFor(const Node& fusion, const Value* inner) {
 
 // Whether the part is in its place with no kernel of its own.
 bool ComesForFree(const Node& fusion, const Node& concat, Value* part, const Nodes& varying) {
-  Value* operand = OperandFor(fusion, Unreshaped(part));
+  Value* operand = OperandFor(fusion, BeforeReshapes(part));
   if (operand == nullptr) return false;
-  const Node& source = *Unreshaped(operand)->producer;
+  const Node& source = *BeforeReshapes(operand)->producer;
   if (source.op == Op::kInput) return part == concat.operands[0] && IsOutput(fusion.result());
-  return source.op == Op::kFusion && varying.contains(&source) && !IsOutput(Unreshaped(operand));
+  return source.op == Op::kFusion && varying.contains(&source) &&
+         !IsOutput(BeforeReshapes(operand));
 }
 
 Expr PartOutside(Builder& builder, const Node& fusion, Value* part) {
-  if (Value* operand = OperandFor(fusion, Unreshaped(part)))
+  if (Value* operand = OperandFor(fusion, BeforeReshapes(part)))
     return Reshape(builder.Wrap(operand), part->shape());
   Subgraph own =
       Extract({part}, [](const Value* value) { return value->producer->op == Op::kInput; });
   std::vector<Value*> operands;
   operands.reserve(own.inputs.size());
   for (const Value* input : own.inputs) operands.push_back(OperandFor(fusion, input));
-  const Attributes attributes{.text = fusion.attributes.text,
+  const Attributes attributes{.emitter = fusion.attributes.emitter,
                               .body = std::make_shared<Graph>(std::move(own.graph))};
   return builder.Wrap(
       builder.EmitNode(Op::kFusion, std::move(operands), attributes, {part->type}).result());
@@ -74,7 +72,9 @@ void PlaceConcats(Graph& graph, PassContext& context) {
   }
   for (Node& fusion : graph.nodes()) {
     const Node* concat = OutermostConcat(fusion);
-    if (concat == nullptr || !context.options.fuse || fusion.attributes.text != "loop") continue;
+    if (concat == nullptr || !context.options.fuse ||
+        fusion.attributes.emitter != EmitterKind::kLoop)
+      continue;
     const auto is_free = [&](Value* part) { return ComesForFree(fusion, *concat, part, varying); };
     if (std::ranges::count_if(concat->operands, is_free) + 1 < std::ssize(concat->operands) ||
         std::ranges::any_of(concat->operands, IsLiteral) ||

@@ -111,7 +111,7 @@ std::optional<MonotoneStep> AsMonotone(const Node& node, const Extreme& extreme)
 }
 
 bool HoldsProduct(const Node& node) {
-  return Info(node.op).kind == OpKind::kProduct ||
+  return Info(node.op).kind == OpKind::kContraction ||
          (node.attributes.body && std::ranges::any_of(node.attributes.body->nodes(), HoldsProduct));
 }
 

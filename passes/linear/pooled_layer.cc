@@ -9,15 +9,6 @@
 namespace opf {
 namespace {
 
-bool IsWeightWithin(const Value* value, int steps) {
-  const Node& node = *value->producer;
-  if (node.op == Op::kConstant) return true;
-  return steps > 0 && !node.operands.empty() &&
-         std::ranges::all_of(node.operands, [&](const Value* operand) {
-           return IsWeightWithin(operand, steps - 1);
-         });
-}
-
 // Evenly spread elements of a constant, which may have been moved. Large weights stay unread.
 std::vector<double> SampleOf(const Value* value) {
   constexpr int64_t kMostSamples = 1021;
@@ -55,11 +46,6 @@ Expr RowsTimesVector(Expr a, Expr vector) {
 }
 
 }  // namespace
-
-bool IsWeight(const Value* value) {
-  constexpr int kMostSteps = 12;
-  return IsWeightWithin(value, kMostSteps);
-}
 
 bool KeepsPrecision(const Value* operand, double divisor, DType dtype) {
   if (divisor == 1 || !IsWeight(operand)) return true;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 
+#include "ir/graph/walk.h"
 #include "passes/linear/pooling.h"
 #include "passes/rewrite/rewriter.h"
 
@@ -24,8 +25,6 @@ struct PooledLayer {
 std::optional<PooledLayer> PoolMatMul(const Node& matmul, const Pooling& pooling);
 std::optional<PooledLayer> PoolConv(const Node& conv, const Pooling& pooling);
 
-// Whether constants alone give `value`, so that work on it is done once.
-bool IsWeight(const Value* value);
 // Whether `operand` can be pooled, divided by `divisor` and rounded to `dtype`.
 bool KeepsPrecision(const Value* operand, double divisor, DType dtype);
 // False only if it is a constant whose elements all have one sign.

@@ -182,8 +182,8 @@ std::string WhyNotSmaller(const PooledLayer& pooled, DType dtype, const PassOpti
   }
   if (options.portable) return "";
   const double saved_us = (pooled.flops_before - pooled.flops_after) /
-                          options.device.product_flops_per_us(
-                              options.Narrowed(dtype), options.precision == Precision::kTf32);
+                          options.device.matmul_flops_per_us(options.Narrowed(dtype),
+                                                             options.precision == Precision::kTf32);
   if (saved_us >= kPassUs * pooled.passes) return "";
   return absl::StrFormat("summing the input first would save %.1f us, and take %.1f us", saved_us,
                          kPassUs * pooled.passes);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "frontend/import/spell.h"
+#include "ir/graph/walk.h"
 #include "passes/rewrite/pattern.h"
 
 namespace opf {
@@ -88,37 +89,41 @@ std::optional<AttentionMatch> MatchWeights(Value* weights, DType operands) {
 
 // The nearest matmul from which `logits` follow element by element, and the nodes on the way.
 Node* FindScores(Value* logits) {
-  std::vector<Value*> open = {logits};
-  for (size_t i = 0; i < open.size() && i < kMostAttentionNodes; ++i) {
-    Node& node = *open[i]->producer;
-    if (node.op == Op::kMatMul && open[i]->shape().back() == logits->shape().back()) return &node;
-    if (!IsElementwise(node.op) && node.op != Op::kReshape) continue;
-    std::ranges::copy_if(node.operands, std::back_inserter(open),
-                         [&](const Value* operand) { return HaveEqualSizes(operand, logits); });
-  }
-  return nullptr;
+  return WalkProducers(logits, kMostAttentionNodes,
+                       [&](const Node& node) {
+                         if (!HaveEqualSizes(node.result(), logits)) return Visit::kStop;
+                         if (node.op == Op::kMatMul &&
+                             node.result()->shape().back() == logits->shape().back())
+                           return Visit::kFound;
+                         return FollowIf(IsElementwise(node.op) || node.op == Op::kReshape);
+                       })
+      .found;
 }
 
-// Whether `value` and all before it are elementwise in the scores.
-bool IsElementwiseIn(const AttentionMatch& match, const Value* value, int& budget) {
-  const Node& node = *value->producer;
-  if (&node == match.scores || !match.Follows(value)) return true;
-  if (--budget <= 0) return false;
-  return (IsElementwise(node.op) || node.op == Op::kReshape) &&
-         HaveEqualSizes(value, match.logits) &&
-         std::ranges::all_of(node.operands, [&](const Value* operand) {
-           return IsElementwiseIn(match, operand, budget);
-         });
+bool AreLogitsElementwise(const AttentionMatch& match) {
+  return WalkProducers(
+             match.logits, kMostAttentionNodes,
+             [&](const Node& node) {
+               if (&node == match.scores || !match.members.contains(&node)) return Visit::kStop;
+               const bool is_elementwise = IsElementwise(node.op) || node.op == Op::kReshape;
+               return is_elementwise && HaveEqualSizes(node.result(), match.logits) ? Visit::kFollow
+                                                                                    : Visit::kFound;
+             })
+      .found_none();
 }
 
-bool CollectMembers(const Node& node, const Node& matmul, AttentionMatch& match) {
-  if (&node == &matmul || !match.members.insert(&node).second) return true;
-  const bool fits = &node == match.scores || IsElementwise(node.op) || IsReduce(node.op) ||
-                    node.op == Op::kReshape || IsSoftmaxOfRows(node);
-  return fits && std::ssize(match.members) <= kMostAttentionNodes &&
-         std::ranges::all_of(node.result()->users, [&](const Node* user) {
-           return CollectMembers(*user, matmul, match);
-         });
+// Returns whether all that follows from the scores ends in `matmul`.
+bool CollectMembers(const Node& matmul, AttentionMatch& match) {
+  const Walked walked =
+      WalkUsers(match.scores->result(), kMostAttentionNodes, [&](const Node& node) {
+        if (&node == &matmul) return Visit::kStop;
+        const bool fits = IsElementwise(node.op) || IsReduce(node.op) || node.op == Op::kReshape ||
+                          IsSoftmaxOfRows(node);
+        return fits ? Visit::kFollow : Visit::kFound;
+      });
+  match.members = {walked.followed.begin(), walked.followed.end()};
+  match.members.insert(match.scores);
+  return walked.found_none() && std::ssize(match.members) <= kMostAttentionNodes;
 }
 
 }  // namespace
@@ -159,12 +164,11 @@ std::optional<AttentionMatch> MatchAttention(const Node& matmul) {
   }
   match->scores = FindScores(match->logits);
   if (match->scores == nullptr) return std::nullopt;
-  int budget = 4 * kMostAttentionNodes;
-  if (!CollectMembers(*match->scores, matmul, *match) ||
+  if (!CollectMembers(matmul, *match) ||
       std::ranges::any_of(std::span(matmul.operands).subspan(1),
                           [&](const Value* operand) { return match->Follows(operand); })) {
     match->obstacle = "its scores or its weights are read elsewhere too";
-  } else if (!IsElementwiseIn(*match, match->logits, budget)) {
+  } else if (!AreLogitsElementwise(*match)) {
     match->obstacle = "a logit depends on more than its own score";
   } else if (match->scores->operands[0]->dtype() != weights->dtype()) {
     match->obstacle = "its two matmuls have operands of different types";

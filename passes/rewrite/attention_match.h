@@ -6,9 +6,12 @@
 #include <string>
 
 #include "absl/container/flat_hash_set.h"
-#include "codegen/attention/schedule.h"
+#include "ir/graph/graph.h"
 
 namespace opf {
+
+// Which rows give zeros rather than NaN: those whose logits are all minus infinity, or any.
+enum class Zeroes { kNone, kBlindRows, kNaNRows };
 
 struct AttentionMatch {
   Node* scores;  // The first matmul.

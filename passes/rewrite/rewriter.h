@@ -32,6 +32,11 @@ class Rewriter : public Builder {
   Expr operand(size_t index) { return Wrap(node_.operands[index]); }
   const PassOptions& options() const { return options_; }
 
+  // The same node on other operands.
+  Expr WithOperands(std::vector<Value*> operands) {
+    return Emit(node_.op, std::move(operands), node_.attributes, root()->type);
+  }
+
   // Says that the new nodes also do the work of the node that gives `value`. Of a long chain's
   // origins, the first and the last few are kept.
   void Absorb(const Value* value);

@@ -39,6 +39,8 @@ void Simplify(Graph& graph, PassContext& context) {
 
 Pass MergeLayersPass() { return RewritePass("merge-layers", LayerRulesForPlan()); }
 
+Pass FoldPass() { return RewritePass("fold", {FoldConstantsRule()}); }
+
 Pass SimplifyPass() { return {"simplify", Simplify}; }
 
 }  // namespace opf

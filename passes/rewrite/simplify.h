@@ -6,6 +6,9 @@
 namespace opf {
 
 void Simplify(Graph& graph, PassContext& context);
+Pass SimplifyPass();
+// Constant folding alone: all that the unfused baseline gets.
+Pass FoldPass();
 
 // These two see the nodes as they were imported, before any composite is opened.
 Pass UserRulesPass();

@@ -2,8 +2,8 @@
 
 #include "frontend/import/quantizers.h"
 #include "ir/eval/evaluator.h"
+#include "ir/graph/convolution.h"
 #include "passes/rules/rules.h"
-#include "codegen/scalar/scalarize.h"
 
 namespace opf {
 namespace {

@@ -32,11 +32,11 @@ bool DropsSignOfZero(const Node& node) {
   using enum Op;
   if (node.op == kComposite) {
     return std::ranges::any_of(node.attributes.body->nodes(), [](const Node& inner) {
-      return inner.op == kReduceSum || Info(inner.op).kind == OpKind::kProduct;
+      return inner.op == kReduceSum || Info(inner.op).kind == OpKind::kContraction;
     });
   }
   return node.op == kAbs || node.op == kExp || node.op == kSigmoid || node.op == kReduceSum ||
-         Info(node.op).predicate || Info(node.op).kind == OpKind::kProduct;
+         Info(node.op).predicate || Info(node.op).kind == OpKind::kContraction;
 }
 
 // It also holds when there is too much to search.

@@ -3,7 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "ir/eval/evaluator.h"
-#include "codegen/library/cublaslt.h"
+#include "ir/graph/infer.h"
 #include "passes/linear/constant_checks.h"
 #include "passes/rewrite/pattern.h"
 #include "passes/rules/rules.h"

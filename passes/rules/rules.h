@@ -22,14 +22,5 @@ Rule AffineIntoConvRule();
 std::vector<Rule> ActivationRules();
 Rule SumThroughLayerRule();
 Rule MonotoneAfterExtremeRule();
-// Not for export: these leave primitives that ONNX cannot spell.
-std::vector<Rule> LegalizingRules();
-std::vector<Rule> ConvLegalizingRules();
-Rule ConvAsTilesRule();
-Rule PatchesAsProductRule();
-// Three of the legalizing rules.
-Rule NarrowProductRule();
-Rule ProductAsTilesRule();
-Rule ReduceInTilesRule();
 
 }  // namespace opf

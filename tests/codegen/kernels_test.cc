@@ -31,7 +31,8 @@ TEST(HostClusters, ALongRowIsRightWithAndWithoutThem) {
   for (const char* target : {"h100", "a100"}) {
     HostMachine machine(target);
     const Plan plan = PlanFor(test, machine.description());
-    EXPECT_EQ(KernelsOf(plan.launches())[0]->cluster > 1, machine.description().has_clusters());
+    EXPECT_EQ(KernelsOf(plan.launches())[0]->cluster > 1,
+              machine.description().architecture().has_clusters);
     CheckCases({test}, machine);
   }
 }

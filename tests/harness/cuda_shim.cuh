@@ -39,13 +39,13 @@ static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
   return result;
 }
 
-#include "conv/convolution.cuh"
+#include "attention/portable.cuh"
 #include "common/launch.cuh"
 #include "common/math.cuh"
-#include "attention/portable.cuh"
+#include "conv/convolution.cuh"
 #include "matmul/portable.cuh"
-#include "row/rows.cuh"
 #include "row/partials.cuh"
+#include "row/rows.cuh"
 
 static HostLaunch* launch;
 static int open_barriers, passed_barriers;

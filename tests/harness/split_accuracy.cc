@@ -178,7 +178,7 @@ void CheckSplitAccuracy(Machine& machine, bool mma_sync, Fp32Parts parts, int64_
     const Plan& plan = plans.emplace_back(PlanFor(test, machine.description()));
     machine.Load(AllLaunches(plan));
     const std::vector<const Launch*> launches = plan.launches();
-    const auto product = std::ranges::find(launches, "tile", &Launch::emitter);
+    const auto product = std::ranges::find(launches, EmitterKind::kGemm, &Launch::emitter);
     ASSERT_NE(product, launches.end());
     for (const HardData& data : AllHardData()) {
       SCOPED_TRACE(absl::StrCat(data.name, " at K = ", k));

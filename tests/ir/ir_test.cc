@@ -6,6 +6,7 @@
 #include "harness/scratch_folder.h"
 #include "ir/graph/text.h"
 #include "ir/graph/verifier.h"
+#include "passes/rewrite/simplify.h"
 #include "support/pending_file.h"
 
 namespace opf {

@@ -23,7 +23,7 @@ Compiled CompileCase(const Case& test) {
 std::vector<std::string> EmittersOf(const Case& test) {
   std::vector<std::string> emitters;
   for (const Compiled compiled = CompileCase(test); const Launch* launch : compiled.plan.launches())
-    emitters.push_back(launch->emitter);
+    emitters.emplace_back(Name(launch->emitter));
   return emitters;
 }
 

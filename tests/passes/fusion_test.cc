@@ -4,11 +4,12 @@
 #include <random>
 
 #include "absl/strings/substitute.h"
+#include "codegen/scalar/scalar_program.h"
 #include "harness/kernel_cases.h"
 #include "harness/random_graph.h"
 #include "ir/eval/evaluator.h"
 #include "ir/graph/text.h"
-#include "codegen/scalar/scalar_program.h"
+#include "passes/rewrite/simplify.h"
 
 namespace opf {
 namespace {
@@ -27,7 +28,7 @@ struct Fused {
 Fused Fuse(const std::string& text, const PassOptions& options = {.products = Products::kLibrary}) {
   Fused fused{Compile(ParseGraph(text), {.passes = options}, DescribeTarget("h100"))};
   for (const Launch* launch : fused.compiled.plan.launches()) {
-    fused.emitters.push_back(launch->emitter);
+    fused.emitters.emplace_back(Name(launch->emitter));
   }
   for (const Remark& remark : fused.compiled.remarks) {
     if (remark.kind == Remark::Kind::kRefused) fused.refusals.push_back(remark.reason);

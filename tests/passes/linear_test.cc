@@ -10,6 +10,7 @@
 #include "frontend/import/importer.h"
 #include "harness/onnx_text.h"
 #include "ir/eval/evaluator.h"
+#include "passes/rewrite/lower.h"
 #include "passes/rewrite/simplify.h"
 
 namespace opf {

@@ -3,8 +3,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/substitute.h"
+#include "codegen/legalize.h"
 #include "ir/graph/text.h"
 #include "passes/pass.h"
+#include "passes/rewrite/simplify.h"
 
 namespace opf {
 namespace {

@@ -112,7 +112,7 @@ TEST(LaunchOrder, KeepsEveryConflictAndNothingElseNearby) {
 
 TEST(LaunchOrder, BranchesOnlyWhereThatSavesTime) {
   const auto second_waits = [](double time_us) {
-    return ChooseWaits({{.time_us = time_us}, {.time_us = time_us}})[1];
+    return ChooseWaits({{.time_us = time_us}, {.time_us = time_us}}, Rates{})[1];
   };
   EXPECT_THAT(second_waits(2), testing::ElementsAre(0));
   EXPECT_THAT(second_waits(20), testing::IsEmpty());

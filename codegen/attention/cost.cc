@@ -1,0 +1,79 @@
+#include "codegen/attention/cost.h"
+
+#include <algorithm>
+
+#include "codegen/scalar/roofline.h"
+
+namespace opf {
+namespace {
+
+double PeakFlopsPerUs(DType dtype, const PassOptions& options) {
+  return options.device.matmul_flops_per_us(dtype, true) / (options.Splits(dtype) ? 3 : 1);
+}
+
+}  // namespace
+
+Cost AttentionCost(const Region& region, const AttentionSchedule& schedule,
+                   const PassOptions& options) {
+  Cost cost = RooflineCost(region, PeakFlopsPerUs(schedule.dtype, options),
+                           options.device.rates().attention.efficiency, options.device);
+  // Masks may let it skip any number of tiles.
+  if (schedule.span[3] != nullptr) cost.least_arithmetic_us = 0;
+  return cost;
+}
+
+double SavedBySkippingUs(const AttentionSizes& sizes, DType dtype, const PassOptions& options) {
+  constexpr int64_t kTile = 128;
+  const int64_t down = CeilDiv(sizes.queries, kTile);
+  const auto tasks = static_cast<double>(sizes.heads * down);
+  // The first wave of blocks takes as long as its longest one.
+  const double shortened = std::max(tasks - options.device.multiprocessors, 0.0);
+  const auto hidden_flops =
+      static_cast<double>((down - 1) * kTile * kTile * (sizes.depth + sizes.width));
+  return shortened * hidden_flops /
+         (PeakFlopsPerUs(dtype, options) * options.device.rates().attention.efficiency);
+}
+
+double PredictCycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
+                     const DeviceDescription& device) {
+  const AttentionRates& rates = device.rates().attention;
+  const int sms = device.multiprocessors;
+  const auto size = static_cast<double>(RoundUp(attention.keys.columns, 16) +
+                                        RoundUp(attention.values.columns, 64));
+  // For one group and one key: on tensor cores, and for its softmax.
+  const double mma = size / 32;
+  const double softmax = rates.softmax_key_cycles + rates.softmax_tile_cycles / tiling.keys;
+  const double loads = 2 * size / device.rates().gemm.l2_bytes_per_cycle;
+  const int64_t waves = CeilDiv(CountTasks(attention, tiling), sms);
+  const double groups =
+      tiling.is_light() ? std::min<double>(static_cast<double>(waves), 2) : tiling.rows / 64.0;
+  const double key = std::max({mma + softmax, groups * (std::max(mma, softmax) + 1),
+                               loads * (tiling.is_light() ? groups : 1)});
+  const double task =
+      rates.task_cycles + key * static_cast<double>(RoundUp(attention.keys.rows, tiling.keys));
+  return task * static_cast<double>(waves) / (tiling.is_light() ? groups : 1) +
+         (tiling.is_light() ? 0 : device.rates().heavy_start_cycles);
+}
+
+double PredictTf32Cycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
+                         bool is_split, const DeviceDescription& device) {
+  const AttentionRates& rates = device.rates().attention;
+  const int sms = device.multiprocessors;
+  const auto size = static_cast<double>(RoundUp(attention.keys.columns, 8) +
+                                        RoundUp(attention.values.columns, 32));
+  // For one group and one key: on tensor cores, and for all else.
+  const double mma = size / 16 * (is_split ? 3 : 1);
+  const double rest = is_split ? rates.split_key_cycles : rates.tf32_key_cycles;
+  const double key = std::max(mma + rest, (mma + 5) * tiling.rows / 64);
+  const int64_t keys =
+      CeilDiv(CeilDiv(attention.keys.rows, tiling.keys), tiling.parts) * tiling.keys;
+  const int64_t waves = CeilDiv(CountTasks(attention, tiling) * tiling.parts, sms);
+  const int64_t partial_sums =
+      attention.heads * attention.queries.rows * attention.values.columns * tiling.parts;
+  return (rates.tf32_task_cycles + key * static_cast<double>(keys)) * static_cast<double>(waves) +
+         (tiling.parts > 1 ? rates.join_cycles +
+                                 static_cast<double>(partial_sums) / rates.joined_values_per_cycle
+                           : 0);
+}
+
+}  // namespace opf

@@ -1,0 +1,24 @@
+// What attention costs, as a whole and with each tiling.
+#pragma once
+
+#include "codegen/attention/schedule.h"
+#include "codegen/attention/tilings.h"
+
+namespace opf {
+
+Cost AttentionCost(const Region& region, const AttentionSchedule& schedule,
+                   const PassOptions& options);
+
+struct AttentionSizes {
+  int64_t heads, queries, keys, depth, width;
+};
+// By not reading the tiles that a causal mask hides.
+double SavedBySkippingUs(const AttentionSizes& sizes, DType dtype, const PassOptions& options);
+
+// Of one SM, in the 16-bit main loop and in that of tf32 and fp32.
+double PredictCycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
+                     const DeviceDescription& device);
+double PredictTf32Cycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
+                         bool is_split, const DeviceDescription& device);
+
+}  // namespace opf

@@ -1,0 +1,98 @@
+#include <cmath>
+#include <map>
+
+#include "codegen/conv/kernel.h"
+#include "codegen/emitters.h"
+#include "ir/graph/walk.h"
+#include "absl/strings/str_cat.h"
+#include "passes/fusion/early_fusion.h"
+
+namespace opf {
+namespace {
+
+bool FollowsMatMul(const Value* value) {
+  constexpr int kMostSteps = 8;
+  return WalkProducers(value, kMostSteps, [&](const Node& node) {
+           if (node.result()->type.elements() != value->type.elements()) return Visit::kStop;
+           return node.op == Op::kMatMul ? Visit::kFound : FollowIf(IsElementwise(node.op));
+         }).found != nullptr;
+}
+
+// Whether the gather, which reads most elements more than once, should compute `value` itself.
+bool IsCheapToRepeat(const Value* value) {
+  const Node& node = *value->producer;
+  if (IsView(node.op)) return true;
+  // An epilogue does it once.
+  if (FollowsMatMul(value)) return false;
+  if (node.op == Op::kConvert) return true;
+  const bool is_cheap = node.op == Op::kPad || (IsElementwise(node.op) && Info(node.op).cost == 1);
+  return is_cheap && value->users.size() == 1 && node.operands[0]->type.elements() > 0;
+}
+
+class ConvEmitter final : public EarlyEmitter {
+ public:
+  EmitterKind kind() const override { return EmitterKind::kConv; }
+  bool IsAnchor(const Node& node, const PassOptions& /*options*/) const override {
+    return IsPackedConv(node);
+  }
+
+  std::vector<const Node*> TakePrologue(Graph& graph, Node& conv,
+                                        const PassOptions& options) const override {
+    return CopyPrologue(graph, conv, 0, IsCheapToRepeat, options);
+  }
+
+  EpilogueWeigher WeighEpilogues(const Node& conv, const PassOptions& options) const override {
+    // Most epilogues of one convolution have the same tiles.
+    std::map<std::tuple<Box, bool, bool>, double> times;
+    return [&conv, &options, times](const Region& region) mutable -> OrRefusal<double> {
+      constexpr size_t kMostOutputs = 4;
+      if (region.outputs.size() > kMostOutputs) {
+        return Refusal{Refusal::Kind::kTooLarge,
+                       absl::StrCat("an epilogue stores at most ", kMostOutputs, " results")};
+      }
+      OrRefusal<ConvProblem> problem = DescribeConvProblem(region, conv, options);
+      if (!problem) return problem.refusal();
+      const int64_t stored = std::exchange(problem->stored_bytes, 0);
+      ConvEpilogue& epilogue = problem->epilogue;
+      epilogue.instructions = epilogue.held = 0;
+      const auto [known, is_new] = times.try_emplace(
+          {epilogue.window, epilogue.has_totals(), epilogue.stores_channels_last});
+      if (is_new) {
+        const std::vector<ConvTiling> tilings = ChooseConvTilings(*problem, options);
+        known->second = tilings.empty() ? HUGE_VAL : tilings[0].time_us;
+      }
+      if (known->second == HUGE_VAL) return NoTileFits();
+      return known->second + options.device.StreamingUs(stored) +
+             (epilogue.has_totals() ? options.device.rates().launch_us : 0);
+    };
+  }
+
+  OrRefusal<Cost> Weigh(const Region& region, const Node* anchor,
+                        const PassOptions& options) const override {
+    return CostOf(ScheduleConv(region, *anchor, options));
+  }
+
+  std::vector<Call> Emit(const Region& region, const Node* anchor,
+                         const PassOptions& options) const override {
+    return AsCalls(EmitConv(region, *ScheduleConv(region, *anchor, options), options));
+  }
+
+  Refusal RefusePrologue() const override {
+    return {Refusal::Kind::kOperand, "a convolution reads all but cheap work from memory"};
+  }
+  Refusal RefuseEpilogue() const override {
+    return {
+        Refusal::Kind::kEpilogue, "the convolution's epilogue ends before it",
+        "an epilogue takes elementwise work, pools whose windows neither overlap nor are padded, "
+        "and reductions over the channels or over whole planes"};
+  }
+};
+
+}  // namespace
+
+const EarlyEmitter& TheConvEmitter() {
+  static const ConvEmitter kEmitter;
+  return kEmitter;
+}
+
+}  // namespace opf

@@ -1,0 +1,14 @@
+#include "codegen/emitters.h"
+
+#include <array>
+
+namespace opf {
+
+Emitters AllEmitters() {
+  static const auto kAll = std::to_array<const Emitter*>(
+      {&TheAttentionEmitter(), &TheConvEmitter(), &TheGemmEmitter(), &TheCublasLtEmitter(),
+       &TheCudnnEmitter(), &TheScanEmitter(), &TheRowEmitter(), &TheLoopEmitter()});
+  return kAll;
+}
+
+}  // namespace opf

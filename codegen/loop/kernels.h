@@ -1,0 +1,21 @@
+// The kinds of loop kernel. Each gives its candidates, the cost model's choice first.
+#pragma once
+
+#include <vector>
+
+#include "codegen/loop/schedule.h"
+
+namespace opf {
+
+std::vector<KernelCall> EmitVectors(const Region& region, const LoopSchedule& schedule,
+                                    const PassOptions& options);
+// None if neighbouring rows share no loads.
+std::vector<KernelCall> EmitStencils(const Region& region, const LoopSchedule& schedule,
+                                     const PassOptions& options);
+std::vector<KernelCall> EmitTransposed(const Region& region, const LoopSchedule& schedule,
+                                       const PassOptions& options);
+// None if the matrices are smaller than a tile.
+std::vector<KernelCall> EmitStaged(const Region& region, const LoopSchedule& schedule,
+                                   const PassOptions& options);
+
+}  // namespace opf

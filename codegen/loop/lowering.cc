@@ -1,0 +1,54 @@
+#include "codegen/loop/lowering.h"
+
+#include <algorithm>
+
+#include "codegen/library/cudnn.h"
+#include "ir/graph/infer.h"
+
+namespace opf {
+namespace {
+
+// An outer product has no sums, so it fuses as elementwise work does.
+Replacement ProductAsMul(Rewriter& r) {
+  const Node& node = r.node();
+  const ProductShape shape = MeasureProduct(node);
+  if (shape.k != 1 || !r.options().fuse || node.operands.size() == 3 ||
+      node.attributes.alpha != 1 || r.operand(0).dtype() != r.root().dtype()) {
+    return {};
+  }
+  const auto as = [&](int side, const Shape& matrix) {
+    Shape whole = BatchOf(r.operand(side).shape());
+    whole.insert(whole.end(), matrix.begin(), matrix.end());
+    return Reshape(r.operand(side), whole);
+  };
+  return as(0, {shape.m, 1}) * as(1, {1, shape.n});
+}
+
+// Where the image has its channels last, neighbouring threads want the weights of neighbouring
+// ones.
+Replacement DepthwiseChannelsLast(Rewriter& r) {
+  const Node& image = *r.operand(0)->producer;
+  const Expr weights = r.operand(1);
+  if (!IsShortDepthwise(r.node()) || SuitsCudnn(r.node(), r.options()) ||
+      image.op != Op::kTranspose || image.attributes.axes[1] != weights.rank() - 1 ||
+      weights->constant() == nullptr) {
+    return {};
+  }
+  Ints to_last = Range(0, weights.rank());
+  Ints back = to_last;
+  std::ranges::rotate(to_last, to_last.begin() + 1);
+  std::ranges::rotate(back, back.end() - 1);
+  Node& view =
+      r.EmitNode(Op::kTranspose, {Transpose(weights, to_last)}, {.axes = back}, {weights->type});
+  return r.WithOperands({r.operand(0), view.result()});
+}
+
+}  // namespace
+
+Rule OuterProductRule() { return {"product-as-mul", {Op::kMatMul}, ProductAsMul}; }
+
+Rule DepthwiseChannelsLastRule() {
+  return {"depthwise-channels-last", {Op::kConv}, DepthwiseChannelsLast};
+}
+
+}  // namespace opf

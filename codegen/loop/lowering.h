@@ -1,0 +1,11 @@
+// Rules that make contractions with few terms faster in a loop kernel.
+#pragma once
+
+#include "passes/rewrite/rewriter.h"
+
+namespace opf {
+
+Rule OuterProductRule();
+Rule DepthwiseChannelsLastRule();
+
+}  // namespace opf

@@ -1,0 +1,41 @@
+#include "codegen/emitters.h"
+#include "codegen/matmul/kernel.h"
+
+namespace opf {
+namespace {
+
+class GemmEmitter final : public Emitter {
+ public:
+  EmitterKind kind() const override { return EmitterKind::kGemm; }
+  bool HasAnchors() const override { return true; }
+  bool IsAnchor(const Node& node, const PassOptions& /*options*/) const override {
+    return IsGemm(node.op);
+  }
+  bool MayHold(const Node& other_anchor) const override {
+    return other_anchor.op == Op::kMagnitudeBound;
+  }
+  int ReadableViews(const Node& gemm, int operand, const PassOptions& options) const override {
+    return GemmReadableViews(gemm, operand, options);
+  }
+
+  OrRefusal<Cost> Weigh(const Region& region, const Node* anchor,
+                        const PassOptions& options) const override {
+    return CostOf(ScheduleGemm(region, *anchor, options));
+  }
+
+  std::vector<Call> Emit(const Region& region, const Node* anchor,
+                         const PassOptions& options) const override {
+    return AsCalls(EmitGemm(region, *ScheduleGemm(region, *anchor, options), options));
+  }
+
+  Refusal RefusePrologue() const override { return GemmReadsFromMemory(); }
+};
+
+}  // namespace
+
+const Emitter& TheGemmEmitter() {
+  static const GemmEmitter kEmitter;
+  return kEmitter;
+}
+
+}  // namespace opf

@@ -1,0 +1,139 @@
+#include "codegen/matmul/epilogue.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "codegen/scalar/scalarize.h"
+
+namespace opf {
+namespace {
+
+// The reduction that closes over a span is shared by its threads.
+int64_t SharedLength(const Region& region, int64_t spans, int64_t span) {
+  for (const Node* node : region.nodes) {
+    if (IsReduce(node->op) && node->result()->type.elements() == spans)
+      return ReductionLength(*node);
+  }
+  return span;
+}
+
+Scalar Held(std::string_view array, int64_t number, ScalarProgram& program) {
+  return program.Add({.kind = Instruction::Kind::kVariable,
+                      .dtype = DType::kF32,
+                      .name = absl::StrCat(array, "[", number, "]")});
+}
+
+}  // namespace
+
+ScalarProgram ScalarizeSpans(const GemmSchedule& schedule) {
+  const Region region = schedule.region.WithInput(schedule.sums);
+  ScalarProgram program;
+  const int64_t across = schedule.problem.n / schedule.span;
+  const int64_t spans = schedule.problem.batch * schedule.problem.m * across;
+  const Index lane = program.Variable("lane", schedule.lanes, Varies::kPerColumn);
+  const auto deal = [&](int64_t length) {
+    if (length > kMaxSpan || length % schedule.lanes != 0) {
+      program.Refuse(Refusal::Kind::kTooLarge,
+                     absl::StrCat("an epilogue's threads cannot share ", length, " values"));
+      return std::vector<Column>(1);
+    }
+    const int64_t each = length / schedule.lanes;
+    std::vector<Column> columns;
+    columns.reserve(each);
+    for (int64_t i = 0; i < each; ++i) columns.push_back({lane * each + i});
+    return columns;
+  };
+  const RowShare share{.maps = SplitAxes({spans, SharedLength(region, spans, schedule.span)}, {1}),
+                       .row = program.Variable("row", schedule.problem.batch * schedule.problem.m,
+                                               Varies::kWithExtent) *
+                                  across +
+                              program.Variable("span", across, Varies::kWithinBlock),
+                       .has_row = program.MaskVariable("in_range", Varies::kWithExtent),
+                       .leads = program.MaskVariable("(lane == 0)", Varies::kWithinBlock),
+                       .columns = deal};
+  ScalarizeRow(region, share, program);
+
+  for (Scalar scalar = 0, size = program.size(); scalar < size; ++scalar) {
+    const Instruction step = program[scalar];
+    // Threads beyond the result would check indices that they made up.
+    if (step.kind == Instruction::Kind::kCheckedIndex)
+      program.Refuse(Refusal::Kind::kEpilogue, "an epilogue cannot gather");
+    if (step.kind == Instruction::Kind::kLoad && step.number == region.InputIndex(schedule.sums) &&
+        !program.IsWithin(step.index + share.row * -schedule.span, schedule.span)) {
+      program.Refuse(Refusal::Kind::kOtherThread, "it reads the sums of other threads");
+    }
+  }
+  return program;
+}
+
+ScalarProgram ScalarizePair(const GemmSchedule& schedule, std::optional<int> staged_input) {
+  const Region& region = schedule.region;
+  ScalarProgram program;
+  const Value* result = region.outputs[0];
+  const int64_t columns = result->type.elements() / (schedule.problem.batch * schedule.problem.m);
+  const Index row =
+      program.Variable("row", schedule.problem.batch * schedule.problem.m, Varies::kWithExtent);
+  Index column = program.Variable("pair", columns / 2, Varies::kWithinBlock) * 2;
+  Index own = row * schedule.problem.n + column;
+  if (columns < schedule.problem.n) {
+    const Index run = program.Variable("(pair >> 2)", columns / 8, Varies::kWithinBlock) * 8;
+    column = run + program.Variable("(pair & 3)", 4, Varies::kWithinBlock) * 2;
+    own = row * schedule.problem.n + column + run;
+  }
+  const Index first = row * columns + column;
+  const auto read = [&](const Index& position) {
+    const Index further = position + own * -1;
+    const int64_t at = further.constant;
+    if (!further.terms.empty() || at < 0 || at % 8 > 1 || at / 8 >= schedule.problem.n / columns)
+      return program.Refuse(Refusal::Kind::kOtherThread, "it reads another thread's sums");
+    return Held("own", at / 8 * 4 + at % 8, program);
+  };
+  OnChip on_chip{schedule.sums, read};
+  if (staged_input) on_chip.staged = region.inputs[*staged_input];
+  on_chip.read_staged = [&](const Index& position) {
+    if (position != first && position != first + 1)
+      return program.Refuse(Refusal::Kind::kOtherThread, "it reads beyond its pair");
+    return Held("staged", position == first ? 0 : 1, program);
+  };
+  program.HandOver(
+      "give", result->dtype(),
+      ScalarizeValues(region, {{result, first}, {result, first + 1}}, program, on_chip));
+  return program;
+}
+
+std::vector<SectionMix> ScalarizeMix(const GemmSchedule& schedule) {
+  std::vector<SectionMix> mixes;
+  const int64_t span = schedule.mix_span;
+  int64_t first = 0;
+  for (const Value* section : schedule.sums->producer->operands) {
+    const int64_t width = section->shape()[1].constant();
+    ScalarProgram& program = mixes.emplace_back(SectionMix{first / span}).program;
+    if (width % span != 0) {
+      program.Refuse(Refusal::Kind::kShapes, "a run lies in two sections");
+      break;
+    }
+    const Index row =
+        program.Variable("row", schedule.problem.m,
+                         schedule.problem.m == 1 ? Varies::kWithinBlock : Varies::kWithExtent);
+    const Index column = program.Variable("run", width / span, Varies::kWithinBlock) * span +
+                         program.Variable("quad", 4, Varies::kWithinBlock) * 2;
+    std::vector<Element> elements;
+    std::vector<Index> held;
+    for (int64_t i = 0; i < span / 4; ++i) {
+      elements.push_back({section, row * width + column + (i / 2 * 8 + i % 2)});
+      held.push_back(row * schedule.problem.n + column + (first + i / 2 * 8 + i % 2));
+    }
+    const auto read = [&](const Index& position) {
+      const auto found = std::ranges::find(held, position);
+      if (found == held.end())
+        return program.Refuse(Refusal::Kind::kOtherThread, "it reads another thread's sums");
+      return Held("own", found - held.begin(), program);
+    };
+    program.HandOver("give", section->dtype(),
+                     ScalarizeValues(schedule.region, elements, program, {schedule.product, read}));
+    first += width;
+  }
+  return mixes;
+}
+
+}  // namespace opf

@@ -1,0 +1,73 @@
+#include "codegen/row/magnitude_bound.h"
+
+#include <algorithm>
+
+#include "absl/strings/substitute.h"
+#include "codegen/emitters.h"
+#include "codegen/scalar/kernel_writer.h"
+
+namespace opf {
+namespace {
+
+// For a tensor whose own kernel cannot bound it.
+class ScanEmitter final : public Emitter {
+ public:
+  EmitterKind kind() const override { return EmitterKind::kScan; }
+  bool HasAnchors() const override { return true; }
+  bool IsAnchor(const Node& node, const PassOptions& /*options*/) const override {
+    return node.op == Op::kMagnitudeBound;
+  }
+
+  OrRefusal<Cost> Weigh(const Region& region, const Node* anchor,
+                        const PassOptions& options) const override {
+    if (region.nodes.front() != anchor) return RefusePrologue();
+    if (region.nodes.back() != anchor) return RefuseEpilogue();
+    const int64_t bytes = anchor->operands[0]->type.bytes();
+    return Cost{.bytes = bytes,
+                .time_us = options.device.StreamingUs(bytes) + options.device.rates().launch_us};
+  }
+
+  std::vector<Call> Emit(const Region& region, const Node* anchor,
+                         const PassOptions& options) const override {
+    constexpr int kThreads = 256;
+    const Type& type = anchor->operands[0]->type;
+    KernelCall call{.variant = "a bound on all magnitudes",
+                    .extent = type.elements(),
+                    .blocks = std::min(CeilDiv(type.bytes(), int64_t{kThreads} * kVectorBytes),
+                                       int64_t{options.device.multiprocessors} * 4),
+                    .threads = kThreads,
+                    .guards = {{Guard::Kind::kAligned, kVectorBytes, 0}}};
+    const MagnitudeBoundSource bound = WriteMagnitudeBound(0, call);
+    const std::string body =
+        absl::Substitute("$0  bound.Scan(in0, wide_extent, blockIdx.x * $1 + threadIdx.x, $2);\n$3",
+                         bound.start, kThreads, SizeText(call.blocks * kThreads), bound.end);
+    return {KernelWriter(region, options)
+                .Finish(std::move(call), kind(), body, "#include \"row/partials.cuh\"\n",
+                        bound.finisher)};
+  }
+};
+
+}  // namespace
+
+MagnitudeBoundSource WriteMagnitudeBound(size_t output, KernelCall& call) {
+  const int64_t warps = call.threads / kWarp;
+  call.scratch_bytes = call.blocks * warps * ByteWidth(DType::kF32);
+  call.finisher_blocks = 1;
+  return {absl::Substitute(R"(  MagnitudeBound bound;
+  auto* const partial = reinterpret_cast<MagnitudeBound*>(scratch) + blockIdx.x * $0 + threadIdx.x / 32;
+)",
+                           warps),
+          "  Leave<32>(bound, partial, true);\n",
+          absl::Substitute(R"(  using Rows = RowLayout<$0, 1, 1, false>;
+  const f32 bound = MagnitudeBound::Finish<Rows, 0, $0>(reinterpret_cast<MagnitudeBound*>(scratch), $1);
+  if (Rows::Lane() == 0) Store(out$2, bound);
+)",
+                           KernelCall::kFinisherThreads, SizeText(call.blocks * warps), output)};
+}
+
+const Emitter& TheScanEmitter() {
+  static const ScanEmitter kEmitter;
+  return kEmitter;
+}
+
+}  // namespace opf

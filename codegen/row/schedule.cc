@@ -1,0 +1,113 @@
+#include "codegen/row/schedule.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "codegen/loop/schedule.h"
+#include "codegen/scalar/access.h"
+#include "codegen/scalar/roofline.h"
+#include "codegen/scalar/scalarize.h"
+
+namespace opf {
+namespace {
+
+ReduceMaps RowsOf(const Node& reduction) {
+  if (IsReduce(reduction.op)) {
+    return SplitAxes(reduction.operands[0]->type.sizes(), reduction.attributes.axes);
+  }
+  return SplitAxes({reduction.result()->type.elements(), ReductionLength(reduction)}, {1});
+}
+
+bool IsStrided(const ScalarProgram& program, const std::vector<const Instruction*>& loads) {
+  return std::ranges::any_of(loads, [&](const Instruction* load) {
+    const std::optional<Digit> digit = FastestDigit(program, *load);
+    return load->per_column && digit && !program[digit->variable].per_column &&
+           digit->divisor == 1 &&
+           (digit->count != 0 ? digit->count : program[digit->variable].highest + 1) >=
+               kMinCoalescedRun;
+  });
+}
+
+Cost RowCost(const Region& region, const RowSchedule& schedule, const ScalarProgram& program,
+             bool reads_strided, const DeviceDescription& device) {
+  const Work work = CountWork(program);
+  const int repeated_loads = CountRepeatedLoads(program, false, device);
+  const auto rows = static_cast<double>(schedule.maps.kept.extent());
+  const double elements = rows * static_cast<double>(schedule.longest);
+  const double threads = std::max(elements / 16, rows);
+  const double blocks_per_row = schedule.strided                     ? 1.0 / 32
+                                : device.architecture().has_clusters ? 8
+                                                                     : 1;
+  Cost cost =
+      KernelCost(region, (work.per_column + repeated_loads) * elements + work.per_row * threads,
+                 std::min(elements / kElementsPerBlock, rows * blocks_per_row), device);
+  // Each load of a warp then takes 32 transactions.
+  if (reads_strided && !schedule.strided) cost.time_us *= 4;
+  // A thread waits for such loads one after another. A strided row has 32 threads at most.
+  const int64_t passes = std::max<int64_t>(schedule.strided ? CeilDiv(schedule.longest, 32) : 1, 3);
+  cost.time_us += static_cast<double>(2 * passes * repeated_loads) / device.clock_mhz;
+  return cost;
+}
+
+OrRefusal<RowSchedule> ScheduleAlong(const Node& reduction, const Region& region,
+                                     const DeviceDescription& device) {
+  ScalarProgram program;
+  RowSchedule schedule{.maps = RowsOf(reduction), .longest = 1};
+  const int64_t rows = schedule.maps.kept.extent();
+  const int64_t capacity = device.architecture().longest_row;
+  const auto one_column = [&](int64_t length) -> std::vector<Column> {
+    if (length > capacity) {
+      program.Refuse(Refusal::Kind::kTooLarge,
+                     absl::StrCat("a row of ", length,
+                                  " elements does not fit on chip, which holds ", capacity));
+    }
+    schedule.longest = std::max(schedule.longest, length);
+    return {{program.Variable(absl::StrCat("c", length), length, Varies::kPerColumn)}};
+  };
+  ScalarizeRow(region,
+               {.maps = schedule.maps,
+                .row = program.Variable("row", rows, Varies::kWithExtent),
+                .columns = one_column},
+               program);
+  if (program.refusal()) return *program.refusal();
+  const auto loads = LargeLoads(region, program, CheckedMul(rows, schedule.longest));
+  const bool reads_strided = IsStrided(program, loads);
+  schedule.strided = reads_strided && schedule.longest <= kLongestStridedRow;
+
+  const auto convolves = [](const Node* node) { return IsShortDepthwise(*node); };
+  // A launch takes longer than loading so few again.
+  constexpr int64_t kFewElements = 1 << 14;
+  if (schedule.strided && rows * schedule.longest > kFewElements &&
+      std::ranges::any_of(region.nodes, convolves)) {
+    return Refusal{Refusal::Kind::kRepeatedWork,
+                   "its threads would load each tap again, which a convolution alone does not"};
+  }
+  schedule.cost = RowCost(region, schedule, program, reads_strided, device);
+  schedule.instructions = CountWork(program).per_column;
+  schedule.loaded_bytes = LoadedBytes(loads);
+  return schedule;
+}
+
+}  // namespace
+
+OrRefusal<RowSchedule> ScheduleRows(const Region& region, const DeviceDescription& device) {
+  const Node* longest = nullptr;
+  int64_t length = 1;
+  for (const Node* node : region.nodes) {
+    if (const int64_t own = ReductionLength(*node); own > length && !IsShortDepthwise(*node)) {
+      longest = node;
+      length = own;
+    }
+  }
+  if (longest == nullptr) return Refusal{Refusal::Kind::kOtherEmitter};
+  OrRefusal<RowSchedule> schedule = ScheduleAlong(*longest, region, device);
+  if (length > kMaxUnrolledReduction) return schedule;
+  // Short reductions suit the loop emitter, unless it would repeat them for each element of a row.
+  const bool repeats = region.outputs[0]->type.elements() > longest->result()->type.elements();
+  const bool suits_rows =
+      schedule && (repeats || (length >= kMinCoalescedRun && !schedule->strided));
+  if (suits_rows || !ScheduleLoop(region, device)) return schedule;
+  return Refusal{Refusal::Kind::kOtherEmitter};
+}
+
+}  // namespace opf
