@@ -74,7 +74,7 @@ CLI::App& AddModelCommand(CLI::App& app, Request& request, const std::string& na
   Forward(command, request, "device", "auto|cpu|cuda[:N]",
           "Where to run; auto is the GPU if there is one");
   Forward(command, request, "precision", "fp32|tf32|fp16|bf16",
-          "What the products of an fp32 model may use");
+          "What the matmuls and convolutions of an fp32 model may use");
   Forward(command, request, "dim", "NAME=SIZE",
           "Fix a dimension, or bound it as NAME=LEAST:TYPICAL:MOST", Takes::kOneForEachName);
   Forward(command, request, "shape", "INPUT=1,3,224,224", "Fix an input's shape",
@@ -114,7 +114,8 @@ CLI::App& WithCompileFlags(CLI::App& command, Request& request) {
           "Turn off loop, row, tile, attention or library", Takes::kMany);
   Forward(command, request, "keep-fp32", "NODE", "Keep this node in fp32 under --precision",
           Takes::kMany);
-  ForwardSwitch(command, request, "mma-sync", "Generate products for sm_80, even on Hopper");
+  ForwardSwitch(command, request, "mma-sync",
+                "Generate matmuls and convolutions for sm_80, even on Hopper");
   ForwardSwitch(command, request, "no-tune", "Time nothing, and take the cost model's choices");
   return command;
 }
@@ -314,7 +315,7 @@ void DefineCommands(CLI::App& app, Request& request) {
   AddReportFlag(explain, request);
 
   CLI::App& profile = WithCompileFlags(
-      AddModelCommand(app, request, "profile", "Time each kernel, against its floor",
+      AddModelCommand(app, request, "profile", "Time each kernel, against its roofline time",
                       "model.onnx --dim batch=8 --trace trace.json --report profile.html"),
       request);
   ForwardSwitch(profile, request, "no-fuse", "Profile the unfused plan");

@@ -78,7 +78,7 @@ std::string ProfileText(const Json& report, Repeats repeats) {
     text += std::format("That time includes {}.\n", Counted(steps, "host step"));
   text +=
       Heading(std::format("{:>5} {:>6} {:>11} {:>6} {:>6} {:>7}{}  kernel", "#", "count", "time",
-                          "share", "GB/s", "TFLOP/s", has_ceilings ? " x floor  bound     " : ""));
+                          "share", "GB/s", "TFLOP/s", has_ceilings ? " x ideal  bound     " : ""));
   std::vector<Group> groups = KernelGroups(kernels, repeats);
   if (repeats == Repeats::kOnce)
     std::ranges::stable_sort(groups, {},

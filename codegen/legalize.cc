@@ -42,10 +42,10 @@ Replacement RemoveEmpty(Rewriter& r) {
   return Expand(node.operands.size() == 3 ? r.operand(2) : r.root().Literal(0), type.shape);
 }
 
-// The operands are rounded. Sums, and everything between products, stay in fp32.
-Replacement NarrowProduct(Rewriter& r) {
+// The operands are rounded. Sums, and everything between matmuls, stay in fp32.
+Replacement NarrowMatMul(Rewriter& r) {
   const DType narrow = r.options().Narrowed(r.operand(0).dtype());
-  if (narrow == r.operand(0).dtype() || MeasureProduct(r.node()).k == 1) return {};
+  if (narrow == r.operand(0).dtype() || MeasureMatMul(r.node()).k == 1) return {};
   std::vector<Value*> operands = r.node().operands;
   for (const int side : {0, 1}) operands[side] = Convert(r.operand(side), narrow);
   return r.WithOperands(std::move(operands));
@@ -58,7 +58,7 @@ std::vector<Rule> Required(std::vector<Rule> rules) {
 }
 
 std::vector<Rule> NarrowingRules() {
-  return Required({{"narrow-product", {Op::kMatMul}, NarrowProduct}});
+  return Required({{"narrow-product", {Op::kMatMul}, NarrowMatMul}});
 }
 
 void TileConvolutions(Graph& graph, PassContext& context) {

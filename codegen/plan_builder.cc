@@ -24,9 +24,9 @@ Launch EmitLaunch(const Region& region, const PassOptions& options) {
 // For a cache of fixed size: the input of the graph that `fusion` alone reads, and only to give it
 // out again with some elements replaced.
 std::optional<int> UpdatedInput(const Node& fusion) {
-  const Graph& body = *fusion.attributes.body;
+  const Graph& body = *fusion.body();
   const Node& choice = *body.outputs()[0]->producer;
-  if (fusion.attributes.emitter != EmitterKind::kLoop || fusion.results.size() != 1 ||
+  if (fusion.fusion().emitter != EmitterKind::kLoop || fusion.results.size() != 1 ||
       choice.op != Op::kWhere ||
       std::ranges::count(fusion.result()->users, Op::kReturn, &Node::op) != 1) {
     return std::nullopt;
@@ -46,7 +46,7 @@ std::optional<int> UpdatedInput(const Node& fusion) {
 // The ONNX nodes for which `node` does more than round or rearrange a value.
 void AddComputedBy(const Node& node, absl::flat_hash_set<const Origin*>& computed) {
   if (node.op == Op::kFusion) {
-    for (const Node& inner : node.attributes.body->nodes()) AddComputedBy(inner, computed);
+    for (const Node& inner : node.body()->nodes()) AddComputedBy(inner, computed);
   } else if (!node.operands.empty() && node.op != Op::kConvert && !IsView(node.op)) {
     for (const auto& origin : node.origins) computed.insert(origin.get());
   }
@@ -66,7 +66,7 @@ class PlanBuilder {
     for (const Node& node : graph_.nodes()) {
       ThrowIfInterrupted();
       if (node.op == Op::kConstant)
-        Define(node.result(), Buffer::Kind::kConstant).constant = node.attributes.tensor;
+        Define(node.result(), Buffer::Kind::kConstant).constant = *node.result()->constant();
       if (node.op == Op::kFusion) AddFusion(node);
       if (node.op == Op::kHost) AddHostStep(node);
       if (node.op == Op::kConcat) AddPlacedConcat(node);
@@ -159,7 +159,7 @@ class PlanBuilder {
 
   void AddFusion(const Node& node) {
     const std::vector<int> inputs = BuffersOf(node.operands);
-    Region region = Region::OfBody(*node.attributes.body);
+    Region region = Region::OfBody(*node.body());
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Buffer::Kind kind = plan_.buffers[inputs[i]].kind;
       if (kind == Buffer::Kind::kConstant || kind == Buffer::Kind::kPrepared)
@@ -183,11 +183,11 @@ class PlanBuilder {
   }
 
   void AddHostStep(const Node& node) {
-    HostStep step{.name = node.attributes.text,
+    HostStep step{.name = node.host().name,
                   .origins = node.origins,
                   .inputs = BuffersOf(node.operands),
                   .outputs = DefineResults(node, Buffer::Kind::kTemporary),
-                  .function = node.attributes.host};
+                  .function = node.host().function};
     for (const Value* operand : node.operands) step.input_types.push_back(operand->type);
     plan_.steps.emplace_back(std::move(step));
   }

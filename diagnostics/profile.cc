@@ -110,7 +110,7 @@ Roofline AgainstCeilings(const Cost& cost, const LaunchTime& time,
     return static_cast<double>(bytes) / device.bytes_per_us;
   };
   const double memory_us = moving_us(cost.bytes);
-  Roofline roofline{.floor_us = std::max(memory_us, cost.least_arithmetic_us)};
+  Roofline roofline{.roofline_us = std::max(memory_us, cost.least_arithmetic_us)};
   if (std::max(memory_us, cost.arithmetic_us) >= device.rates().launch_us)
     roofline.bound = memory_us >= cost.arithmetic_us ? kMemory : kArithmetic;
   // L2 may hold its operands when it starts, and its results when it ends.

@@ -39,7 +39,7 @@ std::vector<LaunchTime> WithoutMarks(const std::vector<double>& intervals_us, do
 struct Roofline {
   enum class Bound { kMemory, kArithmetic, kLatency };
 
-  double floor_us = 0;
+  double roofline_us = 0;
   Bound bound = Bound::kLatency;
   // No cache explains its speed, so it has likely skipped work.
   bool beats_datasheet = false;

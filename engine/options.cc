@@ -23,9 +23,9 @@ const Choices<Precision> kPrecisions = {{"fp32", Precision::kModel},
                                         {"fp16", Precision::kFp16},
                                         {"bf16", Precision::kBf16}};
 
-const Choices<Products> kProducts = {{"auto", Products::kAuto},
-                                     {"library", Products::kLibrary},
-                                     {"generated", Products::kGenerated}};
+const Choices<MatMulBackend> kMatMulBackends = {{"auto", MatMulBackend::kAuto},
+                                                {"library", MatMulBackend::kLibrary},
+                                                {"generated", MatMulBackend::kGenerated}};
 
 template <class Enum>
 Enum Choose(std::string_view value, Choices<Enum> choices) {
@@ -161,7 +161,7 @@ std::map<std::string, Setter> SettersOf(Options& options) {
   return {
       {"device", with(SetDevice)},
       {"precision", [&](auto value) { passes.precision = Choose(value, kPrecisions); }},
-      {"products", [&](auto value) { passes.products = Choose(value, kProducts); }},
+      {"products", [&](auto value) { passes.matmul_backend = Choose(value, kMatMulBackends); }},
       {"target", with(SetTarget)},
       {"dim", with(SetDim)},
       {"shape", with(SetShape)},

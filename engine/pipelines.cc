@@ -19,7 +19,7 @@ namespace {
 
 bool Convolves(const Graph& graph) {
   return std::ranges::any_of(graph.nodes(), [](const Node& node) {
-    return IsConv(node.op) || (node.attributes.body && Convolves(*node.attributes.body));
+    return IsConv(node.op) || (node.body() != nullptr && Convolves(*node.body()));
   });
 }
 
@@ -59,7 +59,7 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
 bool NarrowsToFp16(const Graph& graph, const Options& options) {
   return options.passes.precision == Precision::kFp16 &&
          std::ranges::any_of(graph.nodes(), [&](const Node& node) {
-           if (node.attributes.body) return NarrowsToFp16(*node.attributes.body, options);
+           if (node.body() != nullptr) return NarrowsToFp16(*node.body(), options);
            return Info(node.op).kind == OpKind::kContraction &&
                   node.operands[0]->dtype() == DType::kF32;
          });

@@ -28,7 +28,7 @@ struct CompileMemory {
 Compiled Compile(Graph graph, const Options& options, const DeviceDescription& device,
                  const CompileMemory& memory = {});
 
-// Whether the options make products of this graph round fp32 operands to fp16.
+// Whether the options make matmuls of this graph round fp32 operands to fp16.
 bool NarrowsToFp16(const Graph& graph, const Options& options);
 
 // Compiles the kernels that loading and tuning the plan would, into the disk cache.

@@ -4,9 +4,9 @@
 
 namespace opf {
 
-PassOptions PassOptions::For(const Origins& products) const {
+PassOptions PassOptions::For(const Origins& matmuls) const {
   PassOptions own = *this;
-  if (switches.in_fp32.IncludesAny(products)) own.precision = Precision::kModel;
+  if (switches.in_fp32.IncludesAny(matmuls)) own.precision = Precision::kModel;
   return own;
 }
 
@@ -19,7 +19,7 @@ DType PassOptions::Narrowed(DType operands) const {
 bool PassOptions::PicksGenerated(const Origins& origins, bool is_predicted_faster) const {
   if (!device.architecture().has_mma || switches.disabled_emitters.contains("tile")) return false;
   if (switches.disabled_emitters.contains("library")) return true;
-  if (products != Products::kAuto) return products == Products::kGenerated;
+  if (matmul_backend != MatMulBackend::kAuto) return matmul_backend == MatMulBackend::kGenerated;
   const bool is_overruled = std::ranges::any_of(
       origins, [&](const auto& origin) { return overruled.contains(origin->position); });
   return (fuse && device.architecture().is_measured && is_predicted_faster) != is_overruled;

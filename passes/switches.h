@@ -20,10 +20,10 @@ inline constexpr std::string_view kAttention = "attention";
 inline constexpr std::string_view kChannelsLast = "channels-last";
 inline constexpr std::string_view kConvolveTwice = "convolve-twice";
 inline constexpr std::string_view kHoistTotals = "hoist-totals";
-inline constexpr std::string_view kJoinProducts = "join-products";
+inline constexpr std::string_view kJoinMatMuls = "join-products";
 inline constexpr std::string_view kJoinSections = "join-sections";
 inline constexpr std::string_view kMergeDuplicates = "merge-duplicates";
-inline constexpr std::string_view kPairGatedProducts = "pair-gated-products";
+inline constexpr std::string_view kPairGatedMatMuls = "pair-gated-products";
 inline constexpr std::string_view kStoreIntoPlace = "store-into-place";
 }  // namespace step
 
@@ -38,7 +38,7 @@ struct NodeNames {
 struct Switches {
   std::set<std::string, std::less<>> disabled_rules, disabled_emitters;
   NodeNames isolated;  // They share no rewrite and no kernel with another node.
-  NodeNames in_fp32;   // Their products ignore a lower precision.
+  NodeNames in_fp32;   // Their matmuls ignore a lower precision.
   std::optional<int64_t> most_decisions;
 };
 

@@ -155,7 +155,7 @@ Arguments Executable::ArgumentsInRun(const Segment& segment, const Launchers& la
                                      size_t index) const {
   const std::vector<Launch>& launches = segment.launches;
   Arguments arguments = ArgumentsOf(launches[index], *launchers[index]);
-  arguments.starts_early = gpu_.description().architecture().has_pdl && launches.size() > 1;
+  arguments.uses_pdl = gpu_.description().architecture().has_pdl && launches.size() > 1;
   // A launch that streams much memory would push them out again.
   if (index + 1 < launches.size() &&
       launches[index].cost.bytes <= gpu_.description().architecture().cached_bytes)
@@ -211,15 +211,15 @@ std::vector<Executable::RecordedLaunch> Executable::Record(const Segment& segmen
   }
   std::vector<RecordedLaunch> recorded;
   recorded.reserve(needed.size());
-  bool has_spread = false;
+  bool has_reserved = false;
   for (const std::vector<size_t>& waits : ChooseWaits(uses, gpu_.description().rates())) {
     const size_t index = needed[recorded.size()];
     GraphNodes before;
     for (const size_t earlier : waits)
       std::ranges::copy(recorded[earlier].ends, std::back_inserter(before));
     Arguments arguments = ArgumentsInRun(segment, launchers, index);
-    // Two that spread would not fit side by side.
-    arguments.spreads = has_spread = !has_spread && launchers[index]->CanSpread();
+    // Two that reserve SMs would not fit side by side.
+    arguments.reserves_sms = has_reserved = !has_reserved && launchers[index]->MayReserveSms();
     const LaunchRange range(segment.launches[index]);
     GraphNodes ends = RecordAfter(std::move(before), gpu_.stream(),
                                   [&] { launchers[index]->Enqueue(arguments, gpu_.stream()); });

@@ -41,11 +41,11 @@ Launchers Gpu::LibraryLaunchers(const Call& call, int most) {
     if (!cudnn_) artifacts().Note("cuDNN", absl::StrCat(Cudnn::Version()));
     return (cudnn_ ? *cudnn_ : cudnn_.emplace()).Propose(*conv, most);
   }
-  const auto* product = std::get_if<ProductCall>(&call);
-  if (product == nullptr) return {};
+  const auto* matmul = std::get_if<CublasLtCall>(&call);
+  if (matmul == nullptr) return {};
   if (!workspace_) workspace_ = Allocate(kWorkspaceBytes, "cuBLASLt's workspace");
   if (!cublaslt_) artifacts().Note("cuBLASLt", absl::StrCat(CublasLt::Version()));
-  return (cublaslt_ ? *cublaslt_ : cublaslt_.emplace()).Propose(*product, most);
+  return (cublaslt_ ? *cublaslt_ : cublaslt_.emplace()).Propose(*matmul, most);
 }
 
 Launchers Gpu::LaunchersFor(const Launch& launch, int most) {

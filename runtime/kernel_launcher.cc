@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
+#include "ir/target/architecture.h"
 #include "runtime/cuda/tensor_map.h"
 #include "support/error.h"
 #include "support/parallel.h"
@@ -13,8 +14,6 @@
 
 namespace opf {
 namespace {
-
-constexpr int kSpreadingBytes = 114 << 10;
 
 cudaGraphNode_t NodeBefore(cudaGraphNode_t node) {
   cudaGraphNode_t before = nullptr;
@@ -26,8 +25,12 @@ cudaGraphNode_t NodeBefore(cudaGraphNode_t node) {
 
 class KernelLauncher : public Launcher {
  public:
-  KernelLauncher(KernelCall call, std::shared_ptr<CUlib_st> library, Ints sizes, bool is_hopper)
-      : call_(std::move(call)), library_(std::move(library)), sizes_(std::move(sizes)) {
+  KernelLauncher(KernelCall call, std::shared_ptr<CUlib_st> library, Ints sizes,
+                 int exclusive_bytes)
+      : call_(std::move(call)),
+        library_(std::move(library)),
+        sizes_(std::move(sizes)),
+        exclusive_bytes_(exclusive_bytes) {
     if (call_.blocks > std::numeric_limits<int32_t>::max()) {
       throw Unsupported("the kernel ", call_.name, " needs ", call_.blocks,
                         " blocks, more than a GPU takes");
@@ -35,9 +38,8 @@ class KernelLauncher : public Launcher {
     kernel_ = Find(call_.name);
     if (call_.finisher_blocks > 0) finisher_ = Find(call_.finisher_name());
     if (call_.shared_bytes > 0) {
-      AllowSharedBytes(call_.resident_blocks == 2 && is_hopper
-                           ? std::max(call_.shared_bytes, kSpreadingBytes)
-                           : call_.shared_bytes);
+      AllowSharedBytes(call_.resident_blocks == 2 ? std::max(call_.shared_bytes, exclusive_bytes_)
+                                                  : call_.shared_bytes);
     }
     std::string().swap(call_.source);
     std::vector<KernelCall::Size>().swap(call_.sizes);
@@ -45,9 +47,9 @@ class KernelLauncher : public Launcher {
 
   void Enqueue(const Arguments& arguments, cudaStream_t stream) const override {
     WithParameters(arguments, [&](void** parameters) {
-      Start(kernel_, GeometryFor(arguments), arguments.starts_early, parameters, stream);
+      Start(kernel_, GeometryFor(arguments), arguments.uses_pdl, parameters, stream);
       if (finisher_ != nullptr)
-        Start(finisher_, FinisherGeometry(), arguments.starts_early, parameters, stream);
+        Start(finisher_, FinisherGeometry(), arguments.uses_pdl, parameters, stream);
     });
   }
 
@@ -71,7 +73,7 @@ class KernelLauncher : public Launcher {
     return true;
   }
 
-  bool CanSpread() const override { return call_.is_one_light_wave; }
+  bool MayReserveSms() const override { return call_.is_one_light_wave; }
   int64_t scratch_bytes() const override { return call_.scratch_bytes; }
 
  private:
@@ -82,7 +84,7 @@ class KernelLauncher : public Launcher {
 
   Geometry GeometryFor(const Arguments& arguments) const {
     return {call_.blocks, call_.threads, call_.cluster,
-            arguments.spreads ? kSpreadingBytes : call_.shared_bytes};
+            arguments.reserves_sms ? exclusive_bytes_ : call_.shared_bytes};
   }
   Geometry FinisherGeometry() const {
     return {call_.finisher_blocks, KernelCall::kFinisherThreads};
@@ -125,7 +127,7 @@ class KernelLauncher : public Launcher {
     use(parameters.data());
   }
 
-  void Start(cudaKernel_t kernel, const Geometry& geometry, bool starts_early, void** parameters,
+  void Start(cudaKernel_t kernel, const Geometry& geometry, bool uses_pdl, void** parameters,
              cudaStream_t stream) const {
     constexpr int64_t kMostThreadsOfShortKernel = 1 << 17;
     std::vector<cudaLaunchAttribute> attributes;
@@ -136,7 +138,7 @@ class KernelLauncher : public Launcher {
       add(cudaLaunchAttributeClusterDimension).clusterDim = {
           static_cast<unsigned>(geometry.cluster), 1, 1};
     }
-    if (starts_early) {
+    if (uses_pdl) {
       add(cudaLaunchAttributeProgrammaticStreamSerialization)
           .programmaticStreamSerializationAllowed = 1;
       // Two kernels share a multiprocessor only if they divide its cache in the same way.
@@ -169,6 +171,7 @@ class KernelLauncher : public Launcher {
   KernelCall call_;
   std::shared_ptr<CUlib_st> library_;
   Ints sizes_;
+  int exclusive_bytes_;
   cudaKernel_t kernel_ = nullptr, finisher_ = nullptr;
   mutable DeviceMemory own_scratch_;
 };
@@ -217,7 +220,7 @@ std::shared_ptr<const Launcher> KernelStore::LauncherFor(const KernelCall& call)
   KernelForm form = FormOf(call);
   if (!libraries_.contains(form.source)) Compile({form.source});
   return std::make_shared<KernelLauncher>(call, libraries_.at(form.source), std::move(form.sizes),
-                                          capability_ == 90);
+                                          Architecture::Of(capability_).exclusive_shared_bytes);
 }
 
 }  // namespace opf

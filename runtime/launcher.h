@@ -23,11 +23,12 @@ struct Arguments {
   // Of the launcher's scratch_bytes. Outside a run it may be null, and the launcher has its own.
   void* scratch = nullptr;
   Ahead ahead;
-  // The kernel may start before the one in front of it in the stream ends, which writes no weights.
-  bool starts_early = false;
+  // Programmatic dependent launch: the kernel may start before the one in front of it in the stream
+  // ends, which writes no weights.
+  bool uses_pdl = false;
   // Its blocks claim over half of a multiprocessor's shared memory, so that no two share one. They
   // otherwise would, where the kernel before them leaves some multiprocessors first.
-  bool spreads = false;
+  bool reserves_sms = false;
 };
 
 inline constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;
@@ -38,7 +39,7 @@ class Launcher {
  public:
   virtual ~Launcher() = default;
   virtual void Enqueue(const Arguments& arguments, cudaStream_t stream) const = 0;
-  virtual bool CanSpread() const { return false; }
+  virtual bool MayReserveSms() const { return false; }
   virtual int64_t scratch_bytes() const { return 0; }
   // Gives other addresses to the nodes that Enqueue recorded in `graph`, which end in `last`. False
   // if they must be recorded again, as a library's must.

@@ -25,10 +25,9 @@ endfunction()
 
 # These need no GPU, but they do need the source tree and the compiler.
 file(GLOB_RECURSE host_tests CONFIGURE_DEPENDS
-  support/*.cc ir/*.cc passes/*.cc runtime/*.cc engine/*.cc diagnostics/*.cc)
+  support/*.cc ir/*.cc passes/*.cc codegen/*.cc runtime/*.cc engine/*.cc diagnostics/*.cc)
 list(FILTER host_tests EXCLUDE REGEX "/gpu_[^/]*$")
-opfuse_add_tests(opfuse_host_tests
-  codegen/guards_test.cc codegen/kernels_test.cc ${host_tests} harness/host_machine.cc)
+opfuse_add_tests(opfuse_host_tests ${host_tests} harness/host_machine.cc)
 target_compile_definitions(opfuse_host_tests PRIVATE
   "OPFUSE_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\"" "OPFUSE_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 

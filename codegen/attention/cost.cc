@@ -18,7 +18,7 @@ Cost AttentionCost(const Region& region, const AttentionSchedule& schedule,
   Cost cost = RooflineCost(region, PeakFlopsPerUs(schedule.dtype, options),
                            options.device.rates().attention.efficiency, options.device);
   // Masks may let it skip any number of tiles.
-  if (schedule.span[3] != nullptr) cost.least_arithmetic_us = 0;
+  if (schedule.key_range[3] != nullptr) cost.least_arithmetic_us = 0;
   return cost;
 }
 
@@ -26,8 +26,9 @@ double SavedBySkippingUs(const AttentionSizes& sizes, DType dtype, const PassOpt
   constexpr int64_t kTile = 128;
   const int64_t down = CeilDiv(sizes.queries, kTile);
   const auto tasks = static_cast<double>(sizes.heads * down);
-  // The first wave of blocks takes as long as its longest one.
-  const double shortened = std::max(tasks - options.device.multiprocessors, 0.0);
+  // The first wave of blocks takes as long as its longest one, unless keys are split among blocks.
+  const double shortened =
+      IsHalf(dtype) ? std::max(tasks - options.device.multiprocessors, 0.0) : tasks;
   const auto hidden_flops =
       static_cast<double>((down - 1) * kTile * kTile * (sizes.depth + sizes.width));
   return shortened * hidden_flops /

@@ -11,7 +11,7 @@ class AttentionEmitter final : public EarlyEmitter {
  public:
   EmitterKind kind() const override { return EmitterKind::kAttention; }
   bool IsAnchor(const Node& node, const PassOptions& /*options*/) const override {
-    return node.attributes.role == Role::kWeightedValues;
+    return node.role == Role::kWeightedValues;
   }
 
   // Lowering has made those for it.
@@ -19,8 +19,8 @@ class AttentionEmitter final : public EarlyEmitter {
                                         const PassOptions& /*options*/) const override {
     std::vector<Node*> nodes =
         WalkProducers(anchor.result(), INT32_MAX, [&](const Node& node) {
-          return FollowIf(node.attributes.role >= Role::kInAttention &&
-                          (&node == &anchor || node.attributes.role != Role::kWeightedValues));
+          return FollowIf(node.role >= Role::kInAttention &&
+                          (&node == &anchor || node.role != Role::kWeightedValues));
         }).followed;
     std::ranges::sort(nodes, {}, &Node::id);
     return {nodes.begin(), nodes.end() - 1};

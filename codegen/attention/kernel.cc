@@ -78,7 +78,7 @@ class AttentionWriter {
     return absl::StrCat(tiling_.wgmma() ? "wgmma, " : "mma.sync, ", tiling_.rows, " queries by ",
                         tiling_.keys, " keys",
                         parts_ > 1 ? absl::StrCat(", in ", parts_, " parts") : "",
-                        attention_.span[3] != nullptr ? ", masked tiles skipped" : "");
+                        attention_.key_range[3] != nullptr ? ", masked tiles skipped" : "");
   }
 
   TensorMap MapOf(const HeadTensor& tensor) const {
@@ -112,25 +112,25 @@ class AttentionWriter {
 
   std::string FunctionsSource() {
     return absl::Substitute(
-        R"(  const auto span_of = [&](Index head, Index row, auto give) {
+        R"(  const auto range_of = [&](Index head, Index row, auto give) {
 $0  };
   const auto logits = [&](f32 first, f32 second, Index head, Index row, Index first_key,
                           Index second_key, auto give) {
     const Index pair = Unsigned(first_key) / 2;
 $1  };
 )",
-        writer_.Write(ScalarizeSpan(region_, attention_), 4),
+        writer_.Write(ScalarizeKeyRange(region_, attention_), 4),
         attention_.logits == nullptr ? "" : writer_.Write(ScalarizeLogits(region_, attention_), 4));
   }
 
   std::string RunSource() const {
     if (tiling_.uses_tma()) {
       return "  HopperAttention<Tile>::Run(problem, {map0, map1, map2, map3}, out0, locate, "
-             "span_of, "
+             "range_of, "
              "logits);\n";
     }
     return absl::Substitute(
-        "  $0Attention<Tile>::Run(problem, {in$1, in$2, in$3, out0}, locate, span_of, logits);\n",
+        "  $0Attention<Tile>::Run(problem, {in$1, in$2, in$3, out0}, locate, range_of, logits);\n",
         tiling_.wgmma() ? "Tf32" : "Portable", attention_.queries.argument,
         attention_.keys.argument, attention_.values.argument);
   }
@@ -158,7 +158,7 @@ struct Tile {
   static constexpr bool kMaySplit = $1, kHasMasks = $2, kIsNarrow = $3;
 )",
                               SharedBytes(attention_, tiling_, is_split_), may_split_,
-                              attention_.span[0] != nullptr,
+                              attention_.key_range[0] != nullptr,
                               dtype == DType::kF16 && options_.precision != Precision::kFp16);
     if (!tiling_.wgmma()) return source + "};\n";
     if (!tiling_.uses_tma()) return source + Tf32Source() + "};\n";

@@ -1,5 +1,5 @@
 // An attention kernel is one of three hand-written main loops, given where each head lies, each
-// row's span of keys, and the logits.
+// row's range of keys, and the logits.
 #pragma once
 
 #include <vector>

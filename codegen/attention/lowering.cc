@@ -21,7 +21,7 @@ namespace {
 
 constexpr size_t kMostAttentionViews = 16;
 
-using KnownSpans = std::map<std::tuple<std::vector<Mask>, int64_t, bool>, KeySpans>;
+using KnownKeyRanges = std::map<std::tuple<std::vector<Mask>, int64_t, bool>, KeyRanges>;
 
 // The elements that computing `value` from as far back as pays would load.
 int64_t LeastLoads(const Value* value, int depth) {
@@ -43,19 +43,19 @@ bool IsBetterComputedInPlace(const Value* value) {
 
 class AttentionLowering {
  public:
-  AttentionLowering(Graph& graph, Node& product, const AttentionMatch& match, Origins origins,
+  AttentionLowering(Graph& graph, Node& matmul, const AttentionMatch& match, Origins origins,
                     const PassOptions& options)
       : graph_(graph),
         options_(options),
         isolated_(options.switches.isolated),
-        product_(product),
+        matmul_(matmul),
         match_(match),
         masked_(PeelMasks(match)),
         origins_(std::move(origins)),
-        builder_(graph, product, origins_),
-        dtype_(product.operands[0]->dtype()),
+        builder_(graph, matmul, origins_),
+        dtype_(matmul.operands[0]->dtype()),
         keys_(match.logits->shape().back().constant()),
-        scale_(match.scores->attributes.alpha * masked_.scale.value_or(1)) {
+        scale_(match.scores->matmul().alpha * masked_.scale.value_or(1)) {
     for (const Node* node : match.members) {
       const Shape& shape = node->result()->shape();
       if (shape.size() >= 2 && shape.back() == keys_)
@@ -64,34 +64,35 @@ class AttentionLowering {
     heads_ = match.logits->type.elements() / keys_ / queries_;
   }
 
-  void Lower(KnownSpans& known_spans) {
+  void Lower(KnownKeyRanges& known_ranges) {
     const Node& first = *match_.scores;
-    const Expr queries = Operand(first, 0, first.attributes.transpose_a, &scale_);
-    const Expr keys = Operand(first, 1, !first.attributes.transpose_b, &scale_);
-    const Expr values = Operand(product_, 1, product_.attributes.transpose_b, nullptr);
+    const Expr queries = Operand(first, 0, first.matmul().transpose_a, &scale_);
+    const Expr keys = Operand(first, 1, !first.matmul().transpose_b, &scale_);
+    const Expr values = Operand(matmul_, 1, matmul_.matmul().transpose_b, nullptr);
     const Expr scores =
         Inside(Op::kMatMul, {queries, keys}, {DType::kF32, {heads_, queries_, keys_}},
-               {.alpha = scale_, .transpose_b = true, .role = Role::kScores});
-    const Expr weights = Softmax(Logits(scores, known_spans));
-    const Expr sums =
-        Inside(Op::kMatMul, {Retyped(weights, dtype_), values},
-               {DType::kF32, {heads_, queries_, values.dim(2)}}, {.role = Role::kWeightedValues});
+               attr::MatMul{.alpha = scale_, .transpose_b = true}, Role::kScores);
+    const Expr weights = Softmax(Logits(scores, known_ranges));
+    const Expr sums = Inside(Op::kMatMul, {Retyped(weights, dtype_), values},
+                             {DType::kF32, {heads_, queries_, values.dim(2)}}, attr::MatMul{},
+                             Role::kWeightedValues);
     Finish(sums);
   }
 
  private:
   // Nothing inside the fusion is folded, so that it keeps its form.
-  Expr Inside(Op op, std::vector<Value*> operands, const Type& type, Attributes attributes = {}) {
-    if (attributes.role < Role::kInAttention) attributes.role = Role::kInAttention;
-    return builder_.Wrap(
-        builder_.EmitNode(op, std::move(operands), std::move(attributes), {type}).result());
+  Expr Inside(Op op, std::vector<Value*> operands, const Type& type, Attributes attributes = {},
+              Role role = {}) {
+    Node& node = builder_.EmitNode(op, std::move(operands), std::move(attributes), {type});
+    node.role = std::max(role, Role::kInAttention);
+    return builder_.Wrap(node.result());
   }
-  Expr Inferred(Op op, std::vector<Value*> operands, Attributes attributes = {}) {
+  Expr Inferred(Op op, std::vector<Value*> operands, Attributes attributes = {}, Role role = {}) {
     const Type type = InferType(op, operands, attributes, {});
-    return Inside(op, std::move(operands), type, std::move(attributes));
+    return Inside(op, std::move(operands), type, std::move(attributes), role);
   }
   Expr Viewed(Op op, Value* x, const Shape& shape, Role role = {}) {
-    return Inside(op, {x}, {x->dtype(), shape}, {.role = role});
+    return Inside(op, {x}, {x->dtype(), shape}, {}, role);
   }
   Expr Retyped(Expr x, DType dtype) {
     return x.dtype() == dtype ? x : Inside(Op::kConvert, {x}, {dtype, x.shape()});
@@ -100,22 +101,22 @@ class AttentionLowering {
     Merge(origins_, node.origins);
     builder_.set_origins(origins_);
   }
-  // A view keeps its origins to itself, since it may be the end of another kernel's product.
+  // A view keeps its origins to itself, since it may be the end of another kernel's matmul.
   Expr Repeated(const Node& node, std::vector<Value*> operands, DType dtype) {
     if (!IsView(node.op)) Absorb(node);
-    const Expr copy =
-        Inside(node.op, std::move(operands), {dtype, node.result()->shape()}, node.attributes);
+    const Expr copy = Inside(node.op, std::move(operands), {dtype, node.result()->shape()},
+                             node.attributes, node.role);
     Merge(copy->producer->origins, node.origins);
     return copy;
   }
 
-  // One side of a product as [heads, rows, columns], before any of it is inside the fusion.
-  Expr AsHeads(const Node& product, int side, bool is_transposed) {
-    Expr x = builder_.Wrap(product.operands[side]);
+  // One side of a matmul as [heads, rows, columns], before any of it is inside the fusion.
+  Expr AsHeads(const Node& matmul, int side, bool is_transposed) {
+    Expr x = builder_.Wrap(matmul.operands[side]);
     Ints order = Range(0, x.rank());
     if (is_transposed) std::swap(order.end()[-2], order.back());
     x = PadToMultiple(Transpose(x, order), kTileAlignment / ByteWidth(dtype_));
-    const ProductShape shape = MeasureProduct(product);
+    const MatMulShape shape = MeasureMatMul(matmul);
     Shape whole = shape.batch;
     whole.insert(whole.end(), {x.dim(-2), x.dim(-1)});
     x = Expand(x, whole);
@@ -128,8 +129,8 @@ class AttentionLowering {
   }
 
   // Reads through as many views as the kernel can. With `scale`, factors on the way move into that.
-  Expr Operand(const Node& product, int side, bool is_transposed, double* scale) {
-    Value* value = AsHeads(product, side, is_transposed);
+  Expr Operand(const Node& matmul, int side, bool is_transposed, double* scale) {
+    Value* value = AsHeads(matmul, side, is_transposed);
     HeadTensor tensor{.rows = value->shape()[1].constant(),
                       .columns = value->shape()[2].constant()};
     std::vector<const Node*> passed;
@@ -152,7 +153,7 @@ class AttentionLowering {
     }
     if (scale != nullptr) *scale *= best.factor;
     // A change of type belongs with the kernel that computes the value.
-    Builder before(graph_, product_, best.source->producer->origins);
+    Builder before(graph_, matmul_, best.source->producer->origins);
     Expr x = builder_.Wrap(sources_.emplace_back(Convert(before.Wrap(best.source), dtype_)));
     for (const Node* node : std::span(passed).first(best.passed) | std::views::reverse) {
       if (IsView(node->op)) {
@@ -177,7 +178,7 @@ class AttentionLowering {
   }
 
   // Reading a whole input once more would cost more than skipping tiles saves.
-  bool HasSpans() const {
+  bool HasKeyRanges() const {
     return !masked_.masks.empty() && std::ranges::none_of(masked_.masks, [&](const Mask& mask) {
       return mask.term->producer->op == Op::kInput && mask.term->shape() == masked_.shape &&
              heads_ > 1;
@@ -195,8 +196,8 @@ class AttentionLowering {
       if (!IsStoredByGemm(source, options_))
         bounding_us += device.StreamingUs(source->type.bytes());
     }
-    const AttentionSizes sizes{heads_, queries_, keys_, MeasureProduct(*match_.scores).k.constant(),
-                               product_.result()->shape().back().constant()};
+    const AttentionSizes sizes{heads_, queries_, keys_, MeasureMatMul(*match_.scores).k.constant(),
+                               matmul_.result()->shape().back().constant()};
     return SavedBySkippingUs(sizes, dtype_, options_) > bounding_us;
   }
 
@@ -212,18 +213,18 @@ class AttentionLowering {
   Expr Trusted(const Shape& shape) {
     std::optional<Expr> largest;
     for (Value* source : DistinctSources()) {
-      Builder before(graph_, product_, source->producer->origins);
+      Builder before(graph_, matmul_, source->producer->origins);
       Value* own = before.Emit(Op::kMagnitudeBound, {source});
       largest = largest ? Inferred(Op::kMax, {*largest, own}) : builder_.Wrap(own);
     }
-    const auto depth = static_cast<double>(MeasureProduct(*match_.scores).k.constant());
+    const auto depth = static_cast<double>(MeasureMatMul(*match_.scores).k.constant());
     const double limit = std::sqrt(LargestHiddenLogit(masked_) / (std::abs(scale_) * depth));
     const Expr is_trusted =
         Inferred(Op::kLess, {*largest, largest->Literal(std::min(limit, 1e30))});
-    return Viewed(Op::kExpand, is_trusted, shape, Role::kIsTrustedSpan);
+    return Viewed(Op::kExpand, is_trusted, shape, Role::kIsTrustedRange);
   }
 
-  Expr Logits(Expr scores, KnownSpans& known_spans) {
+  Expr Logits(Expr scores, KnownKeyRanges& known_ranges) {
     const bool may_be_plain = masked_.scale && scale_ > 0;
     if (may_be_plain && masked_.masks.empty()) return scores;
     Value* scaled = masked_.scale ? masked_.unmasked : match_.scores->result();
@@ -231,29 +232,29 @@ class AttentionLowering {
     const Shape& shape = masked_.shape;
     Expr logits = Viewed(Op::kReshape, Retyped(builder_.Wrap(Copied(match_.logits)), DType::kF32),
                          shape, Role::kLogits);
-    const bool skips = HasSpans() && MasksSeeFiniteScores(masked_, match_) && PaysToSkip();
-    if (skips || (HasSpans() && may_be_plain)) {
+    const bool skips = HasKeyRanges() && MasksSeeFiniteScores(masked_, match_) && PaysToSkip();
+    if (skips || (HasKeyRanges() && may_be_plain)) {
       const auto [known, is_new] =
-          known_spans.try_emplace({masked_.masks, keys_, masked_.scale.has_value()});
+          known_ranges.try_emplace({masked_.masks, keys_, masked_.scale.has_value()});
       if (is_new) {
-        Builder before(graph_, product_, match_.logits->producer->origins);
-        known->second = ComputeSpans(before, masked_);
+        Builder before(graph_, matmul_, match_.logits->producer->origins);
+        known->second = ComputeKeyRanges(before, masked_);
       }
-      const KeySpans& spans = known->second;
+      const KeyRanges& ranges = known->second;
       const auto part = [&](size_t i) {
-        return Viewed(Op::kExpand, spans[i], shape, kSpanRoles[i]);
+        return Viewed(Op::kExpand, ranges[i], shape, kKeyRangeRoles[i]);
       };
       const Expr key = Inside(Op::kCast, {Inside(Op::kIota, {}, {DType::kI64, {keys_}})},
                               {DType::kI32, {keys_}});
-      const Expr is_in_span = Inferred(Op::kAnd, {Inferred(Op::kLessOrEqual, {part(0), key}),
-                                                  Inferred(Op::kLess, {key, part(1)})});
+      const Expr is_in_range = Inferred(Op::kAnd, {Inferred(Op::kLessOrEqual, {part(0), key}),
+                                                   Inferred(Op::kLess, {key, part(1)})});
       if (may_be_plain) {
-        logits = Inferred(Op::kWhere, {Inferred(Op::kAnd, {is_in_span, part(2)}),
+        logits = Inferred(Op::kWhere, {Inferred(Op::kAnd, {is_in_range, part(2)}),
                                        Viewed(Op::kReshape, scores, shape), logits});
       }
       if (skips) {
         const Expr is_skipped =
-            Inferred(Op::kAnd, {Inferred(Op::kNot, {is_in_span}), Trusted(shape)});
+            Inferred(Op::kAnd, {Inferred(Op::kNot, {is_in_range}), Trusted(shape)});
         logits = Inferred(Op::kWhere, {is_skipped, logits.Literal(-HUGE_VAL), logits});
       }
     }
@@ -261,32 +262,32 @@ class AttentionLowering {
   }
 
   Expr Softmax(Expr logits) {
-    const Expr top = Inferred(Op::kReduceMax, {logits}, {.axes = {2}});
+    const Expr top = Inferred(Op::kReduceMax, {logits}, attr::Reduce{{2}});
     const Expr powers = Inferred(Op::kExp, {Inferred(Op::kSub, {logits, top})});
     const Expr weights =
-        Inferred(Op::kDiv, {powers, Inferred(Op::kReduceSum, {powers}, {.axes = {2}})});
+        Inferred(Op::kDiv, {powers, Inferred(Op::kReduceSum, {powers}, attr::Reduce{{2}})});
     if (match_.zeroes == Zeroes::kNone) return weights;
     const Expr is_zero = match_.zeroes == Zeroes::kNaNRows
                              ? Inferred(Op::kIsNaN, {weights})
                              : Inferred(Op::kEqual, {top, top.Literal(-HUGE_VAL)});
-    return Inferred(Op::kWhere, {is_zero, weights.Literal(0), weights},
-                    {.role = match_.zeroes == Zeroes::kNaNRows ? Role::kZeroesNaNRows
-                                                               : Role::kZeroesBlindRows});
+    return Inferred(
+        Op::kWhere, {is_zero, weights.Literal(0), weights}, {},
+        match_.zeroes == Zeroes::kNaNRows ? Role::kZeroesNaNRows : Role::kZeroesBlindRows);
   }
 
   void Finish(Expr weighted_values) {
-    const Type& type = product_.result()->type;
+    const Type& type = matmul_.result()->type;
     Expr result = Convert(weighted_values, type.dtype);
     result = Reshape(Slice(result, 2, 0, type.shape.back()), type.shape);
-    if (product_.attributes.alpha != 1) result = result * product_.attributes.alpha;
-    if (product_.operands.size() == 3) result = result + builder_.Wrap(product_.operands[2]);
-    Graph::ReplaceUses(product_.result(), result);
+    if (matmul_.matmul().alpha != 1) result = result * matmul_.matmul().alpha;
+    if (matmul_.operands.size() == 3) result = result + builder_.Wrap(matmul_.operands[2]);
+    Graph::ReplaceUses(matmul_.result(), result);
   }
 
   Graph& graph_;
   const PassOptions& options_;
   const NodeNames& isolated_;
-  Node& product_;
+  Node& matmul_;
   const AttentionMatch& match_;
   const MaskedScores masked_;
   Origins origins_;
@@ -298,7 +299,7 @@ class AttentionLowering {
   absl::flat_hash_map<const Value*, Value*> copies_;
 };
 
-std::string WhyNotFused(const Node& product, const AttentionMatch& match,
+std::string WhyNotFused(const Node& matmul, const AttentionMatch& match,
                         const PassOptions& options) {
   constexpr int64_t kMostRows = int64_t{1} << 28;
   if (!match.obstacle.empty()) return match.obstacle;
@@ -306,9 +307,9 @@ std::string WhyNotFused(const Node& product, const AttentionMatch& match,
     return SpellOption("disable-emitter") + " turns it off";
   if (options.strict) return SpellOption("strict") + " keeps the order of a softmax's roundings";
   if (!options.device.architecture().has_mma) return "its kernel needs sm_80 or later";
-  if (Widened(product.operands[0]->dtype()) != DType::kF32) return "tensor cores take no fp64";
-  const int64_t depth = MeasureProduct(*match.scores).k.constant();
-  const int64_t width = product.result()->shape().back().constant();
+  if (Widened(matmul.operands[0]->dtype()) != DType::kF32) return "tensor cores take no fp64";
+  const int64_t depth = MeasureMatMul(*match.scores).k.constant();
+  const int64_t width = matmul.result()->shape().back().constant();
   if (depth == 0 || std::max(depth, width) > kMaxHeadSize)
     return absl::StrCat("a head has from 1 to ", kMaxHeadSize, " elements");
   const int64_t keys = match.logits->shape().back().constant();
@@ -318,7 +319,7 @@ std::string WhyNotFused(const Node& product, const AttentionMatch& match,
   return {};
 }
 
-// A mask may have become the first product's addend.
+// A mask may have become the first matmul's addend.
 void SplitAddend(Graph& graph, Node& scores) {
   Builder builder(graph, scores, scores.origins);
   const Expr bare = builder.Emit(Op::kMatMul, {scores.operands[0], scores.operands[1]},
@@ -329,7 +330,7 @@ void SplitAddend(Graph& graph, Node& scores) {
 }  // namespace
 
 void LowerAttention(Graph& graph, PassContext& context) {
-  KnownSpans known_spans;
+  KnownKeyRanges known_ranges;
   for (Node& node : graph.nodes()) {
     std::optional<AttentionMatch> match = MatchAttention(node);
     if (!match) continue;
@@ -347,7 +348,7 @@ void LowerAttention(Graph& graph, PassContext& context) {
     }
     if (match && match->obstacle.empty())
       AttentionLowering(graph, node, *match, std::move(origins), context.options)
-          .Lower(known_spans);
+          .Lower(known_ranges);
   }
   graph.EraseDeadNodes();
 }

@@ -59,7 +59,7 @@ MaskedScores PeelMasks(const AttentionMatch& match) {
   return masked;
 }
 
-KeySpans ComputeSpans(Builder& builder, const MaskedScores& masked) {
+KeyRanges ComputeKeyRanges(Builder& builder, const MaskedScores& masked) {
   // What the masks make of a score of zero.
   const Expr zero = builder.Scalar(DType::kF32, 0);
   Expr level = zero;

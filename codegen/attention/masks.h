@@ -1,5 +1,5 @@
-// Masks, whatever their spelling, as the span of keys that each row has. Ordinary kernels compute
-// the spans: once for all layers, and for a constant mask when the plan loads.
+// Masks, whatever their spelling, as the range of keys that each row has. Ordinary kernels compute
+// the ranges: once for all layers, and for a constant mask when the plan loads.
 #pragma once
 
 #include <array>
@@ -30,8 +30,8 @@ MaskedScores PeelMasks(const AttentionMatch& match);
 
 // The first key that the masks do not hide, the end of those, and whether the masks leave all
 // between as they are. Each broadcasts to the shape of the masks.
-using KeySpans = std::array<Value*, 3>;
-KeySpans ComputeSpans(Builder& builder, const MaskedScores& masked);
+using KeyRanges = std::array<Value*, 3>;
+KeyRanges ComputeKeyRanges(Builder& builder, const MaskedScores& masked);
 
 // Whether finite scores give the masks finite numbers to hide.
 bool MasksSeeFiniteScores(const MaskedScores& masked, const AttentionMatch& match);

@@ -12,8 +12,8 @@ namespace {
 constexpr int64_t kMostJoinedQueries = 64;
 
 Value* WithRole(const Region& region, Role role) {
-  const auto found = std::ranges::find_if(
-      region.nodes, [&](const Node* node) { return node->attributes.role == role; });
+  const auto found =
+      std::ranges::find_if(region.nodes, [&](const Node* node) { return node->role == role; });
   return found == region.nodes.end() ? nullptr : (*found)->result();
 }
 
@@ -106,7 +106,7 @@ OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassO
                              .keys = ReadThroughViews(region, first.operands[1]),
                              .values = ReadThroughViews(region, second.operands[1]),
                              .dtype = first.operands[0]->dtype(),
-                             .scale = first.attributes.alpha,
+                             .scale = first.matmul().alpha,
                              .scores = scores,
                              .logits = WithRole(region, Role::kLogits)};
   schedule.result = {.argument = static_cast<int>(region.inputs.size()),
@@ -115,8 +115,8 @@ OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassO
   if (!FollowStores(region, second, schedule)) {
     return Refusal{Refusal::Kind::kEpilogue, "attention only permutes its result as it stores it"};
   }
-  for (size_t i = 0; i < schedule.span.size(); ++i)
-    schedule.span[i] = WithRole(region, kSpanRoles[i]);
+  for (size_t i = 0; i < schedule.key_range.size(); ++i)
+    schedule.key_range[i] = WithRole(region, kKeyRangeRoles[i]);
   if (WithRole(region, Role::kZeroesBlindRows) != nullptr) schedule.zeroes = Zeroes::kBlindRows;
   if (WithRole(region, Role::kZeroesNaNRows) != nullptr) schedule.zeroes = Zeroes::kNaNRows;
   JoinHeads(schedule, region.outputs[0]->dtype());
@@ -136,7 +136,7 @@ ScalarProgram ScalarizeStarts(const AttentionSchedule& schedule) {
   return program;
 }
 
-ScalarProgram ScalarizeSpan(const Region& region, const AttentionSchedule& schedule) {
+ScalarProgram ScalarizeKeyRange(const Region& region, const AttentionSchedule& schedule) {
   ScalarProgram program;
   const Index first = FirstOfRow(schedule, program);
   std::vector<Scalar> parts = {
@@ -144,8 +144,8 @@ ScalarProgram ScalarizeSpan(const Region& region, const AttentionSchedule& sched
       program.Literal(Tensor::Scalar(DType::kBool, schedule.logits == nullptr ? 1 : 0)),
       program.Literal(Tensor::Scalar(DType::kBool, 0))};
   for (size_t i = 0; i < parts.size(); ++i) {
-    if (schedule.span[i] != nullptr)
-      parts[i] = ScalarizeValues(region, {{schedule.span[i], first}}, program)[0];
+    if (schedule.key_range[i] != nullptr)
+      parts[i] = ScalarizeValues(region, {{schedule.key_range[i], first}}, program)[0];
   }
   program.HandOver("give", DType::kI64, parts);
   return program;

@@ -15,9 +15,9 @@ namespace opf {
 
 inline constexpr int64_t kMaxHeadSize = 256;
 
-// A row's span of keys, at each of its logits. See KeySpan in kernels/attention/problem.cuh.
-inline constexpr std::array kSpanRoles = {Role::kFirstKey, Role::kEndKey, Role::kIsPlainSpan,
-                                          Role::kIsTrustedSpan};
+// A row's range of keys, at each of its logits. See KeyRange in kernels/attention/problem.cuh.
+inline constexpr std::array kKeyRangeRoles = {Role::kFirstKey, Role::kEndKey, Role::kIsPlainRange,
+                                              Role::kIsTrustedRange};
 
 // A tensor as [heads, rows, columns], and where in a buffer each of its elements lies.
 struct HeadTensor {
@@ -39,8 +39,8 @@ struct AttentionSchedule {
   double scale = 1;
   Zeroes zeroes = Zeroes::kNone;
   Value* scores = nullptr;
-  const Value* logits = nullptr;       // Null if they are the scaled scores.
-  std::array<const Value*, 4> span{};  // With the roles of kSpanRoles.
+  const Value* logits = nullptr;            // Null if they are the scaled scores.
+  std::array<const Value*, 4> key_range{};  // With the roles of kKeyRangeRoles.
   Cost cost;
 };
 
@@ -50,7 +50,7 @@ OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassO
 
 // The bodies of the three functions of kernels/attention/problem.cuh.
 ScalarProgram ScalarizeStarts(const AttentionSchedule& schedule);
-ScalarProgram ScalarizeSpan(const Region& region, const AttentionSchedule& schedule);
+ScalarProgram ScalarizeKeyRange(const Region& region, const AttentionSchedule& schedule);
 // With an even number of keys the two are `2 * pair` and the next.
 ScalarProgram ScalarizeLogits(const Region& region, const AttentionSchedule& schedule);
 

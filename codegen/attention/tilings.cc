@@ -66,7 +66,7 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
       if (staged->is_light() && CountTasks(attention, *staged) <= 2 * int64_t{sms})
         staged->boxes = 0;
       tilings.push_back(HasFewQueries(attention) ? InParts(attention, *staged, sms) : *staged);
-      // Narrow tiles waste less at the ends of short spans.
+      // Narrow tiles waste less at the ends of short ranges.
       if (rows > 64 || HasFewQueries(attention)) break;
     }
   }

@@ -17,9 +17,9 @@ struct TileWork {
     const double columns = Real(tiling.columns);
     rounds = Real(layout.blocks / tiling.round_blocks);
     slices = Real(layout.blocks * layout.block_slices()) / Real(tiling.passes);
-    products = slices * Real(Volume(tiling.bricks));
-    operand_lines = products * (64 + columns * (tiling.wgmma ? 1 : 4)) / 4;
-    tensor_cycles = std::max(products * columns / 2, operand_lines);
+    mmas = slices * Real(Volume(tiling.bricks));
+    operand_lines = mmas * (64 + columns * (tiling.wgmma ? 1 : 4)) / 4;
+    tensor_cycles = std::max(mmas * columns / 2, operand_lines);
     // Each round ends in the middle of a stage.
     weights_bytes = (slices + 1.5 * rounds) * columns * 32;
 
@@ -48,7 +48,7 @@ struct TileWork {
     partial_sectors = PartialSectors(problem, tiling);
   }
 
-  double rounds, slices, products, operand_lines, tensor_cycles, weights_bytes;
+  double rounds, slices, mmas, operand_lines, tensor_cycles, weights_bytes;
   double gather_instructions, loaded_bytes;
   double sums, boxes, arithmetic, totals, runs = 0, stored_bytes, partial_sectors;
 };
@@ -120,7 +120,7 @@ double PredictUs(const ConvProblem& problem, const ConvTiling& tiling,
   const double finish = per_issue.accumulator * work.sums + per_issue.box * work.boxes +
                         per_issue.arithmetic * work.arithmetic + per_issue.run * work.runs +
                         per_issue.partial_result * work.totals;
-  const double issue = gather + finish + per_issue.thread * threads + per_issue.mma * work.products;
+  const double issue = gather + finish + per_issue.thread * threads + per_issue.mma * work.mmas;
   const double l2 = per_l2.loaded_byte * (work.weights_bytes + work.loaded_bytes) +
                     per_l2.stored_byte * work.stored_bytes +
                     per_l2.partial_sector * work.partial_sectors;

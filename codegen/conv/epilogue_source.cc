@@ -27,15 +27,15 @@ class EpilogueWriter {
     for (size_t i = 0; i < epilogue_.sinks.size(); ++i) {
       const ConvEpilogue::Sink& sink = epilogue_.sinks[i];
       if (sink.total == nullptr) continue;
-      const bool is_spread = sink.total->op == Op::kComposite;
+      const bool is_deviations = sink.total->op == Op::kComposite;
       const int64_t channels = epilogue_.windows(0) * sink.per_window[0];
-      partials_.push_back(
-          {i,
-           is_spread ? "Spread"
-                     : absl::StrCat("Total<Combining::k", Info(Combiner(sink.total->op)).name, ">"),
-           scratch_, channels, sink.per_window[0] * tiling.repeats[0],
-           sink.total->result()->type.elements() / layout_.batch});
-      scratch_ += CeilDiv(channels * tiles_, is_spread ? 1 : 4);
+      partials_.push_back({i,
+                           is_deviations ? "Deviations"
+                                         : absl::StrCat("Total<Combining::k",
+                                                        Info(Combiner(sink.total->op)).name, ">"),
+                           scratch_, channels, sink.per_window[0] * tiling.repeats[0],
+                           sink.total->result()->type.elements() / layout_.batch});
+      scratch_ += CeilDiv(channels * tiles_, is_deviations ? 1 : 4);
     }
   }
 

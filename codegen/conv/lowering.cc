@@ -14,7 +14,7 @@ namespace {
 // How many instructions add to a sum from a large term on, on average. The tiling is still open, so
 // this lies between a sum that holds one block of channels and one that holds all.
 double MeanTruncations(const PatchLayout& layout) {
-  constexpr double kMostChained = kMostChainedProducts;
+  constexpr double kMostChained = kMostChainedMatMuls;
   const double per_term =
       static_cast<double>(layout.block_slices()) / static_cast<double>(3 * layout.slices.size());
   const double of_all = per_term * static_cast<double>(3 * layout.blocks - 2);
@@ -69,7 +69,7 @@ Ints PackingOrder(const PatchLayout& layout, int64_t parts) {
 Expr ConvertImage(Expr image, DType dtype) {
   const Node& view = *image->producer;
   if (view.op != Op::kTranspose || image.dtype() == dtype) return Convert(image, dtype);
-  return Transpose(Convert(image.builder().Wrap(view.operands[0]), dtype), view.attributes.axes);
+  return Transpose(Convert(image.builder().Wrap(view.operands[0]), dtype), view.transpose().order);
 }
 
 Replacement ConvAsTiles(Rewriter& r) {
@@ -102,7 +102,7 @@ Replacement ConvAsTiles(Rewriter& r) {
 
 // Windows that do not overlap, and are too large for the convolution's kernel, are copied into
 // rows.
-Replacement PatchesAsProduct(Rewriter& r) {
+Replacement PatchesAsMatMul(Rewriter& r) {
   const ConvShape conv = ConvShape::Of(r.node());
   const int64_t rank = std::ssize(conv.kernel);
   if (!r.options().PicksGenerated(r.node().origins) || conv.groups != 1 || conv.flops() == 0 ||
@@ -121,7 +121,7 @@ Replacement PatchesAsProduct(Rewriter& r) {
       Reshape(Transpose(Window(r.operand(0), axes), ToLast(2 + rank, 2 + 2 * rank)),
               {conv.batch, Product(conv.narrow), k});
   const Expr sums = r.Emit(Op::kMatMul, {patches, Reshape(r.operand(1), {conv.narrow_channels, k})},
-                           {.transpose_b = true});
+                           attr::MatMul{.transpose_b = true});
   return Reshape(Transpose(sums, {0, 2, 1}), r.root().shape());
 }
 
@@ -147,7 +147,7 @@ bool IsPointwiseFasterAsConv(const Node& conv, const PassOptions& options) {
 
 Rule PackConvRule() { return {"conv-as-tiles", {Op::kConv, Op::kConvTranspose}, ConvAsTiles}; }
 
-Rule PatchesAsMatMulRule() { return {"patches-as-product", {Op::kConv}, PatchesAsProduct}; }
+Rule PatchesAsMatMulRule() { return {"patches-as-product", {Op::kConv}, PatchesAsMatMul}; }
 
 ConvAsMatMul ChooseMatMulForConv(const Node& conv, const PassOptions& options) {
   if (!IsPointwise(ConvShape::Of(conv))) {
@@ -159,7 +159,7 @@ ConvAsMatMul ChooseMatMulForConv(const Node& conv, const PassOptions& options) {
     const Expr weights = image.builder().Wrap(conv.operands[1]);
     return image.builder().Emit(Op::kMatMul,
                                 {image, Reshape(weights, {weights.dim(0), weights.dim(1)})},
-                                {.transpose_b = true});
+                                attr::MatMul{.transpose_b = true});
   };
 }
 

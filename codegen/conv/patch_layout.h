@@ -1,4 +1,4 @@
-// A convolution as products of packed weights with a patch of its input in shared memory.
+// A convolution as matmuls of packed weights with a patch of its input in shared memory.
 //
 // The result is a grid of cells. A cell is one position, or for a transposed convolution one of
 // each phase of its stride. The patch is a stack of planes over that grid, with 16 bytes at each
@@ -26,7 +26,7 @@ struct PatchAxis {
 };
 
 // Tensor cores truncate as they add. After this many instructions, fp32 begins to show it.
-inline constexpr int64_t kMostChainedProducts = 40;
+inline constexpr int64_t kMostChainedMatMuls = 40;
 
 struct PatchLayout {
   static constexpr int64_t kZero = -1;

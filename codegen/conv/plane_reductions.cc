@@ -13,7 +13,7 @@ namespace opf {
 namespace {
 
 // The x of sum((x - sum(x) / n)^2).
-Value* SpreadOperand(const Node& sum) {
+Value* DeviationsOperand(const Node& sum) {
   using namespace pattern;
   Value* left = nullptr;
   Value* right = nullptr;
@@ -25,8 +25,7 @@ Value* SpreadOperand(const Node& sum) {
     return nullptr;
   const auto is_centered = [&](Op scaling) {
     return Is(Op::kSub, Any(x), Is(scaling, From(Op::kReduceSum, inner), Number(number)))(left) &&
-           inner->producer->operands[0] == x &&
-           inner->producer->attributes.axes == sum.attributes.axes;
+           inner->producer->operands[0] == x && inner->producer->reduce().axes == sum.reduce().axes;
   };
   return (is_centered(Op::kDiv) && number == RoundTo(x->dtype(), length)) ||
                  (is_centered(Op::kMul) && number == 1 / length)
@@ -34,17 +33,16 @@ Value* SpreadOperand(const Node& sum) {
              : nullptr;
 }
 
-Value* Spread(Builder& builder, Expr x, const Ints& axes, int64_t length) {
+Value* Deviations(Builder& builder, Expr x, const Ints& axes, int64_t length) {
   const auto body = std::make_shared<Graph>();
   Builder inner(*body);
   const Expr own = inner.Wrap(body->AddInput(x->type));
   const Expr centered = own - Reduce(Op::kReduceSum, own, axes) / static_cast<double>(length);
   body->AddOutput(Reduce(Op::kReduceSum, centered * centered, axes));
-  return builder
-      .EmitNode(Op::kComposite, {x},
-                {.text = "SquaredDeviations", .role = Role::kSquaredDeviations, .body = body},
-                {body->outputs()[0]->type})
-      .result();
+  Node& node = builder.EmitNode(Op::kComposite, {x}, attr::Composite{"SquaredDeviations", body},
+                                {body->outputs()[0]->type});
+  node.role = Role::kSquaredDeviations;
+  return node.result();
 }
 
 bool OnlyReinterprets(const Node& node) {
@@ -53,15 +51,15 @@ bool OnlyReinterprets(const Node& node) {
 
 // With its own Reshape and Convert, so that what the kernel stores for other readers stays narrow.
 void Hoist(Graph& graph, Node& total) {
-  Value* spread_of = SpreadOperand(total);
-  Value* operand = spread_of != nullptr ? spread_of : total.operands[0];
+  Value* deviations_of = DeviationsOperand(total);
+  Value* operand = deviations_of != nullptr ? deviations_of : total.operands[0];
   Value* source = operand;
   while (OnlyReinterprets(*source->producer)) source = source->producer->operands[0];
   Builder builder(graph, *std::next(source->producer->position), total.origins);
   const Expr x = Reshape(Convert(builder.Wrap(source), operand->dtype()), operand->shape());
-  const Ints& axes = total.attributes.axes;
-  Graph::ReplaceUses(total.result(), spread_of != nullptr
-                                         ? Spread(builder, x, axes, ReductionLength(total))
+  const Ints& axes = total.reduce().axes;
+  Graph::ReplaceUses(total.result(), deviations_of != nullptr
+                                         ? Deviations(builder, x, axes, ReductionLength(total))
                                          : Reduce(total.op, x, axes));
 }
 

@@ -27,9 +27,9 @@ struct TableSources {
 };
 
 // The slices and steps of one round of each pass.
-class ProductTables {
+class MatMulTables {
  public:
-  ProductTables(const PatchLayout& layout, const ConvTiling& tiling)
+  MatMulTables(const PatchLayout& layout, const ConvTiling& tiling)
       : layout_(layout), tiling_(tiling) {
     int64_t k = 0;
     for (const std::vector<PatchLayout::Slice>& slices : layout.slices) {
@@ -169,7 +169,7 @@ std::string DigitsSource(std::string_view number, const std::vector<NamedDigit>&
 
 std::string WriteConvTile(const PatchLayout& layout, const ConvTiling& tiling, bool has_weights) {
   TableSources sources;
-  ProductTables(layout, tiling).AddTo(sources);
+  MatMulTables(layout, tiling).AddTo(sources);
   AddBricks(tiling, sources);
   std::string source = absl::Substitute(R"(struct Tile {
   using Operand = $0;

@@ -235,7 +235,7 @@ class TilingSearch {
     // In a single block, the small terms are added before the sums are large.
     const int64_t chained =
         layout.blocks == 1 ? LongestPhase(layout) / 3 : LongestPhase(layout) * layout.blocks;
-    tiling.promotes = layout.is_split && chained > kMostChainedProducts;
+    tiling.promotes = layout.is_split && chained > kMostChainedMatMuls;
     const int64_t instruction = tiling.wgmma ? 8 : 16;
     for (const int64_t most : {256, 128, 64, 32, 16, 8}) {
       const int64_t parts = CeilDiv(layout.output_channels, most);

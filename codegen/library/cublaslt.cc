@@ -4,12 +4,12 @@
 #include <array>
 #include <limits>
 
+#include "absl/strings/str_cat.h"
 #include "codegen/emitters.h"
 #include "codegen/library/plain_kernel.h"
 #include "codegen/scalar/roofline.h"
 #include "codegen/scalar/strided_operand.h"
 #include "ir/graph/infer.h"
-#include "absl/strings/str_cat.h"
 #include "support/option_spelling.h"
 
 namespace opf {
@@ -26,7 +26,7 @@ std::optional<MatrixLayout> LayoutThrough(const Node& matmul, int side, int view
   const std::optional<Strides> found = StridesThrough(value, views);
   if (!found) return std::nullopt;
   Ints strides = {found->matrix, found->row, found->column};
-  if (side == 0 ? matmul.attributes.transpose_a : matmul.attributes.transpose_b) {
+  if (side == 0 ? matmul.matmul().transpose_a : matmul.matmul().transpose_b) {
     std::swap(extents[1], extents[2]);
     std::swap(strides[1], strides[2]);
   }
@@ -44,8 +44,8 @@ std::optional<MatrixLayout> LayoutThrough(const Node& matmul, int side, int view
   return std::nullopt;
 }
 
-// With one B for the whole batch, evenly spaced rows of A make one tall product.
-void FoldBatchIntoRows(ProductCall& call) {
+// With one B for the whole batch, evenly spaced rows of A make one tall matmul.
+void FoldBatchIntoRows(CublasLtCall& call) {
   MatrixLayout& a = call.a;
   if (call.batch == 1 || call.b.batch_stride != 0 || a.transposed ||
       call.batch * call.m > kMaxExtent) {
@@ -57,31 +57,31 @@ void FoldBatchIntoRows(ProductCall& call) {
   a.batch_stride = 0;
 }
 
-ProductCall DescribeMatMul(const Region& region, const Node& matmul,
-                           const std::array<MatrixLayout, 2>& operands,
-                           const PassOptions& options) {
-  const ProductShape shape = MeasureProduct(matmul);
+CublasLtCall DescribeMatMul(const Region& region, const Node& matmul,
+                            const std::array<MatrixLayout, 2>& operands,
+                            const PassOptions& options) {
+  const MatMulShape shape = MeasureMatMul(matmul);
   const DType operand_type = matmul.operands[0]->dtype();
-  ProductCall call{.batch = Product(shape.batch).constant(),
-                   .m = shape.m.constant(),
-                   .n = shape.n.constant(),
-                   .k = shape.k.constant(),
-                   .a = operands[0],
-                   .b = operands[1],
-                   .operand_type = operand_type,
-                   .result_type = matmul.result()->dtype(),
-                   .tf32 = operand_type == DType::kF32 && options.precision == Precision::kTf32,
-                   .alpha = matmul.attributes.alpha};
+  CublasLtCall call{.batch = Product(shape.batch).constant(),
+                    .m = shape.m.constant(),
+                    .n = shape.n.constant(),
+                    .k = shape.k.constant(),
+                    .a = operands[0],
+                    .b = operands[1],
+                    .operand_type = operand_type,
+                    .result_type = matmul.result()->dtype(),
+                    .tf32 = operand_type == DType::kF32 && options.precision == Precision::kTf32,
+                    .alpha = matmul.matmul().alpha};
   if (matmul.operands.size() == 3) {
     const Value* addend = matmul.operands[2];
     const bool is_row =
         IsBias(addend->shape(), matmul.result()->shape()) && operand_type != DType::kF64;
-    call.addend = is_row ? ProductCall::Addend::kBias : ProductCall::Addend::kMatrix;
+    call.addend = is_row ? CublasLtCall::Addend::kBias : CublasLtCall::Addend::kMatrix;
     call.addend_argument = region.InputIndex(addend);
   }
   const Op last = region.outputs[0]->producer->op;
-  if (last == Op::kRelu) call.activation = ProductCall::Activation::kRelu;
-  if (last == Op::kGeluTanh) call.activation = ProductCall::Activation::kGeluTanh;
+  if (last == Op::kRelu) call.activation = CublasLtCall::Activation::kRelu;
+  if (last == Op::kGeluTanh) call.activation = CublasLtCall::Activation::kGeluTanh;
   FoldBatchIntoRows(call);
   return call;
 }
@@ -104,7 +104,7 @@ class CublasLtEmitter final : public Emitter {
 
   OrRefusal<Cost> Weigh(const Region& region, const Node* anchor,
                         const PassOptions& options) const override {
-    const OrRefusal<ProductCall> call = Describe(region, *anchor, options);
+    const OrRefusal<CublasLtCall> call = Describe(region, *anchor, options);
     if (!call) return call.refusal();
     const DeviceDescription& device = options.device;
     return RooflineCost(region, device.matmul_flops_per_us(call->operand_type, call->tf32),
@@ -129,8 +129,8 @@ class CublasLtEmitter final : public Emitter {
   }
 
  private:
-  OrRefusal<ProductCall> Describe(const Region& region, const Node& matmul,
-                                  const PassOptions& options) const {
+  OrRefusal<CublasLtCall> Describe(const Region& region, const Node& matmul,
+                                   const PassOptions& options) const {
     const Node& last = *region.nodes.back();
     const bool activates = IsLibraryActivation(last) && last.operands[0] == matmul.result() &&
                            matmul.result()->users.size() == 1;
@@ -160,7 +160,7 @@ const Emitter& TheCublasLtEmitter() {
 
 bool SuitsCublasLt(const Node& node, const PassOptions& options) {
   if (node.op != Op::kMatMul || !IsFloat(node.result()->dtype())) return false;
-  const ProductShape shape = MeasureProduct(node);
+  const MatMulShape shape = MeasureMatMul(node);
   return options.uses_libraries() &&
          std::max({shape.m.constant(), shape.n.constant(), shape.k.constant()}) <= kMaxExtent;
 }

@@ -72,7 +72,7 @@ bool SuitsCudnn(const Node& node, const PassOptions& options) {
       {shape.wide_channels * Product(shape.wide), shape.narrow_channels * Product(shape.narrow),
        node.operands[1]->type.elements(), Product(shape.strides), Product(shape.dilations)});
   return shape.wide.size() <= 3 && largest <= kMaxElements &&
-         (!IsShortDepthwise(node) || options.products != Products::kAuto);
+         (!IsShortDepthwise(node) || options.matmul_backend != MatMulBackend::kAuto);
 }
 
 bool MayUseTensorCores(const ConvShape& shape, const DeviceDescription& device) {

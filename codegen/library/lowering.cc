@@ -9,8 +9,8 @@ namespace opf {
 namespace {
 
 Expr Rebuilt(Rewriter& r, Expr x, Expr weights, const Shape& pads, const Shape& shape) {
-  Attributes attributes = r.node().attributes;
-  attributes.offsets = pads;
+  attr::Conv attributes = r.node().conv();
+  attributes.pads = pads;
   return r.Emit(r.node().op, {x, weights}, std::move(attributes), {x.dtype(), shape});
 }
 
@@ -48,7 +48,7 @@ Replacement AvoidFaultyKernels(Rewriter& r) {
     return {};
   }
   return Convert(Rebuilt(r, Convert(r.operand(0), DType::kF32), Convert(r.operand(1), DType::kF32),
-                         r.node().attributes.offsets, r.root().shape()),
+                         r.node().conv().pads, r.root().shape()),
                  dtype);
 }
 
@@ -78,7 +78,8 @@ Replacement FitAddend(Rewriter& r) {
     return r.WithOperands({r.operand(0), r.operand(1)}) + addend;
   }
   if (Product(addend.shape()) == type.shape.back()) return {};
-  return r.WithOperands({r.operand(0), r.operand(1), Expand(Reshape(addend, {}), {type.shape.back()})});
+  return r.WithOperands(
+      {r.operand(0), r.operand(1), Expand(Reshape(addend, {}), {type.shape.back()})});
 }
 
 }  // namespace

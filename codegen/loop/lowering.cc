@@ -9,11 +9,11 @@ namespace opf {
 namespace {
 
 // An outer product has no sums, so it fuses as elementwise work does.
-Replacement ProductAsMul(Rewriter& r) {
+Replacement MatMulAsMul(Rewriter& r) {
   const Node& node = r.node();
-  const ProductShape shape = MeasureProduct(node);
-  if (shape.k != 1 || !r.options().fuse || node.operands.size() == 3 ||
-      node.attributes.alpha != 1 || r.operand(0).dtype() != r.root().dtype()) {
+  const MatMulShape shape = MeasureMatMul(node);
+  if (shape.k != 1 || !r.options().fuse || node.operands.size() == 3 || node.matmul().alpha != 1 ||
+      r.operand(0).dtype() != r.root().dtype()) {
     return {};
   }
   const auto as = [&](int side, const Shape& matrix) {
@@ -30,7 +30,7 @@ Replacement DepthwiseChannelsLast(Rewriter& r) {
   const Node& image = *r.operand(0)->producer;
   const Expr weights = r.operand(1);
   if (!IsShortDepthwise(r.node()) || SuitsCudnn(r.node(), r.options()) ||
-      image.op != Op::kTranspose || image.attributes.axes[1] != weights.rank() - 1 ||
+      image.op != Op::kTranspose || image.transpose().order[1] != weights.rank() - 1 ||
       weights->constant() == nullptr) {
     return {};
   }
@@ -38,14 +38,14 @@ Replacement DepthwiseChannelsLast(Rewriter& r) {
   Ints back = to_last;
   std::ranges::rotate(to_last, to_last.begin() + 1);
   std::ranges::rotate(back, back.end() - 1);
-  Node& view =
-      r.EmitNode(Op::kTranspose, {Transpose(weights, to_last)}, {.axes = back}, {weights->type});
+  Node& view = r.EmitNode(Op::kTranspose, {Transpose(weights, to_last)}, attr::Transpose{back},
+                          {weights->type});
   return r.WithOperands({r.operand(0), view.result()});
 }
 
 }  // namespace
 
-Rule OuterProductRule() { return {"product-as-mul", {Op::kMatMul}, ProductAsMul}; }
+Rule OuterProductRule() { return {"product-as-mul", {Op::kMatMul}, MatMulAsMul}; }
 
 Rule DepthwiseChannelsLastRule() {
   return {"depthwise-channels-last", {Op::kConv}, DepthwiseChannelsLast};

@@ -50,12 +50,12 @@ OrRefusal<LoopSchedule> ScheduleLoop(const Region& region, const DeviceDescripti
   const Rates& rates = device.rates();
   Cost cost = KernelCost(region, (work + CountRepeatedLoads(program, true, device)) * count,
                          count / kElementsPerBlock, device);
-  // With few threads, nothing hides how long each takes for its own loads.
-  const double loading_us = device.CyclesToUs(CountManyLoads(program) * rates.repeated_load_cycles);
-  cost.time_us = std::max(cost.time_us, rates.launch_us + loading_us) +
-                 rates.exposed_arithmetic_share * cost.arithmetic_us;
-  return LoopSchedule{elements, FindTransposed(program, loads, elements), cost, work,
-                      LoadedBytes(loads)};
+  const double exposed_us = rates.exposed_arithmetic_share * cost.arithmetic_us;
+  const double throughput_us = cost.time_us + exposed_us;
+  cost.time_us = std::max(cost.time_us, LoadLatencyUs(program, device)) + exposed_us;
+  return LoopSchedule{
+      elements,     FindTransposed(program, loads, elements), cost, work, LoadedBytes(loads),
+      throughput_us};
 }
 
 }  // namespace opf

@@ -23,6 +23,7 @@ struct LoopSchedule {
   // For each element.
   int instructions = 0;
   int64_t loaded_bytes = 0;  // From inputs that are about as large as the outputs.
+  double throughput_us = 0;  // The time if other threads hid the latency of loads.
 };
 
 OrRefusal<LoopSchedule> ScheduleLoop(const Region& region, const DeviceDescription& device);

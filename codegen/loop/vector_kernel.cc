@@ -67,7 +67,7 @@ std::vector<KernelCall> EmitVectors(const Region& region, const LoopSchedule& sc
     lanes /= 2;
   }
   constexpr double kLeastTunedUs = 4;
-  if (schedule.cost.bytes < kMinTunedBytes && schedule.cost.time_us < kLeastTunedUs)
+  if (schedule.cost.bytes < kMinTunedBytes && schedule.throughput_us < kLeastTunedUs)
     return {LoopKernel(region, elements, {128, lanes, 1}, options)};
   std::vector<KernelCall> candidates = EmitStencils(region, schedule, options);
   if (candidates.size() > 1) return candidates;

@@ -15,7 +15,7 @@ constexpr int64_t kMaxGemmExtent = int64_t{1} << 28;
 
 // One B for the whole batch makes it one tall GEMM.
 GemmProblem ProblemOf(const Node& matmul, GemmForm form) {
-  const ProductShape shape = MeasureProduct(matmul);
+  const MatMulShape shape = MeasureMatMul(matmul);
   const int64_t batch = Product(shape.batch).constant();
   const int64_t matrices = Product(BatchOf(matmul.operands[1]->shape())) == 1 ? 1 : batch;
   return GemmProblem::Bare(form, matrices, batch / matrices * shape.m.constant(),
@@ -27,7 +27,7 @@ RowKernelsAround FindRowKernels(const Node& matmul) {
   constexpr int kMostStepsToNorm = 6;
   const auto find_norm = [](bool passes_views) {
     return [passes_views](const Node& node) {
-      if (IsReduce(node.op) && node.attributes.axes == Ints{node.result()->type.rank() - 1})
+      if (IsReduce(node.op) && node.reduce().axes == Ints{node.result()->type.rank() - 1})
         return Visit::kFound;
       return FollowIf(IsElementwise(node.op) || node.op == Op::kReshape ||
                       (passes_views && IsView(node.op)));
@@ -83,7 +83,7 @@ bool IsGemmFaster(const Node& matmul, const PassOptions& options) {
 
 bool WantsGemm(const Node& matmul, const PassOptions& options) {
   if (matmul.op != Op::kMatMul || matmul.result()->type.elements() == 0) return false;
-  const ProductShape shape = MeasureProduct(matmul);
+  const MatMulShape shape = MeasureMatMul(matmul);
   const DType dtype = matmul.operands[0]->dtype();
   const bool splits = !options.strict && (shape.m != 1 || options.uses_wgmma());
   if (dtype == DType::kF32 ? options.precision != Precision::kTf32 && !splits : !IsHalf(dtype))
@@ -116,7 +116,7 @@ GemmChoice ChooseGemm(const Node& matmul, const Value* a, const PassOptions& opt
   const DType dtype = options.Narrowed(matmul.operands[0]->dtype());
   if (!options.Splits(dtype)) return in_form(IsHalf(dtype) ? k16Bit : kTf32);
   if (ReadsWindows(a, options)) return in_form(kSplitTf32);
-  if (!options.uses_wgmma() || MeasureProduct(matmul).k.constant() > kLongestSplitTf32)
+  if (!options.uses_wgmma() || MeasureMatMul(matmul).k.constant() > kLongestSplitTf32)
     return in_form(kSplitFp16);
   if (options.fp32_parts != Fp32Parts::kAuto)
     return in_form(options.fp32_parts == Fp32Parts::kTf32 ? kSplitTf32 : kSplitFp16);

@@ -25,7 +25,8 @@ struct RowKernelsAround {
   bool behind = false;  // It can add the slices.
 };
 
-// Too few tiles to fill the GPU are each cut along K, and a kernel adds the slices in order.
+// Split-K: too few tiles to fill the GPU are each cut along K, and a kernel adds the slices in
+// order.
 struct SplitK {
   int64_t slices = 1;
   double time_us = 0;  // With adding them, and with splitting an fp32 input.

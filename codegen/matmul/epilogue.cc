@@ -8,13 +8,13 @@
 namespace opf {
 namespace {
 
-// The reduction that closes over a span is shared by its threads.
-int64_t SharedLength(const Region& region, int64_t spans, int64_t span) {
+// The reduction that closes over a subtile is shared by its threads.
+int64_t SharedLength(const Region& region, int64_t subtiles, int64_t subtile) {
   for (const Node* node : region.nodes) {
-    if (IsReduce(node->op) && node->result()->type.elements() == spans)
+    if (IsReduce(node->op) && node->result()->type.elements() == subtiles)
       return ReductionLength(*node);
   }
-  return span;
+  return subtile;
 }
 
 Scalar Held(std::string_view array, int64_t number, ScalarProgram& program) {
@@ -25,14 +25,14 @@ Scalar Held(std::string_view array, int64_t number, ScalarProgram& program) {
 
 }  // namespace
 
-ScalarProgram ScalarizeSpans(const GemmSchedule& schedule) {
+ScalarProgram ScalarizeSubtiles(const GemmSchedule& schedule) {
   const Region region = schedule.region.WithInput(schedule.sums);
   ScalarProgram program;
-  const int64_t across = schedule.problem.n / schedule.span;
-  const int64_t spans = schedule.problem.batch * schedule.problem.m * across;
+  const int64_t across = schedule.problem.n / schedule.subtile;
+  const int64_t subtiles = schedule.problem.batch * schedule.problem.m * across;
   const Index lane = program.Variable("lane", schedule.lanes, Varies::kPerColumn);
   const auto deal = [&](int64_t length) {
-    if (length > kMaxSpan || length % schedule.lanes != 0) {
+    if (length > kMaxSubtile || length % schedule.lanes != 0) {
       program.Refuse(Refusal::Kind::kTooLarge,
                      absl::StrCat("an epilogue's threads cannot share ", length, " values"));
       return std::vector<Column>(1);
@@ -43,14 +43,15 @@ ScalarProgram ScalarizeSpans(const GemmSchedule& schedule) {
     for (int64_t i = 0; i < each; ++i) columns.push_back({lane * each + i});
     return columns;
   };
-  const RowShare share{.maps = SplitAxes({spans, SharedLength(region, spans, schedule.span)}, {1}),
-                       .row = program.Variable("row", schedule.problem.batch * schedule.problem.m,
-                                               Varies::kWithExtent) *
-                                  across +
-                              program.Variable("span", across, Varies::kWithinBlock),
-                       .has_row = program.MaskVariable("in_range", Varies::kWithExtent),
-                       .leads = program.MaskVariable("(lane == 0)", Varies::kWithinBlock),
-                       .columns = deal};
+  const RowShare share{
+      .maps = SplitAxes({subtiles, SharedLength(region, subtiles, schedule.subtile)}, {1}),
+      .row = program.Variable("row", schedule.problem.batch * schedule.problem.m,
+                              Varies::kWithExtent) *
+                 across +
+             program.Variable("subtile", across, Varies::kWithinBlock),
+      .has_row = program.MaskVariable("in_range", Varies::kWithExtent),
+      .leads = program.MaskVariable("(lane == 0)", Varies::kWithinBlock),
+      .columns = deal};
   ScalarizeRow(region, share, program);
 
   for (Scalar scalar = 0, size = program.size(); scalar < size; ++scalar) {
@@ -59,7 +60,7 @@ ScalarProgram ScalarizeSpans(const GemmSchedule& schedule) {
     if (step.kind == Instruction::Kind::kCheckedIndex)
       program.Refuse(Refusal::Kind::kEpilogue, "an epilogue cannot gather");
     if (step.kind == Instruction::Kind::kLoad && step.number == region.InputIndex(schedule.sums) &&
-        !program.IsWithin(step.index + share.row * -schedule.span, schedule.span)) {
+        !program.IsWithin(step.index + share.row * -schedule.subtile, schedule.subtile)) {
       program.Refuse(Refusal::Kind::kOtherThread, "it reads the sums of other threads");
     }
   }
@@ -101,25 +102,25 @@ ScalarProgram ScalarizePair(const GemmSchedule& schedule, std::optional<int> sta
   return program;
 }
 
-std::vector<SectionMix> ScalarizeMix(const GemmSchedule& schedule) {
-  std::vector<SectionMix> mixes;
-  const int64_t span = schedule.mix_span;
+std::vector<FragmentTransform> ScalarizeTransforms(const GemmSchedule& schedule) {
+  std::vector<FragmentTransform> transforms;
+  const int64_t subtile = schedule.transform_width;
   int64_t first = 0;
   for (const Value* section : schedule.sums->producer->operands) {
     const int64_t width = section->shape()[1].constant();
-    ScalarProgram& program = mixes.emplace_back(SectionMix{first / span}).program;
-    if (width % span != 0) {
+    ScalarProgram& program = transforms.emplace_back(FragmentTransform{first / subtile}).program;
+    if (width % subtile != 0) {
       program.Refuse(Refusal::Kind::kShapes, "a run lies in two sections");
       break;
     }
     const Index row =
         program.Variable("row", schedule.problem.m,
                          schedule.problem.m == 1 ? Varies::kWithinBlock : Varies::kWithExtent);
-    const Index column = program.Variable("run", width / span, Varies::kWithinBlock) * span +
+    const Index column = program.Variable("run", width / subtile, Varies::kWithinBlock) * subtile +
                          program.Variable("quad", 4, Varies::kWithinBlock) * 2;
     std::vector<Element> elements;
     std::vector<Index> held;
-    for (int64_t i = 0; i < span / 4; ++i) {
+    for (int64_t i = 0; i < subtile / 4; ++i) {
       elements.push_back({section, row * width + column + (i / 2 * 8 + i % 2)});
       held.push_back(row * schedule.problem.n + column + (first + i / 2 * 8 + i % 2));
     }
@@ -129,11 +130,12 @@ std::vector<SectionMix> ScalarizeMix(const GemmSchedule& schedule) {
         return program.Refuse(Refusal::Kind::kOtherThread, "it reads another thread's sums");
       return Held("own", found - held.begin(), program);
     };
-    program.HandOver("give", section->dtype(),
-                     ScalarizeValues(schedule.region, elements, program, {schedule.product, read}));
+    program.HandOver(
+        "give", section->dtype(),
+        ScalarizeValues(schedule.region, elements, program, {schedule.accumulators, read}));
     first += width;
   }
-  return mixes;
+  return transforms;
 }
 
 }  // namespace opf

@@ -8,8 +8,8 @@
 
 namespace opf {
 
-// Over the variables `row`, `span`, `lane` and `in_range`, with the sums as one more input.
-ScalarProgram ScalarizeSpans(const GemmSchedule& schedule);
+// Over the variables `row`, `subtile`, `lane` and `in_range`, with the sums as one more input.
+ScalarProgram ScalarizeSubtiles(const GemmSchedule& schedule);
 
 // The epilogue of a schedule with a `result`. It takes the sums from `own` on at `row` and
 // `pair`, and hands two elements to `give`. It takes the two of `staged_input` from `staged`.
@@ -17,10 +17,10 @@ ScalarProgram ScalarizePair(const GemmSchedule& schedule, std::optional<int> sta
 
 // It takes the sums `own` at `row`, `run` within the section and `quad`, and hands as many to
 // `give`.
-struct SectionMix {
+struct FragmentTransform {
   int64_t first_run;
   ScalarProgram program;
 };
-std::vector<SectionMix> ScalarizeMix(const GemmSchedule& schedule);
+std::vector<FragmentTransform> ScalarizeTransforms(const GemmSchedule& schedule);
 
 }  // namespace opf

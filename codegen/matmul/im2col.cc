@@ -93,7 +93,7 @@ Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options) {
   const Expr weights = Reshape(Transpose(filters, {0, 2, 3, 1}), {shape.narrow_channels, k});
   matrix.emplace_back(k);
   return image.builder().Emit(Op::kMatMul, {Reshape(windows, matrix), weights},
-                              {.transpose_b = true}, {conv.result()->dtype()});
+                              attr::MatMul{.transpose_b = true}, {conv.result()->dtype()});
 }
 
 std::optional<WindowMatrix> AsWindowMatrix(const Value* operand) {
@@ -103,23 +103,26 @@ std::optional<WindowMatrix> AsWindowMatrix(const Value* operand) {
     node = node->operands[0]->producer;
     ++nodes;
   };
-  const bool is_cut = node->op == Op::kTranspose && node->attributes.axes == Ints{1, 0, 2};
+  const bool is_cut = node->op == Op::kTranspose && node->transpose().order == Ints{1, 0, 2};
   if (is_cut) step();
   while (node->op == Op::kReshape) step();
   const bool is_transposed =
-      node->op == Op::kTranspose && node->attributes.axes == kTapsBeforeChannels;
+      node->op == Op::kTranspose && node->transpose().order == kTapsBeforeChannels;
   if (is_transposed) step();
-  if (node->op != Op::kWindow || node->attributes.axes != Ints{1, 2} ||
+  if (node->op != Op::kWindow || node->window().axes != Ints{1, 2} ||
       node->result()->type.rank() != 6)
     return std::nullopt;
   const Ints sizes = node->result()->type.sizes();
-  TensorMap::Windows windows{
-      node->operands[0]->type.sizes(), {sizes[1], sizes[2]},       {sizes[4], sizes[5]},
-      node->attributes.steps,          node->attributes.dilations, {0, 0}};
+  TensorMap::Windows windows{node->operands[0]->type.sizes(),
+                             {sizes[1], sizes[2]},
+                             {sizes[4], sizes[5]},
+                             node->window().steps,
+                             node->window().dilations,
+                             {0, 0}};
   step();
   if (node->op == Op::kPad && pattern::Exactly(0)(node->operands[1])) {
     windows.image = node->operands[0]->type.sizes();
-    windows.pads = ToInts({node->attributes.offsets[1], node->attributes.offsets[2]});
+    windows.pads = ToInts({node->pad().before[1], node->pad().before[2]});
     step();
   }
   const int64_t taps = Product(windows.taps);

@@ -10,7 +10,7 @@
 
 namespace opf {
 
-// Whether `conv` can be such a product, and is faster as one than from patches.
+// Whether `conv` can be such a matmul, and is faster as one than from patches.
 bool SuitsWindowMatrix(const Node& conv, const PassOptions& options);
 // `image` and the result have their channels last.
 Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options);
@@ -19,7 +19,8 @@ struct WindowMatrix {
   TensorMap::Windows windows;
   int nodes;  // Between the image and the matrix.
 };
-// Recognizes the first operand of such a product, also as [parts, rows, k / parts].
+// Recognizes the first operand of such a matmul, also as the slices of split-K, [slices, rows, k /
+// slices].
 std::optional<WindowMatrix> AsWindowMatrix(const Value* operand);
 
 }  // namespace opf

@@ -47,10 +47,11 @@ std::string TileSource(const GemmSchedule& gemm, const GemmTiling& tiling, bool 
 struct Tile {
   static constexpr Operands kOperands = Operands::k$1;
   static constexpr int kRows = $2, kColumns = $3, kGroups = $4, kStages = $5, kSharedBytes = $6;
-  static constexpr int kSpan = $7, kLanes = $8, kMixSpan = $9;
+  static constexpr int kSubtile = $7, kLanes = $8, kTransformWidth = $9;
 )",
       tiling.wgmma ? "hopper" : "portable", OperandsOf(gemm), tiling.rows, tiling.columns,
-      tiling.groups, tiling.stages(), tiling.shared_bytes(), gemm.span, gemm.lanes, gemm.mix_span);
+      tiling.groups, tiling.stages(), tiling.shared_bytes(), gemm.subtile, gemm.lanes,
+      gemm.transform_width);
   if (tiling.wgmma) {
     constexpr std::array kPairings = {"None", "Stacked", "SideBySide"};
     const int rows_at_once =
@@ -83,7 +84,7 @@ $6)",
   return source + "};\n";
 }
 
-// The extent is the batch, or the rows of a single product.
+// The extent is the batch, or the rows of a single matmul.
 std::string ProblemSource(const GemmSchedule& gemm) {
   std::string source = absl::Substitute(
       "$0, $1, $2, $3, $4",
@@ -96,7 +97,7 @@ std::string ProblemSource(const GemmSchedule& gemm) {
   return source;
 }
 
-// An input with a row's or the result's size is taken to be read in the product's order.
+// An input with a row's or the result's size is taken to be read in the matmul's order.
 std::string PrefetchSource(const Region& region, const GemmSchedule& gemm,
                            const GemmTiling& tiling) {
   const ScalarProgram& epilogue = gemm.epilogue;
@@ -116,12 +117,12 @@ std::string PrefetchSource(const Region& region, const GemmSchedule& gemm,
   return source + "      }";
 }
 
-std::string MixSource(const GemmSchedule& gemm, KernelWriter& writer) {
-  if (gemm.mix_span == 0) return "  const int mix = 0;\n";
-  std::string source = R"(  const auto mix = [&](f32* own, Index row, Index run, Index quad) {
+std::string TransformSource(const GemmSchedule& gemm, KernelWriter& writer) {
+  if (gemm.transform_width == 0) return "  const int transform = 0;\n";
+  std::string source = R"(  const auto transform = [&](f32* own, Index row, Index run, Index quad) {
     const auto give = [&](auto... values) { Assign(own, values...); };
 )";
-  for (const auto& [first_run, program] : ScalarizeMix(gemm) | std::views::reverse) {
+  for (const auto& [first_run, program] : ScalarizeTransforms(gemm) | std::views::reverse) {
     absl::SubstituteAndAppend(&source,
                               "    if (run >= $0) {\n      run -= $0;\n$1      return;\n    }\n",
                               first_run, writer.Write(program, 6));
@@ -192,19 +193,19 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
   }
   if (tiling.wgmma && gemm.problem.batch == 1 && RowsOfA(gemm, tiling) < tiling.rows)
     call.guards.push_back({Guard::Kind::kExtentAtMost, RowsOfA(gemm, tiling)});
-  KernelWriter writer(region, options, gemm.sums, gemm.product);
+  KernelWriter writer(region, options, gemm.sums, gemm.accumulators);
   if (tiling.wgmma) writer.LeaveWaitToBody();
   const MagnitudeBoundSource bound =
       gemm.bounds_result ? WriteMagnitudeBound(1, call) : MagnitudeBoundSource{};
-  std::string body = bound.start + MixSource(gemm, writer);
+  std::string body = bound.start + TransformSource(gemm, writer);
   if (gemm.result && (tiling.boxes > 0 || tiling.is_light)) {
     body += BoxEpilogueSource(gemm, tiling, writer, call);
   } else {
-    // The epilogue reads the sums at their positions in the whole product.
+    // The epilogue reads the sums at their positions in the whole matmul.
     body += absl::Substitute(
-        R"(  const auto epilogue = [&](const f32* sums, Index row, Index span, Index lane, bool in_range) {
+        R"(  const auto epilogue = [&](const f32* sums, Index row, Index subtile, Index lane, bool in_range) {
     using Rows = RowLayout<Tile::kLanes, 1, 1, false>;
-    const f32* in$0 = sums - (row * $1 + span * Tile::kSpan);
+    const f32* in$0 = sums - (row * $1 + subtile * Tile::kSubtile);
 $2  };
 )",
         region.inputs.size(), gemm.problem.n, writer.Write(Watched(gemm, gemm.epilogue), 4));
@@ -212,7 +213,7 @@ $2  };
   absl::SubstituteAndAppend(&body, R"(  $0Product<Tile>::Run(
       {$1},
       {$2, $3},
-      {$4, $5}, mix, epilogue$6);
+      {$4, $5}, transform, epilogue$6);
 )",
                             tiling.wgmma ? "Hopper" : "Portable", ProblemSource(gemm), operands[0],
                             operands[1], operands.end()[-2], operands.back(),

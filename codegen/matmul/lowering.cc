@@ -23,14 +23,14 @@ Expr Multiply(Expr a, Expr b, GemmForm form) {
   if (form == GemmForm::kSplitTf32) return SplitTf32Gemm(a, b);
   const int64_t multiple = kTileAlignment / ByteWidth(a.dtype());
   return a.builder().Emit(Op::kGemm, {PadToMultiple(a, multiple), PadToMultiple(b, multiple)},
-                          {.transpose_b = true});
+                          attr::MatMul{.transpose_b = true});
 }
 
 Replacement MatMulAsGemm(Rewriter& r) {
   const Node& node = r.node();
   if (!WantsGemm(node, r.options())) return {};
-  Expr a = AlongK(r.operand(0), !node.attributes.transpose_a);
-  Expr b = AlongK(r.operand(1), node.attributes.transpose_b);
+  Expr a = AlongK(r.operand(0), !node.matmul().transpose_a);
+  Expr b = AlongK(r.operand(1), node.matmul().transpose_b);
   const int64_t k = a.dim(2).constant();
   const int64_t rows = (a.dim(0) * a.dim(1)).constant();
   if (b.dim(0) == 1) a = Reshape(a, {1, rows, k});
@@ -42,7 +42,7 @@ Replacement MatMulAsGemm(Rewriter& r) {
   Expr sums = Multiply(cut(a), cut(b), form);
   if (slices > 1) sums = Reduce(Op::kReduceSum, sums, {0});
   sums = Reshape(sums, r.root().shape());
-  if (node.attributes.alpha != 1) sums = sums * node.attributes.alpha;
+  if (node.matmul().alpha != 1) sums = sums * node.matmul().alpha;
   if (node.operands.size() == 3) sums = sums + Convert(r.operand(2), DType::kF32);
   return Convert(sums, r.root().dtype());
 }
@@ -62,23 +62,24 @@ const Node* SoleGemmBehind(const Value* value) {
       .found;
 }
 
-// An epilogue reduces each span, and a small kernel finishes, so the GEMM's result is never stored.
+// An epilogue reduces each subtile, and a small kernel finishes, so the GEMM's result is never
+// stored.
 Replacement ReduceInTiles(Rewriter& r) {
   const Op op = r.node().op;
   const Expr x = r.operand(0);
   const int64_t length = ReductionLength(r.node());
-  if (length <= kMaxSpan || length % kMaxSpan != 0 || !r.options().fuse) {
+  if (length <= kMaxSubtile || length % kMaxSubtile != 0 || !r.options().fuse) {
     return {};
   }
-  const ReduceMaps maps = SplitAxes(x->type.sizes(), r.node().attributes.axes);
+  const ReduceMaps maps = SplitAxes(x->type.sizes(), r.node().reduce().axes);
   const Node* gemm = SoleGemmBehind(x);
-  if (gemm == nullptr || gemm->result()->shape()[2].constant() % kMaxSpan != 0 ||
+  if (gemm == nullptr || gemm->result()->shape()[2].constant() % kMaxSubtile != 0 ||
       maps.reduced.axes.size() != 1 || maps.reduced.axes[0].stride != 1) {
     return {};
   }
-  const Expr spans =
-      Reshape(Convert(x, Widened(x.dtype())), {maps.kept.extent(), length / kMaxSpan, kMaxSpan});
-  return Reshape(Convert(Reduce(op, Reduce(op, spans, {2}), {1}), x.dtype()), r.root().shape());
+  const Expr subtiles = Reshape(Convert(x, Widened(x.dtype())),
+                                {maps.kept.extent(), length / kMaxSubtile, kMaxSubtile});
+  return Reshape(Convert(Reduce(op, Reduce(op, subtiles, {2}), {1}), x.dtype()), r.root().shape());
 }
 
 }  // namespace

@@ -64,22 +64,25 @@ bool LeadsOnlyTo(const Region& region, const Node& node, const Node& sections) {
   return &node == &sections || std::ranges::all_of(node.result()->users, leads);
 }
 
-std::optional<Refusal> FindMix(GemmSchedule& schedule) {
+std::optional<Refusal> FindTransform(GemmSchedule& schedule) {
   const Region& region = schedule.region;
   const GemmProblem& problem = schedule.problem;
   const auto found = std::ranges::find_if(region.nodes, [&](const Node* node) {
-    return node->attributes.role == Role::kColumnSections &&
+    return node->role == Role::kColumnSections &&
            node->result()->shape() == Shape{problem.m, problem.n};
   });
   if (found == region.nodes.end() || problem.batch != 1 ||
-      !LeadsOnlyTo(region, *schedule.product->producer, **found)) {
+      !LeadsOnlyTo(region, *schedule.accumulators->producer, **found)) {
     return std::nullopt;
   }
   schedule.sums = (*found)->result();
-  const int64_t most = problem.form == GemmForm::kSplitTf32 ? kMaxSpan : kMaxMixSpan;
-  const auto is_refused = [](const SectionMix& mix) { return mix.program.refusal().has_value(); };
-  for (schedule.mix_span = 16; schedule.mix_span <= most; schedule.mix_span *= 2) {
-    if (std::ranges::none_of(ScalarizeMix(schedule), is_refused)) return std::nullopt;
+  const int64_t most = problem.form == GemmForm::kSplitTf32 ? kMaxSubtile : kMaxTransformWidth;
+  const auto is_refused = [](const FragmentTransform& transform) {
+    return transform.program.refusal().has_value();
+  };
+  for (schedule.transform_width = 16; schedule.transform_width <= most;
+       schedule.transform_width *= 2) {
+    if (std::ranges::none_of(ScalarizeTransforms(schedule), is_refused)) return std::nullopt;
   }
   return GemmEpilogueRefusal(
       absl::StrCat("a GEMM's epilogue rearranges only aligned runs of 16, 32, ... or ", most,
@@ -87,17 +90,18 @@ std::optional<Refusal> FindMix(GemmSchedule& schedule) {
 }
 
 // Takes the narrowest that will do.
-std::optional<Refusal> FindSpan(GemmSchedule& schedule) {
+std::optional<Refusal> FindSubtile(GemmSchedule& schedule) {
   const int64_t per_thread = ColumnsPerThread(schedule);
-  for (int64_t span = per_thread; span <= kMaxSpan && schedule.problem.n % span == 0; span *= 2) {
-    schedule.span = span;
-    schedule.lanes = span / per_thread;
-    schedule.epilogue = ScalarizeSpans(schedule);
+  for (int64_t subtile = per_thread; subtile <= kMaxSubtile && schedule.problem.n % subtile == 0;
+       subtile *= 2) {
+    schedule.subtile = subtile;
+    schedule.lanes = subtile / per_thread;
+    schedule.epilogue = ScalarizeSubtiles(schedule);
     if (!schedule.epilogue.refusal()) return std::nullopt;
   }
   return GemmEpilogueRefusal(absl::StrCat(
-      "a GEMM's epilogue cannot gather, and combines only aligned runs of 2, 4, ... or ", kMaxSpan,
-      " columns"));
+      "a GEMM's epilogue cannot gather, and combines only aligned runs of 2, 4, ... or ",
+      kMaxSubtile, " columns"));
 }
 
 // The kernel can bound its one result, since it sees each element that it stores.
@@ -122,11 +126,13 @@ GemmForm FormOf(const Node& gemm) {
 void DescribeEpilogue(GemmSchedule& schedule) {
   GemmProblem& problem = schedule.problem;
   const Work work = CountWork(schedule.epilogue);
-  int64_t instructions = CeilDiv((work.per_row + work.per_column) * schedule.lanes, schedule.span);
-  if (schedule.mix_span > 0)
-    instructions += CountWork(ScalarizeMix(schedule)[0].program).per_row / (schedule.mix_span / 4);
+  int64_t instructions =
+      CeilDiv((work.per_row + work.per_column) * schedule.lanes, schedule.subtile);
+  if (schedule.transform_width > 0)
+    instructions += CountWork(ScalarizeTransforms(schedule)[0].program).per_row /
+                    (schedule.transform_width / 4);
   problem.instructions = static_cast<int>(instructions) + (schedule.bounds_result ? 1 : 0);
-  problem.column_grain = std::max(schedule.span, schedule.mix_span);
+  problem.column_grain = std::max(schedule.subtile, schedule.transform_width);
   if (!schedule.result) return;
   problem.result_width = ByteWidth(schedule.result->dtype);
   problem.accumulators_per_result = problem.n / schedule.result->columns;
@@ -160,12 +166,12 @@ OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
                                     .k = gemm.operands[0]->shape()[2].constant(),
                                     .has_one_b = operands->maps[1].matrices == 1},
                         .region = region,
-                        .product = gemm.result(),
+                        .accumulators = gemm.result(),
                         .sums = gemm.result(),
                         .operands = std::move(*operands)};
   if (!TakeOutBound(schedule)) return GemmEpilogueRefusal("a GEMM bounds only its one result");
-  if (std::optional<Refusal> refusal = FindMix(schedule)) return *refusal;
-  if (std::optional<Refusal> refusal = FindSpan(schedule)) return *refusal;
+  if (std::optional<Refusal> refusal = FindTransform(schedule)) return *refusal;
+  if (std::optional<Refusal> refusal = FindSubtile(schedule)) return *refusal;
   schedule.result = MapResult(schedule);
   if (schedule.result) schedule.residual = FindResidual(schedule);
   DescribeEpilogue(schedule);
@@ -180,8 +186,8 @@ Refusal GemmReadsFromMemory() {
 
 Refusal GemmEpilogueRefusal(std::string reason) {
   return {Refusal::Kind::kEpilogue, std::move(reason),
-          absl::StrCat("an epilogue takes elementwise work, and reductions over at most ", kMaxSpan,
-                       " neighbouring columns")};
+          absl::StrCat("an epilogue takes elementwise work, and reductions over at most ",
+                       kMaxSubtile, " neighbouring columns")};
 }
 
 }  // namespace opf

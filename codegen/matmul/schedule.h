@@ -11,19 +11,19 @@
 namespace opf {
 
 // The most columns that an epilogue sees at once.
-inline constexpr int64_t kMaxSpan = 64;
-inline constexpr int64_t kMaxMixSpan = 128;
+inline constexpr int64_t kMaxSubtile = 64;
+inline constexpr int64_t kMaxTransformWidth = 128;
 
 struct GemmSchedule {
   GemmProblem problem;
   Region region;  // Without a MagnitudeBound of its result.
   bool bounds_result = false;
-  Value* product;
+  Value* accumulators;
   Value* sums;  // What the epilogue starts from: the GEMM's result, or its transformed sections.
   GemmOperands operands;
-  // The epilogue takes `span` neighbouring sums at once, in `lanes` threads.
-  int64_t span = 1, lanes = 1;
-  int64_t mix_span = 0;  // See MixColumns in kernels/matmul/tiles.cuh.
+  // The epilogue takes `subtile` neighbouring sums at once, in `lanes` threads.
+  int64_t subtile = 1, lanes = 1;
+  int64_t transform_width = 0;  // See TransformFragments in kernels/matmul/tiles.cuh.
   ScalarProgram epilogue;
   // If there is one result, element for element or of gated runs of 8, and TMA can store it.
   std::optional<TensorMap> result;

@@ -15,13 +15,13 @@ struct Section {
   int64_t first, width;
   std::vector<const Node*> views;  // That only permute it.
   Value* result;                   // It has the shape that those give.
-  bool mixes = false;
+  bool transforms = false;
 };
 
 bool Permutes(const Node& node) { return node.op == Op::kReshape || node.op == Op::kTranspose; }
 
 // The first value after a Concat into which all that follows from `start` flows together again.
-Value* MixOf(Value* start, const absl::flat_hash_set<const Node*>& after_product) {
+Value* TransformOf(Value* start, const absl::flat_hash_set<const Node*>& after_matmul) {
   constexpr size_t kMostNodes = 32;
   absl::flat_hash_set<const Value*> reached = {start};
   size_t open_uses = start->users.size();
@@ -29,7 +29,7 @@ Value* MixOf(Value* start, const absl::flat_hash_set<const Node*>& after_product
   for (auto node = std::next(start->producer->position); reached.size() < kMostNodes; ++node) {
     const auto is_reached = [&](const Value* value) { return reached.contains(value); };
     const auto is_elsewhere = [&](const Value* value) {
-      return !is_reached(value) && after_product.contains(value->producer);
+      return !is_reached(value) && after_matmul.contains(value->producer);
     };
     const size_t uses = std::ranges::count_if(node->operands, is_reached);
     if (node->op == Op::kReturn) break;
@@ -52,12 +52,12 @@ std::vector<Section> CutsOf(const Value* whole) {
   for (const Node* user : whole->users) {
     if (user->op != Op::kSlice) return {};
     const int64_t width = user->result()->shape().back().constant();
-    if (user->attributes.steps != Ints(whole->type.rank(), 1) ||
+    if (user->slice().steps != Ints(whole->type.rank(), 1) ||
         user->result()->type.elements() * whole->shape().back().constant() !=
             whole->type.elements() * width) {
       return {};
     }
-    sections.push_back({user->attributes.offsets.back().constant(), width, {}, user->result()});
+    sections.push_back({user->slice().starts.back().constant(), width, {}, user->result()});
   }
   std::ranges::sort(sections, {}, &Section::first);
   int64_t end = 0;
@@ -67,9 +67,9 @@ std::vector<Section> CutsOf(const Value* whole) {
   return whole->shape().back() == end ? sections : std::vector<Section>();
 }
 
-// The product's result after the elementwise work that all its columns share.
-Value* WholeOf(const Node& product) {
-  Value* whole = product.result();
+// The matmul's result after the elementwise work that all its columns share.
+Value* WholeOf(const Node& matmul) {
+  Value* whole = matmul.result();
   while (whole->users.size() == 1 && IsElementwise(whole->users[0]->op) &&
          whole->users[0]->result()->shape() == whole->shape()) {
     whole = whole->users[0]->result();
@@ -78,10 +78,10 @@ Value* WholeOf(const Node& product) {
 }
 
 // All that need its result.
-absl::flat_hash_set<const Node*> NodesAfter(const Node& product) {
-  absl::flat_hash_set<const Node*> after = {&product};
+absl::flat_hash_set<const Node*> NodesAfter(const Node& matmul) {
+  absl::flat_hash_set<const Node*> after = {&matmul};
   const auto is_after = [&](const Value* value) { return after.contains(value->producer); };
-  for (auto node = product.position; node->op != Op::kReturn; ++node) {
+  for (auto node = matmul.position; node->op != Op::kReturn; ++node) {
     if (std::ranges::any_of(node->operands, is_after)) after.insert(&*node);
   }
   return after;
@@ -90,13 +90,12 @@ absl::flat_hash_set<const Node*> NodesAfter(const Node& product) {
 Expr Unpermuted(Expr x, const std::vector<const Node*>& views) {
   for (const Node* view : views | std::views::reverse) {
     x = view->op == Op::kReshape ? Reshape(x, view->operands[0]->shape())
-                                 : Transpose(x, InverseOrder(view->attributes.axes));
+                                 : Transpose(x, InverseOrder(view->transpose().order));
   }
   return x;
 }
 
-void Join(Graph& graph, const Node& product, const std::vector<Section>& sections,
-          Origins origins) {
+void Join(Graph& graph, const Node& matmul, const std::vector<Section>& sections, Origins origins) {
   Builder builder(graph, graph.return_node(), std::move(origins));
   std::vector<std::vector<Node*>> readers;
   std::vector<Value*> parts;
@@ -106,11 +105,11 @@ void Join(Graph& graph, const Node& product, const std::vector<Section>& section
     const Expr part = Unpermuted(builder.Wrap(section.result), section.views);
     parts.push_back(Convert(Reshape(part, {rows, section.width}), DType::kF32));
   }
-  const Expr joined = Convert(
-      builder.Emit(Op::kConcat, std::move(parts), {.axes = {1}, .role = Role::kColumnSections}),
-      sections[0].result->dtype());
+  const Expr columns = builder.Emit(Op::kConcat, std::move(parts), attr::Concat{1});
+  columns->producer->role = Role::kColumnSections;
+  const Expr joined = Convert(columns, sections[0].result->dtype());
   for (size_t i = 0; i < sections.size(); ++i) {
-    Shape shape = product.result()->shape();
+    Shape shape = matmul.result()->shape();
     shape.back() = sections[i].width;
     Expr x = Reshape(Slice(joined, 1, sections[i].first, sections[i].width), shape);
     for (const Node* view : sections[i].views)
@@ -125,31 +124,31 @@ void Join(Graph& graph, const Node& product, const std::vector<Section>& section
 }  // namespace
 
 void JoinSections(Graph& graph, PassContext& context) {
-  std::vector<const Node*> products;
+  std::vector<const Node*> matmuls;
   for (const Node& node : graph.nodes()) {
     if (WantsGemm(node, context.options) && Widened(WholeOf(node)->dtype()) == DType::kF32 &&
         !CutsOf(WholeOf(node)).empty())
-      products.push_back(&node);
+      matmuls.push_back(&node);
   }
-  for (const Node* product : products) {
-    std::vector<Section> sections = CutsOf(WholeOf(*product));
-    const absl::flat_hash_set<const Node*> after = NodesAfter(*product);
+  for (const Node* matmul : matmuls) {
+    std::vector<Section> sections = CutsOf(WholeOf(*matmul));
+    const absl::flat_hash_set<const Node*> after = NodesAfter(*matmul);
     Origins origins;
     for (Section& section : sections) {
       Value* start = section.result;
       std::vector<const Node*> views;
       while (start->users.size() == 1 && Permutes(*start->users[0]))
         start = views.emplace_back(start->users[0])->result();
-      if (Value* mix = MixOf(start, after)) {
-        section = {section.first, section.width, std::move(views), mix, true};
-        Merge(origins, mix->producer->origins);
+      if (Value* transform = TransformOf(start, after)) {
+        section = {section.first, section.width, std::move(views), transform, true};
+        Merge(origins, transform->producer->origins);
       }
     }
-    if (std::ranges::none_of(sections, &Section::mixes)) continue;
+    if (std::ranges::none_of(sections, &Section::transforms)) continue;
     Origins involved = origins;
-    Merge(involved, product->origins);
+    Merge(involved, matmul->origins);
     if (!context.Decide(step::kJoinSections, std::move(involved))) continue;
-    Join(graph, *product, sections, std::move(origins));
+    Join(graph, *matmul, sections, std::move(origins));
     graph.Sort();
   }
 }

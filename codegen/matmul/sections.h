@@ -1,5 +1,5 @@
-// A product's columns may be cut into sections that go different ways, as rotated queries and keys
-// and plain values do. Joining them again makes one result, which the product's kernel can store.
+// A matmul's columns may be cut into sections that go different ways, as rotated queries and keys
+// and plain values do. Joining them again makes one result, which the matmul's kernel can store.
 #pragma once
 
 #include "passes/pass.h"

@@ -21,19 +21,18 @@ bool IsLinearLayer(const Node& node, const PassOptions& options) {
 
 bool AreAlike(const Node& a, const Node& b) {
   const auto form = [](const Node& node) {
-    return std::tuple(node.result()->dtype(), node.attributes.transpose_a,
-                      node.attributes.transpose_b);
+    return std::tuple(node.result()->dtype(), node.matmul().transpose_a, node.matmul().transpose_b);
   };
   return form(a) == form(b);
 }
 
-// The first few elementwise nodes that follow `product` at its own shape.
-std::vector<Node*> Followers(const Node& product) {
+// The first few elementwise nodes that follow `matmul` at its own shape.
+std::vector<Node*> Followers(const Node& matmul) {
   constexpr int kMostSteps = 16;
-  return WalkUsers(product.result(), kMostSteps,
+  return WalkUsers(matmul.result(), kMostSteps,
                    [&](const Node& user) {
                      return FollowIf(IsElementwise(user.op) &&
-                                     user.result()->shape() == product.result()->shape());
+                                     user.result()->shape() == matmul.result()->shape());
                    })
       .followed;
 }
@@ -63,7 +62,7 @@ Expr BiasOf(Builder& builder, const Node& layer) {
   return Expand(Reshape(bias, {bias->type.elements()}), {layer.result()->shape().back()});
 }
 
-// One product whose weights and bias are those of `layers`, joined along their columns by `join`.
+// One matmul whose weights and bias are those of `layers`, joined along their columns by `join`.
 Expr Joined(Builder& builder, const std::vector<Node*>& layers,
             const std::function<Expr(const std::vector<Expr>&, int64_t axis)>& join) {
   const Node& first = *layers[0];
@@ -76,13 +75,13 @@ Expr Joined(Builder& builder, const std::vector<Node*>& layers,
     weights.push_back(builder.Constant(*layer->operands[1]->constant()));
     biases.push_back(BiasOf(builder, *layer));
     alphas.push_back(
-        Expand(builder.Scalar(DType::kF32, layer->attributes.alpha), biases.back().shape()));
+        Expand(builder.Scalar(DType::kF32, layer->matmul().alpha), biases.back().shape()));
     has_bias |= layer->operands.size() == 3;
-    has_one_alpha &= layer->attributes.alpha == first.attributes.alpha;
+    has_one_alpha &= layer->matmul().alpha == first.matmul().alpha;
   }
   std::vector<Value*> operands = {first.operands[0],
-                                  join(weights, first.attributes.transpose_b ? 0 : 1)};
-  Attributes attributes = first.attributes;
+                                  join(weights, first.matmul().transpose_b ? 0 : 1)};
+  attr::MatMul attributes = first.matmul();
   const DType dtype = first.result()->dtype();
   if (has_one_alpha) {
     if (has_bias) operands.push_back(join(biases, 0));
@@ -100,7 +99,7 @@ Origins OriginsOf(const std::vector<Node*>& layers) {
 }
 
 void Pair(Graph& graph, const std::vector<Node*>& layers, PassContext& context) {
-  if (!context.Decide(step::kPairGatedProducts, OriginsOf(layers))) return;
+  if (!context.Decide(step::kPairGatedMatMuls, OriginsOf(layers))) return;
   Builder builder(graph, *layers[0], OriginsOf(layers));
   const Expr both = Joined(builder, layers, Alternate);
   const Type& type = layers[0]->result()->type;
@@ -111,7 +110,7 @@ void Pair(Graph& graph, const std::vector<Node*>& layers, PassContext& context) 
 }
 
 void PutSideBySide(Graph& graph, const std::vector<Node*>& layers, PassContext& context) {
-  if (!context.Decide(step::kJoinProducts, OriginsOf(layers))) return;
+  if (!context.Decide(step::kJoinMatMuls, OriginsOf(layers))) return;
   Builder builder(graph, *layers[0], OriginsOf(layers));
   const Expr all = Joined(builder, layers, Concat);
   Dim first = 0;

@@ -1,4 +1,4 @@
-// Products that read the same input become one.
+// MatMulBackend that read the same input become one.
 #pragma once
 
 #include "passes/pass.h"

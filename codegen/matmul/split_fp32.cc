@@ -139,7 +139,7 @@ Expr SplitTf32Gemm(Expr a, Expr weights) {
   const Expr low =
       AsTf32(AgainstTruncation(rest, b, static_cast<double>(instructions + 1) / 2), Op::kRound);
   return a.builder().Emit(Op::kSplitTf32Gemm, {PadToMultiple(a, multiple), b, low, range},
-                          {.transpose_b = true});
+                          attr::MatMul{.transpose_b = true});
 }
 
 Expr SplitFp16Gemm(Expr a, Expr b) {
@@ -151,7 +151,7 @@ Expr SplitFp16Gemm(Expr a, Expr b) {
   return a.builder().Emit(Op::kSplitFp16Gemm,
                           {PadToMultiple(a, multiple), PadToMultiple(b, multiple), left.Halves(),
                            right.Halves(3 * steps - 1.5), CheckedUnits(left, right), right.unit},
-                          {.transpose_b = true});
+                          attr::MatMul{.transpose_b = true});
 }
 
 }  // namespace opf

@@ -1,8 +1,8 @@
-// fp32 products on fp16 tensor cores. Each row of an operand is scaled by a power of two and split
+// fp32 matmuls on fp16 tensor cores. Each row of an operand is scaled by a power of two and split
 // into a high and a low half, and three products of halves give the sum.
 //
 // Halves lose the last bits of values far below their row's largest. So each row of A is checked,
-// as the model runs, against a bound on what that loses. If any row fails, the product runs in
+// as the model runs, against a bound on what that loses. If any row fails, the matmul runs in
 // plain fp32.
 #pragma once
 

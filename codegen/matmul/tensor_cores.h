@@ -1,4 +1,4 @@
-// The source text that the kernels of products and of convolutions share.
+// The source text that the kernels of matmuls and of convolutions share.
 #pragma once
 
 #include <string>

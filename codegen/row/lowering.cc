@@ -12,9 +12,9 @@ namespace opf {
 namespace {
 
 // Without tensor cores a matmul is a reduction, which may have to be split like any other.
-Replacement ProductAsReduction(Rewriter& r) {
+Replacement MatMulAsReduction(Rewriter& r) {
   const Node& node = r.node();
-  const ProductShape shape = MeasureProduct(node);
+  const MatMulShape shape = MeasureMatMul(node);
   if (SuitsCublasLt(node, r.options()) ||
       shape.k.constant() <= r.options().device.architecture().longest_row) {
     return {};
@@ -28,10 +28,9 @@ Replacement ProductAsReduction(Rewriter& r) {
     spaced.insert(spaced.end() - (side == 0 ? 1 : 2), 1);
     return Reshape(x, spaced);
   };
-  const Expr terms =
-      factor(0, !node.attributes.transpose_a) * factor(1, node.attributes.transpose_b);
+  const Expr terms = factor(0, !node.matmul().transpose_a) * factor(1, node.matmul().transpose_b);
   Expr sum = Reshape(Reduce(Op::kReduceSum, terms, {-1}), r.root().shape());
-  if (node.attributes.alpha != 1) sum = sum * node.attributes.alpha;
+  if (node.matmul().alpha != 1) sum = sum * node.matmul().alpha;
   sum = Convert(sum, r.root().dtype());
   return node.operands.size() == 3 ? sum + r.operand(2) : sum;
 }
@@ -47,7 +46,7 @@ int64_t ChunkLength(int64_t total, int64_t target) {
 // A row that does not fit on chip is reduced in chunks, and their results are reduced again.
 Replacement SplitReduction(Rewriter& r) {
   const Op op = r.node().op;
-  const Ints& axes = r.node().attributes.axes;
+  const Ints& axes = r.node().reduce().axes;
   const ReduceMaps maps = SplitAxes(r.operand(0)->type.sizes(), axes);
   const int64_t rows = maps.kept.extent();
   const int64_t columns = maps.reduced.extent();
@@ -76,7 +75,7 @@ Replacement SplitReduction(Rewriter& r) {
 }  // namespace
 
 std::vector<Rule> LongRowRules() {
-  return {{"product-as-reduction", {Op::kMatMul}, ProductAsReduction},
+  return {{"product-as-reduction", {Op::kMatMul}, MatMulAsReduction},
           {"split-reduction",
            {Op::kReduceSum, Op::kReduceProd, Op::kReduceMax, Op::kReduceMin},
            SplitReduction}};

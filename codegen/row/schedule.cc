@@ -13,7 +13,7 @@ namespace {
 
 ReduceMaps RowsOf(const Node& reduction) {
   if (IsReduce(reduction.op)) {
-    return SplitAxes(reduction.operands[0]->type.sizes(), reduction.attributes.axes);
+    return SplitAxes(reduction.operands[0]->type.sizes(), reduction.reduce().axes);
   }
   return SplitAxes({reduction.result()->type.elements(), ReductionLength(reduction)}, {1});
 }
@@ -46,6 +46,7 @@ Cost RowCost(const Region& region, const RowSchedule& schedule, const ScalarProg
   // A thread waits for such loads one after another. A strided row has 32 threads at most.
   const int64_t passes = std::max<int64_t>(schedule.strided ? CeilDiv(schedule.longest, 32) : 1, 3);
   cost.time_us += static_cast<double>(2 * passes * repeated_loads) / device.clock_mhz;
+  cost.time_us = std::max(cost.time_us, LoadLatencyUs(program, device));
   return cost;
 }
 

@@ -53,21 +53,21 @@ void TakeOutSizeMarks(KernelCall& call) {
   }
 }
 
-Accuracy AccuracyOf(const PassOptions& options, const Value* product) {
+Accuracy AccuracyOf(const PassOptions& options, const Value* matmul) {
   if (options.strict) return Accuracy::kStrict;
-  if (product == nullptr) return Accuracy::kLastBit;
+  if (matmul == nullptr) return Accuracy::kLastBit;
   const bool rounds =
-      options.precision != Precision::kModel || IsHalf(product->producer->operands[0]->dtype());
+      options.precision != Precision::kModel || IsHalf(matmul->producer->operands[0]->dtype());
   return rounds ? Accuracy::kRounded : Accuracy::kFewUlps;
 }
 
 }  // namespace
 
 KernelWriter::KernelWriter(const Region& region, const PassOptions& options, Value* on_chip,
-                           const Value* product)
+                           const Value* matmul)
     : region_(region),
       as_read_(on_chip != nullptr ? region.WithInput(on_chip) : region),
-      accuracy_(AccuracyOf(options, product != nullptr ? product : on_chip)),
+      accuracy_(AccuracyOf(options, matmul != nullptr ? matmul : on_chip)),
       checks_fp16_range_(options.checks_fp16_range),
       alignments_(region.inputs.size() + region.outputs.size(), 1) {}
 

@@ -25,10 +25,10 @@ inline constexpr int kMaxUnrolledInstructions = 4096;
 
 class KernelWriter {
  public:
-  // Programs may read `on_chip` as one more input, whose pointer the body defines. It is a product,
-  // or follows from `product`.
+  // Programs may read `on_chip` as one more input, whose pointer the body defines. It is a matmul,
+  // or follows from `matmul`.
   KernelWriter(const Region& region, const PassOptions& options, Value* on_chip = nullptr,
-               const Value* product = nullptr);
+               const Value* matmul = nullptr);
 
   // The statements of `program`.
   std::string Write(const ScalarProgram& program, int indent);

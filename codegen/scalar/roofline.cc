@@ -73,7 +73,11 @@ Work CountWork(const ScalarProgram& program) {
   return work;
 }
 
-int CountManyLoads(const ScalarProgram& program) { return ManyLoads(program, false).count; }
+double LoadLatencyUs(const ScalarProgram& program, const DeviceDescription& device) {
+  const Rates& rates = device.rates();
+  return rates.launch_us +
+         device.CyclesToUs(ManyLoads(program, false).count * rates.repeated_load_cycles);
+}
 
 int CountRepeatedLoads(const ScalarProgram& program, bool are_vectors,
                        const DeviceDescription& device) {

@@ -14,12 +14,12 @@ struct Work {
   int per_row = 0;  // All of it, in a program that has no columns.
 };
 Work CountWork(const ScalarProgram& program);
-// The loads of a program, or 0 if they are few.
-int CountManyLoads(const ScalarProgram& program);
 // What the loads of a program add to that, where it reads many values for each that it gives. They
 // are too many for a row kernel to take as vectors.
 int CountRepeatedLoads(const ScalarProgram& program, bool are_vectors,
                        const DeviceDescription& device);
+// A kernel's least time: with few threads, nothing hides how long each takes for its many loads.
+double LoadLatencyUs(const ScalarProgram& program, const DeviceDescription& device);
 
 // The bytes and operations of a region, with the time of the bytes alone. `matmul_rate` is the most
 // operations of its contractions that the device does in a microsecond.

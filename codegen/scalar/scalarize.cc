@@ -139,7 +139,7 @@ class Scalarizer {
   }
 
   Scalar Concat(const Node& node, const Index& position, Scalar mask) {
-    const size_t axis = node.attributes.axes[0];
+    const size_t axis = node.concat().axis;
     const Ints sizes = node.result()->type.sizes();
     const Around around = SplitAround(position, sizes, axis);
     std::optional<Scalar> result;
@@ -172,7 +172,7 @@ class Scalarizer {
       unchanged.axes.push_back({sizes[axis], padded ? 0 : strides[axis]});
       if (!padded) continue;
       const Index index = SplitAround(position, sizes, axis).on_axis;
-      const int64_t first = node.attributes.offsets[axis].constant();
+      const int64_t first = node.pad().before[axis].constant();
       inside = program_.Both(inside, Between(index, first, first + unpadded[axis], sizes[axis]));
       source = source + (index + -first) * strides[axis];
     }
@@ -269,7 +269,7 @@ class Scalarizer {
   }
 
   Scalar Reduction(const Node& node, const Index& position, Scalar mask) {
-    const ReduceMaps maps = SplitAxes(node.operands[0]->type.sizes(), node.attributes.axes);
+    const ReduceMaps maps = SplitAxes(node.operands[0]->type.sizes(), node.reduce().axes);
     const Index first = program_.Apply(maps.kept, position);
     return Fold(node, node.op, position, mask, [&](const Index& step) {
       return Element(node.operands[0], first + program_.Apply(maps.reduced, step), mask);
@@ -281,7 +281,7 @@ class Scalarizer {
     const Ints sizes = type.sizes();
     const auto factor = [&](int side, const Index& step) {
       const Ints own = node.operands[side]->type.sizes();
-      const bool k_is_last = side == 0 ? !node.attributes.transpose_a : node.attributes.transpose_b;
+      const bool k_is_last = side == 0 ? !node.matmul().transpose_a : node.matmul().transpose_b;
       const Ints strides = RowMajorStrides(own);
       IndexMap map;
       for (int64_t from_end = -std::ssize(sizes); from_end < -2; ++from_end) {
@@ -297,9 +297,9 @@ class Scalarizer {
     Scalar sum = Fold(node, Op::kReduceSum, position, mask, [&](const Index& step) {
       return program_.Compute(Op::kMul, type.dtype, {factor(0, step), factor(1, step)});
     });
-    if (node.attributes.alpha != 1) {
+    if (node.matmul().alpha != 1) {
       const Scalar alpha =
-          program_.Literal(Tensor::Scalar(Widened(type.dtype), node.attributes.alpha));
+          program_.Literal(Tensor::Scalar(Widened(type.dtype), node.matmul().alpha));
       sum = program_.Compute(Op::kMul, type.dtype, {sum, alpha});
     }
     if (node.operands.size() < 3) return sum;
@@ -338,7 +338,7 @@ class Scalarizer {
     if (view.op != Op::kTranspose || region_.InputIndex(value) >= 0)
       return {value, RowMajorStrides(value->type.sizes())};
     const auto [source, inner] = Untransposed(view.operands[0]);
-    Ints strides = view.attributes.axes;
+    Ints strides = view.transpose().order;
     for (int64_t& stride : strides) stride = inner[stride];
     return {source, strides};
   }
@@ -402,7 +402,7 @@ std::vector<const Value*> PartsOfRows(const Region& region, const Value* value,
     return part->type.elements() >= rows * share.maps.reduced.extent();
   };
   if (!are_contiguous || !std::ranges::all_of(node.operands, is_row) ||
-      Product(std::span(value->shape()).first(node.attributes.axes[0])) != rows) {
+      Product(std::span(value->shape()).first(node.concat().axis)) != rows) {
     return {value};
   }
   return {node.operands.begin(), node.operands.end()};
@@ -453,7 +453,7 @@ std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Elem
 }
 
 int64_t ReductionLength(const Node& node) {
-  if (node.op == Op::kMatMul || IsGemm(node.op)) return MeasureProduct(node).k.constant();
+  if (node.op == Op::kMatMul || IsGemm(node.op)) return MeasureMatMul(node).k.constant();
   if (IsConv(node.op)) {
     const ConvShape conv = ConvShape::Of(node);
     return conv.input_channels() * Product(conv.kernel);

@@ -19,8 +19,8 @@ struct Statements {
 
 // How exact a value has to be.
 enum class Accuracy {
-  kRounded,  // It becomes a 16-bit number, or follows from a product of such numbers.
-  kFewUlps,  // It follows from an fp32 product.
+  kRounded,  // It becomes a 16-bit number, or follows from a matmul of such numbers.
+  kFewUlps,  // It follows from an fp32 matmul.
   kLastBit,
   kStrict,  // And every op rounds by itself.
 };

@@ -39,9 +39,9 @@ Settings SwitchesAgainst(const Remark& culprit) {
 std::vector<std::string> FirstThatPasses(const Trial& fails, const Options& options,
                                          const Settings& settings) {
   for (const auto& [name, value] : settings) {
-    Options mended = options;
-    mended.Set(name, value);
-    if (!fails(mended)) return {"--" + name, value};
+    Options changed = options;
+    changed.Set(name, value);
+    if (!fails(changed)) return {"--" + name, value};
   }
   return {};
 }
@@ -56,20 +56,20 @@ Bisection Bisect(Referee& referee, const ExpectedResults* expected) {
   Options options = referee.options();
   options.tune = false;
   CompileLog log;
-  if (!fails(log.Watching(options))) return {.cause = kTuning, .mend = {"--no-tune"}};
+  if (!fails(log.Watching(options))) return {.cause = kTuning, .workaround = {"--no-tune"}};
   Bisection found{.cause = kNoDecision};
   for (const Remark& remark : log.remarks)
     found.decisions = std::max(found.decisions, remark.decision);
   const int first = FirstFailingCount(fails, options, found.decisions);
   if (first == 0) {
-    found.mend = FirstThatPasses(fails, options, {{"products", "library"}});
+    found.workaround = FirstThatPasses(fails, options, {{"products", "library"}});
     return found;
   }
   found.cause = kDecision;
   const Remark& culprit =
       found.culprit.emplace(*std::ranges::find(log.remarks, first, &Remark::decision));
-  found.mend = FirstThatPasses(fails, options, SwitchesAgainst(culprit));
-  if (found.mend.empty()) found.mend = {"--stop-after", absl::StrCat(first - 1)};
+  found.workaround = FirstThatPasses(fails, options, SwitchesAgainst(culprit));
+  if (found.workaround.empty()) found.workaround = {"--stop-after", absl::StrCat(first - 1)};
   if (!options.reproducer.empty())
     found.reproducer = WriteReproducer(referee, culprit.origins, expected != nullptr);
   return found;

@@ -21,7 +21,7 @@ struct Bisection {
   std::optional<Remark> culprit;
   int decisions = 0;  // Of the whole plan.
   // A flag and its value, with which the comparison was seen to pass.
-  std::vector<std::string> mend;
+  std::vector<std::string> workaround;
   std::optional<Reproducer> reproducer;
 };
 

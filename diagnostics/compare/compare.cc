@@ -29,7 +29,7 @@ Comparison::Side Summarize(const Plan& plan) {
 }
 
 // The ONNX nodes of the kernels that split fp32.
-std::set<int> SplitProducts(const Plan& plan) {
+std::set<int> SplitGemms(const Plan& plan) {
   std::set<int> positions;
   for (const Launch* launch : plan.launches()) {
     const auto* kernel = std::get_if<KernelCall>(&launch->candidates.front());
@@ -80,10 +80,10 @@ class Comparer {
     std::vector<std::function<void()>> contenders = {[&] { unfused.Replay(); },
                                                      [&] { fused.Replay(); }};
     std::optional<Program> split;
-    if (std::set<int> products = SplitProducts(fused.plan()); !products.empty()) {
+    if (std::set<int> matmuls = SplitGemms(fused.plan()); !matmuls.empty()) {
       Options options = referee_.UnfusedOptions();
-      options.passes.products = Products::kAuto;
-      options.passes.overruled = std::move(products);
+      options.passes.matmul_backend = MatMulBackend::kAuto;
+      options.passes.overruled = std::move(matmuls);
       split.emplace(referee_.Build(options)).Upload(referee_.Matched(referee_.samples()[0]));
       contenders.emplace_back([&] { split->Replay(); });
     }
@@ -98,9 +98,9 @@ class Comparer {
   bool JudgeOutputs(const std::vector<Tensor>& fused) {
     bool mismatches = false;
     for (size_t i = 0; i < fused.size(); ++i) {
-      auto& [name, judged, agreement] =
-          comparison_.outputs.emplace_back(referee_.model().outputs()[i].name,
-                                           referee_.JudgeOutput(i, fused[i], referee_.FloorOf(i)));
+      auto& [name, judged, agreement] = comparison_.outputs.emplace_back(
+          referee_.model().outputs()[i].name,
+          referee_.JudgeOutput(i, fused[i], referee_.ToleranceOf(i)));
       mismatches |= judged.verdict == Verdict::kMismatch;
       if (expected_.pooled[i].has_value())
         agreement = JudgeAgreement(referee_, expected_, i, fused[i]);

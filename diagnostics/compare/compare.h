@@ -30,7 +30,7 @@ struct Comparison {
   std::string precision;
   double compile_seconds = 0;
   Side unfused, fused;
-  // Unfused, but with the fp32 products that the fused side splits onto tensor cores.
+  // Unfused, but with the fp32 matmuls that the fused side splits onto tensor cores.
   std::optional<double> unfused_split_us;
   std::vector<Output> outputs;
   Verdict verdict = Verdict::kPassed;

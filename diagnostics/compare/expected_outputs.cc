@@ -11,7 +11,7 @@ namespace opf {
 namespace {
 
 // Another runtime rounds in other places, and may use approximate functions.
-constexpr double kFloorsOfOthers = 10;
+constexpr double kTolerancesOfOthers = 10;
 
 // A float may come in any width, as NumPy has no bf16.
 void CheckExpectedType(const Tensor& tensor, const Type& type, const std::string& what) {
@@ -89,7 +89,7 @@ ExpectedResults RunSecondModel(const Referee& referee,
                                const std::shared_ptr<const SourceModel>& other) {
   const Options options{.device = referee.options().device,
                         .ordinal = referee.options().ordinal,
-                        .passes = {.fuse = false, .products = Products::kLibrary},
+                        .passes = {.fuse = false, .matmul_backend = MatMulBackend::kLibrary},
                         .tune = false};
   const std::vector<size_t> sources =
       Counterparts(NamesOfAll(referee.model().outputs()), NamesOfAll(other->outputs()), "output");
@@ -107,7 +107,7 @@ ExpectedResults RunSecondModel(const Referee& referee,
     }
   }
   const DType narrowest = NarrowestFloat(ImportFor(*other, options, ViewsOf(first)));
-  return {Pooled(results), ErrorFloor(narrowest, Precision::kModel)};
+  return {Pooled(results), Tolerance(narrowest, Precision::kModel)};
 }
 
 }  // namespace
@@ -142,9 +142,9 @@ Agreement JudgeAgreement(Referee& referee, const ExpectedResults& expected, size
                          const Tensor& fused) {
   const Tensor& wanted = expected.pooled[output];
   const std::optional<double> given = referee.options().expected.tolerance;
-  const double floor = referee.FloorOf(output);
+  const double own = referee.ToleranceOf(output);
   const double tolerance =
-      given.value_or(floor == 0 ? 0 : kFloorsOfOthers * std::max(floor, expected.floor));
+      given.value_or(own == 0 ? 0 : kTolerancesOfOthers * std::max(own, expected.tolerance));
   const Judgement direct = Judge({wanted, wanted, fused}, tolerance);
   // Without a user's tolerance, it may be as far from fp64 as the model's conditioning explains.
   const bool holds =
@@ -157,7 +157,8 @@ bool Mismatches(Referee& referee, const std::vector<Tensor>& results,
                 const ExpectedResults* expected) {
   const auto mismatches = [&](size_t i) {
     if (expected == nullptr)
-      return referee.JudgeOutput(i, results[i], referee.FloorOf(i)).verdict == Verdict::kMismatch;
+      return referee.JudgeOutput(i, results[i], referee.ToleranceOf(i)).verdict ==
+             Verdict::kMismatch;
     return expected->pooled[i].has_value() &&
            !JudgeAgreement(referee, *expected, i, results[i]).holds;
   };

@@ -9,7 +9,7 @@ namespace opf {
 
 struct ExpectedResults {
   std::vector<Tensor> pooled;  // For each output. It has no value if nothing is expected of it.
-  double floor = 0;            // Of what computed them, where that is known.
+  double tolerance = 0;        // Of what computed them, where that is known.
 };
 
 // `given` is how many of the inputs are the user's.

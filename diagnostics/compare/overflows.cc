@@ -5,31 +5,31 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "ir/eval/evaluator.h"
+#include "passes/rewrite/attention_match.h"
 #include "passes/rewrite/lower.h"
 #include "passes/rewrite/simplify.h"
-#include "passes/rewrite/attention_match.h"
 
 namespace opf {
 namespace {
 
-bool IsProduct(const Node& node) { return Info(node.op).kind == OpKind::kContraction; }
+bool IsMatMul(const Node& node) { return Info(node.op).kind == OpKind::kContraction; }
 
-void AddFp16Products(const Graph& graph, std::set<int>& positions) {
+void AddFp16MatMuls(const Graph& graph, std::set<int>& positions) {
   for (const Node& node : graph.nodes()) {
-    if (node.attributes.body) AddFp16Products(*node.attributes.body, positions);
-    if (!IsProduct(node) || node.operands[0]->dtype() != DType::kF16) continue;
+    if (node.body() != nullptr) AddFp16MatMuls(*node.body(), positions);
+    if (!IsMatMul(node) || node.operands[0]->dtype() != DType::kF16) continue;
     for (const auto& origin : node.origins) positions.insert(origin->position);
   }
 }
 
 // A scale or a bias may have become part of it.
-std::string NameOfProduct(const Node& product) {
+std::string NameOfMatMul(const Node& matmul) {
   const auto multiplies = [](const auto& origin) {
     const std::string& type = origin->op_type;
     return type == "MatMul" || type == "Gemm" || type.starts_with("Conv");
   };
-  const auto found = std::ranges::find_if(product.origins, multiplies);
-  return (found == product.origins.end() ? product.origins.front() : *found)->name;
+  const auto found = std::ranges::find_if(matmul.origins, multiplies);
+  return (found == matmul.origins.end() ? matmul.origins.front() : *found)->name;
 }
 
 // Attention rounds its queries and keys before their scale.
@@ -46,9 +46,9 @@ std::vector<const Value*> RoundedFor(Value* operand, bool is_of_scores) {
   return values;
 }
 
-using ProductsByOperand = absl::flat_hash_map<const Value*, std::vector<std::string>>;
+using MatMulsByOperand = absl::flat_hash_map<const Value*, std::vector<std::string>>;
 
-ProductsByOperand FindRoundedValues(const Graph& graph, const std::set<int>& in_fp16) {
+MatMulsByOperand FindRoundedValues(const Graph& graph, const std::set<int>& in_fp16) {
   absl::flat_hash_map<const Node*, const Node*> partners;
   for (const Node& node : graph.nodes()) {
     if (const std::optional<AttentionMatch> match = MatchAttention(node)) {
@@ -56,18 +56,18 @@ ProductsByOperand FindRoundedValues(const Graph& graph, const std::set<int>& in_
       partners[match->scores] = &node;
     }
   }
-  ProductsByOperand readers;
+  MatMulsByOperand readers;
   for (const Node& node : graph.nodes()) {
     const auto is_narrowed = [&](const auto& origin) { return in_fp16.contains(origin->position); };
-    if (!IsProduct(node) || node.operands[0]->dtype() != DType::kF32 ||
+    if (!IsMatMul(node) || node.operands[0]->dtype() != DType::kF32 ||
         std::ranges::none_of(node.origins, is_narrowed)) {
       continue;
     }
     const bool attends = partners.contains(&node);
     for (Value* operand : std::span(node.operands).first(2)) {
       for (const Value* value : RoundedFor(operand, attends && !MatchAttention(node))) {
-        readers[value].push_back(NameOfProduct(node));
-        if (attends) readers[value].push_back(NameOfProduct(*partners[&node]));
+        readers[value].push_back(NameOfMatMul(node));
+        if (attends) readers[value].push_back(NameOfMatMul(*partners[&node]));
       }
     }
   }
@@ -92,11 +92,11 @@ double LargestFinite(const Tensor& tensor) {
 std::vector<Overflow> FindOverflows(Graph imported, const Graph& compiled, const Options& options,
                                     const std::vector<TensorView>& inputs) {
   std::set<int> in_fp16;
-  AddFp16Products(compiled, in_fp16);
+  AddFp16MatMuls(compiled, in_fp16);
   PassContext context{options.passes};
   context.options.device = DescribeTarget("h100");
   RunPasses({LowerPass(), SimplifyPass()}, imported, context);
-  const ProductsByOperand readers = FindRoundedValues(imported, in_fp16);
+  const MatMulsByOperand readers = FindRoundedValues(imported, in_fp16);
 
   std::vector<Overflow> overflows;
   const auto check = [&](const Value* value, const Tensor& tensor) {

@@ -1,4 +1,4 @@
-// The values that do not fit fp16, where `--precision fp16` rounds them for a product.
+// The values that do not fit fp16, where `--precision fp16` rounds them for a matmul.
 #pragma once
 
 #include <string>
@@ -12,8 +12,8 @@ struct Overflow {
   std::string value;  // Its ONNX name. Weights that a rewrite has changed have none.
   Origins source;     // Empty for an input or an initializer.
   double largest = 0;
-  // The ONNX nodes to keep in fp32: the product that reads it, and the other one of an attention.
-  std::vector<std::string> products;
+  // The ONNX nodes to keep in fp32: the matmul that reads it, and the other one of an attention.
+  std::vector<std::string> matmuls;
 };
 
 // In the order of the graph. `imported` is evaluated in fp32 on the CPU, so one overflow hides no

@@ -22,8 +22,7 @@ DType NarrowestFloat(const Graph& graph) {
     // A model that only stores or casts to a type still computes in the wider one.
     if (node.op == Op::kCast || node.operands.empty()) continue;
     for (const Value* result : node.result_values()) {
-      if (ErrorFloor(result->dtype(), Precision::kModel) >
-          ErrorFloor(narrowest, Precision::kModel)) {
+      if (Tolerance(result->dtype(), Precision::kModel) > Tolerance(narrowest, Precision::kModel)) {
         narrowest = result->dtype();
       }
     }
@@ -40,8 +39,9 @@ std::vector<Tensor> Pooled(const std::vector<std::vector<Tensor>>& results) {
          std::span(results).first(elements < kMinPooledValues ? results.size() : 1))
       parts.push_back(outputs[i].Reshaped({elements}));
     const Type type{parts[0].dtype(), {elements * std::ssize(parts)}};
-    pooled.push_back(
-        parts.size() == 1 ? parts[0] : EvaluatePrimitive(Op::kConcat, {.axes = {0}}, parts, type));
+    pooled.push_back(parts.size() == 1
+                         ? parts[0]
+                         : EvaluatePrimitive(Op::kConcat, attr::Concat{0}, parts, type));
   }
   return pooled;
 }
@@ -73,7 +73,7 @@ bool Referee::DependsOnData() const {
 Options Referee::UnfusedOptions() const {
   Options options = options_;
   options.passes.fuse = false;
-  options.passes.products = Products::kLibrary;
+  options.passes.matmul_backend = MatMulBackend::kLibrary;
   options.passes.switches = {.in_fp32 = options_.passes.switches.in_fp32};
   return options;
 }
@@ -128,12 +128,12 @@ std::vector<Sensitivity> Referee::Probe(double noise) {
   return sensitivities;
 }
 
-double Referee::FloorOf(size_t output) const {
-  const double own = ErrorFloor(output_types_[output].dtype, options_.passes.precision);
-  return own == 0 ? 0 : std::max(own, ErrorFloor(narrowest_, options_.passes.precision));
+double Referee::ToleranceOf(size_t output) const {
+  const double own = Tolerance(output_types_[output].dtype, options_.passes.precision);
+  return own == 0 ? 0 : std::max(own, Tolerance(narrowest_, options_.passes.precision));
 }
 
-Judgement Referee::JudgeOutput(size_t output, const Tensor& pooled, double floor) {
+Judgement Referee::JudgeOutput(size_t output, const Tensor& pooled, double tolerance) {
   if (!in_fp64_) {
     const Options plain{.passes = {.strict = true, .fuse = false}};
     reference_ = RunPooled(in_fp64_.emplace(Import(FloatTypes::kAllF64), plain, backend_));
@@ -143,11 +143,11 @@ Judgement Referee::JudgeOutput(size_t output, const Tensor& pooled, double floor
     throw Unsupported("rounding changes the size of output ", Quoted(model_.outputs()[output].name),
                       " on these inputs, so there is nothing to compare; try others");
   }
-  Judgement judged = Judge(contest, floor);
-  const double model_floor = ErrorFloor(narrowest_, options_.passes.precision);
-  if (judged.verdict == Verdict::kPassed || model_floor == 0 || DependsOnData()) return judged;
-  if (sensitivities_.empty()) sensitivities_ = Probe(4 * model_floor);
-  return Judge(contest, floor, sensitivities_[output]);
+  Judgement judged = Judge(contest, tolerance);
+  const double model_tolerance = Tolerance(narrowest_, options_.passes.precision);
+  if (judged.verdict == Verdict::kPassed || model_tolerance == 0 || DependsOnData()) return judged;
+  if (sensitivities_.empty()) sensitivities_ = Probe(4 * model_tolerance);
+  return Judge(contest, tolerance, sensitivities_[output]);
 }
 
 }  // namespace opf

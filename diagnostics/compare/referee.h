@@ -40,11 +40,11 @@ class Referee {
   std::vector<Tensor> RunPooled(Program& program) const { return RunPooled(program, samples_); }
 
   // The error that rounding alone explains.
-  double FloorOf(size_t output) const;
+  double ToleranceOf(size_t output) const;
   void SetUnfused(std::vector<Tensor> pooled) { unfused_ = std::move(pooled); }
   const std::vector<Tensor>& unfused() const { return unfused_; }
   // It needs the unfused results.
-  Judgement JudgeOutput(size_t output, const Tensor& pooled, double floor);
+  Judgement JudgeOutput(size_t output, const Tensor& pooled, double tolerance);
 
  private:
   // Then the programs hold for the first sample alone.

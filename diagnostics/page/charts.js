@@ -76,7 +76,7 @@ function pointsOf(place) {
 
 function rooflinePlot(select) {
   const points = pointsOf(({ flops, bytes }, us) => ({ x: flops / bytes, y: flops / us / 1e6 }));
-  if (points.length === 0) return html("p", { class: "faint" }, "No kernel has a product.");
+  if (points.length === 0) return html("p", { class: "faint" }, "No kernel has a matmul or a convolution.");
   const { tflop_per_s: rates, memory_tb_per_s: slope } = data.ceilings;
   const ceilings = hasCeilings ? Object.entries(rates).map(([name, top]) => ({ name, top, slope })) : [];
   return logPlot({ points, ceilings, xTitle: "operations for each byte", yTitle: "TFLOP/s" }, select);

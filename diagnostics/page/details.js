@@ -49,7 +49,7 @@ function stepFacts(step, select) {
       Repeats: alike > 1 && `${alike} times`,
       Measured: isMeasured && `${timeText(step.us)}, ${figures(100 * step.share)}% of the run`,
       Predicted: hasCeilings && timeText(step.predicted_us),
-      Floor: step.bound && `${timeText(step.floor_us)}; ${step.bound} binds it`,
+      Roofline: step.bound && `${timeText(step.floor_us)}; ${step.bound} binds it`,
       Moves: bytesText(step.bytes),
       Products: step.flops > 0 && scaledText(step.flops, "FLOP"),
       Nodes: links(step.nodes, select),
@@ -91,17 +91,17 @@ function comparisonDetails({ unfused, fused, outputs, overflow, bisect }, select
     [`${name}: `, html("span", { class: verdict }, verdict), reason && `; ${reason}`];
   const overflowOf = ({ name, largest, read_by: product }) =>
     `${name || "An operand"} reaches ${figures(largest)}, and ${product} rounds it`;
-  const mend = (words) => words.length > 0 && html("p", {}, "Mend: ", html("code", {}, words.join(" ")));
+  const workaround = (words) => words.length > 0 && html("p", {}, "Workaround: ", html("code", {}, words.join(" ")));
   return [
     facts({ Unfused: side(unfused), Fused: side(fused) }),
     titledList("Outputs", outputs.map(verdictOf)),
-    overflow && [titledList("Beyond fp16", overflow.values.map(overflowOf)), mend(overflow.mend)],
+    overflow && [titledList("Beyond fp16", overflow.values.map(overflowOf)), workaround(overflow.mend)],
     bisect && [
       html("h3", {}, "Bisection"),
       html("p", {}, culprit
         ? [`Decision ${culprit.decision}, ${culprit.rule}, on `, links(nodesOf(culprit), select)]
         : "No rewrite or fusion causes it."),
-      mend(bisect.mend),
+      workaround(bisect.mend),
     ],
   ];
 }

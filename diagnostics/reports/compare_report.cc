@@ -23,7 +23,7 @@ Json OutputJson(const Comparison::Output& output) {
   Json json = {{"name", output.name},
                {"verdict", Name(judged.verdict)},
                {"reason", judged.reason},
-               {"floor", judged.floor},
+               {"floor", judged.tolerance},
                {"unfused", DeviationJson(judged.unfused)},
                {"fused", DeviationJson(judged.fused)},
                {"not_finite", judged.not_finite},
@@ -43,10 +43,10 @@ Json OverflowsJson(const std::vector<Overflow>& overflows) {
     json["values"].push_back({{"name", overflow.value},
                               {"nodes", Names(overflow.source)},
                               {"largest", overflow.largest},
-                              {"read_by", overflow.products[0]}});
-    for (const std::string& product : overflow.products) {
-      if (kept.insert(product).second)
-        json["mend"].insert(json["mend"].end(), {"--keep-fp32", product});
+                              {"read_by", overflow.matmuls[0]}});
+    for (const std::string& matmul : overflow.matmuls) {
+      if (kept.insert(matmul).second)
+        json["mend"].insert(json["mend"].end(), {"--keep-fp32", matmul});
     }
   }
   return json;
@@ -63,7 +63,7 @@ Json BisectionJson(const Bisection& bisection) {
   Json json = {{"cause", CauseName(bisection.cause)},
                {"decisions", bisection.decisions},
                {"culprit", nullptr},
-               {"mend", bisection.mend},
+               {"mend", bisection.workaround},
                {"reproducer", nullptr}};
   if (bisection.culprit) json["culprit"] = RemarkJson(*bisection.culprit, {.positions = true});
   if (const auto& reproducer = bisection.reproducer) {

@@ -26,8 +26,8 @@ Json MeasuresJson(const Profile& profile, const Cost& cost, const LaunchTime& ti
                {"beats_datasheet", false}};
   if (!profile.is_on_gpu) return json;
   const Roofline roofline = AgainstCeilings(cost, time, profile.target);
-  json.update({{"floor_us", roofline.floor_us},
-               {"over_floor", time.us / roofline.floor_us},
+  json.update({{"floor_us", roofline.roofline_us},
+               {"over_floor", time.us / roofline.roofline_us},
                {"bound", Name(roofline.bound)},
                {"beats_datasheet", roofline.beats_datasheet}});
   return json;

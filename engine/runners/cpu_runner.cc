@@ -12,7 +12,8 @@ namespace {
 Compiled CompileForCpu(Graph graph, Options options, const DeviceDescription& target,
                        const CompileMemory& memory) {
   // The CPU gains nothing by splitting fp32.
-  if (options.passes.products == Products::kAuto) options.passes.products = Products::kLibrary;
+  if (options.passes.matmul_backend == MatMulBackend::kAuto)
+    options.passes.matmul_backend = MatMulBackend::kLibrary;
   const bool narrows = NarrowsToFp16(graph, options);
   Compiled compiled = Compile(std::move(graph), options, target, memory);
   if (narrows) AddFp16Outputs(compiled.graph);

@@ -13,7 +13,8 @@ namespace {
 
 Recompile Recompiler(const Graph& graph, const Options& options, const DeviceDescription& device,
                      const CompileMemory& memory) {
-  if (!options.tune || !options.passes.fuse || options.passes.products != Products::kAuto)
+  if (!options.tune || !options.passes.fuse ||
+      options.passes.matmul_backend != MatMulBackend::kAuto)
     return {};
   return [source = std::make_shared<Graph>(graph.Copy()), options, memory,
           device](const std::set<int>& overruled) {
@@ -94,7 +95,7 @@ void GpuRunner::Tune(const std::vector<TensorView>& inputs) {
   gpu_->memory().WaitForRuns();
   const PortBuffers ports = staging_->CopyIn(plan(), inputs, {}, gpu_->memory(), gpu_->stream());
   const auto lock = gpu_->LockForLoading();
-  if (recompile_) RaceProducts(executable_, std::exchange(recompile_, {}), ports, *gpu_);
+  if (recompile_) RaceMatMuls(executable_, std::exchange(recompile_, {}), ports, *gpu_);
   opf::Tune(*executable_, ports, *gpu_);
 }
 

@@ -6,7 +6,7 @@
 
 #include "engine/pipelines.h"
 #include "engine/runners/staging_buffers.h"
-#include "engine/tuning/product_race.h"
+#include "engine/tuning/matmul_race.h"
 
 namespace opf {
 
@@ -53,7 +53,7 @@ class GpuRunner {
 
   Gpu* gpu_;
   bool waits_for_checks_;
-  Recompile recompile_;  // Set if the tuner may choose who computes each product.
+  Recompile recompile_;  // Set if the tuner may choose who computes each matmul.
   std::shared_ptr<StagingBuffers> staging_;
   std::optional<Executable> executable_;
 };

@@ -51,7 +51,7 @@ StageGraph StageCutter::Cut(const Question& question) {
   Hold(outputs);
   for (const Value* value : question.values) stage.wiring.asked.push_back(slots_.at(value));
   if (question.sizer != nullptr) {
-    stage.wiring.sizer = question.sizer->attributes.host;
+    stage.wiring.sizer = question.sizer->host().function;
     Hold(question.sizer->result_values());
   }
   return stage;

@@ -114,22 +114,23 @@ Deviation DeviationOf(const Norm& difference, const Norm& reference) {
 
 std::pair<Verdict, std::string> Decide(const Judgement& judged, const Tally& tally,
                                        int64_t elements) {
-  const auto& [unfused, fused, floor] = std::tie(judged.unfused, judged.fused, judged.floor);
+  const auto& [unfused, fused, tolerance] =
+      std::tie(judged.unfused, judged.fused, judged.tolerance);
   if (tally.wrong_kind > 0) {
     return {Verdict::kMismatch,
             absl::StrFormat("%d elements differ in being NaN or infinite", tally.wrong_kind)};
   }
-  if (fused.error > 2 * unfused.error && fused.error >= floor) {
+  if (fused.error > 2 * unfused.error && fused.error >= tolerance) {
     return {Verdict::kMismatch, absl::StrFormat("the error %.2g is over twice the unfused %.2g",
                                                 fused.error, unfused.error)};
   }
   const double scale = tally.reference.largest > 0 ? tally.reference.largest : 1;
-  if (fused.largest > 4 * unfused.largest && fused.largest >= 10 * floor * scale) {
+  if (fused.largest > 4 * unfused.largest && fused.largest >= 10 * tolerance * scale) {
     return {Verdict::kMismatch,
             absl::StrFormat("one element is off by %.2g, and unfused by at most %.2g",
                             fused.largest, unfused.largest)};
   }
-  if (unfused.error > 100 * floor) {
+  if (unfused.error > 100 * tolerance) {
     return {Verdict::kInconclusive,
             absl::StrFormat("the unfused result is itself off by %.2g", unfused.error)};
   }
@@ -146,7 +147,7 @@ std::string_view Name(Verdict verdict) {
   return verdict == Verdict::kMismatch ? "mismatch" : "inconclusive";
 }
 
-double ErrorFloor(DType dtype, Precision precision) {
+double Tolerance(DType dtype, Precision precision) {
   if (dtype == DType::kF32 && precision == Precision::kTf32) return 5e-4;
   if (dtype == DType::kF16 || (dtype == DType::kF32 && precision == Precision::kFp16)) return 1e-3;
   if (dtype == DType::kBF16 || (dtype == DType::kF32 && precision == Precision::kBf16)) return 8e-3;
@@ -154,14 +155,14 @@ double ErrorFloor(DType dtype, Precision precision) {
   return dtype == DType::kF32 ? 2e-6 : 0;
 }
 
-Judgement Judge(const Contest& contest, double floor, const Sensitivity& sensitivity) {
+Judgement Judge(const Contest& contest, double tolerance, const Sensitivity& sensitivity) {
   const int64_t elements = contest.reference.elements();
   std::vector<Tally> chunks(CeilDiv(elements, kJudgedAtOnce));
   ParallelFor(std::ssize(chunks),
               [&](int64_t chunk) { chunks[chunk] = TallyChunk(contest, sensitivity, chunk); });
   Tally tally;
   for (const Tally& chunk : chunks) tally.Add(chunk);
-  Judgement judged{.floor = floor,
+  Judgement judged{.tolerance = tolerance,
                    .unfused = DeviationOf(tally.unfused, tally.reference),
                    .fused = DeviationOf(tally.fused, tally.reference),
                    .not_finite = tally.not_finite,

@@ -13,7 +13,7 @@ enum class Verdict { kPassed, kInconclusive, kMismatch };
 std::string_view Name(Verdict verdict);
 
 // The error that rounding alone explains. Zero for integers.
-double ErrorFloor(DType dtype, Precision precision);
+double Tolerance(DType dtype, Precision precision);
 
 struct Contest {
   Tensor reference, unfused, fused;
@@ -27,7 +27,7 @@ struct Deviation {
 struct Judgement {
   Verdict verdict = Verdict::kPassed;
   std::string reason;
-  double floor = 0;
+  double tolerance = 0;
   Deviation unfused, fused;
   int64_t not_finite = 0;
   int64_t near_discontinuity = 0;
@@ -39,6 +39,6 @@ struct Sensitivity {
   std::vector<Tensor> references;
 };
 
-Judgement Judge(const Contest& contest, double floor, const Sensitivity& sensitivity = {});
+Judgement Judge(const Contest& contest, double tolerance, const Sensitivity& sensitivity = {});
 
 }  // namespace opf

@@ -44,9 +44,9 @@ void AddSamples(const void* buffer, DType dtype, int64_t bytes, const Gpu& gpu,
 }
 
 bool Agree(const std::vector<Tensor>& expected, const std::vector<Tensor>& actual,
-           Precision precision, double floors) {
+           Precision precision, double tolerances) {
   return std::ranges::equal(expected, actual, [&](const Tensor& first, const Tensor& other) {
-    return Judge({first, first, other}, floors * ErrorFloor(first.dtype(), precision)).verdict ==
+    return Judge({first, first, other}, tolerances * Tolerance(first.dtype(), precision)).verdict ==
            Verdict::kPassed;
   });
 }
@@ -109,7 +109,7 @@ class Tuner {
   // A short launch is timed as it will run: in a graph, right behind another kernel.
   std::vector<double> Time(const Launch& launch, const Launchers& launchers, Arguments arguments) {
     const int repeats = IsShort(launch) ? 8 : 1;
-    arguments.starts_early = repeats > 1;
+    arguments.uses_pdl = repeats > 1;
     std::vector<CudaGraph> graphs(launchers.size());
     std::vector<std::function<void()>> contenders;
     for (size_t i = 0; i < launchers.size(); ++i) {
@@ -153,7 +153,7 @@ class Tuner {
     std::ranges::sort(ranking, {}, [&](int64_t i) { return times[i]; });
     for (const int64_t candidate : ranking) {
       if (times[candidate] > times[0] * (1 - kMinGain)) break;
-      // Each is about a floor away from the truth.
+      // Each is about a tolerance away from the truth.
       if (Agree(expected, Sample(launch, *launchers[candidate], arguments), precision, 4))
         return candidate;
     }
@@ -187,7 +187,7 @@ std::string TuningKey(const Launch& launch, const Gpu& gpu) {
 
 bool GiveTheSame(Executable& a, Executable& b, const PortBuffers& ports, Gpu& gpu) {
   // Rounding adds up over a whole model, in whatever type its inner values have.
-  constexpr double kFloors = 20;
+  constexpr double kTolerances = 20;
   const auto sample = [&](Executable& executable) {
     executable.Poison(ports);
     executable.Enqueue(ports, gpu.stream());
@@ -198,7 +198,7 @@ bool GiveTheSame(Executable& a, Executable& b, const PortBuffers& ports, Gpu& gp
     }
     return samples;
   };
-  const bool agree = Agree(sample(a), sample(b), Precision::kFp16, kFloors);
+  const bool agree = Agree(sample(a), sample(b), Precision::kFp16, kTolerances);
   gpu.ClearFault();
   return agree;
 }

@@ -27,7 +27,7 @@ std::string ContentOf(const Tensor& tensor) { return absl::StrCat(tensor.type(),
 
 // A sparse or string initializer, which stays in the file as it is.
 bool IsKeptInitializer(const Value* value) {
-  return value->producer->op == Op::kOpaque && !value->producer->attributes.spelling;
+  return value->producer->op == Op::kOpaque && value->producer->spelling() == nullptr;
 }
 
 }  // namespace
@@ -74,11 +74,11 @@ NodeWriter::NodeWriter(const Graph& graph, const SourceModel& source, const NonZ
     Require(source.outputs()[i].name, graph.outputs()[i]);
   }
   for (const Node& node : graph.nodes()) {
-    if (node.op == Op::kConstant && node.attributes.tensor.bytes() <= kMaxSharedConstantBytes) {
-      graph_constants_.emplace(ContentOf(node.attributes.tensor), node.result());
+    if (node.op == Op::kConstant && node.result()->constant()->bytes() <= kMaxSharedConstantBytes) {
+      graph_constants_.emplace(ContentOf(*node.result()->constant()), node.result());
     }
-    if (node.op != Op::kOpaque || !node.attributes.spelling) continue;
-    const pb::NodeProto& proto = *node.attributes.spelling->proto;
+    if (node.op != Op::kOpaque || node.spelling() == nullptr) continue;
+    const pb::NodeProto& proto = *node.spelling()->proto;
     size_t operand = ListedOperands(proto);
     for (const std::string& name : CapturedNames(proto)) Require(name, node.operands[operand++]);
     // A subgraph may reuse the name of a later value, which a rewrite may have moved up.
@@ -111,11 +111,11 @@ const std::string& NodeWriter::NameOf(const Value* value) {
   } else if (IsKeptInitializer(value) || (has_own_name && claimed_.insert(value->name).second)) {
     name = value->name;
   } else if (producer.op == Op::kConstant) {
-    return name = Constant(producer.attributes.tensor);
+    return name = Constant(*producer.result()->constant());
   } else {
     name = FreshName("value");
   }
-  if (producer.op == Op::kConstant) constants_.push_back({name, producer.attributes.tensor});
+  if (producer.op == Op::kConstant) constants_.push_back({name, *producer.result()->constant()});
   if (producer.op == Op::kConstant || IsKeptInitializer(value)) defined_.insert(name);
   return name;
 }
@@ -181,7 +181,7 @@ void NodeWriter::Write(const Node& node) {
       Provide(source_.outputs()[i].name, node.operands[i]);
     }
   } else if (node.op == Op::kComposite || node.op == Op::kOpaque) {
-    if (node.attributes.spelling) WriteAsImported(node);
+    if (node.spelling() != nullptr) WriteAsImported(node);
   } else {
     NameAfterOrigins(node, WritePrimitive(node));
   }
@@ -203,7 +203,7 @@ void NodeWriter::NameAfterOrigins(const Node& node, pb::NodeProto& proto) {
 }
 
 void NodeWriter::WriteBody(const Node& fusion, NodeList& nodes) {
-  const Graph& body = *fusion.attributes.body;
+  const Graph& body = *fusion.body();
   for (size_t i = 0; i < fusion.operands.size(); ++i) {
     names_[body.inputs()[i]] = NameOf(fusion.operands[i]);
   }
@@ -218,7 +218,7 @@ void NodeWriter::WriteBody(const Node& fusion, NodeList& nodes) {
 }
 
 void NodeWriter::WriteAsImported(const Node& node) {
-  pb::NodeProto proto = *node.attributes.spelling->proto;
+  pb::NodeProto proto = *node.spelling()->proto;
   size_t operand = 0;
   for (std::string& name : *proto.mutable_input()) {
     if (!name.empty()) name = NameOf(node.operands[operand++]);
@@ -250,13 +250,13 @@ pb::NodeProto& NodeWriter::WritePrimitive(const Node& node) {
   pb::NodeProto& proto =
       Add(casts ? "Cast" : std::string(Info(node.op).name), inputs, NameOf(result));
   if (casts) SetAttribute(proto, "to", static_cast<int64_t>(result->dtype()));
-  if (node.op == Op::kTranspose) SetAttribute(proto, "perm", node.attributes.axes);
+  if (node.op == Op::kTranspose) SetAttribute(proto, "perm", node.transpose().order);
   return proto;
 }
 
-// The rules give alpha, an addend and transposes only to products that Gemm can spell.
+// The rules give alpha, an addend and transposes only to matmuls that Gemm can spell.
 pb::NodeProto& NodeWriter::WriteMatMul(const Node& node) {
-  const Attributes& attributes = node.attributes;
+  const attr::MatMul& attributes = node.matmul();
   Names inputs = NamesOf(node.operands);
   const Value* result = node.result();
   const bool transposes = attributes.transpose_a || attributes.transpose_b;

@@ -160,7 +160,7 @@ pb::NodeProto& NodeWriter::WriteExactReshape(const Shape& to, const std::string&
 }
 
 std::string NodeWriter::Sizes(const Node& dims) {
-  std::string vector = SizesVector(dims.attributes.offsets);
+  std::string vector = SizesVector(dims.dims().values);
   const Type& type = dims.result()->type;
   if (type.rank() == 1) return vector;
   return Compute("Reshape", {vector, Constant(Tensor::Vector(type.sizes()))});

@@ -91,8 +91,8 @@ class Importer {
   static bool NeedsUnknownOperator(const Question& question) {
     const auto is_input = [](const Value* value) { return value->producer->op == Op::kInput; };
     return std::ranges::any_of(NodesBehind(question.values, is_input), [](const Node* node) {
-      const auto& spelling = node->attributes.spelling;
-      return node->op == Op::kOpaque && spelling && !IsKnownOperator(*spelling->proto);
+      const Origin* spelling = node->spelling();
+      return node->op == Op::kOpaque && spelling != nullptr && !IsKnownOperator(*spelling->proto);
     });
   }
 
@@ -107,7 +107,7 @@ class Importer {
   Value* Initializer(const std::string& name) {
     Value* value = nullptr;
     const auto keep = [&](const Type& type, std::string_view why) {
-      Attributes attributes{.text = absl::StrCat("the initializer ", Quoted(name), why)};
+      attr::Opaque attributes{absl::StrCat("the initializer ", Quoted(name), why)};
       return builder_.EmitNode(Op::kOpaque, {}, std::move(attributes), {type}).result();
     };
     if (const auto found = model_.initializers().find(name); found != model_.initializers().end()) {
@@ -164,8 +164,7 @@ class Importer {
     std::vector<Value*> operands;
     for (const std::string& name : NamesReadBy(*origin))
       operands.push_back(nodes_.Read(name, scope_).value);
-    return builder_
-        .EmitNode(Op::kOpaque, std::move(operands), {.text = why, .spelling = origin}, types)
+    return builder_.EmitNode(Op::kOpaque, std::move(operands), attr::Opaque{why, origin}, types)
         .result_values();
   }
 

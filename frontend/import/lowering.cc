@@ -20,7 +20,7 @@ const LoweringTable& LoweringTable::Get() {
     AddPackedWeights(table);
     AddPadding(table);
     AddPools(table);
-    AddProducts(table);
+    AddMatMuls(table);
     AddQLinear(table);
     AddQuantization(table);
     AddRecurrent(table);

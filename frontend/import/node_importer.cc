@@ -35,8 +35,8 @@ bool IsCheap(const Node& node) {
     return value->type.is_static() && value->type.elements() <= kMaxConstantElements;
   };
   return node.op != Op::kOpaque && std::ranges::all_of(node.results, is_small) &&
-         std::ranges::all_of(node.attributes.offsets, &Dim::is_constant) &&
-         (!node.attributes.body || std::ranges::all_of(node.attributes.body->nodes(), IsCheap));
+         !HasSymbols(node.attributes) &&
+         (node.body() == nullptr || std::ranges::all_of(node.body()->nodes(), IsCheap));
 }
 
 // The elements of a value that constants alone give.
@@ -126,7 +126,7 @@ void ShareConstants(Graph& body, const std::vector<Value*>& operands) {
   for (Node& node : body.nodes()) {
     for (size_t i = 0; node.op == Op::kConstant && i < operands.size(); ++i) {
       const Tensor* tensor = operands[i]->constant();
-      if (tensor != nullptr && tensor->data() == node.attributes.tensor.data() &&
+      if (tensor != nullptr && tensor->data() == node.result()->constant()->data() &&
           operands[i]->type == node.result()->type) {
         Graph::ReplaceUses(node.result(), body.inputs()[i]);
       }
@@ -354,9 +354,9 @@ std::vector<Value*> NodeImporter::Place(Graph body, Form form, const OriginPtr& 
   }
   std::vector<Type> types;
   for (const Value* output : body.outputs()) types.push_back(output->type);
-  Attributes attributes{.text = origin->op_type,
-                        .body = std::make_shared<Graph>(std::move(body)),
-                        .spelling = origin};
+  attr::Composite attributes{.name = origin->op_type,
+                             .body = std::make_shared<Graph>(std::move(body)),
+                             .spelling = origin};
   const Node& node =
       builder_.EmitNode(Op::kComposite, std::move(operands), std::move(attributes), types);
   return stays ? node.result_values() : FoldIfSmall(builder_, node);
@@ -409,11 +409,12 @@ std::vector<Value*> NodeImporter::HostOfUnknownSizes(std::string name, std::vect
     for (const Tensor& tensor : function(constants)) results.push_back(builder_.Constant(tensor));
     return results;
   }
-  Node& node = builder_.EmitNode(Op::kHost, operands, {.text = std::move(name), .host = function},
+  Node& node = builder_.EmitNode(Op::kHost, operands, attr::Host{std::move(name), function},
                                  std::vector(count, Type::Unranked(DType::kUnknown)));
   const std::vector<Tensor> reply = Ask(std::move(operands), &node);
   for (size_t i = 0; i < count; ++i) node.results[i]->type = reply[i].type();
-  node.attributes.host = WithSizeCheck(std::move(function), node.result_types());
+  std::get<attr::Host>(node.attributes).function =
+      WithSizeCheck(std::move(function), node.result_types());
   return node.result_values();
 }
 

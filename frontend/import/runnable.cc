@@ -121,7 +121,7 @@ void ExpectSupportedNodes(const Graph& graph) {
   bool is_first = true;
   for (const Node& node : graph.nodes()) {
     if (node.op != Op::kOpaque) continue;
-    const auto& spelling = node.attributes.spelling;
+    const auto& spelling = node.opaque().spelling;
     // A node that only lacks the sizes of an earlier one's result is not at fault.
     const bool has_sizes = std::ranges::all_of(
         node.operands, [](const Value* operand) { return operand->type.is_static(); });
@@ -129,7 +129,7 @@ void ExpectSupportedNodes(const Graph& graph) {
     // The importer gives up on a subgraph at its first fault.
     const bool lists_operators = spelling && (!is_own_fault || HasSubgraphs(*spelling->proto));
     if (lists_operators && refusals.AddUnknownOperators(spelling)) continue;
-    if (is_own_fault) refusals.Add(node.attributes.text, node.origins);
+    if (is_own_fault) refusals.Add(node.opaque().reason, node.origins);
   }
   refusals.ThrowIfAny();
 }

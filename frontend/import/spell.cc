@@ -44,14 +44,14 @@ std::vector<Expr> SpellAll(Builder& builder, int opset, std::string_view op_type
 std::vector<Expr> RespellAll(Builder& builder, int opset, const Node& like,
                              const std::vector<Value*>& inputs, const OnnxAttributes& changes,
                              std::string_view op_type) {
-  pb::NodeProto proto = *like.attributes.spelling->proto;
+  pb::NodeProto proto = *like.spelling()->proto;
   if (!op_type.empty()) proto.set_op_type(op_type);
   return ImportSpelled(builder, opset, std::move(proto), inputs, changes);
 }
 
 bool IsOnnx(const Node& node, std::string_view op_type) {
-  return node.op == Op::kComposite && node.attributes.text == op_type && node.attributes.spelling &&
-         IsStandardDomain(node.attributes.spelling->proto->domain());
+  return node.op == Op::kComposite && node.composite().name == op_type &&
+         node.spelling() != nullptr && IsStandardDomain(node.spelling()->proto->domain());
 }
 
 }  // namespace opf

@@ -39,7 +39,7 @@ std::vector<Value*> ImportAlone(Builder& builder, int opset, const pb::NodeProto
     }
     const size_t count = node.output_size() - std::ranges::count(node.output(), "");
     return builder
-        .EmitNode(Op::kOpaque, operands, {.text = error.what(), .spelling = origin},
+        .EmitNode(Op::kOpaque, operands, attr::Opaque{error.what(), origin},
                   std::vector(count, unknown))
         .result_values();
   }
@@ -96,7 +96,7 @@ void CheckReplacement(const TextRule& rule) {
 // The ONNX node that `node` stands for, all by itself.
 const pb::NodeProto* WrittenAs(const Node& node) {
   if (node.results.size() != 1) return nullptr;
-  if (node.attributes.spelling) return node.attributes.spelling->proto.get();
+  if (node.spelling() != nullptr) return node.spelling()->proto.get();
   const auto is_part = [&](const Value* operand) {
     return operand->constant() == nullptr && operand->producer->origins == node.origins;
   };

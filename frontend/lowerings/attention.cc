@@ -9,11 +9,11 @@ namespace {
 
 constexpr double kMasked = -std::numeric_limits<double>::infinity();
 
-// The heads of `x` that share one head of `shared` become more rows of one product.
-Expr GroupedProduct(Expr x, Expr shared) {
+// The heads of `x` that share one head of `shared` become more rows of one matmul.
+Expr GroupedMatMul(Expr x, Expr shared) {
   const Dim rows = DivideEvenly(x.dim(1), shared.dim(1), "query heads") * x.dim(2);
-  const Expr product = MatMul(Reshape(x, {x.dim(0), shared.dim(1), rows, x.dim(3)}), shared);
-  return Reshape(product, {x.dim(0), x.dim(1), x.dim(2), shared.dim(3)});
+  const Expr matmul = MatMul(Reshape(x, {x.dim(0), shared.dim(1), rows, x.dim(3)}), shared);
+  return Reshape(matmul, {x.dim(0), x.dim(1), x.dim(2), shared.dim(3)});
 }
 
 // Puts the inputs `index` and `index + 1` before the keys and values, and returns their length.
@@ -107,7 +107,7 @@ Expr MergeHeads(Expr x) {
   return Reshape(Transpose(x, {0, 2, 1, 3}), {x.dim(0), x.dim(2), x.dim(1) * x.dim(3)});
 }
 
-// Each side takes the root of the scale, so that a 16-bit product does not overflow.
+// Each side takes the root of the scale, so that a 16-bit matmul does not overflow.
 Expr Scores(OnnxOp& op, const Heads& heads) {
   const double given = op.Float("scale", 0);
   const double scale =
@@ -118,12 +118,12 @@ Expr Scores(OnnxOp& op, const Heads& heads) {
     return Convert(Convert(x, Widened(dtype)) * by, dtype);
   };
   const Expr key = Transpose(scaled(heads.key, root), {0, 1, 3, 2});
-  return Convert(GroupedProduct(scaled(heads.query, std::copysign(root, scale)), key),
+  return Convert(GroupedMatMul(scaled(heads.query, std::copysign(root, scale)), key),
                  Widened(dtype));
 }
 
 Expr WeightedValues(Expr weights, const Heads& heads) {
-  return GroupedProduct(Convert(weights, heads.value.dtype()), heads.value);
+  return GroupedMatMul(Convert(weights, heads.value.dtype()), heads.value);
 }
 
 Expr Keep(Expr keeps, Expr scores) {

@@ -29,9 +29,9 @@ Expr AddChannelBias(OnnxOp& op, Expr y, std::optional<int> bias) {
 // The sums and the bias. `pads` are those in front of each spatial axis.
 Expr Filter(OnnxOp& op, Op convolution, Expr x, Expr weights, const Kernel& kernel, Shape pads,
             const Shape& shape, std::optional<int> bias) {
-  Attributes attributes{.offsets = std::move(pads)};
+  attr::Conv attributes{.pads = std::move(pads)};
   for (const KernelAxis& axis : kernel.axes) {
-    attributes.steps.push_back(axis.stride);
+    attributes.strides.push_back(axis.stride);
     attributes.dilations.push_back(axis.dilation);
   }
   return AddChannelBias(

@@ -18,7 +18,7 @@ void AddNormalizations(LoweringTable& table);
 void AddPackedWeights(LoweringTable& table);
 void AddPadding(LoweringTable& table);
 void AddPools(LoweringTable& table);
-void AddProducts(LoweringTable& table);
+void AddMatMuls(LoweringTable& table);
 void AddQLinear(LoweringTable& table);
 void AddQuantization(LoweringTable& table);
 void AddRecurrent(LoweringTable& table);
@@ -85,7 +85,7 @@ Shape Join(Shape front, const Shape& back);
 Dim DivideEvenly(const Dim& whole, const Dim& parts, std::string_view what);
 
 // NumPy's matmul, which also takes vectors.
-Expr MatrixProduct(Expr a, Expr b, double alpha = 1);
+Expr NumpyMatMul(Expr a, Expr b, double alpha = 1);
 Expr Gemm(OnnxOp& op);
 // The average pool that the attributes of `op` describe.
 Expr AverageWindows(OnnxOp& op, Expr x);

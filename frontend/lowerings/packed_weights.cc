@@ -70,7 +70,7 @@ Expr MatMulNBits(OnnxOp& op) {
                                : codes.Literal(MiddleCode(bits));
   const Expr weights = DecodeBlocks(Slice(codes, 1, 0, depth), zero_points,
                                     for_each_weight(InputReshaped(op, 2, {columns, blocks})));
-  const Expr y = MatrixProduct(op.input(), Transpose(weights, {1, 0}));
+  const Expr y = NumpyMatMul(op.input(), Transpose(weights, {1, 0}));
   return op.has_input(5) ? y + op.input(5, {columns}) : y;
 }
 
@@ -100,7 +100,7 @@ Expr MatMulBnb4(OnnxOp& op) {
   const Expr levels = op.builder().Constant(Bnb4Levels(op.Int("quant_type"), scales.dtype()));
   const Expr flat = Take(levels, {codes}) * RepeatForBlocks(scales, 0, block, count);
   const Expr weights = Reshape(Convert(flat, op.input(2).dtype()), shape);
-  return MatrixProduct(op.input(), Transpose(weights, {1, 0}));
+  return NumpyMatMul(op.input(), Transpose(weights, {1, 0}));
 }
 
 // It gathers first, so that only the rows that are read are decoded.

@@ -95,7 +95,7 @@ Expr Centered(OnnxOp& op, int index, int zero_point, const Placement& place) {
 Expr Rescale(Expr sums, Expr scale) { return Cast(sums, scale.dtype()) * scale; }
 
 Expr MatMulInteger(OnnxOp& op) {
-  return MatrixProduct(Centered(op, 0, 2, PerRow), Centered(op, 1, 3, PerColumn));
+  return NumpyMatMul(Centered(op, 0, 2, PerRow), Centered(op, 1, 3, PerColumn));
 }
 
 Expr ConvInteger(OnnxOp& op) {
@@ -103,7 +103,7 @@ Expr ConvInteger(OnnxOp& op) {
 }
 
 Expr QLinearMatMul(OnnxOp& op) {
-  const Expr sums = MatrixProduct(Centered(op, 0, 2, PerRow), Centered(op, 3, 5, PerColumn));
+  const Expr sums = NumpyMatMul(Centered(op, 0, 2, PerRow), Centered(op, 3, 5, PerColumn));
   const Expr scale = PerRow(Real(op.input(1)), sums) * PerColumn(Real(op.input(4)), sums) /
                      PerRow(Real(op.input(6)), sums);
   return Quantize(Rescale(sums, scale), PerRow(op.input(7), sums));
@@ -170,13 +170,13 @@ Expr RepeatForBlocks(Expr values, int64_t axis, int64_t block, const Dim& size) 
 
 Expr DynamicallyQuantizedMatMul(Expr x, Expr weights, Expr weight_scale) {
   const Results a = QuantizeDynamically(x);
-  const Expr sums = MatrixProduct(Cast(a[0], DType::kI32) - Cast(a[2], DType::kI32), weights);
+  const Expr sums = NumpyMatMul(Cast(a[0], DType::kI32) - Cast(a[2], DType::kI32), weights);
   return Rescale(sums, a[1] * PerColumn(weight_scale, sums));
 }
 
 Expr DequantizedMatMul(OnnxOp& op, const QuantizedInput& a, const QuantizedInput& b) {
-  const Expr sums = MatrixProduct(Centered(op, a.values, a.zero_point, PerRow),
-                                  Centered(op, b.values, b.zero_point, PerColumn));
+  const Expr sums = NumpyMatMul(Centered(op, a.values, a.zero_point, PerRow),
+                                Centered(op, b.values, b.zero_point, PerColumn));
   return Rescale(
       sums, PerColumn(Real(op.input(a.scale)), sums) * PerColumn(Real(op.input(b.scale)), sums));
 }

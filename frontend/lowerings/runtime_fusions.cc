@@ -1,5 +1,5 @@
 // The fused operators that ONNX Runtime's optimizers write into a file. Its attention and its
-// quantized products are with their families.
+// quantized matmuls are with their families.
 #include <algorithm>
 
 #include "frontend/lowerings/quantization.h"
@@ -38,7 +38,7 @@ Expr FusedMatMul(OnnxOp& op) {
     if (op.Flag(absl::StrCat("transBatch", side))) x = MoveAxis(x, 0, -2);
     return op.Flag(absl::StrCat("trans", side)) ? MoveAxis(x, -1, -2) : x;
   };
-  return MatrixProduct(operand(0, "A"), operand(1, "B"), op.Float("alpha", 1));
+  return NumpyMatMul(operand(0, "A"), operand(1, "B"), op.Float("alpha", 1));
 }
 
 // The statistics, its outputs 1 and 2, serve training alone.

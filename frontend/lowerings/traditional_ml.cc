@@ -66,7 +66,7 @@ Expr LinearRegressor(OnnxOp& op) {
       DivideEvenly(std::ssize(coefficients), targets, "coefficients").constant();
   const Expr weights =
       op.builder().Constant(Tensor::Of(DType::kF32, {targets, features}, coefficients));
-  const Expr y = MatrixProduct(x, Transpose(weights, {1, 0}));
+  const Expr y = NumpyMatMul(x, Transpose(weights, {1, 0}));
   return op.Has("intercepts") ? y + PerFeature(y, "intercepts", op.FloatList("intercepts")) : y;
 }
 

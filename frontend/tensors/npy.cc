@@ -84,7 +84,7 @@ Tensor Parse(std::string_view bytes) {
   Ints order = Range(0, std::ssize(sizes));
   std::ranges::reverse(order);
   std::ranges::reverse(sizes);
-  return EvaluatePrimitive(Op::kTranspose, {.axes = order}, {tensor.Reshaped(sizes)},
+  return EvaluatePrimitive(Op::kTranspose, attr::Transpose{order}, {tensor.Reshaped(sizes)},
                            tensor.type());
 }
 

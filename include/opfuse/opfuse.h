@@ -129,7 +129,7 @@ OPFUSE_API opfuse_error* opfuse_explain(const opfuse_model* model, const opfuse_
 OPFUSE_API opfuse_error* opfuse_compare(const opfuse_model* model, const opfuse_options* options,
                                         const opfuse_tensor* inputs, size_t input_count,
                                         opfuse_report** report);
-/* Each kernel's measured time, against its floor. Inputs not given are random. */
+/* Each kernel's measured time, against its roofline time. Inputs not given are random. */
 OPFUSE_API opfuse_error* opfuse_profile(const opfuse_model* model, const opfuse_options* options,
                                         const opfuse_tensor* inputs, size_t input_count,
                                         opfuse_report** report);

@@ -1,4 +1,4 @@
-// Each sample is one matrix product with a matrix of windows: [groups, channels x taps, positions].
+// Each sample is one matmul with a matrix of windows: [groups, channels x taps, positions].
 #include <cstring>
 
 #include "ir/eval/primitives.h"
@@ -85,7 +85,7 @@ Tensor Convolve(const ConvShape& shape, const Tensor& x, const Tensor& weights, 
 
 Tensor EvaluateConv(const ConvShape& shape, const Tensor& x, const Tensor& weights,
                     const Type& type) {
-  return WithProductScalar(type.dtype, [&]<class Scalar>(Scalar, DType wide) {
+  return WithMatMulScalar(type.dtype, [&]<class Scalar>(Scalar, DType wide) {
     return Convolve<Scalar>(shape, x.As(wide), weights.As(wide), type.sizes()).As(type.dtype);
   });
 }

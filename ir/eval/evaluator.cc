@@ -50,7 +50,7 @@ std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, 
         live[node.results[i].get()] = {std::move(results[i]), node.results[i]->users.size()};
       }
     } catch (const Error& error) {
-      if (node.attributes.body) throw;  // A node of the body has named itself.
+      if (node.body() != nullptr) throw;  // A node of the body has named itself.
       throw error.Within(Describe(node.origins));
     }
   }
@@ -68,47 +68,53 @@ std::vector<Tensor> Evaluate(const Graph& graph, const std::vector<Tensor>& inpu
 }
 
 std::vector<Tensor> EvaluateNode(const Node& node, const std::vector<Tensor>& operands) {
-  if (node.attributes.body) return Walk(*node.attributes.body, operands, /*widen=*/true);
-  if (node.op == Op::kHost) return node.attributes.host(operands);
-  if (node.op == Op::kOpaque) throw Unsupported(node.attributes.text);
+  if (node.body() != nullptr) return Walk(*node.body(), operands, /*widen=*/true);
+  if (node.op == Op::kHost) return node.host().function(operands);
+  if (node.op == Op::kOpaque) throw Unsupported(node.opaque().reason);
   return {EvaluatePrimitive(node.op, node.attributes, operands, node.result()->type)};
 }
 
 Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<Tensor>& operands,
                          const Type& type) {
-  if (op == Op::kConstant) return attributes.tensor;
+  if (op == Op::kConstant) return std::get<attr::Constant>(attributes).tensor;
   const Ints sizes = type.sizes();
   if (Product(sizes) == 0) return {type.dtype, sizes};
   if (op == Op::kCast || op == Op::kConvert) return operands[0].As(type.dtype);
   if (op == Op::kReshape) return operands[0].Reshaped(sizes);
   if (IsElementwise(op)) return EvaluateElementwise(op, operands, type);
-  if (IsReduce(op)) return EvaluateReduce(op, operands[0], attributes.axes, sizes);
+  if (IsReduce(op))
+    return EvaluateReduce(op, operands[0], std::get<attr::Reduce>(attributes).axes, sizes);
   if (IsView(op)) {
     return Pick(operands[0], ViewMap(op, attributes, operands[0].sizes(), sizes), sizes);
   }
   if (IsConv(op)) {
     if (operands[1].elements() == 0) return BroadcastTo(Tensor::Scalar(type.dtype, 0), sizes);
-    const ConvShape shape =
-        ConvShape::Of(op, attributes, operands[0].sizes(), operands[1].sizes(), sizes);
+    const ConvShape shape = ConvShape::Of(op, std::get<attr::Conv>(attributes), operands[0].sizes(),
+                                          operands[1].sizes(), sizes);
     return EvaluateConv(shape, operands[0], operands[1], type);
   }
   switch (op) {
-    case Op::kDims: return Tensor::Of(DType::kI64, sizes, ToInts(attributes.offsets));
+    case Op::kDims:
+      return Tensor::Of(DType::kI64, sizes, ToInts(std::get<attr::Dims>(attributes).values));
     case Op::kIota: {
       Tensor iota(DType::kI64, sizes);
       iota.Write<int64_t>(0, Range(0, iota.elements()));
       return iota;
     }
-    case Op::kConcat: return EvaluateConcat(operands, attributes.axes[0], sizes);
-    case Op::kPad: return EvaluatePad(operands[0], operands[1], ToInts(attributes.offsets), sizes);
+    case Op::kConcat:
+      return EvaluateConcat(operands, std::get<attr::Concat>(attributes).axis, sizes);
+    case Op::kPad:
+      return EvaluatePad(operands[0], operands[1], ToInts(std::get<attr::Pad>(attributes).before),
+                         sizes);
     case Op::kTake: return EvaluateTake(operands, sizes);
-    case Op::kMatMul: return EvaluateMatMul(operands, attributes, type);
+    case Op::kMatMul: return EvaluateMatMul(operands, std::get<attr::MatMul>(attributes), type);
     case Op::kGemm:
-    case Op::kSplitFp16Gemm: return EvaluateMatMul({operands[0], operands[1]}, attributes, type);
+    case Op::kSplitFp16Gemm:
+      return EvaluateMatMul({operands[0], operands[1]}, std::get<attr::MatMul>(attributes), type);
     case Op::kSplitTf32Gemm: {
       const Tensor unit = Tensor::Scalar(DType::kF32, operands[3].At<double>(0));
       const Tensor b = EvaluateElementwise(Op::kMul, {operands[1], unit}, operands[1].type());
-      return EvaluateMatMul({operands[0], b}, attributes, type);
+      return EvaluateMatMul({operands[0], b}, std::get<attr::MatMul>(attributes), type);
     }
     case Op::kMagnitudeBound: {
       double bound = 0;

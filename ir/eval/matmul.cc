@@ -7,7 +7,7 @@
 namespace opf {
 namespace {
 
-// For each product of the batch, which matrix of `operand` it takes.
+// For each matmul of the batch, which matrix of `operand` it takes.
 Ints MatrixNumbers(const Tensor& operand, const Ints& batch) {
   const Ints own = ToInts(BatchOf(ToShape(operand.sizes())));
   return BroadcastTo(Tensor::Of(DType::kI64, own, Range(0, Product(own))), batch)
@@ -15,9 +15,10 @@ Ints MatrixNumbers(const Tensor& operand, const Ints& batch) {
 }
 
 template <class Scalar>
-Tensor Multiply(const Tensor& a, const Tensor& b, const Attributes& attributes, const Ints& sizes) {
+Tensor Multiply(const Tensor& a, const Tensor& b, const attr::MatMul& attributes,
+                const Ints& sizes) {
   using RowMajor = Eigen::Matrix<Scalar, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
-  const ProductShape shape = MeasureProduct(ToShape(a.sizes()), ToShape(b.sizes()), attributes);
+  const MatMulShape shape = MeasureMatMul(ToShape(a.sizes()), ToShape(b.sizes()), attributes);
   const int64_t m = shape.m.constant();
   const int64_t n = shape.n.constant();
   const auto matrix = [](const Tensor& tensor, int64_t number) {
@@ -33,7 +34,7 @@ Tensor Multiply(const Tensor& a, const Tensor& b, const Attributes& attributes, 
   for (int64_t i = 0; i < std::ssize(lefts); ++i) {
     Eigen::Map<RowMajor> out(reinterpret_cast<Scalar*>(result.mutable_data()) + i * m * n, m, n);
     const auto stored = matrix(a, lefts[i]);
-    // Copying the rare transposed left side halves the product kernels that are compiled.
+    // Copying the rare transposed left side halves the matmul kernels that are compiled.
     if (attributes.transpose_a) transposed = stored.transpose();
     const Eigen::Map<const RowMajor> left(
         attributes.transpose_a ? transposed.data() : stored.data(), m, shape.k.constant());
@@ -48,9 +49,9 @@ Tensor Multiply(const Tensor& a, const Tensor& b, const Attributes& attributes, 
 
 }  // namespace
 
-Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const Attributes& attributes,
+Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const attr::MatMul& attributes,
                       const Type& type) {
-  Tensor result = WithProductScalar(type.dtype, [&]<class Scalar>(Scalar, DType wide) {
+  Tensor result = WithMatMulScalar(type.dtype, [&]<class Scalar>(Scalar, DType wide) {
     return Multiply<Scalar>(operands[0].As(wide), operands[1].As(wide), attributes, type.sizes());
   });
   const DType wide = result.dtype();

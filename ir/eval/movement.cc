@@ -54,7 +54,7 @@ void CopyRun(int width, std::byte* to, int64_t to_stride, const std::byte* from,
 
 // Writes `part` into `whole` with its first element at the index `corner`.
 void Place(const Tensor& part, const Ints& corner, Tensor& whole) {
-  const Attributes box{.offsets = ToShape(corner), .steps = Ints(corner.size(), 1)};
+  const attr::Slice box{.starts = ToShape(corner), .steps = Ints(corner.size(), 1)};
   const int width = ByteWidth(part.dtype());
   ForEachRun(ViewMap(Op::kSlice, box, whole.sizes(), part.sizes()),
              [&](int64_t dense, int64_t mapped, IndexMap::Axis run) {

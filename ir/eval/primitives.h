@@ -19,7 +19,7 @@ Tensor EvaluatePad(const Tensor& data, const Tensor& fill, const Ints& before, c
 Tensor EvaluateTake(const std::vector<Tensor>& operands, const Ints& sizes);
 
 Tensor EvaluateReduce(Op op, const Tensor& data, const Ints& axes, const Ints& sizes);
-Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const Attributes& attributes,
+Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const attr::MatMul& attributes,
                       const Type& type);
 
 Tensor EvaluateConv(const ConvShape& shape, const Tensor& x, const Tensor& weights,
@@ -28,7 +28,7 @@ Tensor EvaluateConv(const ConvShape& shape, const Tensor& x, const Tensor& weigh
 // Calls `visit` with a value of the type in which products of `dtype` are summed, and its DType.
 // Integers wrap, so the low bits of an unsigned product are right for every integer type.
 template <class Visitor>
-Tensor WithProductScalar(DType dtype, const Visitor& visit) {
+Tensor WithMatMulScalar(DType dtype, const Visitor& visit) {
   if (dtype == DType::kF64) return visit(double{}, dtype);
   return IsFloat(dtype) ? visit(float{}, DType::kF32) : visit(uint64_t{}, DType::kU64);
 }

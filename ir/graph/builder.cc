@@ -39,8 +39,7 @@ Node& Builder::EmitNode(Op op, std::vector<Value*> operands, Attributes attribut
 Expr Builder::Emit(Op op, std::vector<Value*> operands, Attributes attributes,
                    const Type& declared) {
   const Type type = InferType(op, operands, attributes, declared);
-  if (!operands.empty() && IsSmall(type) &&
-      std::ranges::all_of(attributes.offsets, &Dim::is_constant)) {
+  if (!operands.empty() && IsSmall(type) && !HasSymbols(attributes)) {
     if (const auto tensors = SmallConstants(operands)) {
       return Constant(EvaluatePrimitive(op, attributes, *tensors, type));
     }
@@ -64,7 +63,8 @@ std::vector<Expr> Builder::Inline(const Graph& body, const std::vector<Value*>& 
       for (Value* output : operands) outputs.push_back(Wrap(output));
       break;
     }
-    const Node& copy = EmitNode(node.op, std::move(operands), node.attributes, node.result_types());
+    Node& copy = EmitNode(node.op, std::move(operands), node.attributes, node.result_types());
+    copy.role = node.role;
     for (size_t i = 0; i < node.results.size(); ++i) {
       copies[node.results[i].get()] = copy.results[i].get();
     }
@@ -73,14 +73,14 @@ std::vector<Expr> Builder::Inline(const Graph& body, const std::vector<Value*>& 
 }
 
 Expr Builder::Constant(Tensor tensor) {
-  return Emit(Op::kConstant, {}, {.tensor = std::move(tensor)});
+  return Emit(Op::kConstant, {}, attr::Constant{std::move(tensor)});
 }
 
 Expr Builder::Dims(const Shape& values, const Ints& sizes) {
   if (std::ranges::all_of(values, &Dim::is_constant)) {
     return Constant(Tensor::Of(DType::kI64, sizes, ToInts(values)));
   }
-  return Emit(Op::kDims, {}, {.offsets = values}, {DType::kI64, ToShape(sizes)});
+  return Emit(Op::kDims, {}, attr::Dims{values}, {DType::kI64, ToShape(sizes)});
 }
 
 Expr Builder::Iota(const Shape& shape) { return Emit(Op::kIota, {}, {}, {DType::kI64, shape}); }
@@ -94,13 +94,13 @@ std::vector<Expr> Builder::Host(std::string name, std::vector<Value*> operands,
     return results;
   }
   const Node& node = EmitNode(Op::kHost, std::move(operands),
-                              {.text = std::move(name), .host = std::move(function)}, types);
+                              attr::Host{std::move(name), std::move(function)}, types);
   for (Value* value : node.result_values()) results.push_back(Wrap(value));
   return results;
 }
 
 std::optional<Shape> KnownDims(const Value* value) {
-  if (value->producer->op == Op::kDims) return value->producer->attributes.offsets;
+  if (value->producer->op == Op::kDims) return value->producer->dims().values;
   if (!IsInteger(value->dtype()) || !IsSmall(value->type)) return std::nullopt;
   if (value->producer->op == Op::kIota) return ToShape(Range(0, value->type.elements()));
   if (value->constant() == nullptr) return std::nullopt;
@@ -128,7 +128,9 @@ Expr Reshape(Expr x, const Shape& shape) {
 }
 
 Expr Transpose(Expr x, const Ints& order) {
-  return order == Range(0, x.rank()) ? x : x.builder().Emit(Op::kTranspose, {x}, {.axes = order});
+  return order == Range(0, x.rank())
+             ? x
+             : x.builder().Emit(Op::kTranspose, {x}, attr::Transpose{order});
 }
 
 Expr Expand(Expr x, const Shape& shape) {
@@ -138,9 +140,9 @@ Expr Expand(Expr x, const Shape& shape) {
 Expr Slice(Expr x, int64_t axis, const Dim& first, const Dim& count, int64_t step) {
   axis = x.Axis(axis);
   if (first == 0 && step == 1 && count == x.dim(axis)) return x;
-  Attributes attributes{.offsets = Shape(x.rank(), 0), .steps = Ints(x.rank(), 1)};
+  attr::Slice attributes{.starts = Shape(x.rank(), 0), .steps = Ints(x.rank(), 1)};
   Type type = x->type;
-  attributes.offsets[axis] = first;
+  attributes.starts[axis] = first;
   attributes.steps[axis] = count == 1 ? 1 : step;
   type.shape[axis] = count;
   return x.builder().Emit(Op::kSlice, {x}, std::move(attributes), type);
@@ -150,7 +152,7 @@ Expr Pad(Expr x, const Shape& before, const Shape& after, Expr fill) {
   Type type = x->type;
   for (int i = 0; i < x.rank(); ++i) type.shape[i] = before.at(i) + type.shape[i] + after.at(i);
   if (before == Shape(x.rank(), 0) && before == after) return x;
-  return x.builder().Emit(Op::kPad, {x, fill}, {.offsets = before}, type);
+  return x.builder().Emit(Op::kPad, {x, fill}, attr::Pad{before}, type);
 }
 
 Expr Reduce(Op op, Expr x, Ints axes) {
@@ -158,14 +160,14 @@ Expr Reduce(Op op, Expr x, Ints axes) {
   std::erase_if(axes, [&](int64_t axis) { return x.dim(axis) == 1; });
   std::ranges::sort(axes);
   axes.erase(std::ranges::unique(axes).begin(), axes.end());
-  return axes.empty() ? x : x.builder().Emit(op, {x}, {.axes = std::move(axes)});
+  return axes.empty() ? x : x.builder().Emit(op, {x}, attr::Reduce{std::move(axes)});
 }
 
 Expr Concat(const std::vector<Expr>& parts, int64_t axis) {
   const Expr first = parts.at(0);
-  Attributes attributes{.axes = {first.Axis(axis)}};
+  const attr::Concat attributes{first.Axis(axis)};
   if (parts.size() == 1) return first;
-  return first.builder().Emit(Op::kConcat, {parts.begin(), parts.end()}, std::move(attributes));
+  return first.builder().Emit(Op::kConcat, {parts.begin(), parts.end()}, attributes);
 }
 
 Expr Take(Expr data, const std::vector<Expr>& indices) {
@@ -174,10 +176,10 @@ Expr Take(Expr data, const std::vector<Expr>& indices) {
   return data.builder().Emit(Op::kTake, std::move(operands));
 }
 
-Expr MatMul(Expr a, Expr b) { return a.builder().Emit(Op::kMatMul, {a, b}); }
+Expr MatMul(Expr a, Expr b) { return a.builder().Emit(Op::kMatMul, {a, b}, attr::MatMul{}); }
 
 Expr Window(Expr x, const std::vector<WindowAxis>& axes) {
-  Attributes attributes;
+  attr::Window attributes;
   Type type = x->type;
   for (const WindowAxis& window : axes) {
     attributes.axes.push_back(x.Axis(window.axis));

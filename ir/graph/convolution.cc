@@ -4,7 +4,7 @@
 
 namespace opf {
 
-ConvShape ConvShape::Of(Op op, const Attributes& attributes, const Ints& x, const Ints& weights,
+ConvShape ConvShape::Of(Op op, const attr::Conv& attributes, const Ints& x, const Ints& weights,
                         const Ints& result) {
   const bool transposed = op == Op::kConvTranspose;
   const Ints& wide = transposed ? result : x;
@@ -18,14 +18,14 @@ ConvShape ConvShape::Of(Op op, const Attributes& attributes, const Ints& x, cons
           .wide = spatial(wide),
           .narrow = spatial(narrow),
           .kernel = spatial(weights),
-          .strides = attributes.steps,
+          .strides = attributes.strides,
           .dilations = attributes.dilations,
-          .pads = ToInts(attributes.offsets)};
+          .pads = ToInts(attributes.pads)};
 }
 
 ConvShape ConvShape::Of(const Node& node) {
-  return Of(node.op, node.attributes, node.operands[0]->type.sizes(),
-            node.operands[1]->type.sizes(), node.result()->type.sizes());
+  return Of(node.op, node.conv(), node.operands[0]->type.sizes(), node.operands[1]->type.sizes(),
+            node.result()->type.sizes());
 }
 
 bool ConvShape::is_symmetric() const {

@@ -18,7 +18,7 @@ struct ConvShape {
   // kernel...].
   Ints wide, narrow, kernel, strides, dilations, pads;
 
-  static ConvShape Of(Op op, const Attributes& attributes, const Ints& x, const Ints& weights,
+  static ConvShape Of(Op op, const attr::Conv& attributes, const Ints& x, const Ints& weights,
                       const Ints& result);
   static ConvShape Of(const Node& node);
 

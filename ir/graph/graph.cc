@@ -50,7 +50,18 @@ std::string Describe(const Origins& origins) {
 }
 
 const Tensor* Value::constant() const {
-  return producer->op == Op::kConstant ? &producer->attributes.tensor : nullptr;
+  const auto* constant = std::get_if<attr::Constant>(&producer->attributes);
+  return constant != nullptr ? &constant->tensor : nullptr;
+}
+
+const Graph* Node::body() const {
+  if (op == Op::kComposite) return composite().body.get();
+  return op == Op::kFusion ? fusion().body.get() : nullptr;
+}
+
+const Origin* Node::spelling() const {
+  if (op == Op::kComposite) return composite().spelling.get();
+  return op == Op::kOpaque ? opaque().spelling.get() : nullptr;
 }
 
 std::vector<Value*> Node::result_values() const {
@@ -121,6 +132,7 @@ Node& Graph::Insert(Node& before, Op op, std::vector<Value*> operands, Attribute
 Node& Graph::InsertCopy(Node& before, const Node& node, std::vector<Value*> operands) {
   Node& copy = Insert(before, node.op, std::move(operands), node.attributes, node.result_types(),
                       node.origins);
+  copy.role = node.role;
   for (size_t i = 0; i < node.results.size(); ++i) copy.results[i]->name = node.results[i]->name;
   return copy;
 }

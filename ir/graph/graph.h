@@ -1,13 +1,12 @@
 // The graph: nodes in topological order, and the values between them.
 #pragma once
 
-#include <functional>
 #include <list>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "ir/graph/emitter_kind.h"
+#include "ir/graph/attributes.h"
 #include "ir/graph/op.h"
 #include "ir/tensor/tensor.h"
 
@@ -38,8 +37,6 @@ std::vector<std::string> Names(const Origins& origins);
 // For messages: "node 'a' (Add)", or "nodes 'a', 'b'".
 std::string Describe(const Origins& origins);
 
-using HostFunction = std::function<std::vector<Tensor>(const std::vector<Tensor>&)>;
-
 // What a node is to the emitter that will take it. It does not change what the node computes.
 enum class Role {
   kNone,
@@ -51,28 +48,11 @@ enum class Role {
   kLogits,
   kFirstKey,
   kEndKey,
-  kIsPlainSpan,
-  kIsTrustedSpan,
+  kIsPlainRange,
+  kIsTrustedRange,
   kZeroesBlindRows,
   kZeroesNaNRows,
   kWeightedValues,
-};
-
-struct Attributes {
-  Ints axes;      // Transpose's order; the axes of a reduction, a Window or a Concat.
-  Shape offsets;  // Slice's first indices; the leading pads of a Pad or a Conv; the values of Dims.
-  Ints steps;     // Of a Slice, a Window or a Conv.
-  Ints dilations;  // Of a Window or a Conv.
-  double alpha = 1;
-  bool transpose_a = false;
-  bool transpose_b = false;
-  Tensor tensor;     // Of a Constant.
-  std::string text;  // A composite's or host op's name; why a node is opaque.
-  Role role = Role::kNone;
-  EmitterKind emitter = EmitterKind::kLoop;
-  HostFunction host;
-  std::shared_ptr<const Graph> body;
-  std::shared_ptr<const Origin> spelling;  // How `optimize` writes a composite or an opaque node.
 };
 
 struct Value {
@@ -93,12 +73,33 @@ struct Node {
   std::vector<Value*> operands;
   std::vector<std::unique_ptr<Value>> results;
   Attributes attributes;
+  Role role = Role::kNone;
   Origins origins;
   std::list<Node>::iterator position;
 
   Value* result() const { return results[0].get(); }
   std::vector<Value*> result_values() const;
   std::vector<Type> result_types() const;
+
+  // The attributes of the op that each names. Asking another op is a fault.
+  const attr::Dims& dims() const { return std::get<attr::Dims>(attributes); }
+  const attr::Transpose& transpose() const { return std::get<attr::Transpose>(attributes); }
+  const attr::Slice& slice() const { return std::get<attr::Slice>(attributes); }
+  const attr::Window& window() const { return std::get<attr::Window>(attributes); }
+  const attr::Concat& concat() const { return std::get<attr::Concat>(attributes); }
+  const attr::Pad& pad() const { return std::get<attr::Pad>(attributes); }
+  const attr::Reduce& reduce() const { return std::get<attr::Reduce>(attributes); }
+  const attr::MatMul& matmul() const { return std::get<attr::MatMul>(attributes); }
+  const attr::Conv& conv() const { return std::get<attr::Conv>(attributes); }
+  const attr::Host& host() const { return std::get<attr::Host>(attributes); }
+  const attr::Composite& composite() const { return std::get<attr::Composite>(attributes); }
+  const attr::Fusion& fusion() const { return std::get<attr::Fusion>(attributes); }
+  const attr::Opaque& opaque() const { return std::get<attr::Opaque>(attributes); }
+
+  // Null unless it is a composite or a fusion.
+  const Graph* body() const;
+  // Null unless it is a composite or an opaque node that `optimize` writes as the file had it.
+  const Origin* spelling() const;
 };
 
 class Graph {

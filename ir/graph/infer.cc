@@ -72,13 +72,13 @@ Type InferElementwise(const OpInfo& info, const Operands& operands, DType declar
   return type;
 }
 
-void CheckSlice(const Type& input, const Attributes& attributes, const Shape& shape) {
-  for (const size_t count : {attributes.offsets.size(), attributes.steps.size(), shape.size()}) {
+void CheckSlice(const Type& input, const attr::Slice& attributes, const Shape& shape) {
+  for (const size_t count : {attributes.starts.size(), attributes.steps.size(), shape.size()}) {
     ExpectPerAxis(count, input.rank(), "slice bounds");
   }
   for (int axis = 0; axis < input.rank(); ++axis) {
     if (!shape[axis].is_constant() || shape[axis] == 0) continue;  // A symbolic count may be 0.
-    const Dim& first = attributes.offsets[axis];
+    const Dim& first = attributes.starts[axis];
     for (const Dim& index : {first, first + (shape[axis] - 1) * attributes.steps[axis]}) {
       if (IsNegative(index) || IsNegative(input.shape[axis] - index - 1)) {
         throw InvalidInput("a slice reads index ", index, " on axis ", axis, " of ", input);
@@ -87,7 +87,7 @@ void CheckSlice(const Type& input, const Attributes& attributes, const Shape& sh
   }
 }
 
-void CheckWindow(const Type& input, const Attributes& attributes, const Shape& shape) {
+void CheckWindow(const Type& input, const attr::Window& attributes, const Shape& shape) {
   const Ints& axes = attributes.axes;
   ExpectDistinctAxes(axes, input);
   ExpectPerAxis(attributes.steps.size(), axes.size(), "strides");
@@ -108,31 +108,31 @@ Type InferView(Op op, const Type& input, const Attributes& attributes, Shape sha
     throw InvalidInput("cannot reshape ", input, " to ", ToString(shape));
   }
   if (op == Op::kExpand) ExpectExpandable(input.shape, shape);
-  if (op == Op::kSlice) CheckSlice(input, attributes, shape);
-  if (op == Op::kWindow) CheckWindow(input, attributes, shape);
+  if (op == Op::kSlice) CheckSlice(input, std::get<attr::Slice>(attributes), shape);
+  if (op == Op::kWindow) CheckWindow(input, std::get<attr::Window>(attributes), shape);
   if (op == Op::kTranspose) {
-    ExpectPerAxis(attributes.axes.size(), input.rank(), "positions");
-    ExpectDistinctAxes(attributes.axes, input);
+    const Ints& order = std::get<attr::Transpose>(attributes).order;
+    ExpectPerAxis(order.size(), input.rank(), "positions");
+    ExpectDistinctAxes(order, input);
     shape.clear();
-    for (const int64_t axis : attributes.axes) shape.push_back(input.shape[axis]);
+    for (const int64_t axis : order) shape.push_back(input.shape[axis]);
   }
   return {input.dtype, std::move(shape)};
 }
 
-Type InferConcat(const Operands& operands, const Ints& axes) {
+Type InferConcat(const Operands& operands, int64_t joined) {
   ExpectCount(operands, 1, SIZE_MAX);
   Type type = operands[0]->type;
-  ExpectPerAxis(axes.size(), 1, "axes");
-  ExpectDistinctAxes(axes, type);
+  ExpectDistinctAxes({joined}, type);
   for (size_t i = 1; i < operands.size(); ++i) {
     const Type& part = operands[i]->type;
     ExpectDType(operands, i, type.dtype);
     bool fits = part.rank() == type.rank();
     for (int axis = 0; fits && axis < type.rank(); ++axis) {
-      fits = axis == axes[0] || !Differ(part.shape[axis], type.shape[axis]);
+      fits = axis == joined || !Differ(part.shape[axis], type.shape[axis]);
     }
     if (!fits) throw InvalidInput("cannot join ", operands[0]->type, " and ", part);
-    type.shape[axes[0]] = type.shape[axes[0]] + part.shape[axes[0]];
+    type.shape[joined] = type.shape[joined] + part.shape[joined];
   }
   return type;
 }
@@ -172,12 +172,12 @@ Type InferReduce(Type type, const Ints& axes) {
   return type;
 }
 
-Type InferMatMul(const Operands& operands, const Attributes& attributes, DType declared) {
+Type InferMatMul(const Operands& operands, const attr::MatMul& attributes, DType declared) {
   ExpectCount(operands, 2, 3);
   ExpectDType(operands, 1, operands[0]->dtype());
-  ProductShape product = MeasureProduct(operands[0]->shape(), operands[1]->shape(), attributes);
-  Type type{declared == DType::kUnknown ? operands[0]->dtype() : declared, product.batch};
-  type.shape.insert(type.shape.end(), {product.m, product.n});
+  MatMulShape matmul = MeasureMatMul(operands[0]->shape(), operands[1]->shape(), attributes);
+  Type type{declared == DType::kUnknown ? operands[0]->dtype() : declared, matmul.batch};
+  type.shape.insert(type.shape.end(), {matmul.m, matmul.n});
   if (operands.size() == 3) {
     ExpectDType(operands, 2, type.dtype);
     ExpectExpandable(operands[2]->shape(), type.shape);
@@ -185,7 +185,7 @@ Type InferMatMul(const Operands& operands, const Attributes& attributes, DType d
   return type;
 }
 
-Type InferConv(Op op, const Operands& operands, const Attributes& attributes, const Shape& shape) {
+Type InferConv(Op op, const Operands& operands, const attr::Conv& attributes, const Shape& shape) {
   ExpectCount(operands, 2, 4);
   const Type& x = operands[0]->type;
   const Type& weights = operands[1]->type;
@@ -195,12 +195,12 @@ Type InferConv(Op op, const Operands& operands, const Attributes& attributes, co
   };
   if (x.rank() < 3 || weights.rank() != x.rank() || std::ssize(shape) != x.rank()) throw misfit();
   for (const size_t count :
-       {attributes.offsets.size(), attributes.steps.size(), attributes.dilations.size()}) {
+       {attributes.pads.size(), attributes.strides.size(), attributes.dilations.size()}) {
     ExpectPerAxis(count, x.rank() - 2, "pads, strides or dilations");
   }
   const auto is_positive = [](int64_t value) { return value > 0; };
-  if (std::ranges::any_of(attributes.offsets, IsNegative) ||
-      !std::ranges::all_of(attributes.steps, is_positive) ||
+  if (std::ranges::any_of(attributes.pads, IsNegative) ||
+      !std::ranges::all_of(attributes.strides, is_positive) ||
       !std::ranges::all_of(attributes.dilations, is_positive)) {
     throw InvalidInput("a pad is negative, or a stride or a dilation is not positive");
   }
@@ -221,25 +221,29 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
   if (IsView(op) || IsReduce(op)) {
     ExpectCount(operands, 1, 1);
     return IsView(op) ? InferView(op, operands[0]->type, attributes, declared.shape)
-                      : InferReduce(operands[0]->type, attributes.axes);
+                      : InferReduce(operands[0]->type, std::get<attr::Reduce>(attributes).axes);
   }
   switch (op) {
-    case Op::kConstant: return attributes.tensor.type();
+    case Op::kConstant: return std::get<attr::Constant>(attributes).tensor.type();
     case Op::kDims:
-      ExpectPerAxis(attributes.offsets.size(), declared.elements(), "values");
+      ExpectPerAxis(std::get<attr::Dims>(attributes).values.size(), declared.elements(), "values");
       return {DType::kI64, declared.shape};
     case Op::kIota: return {DType::kI64, declared.shape};
-    case Op::kConcat: return InferConcat(operands, attributes.axes);
-    case Op::kPad: return InferPad(operands, attributes.offsets, declared.shape);
+    case Op::kConcat: return InferConcat(operands, std::get<attr::Concat>(attributes).axis);
+    case Op::kPad:
+      return InferPad(operands, std::get<attr::Pad>(attributes).before, declared.shape);
     case Op::kTake: return InferTake(operands);
     case Op::kConv:
-    case Op::kConvTranspose: return InferConv(op, operands, attributes, declared.shape);
-    case Op::kMatMul: return InferMatMul(operands, attributes, declared.dtype);
+    case Op::kConvTranspose:
+      return InferConv(op, operands, std::get<attr::Conv>(attributes), declared.shape);
+    case Op::kMatMul:
+      return InferMatMul(operands, std::get<attr::MatMul>(attributes), declared.dtype);
     case Op::kGemm:
     case Op::kSplitFp16Gemm:
     case Op::kSplitTf32Gemm:
       ExpectCount(operands, 2, 6);
-      return InferMatMul({operands[0], operands[1]}, attributes, DType::kF32);
+      return InferMatMul({operands[0], operands[1]}, std::get<attr::MatMul>(attributes),
+                         DType::kF32);
     case Op::kMagnitudeBound: ExpectCount(operands, 1, 1); return {DType::kF32, {}};
     default: throw InternalError(Info(op).name, " is not a primitive");
   }
@@ -247,7 +251,7 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
 
 }  // namespace
 
-ProductShape MeasureProduct(const Shape& a, const Shape& b, const Attributes& attributes) {
+MatMulShape MeasureMatMul(const Shape& a, const Shape& b, const attr::MatMul& attributes) {
   const auto from_end = [](const Shape& shape, bool last) { return shape.end()[last ? -1 : -2]; };
   if (a.size() < 2 || b.size() < 2 ||
       Differ(from_end(a, !attributes.transpose_a), from_end(b, attributes.transpose_b))) {

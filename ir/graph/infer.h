@@ -13,15 +13,14 @@ namespace opf {
 Type InferType(Op op, const std::vector<Value*>& operands, const Attributes& attributes,
                const Type& declared);
 
-// A MatMul as `batch` products of [m,k] by [k,n].
-struct ProductShape {
+// A MatMul as `batch` matmuls of [m,k] by [k,n].
+struct MatMulShape {
   Shape batch;
   Dim m, n, k;
 };
-ProductShape MeasureProduct(const Shape& a, const Shape& b, const Attributes& attributes);
-inline ProductShape MeasureProduct(const Node& matmul) {
-  return MeasureProduct(matmul.operands[0]->shape(), matmul.operands[1]->shape(),
-                        matmul.attributes);
+MatMulShape MeasureMatMul(const Shape& a, const Shape& b, const attr::MatMul& attributes);
+inline MatMulShape MeasureMatMul(const Node& matmul) {
+  return MeasureMatMul(matmul.operands[0]->shape(), matmul.operands[1]->shape(), matmul.matmul());
 }
 
 // The axes of a MatMul operand before its last two.

@@ -1,7 +1,7 @@
 // The text form of a graph, for dumps and tests:
 //   graph(%x: f32[batch,3]) {
 //     %c = constant() values=[2] : f32[]
-//     %t = transpose(%x) axes=[1,0]
+//     %t = transpose(%x) order=[1,0]
 //     %y = mul(%t, %c)
 //     return %y
 //   }

@@ -127,29 +127,29 @@ class Parser {
     return text;
   }
 
-  bool ParseAttribute(Attributes& attributes, std::vector<std::string>& values) {
-    if (Take("axes=")) {
-      attributes.axes = ToInts(ParseShape());
-    } else if (Take("offsets=")) {
-      attributes.offsets = ParseShape();
-    } else if (Take("steps=")) {
-      attributes.steps = ToInts(ParseShape());
-    } else if (Take("dilations=")) {
-      attributes.dilations = ToInts(ParseShape());
-    } else if (Take("alpha=")) {
-      attributes.alpha = Real(Word(".+-"));
-    } else if (Take("transpose_a")) {
-      attributes.transpose_a = true;
-    } else if (Take("transpose_b")) {
-      attributes.transpose_b = true;
-    } else if (Take("values=[")) {
-      Until("]", [&] { values.push_back(Word(".+-")); });
-    } else if (Take("\"")) {
-      attributes.text = ParseString();
-    } else {
-      return false;
+  // In any order.
+  Attributes ParseAttributes(Op op) {
+    Attributes attributes = DefaultAttributes(op);
+    for (size_t left = 0; left != rest_.size();) {
+      left = rest_.size();
+      ForEachField(attributes,
+                   [&](std::string_view name, auto& field) { ParseField(name, field); });
     }
-    return true;
+    return attributes;
+  }
+
+  template <class Field>
+  void ParseField(std::string_view name, Field& field) {
+    if constexpr (std::is_same_v<Field, std::string>) {
+      if (Take("\"")) field = ParseString();
+    } else if constexpr (std::is_same_v<Field, bool>) {
+      field |= Take(name);
+    } else if (Take(absl::StrCat(name, "="))) {
+      if constexpr (std::is_same_v<Field, double>) field = Real(Word(".+-"));
+      if constexpr (std::is_same_v<Field, int64_t>) field = ParseDim().constant();
+      if constexpr (std::is_same_v<Field, Ints>) field = ToInts(ParseShape());
+      if constexpr (std::is_same_v<Field, Shape>) field = ParseShape();
+    }
   }
 
   Tensor MakeConstant(const Type& type, const std::vector<std::string>& words) {
@@ -182,14 +182,16 @@ class Parser {
     std::vector<Value*> operands;
     Expect("(");
     Until(")", [&] { operands.push_back(Operand(scope)); });
-    Attributes attributes;
+    Attributes attributes = ParseAttributes(op);
     std::vector<std::string> values;
-    while (ParseAttribute(attributes, values)) {
-    }
+    if (Take("values=[")) Until("]", [&] { values.push_back(Word(".+-")); });
     std::vector<Type> types;
     while (Take(types.empty() ? ":" : ",")) types.push_back(ParseType());
-    if (Peek("graph")) attributes.body = std::make_shared<Graph>(ParseGraph());
-    if (op == Op::kConstant) attributes.tensor = MakeConstant(types.at(0), values);
+    if (auto* fusion = std::get_if<attr::Fusion>(&attributes))
+      fusion->body = std::make_shared<Graph>(ParseGraph());
+    if (auto* composite = std::get_if<attr::Composite>(&attributes))
+      composite->body = std::make_shared<Graph>(ParseGraph());
+    if (op == Op::kConstant) attributes = attr::Constant{MakeConstant(types.at(0), values)};
     if (Info(op).kind != OpKind::kOther) {
       types = {InferType(op, operands, attributes, types.empty() ? Type{} : types[0])};
     }

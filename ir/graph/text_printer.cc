@@ -1,53 +1,33 @@
 #include <algorithm>
-#include <charconv>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
 #include "ir/graph/text.h"
+#include "support/shortest_text.h"
 
 namespace opf {
 namespace {
 
 constexpr int64_t kMaxPrintedElements = 16;
 
-template <class Number>
-std::string Shortest(Number value) {
-  std::array<char, 32> text{};
-  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
-}
-
 std::string Values(const Tensor& tensor) {
   std::vector<std::string> values;
   WithLane(tensor.dtype(), [&]<class Lane>(Lane) {
     for (const Lane value : tensor.ToVector<Lane>()) {
       const bool single = Widened(tensor.dtype()) == DType::kF32;
-      values.push_back(single ? Shortest(static_cast<float>(value)) : Shortest(value));
+      values.push_back(single ? ShortestText(static_cast<float>(value)) : ShortestText(value));
     }
   });
   return absl::StrJoin(values, ",");
 }
 
-std::string AttributesText(const Attributes& attributes) {
-  std::string text;
-  const auto list = [&](std::string_view name, const auto& values) {
-    if (!values.empty()) absl::StrAppend(&text, " ", name, "=", ToString(values));
-  };
-  list("axes", attributes.axes);
-  list("offsets", attributes.offsets);
-  list("steps", attributes.steps);
-  list("dilations", attributes.dilations);
-  if (attributes.alpha != 1) absl::StrAppend(&text, " alpha=", Shortest(attributes.alpha));
-  if (attributes.transpose_a) text += " transpose_a";
-  if (attributes.transpose_b) text += " transpose_b";
-  const Tensor& tensor = attributes.tensor;
-  if (IsComputable(tensor.dtype()) && tensor.elements() <= kMaxPrintedElements) {
-    absl::StrAppend(&text, " values=[", Values(tensor), "]");
-  }
-  if (!attributes.text.empty()) absl::StrAppend(&text, " \"", absl::CEscape(attributes.text), "\"");
-  return text;
+std::string AttributesText(const Node& node) {
+  if (node.op != Op::kConstant) return ToText(node.attributes);
+  const Tensor& tensor = *node.result()->constant();
+  if (!IsComputable(tensor.dtype()) || tensor.elements() > kMaxPrintedElements) return "";
+  return absl::StrCat(" values=[", Values(tensor), "]");
 }
 
 class Printer {
@@ -69,10 +49,10 @@ class Printer {
     if (node.op == Op::kReturn) return "return " + List(node.operands);
     std::string line = List(node.result_values());
     absl::StrAppend(&line, " = ", absl::AsciiStrToLower(Info(node.op).name), "(",
-                    List(node.operands), ")", AttributesText(node.attributes), " : ",
+                    List(node.operands), ")", AttributesText(node), " : ",
                     absl::StrJoin(node.result_types(), ", "));
-    if (node.attributes.body) {
-      absl::StrAppend(&line, " ", Printer().Print(*node.attributes.body, indent + "  "));
+    if (node.body() != nullptr) {
+      absl::StrAppend(&line, " ", Printer().Print(*node.body(), indent + "  "));
     }
     return line;
   }

@@ -20,8 +20,10 @@ void ExpectTypes(const std::vector<Value*>& actual, const std::vector<Value*>& e
 }
 
 void VerifyTypes(const Node& node) {
+  if (node.attributes.index() != DefaultAttributes(node.op).index())
+    throw InternalError("has the attributes of another op");
   if (node.op == Op::kComposite || node.op == Op::kFusion) {
-    const Graph& body = *node.attributes.body;
+    const Graph& body = *node.body();
     ExpectTypes(node.operands, body.inputs(), "operand");
     ExpectTypes(node.result_values(), body.outputs(), "result");
     Verify(body);

@@ -16,7 +16,7 @@ std::string LayoutText(const MatrixLayout& layout, bool batched) {
 
 }  // namespace
 
-std::string ProductCall::ToString() const {
+std::string CublasLtCall::ToString() const {
   std::string text = absl::StrCat("cuBLASLt ", tf32 ? "tf32" : Name(operand_type));
   if (result_type != operand_type) absl::StrAppend(&text, " to ", result_type);
   absl::StrAppend(&text, " ", batch > 1 ? absl::StrCat(batch, "x") : "", m, "x", n, "x", k,
@@ -34,7 +34,7 @@ std::string ConvCall::ToString() const {
 std::string Describe(const Call& call) {
   if (const auto* kernel = std::get_if<KernelCall>(&call)) return kernel->variant;
   const auto* conv = std::get_if<ConvCall>(&call);
-  return conv != nullptr ? conv->ToString() : std::get<ProductCall>(call).ToString();
+  return conv != nullptr ? conv->ToString() : std::get<CublasLtCall>(call).ToString();
 }
 
 bool UsesTf32(const Call& call) {

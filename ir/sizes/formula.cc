@@ -27,18 +27,18 @@ class FormulaReader {
   }
 
   Dim ReadSum() {
-    for (Dim sum = ReadProduct();;) {
+    for (Dim sum = ReadMatMul();;) {
       if (Skip("+")) {
-        sum = sum + ReadProduct();
+        sum = sum + ReadMatMul();
       } else if (Skip("-")) {
-        sum = sum - ReadProduct();
+        sum = sum - ReadMatMul();
       } else {
         return sum;
       }
     }
   }
 
-  Dim ReadProduct() {
+  Dim ReadMatMul() {
     for (Dim product = ReadOperand();;) {
       if (Skip("*")) {
         product = product * ReadOperand();

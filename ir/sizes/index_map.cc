@@ -37,7 +37,7 @@ Ints InverseOrder(const Ints& order) {
 }
 
 IndexMap InverseMap(const Node& transpose) {
-  return ViewMap(Op::kTranspose, {.axes = InverseOrder(transpose.attributes.axes)},
+  return ViewMap(Op::kTranspose, attr::Transpose{InverseOrder(transpose.transpose().order)},
                  transpose.result()->type.sizes(), transpose.operands[0]->type.sizes());
 }
 
@@ -56,18 +56,19 @@ IndexMap ViewMap(Op op, const Attributes& attributes, const Ints& operand, const
   if (op == Op::kExpand) return BroadcastMap(operand, result);
   const Ints strides = RowMajorStrides(operand);
   IndexMap map;
+  const auto* transpose = std::get_if<attr::Transpose>(&attributes);
   for (size_t i = 0; i < operand.size(); ++i) {
-    map.axes.push_back({result[i], strides[op == Op::kTranspose ? attributes.axes[i] : i]});
-    if (op == Op::kSlice) {
-      map.offset += attributes.offsets[i].constant() * strides[i];
-      if (result[i] > 1) map.axes[i].stride *= attributes.steps[i];
+    map.axes.push_back({result[i], strides[transpose != nullptr ? transpose->order[i] : i]});
+    if (const auto* slice = std::get_if<attr::Slice>(&attributes)) {
+      map.offset += slice->starts[i].constant() * strides[i];
+      if (result[i] > 1) map.axes[i].stride *= slice->steps[i];
     }
   }
-  if (op == Op::kWindow) {
-    for (size_t i = 0; i < attributes.axes.size(); ++i) {
-      const int64_t axis = attributes.axes[i];
-      map.axes[axis].stride *= attributes.steps[i];
-      map.axes.push_back({result[operand.size() + i], strides[axis] * attributes.dilations[i]});
+  if (const auto* window = std::get_if<attr::Window>(&attributes)) {
+    for (size_t i = 0; i < window->axes.size(); ++i) {
+      const int64_t axis = window->axes[i];
+      map.axes[axis].stride *= window->steps[i];
+      map.axes.push_back({result[operand.size() + i], strides[axis] * window->dilations[i]});
     }
   }
   return map.Coalesced();

@@ -102,7 +102,7 @@ std::optional<Expr> FoldShapeArithmetic(Builder& builder, Op op,
   }
   if (Info(op).arity == 2) return FoldBinary(builder, op, operands, type);
   if (!IsReduce(op) || type.elements() != 1) return std::nullopt;
-  const Shape& terms = operands[0]->producer->attributes.offsets;
+  const Shape& terms = operands[0]->producer->dims().values;
   std::optional<Dim> total = terms[0];
   for (size_t i = 1; total && i < terms.size(); ++i)
     total = FoldPair(Combiner(op), *total, terms[i]);

@@ -19,6 +19,7 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
      .shared_bytes = 228 << 10,
      .block_shared_bytes = 227 << 10,
      .paired_shared_bytes = 110 << 10,
+     .exclusive_shared_bytes = 114 << 10,
      .longest_row = 1 << 17},
     {.first_capability = 100,
      .tensor_flops_per_cycle = 8192,

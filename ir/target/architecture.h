@@ -14,9 +14,8 @@ struct GemmRates {
   double intake_bytes_per_cycle = 47;  // From L2, or by multicast.
   double epilogue_instructions_per_cycle = 80;
   double load_latency_cycles = 1200;
-  double tile_cycles =
-      1400;  // What a tile takes at least, and further cycles for each of its rows.
-  double tile_row_cycles = 10;
+  // What a tile takes at least, and further cycles for each of its rows.
+  double tile_cycles = 1400, tile_row_cycles = 10;
   double split_tf32_step_cycles = 750;  // Its instructions wait for each other.
   double residual_latency_us = 1;
   // Split-K: a kernel that adds the slices, and its time for each slice.
@@ -106,6 +105,7 @@ struct Architecture {
   int shared_bytes = 100 << 10;
   // For a block that has its SM to itself, for one of two, and for a kernel that any GPU can run.
   int block_shared_bytes = 99 << 10, paired_shared_bytes = 49 << 10;
+  int exclusive_shared_bytes = 0;  // So much keeps a second block of the same kernel off an SM.
   int portable_shared_bytes = 96 << 10;
   int64_t longest_row = 1 << 15;    // That a row kernel holds on chip.
   int64_t cached_bytes = 24 << 20;  // So much stays in L2 from one kernel to the next.

@@ -24,9 +24,9 @@ struct AttentionMaps {
 template <class Tile>
 class HopperAttention {
  public:
-  template <class Locate, class SpanOf, class Logits>
+  template <class Locate, class RangeOf, class Logits>
   static void Run(const AttentionProblem& problem, AttentionMaps maps,
-                  typename Tile::Result* result, Locate locate, SpanOf span_of, Logits logits) {
+                  typename Tile::Result* result, Locate locate, RangeOf range_of, Logits logits) {
     extern __shared__ __align__(1024) u8 shared[];
     HopperAttention attention(problem, maps, *reinterpret_cast<Memory*>(shared));
     attention.Start();
@@ -35,11 +35,11 @@ class HopperAttention {
     if (group == kGroups) {
       if constexpr (!Tile::kIsLight)
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 40 : 32));
-      if (threadIdx.x % 128 < 32) attention.Produce(locate, span_of);
+      if (threadIdx.x % 128 < 32) attention.Produce(locate, range_of);
     } else {
       if constexpr (!Tile::kIsLight)
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 232 : 160));
-      attention.Consume(group, result, locate, span_of, logits);
+      attention.Consume(group, result, locate, range_of, logits);
     }
   }
 
@@ -94,15 +94,15 @@ class HopperAttention {
     }
   }
 
-  template <class Locate, class SpanOf>
-  void Produce(Locate locate, SpanOf span_of) {
+  template <class Locate, class RangeOf>
+  void Produce(Locate locate, RangeOf range_of) {
     Slot<Tile::kStages> slot(0);
     for (u32 nth = 0; TaskNumber(nth) < order_.count; ++nth) {
       const Task task = order_[TaskNumber(nth)];
       const HeadStarts starts = StartsOf(task.head, locate);
       const Slot<Tile::kQueryStages> own(nth);
       LoadStage(maps_.queries, task.row, starts.queries, memory_.query_ring, own, memory_.queries);
-      const KeyTiles tiles = KeyTilesOf<Tile>(problem_, task, span_of);
+      const KeyTiles tiles = KeyTilesOf<Tile>(problem_, task, range_of);
       if (ElectOne()) {
         memory_.key_tiles[own.stage] = tiles;
         memory_.query_ring.full[own.stage].Arrive();
@@ -206,14 +206,14 @@ class HopperAttention {
     }
   }
 
-  template <class Locate, class SpanOf, class Logits>
-  void Consume(int group, Result* result, Locate locate, SpanOf span_of, Logits logits) {
+  template <class Locate, class RangeOf, class Logits>
+  void Consume(int group, Result* result, Locate locate, RangeOf range_of, Logits logits) {
     Slot<Tile::kStages> slot(0);
     u32 stored = 0;
     for (u32 nth = 0; TaskNumber(nth) < order_.count; ++nth) {
       Task task = order_[TaskNumber(nth)];
       task.row += threadIdx.x / 32 * 16;
-      RunningSoftmax<Tile> softmax(problem_, task, span_of);
+      RunningSoftmax<Tile> softmax(problem_, task, range_of);
       const Slot<Tile::kQueryStages> own(nth);
       memory_.query_ring.full[own.stage].Wait(own.lap);
       KeyTiles tiles = memory_.key_tiles[own.stage];

@@ -15,9 +15,9 @@
 template <class Tile>
 class PortableAttention {
  public:
-  template <class Locate, class SpanOf, class Logits>
+  template <class Locate, class RangeOf, class Logits>
   static void Run(const AttentionProblem& problem, AttentionTensors<Tile> tensors, Locate locate,
-                  SpanOf span_of, Logits logits) {
+                  RangeOf range_of, Logits logits) {
     extern __shared__ __align__(1024) u8 shared[];
     Memory& memory = *reinterpret_cast<Memory*>(shared);
     Task task = TaskOrder<Tile>(problem)[blockIdx.x];
@@ -27,12 +27,12 @@ class PortableAttention {
         MatrixAt(tensors.values + starts.values, problem.value_pitch, Tile::kWidth);
     CopyPanels(MatrixAt(tensors.queries + starts.queries, problem.query_pitch, Tile::kDepth),
                task.row, problem.queries, memory.queries);
-    const KeyTiles tiles = KeyTilesOf<Tile>(problem, task, span_of);
+    const KeyTiles tiles = KeyTilesOf<Tile>(problem, task, range_of);
     CopyPanels(keys, tiles.first_key, problem.keys, memory.keys);
 
     task.row += threadIdx.x / 32 * 16;
     const bool has_rows = task.row < problem.queries;
-    RunningSoftmax<Tile> softmax(problem, task, span_of);
+    RunningSoftmax<Tile> softmax(problem, task, range_of);
     Sums sums = {};
 #pragma unroll 1
     for (int tile = 0; tile < tiles.count; ++tile) {

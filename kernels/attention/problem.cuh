@@ -9,7 +9,7 @@
 //   kMaySplit          Several blocks may share the keys of a row.
 // And in three functions:
 //   locate(head, give)       calls give(queries, keys, values, result) with where each begins.
-//   span_of(head, row, give) calls give(first key, end, is_plain, is_trusted). See KeySpan.
+//   range_of(head, row, give) calls give(first key, end, is_plain, is_trusted). See KeyRange.
 //   logits(first score, second score, head, row, first key, second key, give) calls give(first,
 //                            second).
 #pragma once
@@ -52,7 +52,7 @@ inline HeadStarts StartsOf(int head, Locate locate) {
 }
 
 // Masks hide the keys outside it. If it is plain, the logits inside it are kScale times the scores.
-struct KeySpan {
+struct KeyRange {
   int begin, end;
   bool is_plain;
   // No score can overcome the masks, and all values are finite, so hidden keys need not be read.
@@ -62,13 +62,13 @@ struct KeySpan {
 // Masks hide a key by over twice this much.
 inline constexpr f32 kLargestTrustedLogit = 32000;
 
-template <class SpanOf>
-inline KeySpan SpanOfRow(int head, int row, SpanOf span_of) {
-  KeySpan span;
-  span_of(head, row, [&](int begin, int end, bool is_plain, bool is_trusted) {
-    span = {begin, end, is_plain, is_trusted};
+template <class RangeOf>
+inline KeyRange KeyRangeOfRow(int head, int row, RangeOf range_of) {
+  KeyRange range;
+  range_of(head, row, [&](int begin, int end, bool is_plain, bool is_trusted) {
+    range = {begin, end, is_plain, is_trusted};
   });
-  return span;
+  return range;
 }
 
 // What a row's weighted values are multiplied by, or 0 if they must not be read.

@@ -49,17 +49,17 @@ struct KeyTiles {
 };
 
 // The tiles that any row of the task needs. A whole warp calls this.
-template <class Tile, class SpanOf>
-inline KeyTiles KeyTilesOf(const AttentionProblem& problem, Task task, SpanOf span_of) {
-  // Waiting for the spans would take longer than one tile does.
+template <class Tile, class RangeOf>
+inline KeyTiles KeyTilesOf(const AttentionProblem& problem, Task task, RangeOf range_of) {
+  // Waiting for the ranges would take longer than one tile does.
   if (problem.keys <= Tile::kKeys) return {0, 1};
   int begin = problem.keys, end = 0;
 #pragma unroll
   for (int down = 0; down < Tile::kRows; down += 32) {
     const int row = min(task.row + down + int(threadIdx.x % 32), problem.queries - 1);
-    const KeySpan span = SpanOfRow(task.head, row, span_of);
-    begin = min(begin, span.is_trusted ? span.begin : 0);
-    end = max(end, span.is_trusted ? span.end : problem.keys);
+    const KeyRange range = KeyRangeOfRow(task.head, row, range_of);
+    begin = min(begin, range.is_trusted ? range.begin : 0);
+    end = max(end, range.is_trusted ? range.end : problem.keys);
   }
   begin = __reduce_min_sync(~0U, begin) / 8 * 8;  // Masks are read in aligned pairs.
   const int count = CeilDiv(max(__reduce_max_sync(~0U, end) - begin, 0), Tile::kKeys);
@@ -70,18 +70,19 @@ inline KeyTiles KeyTilesOf(const AttentionProblem& problem, Task task, SpanOf sp
 
 // `Tile` also has:
 //   kIsNarrow         Logits are within fp16's range, so scaling and shifting may share a rounding.
-//   kHasMasks         Spans differ from row to row.
+//   kHasMasks         Ranges differ from row to row.
 template <class Tile>
 class RunningSoftmax {
  public:
   using Scores = f32[Tile::kKeys / 2];
 
   // `task.row` is the warp's.
-  template <class SpanOf>
-  RunningSoftmax(const AttentionProblem& problem, Task task, SpanOf span_of)
+  template <class RangeOf>
+  RunningSoftmax(const AttentionProblem& problem, Task task, RangeOf range_of)
       : problem_(problem), task_(task) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) spans_[half] = SpanOfRow(task.head, Row(half), span_of);
+    for (int half = 0; half < 2; ++half)
+      ranges_[half] = KeyRangeOfRow(task.head, Row(half), range_of);
   }
 
   // Turns scores into weights, against the largest logit so far.
@@ -90,8 +91,10 @@ class RunningSoftmax {
     const bool is_plain = IsPlain();
     const int key = first_key + threadIdx.x % 4 * 2;
     const int end_key = first_key + Tile::kKeys;
-    const auto cuts = [&](KeySpan span) { return span.begin > first_key || span.end < end_key; };
-    const bool is_cut = __any_sync(~0U, cuts(spans_[0]) || cuts(spans_[1]));
+    const auto cuts = [&](KeyRange range) {
+      return range.begin > first_key || range.end < end_key;
+    };
+    const bool is_cut = __any_sync(~0U, cuts(ranges_[0]) || cuts(ranges_[1]));
     const bool has_logits =
         !is_plain || (Tile::kHasMasks && is_cut && !MasksHold(scores, first_key));
     if (has_logits) {
@@ -193,14 +196,14 @@ class RunningSoftmax {
     return min(task_.row + half * 8 + int(threadIdx.x % 32 / 4), problem_.queries - 1);
   }
   bool IsPlain() const {
-    const bool own = spans_[0].is_plain && spans_[1].is_plain;
+    const bool own = ranges_[0].is_plain && ranges_[1].is_plain;
     return Tile::kHasMasks ? __all_sync(~0U, own) : own;
   }
 
   // Whether the hidden keys of this tile certainly have no weight. That takes a visible key whose
   // score is known, and no score that is huge or NaN.
   bool MasksHold(const Scores& scores, int first_key) const {
-    if (__all_sync(~0U, spans_[0].is_trusted && spans_[1].is_trusted)) return true;
+    if (__all_sync(~0U, ranges_[0].is_trusted && ranges_[1].is_trusted)) return true;
     f32 largest[4] = {};
 #pragma unroll
     for (int i = 0; i < Tile::kKeys / 2; ++i) {
@@ -209,16 +212,16 @@ class RunningSoftmax {
     const auto holds = [&](int half) {
       const auto is_modest = [](f32 score) { return score * Tile::kScale < kLargestTrustedLogit; };
       return is_modest(largest[2 * half]) && is_modest(largest[2 * half + 1]) &&
-             (is_modest(-tops_[half]) || Overlaps(spans_[half], first_key));
+             (is_modest(-tops_[half]) || Overlaps(ranges_[half], first_key));
     };
     return __all_sync(~0U, holds(0) && holds(1));
   }
 
-  static bool Overlaps(KeySpan span, int first_key) {
-    return span.begin < first_key + Tile::kKeys && span.end > first_key;
+  static bool Overlaps(KeyRange range, int first_key) {
+    return range.begin < first_key + Tile::kKeys && range.end > first_key;
   }
   bool IsHidden(int first_key) const {
-    return !__any_sync(~0U, Overlaps(spans_[0], first_key) || Overlaps(spans_[1], first_key));
+    return !__any_sync(~0U, Overlaps(ranges_[0], first_key) || Overlaps(ranges_[1], first_key));
   }
 
   template <class Logits>
@@ -238,21 +241,21 @@ class RunningSoftmax {
   void Mask(Scores& scores, int key, bool only_beyond_keys) const {
 #pragma unroll
     for (int i = 0; i < Tile::kKeys / 2; ++i) {
-      const KeySpan span = only_beyond_keys ? KeySpan{0, problem_.keys} : spans_[i / 2 % 2];
+      const KeyRange range = only_beyond_keys ? KeyRange{0, problem_.keys} : ranges_[i / 2 % 2];
       const int further = i / 4 * 8 + i % 2;
-      if (further < span.begin - key || further >= span.end - key) scores[i] = MinusInfinity();
+      if (further < range.begin - key || further >= range.end - key) scores[i] = MinusInfinity();
     }
   }
 
   const AttentionProblem& problem_;
   const Task task_;
-  KeySpan spans_[2];
+  KeyRange ranges_[2];
   f32 tops_[2] = {MinusInfinity(), MinusInfinity()};
   f32 sums_[2] = {0, 0};
   f32 corrections_[2];
 };
 
-// Weights as the first operand of a 16-bit product, for each 16 keys.
+// Weights as the first operand of a 16-bit matmul, for each 16 keys.
 template <class Tile>
 inline void NarrowWeights(const f32 (&weights)[Tile::kKeys / 2],
                           u32 (&pairs)[Tile::kKeys / 16][4]) {

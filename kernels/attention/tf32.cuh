@@ -20,19 +20,19 @@
 template <class Tile>
 class Tf32Attention {
  public:
-  template <class Locate, class SpanOf, class Logits>
+  template <class Locate, class RangeOf, class Logits>
   static void Run(const AttentionProblem& problem, AttentionTensors<Tile> tensors, Locate locate,
-                  SpanOf span_of, Logits logits) {
+                  RangeOf range_of, Logits logits) {
     extern __shared__ __align__(1024) u8 shared[];
     Tf32Attention attention(problem, tensors, *reinterpret_cast<Memory*>(shared));
     attention.Start();
     AwaitEarlierKernels();
     if (__shfl_sync(~0U, threadIdx.x / 128, 0) == kGroups) {
       if constexpr (kGroups == 2) asm volatile("setmaxnreg.dec.sync.aligned.u32 104;");
-      attention.Produce(locate, span_of);
+      attention.Produce(locate, range_of);
     } else {
       if constexpr (kGroups == 2) asm volatile("setmaxnreg.inc.sync.aligned.u32 200;");
-      attention.Consume(locate, span_of, logits);
+      attention.Consume(locate, range_of, logits);
     }
   }
 
@@ -174,13 +174,13 @@ class Tf32Attention {
     }
   };
 
-  template <class Locate, class SpanOf>
-  void Produce(Locate locate, SpanOf span_of) {
+  template <class Locate, class RangeOf>
+  void Produce(Locate locate, RangeOf range_of) {
     Slot<Tile::kStages> slot(0);
     for (u32 nth = 0; TaskNumber(nth) < order_.count; ++nth) {
       const Task task = order_[TaskNumber(nth)];
       const HeadStarts starts = StartsOf(task.head, locate);
-      const KeyTiles tiles = KeyTilesOf<Tile>(problem_, task, span_of);
+      const KeyTiles tiles = KeyTilesOf<Tile>(problem_, task, range_of);
 #pragma unroll 1
       for (int tile = 0; tile < tiles.count; ++tile, ++slot) {
         const int key = tiles.first_key + tile * Tile::kKeys;
@@ -314,15 +314,15 @@ class Tf32Attention {
         values, column_of, [&](int row) { return result + i64{row} * problem_.result_pitch; });
   }
 
-  template <class Locate, class SpanOf, class Logits>
-  void Consume(Locate locate, SpanOf span_of, Logits logits) {
+  template <class Locate, class RangeOf, class Logits>
+  void Consume(Locate locate, RangeOf range_of, Logits logits) {
     Slot<Tile::kStages> slot(0);
     FetchQueries(0, locate);
     for (u32 nth = 0; TaskNumber(nth) < order_.count; ++nth) {
       Task task = order_[TaskNumber(nth)];
-      const KeyTiles tiles = KeyTilesOf<Tile>(problem_, task, span_of);
+      const KeyTiles tiles = KeyTilesOf<Tile>(problem_, task, range_of);
       task.row += threadIdx.x / 32 * 16;
-      RunningSoftmax<Tile> softmax(problem_, task, span_of);
+      RunningSoftmax<Tile> softmax(problem_, task, range_of);
       Sums sums = {};
       AwaitCopies<0>();
       __syncwarp();

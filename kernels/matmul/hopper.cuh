@@ -1,4 +1,4 @@
-// A product by TMA and wgmma. Each block stays on its multiprocessor and takes tile after tile: one
+// A matmul by TMA and wgmma. Each block stays on its multiprocessor and takes tile after tile: one
 // thread keeps a ring of stages full, and one or two groups of four warps multiply.
 //
 // `Tile` also has:
@@ -28,38 +28,38 @@ struct OperandMaps {
 };
 
 template <class Tile>
-class HopperProduct {
+class HopperGemm {
  public:
   // `plain` describes the fp32 operands that halves came from. With tf32 parts, its `b` describes
   // B's low parts.
-  template <class Mix, class Epilogue, class Prefetch>
-  static void Run(const Problem& problem, OperandMaps maps, OperandMaps plain, Mix mix,
+  template <class Transform, class Epilogue, class Prefetch>
+  static void Run(const Problem& problem, OperandMaps maps, OperandMaps plain, Transform transform,
                   Epilogue epilogue, Prefetch prefetch) {
     extern __shared__ __align__(1024) u8 shared[];
-    HopperProduct product(problem, plain.b, *reinterpret_cast<Memory*>(shared));
+    HopperGemm gemm(problem, plain.b, *reinterpret_cast<Memory*>(shared));
     if (threadIdx.x == kProducer) {
       PrefetchMap(maps.a);
       PrefetchMap(maps.b);
       if constexpr (kHasParts) PrefetchMap(plain.b);
       if constexpr (Tile::kBoxes > 0) PrefetchMap(epilogue.result);
     }
-    product.InitBarriers();
-    if (Tile::kHasWeights && threadIdx.x == kProducer) product.FetchWeights(maps.b);
+    gemm.InitBarriers();
+    if (Tile::kHasWeights && threadIdx.x == kProducer) gemm.FetchWeights(maps.b);
     __syncwarp();
-    if constexpr (Tile::kHasWeights) product.LoadInputLimit();
+    if constexpr (Tile::kHasWeights) gemm.LoadInputLimit();
     AwaitEarlierKernels();
-    if constexpr (!Tile::kHasWeights) product.LoadInputLimit();
+    if constexpr (!Tile::kHasWeights) gemm.LoadInputLimit();
     const bool is_plain = NeedsPlainFp32<Tile>(problem);
     const int group = __shfl_sync(~0U, threadIdx.x / 128, 0);
     if (group == kConsumers) {
       if constexpr (!Tile::kIsLight) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-      if (threadIdx.x == kProducer) product.Produce(is_plain ? plain : maps, is_plain);
+      if (threadIdx.x == kProducer) gemm.Produce(is_plain ? plain : maps, is_plain);
       __syncwarp();
       // A block must outlive its partner's arrivals on its barriers.
       if constexpr (kCluster > 1) SyncCluster();
     } else {
       if constexpr (!Tile::kIsLight) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-      product.Consume(group, is_plain, mix, epilogue, prefetch);
+      gemm.Consume(group, is_plain, transform, epilogue, prefetch);
       if constexpr (kCluster > 1) SyncCluster();
     }
   }
@@ -76,7 +76,7 @@ class HopperProduct {
   static constexpr int kStepElements =
       kStepBytes / (kHasParts || Tile::kOperands == Operands::kTf32 ? 4 : 2);
   // Their weights are loaded before the earlier kernels end. Only those say whether a split
-  // product's halves will do.
+  // matmul's halves will do.
   static constexpr int kEarlySteps = Tile::kHasWeights && !kIsSplit ? Tile::kStages : 0;
   static constexpr int kPrefetchSteps = 6;
   using Order = TileOrder<Tile::kRows*(kStacked ? 2 : 1), Tile::kColumns*(kSideBySide ? 2 : 1)>;
@@ -90,7 +90,7 @@ class HopperProduct {
   };
   static_assert(sizeof(Memory) <= Tile::kSharedBytes);
 
-  HopperProduct(const Problem& problem, const TensorMap& low_b, Memory& memory)
+  HopperGemm(const Problem& problem, const TensorMap& low_b, Memory& memory)
       : problem_(problem), low_b_(low_b), order_(problem), memory_(memory) {}
 
   void InitBarriers() {
@@ -111,7 +111,8 @@ class HopperProduct {
   }
 
   void LoadInputLimit() {
-    if constexpr (kHasParts) input_limit_ = Tf32Range::At(problem_.tf32_range).input_limit * kTf32Enlargement;
+    if constexpr (kHasParts)
+      input_limit_ = Tf32Range::At(problem_.tf32_range).input_limit * kTf32Enlargement;
   }
 
   static u32 Rank() { return blockIdx.x % kCluster; }
@@ -174,7 +175,7 @@ class HopperProduct {
         Barrier& full = memory_.ring.full[slot.stage];
         u8* stage = memory_.stages[slot.stage];
         if constexpr (requires { Tile::Window; }) {
-          // A batch is the parts of a product that is cut along K.
+          // With split-K, the batch holds the slices.
           const int before = corner.batch * problem_.steps * kStepElements;
           LoadWindows(maps.a, Tile::Window(corner.row, before + k), stage, full, kSideBySide);
         } else {
@@ -199,7 +200,7 @@ class HopperProduct {
     for (auto& block : sums) Pin(block);
   }
 
-  // Sets `sums` to the product over the next `steps` stages. `issued` is called with the number of
+  // Sets `sums` to the matmul over the next `steps` stages. `issued` is called with the number of
   // steps that are left, each time that the tensor cores have been given one.
   template <class Issued>
   void MultiplyStages(int first_row, int steps, Slot& slot, Sums<Tile>& sums, Issued issued) {
@@ -322,8 +323,9 @@ class HopperProduct {
       if (is_plain) {
 #pragma unroll
         for (f32& sum : part) sum = 0;
-        MultiplyPlainly<Tile>(stage + own_row * kStepBytes, stage + Tile::kRows * kStepBytes,
-                              of_step, Tf32Range::At(problem_.tf32_range).weight_unit);
+        MultiplyPlainlyByScalars<Tile>(stage + own_row * kStepBytes,
+                                       stage + Tile::kRows * kStepBytes, of_step,
+                                       Tf32Range::At(problem_.tf32_range).weight_unit);
         __syncwarp();
       }
       Release(slot.stage);
@@ -333,8 +335,9 @@ class HopperProduct {
     }
   }
 
-  template <class Mix, class Epilogue, class Prefetch>
-  void Consume(int group, bool is_plain, Mix mix, Epilogue epilogue, Prefetch prefetch) {
+  template <class Transform, class Epilogue, class Prefetch>
+  void Consume(int group, bool is_plain, Transform transform, Epilogue epilogue,
+               Prefetch prefetch) {
     static_assert(!((kIsSplit || kHasParts) && kTakesTurns), "a group's registers hold no more");
     const int first_row = kTakesTurns ? 0 : group * kBlocks<Tile> * 64;
     u8* own = memory_.of_warps[threadIdx.x / 32];
@@ -366,7 +369,7 @@ class HopperProduct {
         MultiplyStages(first_row, problem_.steps, slot, sums, issued);
       }
       if constexpr (Tile::kStagesResidual) residual.Wait(kTakesTurns ? nth / 2 : nth);
-      MixColumns<Tile>(problem_, corner, sums, mix);
+      TransformFragments<Tile>(problem_, corner, sums, transform);
       if constexpr (Tile::kBoxes > 0) {
         StoreBoxes<Tile>(problem_, corner, sums, own, boxes_stored, epilogue);
       } else if constexpr (requires { epilogue.result; }) {

@@ -1,4 +1,4 @@
-// A product by cp.async and mma.sync, for sm_80 and later. A block computes one tile.
+// A matmul by cp.async and mma.sync, for sm_80 and later. A block computes one tile.
 #pragma once
 
 #include "matmul/problem.cuh"
@@ -8,30 +8,30 @@
 #include "common/ampere.cuh"
 
 template <class Tile>
-class PortableProduct {
+class PortableGemm {
  public:
   // `plain` holds the fp32 operands that split ones came from.
-  template <class Mix, class Epilogue>
-  static void Run(const Problem& problem, OperandMatrices operands, OperandMatrices plain, Mix mix,
-                  Epilogue epilogue) {
+  template <class Transform, class Epilogue>
+  static void Run(const Problem& problem, OperandMatrices operands, OperandMatrices plain,
+                  Transform transform, Epilogue epilogue) {
     extern __shared__ __align__(1024) u8 shared[];
     const bool is_plain = NeedsPlainFp32<Tile>(problem);
     Corner corner = TileOrder<Tile::kRows, Tile::kColumns>(problem)[blockIdx.x];
     const int warp = threadIdx.x / 32;
     const int first_row = warp / 4 * kBlocks<Tile> * 64 + warp % 4 * 16;
-    const PortableProduct product{problem, is_plain ? plain : operands, corner, shared};
+    const PortableGemm gemm{problem, is_plain ? plain : operands, corner, shared};
 
     Sums<Tile> sums = {};
     if (is_plain) {
-      product.Accumulate(first_row, sums, [](const u8* a, const u8* b, Sums<Tile>& part) {
+      gemm.Accumulate(first_row, sums, [](const u8* a, const u8* b, Sums<Tile>& part) {
         MultiplyPlainly<Tile>(a, b, part);
       });
     } else {
-      product.Accumulate(first_row, sums, MultiplyStage);
+      gemm.Accumulate(first_row, sums, MultiplyStage);
     }
     corner.row += first_row;
     if (kIsSplit && !is_plain) Unscale<Tile>(problem, corner, sums);
-    MixColumns<Tile>(problem, corner, sums, mix);
+    TransformFragments<Tile>(problem, corner, sums, transform);
     __syncthreads();
     Finish<Tile>(problem, corner, sums, reinterpret_cast<f32*>(shared + warp * kPieceBytes),
                  epilogue);
@@ -43,7 +43,7 @@ class PortableProduct {
   static_assert(Tile::kStages * kStageBytes<Tile> <= Tile::kSharedBytes &&
                 kThreads / 32 * kPieceBytes <= Tile::kSharedBytes);
 
-  PortableProduct(const Problem& problem, OperandMatrices operands, Corner corner, u8* shared)
+  PortableGemm(const Problem& problem, OperandMatrices operands, Corner corner, u8* shared)
       : problem_(problem), operands_(operands), corner_(corner), shared_(shared) {}
 
   u8* Stage(int step) const { return shared_ + u32(step) % Tile::kStages * kStageBytes<Tile>; }

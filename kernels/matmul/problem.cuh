@@ -1,4 +1,4 @@
-// How a generated kernel describes a product to a main loop.
+// How a generated kernel describes a matmul to a main loop.
 #pragma once
 
 #include "common/storage.cuh"
@@ -25,7 +25,7 @@ struct Problem {
   const f32* tf32_range = nullptr;
 };
 
-// tf32 would drop the low part of a tiny number, so both sides of a split product are enlarged.
+// tf32 would drop the low part of a tiny number, so both sides of a split matmul are enlarged.
 inline constexpr f32 kTf32Enlargement = 0x1p24f;
 inline constexpr f32 kTf32SumUnit = 1 / (kTf32Enlargement * kTf32Enlargement);
 

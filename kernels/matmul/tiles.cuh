@@ -1,4 +1,4 @@
-// What the two main loops of a product share: the layout of a stage, the order of the tiles, fp32
+// What the two main loops of a matmul share: the layout of a stage, the order of the tiles, fp32
 // by halves, and the way from the sums to the generated epilogue.
 //
 // A kernel describes itself in a struct, `Tile` here:
@@ -6,8 +6,8 @@
 //   kRows, kColumns    Of the result, in one tile.
 //   kGroups            The groups of four warps that share a tile's rows.
 //   kStages            The steps along K that shared memory holds.
-//   kSpan, kLanes      The epilogue takes kSpan neighbouring sums at once, in kLanes threads.
-//   kMixSpan           If not 0, see MixColumns.
+//   kSubtile, kLanes      The epilogue takes kSubtile neighbouring sums at once, in kLanes threads.
+//   kTransformWidth           If not 0, see TransformFragments.
 #pragma once
 
 #include "matmul/problem.cuh"
@@ -100,7 +100,7 @@ inline bool NeedsPlainFp32(const Problem& problem) {
 
 // One step of unsplit fp32 operands, without tensor cores. `a` is the warp's first row.
 template <class Tile>
-inline void MultiplyPlainly(const u8* a, const u8* b, Sums<Tile>& sums, f32 b_unit = 1) {
+inline void MultiplyPlainly(const u8* a, const u8* b, Sums<Tile>& sums) {
   const int lane = threadIdx.x % 32;
   const auto load = [](const u8* rows, int row, int vector) {
     return *reinterpret_cast<const float4*>(rows + Swizzled(row, vector));
@@ -111,8 +111,24 @@ inline void MultiplyPlainly(const u8* a, const u8* b, Sums<Tile>& sums, f32 b_un
       const float4 x = load(a + (block * 64 + i / 2 % 2 * 8) * kStepBytes, lane / 4, vector);
       const float4 w = load(b + i / 4 * 8 * kStepBytes, lane % 4 * 2 + i % 2, vector);
       f32& sum = sums[block][i];
-      sum = fma(x.y, w.y * b_unit, fma(x.x, w.x * b_unit, sum));
-      sum = fma(x.w, w.w * b_unit, fma(x.z, w.z * b_unit, sum));
+      sum = fma(x.w, w.w, fma(x.z, w.z, fma(x.y, w.y, fma(x.x, w.x, sum))));
+    });
+  }
+}
+
+// The same with B times `b_unit`, for a rare step inside a loop that has no registers to spare.
+template <class Tile>
+inline void MultiplyPlainlyByScalars(const u8* a, const u8* b, Sums<Tile>& sums, f32 b_unit) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (int k = 0; k < kStepBytes / 4; ++k) {
+    const auto load = [k](const u8* rows, int row) {
+      return *reinterpret_cast<const volatile f32*>(rows + Swizzled(row, k / 4) + k % 4 * 4);
+    };
+    ForEachSum<Tile>([&](int block, int i) {
+      const f32 x = load(a + (block * 64 + i / 2 % 2 * 8) * kStepBytes, lane / 4);
+      const f32 w = load(b + i / 4 * 8 * kStepBytes, lane % 4 * 2 + i % 2);
+      sums[block][i] = fma(x, w * b_unit, sums[block][i]);
     });
   }
 }
@@ -131,28 +147,29 @@ inline void Unscale(const Problem& problem, Corner corner, Sums<Tile>& sums) {
   });
 }
 
-// Before the epilogue, generated code may replace each run of kMixSpan sums by a function of them.
-// A thread has only a quarter of a run, which is enough for a rotary embedding. Calls
-// mix(those sums, row, run, the thread's pair among every 8 columns).
-template <class Tile, class Mix>
-inline void MixColumns(const Problem& problem, Corner corner, Sums<Tile>& sums, Mix mix) {
-  if constexpr (Tile::kMixSpan > 0) {
+// Before the epilogue, generated code may replace each run of kTransformWidth sums by a function of
+// them. A thread has only a quarter of a run, which is enough for a rotary embedding. Calls
+// transform(those sums, row, run, the thread's pair among every 8 columns).
+template <class Tile, class Transform>
+inline void TransformFragments(const Problem& problem, Corner corner, Sums<Tile>& sums,
+                               Transform transform) {
+  if constexpr (Tile::kTransformWidth > 0) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int number = 0; number < kBlocks<Tile> * 2; ++number) {
       const int row = min(corner.row + number / 2 * 64 + number % 2 * 8 + lane / 4, problem.m - 1);
 #pragma unroll
-      for (int left = 0; left < Tile::kColumns; left += Tile::kMixSpan) {
+      for (int left = 0; left < Tile::kColumns; left += Tile::kTransformWidth) {
         const auto sum = [&](int i) -> f32& {
           return sums[number / 2][left / 2 + i / 2 * 4 + number % 2 * 2 + i % 2];
         };
-        f32 own[Tile::kMixSpan / 4];
+        f32 own[Tile::kTransformWidth / 4];
 #pragma unroll
-        for (int i = 0; i < Tile::kMixSpan / 4; ++i) own[i] = sum(i);
-        mix(own, corner.batch * problem.m + row,
-            u32(min(corner.column + left, problem.n - 1)) / Tile::kMixSpan, lane % 4);
+        for (int i = 0; i < Tile::kTransformWidth / 4; ++i) own[i] = sum(i);
+        transform(own, corner.batch * problem.m + row,
+                  u32(min(corner.column + left, problem.n - 1)) / Tile::kTransformWidth, lane % 4);
 #pragma unroll
-        for (int i = 0; i < Tile::kMixSpan / 4; ++i) sum(i) = own[i];
+        for (int i = 0; i < Tile::kTransformWidth / 4; ++i) sum(i) = own[i];
       }
     }
   }
@@ -212,14 +229,14 @@ inline void StagePiece(const Sums<Tile>& sums, int wanted, f32* piece) {
   }
 }
 
-// Calls epilogue(first sum, row, span, lane, in_range), with the row counted through the batch and
-// the span along the row. Threads beyond the result get its last row or span, because they must
-// still take part in the epilogue's shuffles.
+// Calls epilogue(first sum, row, subtile, lane, in_range), with the row counted through the batch
+// and the subtile along the row. Threads beyond the result get its last row or subtile, because
+// they must still take part in the epilogue's shuffles.
 template <class Tile, class Epilogue>
 inline void Finish(const Problem& problem, Corner corner, const Sums<Tile>& sums, f32* piece,
                    Epilogue epilogue) {
   constexpr int kAcross = CeilDiv(Tile::kColumns, kPieceColumns);
-  constexpr int kPasses = kPieceRows * kPieceColumns / Tile::kSpan * Tile::kLanes / 32;
+  constexpr int kPasses = kPieceRows * kPieceColumns / Tile::kSubtile * Tile::kLanes / 32;
   const int lane = threadIdx.x % 32;
 #pragma unroll 1
   for (int number = 0; number < kBlocks<Tile> * kAcross * 2; ++number) {
@@ -231,13 +248,13 @@ inline void Finish(const Problem& problem, Corner corner, const Sums<Tile>& sums
     __syncwarp();
 #pragma unroll 4
     for (int pass = 0; pass < kPasses; ++pass) {
-      const u32 first = u32(pass * 32 + lane) / Tile::kLanes * Tile::kSpan;
+      const u32 first = u32(pass * 32 + lane) / Tile::kLanes * Tile::kSubtile;
       const int down = first / kPieceColumns;
       const int across = first % kPieceColumns;
       const int column = corner.column + left + across;
       epilogue(piece + down * kPiecePitch + across,
                corner.batch * problem.m + min(top + down, problem.m - 1),
-               u32(min(column, problem.n - 1)) / Tile::kSpan, lane % Tile::kLanes,
+               u32(min(column, problem.n - 1)) / Tile::kSubtile, lane % Tile::kLanes,
                top + down < problem.m && column < problem.n && left + across < Tile::kColumns);
     }
   }

@@ -68,7 +68,7 @@ struct MagnitudeBound : Total<Combining::kMax> {
 // The sum of squared distances from the mean. They are taken from one of the values instead, which
 // unlike zero lies near enough to the mean that little cancels when that is put right.
 template <class T>
-struct alignas(16) SpreadIn {
+struct alignas(16) DeviationsIn {
   T count = 0, pivot = 0, sum = 0, squares = 0;
 
   void operator()(f32 first, auto... others) {
@@ -89,7 +89,7 @@ struct alignas(16) SpreadIn {
     pivot = new_pivot;
   }
 
-  void Merge(SpreadIn other) {
+  void Merge(DeviationsIn other) {
     other.MoveTo(pivot);
     count += other.count;
     sum += other.sum;
@@ -108,10 +108,10 @@ struct alignas(16) SpreadIn {
 
   // In fp64, since among so many values the pivot may be an outlier.
   template <class Rows, int kSite, int kLanes>
-  static f32 Finish(const SpreadIn* partials, int count) {
-    SpreadIn<f64> total{0, partials[0].pivot};
+  static f32 Finish(const DeviationsIn* partials, int count) {
+    DeviationsIn<f64> total{0, partials[0].pivot};
     for (int i = Rows::Lane(); i < count; i += kLanes) {
-      const SpreadIn one = partials[i];
+      const DeviationsIn one = partials[i];
       total.Merge({one.count, one.pivot, one.sum, one.squares});
     }
     const f64 values = Rows::template Reduce<kSite>(total.count, Add<f64>);
@@ -119,4 +119,4 @@ struct alignas(16) SpreadIn {
     return Relu(Rows::template Reduce<kSite + 2>(total.squares, Add<f64>) - sum * sum / values);
   }
 };
-using Spread = SpreadIn<f32>;
+using Deviations = DeviationsIn<f32>;

@@ -26,9 +26,9 @@ std::optional<OnnxAttributes> AlongRows(const Node& node) {
   }
   const auto stays_in_row = [&](const Node& inner) {
     return IsElementwise(inner.op) || inner.op == Op::kConstant || inner.op == Op::kInput ||
-           inner.op == Op::kReturn || (IsReduce(inner.op) && inner.attributes.axes == Ints{last});
+           inner.op == Op::kReturn || (IsReduce(inner.op) && inner.reduce().axes == Ints{last});
   };
-  const std::list<Node>& body = node.attributes.body->nodes();
+  const std::list<Node>& body = node.body()->nodes();
   if (node.results.size() > 1 || !std::ranges::all_of(body, stays_in_row)) return std::nullopt;
   for (const char* name : {"Gelu", "Pow", "Clip", "HardSigmoid", "HardSwish", "Mish", "Swish",
                            "LeakyRelu", "Elu", "Softplus", "Max", "Min"}) {

@@ -63,7 +63,7 @@ class FormulaReader {
       case Op::kRelu: return Bounded(Op::kMax, x, algebra_.Number(0));
       case Op::kMax:
       case Op::kMin: return Bounded(node.op, x, second());
-      default: return Applied(node.op, x, node.attributes.axes);
+      default: return Applied(node.op, x, IsReduce(node.op) ? node.reduce().axes : Ints());
     }
   }
 
@@ -89,7 +89,7 @@ class FormulaReader {
   Formula OfComposite(const Node& node) {
     if (IsOnnx(node, "Softplus")) return SoftplusFormula(Read(node.operands[0]));
     if (IsNorm(node)) return OfNorm(node);
-    const Graph& body = *node.attributes.body;
+    const Graph& body = *node.body();
     FormulaReader inside(algebra_, nullptr);
     for (size_t i = 0; i < node.operands.size(); ++i) {
       if (!body.inputs()[i]->users.empty())
@@ -101,7 +101,7 @@ class FormulaReader {
   Formula OfNorm(const Node& node) {
     Graph unused;
     Builder builder(unused);
-    const OnnxOp op(*node.attributes.spelling->proto, 0, builder, {});
+    const OnnxOp op(*node.spelling()->proto, 0, builder, {});
     const Shape& shape = node.result()->shape();
     const Ints axes =
         Range(builder.Wrap(node.result()).Axis(op.Int("axis", -1)), std::ssize(shape));
@@ -129,7 +129,7 @@ bool IsAlgebraic(const Node& node) {
              (inner.op == kConstant && inner.result()->type.elements() == 1);
     };
     return IsNorm(node) || IsOnnx(node, "Softplus") ||
-           std::ranges::all_of(node.attributes.body->nodes(), fits);
+           std::ranges::all_of(node.body()->nodes(), fits);
   }
   constexpr std::array kOps = {kAdd,  kSub,  kMul,     kDiv,     kNeg,       kReciprocal, kSqrt,
                                kPow,  kMax,  kMin,     kRelu,    kExp,       kLog,        kErf,

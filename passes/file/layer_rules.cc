@@ -106,7 +106,7 @@ Replacement MergeLayers(Rewriter& r) {
   }
   const Tensor left = Tensor::Of(DType::kF64, {outputs, middle}, outer);
   const auto times = [&](const std::vector<double>& right, int64_t columns) {
-    return EvaluatePrimitive(Op::kMatMul, {},
+    return EvaluatePrimitive(Op::kMatMul, attr::MatMul{},
                              {left, Tensor::Of(DType::kF64, {middle, columns}, right)},
                              {DType::kF64, {outputs, columns}})
         .ToVector<double>();
@@ -134,7 +134,7 @@ Replacement ScaleThroughViews(Rewriter& r) {
     sizes.insert(sizes.begin(), x->type.rank() - sizes.size(), 1);
     Ints before(sizes.size());
     for (size_t axis = 0; axis < sizes.size(); ++axis)
-      before[view.attributes.axes[axis]] = sizes[axis];
+      before[view.transpose().order[axis]] = sizes[axis];
     scale = scale.Reshaped(before);
   }
   const std::optional<Layer> layer = Layer::Of(x);

@@ -49,7 +49,7 @@ Graph Opened(const std::vector<const Node*>& run, std::vector<Value*>& inputs) {
       operands.push_back(copy);
     }
     copies[node->result()] = node->op == Op::kComposite
-                                 ? builder.Inline(*node->attributes.body, operands)[0]
+                                 ? builder.Inline(*node->body(), operands)[0]
                                  : graph.InsertCopy(graph.return_node(), *node, operands).result();
   }
   graph.AddOutput(copies.at(run.back()->result()));
@@ -62,23 +62,23 @@ bool HasStaticResult(const Node& node, const PassOptions& /*options*/) {
 
 std::optional<Expr> ClosedConv(Builder& builder, int opset, const Node& conv,
                                const std::vector<Value*>& operands) {
-  const Attributes& given = conv.attributes;
+  const attr::Conv& given = conv.conv();
   const bool transposed = conv.op == Op::kConvTranspose;
   const Shape& wide = (transposed ? conv.result() : operands[0])->shape();
   const Shape& narrow = (transposed ? operands[0] : conv.result())->shape();
   const Shape& weights = operands[1]->shape();
-  Ints pads = ToInts(given.offsets);
+  Ints pads = ToInts(given.pads);
   Ints extra;
-  for (size_t i = 0; i < given.steps.size(); ++i) {
-    const int64_t after = ((narrow[i + 2] - 1) * given.steps[i] +
+  for (size_t i = 0; i < given.strides.size(); ++i) {
+    const int64_t after = ((narrow[i + 2] - 1) * given.strides[i] +
                            (weights[i + 2] - 1) * given.dilations[i] + 1 - wide[i + 2] - pads[i])
                               .constant();
-    if (-after >= given.steps[i]) return std::nullopt;
+    if (-after >= given.strides[i]) return std::nullopt;
     pads.push_back(std::max<int64_t>(after, 0));
     extra.push_back(std::max<int64_t>(-after, 0));
   }
   OnnxAttributes attributes = {{"pads", pads},
-                               {"strides", given.steps},
+                               {"strides", given.strides},
                                {"dilations", given.dilations},
                                {"group", wide[1].constant() / weights[1].constant()}};
   if (transposed) attributes["output_padding"] = extra;
@@ -87,23 +87,24 @@ std::optional<Expr> ClosedConv(Builder& builder, int opset, const Node& conv,
 
 std::optional<Expr> Closed(Builder& builder, int opset, const Node& node,
                            std::vector<Value*> operands) {
-  const Attributes& given = node.attributes;
   const Shape& shape = node.result()->shape();
   const auto vector = [&](const Shape& sizes) { return builder.Dims(sizes, {std::ssize(sizes)}); };
   switch (node.op) {
     case Op::kConv:
     case Op::kConvTranspose: return ClosedConv(builder, opset, node, operands);
-    case Op::kConcat: return Spell(builder, opset, "Concat", operands, {{"axis", given.axes[0]}});
+    case Op::kConcat:
+      return Spell(builder, opset, "Concat", operands, {{"axis", node.concat().axis}});
     case Op::kConvert: return Cast(builder.Wrap(operands[0]), node.result()->dtype());
     case Op::kReduceSum:
-      if (opset < 13) return Spell(builder, opset, "ReduceSum", operands, {{"axes", given.axes}});
-      return Spell(builder, opset, "ReduceSum", {operands[0], vector(ToShape(given.axes))});
+      if (opset < 13)
+        return Spell(builder, opset, "ReduceSum", operands, {{"axes", node.reduce().axes}});
+      return Spell(builder, opset, "ReduceSum", {operands[0], vector(ToShape(node.reduce().axes))});
     case Op::kSlice: {
       const int64_t axis = std::ranges::mismatch(shape, operands[0]->shape()).in1 - shape.begin();
       if (opset < 10) return std::nullopt;
       return Spell(builder, opset, "Slice",
-                   {operands[0], vector({given.offsets[axis]}),
-                    vector({given.offsets[axis] + shape[axis]}), vector({axis})});
+                   {operands[0], vector({node.slice().starts[axis]}),
+                    vector({node.slice().starts[axis] + shape[axis]}), vector({axis})});
     }
     case Op::kConstant:
     case Op::kMatMul:
@@ -112,7 +113,7 @@ std::optional<Expr> Closed(Builder& builder, int opset, const Node& node,
     default:
       if (!Info(node.op).onnx) return std::nullopt;
   }
-  return builder.Emit(node.op, std::move(operands), given, node.result()->type);
+  return builder.Emit(node.op, std::move(operands), node.attributes, node.result()->type);
 }
 
 std::optional<Graph> Closed(const Graph& open, int opset) {
@@ -143,7 +144,7 @@ double CountLayerFlops(const Graph& graph) {
     flops += 2 * CountElements(narrow->shape()) *
              CountElements(IsConv(node.op)
                                ? Shape(weights.begin() + 1, weights.end())
-                               : Shape{x->shape().end()[node.attributes.transpose_a ? -2 : -1]});
+                               : Shape{x->shape().end()[node.matmul().transpose_a ? -2 : -1]});
   }
   return flops;
 }

@@ -26,7 +26,7 @@ struct HeadsView {
 
   HeadsView(Value* value, Ints axes) : base(value), order(std::move(axes)) {
     for (; base->producer->op == Op::kTranspose; base = base->producer->operands[0]) {
-      for (int64_t& axis : order) axis = base->producer->attributes.axes[axis];
+      for (int64_t& axis : order) axis = base->producer->transpose().order[axis];
     }
   }
 

@@ -126,8 +126,8 @@ std::optional<Raised> MatchFormula(Value* root, Value* x, const NodeSet& inner) 
     return node->result()->dtype() != x->dtype() && IsHalf(node->result()->dtype());
   };
   const auto reduces = [](const Node* node) {
-    return node->attributes.body &&
-           std::ranges::any_of(node->attributes.body->nodes(), IsReduce, &Node::op);
+    return node->body() != nullptr &&
+           std::ranges::any_of(node->body()->nodes(), IsReduce, &Node::op);
   };
   const bool has_rows = std::ranges::any_of(inner, reduces);
   Algebra algebra(ToleranceFor(has_rows ? Widened(x->dtype()) : x->dtype()));

@@ -22,7 +22,7 @@ class ComposedView {
     if (view.op == Op::kReshape) return Regroup(view.result()->shape());
     std::vector<Axis> moved;
     moved.reserve(axes_.size());
-    for (const int64_t axis : view.attributes.axes) moved.push_back(axes_[axis]);
+    for (const int64_t axis : view.transpose().order) moved.push_back(axes_[axis]);
     axes_ = std::move(moved);
     return true;
   }
@@ -232,7 +232,7 @@ Replacement SlicesAsSplit(Rewriter& r) {
 
 // A reduction over axes of size 1 is one, and so is a Gather of the only index.
 Replacement OpenReshape(Rewriter& r) {
-  const Graph& body = *r.node().attributes.body;
+  const Graph& body = *r.node().body();
   const Value* x = body.outputs()[0];
   while (x->producer->op == Op::kReshape || x->producer->op == Op::kConvert)
     x = x->producer->operands[0];
@@ -245,8 +245,9 @@ Replacement OpenReshape(Rewriter& r) {
 // squeeze(reduce(x, keepdims=1)) = reduce(x, keepdims=0)
 Replacement DropKeptAxes(Rewriter& r) {
   const Node& reduce = *r.operand(0)->producer;
-  if (!reduce.attributes.text.starts_with("Reduce") || !IsOnnx(reduce, reduce.attributes.text) ||
-      r.operand(0)->users.size() > 1 || r.root().rank() >= r.operand(0).rank())
+  if (reduce.op != Op::kComposite || !reduce.composite().name.starts_with("Reduce") ||
+      !IsOnnx(reduce, reduce.composite().name) || r.operand(0)->users.size() > 1 ||
+      r.root().rank() >= r.operand(0).rank())
     return {};
   r.Absorb(r.operand(0));
   const Expr dropped =
@@ -261,7 +262,7 @@ Replacement UnflattenSoftmax(Rewriter& r) {
       r.operand(0)->users.size() > 1 || r.operand(0).rank() != 2 || r.root().rank() == 0)
     return {};
   const Node& flatten = *softmax.operands[0]->producer;
-  const OnnxOp op(*softmax.attributes.spelling->proto, 0, r, {});
+  const OnnxOp op(*softmax.spelling()->proto, 0, r, {});
   if (flatten.op != Op::kReshape || flatten.operands[0]->type != r.root()->type ||
       r.root().dim(-1) != r.operand(0).dim(1) || r.operand(0).Axis(op.Int("axis", 1)) != 1)
     return {};
@@ -297,7 +298,7 @@ std::optional<AxisPart> AsAxisPart(const Value* value) {
   const Node& node = *value->producer;
   if (!IsOnnx(node, "Slice") && !IsOnnx(node, "Split") && !IsOnnx(node, "Gather"))
     return std::nullopt;
-  const Graph& body = *node.attributes.body;
+  const Graph& body = *node.body();
   const std::vector<Value*> results = node.result_values();
   const Value* part = body.outputs()[std::ranges::find(results, value) - results.begin()];
   if (part->producer->op == Op::kReshape) part = part->producer->operands[0];
@@ -306,11 +307,11 @@ std::optional<AxisPart> AsAxisPart(const Value* value) {
   const Shape& whole = node.operands[0]->shape();
   const int64_t axis = std::ranges::mismatch(whole, part->shape()).in1 - whole.begin();
   const auto is_one = [](int64_t step) { return step == 1; };
-  if (axis == std::ssize(whole) || !std::ranges::all_of(slice.attributes.steps, is_one) ||
+  if (axis == std::ssize(whole) || !std::ranges::all_of(slice.slice().steps, is_one) ||
       !std::equal(whole.begin() + axis + 1, whole.end(), part->shape().begin() + axis + 1) ||
-      !slice.attributes.offsets[axis].is_constant() || !part->shape()[axis].is_constant())
+      !slice.slice().starts[axis].is_constant() || !part->shape()[axis].is_constant())
     return std::nullopt;
-  return AxisPart{node.operands[0], axis, slice.attributes.offsets[axis].constant(),
+  return AxisPart{node.operands[0], axis, slice.slice().starts[axis].constant(),
                   part->shape()[axis].constant()};
 }
 

@@ -89,7 +89,7 @@ void Clusters::Seed(Graph& graph, Node& node, Emitters emitters, const PassOptio
     cluster.kind = Cluster::Kind::kHost;
   } else if (node.op == Op::kFusion) {
     cluster.kind = Cluster::Kind::kClosed;
-    cluster.anchor = {*std::ranges::find(emitters, node.attributes.emitter, &Emitter::kind), &node};
+    cluster.anchor = {*std::ranges::find(emitters, node.fusion().emitter, &Emitter::kind), &node};
   } else if (node.op == Op::kReshape) {
     cluster.kind = Cluster::Kind::kAlias;
   } else if (cluster.has_anchor()) {

@@ -231,12 +231,12 @@ class EarlyFuser {
 }  // namespace
 
 bool IsPlaneReduction(const Node& node) {
-  if (node.op == Op::kComposite) return node.attributes.role == Role::kSquaredDeviations;
+  if (node.op == Op::kComposite) return node.role == Role::kSquaredDeviations;
   if (!IsReduce(node.op) || node.op == Op::kReduceProd || node.result()->type.elements() == 0 ||
       Widened(node.result()->dtype()) != DType::kF32) {
     return false;
   }
-  const IndexMap reduced = SplitAxes(node.operands[0]->type.sizes(), node.attributes.axes).reduced;
+  const IndexMap reduced = SplitAxes(node.operands[0]->type.sizes(), node.reduce().axes).reduced;
   return reduced.extent() > kLongestWindowReduction && reduced.axes.size() == 1 &&
          reduced.axes[0].stride == 1;
 }

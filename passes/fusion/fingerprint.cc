@@ -53,7 +53,6 @@ class Fingerprinter {
   }
 
   void AddNode(const Node& node) {
-    const Attributes& attributes = node.attributes;
     Add(static_cast<int64_t>(node.op));
     Add(std::ssize(node.operands));
     for (const Value* operand : node.operands) {
@@ -63,13 +62,15 @@ class Fingerprinter {
       Define(operand);
       AddLiteral(operand);
     }
-    for (const Ints* list : {&attributes.axes, &attributes.steps, &attributes.dilations})
-      AddAll(*list);
-    AddAll(attributes.offsets);
-    Add(std::bit_cast<int64_t>(attributes.alpha));
-    Add((attributes.transpose_a ? 1 : 0) + (attributes.transpose_b ? 2 : 0));
-    Add(static_cast<int64_t>(attributes.role));
-    AddBytes(attributes.body ? Fingerprint(Region::OfBody(*attributes.body)) : "");
+    ForEachField(node.attributes, [&]<class Field>(std::string_view, const Field& field) {
+      if constexpr (std::is_arithmetic_v<Field>) {
+        Add(std::bit_cast<int64_t>(static_cast<double>(field)));
+      } else {
+        AddAll(field);
+      }
+    });
+    Add(static_cast<int64_t>(node.role));
+    AddBytes(node.body() != nullptr ? Fingerprint(Region::OfBody(*node.body())) : "");
     Add(std::ssize(node.results));
     for (const auto& result : node.results) Define(result.get());
   }

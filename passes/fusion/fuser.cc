@@ -210,9 +210,8 @@ class Fuser {
     }
     const double apart_us = producer.estimate.cost.time_us + consumer.estimate.cost.time_us;
     // Sections are gathered for their GEMM, which computes each on its own columns only.
-    const bool gathers = std::ranges::any_of(consumer.nodes, [](const Node* node) {
-      return node->attributes.role == Role::kColumnSections;
-    });
+    const bool gathers = std::ranges::any_of(
+        consumer.nodes, [](const Node* node) { return node->role == Role::kColumnSections; });
     if (together->cost.time_us >= apart_us && !gathers) {
       return Refusal{Refusal::Kind::kSlower,
                      absl::StrFormat("one kernel would take %.1f us, and two take %.1f us",

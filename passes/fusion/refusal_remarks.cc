@@ -11,7 +11,7 @@ namespace {
 const Node& WorkerBefore(const Value* value, bool is_in_body = false) {
   const Node& node = *value->producer;
   if (node.op == Op::kFusion && node.results.size() == 1)
-    return WorkerBefore(node.attributes.body->outputs()[0], true);
+    return WorkerBefore(node.body()->outputs()[0], true);
   const bool passes_on = node.op == Op::kConvert || (is_in_body && IsView(node.op));
   return passes_on && !node.operands[0]->producer->operands.empty()
              ? WorkerBefore(node.operands[0], is_in_body)
@@ -22,7 +22,7 @@ const Node& WorkerBefore(const Value* value, bool is_in_body = false) {
 Origins OriginsOfReader(const Value* value, const Node& reader) {
   if (reader.op != Op::kFusion) return reader.origins;
   const auto operand = std::ranges::find(reader.operands, value) - reader.operands.begin();
-  const Node* node = reader.attributes.body->inputs()[operand]->producer;
+  const Node* node = reader.body()->inputs()[operand]->producer;
   while ((node->op == Op::kInput || node->op == Op::kConvert || IsView(node->op)) &&
          !node->result()->users.empty()) {
     node = node->result()->users[0];

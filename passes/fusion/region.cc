@@ -86,8 +86,8 @@ Node& Outline(Graph& graph, const Region& region, Node& before, EmitterKind emit
     body->AddOutput(inner.at(output));
     types.push_back(output->type);
   }
-  Node& fusion = graph.Insert(before, Op::kFusion, region.inputs,
-                              {.emitter = emitter, .body = body}, types, region.origins());
+  Node& fusion = graph.Insert(before, Op::kFusion, region.inputs, attr::Fusion{emitter, body},
+                              types, region.origins());
   for (size_t i = 0; i < types.size(); ++i)
     Graph::ReplaceUses(region.outputs[i], fusion.results[i].get());
   return fusion;

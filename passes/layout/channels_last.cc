@@ -24,9 +24,30 @@ List Reordered(const List& list, const Ints& order) {
   return reordered;
 }
 
+Attributes WithChannelsLast(Attributes attributes, int64_t image_rank, int64_t rank) {
+  const auto move = [&](int64_t& axis) { axis = ToFirst(image_rank, rank)[axis]; };
+  const auto reorder = [&](auto& per_axis) {
+    per_axis = Reordered(per_axis, ToLast(image_rank, rank));
+  };
+  if (auto* concat = std::get_if<attr::Concat>(&attributes)) move(concat->axis);
+  if (auto* window = std::get_if<attr::Window>(&attributes))
+    std::ranges::for_each(window->axes, move);
+  if (auto* pad = std::get_if<attr::Pad>(&attributes)) reorder(pad->before);
+  if (auto* reduce = std::get_if<attr::Reduce>(&attributes)) {
+    std::ranges::for_each(reduce->axes, move);
+    std::ranges::sort(reduce->axes);
+  }
+  if (auto* slice = std::get_if<attr::Slice>(&attributes)) {
+    reorder(slice->starts);
+    reorder(slice->steps);
+  }
+  return attributes;
+}
+
 bool IsTranspose(const Node& node, Ints (*order)(int64_t, int64_t)) {
-  const int64_t rank = std::ssize(node.attributes.axes);
-  return node.op == Op::kTranspose && rank >= 3 && node.attributes.axes == order(rank, rank);
+  if (node.op != Op::kTranspose) return false;
+  const int64_t rank = std::ssize(node.transpose().order);
+  return rank >= 3 && node.transpose().order == order(rank, rank);
 }
 
 // Whether `node` can do the same with the axes of its operands in another order.
@@ -116,14 +137,8 @@ class LayoutChanger {
       shape.insert(shape.begin(), rank - shape.size(), 1);
       operand = Transpose(Reshape(builder.Wrap(operand), shape), ToLast(image_rank, rank));
     }
-    Attributes attributes = node.attributes;
-    for (int64_t& axis : attributes.axes) axis = ToFirst(image_rank, rank)[axis];
-    if (IsReduce(node.op)) std::ranges::sort(attributes.axes);
-    if (node.op == Op::kPad || node.op == Op::kSlice)
-      attributes.offsets = Reordered(attributes.offsets, ToLast(image_rank, rank));
-    if (node.op == Op::kSlice)
-      attributes.steps = Reordered(attributes.steps, ToLast(image_rank, rank));
-    return Twin{builder.Emit(node.op, std::move(operands), std::move(attributes),
+    return Twin{builder.Emit(node.op, std::move(operands),
+                             WithChannelsLast(node.attributes, image_rank, rank),
                              {type.dtype, Reordered(type.shape, ToLast(image_rank, type.rank()))}),
                 image_rank};
   }

@@ -22,20 +22,19 @@ bool IsOutput(const Value* value) {
 
 const Node* OutermostConcat(const Node& fusion) {
   if (fusion.op != Op::kFusion || fusion.results.size() != 1) return nullptr;
-  const Node& concat = *BeforeReshapes(fusion.attributes.body->outputs()[0])->producer;
+  const Node& concat = *BeforeReshapes(fusion.body()->outputs()[0])->producer;
   const auto is_whole_vectors = [](const Value* part) {
     return part->type.bytes() > 0 && part->type.bytes() % kTileAlignment == 0;
   };
-  const bool fits =
-      concat.op == Op::kConcat &&
-      Product(std::span(concat.result()->shape()).first(concat.attributes.axes[0])) == 1 &&
-      std::ranges::all_of(concat.operands, is_whole_vectors);
+  const bool fits = concat.op == Op::kConcat &&
+                    Product(std::span(concat.result()->shape()).first(concat.concat().axis)) == 1 &&
+                    std::ranges::all_of(concat.operands, is_whole_vectors);
   return fits ? &concat : nullptr;
 }
 
 // The operand of `fusion` that a value of its body is, if any.
 Value* OperandFor(const Node& fusion, const Value* inner) {
-  const std::vector<Value*>& inputs = fusion.attributes.body->inputs();
+  const std::vector<Value*>& inputs = fusion.body()->inputs();
   const auto found = std::ranges::find(inputs, inner);
   return found == inputs.end() ? nullptr : fusion.operands[found - inputs.begin()];
 }
@@ -58,8 +57,8 @@ Expr PartOutside(Builder& builder, const Node& fusion, Value* part) {
   std::vector<Value*> operands;
   operands.reserve(own.inputs.size());
   for (const Value* input : own.inputs) operands.push_back(OperandFor(fusion, input));
-  const Attributes attributes{.emitter = fusion.attributes.emitter,
-                              .body = std::make_shared<Graph>(std::move(own.graph))};
+  const attr::Fusion attributes{.emitter = fusion.fusion().emitter,
+                                .body = std::make_shared<Graph>(std::move(own.graph))};
   return builder.Wrap(
       builder.EmitNode(Op::kFusion, std::move(operands), attributes, {part->type}).result());
 }
@@ -72,8 +71,7 @@ void PlaceConcats(Graph& graph, PassContext& context) {
   }
   for (Node& fusion : graph.nodes()) {
     const Node* concat = OutermostConcat(fusion);
-    if (concat == nullptr || !context.options.fuse ||
-        fusion.attributes.emitter != EmitterKind::kLoop)
+    if (concat == nullptr || !context.options.fuse || fusion.fusion().emitter != EmitterKind::kLoop)
       continue;
     const auto is_free = [&](Value* part) { return ComesForFree(fusion, *concat, part, varying); };
     if (std::ranges::count_if(concat->operands, is_free) + 1 < std::ssize(concat->operands) ||
@@ -85,8 +83,8 @@ void PlaceConcats(Graph& graph, PassContext& context) {
     std::vector<Value*> parts;
     parts.reserve(concat->operands.size());
     for (Value* part : concat->operands) parts.push_back(PartOutside(builder, fusion, part));
-    const Node& placed = builder.EmitNode(
-        Op::kConcat, std::move(parts), {.axes = concat->attributes.axes}, concat->result_types());
+    const Node& placed =
+        builder.EmitNode(Op::kConcat, std::move(parts), concat->attributes, concat->result_types());
     Graph::ReplaceUses(fusion.result(),
                        Reshape(builder.Wrap(placed.result()), fusion.result()->shape()));
   }

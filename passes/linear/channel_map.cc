@@ -10,7 +10,7 @@ namespace {
 
 std::optional<AffineNode> AsBatchNorm(Builder& builder, const Node& node) {
   constexpr double kMostDeviations = 2;
-  const OnnxOp op(*node.attributes.spelling->proto, 0, builder, {});
+  const OnnxOp op(*node.spelling()->proto, 0, builder, {});
   const Shape channels = {node.result()->shape()[1]};
   const auto is_vector = [&](const Value* operand) {
     return operand->constant() != nullptr && operand->shape() == channels;

@@ -38,7 +38,7 @@ bool HasFewBits(double number) {
 const Node* ConvPrimitive(const Node& node) {
   if (IsConv(node.op)) return node.operands.size() == 2 ? &node : nullptr;
   if (!IsOnnx(node, "Conv") && !IsOnnx(node, "ConvTranspose")) return nullptr;
-  const std::list<Node>& body = node.attributes.body->nodes();
+  const std::list<Node>& body = node.body()->nodes();
   const auto conv = std::ranges::find_if(body, IsConv, &Node::op);
   return conv == body.end() ? nullptr : &*conv;
 }
@@ -68,8 +68,9 @@ std::optional<Layer> Layer::Of(Value* result) {
         (layer.inputs_first_ ? result : layer.input())->shape()[1].constant() / sizes[1];
     layer.taps_ = Product(std::span(sizes).subspan(2));
   } else {
-    if (sizes.size() != 2 || node.attributes.transpose_a) return std::nullopt;
-    layer.inputs_first_ = !node.attributes.transpose_b;
+    if (sizes.size() != 2 || node.matmul().transpose_a) return std::nullopt;
+    layer.inputs_first_ = !node.matmul().transpose_b;
+    layer.alpha_ = node.matmul().alpha;
   }
   layer.inputs_ = layer.inputs_first_ ? sizes[0] : sizes[1] * layer.groups_;
   layer.outputs_ = layer.inputs_first_ ? sizes[1] * layer.groups_ : sizes[0];
@@ -84,11 +85,11 @@ std::optional<Layer> Layer::Of(Value* result) {
 
 bool Layer::MeetsEveryTap() const {
   if (conv_ == nullptr) return true;
-  const Attributes& attributes = conv_->attributes;
-  for (size_t i = 0; i < attributes.steps.size(); ++i) {
-    const Dim last = (result_->shape()[i + 2] - 1) * attributes.steps[i] +
+  const attr::Conv& attributes = conv_->conv();
+  for (size_t i = 0; i < attributes.strides.size(); ++i) {
+    const Dim last = (result_->shape()[i + 2] - 1) * attributes.strides[i] +
                      (conv_->operands[1]->shape()[i + 2] - 1) * attributes.dilations[i];
-    if (attributes.offsets[i] != 0 || !(input()->shape()[i + 2] - last - 1).IsNonNegative())
+    if (attributes.pads[i] != 0 || !(input()->shape()[i + 2] - last - 1).IsNonNegative())
       return false;
   }
   return !inputs_first_;
@@ -113,8 +114,7 @@ bool Layer::CancelsExactly(int64_t output, double offset, double gain) const {
   double sum = 0;
   double largest = 0;
   for (int64_t i = 0; i < depth; ++i) {
-    const double weight =
-        weights.At<double>(StoredIndex(output * depth + i, outputs_)) * node_->attributes.alpha;
+    const double weight = weights.At<double>(StoredIndex(output * depth + i, outputs_)) * alpha_;
     if (!HasFewBits(weight)) return false;
     sum += weight;
     KeepLargest(largest, weight);
@@ -135,7 +135,7 @@ std::vector<double> Layer::Weights() const {
   const std::vector<double> stored = node_->operands[1]->constant()->ToVector<double>();
   std::vector<double> weights(stored.size());
   for (int64_t i = 0; i < std::ssize(stored); ++i)
-    weights[i] = stored[StoredIndex(i, outputs_)] * node_->attributes.alpha;
+    weights[i] = stored[StoredIndex(i, outputs_)] * alpha_;
   return weights;
 }
 
@@ -194,12 +194,11 @@ void Layer::MapRow(std::span<double> weights, int64_t row, const ChannelMap& bef
                    std::span<double> largest) const {
   const int64_t columns = std::ssize(weights) / taps_;
   const int64_t first = row / ((inputs_first_ ? inputs_ : outputs_) / groups_) * columns;
-  const double alpha = node_->attributes.alpha;
   for (int64_t column = 0; column < columns; ++column) {
     const int64_t input = inputs_first_ ? row : first + column;
     const int64_t output = inputs_first_ ? first + column : row;
     for (double& weight : weights.subspan(column * taps_, taps_)) {
-      const double mapped = weight * after.scale[output] * alpha;
+      const double mapped = weight * after.scale[output] * alpha_;
       if (before.shift[input] != 0) bias[output] += mapped * before.shift[input];
       KeepLargest(largest[output], weight = mapped * before.scale[input]);
       if (before.scale[input] != 1) KeepLargest(largest[outputs_ + input], weight);
@@ -218,15 +217,13 @@ Replacement Layer::Rebuilt(Rewriter& r, Value* x, const Tensor& weights,
   if (!fits(largest_bias) || !std::ranges::all_of(largest, fits))
     return r.Decline(absl::StrCat("the new weights or bias would leave the range of ", dtype));
   std::vector<Value*> operands = {x, node_->operands[1]};
-  Attributes attributes = node_->attributes;
-  if (weights.has_value()) {
-    operands[1] = r.Constant(weights);
-    attributes.alpha = 1;
-  }
+  if (weights.has_value()) operands[1] = r.Constant(weights);
   if (std::ranges::count(bias, 0) != outputs)
     operands.push_back(r.Constant(Tensor::Of(dtype, {outputs}, bias)));
   if (conv_ != nullptr)
     return Respell(r, r.options().portable ? r.options().opset : kAnyRecentOpset, *node_, operands);
+  attr::MatMul attributes = node_->matmul();
+  if (weights.has_value()) attributes.alpha = 1;
   if (operands.size() == 2 || x->type.rank() == 2) return r.Emit(Op::kMatMul, operands, attributes);
   return r.Emit(Op::kMatMul, {x, operands[1]}, attributes) + r.Wrap(operands[2]);
 }

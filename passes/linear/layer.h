@@ -63,6 +63,7 @@ class Layer {
   const Node* conv_ = nullptr;
   Value* result_ = nullptr;
   const Tensor* bias_ = nullptr;
+  double alpha_ = 1;
   bool inputs_first_ = false;
   int64_t inputs_ = 0, outputs_ = 0, groups_ = 1, taps_ = 1;
 };

@@ -35,19 +35,19 @@ struct Extreme {
     const auto is_filled = [&](int64_t axis) {
       return windows[axis].is_constant() && windows[axis] != 0;
     };
-    if (!std::ranges::all_of(reduce->attributes.axes, is_filled)) return false;
+    if (!std::ranges::all_of(reduce->reduce().axes, is_filled)) return false;
     if (window == nullptr) return true;
     for (int axis = 0; pad != nullptr && axis < x->type.rank(); ++axis) {
       if (!Slides(axis) && x->shape()[axis] != pad->result()->shape()[axis]) return false;
     }
     bool strides = false;
-    for (size_t i = 0; i < window->attributes.axes.size(); ++i) {
-      const int64_t axis = window->attributes.axes[i];
-      const int64_t step = window->attributes.steps[i];
+    for (size_t i = 0; i < window->window().axes.size(); ++i) {
+      const int64_t axis = window->window().axes[i];
+      const int64_t step = window->window().steps[i];
       strides |= step > 1 || windows[axis] == 1;
       if (pad == nullptr) continue;
-      const Dim& before = pad->attributes.offsets[axis];
-      if (window->attributes.dilations[i] > 1 ||
+      const Dim& before = pad->pad().before[axis];
+      if (window->window().dilations[i] > 1 ||
           !(windows[x->type.rank() + i] - before - 1).IsNonNegative() ||
           !(x->shape()[axis] + before - (windows[axis] - 1) * step - 1).IsNonNegative())
         return false;
@@ -56,14 +56,14 @@ struct Extreme {
   }
 
   bool Slides(int64_t axis) const {
-    return window != nullptr && std::ranges::count(window->attributes.axes, axis) > 0;
+    return window != nullptr && std::ranges::count(window->window().axes, axis) > 0;
   }
 
   bool IsUniform(const Value* constant) const {
     const int missing = x->type.rank() - constant->type.rank();
     for (int axis = missing; axis < x->type.rank(); ++axis) {
       if (constant->shape()[axis - missing] != 1 &&
-          (Slides(axis) || std::ranges::count(reduce->attributes.axes, axis) > 0))
+          (Slides(axis) || std::ranges::count(reduce->reduce().axes, axis) > 0))
         return false;
     }
     return true;
@@ -78,7 +78,7 @@ struct Extreme {
     if (pad != nullptr)
       other = again(*pad, {other, builder.Constant(ReduceIdentity(op, other.dtype()))});
     if (window != nullptr) other = again(*window, {other});
-    return Reduce(op, other, reduce->attributes.axes);
+    return Reduce(op, other, reduce->reduce().axes);
   }
 };
 
@@ -110,9 +110,9 @@ std::optional<MonotoneStep> AsMonotone(const Node& node, const Extreme& extreme)
   return MonotoneStep{&node, side, scales ? numbers[0] < 0 : node.op == kSub && side == 1};
 }
 
-bool HoldsProduct(const Node& node) {
+bool HoldsMatMul(const Node& node) {
   return Info(node.op).kind == OpKind::kContraction ||
-         (node.attributes.body && std::ranges::any_of(node.attributes.body->nodes(), HoldsProduct));
+         (node.body() != nullptr && std::ranges::any_of(node.body()->nodes(), HoldsMatMul));
 }
 
 // From the last to the first. Cheap steps at the start stay where an epilogue takes them for free.
@@ -126,7 +126,7 @@ std::vector<MonotoneStep> StepsWorthMoving(const Value* x, const Extreme& extrem
     steps.push_back(*step);
     x = step->node->operands[step->side];
   }
-  const bool has_epilogue = !in_file || HoldsProduct(*x->producer);
+  const bool has_epilogue = !in_file || HoldsMatMul(*x->producer);
   const auto is_cheap = [](const Node& node) {
     return Info(node.op).cost <= kCheap || node.op == Op::kDiv;
   };
@@ -137,7 +137,7 @@ std::vector<MonotoneStep> StepsWorthMoving(const Value* x, const Extreme& extrem
 // A composite that is one extreme and perhaps a Reshape.
 std::optional<Extreme> ExtremeOf(const Node& node) {
   if (node.op != Op::kComposite) return Extreme(node);
-  const Graph& body = *node.attributes.body;
+  const Graph& body = *node.body();
   const Node* last = body.outputs()[0]->producer;
   if (last->op == Op::kReshape) last = last->operands[0]->producer;
   if (node.results.size() > 1 || (last->op != Op::kReduceMax && last->op != Op::kReduceMin))
@@ -162,14 +162,14 @@ Replacement MonotoneAfterExtreme(Rewriter& r) {
   const bool falls = std::ranges::count_if(steps, &MonotoneStep::falls) % 2 == 1;
   const Op op = (extreme->reduce->op == Op::kReduceMax) != falls ? Op::kReduceMax : Op::kReduceMin;
   for (const MonotoneStep& step : steps) r.Absorb(step.node->result());
-  if (is_closed && falls && !node.attributes.text.starts_with("Reduce"))
+  if (is_closed && falls && !node.composite().name.starts_with("Reduce"))
     return r.Decline("the function falls, and ONNX has no pooling by the minimum");
 
   std::vector<Value*> operands = node.operands;
   operands[0] = steps.back().node->operands[steps.back().side];
   Expr y = !is_closed ? extreme->Of(r.Wrap(operands[0]), op)
                       : Respell(r, r.options().opset, node, operands, {},
-                                falls ? Info(op).name : node.attributes.text);
+                                falls ? Info(op).name : node.composite().name);
   // The positions in a window are trailing axes, which constants do not have.
   if (y.rank() > rank) y = Reshape(y, Shape(y.shape().begin(), y.shape().begin() + rank));
   for (const MonotoneStep& step : steps | std::views::reverse) {

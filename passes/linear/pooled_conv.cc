@@ -170,11 +170,11 @@ class ConvPooler {
                 weights_->shape()[1].constant()),
         pooling_(std::move(pooling)) {
     for (size_t i = 2; i < pooling_.size(); ++i) {
-      const Attributes& given = conv.attributes;
+      const attr::Conv& given = conv.conv();
       old_axes_.push_back({was_transposed_, image_->shape()[i].constant(),
                            pooling_[i].length.constant(), weights_->shape()[i].constant(),
-                           given.steps[i - 2], given.dilations[i - 2],
-                           given.offsets[i - 2].constant()});
+                           given.strides[i - 2], given.dilations[i - 2],
+                           given.pads[i - 2].constant()});
     }
   }
 
@@ -265,16 +265,16 @@ class ConvPooler {
       if (groups_ > 1) return Reshape(MatMul(rows, Transpose(weights, {0, 2, 1})), counts);
       return Reshape(
           builder.Emit(Op::kMatMul, {Convert(x, wide), Reshape(weights, {counts[1], x.dim(1)})},
-                       {.transpose_b = true}),
+                       attr::MatMul{.transpose_b = true}),
           counts);
     }
-    Attributes attributes;
+    attr::Conv attributes;
     Type type{KeepsPrecision(weights_, WeightsDivisor(), image_->dtype()) ? image_->dtype() : wide,
               {counts[0], counts[1]}};
     for (size_t i = 0; i < axes_.size(); ++i) {
       if (axes_[i].is_whole()) continue;
-      attributes.offsets.emplace_back(axes_[i].pad);
-      attributes.steps.push_back(axes_[i].stride);
+      attributes.pads.emplace_back(axes_[i].pad);
+      attributes.strides.push_back(axes_[i].stride);
       attributes.dilations.push_back(axes_[i].dilation);
       type.shape.push_back(counts[2 + i]);
     }

@@ -31,7 +31,7 @@ Pooling OnOperand(const Value* operand, const Pooling& result, bool is_left, boo
   return pooling;
 }
 
-Expr ScaledColumns(Expr b, Expr factors, const Attributes& matmul) {
+Expr ScaledColumns(Expr b, Expr factors, const attr::MatMul& matmul) {
   const Shape shape = matmul.transpose_b ? Shape{b.dim(-2), 1} : Shape{b.dim(-1)};
   return Convert(b, factors.dtype()) * Reshape(factors, shape);
 }
@@ -76,7 +76,7 @@ double CountElements(const Shape& shape) {
 }
 
 std::optional<PooledLayer> PoolMatMul(const Node& matmul, const Pooling& pooling) {
-  const Attributes& attributes = matmul.attributes;
+  const attr::MatMul& attributes = matmul.matmul();
   Value* const left = matmul.operands[0];
   Value* const right = matmul.operands[1];
   const Pooling of_left = OnOperand(left, pooling, true, attributes.transpose_a);

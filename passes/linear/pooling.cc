@@ -90,7 +90,7 @@ bool Pooling::IsUniform(const Value* value) const {
 std::optional<Pooling> Pooling::Before(const Node& view) const {
   if (view.op == Op::kReshape) return BeforeReshape(*this, view.operands[0]->shape());
   Pooling before = *this;
-  for (size_t axis = 0; axis < size(); ++axis) before[view.attributes.axes[axis]] = (*this)[axis];
+  for (size_t axis = 0; axis < size(); ++axis) before[view.transpose().order[axis]] = (*this)[axis];
   return before;
 }
 

@@ -35,8 +35,7 @@ bool IsColumnFactor(const Value* factor, const Pooling& pooling) {
 }
 
 bool IsPlainLayer(const Node& node) {
-  return (node.op == Op::kMatMul && node.attributes.text.empty()) ||
-         (IsConv(node.op) && node.operands.size() == 2);
+  return node.op == Op::kMatMul || (IsConv(node.op) && node.operands.size() == 2);
 }
 
 // The first operands, in each of which the node is affine.
@@ -131,7 +130,7 @@ class SumMover {
     if (IsInfinityAsNaN(*node)) return InfinityAsNaN(sums);
     switch (node->op) {
       case Op::kReshape: return Reshape(sums, pooling.counts());
-      case Op::kTranspose: return Transpose(sums, node->attributes.axes);
+      case Op::kTranspose: return Transpose(sums, node->transpose().order);
       case Op::kCast:
       case Op::kConvert: return Convert(sums, Widened(node->result()->dtype()));
       case Op::kNeg: return -sums;
@@ -154,15 +153,15 @@ std::optional<Pooling> PoolingOf(const Node& sum, Value*& x) {
   const bool has_windows = window.op == Op::kWindow && x->users.size() == 1;
   if (has_windows) x = window.operands[0];
   Pooling pooling = Pooling::None(x->shape());
-  Ints axes = sum.attributes.axes;
-  for (int64_t i = 0; has_windows && i < std::ssize(window.attributes.axes); ++i) {
-    const int64_t axis = window.attributes.axes[i];
+  Ints axes = sum.reduce().axes;
+  for (int64_t i = 0; has_windows && i < std::ssize(window.window().axes); ++i) {
+    const int64_t axis = window.window().axes[i];
     const int64_t size = window.result()->shape()[x->type.rank() + i].constant();
     if ((std::erase(axes, x->type.rank() + i) == 0 && size > 1) ||
-        window.attributes.dilations[i] != 1 || !pooling[axis].is_none())
+        window.window().dilations[i] != 1 || !pooling[axis].is_none())
       return std::nullopt;
     pooling[axis] = {x->shape()[axis], window.result()->shape()[axis], size,
-                     window.attributes.steps[i]};
+                     window.window().steps[i]};
   }
   for (const int64_t axis : axes) {
     if (!pooling[axis].is_none() || !x->shape()[axis].is_constant()) return std::nullopt;

@@ -27,7 +27,7 @@ template <class Pattern>
 auto AlongRows(Op reduce, Pattern pattern) {
   return InAnyType([=](Value* value) {
     return Is(reduce, pattern)(value) &&
-           value->producer->attributes.axes == Ints{value->type.rank() - 1};
+           value->producer->reduce().axes == Ints{value->type.rank() - 1};
   });
 }
 
@@ -47,9 +47,9 @@ bool HaveEqualSizes(const Value* a, const Value* b) {
 bool IsSoftmaxOfRows(const Node& node) {
   if (!IsOnnx(node, "Softmax")) return false;
   const auto reduces_rows = [&](const Node& inner) {
-    return IsReduce(inner.op) && inner.attributes.axes == Ints{node.result()->type.rank() - 1};
+    return IsReduce(inner.op) && inner.reduce().axes == Ints{node.result()->type.rank() - 1};
   };
-  return std::ranges::any_of(node.attributes.body->nodes(), reduces_rows);
+  return std::ranges::any_of(node.body()->nodes(), reduces_rows);
 }
 
 // The x of exp(x - max(x)) / sum(exp(x - max(x))).
@@ -152,7 +152,7 @@ Value* Unscaled(Value* value, double& scale) {
 }
 
 std::optional<AttentionMatch> MatchAttention(const Node& matmul) {
-  if (matmul.op != Op::kMatMul || matmul.attributes.transpose_a ||
+  if (matmul.op != Op::kMatMul || matmul.matmul().transpose_a ||
       Product(matmul.result()->shape()) == 0 || Product(matmul.operands[0]->shape()) == 0) {
     return std::nullopt;
   }

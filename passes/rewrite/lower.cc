@@ -11,7 +11,7 @@ void OpenComposites(Graph& graph) {
     Node& node = *next++;
     if (node.op != Op::kComposite) continue;
     Builder builder(graph, node, node.origins);
-    const std::vector<Expr> results = builder.Inline(*node.attributes.body, node.operands);
+    const std::vector<Expr> results = builder.Inline(*node.body(), node.operands);
     for (size_t i = 0; i < results.size(); ++i)
       Graph::ReplaceUses(node.results[i].get(), results[i]);
   }

@@ -15,8 +15,8 @@ constexpr int64_t kMaxComparedBytes = 4096;
 
 bool IsMergeable(const Node& node) {
   if (node.op == Op::kComposite) {
-    return !IsQuantizer(node.attributes.text) && node.attributes.spelling &&
-           !node.attributes.spelling->signature.empty();
+    return !IsQuantizer(node.composite().name) && node.spelling() != nullptr &&
+           !node.spelling()->signature.empty();
   }
   return node.op != Op::kInput && Info(node.op).kind != OpKind::kOther;
 }
@@ -35,19 +35,15 @@ struct Key {
 };
 
 std::string Details(const Node& node) {
-  const Attributes& attributes = node.attributes;
-  if (node.op == Op::kComposite) return attributes.spelling->signature;
+  if (node.op == Op::kComposite) return node.spelling()->signature;
   const Type& type = node.result()->type;
   if (IsElementwise(node.op)) return std::string(Name(type.dtype));
   if (node.op == Op::kConstant) {
-    const Tensor& tensor = attributes.tensor;
+    const Tensor& tensor = *node.result()->constant();
     if (tensor.bytes() <= kMaxComparedBytes) return absl::StrCat(type, tensor.view());
     return absl::StrCat(type, std::bit_cast<uintptr_t>(tensor.data()));
   }
-  return absl::StrCat(type, ToString(attributes.axes), ToString(attributes.offsets),
-                      ToString(attributes.steps), ToString(attributes.dilations),
-                      std::bit_cast<uint64_t>(attributes.alpha), attributes.transpose_a ? "a" : "",
-                      attributes.transpose_b ? "b" : "");
+  return absl::StrCat(type, ToText(node.attributes));
 }
 
 }  // namespace

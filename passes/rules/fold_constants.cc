@@ -21,7 +21,7 @@ bool StaysWithin(const Node& node, int64_t elements) {
   const auto inner_fits = [&](const Node& inner) { return StaysWithin(inner, elements); };
   return std::ranges::all_of(node.operands, fits) &&
          std::ranges::all_of(node.result_values(), fits) &&
-         (!node.attributes.body || std::ranges::all_of(node.attributes.body->nodes(), inner_fits));
+         (node.body() == nullptr || std::ranges::all_of(node.body()->nodes(), inner_fits));
 }
 
 bool KeepsFileSmall(const Node& node) {
@@ -35,7 +35,7 @@ bool KeepsFileSmall(const Node& node) {
 
 bool IsWorthFolding(const Node& node, const PassOptions& options) {
   if (options.portable) {
-    if (node.op == Op::kComposite && IsQuantizer(node.attributes.text)) return false;
+    if (node.op == Op::kComposite && IsQuantizer(node.composite().name)) return false;
     // Importing the file again would fold what is this small.
     return StaysWithin(node, kMaxEagerElements) ||
            (StaysWithin(node, kMaxElementsForExport) && KeepsFileSmall(node));

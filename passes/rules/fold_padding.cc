@@ -12,7 +12,7 @@ namespace {
 std::optional<Ints> SpatialZeroPads(const Node& node) {
   const Node* pad = &node;
   if (IsOnnx(node, "Pad")) {
-    const Graph& body = *node.attributes.body;
+    const Graph& body = *node.body();
     pad = body.outputs()[0]->producer;
     if (pad->op == Op::kPad && pad->operands[0] != body.inputs()[0]) return std::nullopt;
   }
@@ -21,7 +21,7 @@ std::optional<Ints> SpatialZeroPads(const Node& node) {
   const size_t spatial = shape.size() - 2;
   Ints pads(2 * spatial);
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    const Dim& before = pad->attributes.offsets[axis];
+    const Dim& before = pad->pad().before[axis];
     const Dim after = node.result()->shape()[axis] - shape[axis] - before;
     if (!before.is_constant() || !after.is_constant() || (axis < 2 && before + after != 0) ||
         shape[axis] == 0)
@@ -34,7 +34,7 @@ std::optional<Ints> SpatialZeroPads(const Node& node) {
 }
 
 Replacement PaddedComposite(Rewriter& r, const std::vector<Value*>& operands, Ints pads) {
-  const OnnxOp op(*r.node().attributes.spelling->proto, 0, r, {});
+  const OnnxOp op(*r.node().spelling()->proto, 0, r, {});
   if (op.String("auto_pad", "NOTSET") != "NOTSET") return {};
   const size_t spatial = pads.size() / 2;
   const Ints own = op.IntList("pads", Ints(pads.size(), 0));
@@ -61,9 +61,9 @@ Replacement FoldPadding(Rewriter& r) {
   std::vector<Value*> operands = conv.operands;
   r.Absorb(std::exchange(operands[0], pad.operands[0]));
   if (!is_primitive) return PaddedComposite(r, operands, *pads);
-  Attributes attributes = conv.attributes;
-  for (size_t axis = 0; axis < attributes.offsets.size(); ++axis)
-    attributes.offsets[axis] = attributes.offsets[axis] + (*pads)[axis];
+  attr::Conv attributes = conv.conv();
+  for (size_t axis = 0; axis < attributes.pads.size(); ++axis)
+    attributes.pads[axis] = attributes.pads[axis] + (*pads)[axis];
   return r.Emit(Op::kConv, std::move(operands), std::move(attributes), r.root()->type);
 }
 

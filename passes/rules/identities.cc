@@ -31,7 +31,7 @@ bool DividesBy(const Node& node, const Value* x) {
 bool DropsSignOfZero(const Node& node) {
   using enum Op;
   if (node.op == kComposite) {
-    return std::ranges::any_of(node.attributes.body->nodes(), [](const Node& inner) {
+    return std::ranges::any_of(node.body()->nodes(), [](const Node& inner) {
       return inner.op == kReduceSum || Info(inner.op).kind == OpKind::kContraction;
     });
   }
@@ -88,14 +88,14 @@ Replacement MergeReshapes(Rewriter& r) {
 Replacement MergeTransposes(Rewriter& r) {
   Value* x = nullptr;
   if (!Is(Op::kTranspose, Is(Op::kTranspose, Any(x)))(r.root())) return {};
-  Ints order = r.node().attributes.axes;
-  for (int64_t& axis : order) axis = r.operand(0)->producer->attributes.axes[axis];
+  Ints order = r.node().transpose().order;
+  for (int64_t& axis : order) axis = r.operand(0)->producer->transpose().order[axis];
   r.Absorb(r.operand(0));
   return Transpose(r.Wrap(x), order);
 }
 
 Replacement TransposeAsReshape(Rewriter& r) {
-  Ints moved = r.node().attributes.axes;
+  Ints moved = r.node().transpose().order;
   std::erase_if(moved, [&](int64_t axis) { return r.operand(0).dim(axis) == 1; });
   if (!std::ranges::is_sorted(moved) || !r.root()->type.is_static()) return {};
   return Reshape(r.operand(0), r.root().shape());

@@ -27,9 +27,9 @@ Expr WithEpilogue(Rewriter& r, const Value* matmul, double alpha, Value* addend)
   const Node& node = *matmul->producer;
   std::vector<Value*> operands = {node.operands[0], node.operands[1]};
   if (addend != nullptr) operands.push_back(addend);
-  Attributes attributes = node.attributes;
+  attr::MatMul attributes = node.matmul();
   attributes.alpha = alpha;
-  return r.Emit(Op::kMatMul, std::move(operands), std::move(attributes), matmul->type);
+  return r.Emit(Op::kMatMul, std::move(operands), attributes, matmul->type);
 }
 
 // a op b in fp64.
@@ -52,7 +52,7 @@ Replacement FoldScale(Rewriter& r, Value* matmul, const Value* constant) {
   if (matmul->users.size() > 1) return r.Decline("the unscaled matmul is read elsewhere too");
   if (matmul->type != r.root()->type) return r.Decline("the scale changes the result's shape");
   const auto number = constant->constant()->At<double>(0);
-  const double before = matmul->producer->attributes.alpha;
+  const double before = matmul->producer->matmul().alpha;
   const double alpha = op == Op::kDiv ? before / number : before * number;
   const auto stored = static_cast<float>(alpha);
   if (!std::isnormal(stored) || (dtype == DType::kF64 && stored != alpha)) {
@@ -130,7 +130,7 @@ Replacement AddIntoMatMul(Rewriter& r) {
     return {};
   }
   r.Absorb(matmul);
-  const double alpha = matmul->producer->attributes.alpha;
+  const double alpha = matmul->producer->matmul().alpha;
   const Value* addend = AddendOf(matmul);
   if (addend == nullptr && op == Op::kAdd) {
     return IsWorthAdding(term, matmul) ? WithEpilogue(r, matmul, alpha, term) : Replacement();
@@ -149,17 +149,17 @@ Replacement AddIntoMatMul(Rewriter& r) {
 Replacement TransposeIntoMatMul(Rewriter& r) {
   if (r.root().rank() != 2 || !IsFloat(r.root().dtype())) return {};
   std::vector<Value*> operands = r.node().operands;
-  Attributes attributes = r.node().attributes;
+  attr::MatMul attributes = r.node().matmul();
   for (const int side : {0, 1}) {
     Value* x = nullptr;
     if (!Is(Op::kTranspose, Any(x))(operands[side]) ||
-        operands[side]->producer->attributes.axes != Ints{1, 0}) {
+        operands[side]->producer->transpose().order != Ints{1, 0}) {
       continue;
     }
     r.Absorb(std::exchange(operands[side], x));
     bool& transposed = side == 0 ? attributes.transpose_a : attributes.transpose_b;
     transposed = !transposed;
-    return r.Emit(Op::kMatMul, std::move(operands), std::move(attributes), r.root()->type);
+    return r.Emit(Op::kMatMul, std::move(operands), attributes, r.root()->type);
   }
   return {};
 }

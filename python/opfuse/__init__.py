@@ -67,7 +67,7 @@ def compare(model: Source, inputs: Tensors = None, **options: object) -> Report:
 
 
 def profile(model: Source, inputs: Tensors = None, **options: object) -> Report:
-    """Each kernel's measured time, against its floor."""
+    """Each kernel's measured time, against its roofline time."""
     return parse(loaded(model).profile(_settings_to_run(options), arguments(inputs)))
 
 

@@ -56,18 +56,18 @@ cudaDataType_t LtType(DType dtype) {
   }
 }
 
-cublasLtEpilogue_t Epilogue(const ProductCall& call) {
-  const bool bias = call.addend == ProductCall::Addend::kBias;
+cublasLtEpilogue_t Epilogue(const CublasLtCall& call) {
+  const bool bias = call.addend == CublasLtCall::Addend::kBias;
   switch (call.activation) {
-    case ProductCall::Activation::kRelu:
+    case CublasLtCall::Activation::kRelu:
       return bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
-    case ProductCall::Activation::kGeluTanh:
+    case CublasLtCall::Activation::kGeluTanh:
       return bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
     default: return bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
   }
 }
 
-Owned<cublasLtMatmulDescOpaque_t> DescribeOperation(const ProductCall& call, const void* addend) {
+Owned<cublasLtMatmulDescOpaque_t> DescribeOperation(const CublasLtCall& call, const void* addend) {
   cublasComputeType_t compute = call.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
   if (call.operand_type == DType::kF64) compute = CUBLAS_COMPUTE_64F;
   cublasLtMatmulDesc_t operation = nullptr;
@@ -81,7 +81,7 @@ Owned<cublasLtMatmulDescOpaque_t> DescribeOperation(const ProductCall& call, con
   set(CUBLASLT_MATMUL_DESC_TRANSA, call.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(CUBLASLT_MATMUL_DESC_TRANSB, call.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(CUBLASLT_MATMUL_DESC_EPILOGUE, Epilogue(call));
-  if (call.addend == ProductCall::Addend::kBias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, addend);
+  if (call.addend == CublasLtCall::Addend::kBias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, addend);
   return owned;
 }
 
@@ -101,12 +101,12 @@ Owned<cublasLtMatrixLayoutOpaque_t> DescribeMatrix(DType dtype, int64_t rows, in
   return owned;
 }
 
-MatrixLayout ResultLayout(const ProductCall& call) {
+MatrixLayout ResultLayout(const CublasLtCall& call) {
   return {.batch_stride = call.m * call.n, .pitch = call.n};
 }
 
 struct Matrices {
-  Matrices(const ProductCall& call, int64_t batch)
+  Matrices(const CublasLtCall& call, int64_t batch)
       : a(DescribeMatrix(call.operand_type, call.m, call.k, call.a, batch)),
         b(DescribeMatrix(call.operand_type, call.k, call.n, call.b, batch)),
         result(DescribeMatrix(call.result_type, call.m, call.n, ResultLayout(call), batch)) {}
@@ -115,14 +115,14 @@ struct Matrices {
 };
 
 // Large batches run in parts. A multiple of 16 keeps each part as aligned as the first.
-int64_t BatchPart(const ProductCall& call) {
+int64_t BatchPart(const CublasLtCall& call) {
   return call.batch <= kMaxBatch ? call.batch : kMaxBatch / 16 * 16;
 }
 
-class ProductLauncher : public Launcher {
+class CublasLtLauncher : public Launcher {
  public:
-  ProductLauncher(std::shared_ptr<cublasLtContext> handle, const ProductCall& call,
-                  const cublasLtMatmulAlgo_t& algorithm)
+  CublasLtLauncher(std::shared_ptr<cublasLtContext> handle, const CublasLtCall& call,
+                   const cublasLtMatmulAlgo_t& algorithm)
       : handle_(std::move(handle)), call_(call), algorithm_(algorithm) {}
 
   void Enqueue(const Arguments& arguments, cudaStream_t stream) const override {
@@ -133,7 +133,7 @@ class ProductLauncher : public Launcher {
  private:
   template <class Scale>
   void EnqueueAs(const Arguments& arguments, cudaStream_t stream) const {
-    const bool adds_matrix = call_.addend == ProductCall::Addend::kMatrix;
+    const bool adds_matrix = call_.addend == CublasLtCall::Addend::kMatrix;
     const auto alpha = static_cast<Scale>(call_.alpha);
     const Scale beta = adds_matrix ? 1 : 0;
     void* addend = arguments.buffers[call_.addend_argument];
@@ -158,7 +158,7 @@ class ProductLauncher : public Launcher {
   }
 
   std::shared_ptr<cublasLtContext> handle_;
-  ProductCall call_;
+  CublasLtCall call_;
   cublasLtMatmulAlgo_t algorithm_;
 };
 
@@ -192,7 +192,7 @@ CublasLt::CublasLt() {
 
 int64_t CublasLt::Version() { return static_cast<int64_t>(LtApi().cublasLtGetVersion()); }
 
-Launchers CublasLt::Propose(const ProductCall& call, int most) const {
+Launchers CublasLt::Propose(const CublasLtCall& call, int most) const {
   // The heuristic reads only the alignment of the bias.
   const auto operation = DescribeOperation(call, std::bit_cast<const void*>(kBufferAlignment));
   const Matrices matrices(call, BatchPart(call));
@@ -206,7 +206,7 @@ Launchers CublasLt::Propose(const ProductCall& call, int most) const {
   Launchers launchers;
   for (int i = 0; i < count; ++i) {
     if (results[i].state != CUBLAS_STATUS_SUCCESS) continue;
-    launchers.push_back(std::make_shared<ProductLauncher>(handle_, call, results[i].algo));
+    launchers.push_back(std::make_shared<CublasLtLauncher>(handle_, call, results[i].algo));
   }
   return launchers;
 }

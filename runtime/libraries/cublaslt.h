@@ -14,7 +14,7 @@ class CublasLt {
 
   // One launcher for each algorithm that the library proposes, its favourite first. None is a
   // normal answer.
-  Launchers Propose(const ProductCall& call, int most) const;
+  Launchers Propose(const CublasLtCall& call, int most) const;
 
   static int64_t Version();
 

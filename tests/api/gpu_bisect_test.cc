@@ -110,7 +110,7 @@ TEST_P(Bisecting, NamesTheOneUseOfARuleThatIsWrong) {
   ASSERT_TRUE(found.culprit && found.reproducer);
   EXPECT_EQ(found.culprit->rule, "divide-first");
   EXPECT_EQ(Names(found.culprit->origins), Words({"relu2", "div2"}));
-  EXPECT_EQ(found.mend, Words({"--disable-rule", "divide-first"}));
+  EXPECT_EQ(found.workaround, Words({"--disable-rule", "divide-first"}));
   EXPECT_EQ(Names(found.reproducer->nodes), Words({"relu2", "div2"}));
   EXPECT_EQ(VerdictOn(*found.reproducer), Verdict::kMismatch);
   options.extra_passes.clear();
@@ -132,7 +132,7 @@ TEST_P(Bisecting, NamesAWrongFusion) {
   ASSERT_TRUE(found.culprit && found.reproducer);
   EXPECT_EQ(found.culprit->kind, Remark::Kind::kFused);
   EXPECT_EQ(Names(found.culprit->origins), Words({"gate", "sub"}));
-  EXPECT_EQ(found.mend, Words({"--isolate", "sub"}));
+  EXPECT_EQ(found.workaround, Words({"--isolate", "sub"}));
   EXPECT_EQ(Names(found.reproducer->nodes), Words({"gate", "sub"}));
   EXPECT_EQ(VerdictOn(*found.reproducer), Verdict::kMismatch);
 }
@@ -159,7 +159,7 @@ TEST_P(Bisecting, BlamesTheTunerIfTheUntunedPlanPasses) {
   PlantInKernelWith({"gate", "sub"}, &PassOptions::tunes);
   const Bisection found = Bisected();
   EXPECT_EQ(found.cause, Bisection::Cause::kTuning);
-  EXPECT_EQ(found.mend, Words({"--no-tune"}));
+  EXPECT_EQ(found.workaround, Words({"--no-tune"}));
 }
 
 TEST_P(Bisecting, BlamesNoDecisionForAKernelThatIsWrongByItself) {
@@ -167,7 +167,7 @@ TEST_P(Bisecting, BlamesNoDecisionForAKernelThatIsWrongByItself) {
   const Bisection found = Bisected();
   EXPECT_EQ(found.cause, Bisection::Cause::kNoDecision);
   EXPECT_FALSE(found.culprit.has_value());
-  EXPECT_EQ(found.mend, Words());
+  EXPECT_EQ(found.workaround, Words());
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, Bisecting, testing::Values("cpu", "cuda"),

@@ -89,9 +89,9 @@ std::vector<Family> AllFamilies() {
 INSTANTIATE_TEST_SUITE_P(, GpuKernels, testing::ValuesIn(AllFamilies()),
                          testing::PrintToStringParamName());
 
-class GpuSplitProducts : public NeedsGpu, public testing::WithParamInterface<bool> {};
+class GpuSplitGemms : public NeedsGpu, public testing::WithParamInterface<bool> {};
 
-TEST_P(GpuSplitProducts, AreAsExactAsFp32InEveryElement) {
+TEST_P(GpuSplitGemms, AreAsExactAsFp32InEveryElement) {
   GpuMachine machine;
   CheckSplitAccuracy(machine, GetParam(), Fp32Parts::kHalves, 130, 200, {16, 200, 1000});
   // No number of parts divides this depth, so each sum is one tile's.
@@ -99,7 +99,7 @@ TEST_P(GpuSplitProducts, AreAsExactAsFp32InEveryElement) {
   CheckSplitConvAccuracy(machine, GetParam(), 130, 40, {4, 40, 2048});
 }
 
-INSTANTIATE_TEST_SUITE_P(MmaSync, GpuSplitProducts, testing::Bool());
+INSTANTIATE_TEST_SUITE_P(MmaSync, GpuSplitGemms, testing::Bool());
 
 using GpuTf32Parts = NeedsGpu;
 
@@ -133,7 +133,8 @@ TEST_F(GpuPrograms, MatchTheEvaluatorBeforeAndAfterTuning) {
         %y$0 = add(%y$1, %m$0))",
                               i, i - 1);
   }
-  cases.push_back({towers + " return %y8 }", Data::kRandom, {.products = Products::kGenerated}});
+  cases.push_back(
+      {towers + " return %y8 }", Data::kRandom, {.matmul_backend = MatMulBackend::kGenerated}});
   const Backend backend({.device = Options::Device::kCuda});
   cudaStream_t stream = backend.gpu()->stream();
   for (const Case& test : cases) {
@@ -206,7 +207,7 @@ TEST_F(GpuHugeTensors, Loop) {
 }
 
 TEST_F(GpuHugeTensors, Transpose) {
-  Check("%y = transpose(%x) axes=[1,0]",
+  Check("%y = transpose(%x) order=[1,0]",
         [&](int64_t i) { return Input(i % kRows * kColumns + i / kRows); });
 }
 

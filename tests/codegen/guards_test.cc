@@ -43,7 +43,7 @@ TEST(Guards, OtherExtentsShareTheKernel) {
             OnlyKernel(Softmax("f32[33,768]", 1)).source);
 }
 
-TEST(Guards, ProductsThatAreCutAlongKShareKernelsOverTheirRows) {
+TEST(Guards, MatMulsThatAreCutAlongKShareKernelsOverTheirRows) {
   KernelFamilies families;
   std::set<std::string> sources;
   for (int rows = 97; rows <= 127; ++rows) {
@@ -51,7 +51,7 @@ TEST(Guards, ProductsThatAreCutAlongKShareKernelsOverTheirRows) {
                                           "%y = matmul(%x, %w) transpose_b return %y }",
                                           rows),
                                Data::kRandom,
-                               {.products = Products::kGenerated}},
+                               {.matmul_backend = MatMulBackend::kGenerated}},
                               DescribeTarget("h100"));
     ASSERT_EQ(plan.launches().size(), 2);
     sources.insert(families.Generalize(*KernelsOf(plan.launches()).at(0)).source);
@@ -69,14 +69,14 @@ TEST(Guards, NarrowIndicesStopShortOfOverflow) {
 
 TEST(Guards, ASmallViewOfAHugeInputHasWideIndices) {
   const KernelCall call = OnlyKernel({R"(graph(%x: u8[65536,65536]) {
-    %y = slice(%x) offsets=[0,0] steps=[1,1] : u8[65536,2] return %y })"});
+    %y = slice(%x) starts=[0,0] steps=[1,1] : u8[65536,2] return %y })"});
   EXPECT_THAT(call.source, HasSubstr("using Index = i64"));
 }
 
 TEST(Guards, AlignmentFollowsTheWidestLoad) {
   const auto alignment = [](int offset) {
     const KernelCall call = OnlyKernel({Substitute(
-        "graph(%x: f32[9000]) { %y = slice(%x) offsets=[$0] steps=[1] : f32[8192] return %y }",
+        "graph(%x: f32[9000]) { %y = slice(%x) starts=[$0] steps=[1] : f32[8192] return %y }",
         offset)});
     return GuardValue(call, Guard::Kind::kAligned, INT64_MAX);
   };

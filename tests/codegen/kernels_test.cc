@@ -37,7 +37,7 @@ TEST(HostClusters, ALongRowIsRightWithAndWithoutThem) {
   }
 }
 
-TEST(HostSplitProducts, AreAsExactAsFp32InEveryElement) {
+TEST(HostSplitGemms, AreAsExactAsFp32InEveryElement) {
   HostMachine machine;
   CheckSplitAccuracy(machine, /*mma_sync=*/true, Fp32Parts::kHalves, 7, 16, {16, 200});
   CheckSplitConvAccuracy(machine, /*mma_sync=*/true, 7, 16, {3, 20});

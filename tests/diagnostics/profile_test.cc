@@ -25,9 +25,9 @@ class Ceilings : public testing::Test {
 
 TEST_F(Ceilings, TheSlowerOfMemoryAndArithmeticBindsAKernel) {
   EXPECT_EQ(At(200, 100, 40).bound, Roofline::Bound::kMemory);
-  EXPECT_EQ(At(200, 100, 40).floor_us, 100);
+  EXPECT_EQ(At(200, 100, 40).roofline_us, 100);
   EXPECT_EQ(At(200, 100, 150).bound, Roofline::Bound::kArithmetic);
-  EXPECT_EQ(At(200, 100, 150).floor_us, 150);
+  EXPECT_EQ(At(200, 100, 150).roofline_us, 150);
 }
 
 TEST_F(Ceilings, LatencyBindsAKernelWithLessWorkThanALaunchTakes) {

@@ -24,7 +24,7 @@ TEST(OptionParsing, TakesTheCommandLinesValues) {
   EXPECT_EQ(options.device, Options::Device::kCuda);
   EXPECT_EQ(options.ordinal, 3);
   EXPECT_EQ(options.passes.precision, Precision::kTf32);
-  EXPECT_EQ(options.passes.products, Products::kLibrary);
+  EXPECT_EQ(options.passes.matmul_backend, MatMulBackend::kLibrary);
   EXPECT_TRUE(options.passes.strict);
   EXPECT_THAT(options.pinned.shapes.at("a=b"), ElementsAre(1, 3, 224));
   EXPECT_THAT(options.pinned.shapes.at("scalar"), ElementsAre());
@@ -66,7 +66,7 @@ class PrecisionRule : public testing::Test {
 
   Judgement Judged(const Sensitivity& sensitivity = {}) const {
     return Judge({Of(DType::kF64, reference), Of(dtype, unfused), Of(dtype, fused)},
-                 ErrorFloor(dtype, Precision::kModel), sensitivity);
+                 Tolerance(dtype, Precision::kModel), sensitivity);
   }
 
   Verdict WithFirst(double in_reference, double in_unfused, double in_fused) {
@@ -86,15 +86,15 @@ class PrecisionRule : public testing::Test {
 
 using enum Verdict;
 
-TEST_F(PrecisionRule, FloorsFollowTheTypeAndThePrecision) {
-  EXPECT_EQ(ErrorFloor(DType::kF32, Precision::kModel), 2e-6);
-  EXPECT_EQ(ErrorFloor(DType::kF32, Precision::kTf32), 5e-4);
-  EXPECT_EQ(ErrorFloor(DType::kF32, Precision::kFp16), 1e-3);
-  EXPECT_EQ(ErrorFloor(DType::kF16, Precision::kModel), 1e-3);
-  EXPECT_EQ(ErrorFloor(DType::kBF16, Precision::kModel), 8e-3);
+TEST_F(PrecisionRule, TolerancesFollowTheTypeAndThePrecision) {
+  EXPECT_EQ(Tolerance(DType::kF32, Precision::kModel), 2e-6);
+  EXPECT_EQ(Tolerance(DType::kF32, Precision::kTf32), 5e-4);
+  EXPECT_EQ(Tolerance(DType::kF32, Precision::kFp16), 1e-3);
+  EXPECT_EQ(Tolerance(DType::kF16, Precision::kModel), 1e-3);
+  EXPECT_EQ(Tolerance(DType::kBF16, Precision::kModel), 8e-3);
 }
 
-TEST_F(PrecisionRule, TheErrorIsBelowTheFloorOrAtMostTwiceTheUnfused) {
+TEST_F(PrecisionRule, TheErrorIsWithinToleranceOrAtMostTwiceTheUnfused) {
   EXPECT_EQ(WithErrors(0, 0.9 * kFloor), kPassed);
   EXPECT_EQ(WithErrors(0, 1.1 * kFloor), kMismatch);
   EXPECT_EQ(WithErrors(1e-4, 1.9e-4), kPassed);
@@ -175,7 +175,7 @@ Comparison CompareWith(const std::vector<Rule>& rules) {
     })"));
   return Compare(*model,
                  {.device = Options::Device::kCpu,
-                  .passes = {.products = Products::kLibrary},
+                  .passes = {.matmul_backend = MatMulBackend::kLibrary},
                   .extra_passes = {RewritePass("extra", rules)}},
                  {});
 }

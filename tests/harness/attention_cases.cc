@@ -69,7 +69,7 @@ std::string HeadsText(const AttentionForm& form, std::string_view name, std::str
   std::string text =
       form.splits_heads
           ? "%NAME1 = reshape(%NAME0) : T[BATCH,ROWS,OWN,SIZE] %NAME2 = transpose(%NAME1) "
-            "axes=[0,2,1,3]"
+            "order=[0,2,1,3]"
           : "%NAME2 = reshape(%NAME0) : T[BATCH,OWN,ROWS,SIZE]";
   text += R"( %NAME3 = reshape(%NAME2) : T[BATCH,OWN,1,ROWS,SIZE]
       %NAME4 = expand(%NAME3) : T[BATCH,OWN,GROUP,ROWS,SIZE]
@@ -91,7 +91,7 @@ Case AttentionForm::ToCase() const {
                   HeadsText(*this, "k", "KEYS", "DEPTH", group),
                   HeadsText(*this, "v", "KEYS", "WIDTH", group), R"(
       %scale = constant() values=[SCALE] : T[] %qs = mul(%q_heads, %scale)
-      %kt = transpose(%k_heads) axes=[0,1,3,2] %narrow = matmul(%qs, %kt)
+      %kt = transpose(%k_heads) order=[0,1,3,2] %narrow = matmul(%qs, %kt)
       %s = convert(%narrow) : f32[] )",
                   MaskText(mask), R"(
       %top = reducemax(%l) axes=[3] %d = sub(%l, %top) %e = exp(%d) %sum = reducesum(%e) axes=[3]
@@ -103,7 +103,7 @@ Case AttentionForm::ToCase() const {
                       %inf = constant() values=[inf] : T[] %is_far = greater(%v_heads, %far)
                       %some = where(%is_far, %inf, %v_heads) %o = matmul(%w, %some) )"
                                       : " %o = matmul(%w, %v_heads) ",
-                  splits_heads ? R"(%merged = transpose(%o) axes=[0,2,1,3]
+                  splits_heads ? R"(%merged = transpose(%o) order=[0,2,1,3]
                                     %y = reshape(%merged) : T[BATCH,QUERIES,HEADS*WIDTH] return %y })"
                                : "return %o }");
   using absl::StrCat;
@@ -222,19 +222,19 @@ std::vector<Case> AttentionCases(bool large) {
   return cases;
 }
 
-Case RotaryProducts(const std::string& dtype, int rows, int size, bool is_interleaved) {
+Case RotaryMatMuls(const std::string& dtype, int rows, int size, bool is_interleaved) {
   const auto project = [&](std::string_view name, int heads) {
     return absl::Substitute(R"(%$0w = constant() : T[40,$1*SIZE] %$0p = matmul(%x, %$0w)
-        %$0r = reshape(%$0p) : T[2,ROWS,$1,SIZE] %$0h = transpose(%$0r) axes=[0,2,1,3] )",
+        %$0r = reshape(%$0p) : T[2,ROWS,$1,SIZE] %$0h = transpose(%$0r) order=[0,2,1,3] )",
                             name, heads);
   };
   const auto rotate = [&](std::string_view name, int heads) {
     return project(name, heads) +
            absl::Substitute(R"(
-        %$0a = slice(%$0h) offsets=[0,0,0,0] steps=[1,1,1,$2] : T[2,$1,ROWS,HALF]
-        %$0b = slice(%$0h) offsets=[0,0,0,$3] steps=[1,1,1,$2] : T[2,$1,ROWS,HALF] %$0n = neg(%$0b)
+        %$0a = slice(%$0h) starts=[0,0,0,0] steps=[1,1,1,$2] : T[2,$1,ROWS,HALF]
+        %$0b = slice(%$0h) starts=[0,0,0,$3] steps=[1,1,1,$2] : T[2,$1,ROWS,HALF] %$0n = neg(%$0b)
         %$0n1 = reshape(%$0n) : T[2,$1,ROWS,$4] %$0a1 = reshape(%$0a) : T[2,$1,ROWS,$4]
-        %$0t1 = concat(%$0n1, %$0a1) axes=[$5] %$0t = reshape(%$0t1) : T[2,$1,ROWS,SIZE]
+        %$0t1 = concat(%$0n1, %$0a1) axis=$5 %$0t = reshape(%$0t1) : T[2,$1,ROWS,SIZE]
         %$0c = mul(%$0h, %cos) %$0s = mul(%$0t, %sin) %$0 = add(%$0c, %$0s) )",
                             name, heads, is_interleaved ? 2 : 1, is_interleaved ? 1 : size / 2,
                             is_interleaved ? "HALF,1" : "HALF", is_interleaved ? 4 : 3);
@@ -247,23 +247,23 @@ Case RotaryProducts(const std::string& dtype, int rows, int size, bool is_interl
                                      {"SIZE", absl::StrCat(size)},
                                      {"HALF", absl::StrCat(size / 2)}}),
           Data::kRandom,
-          {.products = Products::kGenerated}};
+          {.matmul_backend = MatMulBackend::kGenerated}};
 }
 
-std::vector<Case> JoinedProducts(bool large) {
+std::vector<Case> JoinedMatMuls(bool large) {
   const int rows = large ? 1100 : 3;
   std::vector<Case> cases = {
-      RotaryProducts("f16", rows, 64, false), RotaryProducts("f32", rows, 16, false),
-      RotaryProducts("bf16", rows, 128, false), RotaryProducts("f16", rows, 32, true),
+      RotaryMatMuls("f16", rows, 64, false), RotaryMatMuls("f32", rows, 16, false),
+      RotaryMatMuls("bf16", rows, 128, false), RotaryMatMuls("f16", rows, 32, true),
       // No thread holds both of a pair.
-      RotaryProducts("f16", rows, 24, false)};
+      RotaryMatMuls("f16", rows, 24, false)};
   cases.push_back({absl::Substitute(R"(graph(%x: f16[$0,24]) {
       %u = constant() : f16[16,24] %v = constant() : f16[8,24] %b = constant() : f16[8]
       %p = matmul(%x, %u) transpose_b alpha=0.125 %q = matmul(%x, %v, %b) transpose_b
-      %y = transpose(%p) axes=[1,0] %z = transpose(%q) axes=[1,0] return %y, %z })",
+      %y = transpose(%p) order=[1,0] %z = transpose(%q) order=[1,0] return %y, %z })",
                                     rows),
                    Data::kRandom,
-                   {.products = Products::kGenerated}});
+                   {.matmul_backend = MatMulBackend::kGenerated}});
   for (Case portable : std::vector(cases)) {
     portable.options.mma_sync = true;
     cases.push_back(std::move(portable));

@@ -41,7 +41,7 @@ struct AttentionForm {
 std::vector<Case> AttentionCases(bool large);
 
 // Three products of one input, of which two are rotated.
-Case RotaryProducts(const std::string& dtype, int rows, int size, bool is_interleaved);
-std::vector<Case> JoinedProducts(bool large);
+Case RotaryMatMuls(const std::string& dtype, int rows, int size, bool is_interleaved);
+std::vector<Case> JoinedMatMuls(bool large);
 
 }  // namespace opf

@@ -23,7 +23,7 @@ class ConvWriter {
     if (Pick({0, 1, 2}) == 0) AddTotal();
     Case test{
         absl::Substitute("graph($0) { $1 return $2$3 }", inputs_, body_, value_, other_outputs_)};
-    test.options.products = Products::kGenerated;
+    test.options.matmul_backend = MatMulBackend::kGenerated;
     // An fp32 output of a 16-bit model has the errors of its narrowest values.
     if (narrow_ != "f32")
       test.options.precision = narrow_ == "f16" ? Precision::kFp16 : Precision::kBf16;
@@ -91,7 +91,7 @@ class ConvWriter {
     }
     const std::string sums =
         Define(transposed ? "convtranspose" : "conv", Image(image) + ", " + Input(weights),
-               absl::Substitute("offsets=[$0] steps=[$1] dilations=[$2]$3", Listed(pads),
+               absl::Substitute("pads=[$0] strides=[$1] dilations=[$2]$3", Listed(pads),
                                 Listed(strides), Listed(dilations), Typed(sizes_)));
     // In fp32 from here on, as the bodies of ONNX's operators are.
     narrow_ = std::exchange(dtype_, "f32");
@@ -185,16 +185,16 @@ std::vector<Case> Networks(bool large) {
   constexpr std::string_view kBlock =
       R"(graph(%x: $0[3,$5,$6,$1], %v: $0[$2,$1,1,1], %w: $0[$2,$2,1,1]) {
     %u = constant() : $0[$2,$1,3,2]
-    %image = transpose(%x) axes=[0,3,1,2]
-    %a = conv(%image, %u) offsets=[1,1] steps=[2,3] dilations=[1,2] : $0[3,$2,$3,$4]
-    %b = conv(%image, %v) offsets=[0,0] steps=[2,3] dilations=[1,1] : $0[3,$2,$3,$4]
+    %image = transpose(%x) order=[0,3,1,2]
+    %a = conv(%image, %u) pads=[1,1] strides=[2,3] dilations=[1,2] : $0[3,$2,$3,$4]
+    %b = conv(%image, %v) pads=[0,0] strides=[2,3] dilations=[1,1] : $0[3,$2,$3,$4]
     %small = constant() values=[0.03125] : $0[]
     %sum = add(%a, %b) %scaled = mul(%sum, %small) %c = tanh(%scaled)
     %taps = constant() : $0[$2,1,3,5]
-    %d = conv(%c, %taps) offsets=[1,2] steps=[1,1] dilations=[1,1] : $0[3,$2,$3,$4]
-    %e = conv(%d, %w) offsets=[0,0] steps=[1,1] dilations=[1,1] : $0[3,$2,$3,$4]
-    %joined = concat(%e, %c) axes=[1]
-    %y = transpose(%joined) axes=[0,2,3,1]
+    %d = conv(%c, %taps) pads=[1,2] strides=[1,1] dilations=[1,1] : $0[3,$2,$3,$4]
+    %e = conv(%d, %w) pads=[0,0] strides=[1,1] dilations=[1,1] : $0[3,$2,$3,$4]
+    %joined = concat(%e, %c) axis=1
+    %y = transpose(%joined) order=[0,2,3,1]
     %z = reducemax(%e) axes=[2,3]
     return %y, %z })";
   std::vector<Case> cases;
@@ -204,11 +204,12 @@ std::vector<Case> Networks(bool large) {
                                          {"f32", Precision::kBf16}}) {
     const int height = large ? 97 : 9;
     const int width = large ? 118 : 10;
-    cases.push_back(
-        {.graph = absl::Substitute(kBlock, dtype, large ? 64 : 6, large ? 136 : 20,
-                                   (height + 1) / 2, (width + 2) / 3, height, width),
-         .options = {.precision = precision, .products = Products::kGenerated, .mma_sync = !large},
-         .condition = 3});
+    cases.push_back({.graph = absl::Substitute(kBlock, dtype, large ? 64 : 6, large ? 136 : 20,
+                                               (height + 1) / 2, (width + 2) / 3, height, width),
+                     .options = {.precision = precision,
+                                 .matmul_backend = MatMulBackend::kGenerated,
+                                 .mma_sync = !large},
+                     .condition = 3});
   }
   if (large) cases.insert(cases.end(), {SequenceConvolution("f16"), SequenceConvolution("f32")});
   return cases;
@@ -216,30 +217,30 @@ std::vector<Case> Networks(bool large) {
 
 Case LargePatches() {
   return {.graph = R"(graph(%x: f32[2,2,70,99]) { %w = constant() : f32[9,2,33,32]
-    %y = conv(%x, %w) offsets=[0,0] steps=[33,32] dilations=[1,1] : f32[2,9,2,3] return %y })",
-          .options = {.products = Products::kGenerated}};
+    %y = conv(%x, %w) pads=[0,0] strides=[33,32] dilations=[1,1] : f32[2,9,2,3] return %y })",
+          .options = {.matmul_backend = MatMulBackend::kGenerated}};
 }
 
 Case SequenceConvolution(std::string_view dtype) {
   return {.graph = absl::Substitute(R"(graph(%x: $0[3,1001,64]) { %w = constant() : $0[136,64,3]
-    %sequence = transpose(%x) axes=[0,2,1]
-    %c = conv(%sequence, %w) offsets=[2] steps=[2] dilations=[2] : $0[3,136,501]
-    %y = transpose(%c) axes=[0,2,1] return %y })",
+    %sequence = transpose(%x) order=[0,2,1]
+    %c = conv(%sequence, %w) pads=[2] strides=[2] dilations=[2] : $0[3,136,501]
+    %y = transpose(%c) order=[0,2,1] return %y })",
                                     dtype),
-          .options = {.products = Products::kGenerated}};
+          .options = {.matmul_backend = MatMulBackend::kGenerated}};
 }
 
 std::vector<Case> RepeatedConvolutions() {
   // The mean is a thousand times the deviation, which a plain sum of squares would not survive.
   constexpr std::string_view kNorm = R"(graph(%x: f32[6,2,258,256], %w: f32[16,2,3,1]) {
-    %sums = conv(%x, %w) offsets=[0,0] steps=[1,1] dilations=[1,1] : f32[6,16,256,256]
+    %sums = conv(%x, %w) pads=[0,0] strides=[1,1] dilations=[1,1] : f32[6,16,256,256]
     %bias = constant() values=[$0] : f32[]
     %count = constant() values=[262144] : f32[]
     %shifted = add(%sums, %bias) %g = reshape(%shifted) : f32[6,4,262144]
     %total = reducesum(%g) axes=[2] %mean = div(%total, %count) %d = sub(%g, %mean)
     %squares = mul(%d, %d) %spread = reducesum(%squares) axes=[2]
     $1 })";
-  const PassOptions options = {.products = Products::kGenerated};
+  const PassOptions options = {.matmul_backend = MatMulBackend::kGenerated};
   return {
       {.graph = absl::Substitute(kNorm, 1, "%y = div(%d, %spread) return %y"), .options = options},
       {.graph = absl::Substitute(kNorm, 2500, "return %spread"), .options = options}};

@@ -50,7 +50,7 @@ static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
 static HostLaunch* launch;
 static int open_barriers, passed_barriers;
 static jmp_buf stop_thread;
-__shared__ f32 span_sums alignas(16)[64];
+__shared__ f32 subtile_sums alignas(16)[64];
 __shared__ f32 tile_sums alignas(16)[57 << 10];
 
 // The linker marks both ends of the section, if a kernel has shared memory.
@@ -142,32 +142,32 @@ static void RunGrid(HostLaunch* grid, void (*thread)()) {
   }
 }
 
-// In place of a main loop: one thread calls this, and it runs each span as a block of its own.
+// In place of a main loop: one thread calls this, and it runs each subtile as a block of its own.
 template <class Tile>
-class PortableProduct {
+class PortableGemm {
  public:
-  template <class Mix, class Epilogue>
-  static void Run(const Problem& problem, OperandMatrices operands, OperandMatrices plain, Mix mix,
-                  Epilogue epilogue) {
+  template <class Transform, class Epilogue>
+  static void Run(const Problem& problem, OperandMatrices operands, OperandMatrices plain,
+                  Transform transform, Epilogue epilogue) {
     bool is_plain = false;
     for (int row = 0; kIsSplit && row < problem.m * (problem.a_has_batch ? problem.batch : 1);
          ++row)
       is_plain |= isnan(problem.a_units[row]);
     static const Epilogue* finish;
-    static int row, span;
+    static int row, subtile;
     finish = &epilogue;
     HostLaunch* outer = launch;
     HostLaunch one = *outer;
     one.threads = Tile::kLanes;
     for (row = 0; row < problem.batch * problem.m; ++row) {
-      for (span = 0; span < problem.n / Tile::kSpan; ++span) {
+      for (subtile = 0; subtile < problem.n / Tile::kSubtile; ++subtile) {
         const auto sum = [&](int column) {
           return Sum(problem, is_plain ? plain : operands, is_plain, row / problem.m,
                      row % problem.m, column);
         };
-        for (int i = 0; i < Tile::kSpan; ++i)
-          span_sums[i] = Mixed(row, span * Tile::kSpan + i, sum, mix);
-        RunGrid(&one, [] { (*finish)(span_sums, row, span, threadIdx.x, true); });
+        for (int i = 0; i < Tile::kSubtile; ++i)
+          subtile_sums[i] = Transformed(row, subtile * Tile::kSubtile + i, sum, transform);
+        RunGrid(&one, [] { (*finish)(subtile_sums, row, subtile, threadIdx.x, true); });
       }
     }
     if (one.violation != nullptr) outer->violation = one.violation;
@@ -176,17 +176,17 @@ class PortableProduct {
  private:
   static constexpr bool kIsSplit = Tile::kOperands == Operands::kSplit;
 
-  static f32 Mixed(int row, int column, auto sum, auto mix) {
-    if constexpr (Tile::kMixSpan == 0) {
+  static f32 Transformed(int row, int column, auto sum, auto transform) {
+    if constexpr (Tile::kTransformWidth == 0) {
       return sum(column);
     } else {
-      const int run = column / Tile::kMixSpan;
+      const int run = column / Tile::kTransformWidth;
       const int pair = column % 8 / 2;
-      f32 own[Tile::kMixSpan / 4];
-      for (int i = 0; i < Tile::kMixSpan / 4; ++i)
-        own[i] = sum(run * Tile::kMixSpan + i / 2 * 8 + pair * 2 + i % 2);
-      mix(own, row, run, pair);
-      return own[column % Tile::kMixSpan / 8 * 2 + column % 2];
+      f32 own[Tile::kTransformWidth / 4];
+      for (int i = 0; i < Tile::kTransformWidth / 4; ++i)
+        own[i] = sum(run * Tile::kTransformWidth + i / 2 * 8 + pair * 2 + i % 2);
+      transform(own, row, run, pair);
+      return own[column % Tile::kTransformWidth / 8 * 2 + column % 2];
     }
   }
 
@@ -364,7 +364,7 @@ class PortableAttention {
       const int head = number / problem.parts / problem.queries;
       const HeadStarts starts = StartsOf(head, locate);
       const KeySpan masked = SpanOfRow(head, row, span_of);
-      const KeySpan span = masked.is_trusted ? masked : KeySpan{0, problem.keys};
+      const KeySpan subtile = masked.is_trusted ? masked : KeySpan{0, problem.keys};
       const auto logit = [&](int key) {
         f64 score = 0;
         for (int i = 0; i < Tile::kDepth; ++i) {
@@ -379,10 +379,10 @@ class PortableAttention {
         return pair[key % 2];
       };
       f32 top = -INFINITY;
-      for (int key = span.begin + part; key < span.end; key += problem.parts)
+      for (int key = subtile.begin + part; key < subtile.end; key += problem.parts)
         top = fmaxf(top, logit(key));
       f64 sum = 0, sums[Tile::kWidth] = {};
-      for (int key = span.begin + part; key < span.end; key += problem.parts) {
+      for (int key = subtile.begin + part; key < subtile.end; key += problem.parts) {
         const f64 weight = exp(f64{logit(key)} - ShiftFor(top));
         sum += weight;
         for (int i = 0; i < Tile::kWidth; ++i)

@@ -45,7 +45,7 @@ void* CompileLibrary(const std::string& source) {
   return library;
 }
 
-Tensor ReadMatrices(const ProductCall& call, const MatrixLayout& layout, int64_t rows,
+Tensor ReadMatrices(const CublasLtCall& call, const MatrixLayout& layout, int64_t rows,
                     int64_t columns, GuardedBytes& memory) {
   Tensor dense(call.operand_type, {call.batch, rows, columns});
   const int64_t width = ByteWidth(call.operand_type);
@@ -61,21 +61,21 @@ Tensor ReadMatrices(const ProductCall& call, const MatrixLayout& layout, int64_t
   return dense;
 }
 
-void RunProduct(const ProductCall& call, const std::vector<GuardedBytes*>& arguments) {
+void RunCublasLt(const CublasLtCall& call, const std::vector<GuardedBytes*>& arguments) {
   const Ints sizes = {call.batch, call.m, call.n};
   std::vector<Tensor> operands = {
       ReadMatrices(call, call.a, call.m, call.k, *arguments[call.a.argument]),
       ReadMatrices(call, call.b, call.k, call.n, *arguments[call.b.argument])};
-  if (call.addend != ProductCall::Addend::kNone) {
-    const Ints own = call.addend == ProductCall::Addend::kBias ? Ints{call.n} : sizes;
+  if (call.addend != CublasLtCall::Addend::kNone) {
+    const Ints own = call.addend == CublasLtCall::Addend::kBias ? Ints{call.n} : sizes;
     GuardedBytes& addend = *arguments[call.addend_argument];
     ASSERT_EQ(addend.size(), ByteSize(call.result_type, own));
     operands.push_back(Tensor::CopyOf(call.result_type, own, addend.data()));
   }
   const Type wide{Widened(call.result_type), ToShape(sizes)};
-  Tensor result = EvaluatePrimitive(Op::kMatMul, {.alpha = call.alpha}, operands, wide);
-  if (call.activation != ProductCall::Activation::kNone) {
-    const Op op = call.activation == ProductCall::Activation::kRelu ? Op::kRelu : Op::kGeluTanh;
+  Tensor result = EvaluatePrimitive(Op::kMatMul, attr::MatMul{.alpha = call.alpha}, operands, wide);
+  if (call.activation != CublasLtCall::Activation::kNone) {
+    const Op op = call.activation == CublasLtCall::Activation::kRelu ? Op::kRelu : Op::kGeluTanh;
     result = EvaluatePrimitive(op, {}, {result}, wide);
   }
   result = result.As(call.result_type);
@@ -97,7 +97,7 @@ void RunConv(const ConvCall& call, const std::vector<GuardedBytes*>& arguments) 
       sizes({shape.narrow_channels, shape.wide_channels / shape.groups}, shape.kernel);
   const Tensor result = EvaluatePrimitive(
       shape.transposed ? Op::kConvTranspose : Op::kConv,
-      {.offsets = ToShape(shape.pads), .steps = shape.strides, .dilations = shape.dilations},
+      attr::Conv{ToShape(shape.pads), shape.strides, shape.dilations},
       {Tensor::CopyOf(call.dtype, from, arguments[call.image_argument]->data()),
        Tensor::CopyOf(call.dtype, weights, arguments[call.weights_argument]->data())},
       {call.dtype, ToShape(to)});
@@ -148,7 +148,7 @@ bool HostMachine::Run(const Launch& launch, int candidate,
   if (const auto* conv = std::get_if<ConvCall>(&call)) {
     RunConv(*conv, arguments);
   } else {
-    RunProduct(std::get<ProductCall>(call), arguments);
+    RunCublasLt(std::get<CublasLtCall>(call), arguments);
   }
   return true;
 }
@@ -187,7 +187,7 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
   // The stand-ins for the main loops run the threads themselves, and a product's the blocks too.
   const bool attends = call.name.starts_with("attention_");
   if (attends || call.name.starts_with("tile_")) launch.threads = 1;
-  if (attends || absl::StrContains(call.source, "PortableProduct")) launch.blocks = 1;
+  if (attends || absl::StrContains(call.source, "PortableGemm")) launch.blocks = 1;
   entries_.at(call.source)(&launch, false);
   launch.blocks = static_cast<unsigned>(call.finisher_blocks);
   launch.threads = KernelCall::kFinisherThreads;

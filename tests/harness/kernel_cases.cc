@@ -138,7 +138,7 @@ Cases Loops() {
 }
 
 Case Transposed(std::string_view type, std::string_view axes) {
-  return Of(Substitute("%x: $0", type), Substitute("%y = transpose(%x) axes=[$0]", axes));
+  return Of(Substitute("%x: $0", type), Substitute("%y = transpose(%x) order=[$0]", axes));
 }
 
 Cases Views() {
@@ -156,18 +156,18 @@ Cases Views() {
       Transposed("f32[2,19,4,32]", "0,2,3,1"),
       Transposed("bool[2,24,9,11]", "0,2,3,1"),
       Of("%x: f32[50,50], %b: f32[50]",
-         "%t = transpose(%x) axes=[1,0] %s = add(%t, %x) %y = mul(%s, %b) return %y, %s"),
+         "%t = transpose(%x) order=[1,0] %s = add(%t, %x) %y = mul(%s, %b) return %y, %s"),
       Of("%x: f32[6,10,14]",
-         "%t = transpose(%x) axes=[2,0,1] %r = reshape(%t) : f32[21,40] "
-         "%y = transpose(%r) axes=[1,0]"),
+         "%t = transpose(%x) order=[2,0,1] %r = reshape(%t) : f32[21,40] "
+         "%y = transpose(%r) order=[1,0]"),
       Of("%x: f16[5,1,24]", "%y = expand(%x) : f16[3,5,7,24]"),
-      Of("%x: f32[40,70]", "%y = slice(%x) offsets=[1,2] steps=[3,2] : f32[13,32]"),
-      Of("%x: f32[40,64]", "%y = slice(%x) offsets=[39,63] steps=[-1,-1] : f32[40,64]"),
-      Of("%x: f16[3000]", "%y = slice(%x) offsets=[2998] steps=[-2] : f16[1500]"),
+      Of("%x: f32[40,70]", "%y = slice(%x) starts=[1,2] steps=[3,2] : f32[13,32]"),
+      Of("%x: f32[40,64]", "%y = slice(%x) starts=[39,63] steps=[-1,-1] : f32[40,64]"),
+      Of("%x: f16[3000]", "%y = slice(%x) starts=[2998] steps=[-2] : f16[1500]"),
       Of("%x: f32[40,66]",
-         "%s = slice(%x) offsets=[38,65] steps=[-1,-1] : f32[36,64] "
-         "%t = transpose(%s) axes=[1,0] %r = reshape(%t) : f32[48,48] "
-         "%y = slice(%r) offsets=[47,1] steps=[-1,1] : f32[48,44]"),
+         "%s = slice(%x) starts=[38,65] steps=[-1,-1] : f32[36,64] "
+         "%t = transpose(%s) order=[1,0] %r = reshape(%t) : f32[48,48] "
+         "%y = slice(%r) starts=[47,1] steps=[-1,1] : f32[48,44]"),
       Of("%x: f32[2,3,17,19]",
          "%y = window(%x) axes=[2,3] steps=[2,1] dilations=[1,2] "
          ": f32[2,3,8,15,3,3]"),
@@ -175,9 +175,9 @@ Cases Views() {
   for (const int offset : {1, 2, 4, 8}) {
     cases.push_back(
         Of("%x: f16[40,80]",
-           Substitute("%y = slice(%x) offsets=[0,$0] steps=[1,1] : f16[40,64]", offset)));
+           Substitute("%y = slice(%x) starts=[0,$0] steps=[1,1] : f16[40,64]", offset)));
     cases.push_back(Of("%x: f32[1200]",
-                       Substitute("%y = slice(%x) offsets=[$0] steps=[1] : f32[1100]", offset)));
+                       Substitute("%y = slice(%x) starts=[$0] steps=[1] : f32[1100]", offset)));
   }
   return cases;
 }
@@ -190,33 +190,33 @@ Case OutOfRange(Case test) {
 // Parts that are stored into place, and a cache of fixed size.
 Cases Caches() {
   const std::string_view inputs = "%x: f32[40,8], %w: f32[8,8], %at: bool[40,1], %row: f32[8]";
-  return {Of(inputs, "%e = exp(%w) %y = concat(%x, %e) axes=[0]"),
-          Of(inputs, "%p = matmul(%x, %w) %q = matmul(%w, %w) %y = concat(%q, %p, %q) axes=[0]"),
+  return {Of(inputs, "%e = exp(%w) %y = concat(%x, %e) axis=0"),
+          Of(inputs, "%p = matmul(%x, %w) %q = matmul(%w, %w) %y = concat(%q, %p, %q) axis=0"),
           Of(inputs,
-             "%p = matmul(%x, %w) %q = matmul(%w, %w) %c = concat(%p, %q) axes=[0] "
+             "%p = matmul(%x, %w) %q = matmul(%w, %w) %c = concat(%p, %q) axis=0 "
              "%y = matmul(%c, %w) return %y, %c"),
           Of(inputs, "%y = where(%at, %row, %x)"), Of(inputs, "%y = where(%at, %x, %row)")};
 }
 
 Cases Movement() {
   return {
-      Of("%a: f32[30,16], %b: f32[30,24]", "%y = concat(%a, %b) axes=[1]"),
-      Of("%a: f16[30,13], %b: f16[30,1], %c: f16[30,50]", "%y = concat(%a, %b, %c) axes=[1]"),
-      Of("%a: i8[7,99], %b: i8[9,99]", "%n = neg(%b) %y = concat(%a, %n, %a) axes=[0]"),
+      Of("%a: f32[30,16], %b: f32[30,24]", "%y = concat(%a, %b) axis=1"),
+      Of("%a: f16[30,13], %b: f16[30,1], %c: f16[30,50]", "%y = concat(%a, %b, %c) axis=1"),
+      Of("%a: i8[7,99], %b: i8[9,99]", "%n = neg(%b) %y = concat(%a, %n, %a) axis=0"),
       Of("%a: f32[4,5,36], %b: f32[4,36,3]",
-         "%t = transpose(%b) axes=[0,2,1] %y = concat(%a, %t) axes=[1]"),
+         "%t = transpose(%b) order=[0,2,1] %y = concat(%a, %t) axis=1"),
       Of("%x: f16[33,64]",
-         "%l = slice(%x) offsets=[0,0] steps=[1,1] : f16[33,32] "
-         "%r = slice(%x) offsets=[0,32] steps=[1,1] : f16[33,32] "
-         "%n = neg(%r) %c = concat(%n, %l) axes=[1] %y = mul(%c, %x)"),
-      Of("%x: f32[3,14,15], %v: f32[]", "%y = pad(%x, %v) offsets=[0,1,2] : f32[3,17,20]"),
-      Of("%x: f16[20,48], %v: f16[]", "%y = pad(%x, %v) offsets=[2,8] : f16[22,64]"),
-      Of("%x: f32[1], %v: f32[]", "%y = pad(%x, %v) offsets=[600] : f32[700]"),
+         "%l = slice(%x) starts=[0,0] steps=[1,1] : f16[33,32] "
+         "%r = slice(%x) starts=[0,32] steps=[1,1] : f16[33,32] "
+         "%n = neg(%r) %c = concat(%n, %l) axis=1 %y = mul(%c, %x)"),
+      Of("%x: f32[3,14,15], %v: f32[]", "%y = pad(%x, %v) before=[0,1,2] : f32[3,17,20]"),
+      Of("%x: f16[20,48], %v: f16[]", "%y = pad(%x, %v) before=[2,8] : f16[22,64]"),
+      Of("%x: f32[1], %v: f32[]", "%y = pad(%x, %v) before=[600] : f32[700]"),
       Of("%x: f32[9,8], %v: f32[]",
-         "%t = transpose(%x) axes=[1,0] %p = pad(%t, %v) offsets=[3,5] : f32[12,16] "
-         "%r = reshape(%p) : f32[8,24] %y = pad(%r, %v) offsets=[9,7] : f32[20,32]"),
+         "%t = transpose(%x) order=[1,0] %p = pad(%t, %v) before=[3,5] : f32[12,16] "
+         "%r = reshape(%p) : f32[8,24] %y = pad(%r, %v) before=[9,7] : f32[20,32]"),
       Of("%x: f32[2,3,13,13]",
-         "%v = constant() values=[-inf] : f32[] %p = pad(%x, %v) offsets=[0,0,1,1] : "
+         "%v = constant() values=[-inf] : f32[] %p = pad(%x, %v) before=[0,0,1,1] : "
          "f32[2,3,15,15] "
          "%w = window(%p) axes=[2,3] steps=[2,2] dilations=[1,1] : f32[2,3,7,7,3,3] "
          "%y = reducemax(%w) axes=[4,5]"),
@@ -229,7 +229,7 @@ Cases Movement() {
       // The padding must not count as an index, though it would be out of range.
       Of("%x: f32[10], %i: i64[600], %v: f32[]",
          "%k = constant() values=[10] : i64[] %a = abs(%i) %b = neg(%a) %j = add(%b, %k) "
-         "%n = neg(%j) %t = take(%x, %n) %y = pad(%t, %v) offsets=[5] : f32[620]"),
+         "%n = neg(%j) %t = take(%x, %n) %y = pad(%t, %v) before=[5] : f32[620]"),
       OutOfRange(Of("%x: f32[9,64], %i: i64[200]", "%y = take(%x, %i)")),
       OutOfRange(Of("%x: f32[1], %i: i64[200]", "%y = take(%x, %i)")),
       OutOfRange(
@@ -242,8 +242,8 @@ Cases EmptyTensors() {
       Of("%x: f32[0,5], %b: f32[5]", "%y = add(%x, %b)"),
       Of("%x: f32[3,0]", "%s = reducesum(%x) axes=[1] %m = reducemax(%x) axes=[1] return %s, %m"),
       Of("%x: i32[0,3]", "%p = reduceprod(%x) axes=[0] %m = reducemin(%x) axes=[0] return %p, %m"),
-      Of("%a: f32[4,0], %b: f32[4,3]", "%y = concat(%a, %b, %a) axes=[1]"),
-      Of("%x: f32[0,3], %v: f32[]", "%y = pad(%x, %v) offsets=[1,0] : f32[2,3]"),
+      Of("%a: f32[4,0], %b: f32[4,3]", "%y = concat(%a, %b, %a) axis=1"),
+      Of("%x: f32[0,3], %v: f32[]", "%y = pad(%x, %v) before=[1,0] : f32[2,3]"),
       Of("%x: f32[10,3], %i: i64[0]", "%y = take(%x, %i)"),
       Of("%a: f32[4,0], %b: f32[0,5]", "%y = matmul(%a, %b)"),
       Of("%a: f16[4,0], %b: f16[0,5], %c: f16[5]", "%y = matmul(%a, %b, %c)"),
@@ -279,28 +279,28 @@ Cases Rows() {
          "%back = reshape(%z) : f32[3,12,5,7] %y = mul(%back, %g)"),
       // Permuted stores.
       Of("%x: f32[3,5,64]",
-         "%s = reducesum(%x) axes=[2] %d = sub(%x, %s) %y = transpose(%d) axes=[1,0,2]"),
+         "%s = reducesum(%x) axes=[2] %d = sub(%x, %s) %y = transpose(%d) order=[1,0,2]"),
       Of("%x: f16[20,72]",
-         "%s = reducemax(%x) axes=[1] %d = sub(%x, %s) %y = transpose(%d) axes=[1,0]"),
-      Of("%x: f32[6,7,40]", "%s = reducesum(%x) axes=[2] %y = transpose(%s) axes=[1,0,2]"),
+         "%s = reducemax(%x) axes=[1] %d = sub(%x, %s) %y = transpose(%d) order=[1,0]"),
+      Of("%x: f32[6,7,40]", "%s = reducesum(%x) axes=[2] %y = transpose(%s) order=[1,0,2]"),
       // Rows that are stored side by side, and interleaved.
       Of("%x: f32[5,72], %z: f32[5,80]",
          "%s = reducesum(%x) axes=[1] %d = sub(%x, %s) %e = mul(%z, %s) "
-         "%y = concat(%d, %e, %x) axes=[1]"),
+         "%y = concat(%d, %e, %x) axis=1"),
       Of("%x: f16[2,3,64]",
-         "%s = reducemax(%x) axes=[2] %d = sub(%x, %s) %c = concat(%d, %x) axes=[2] "
-         "%r = reshape(%c) : f16[2,3,2,4,16] %y = transpose(%r) axes=[1,0,3,2,4]"),
+         "%s = reducemax(%x) axes=[2] %d = sub(%x, %s) %c = concat(%d, %x) axis=2 "
+         "%r = reshape(%c) : f16[2,3,2,4,16] %y = transpose(%r) order=[1,0,3,2,4]"),
       // Rows of several lengths in one kernel.
       Of("%x: f32[9,100], %z: f32[9,36]",
          "%s = reducesum(%x) axes=[1] %p = mul(%z, %s) %m = reducemax(%p) axes=[1] "
          "%y = sub(%p, %m)"),
       Of("%x: f32[9,131]",
-         "%v = slice(%x) offsets=[8,129] steps=[-1,-1] : f32[9,128] "
+         "%v = slice(%x) starts=[8,129] steps=[-1,-1] : f32[9,128] "
          "%s = reducesum(%v) axes=[1] %y = mul(%v, %s)"),
       Of("%a: f32[9,40], %b: f32[9,25]",
-         "%c = concat(%a, %b) axes=[1] %s = reducemin(%c) axes=[1] %y = sub(%c, %s)"),
+         "%c = concat(%a, %b) axis=1 %s = reducemin(%c) axes=[1] %y = sub(%c, %s)"),
       Of("%x: f32[9,80], %v: f32[]",
-         "%s = reducesum(%x) axes=[1] %d = sub(%x, %s) %y = pad(%d, %v) offsets=[2,0] : "
+         "%s = reducesum(%x) axes=[1] %d = sub(%x, %s) %y = pad(%d, %v) before=[2,0] : "
          "f32[12,80]"),
   };
   for (const int length : {1, 2, 7, 32, 33, 100, 768, 1025, 5000}) {
@@ -346,22 +346,22 @@ Case Linear(std::string_view dtype, int m, int n, int k, std::string_view activa
             Substitute("%p = matmul(%x, %w, %b) alpha=0.25 transpose_b %y = $0(%p)", activation));
 }
 
-Case ProductCase(std::string_view a, std::string_view b, std::string_view attributes = "") {
+Case MatMulCase(std::string_view a, std::string_view b, std::string_view attributes = "") {
   return Of(Substitute("%a: $0, %b: $1", a, b), Substitute("%y = matmul(%a, %b) $0", attributes));
 }
 
-Cases ProductForms() {
+Cases MatMulForms() {
   return {
-      ProductCase("f32[17,23]", "f32[23,9]"),
-      ProductCase("f32[1,40]", "f32[40,1]"),
-      ProductCase("f32[5,1]", "f32[1,7]"),
-      ProductCase("f32[23,17]", "f32[9,23]", "transpose_a transpose_b"),
-      ProductCase("f16[24,16]", "f16[24,8]", "alpha=-1.5 transpose_a"),
-      ProductCase("f16[3,7,13]", "f16[3,13,5]"),
-      ProductCase("f32[3,7,12]", "f32[12,5]"),
-      ProductCase("f32[7,12]", "f32[3,12,5]"),
-      ProductCase("bf16[2,1,7,16]", "bf16[3,16,8]"),
-      ProductCase("f64[3,1,12]", "f64[1,12,5]"),
+      MatMulCase("f32[17,23]", "f32[23,9]"),
+      MatMulCase("f32[1,40]", "f32[40,1]"),
+      MatMulCase("f32[5,1]", "f32[1,7]"),
+      MatMulCase("f32[23,17]", "f32[9,23]", "transpose_a transpose_b"),
+      MatMulCase("f16[24,16]", "f16[24,8]", "alpha=-1.5 transpose_a"),
+      MatMulCase("f16[3,7,13]", "f16[3,13,5]"),
+      MatMulCase("f32[3,7,12]", "f32[12,5]"),
+      MatMulCase("f32[7,12]", "f32[3,12,5]"),
+      MatMulCase("bf16[2,1,7,16]", "bf16[3,16,8]"),
+      MatMulCase("f64[3,1,12]", "f64[1,12,5]"),
       Linear("f32", 19, 24, 40, "relu"),
       Linear("f32", 19, 24, 40, "gelutanh"),
       Linear("f16", 16, 24, 40, "gelutanh"),
@@ -377,10 +377,10 @@ Cases ProductForms() {
       Of("%a: f32[3,1,20], %b: f32[20,1], %c: f32[3,1,1]", "%y = matmul(%a, %b, %c)"),
       Of("%x: f32[12,12]", "%y = matmul(%x, %x, %x) transpose_b"),
       Of("%q: f16[10,4,16], %k: f16[12,4,16]",
-         "%a = transpose(%q) axes=[1,0,2] %b = transpose(%k) axes=[1,2,0] %y = matmul(%a, %b)"),
+         "%a = transpose(%q) order=[1,0,2] %b = transpose(%k) order=[1,2,0] %y = matmul(%a, %b)"),
       Of("%x: f32[10,48]",
-         "%a = slice(%x) offsets=[0,16] steps=[1,1] : f32[10,16] "
-         "%b = slice(%x) offsets=[1,3] steps=[2,1] : f32[4,16] "
+         "%a = slice(%x) starts=[0,16] steps=[1,1] : f32[10,16] "
+         "%b = slice(%x) starts=[1,3] steps=[2,1] : f32[4,16] "
          "%y = matmul(%a, %b) transpose_b"),
       Of("%x: f32[9,20]",
          "%w = constant() : f32[20,12] %b = constant() : f32[12] %c = constant() values=[3] : "
@@ -391,22 +391,23 @@ Cases ProductForms() {
   };
 }
 
-Cases LibraryProducts() {
-  Cases cases = ProductForms();
+Cases LibraryMatMuls() {
+  Cases cases = MatMulForms();
   for (const Precision precision : {Precision::kTf32, Precision::kFp16, Precision::kBf16}) {
     for (const Case& test : {Linear("f32", 32, 24, 64, "relu"), Linear("f32", 7, 9, 11, "neg")}) {
-      cases.push_back(With(test, {.precision = precision, .products = Products::kLibrary}));
+      cases.push_back(
+          With(test, {.precision = precision, .matmul_backend = MatMulBackend::kLibrary}));
     }
   }
   return cases;
 }
 
-Cases PlainProducts() {
-  Cases cases = ProductForms();
+Cases PlainMatMuls() {
+  Cases cases = MatMulForms();
   cases.insert(cases.end(),
-               {ProductCase("i32[9,50]", "i32[50,7]"), ProductCase("i64[2,3,4]", "i64[4,5]"),
-                ProductCase("u8[5,33]", "u8[6,33]", "transpose_b")});
-  for (Case& test : cases) test.options.products = Products::kPlain;
+               {MatMulCase("i32[9,50]", "i32[50,7]"), MatMulCase("i64[2,3,4]", "i64[4,5]"),
+                MatMulCase("u8[5,33]", "u8[6,33]", "transpose_b")});
+  for (Case& test : cases) test.options.matmul_backend = MatMulBackend::kPlain;
   return cases;
 }
 
@@ -428,7 +429,7 @@ Cases Epilogues(std::string_view dtype, int m, int n, int k) {
            in_groups(32,
                      "%s = reducemax(%g) axes=[2] %d = sub(%g, %s) %e = exp(%d) "
                      "%t = reducesum(%e) axes=[2] %y = div(%e, %t)"),
-           in_groups(16, "%y = transpose(%g) axes=[1,0,2]"),
+           in_groups(16, "%y = transpose(%g) order=[1,0,2]"),
            "%s = sigmoid(%p) %y = reducesum(%s) axes=[1]", "%y = reducemax(%p) axes=[0]"}) {
     cases.push_back(WithEpilogue(dtype, m, n, k, epilogue));
   }
@@ -440,7 +441,7 @@ Cases Epilogues(std::string_view dtype, int m, int n, int k) {
 Cases OnTiles(const Cases& forms) {
   Cases cases;
   for (Case test : forms) {
-    test.options.products = Products::kGenerated;
+    test.options.matmul_backend = MatMulBackend::kGenerated;
     for (const bool mma_sync : {false, true}) {
       test.options.mma_sync = mma_sync;
       cases.push_back(test);
@@ -464,8 +465,8 @@ Case Gated(std::string_view dtype, int m, int n, int k) {
                        dtype, n, k, 1 / std::sqrt(k)));
 }
 
-Cases TileProducts() {
-  Cases forms = ProductForms();
+Cases TileMatMuls() {
+  Cases forms = MatMulForms();
   std::ranges::copy(Epilogues("f16", 5, 128, 40), std::back_inserter(forms));
   forms.insert(
       forms.end(),
@@ -473,9 +474,9 @@ Cases TileProducts() {
        Linear("bf16", 3, 18, 70, "neg"),
        With(Linear("f32", 7, 12, 21, "neg"), {.precision = Precision::kTf32}),
        With(Linear("f32", 7, 12, 21, "neg"), {.precision = Precision::kFp16}),
-       ProductCase("f32[2,1,5,20]", "f32[3,20,9]"), ProductCase("f32[5,20]", "f32[3,20,9]"),
-       ProductCase("f16[2,20,5]", "f16[2,20,9]", "transpose_a"),
-       ProductCase("f32[2,1024]", "f32[1024,8]"), ProductCase("f16[1,1536]", "f16[1536,8]")});
+       MatMulCase("f32[2,1,5,20]", "f32[3,20,9]"), MatMulCase("f32[5,20]", "f32[3,20,9]"),
+       MatMulCase("f16[2,20,5]", "f16[2,20,9]", "transpose_a"),
+       MatMulCase("f32[2,1024]", "f32[1024,8]"), MatMulCase("f16[1,1536]", "f16[1536,8]")});
   // These rows are padded, so their halves follow from values that no fp32 result shares.
   forms.push_back(Of("%x: f32[5,20], %w: f32[9,20]",
                      "%small = constant() values=[0.01] : f32[] %s = mul(%x, %small) %e = erf(%s) "
@@ -496,8 +497,8 @@ Cases TunedTiles() {
       // The weights stay in their stages.
       WithEpilogue("f16", 90001, 24, 72, "%y = add(%p, %z)"),
       WithEpilogue("f32", 60001, 72, 24, "%y = relu(%p)"),
-      ProductCase("f16[70,130,64]", "f16[70,64,200]"),
-      ProductCase("f32[40,130,48]", "f32[40,150,48]", "transpose_b"),
+      MatMulCase("f16[70,130,64]", "f16[70,64,200]"),
+      MatMulCase("f32[40,130,48]", "f32[40,150,48]", "transpose_b"),
   };
   return OnTiles(forms);
 }
@@ -511,17 +512,16 @@ Case Convolution(std::string_view op, std::string_view dtype, std::string_view x
 }
 
 Cases Convolutions() {
-  const std::string_view plain = "offsets=[1,1] steps=[1,1] dilations=[1,1]";
-  const std::string_view strided = "offsets=[1,0] steps=[2,3] dilations=[1,2]";
-  const std::string_view volume = "offsets=[1,0,1] steps=[2,1,1] dilations=[1,1,1]";
+  const std::string_view plain = "pads=[1,1] strides=[1,1] dilations=[1,1]";
+  const std::string_view strided = "pads=[1,0] strides=[2,3] dilations=[1,2]";
+  const std::string_view volume = "pads=[1,0,1] strides=[2,1,1] dilations=[1,1,1]";
   const Cases forms = {
       Convolution("conv", "f32", "2,5,7,9", "6,5,3,3", plain, "2,6,7,9"),
       Convolution("conv", "f16", "2,8,7,9", "8,4,3,3", plain, "2,8,7,9"),
       Convolution("conv", "f32", "2,4,7,8", "8,1,3,3", plain, "2,8,7,8"),
       Convolution("conv", "f64", "1,3,9,12", "2,3,3,2", strided, "1,2,5,4"),
       Convolution("conv", "f32", "1,3,9,12", "2,3,3,2", strided, "1,2,4,6"),
-      Convolution("conv", "bf16", "2,3,17", "4,3,4", "offsets=[2] steps=[2] dilations=[1]",
-                  "2,4,9"),
+      Convolution("conv", "bf16", "2,3,17", "4,3,4", "pads=[2] strides=[2] dilations=[1]", "2,4,9"),
       Convolution("conv", "f16", "2,3,5,4,6", "4,3,3,2,3", volume, "2,4,3,3,6"),
       Convolution("conv", "i32", "1,4,5,5", "3,4,3,3", plain, "1,3,5,5"),
       Convolution("convtranspose", "f32", "2,6,5,4", "6,2,3,2", strided, "2,4,9,12"),
@@ -530,8 +530,8 @@ Cases Convolutions() {
   };
   Cases cases;
   for (const Case& form : forms) {
-    cases.push_back(With(form, {.products = Products::kLibrary}));
-    cases.push_back(With(form, {.products = Products::kPlain}));
+    cases.push_back(With(form, {.matmul_backend = MatMulBackend::kLibrary}));
+    cases.push_back(With(form, {.matmul_backend = MatMulBackend::kPlain}));
   }
   std::ranges::copy(OnTiles(forms), std::back_inserter(cases));
   cases.push_back(LargePatches());
@@ -572,7 +572,7 @@ Cases TunedLoops() {
       Transposed("f16[1027,1031]", "1,0"),
       Transposed("f32[3,401,450]", "0,2,1"),
       Transposed("f16[9,344,352]", "0,2,1"),
-      Of("%a: f32[600,500], %b: f32[600,401]", "%y = concat(%a, %b) axes=[1]"),
+      Of("%a: f32[600,500], %b: f32[600,401]", "%y = concat(%a, %b) axis=1"),
       Of("%x: f16[10,1024], %i: i64[2100]", "%y = take(%x, %i)"),
   };
 }
@@ -595,21 +595,21 @@ Cases TunedRows() {
   return cases;
 }
 
-Cases LargeProducts() {
+Cases LargeMatMuls() {
   Cases cases = {
-      ProductCase("f32[66000,2,3]", "f32[66000,3,2]"),
-      ProductCase("f16[66000,2,8]", "f16[66000,8,8]"),
-      ProductCase("i32[2,140000]", "i32[140000,3]"),
+      MatMulCase("f32[66000,2,3]", "f32[66000,3,2]"),
+      MatMulCase("f16[66000,2,8]", "f16[66000,8,8]"),
+      MatMulCase("i32[2,140000]", "i32[140000,3]"),
   };
-  for (const Products products : {Products::kLibrary, Products::kAuto}) {
+  for (const MatMulBackend products : {MatMulBackend::kLibrary, MatMulBackend::kAuto}) {
     for (const Case& test :
          {Linear("f32", 260, 392, 520, "relu"), Linear("f16", 260, 392, 520, "gelutanh"),
           Linear("bf16", 257, 391, 263, "relu")}) {
-      cases.push_back(With(test, {.products = products}));
+      cases.push_back(With(test, {.matmul_backend = products}));
     }
     for (const Precision precision : {Precision::kTf32, Precision::kFp16}) {
       cases.push_back(With(Linear("f32", 256, 384, 512, "relu"),
-                           {.precision = precision, .products = products}));
+                           {.precision = precision, .matmul_backend = products}));
     }
   }
   return cases;
@@ -635,14 +635,14 @@ std::vector<Family> SmallFamilies() {
           {"EmptyTensors", EmptyTensors},
           {"Rows", Rows},
           {"Reductions", Reductions},
-          {"LibraryProducts", LibraryProducts},
-          {"PlainProducts", PlainProducts},
-          {"TileProducts", TileProducts},
+          {"LibraryMatMuls", LibraryMatMuls},
+          {"PlainMatMuls", PlainMatMuls},
+          {"TileMatMuls", TileMatMuls},
           {"Convolutions", Convolutions},
           {"TileConvolutions", TileConvolutions<24, false>},
           {"Networks", [] { return Networks(false); }},
           {"Attention", [] { return AttentionCases(false); }},
-          {"JoinedProducts", [] { return JoinedProducts(false); }},
+          {"JoinedMatMuls", [] { return JoinedMatMuls(false); }},
           {"RandomGraphs", RandomGraphs},
           {"BarelyTuned", BarelyTuned}};
 }
@@ -650,13 +650,13 @@ std::vector<Family> SmallFamilies() {
 std::vector<Family> LargeFamilies() {
   return {{"TunedLoops", TunedLoops},
           {"TunedRows", TunedRows},
-          {"LargeProducts", LargeProducts},
+          {"LargeMatMuls", LargeMatMuls},
           {"TunedTiles", TunedTiles},
           {"TunedEpilogues", TunedEpilogues},
           {"TunedConvolutions", TileConvolutions<16, true>},
           {"TunedNetworks", [] { return Networks(true); }},
           {"TunedAttention", [] { return AttentionCases(true); }},
-          {"TunedJoinedProducts", [] { return JoinedProducts(true); }},
+          {"TunedJoinedMatMuls", [] { return JoinedMatMuls(true); }},
           {"RepeatedConvolutions", RepeatedConvolutions}};
 }
 

@@ -98,7 +98,7 @@ int64_t FirstMismatch(const Case& test, const Tensor& actual, const Tensor& expe
   // A sum may cancel, so its error is measured against the size of its neighbours too.
   const bool sums = test.data == Data::kRandom || test.data == Data::kWhole;
   const double relative =
-      (sums ? 5 : 1) * test.condition * ErrorFloor(dtype, test.options.precision);
+      (sums ? 5 : 1) * test.condition * Tolerance(dtype, test.options.precision);
   const double absolute = SmallestNormal(dtype) + (sums ? relative * RootMeanSquare(want) : 0) +
                           (test.data == Data::kEvery ? kFlushed : 0);
   for (int64_t i = 0, count = std::ssize(want); i < count; ++i) {
@@ -251,7 +251,9 @@ std::vector<Tensor> InputsFor(const Case& test) {
 
 std::vector<Tensor> ExpectedOutputs(const Case& test, const std::vector<Tensor>& inputs) {
   // As the body of a node, its 16-bit values are rounded only by a Cast and at the end.
-  const Node whole{.attributes = {.body = std::make_shared<Graph>(ParseGraph(test.graph))}};
+  const Node whole{
+      .op = Op::kFusion,
+      .attributes = attr::Fusion{.body = std::make_shared<Graph>(ParseGraph(test.graph))}};
   return EvaluateNode(whole, inputs);
 }
 

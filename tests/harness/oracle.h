@@ -23,7 +23,7 @@ inline constexpr int64_t kSpecialElements = 1301;
 struct Case {
   std::string graph;
   Data data = Data::kRandom;
-  PassOptions options = {.products = Products::kLibrary};
+  PassOptions options = {.matmul_backend = MatMulBackend::kLibrary};
   double condition = 1;  // How much the function itself magnifies rounding.
   bool index_out_of_range = false;
 };

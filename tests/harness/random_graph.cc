@@ -114,7 +114,7 @@ class GraphMaker {
   Named Transpose(const Named& x) {
     Ints order = Range(0, std::ssize(x.sizes));
     std::ranges::shuffle(order, random_);
-    return Emit(Substitute("transpose($0) axes=$1", x.name, ToString(order)));
+    return Emit(Substitute("transpose($0) order=$1", x.name, ToString(order)));
   }
 
   Named Reshape(const Named& x) {
@@ -137,7 +137,7 @@ class GraphMaker {
       steps.push_back(step);
       sizes.push_back(CeilDiv(size - skipped, std::abs(step)));
     }
-    return Emit(Substitute("slice($0) offsets=$1 steps=$2$3", x.name, ToString(offsets),
+    return Emit(Substitute("slice($0) starts=$1 steps=$2$3", x.name, ToString(offsets),
                            ToString(steps), TypeText(sizes)));
   }
 
@@ -148,7 +148,7 @@ class GraphMaker {
       before.push_back(Pick<int64_t>({0, 0, 1, 4}));
       sizes.push_back(before.back() + size + Pick<int64_t>({0, 0, 3, 4}));
     }
-    return Emit(Substitute("pad($0, $1) offsets=$2$3", x.name, Input({}).name, ToString(before),
+    return Emit(Substitute("pad($0, $1) before=$2$3", x.name, Input({}).name, ToString(before),
                            TypeText(sizes)));
   }
 
@@ -159,7 +159,7 @@ class GraphMaker {
     std::vector<std::string> parts = {x.name, Input(sizes).name};
     if (Between(0, 1) == 0) parts.push_back(x.name);
     std::ranges::shuffle(parts, random_);
-    return Emit(Substitute("concat($0) axes=[$1]", absl::StrJoin(parts, ", "), axis));
+    return Emit(Substitute("concat($0) axis=$1", absl::StrJoin(parts, ", "), axis));
   }
 
   Named Window(const Named& x) {
@@ -199,7 +199,7 @@ class GraphMaker {
       sizes.push_back((transposed ? size * steps.back() : CeilDiv(size, steps.back())) +
                       Between(0, 1));
     }
-    return Emit(Substitute("$0($1, $2) offsets=$3 steps=$4 dilations=$5$6",
+    return Emit(Substitute("$0($1, $2) pads=$3 strides=$4 dilations=$5$6",
                            transposed ? "convtranspose" : "conv", x.name, Input(weights).name,
                            ToString(pads), ToString(steps), ToString(dilations), TypeText(sizes)));
   }

@@ -90,19 +90,20 @@ Tensor Shaped(Shaper shape, int64_t rows, int64_t depth) {
   return Tensor::Of(DType::kF32, {rows, depth}, values);
 }
 
-std::vector<double> ExactProduct(std::vector<Tensor> operands, bool of_magnitudes) {
+std::vector<double> ExactMatMul(std::vector<Tensor> operands, bool of_magnitudes) {
   for (Tensor& operand : operands) {
     operand = operand.As(DType::kF64);
     if (of_magnitudes) operand = EvaluatePrimitive(Op::kAbs, {}, {operand}, operand.type());
   }
   const Type type{DType::kF64, {operands[0].sizes()[0], operands[1].sizes()[0]}};
-  return EvaluatePrimitive(Op::kMatMul, {.transpose_b = true}, operands, type).ToVector<double>();
+  return EvaluatePrimitive(Op::kMatMul, attr::MatMul{.transpose_b = true}, operands, type)
+      .ToVector<double>();
 }
 
 void ExpectEachElement(const Tensor& result, const std::vector<Tensor>& operands, bool is_exact) {
   const double allowed = is_exact ? 0 : 16 * 0x1p-23;
-  const std::vector<double> exact = ExactProduct(operands, false);
-  const std::vector<double> magnitudes = ExactProduct(operands, true);
+  const std::vector<double> exact = ExactMatMul(operands, false);
+  const std::vector<double> magnitudes = ExactMatMul(operands, true);
   for (int64_t i = 0; i < result.elements(); ++i) {
     const auto actual = result.At<double>(i);
     if (std::isfinite(exact[i])) {
@@ -115,7 +116,7 @@ void ExpectEachElement(const Tensor& result, const std::vector<Tensor>& operands
 
 // The share by which the results are too large, in the sense of least squares.
 double Bias(const Tensor& result, const std::vector<Tensor>& operands) {
-  const std::vector<double> exact = ExactProduct(operands, false);
+  const std::vector<double> exact = ExactMatMul(operands, false);
   double along = 0;
   double squares = 0;
   for (int64_t i = 0; i < result.elements(); ++i) {
@@ -131,7 +132,7 @@ void CheckSplitBias(Machine& machine, Fp32Parts parts, double allowed) {
   const Case test{.graph =
                       "graph(%a: f32[2048,256], %b: f32[512,256]) {"
                       "%y = matmul(%a, %b) transpose_b return %y }",
-                  .options = {.products = Products::kGenerated, .fp32_parts = parts}};
+                  .options = {.matmul_backend = MatMulBackend::kGenerated, .fp32_parts = parts}};
   const Plan plan = PlanFor(test, machine.description());
   machine.Load(AllLaunches(plan));
   const std::vector<Tensor> operands = {Shaped(AsIs, 2048, 256), Shaped(AsIs, 512, 256)};
@@ -140,7 +141,7 @@ void CheckSplitBias(Machine& machine, Fp32Parts parts, double allowed) {
   const Shaper whole = [](double x, int64_t, int64_t, double) { return std::round(x * 20); };
   const std::vector<Tensor> integers = {Shaped(whole, 2048, 256), Shaped(whole, 512, 256)};
   EXPECT_EQ(RunPlan(plan, integers, machine, {})[0].ToVector<double>(),
-            ExactProduct(integers, false));
+            ExactMatMul(integers, false));
 }
 
 void CheckSplitConvAccuracy(Machine& machine, bool mma_sync, int64_t m, int64_t n,
@@ -149,12 +150,12 @@ void CheckSplitConvAccuracy(Machine& machine, bool mma_sync, int64_t m, int64_t 
   for (const int64_t in : channels) {
     // Windows that do not overlap make it the same product.
     const Case test{.graph = absl::Substitute(R"(graph(%a: f32[$0,$2], %b: f32[$1,$2]) {
-      %rows = reshape(%a) : f32[$0,$3,4] %columns = transpose(%rows) axes=[1,0,2]
+      %rows = reshape(%a) : f32[$0,$3,4] %columns = transpose(%rows) order=[1,0,2]
       %x = reshape(%columns) : f32[1,$3,$4] %w = reshape(%b) : f32[$1,$3,4]
-      %c = conv(%x, %w) offsets=[0] steps=[4] dilations=[1] : f32[1,$1,$0]
-      %flat = reshape(%c) : f32[$1,$0] %y = transpose(%flat) axes=[1,0] return %y })",
+      %c = conv(%x, %w) pads=[0] strides=[4] dilations=[1] : f32[1,$1,$0]
+      %flat = reshape(%c) : f32[$1,$0] %y = transpose(%flat) order=[1,0] return %y })",
                                               m, n, 4 * in, in, 4 * m),
-                    .options = {.products = Products::kGenerated, .mma_sync = mma_sync}};
+                    .options = {.matmul_backend = MatMulBackend::kGenerated, .mma_sync = mma_sync}};
     const Plan& plan = plans.emplace_back(PlanFor(test, machine.description()));
     machine.Load(AllLaunches(plan));
     ASSERT_TRUE(std::ranges::any_of(KernelsOf(plan.launches()), &KernelCall::splits_fp32));
@@ -170,11 +171,12 @@ void CheckSplitAccuracy(Machine& machine, bool mma_sync, Fp32Parts parts, int64_
                         const Ints& depths) {
   std::list<Plan> plans;  // A machine knows launches by their addresses.
   for (const int64_t k : depths) {
-    const Case test{
-        .graph = absl::Substitute("graph(%a: f32[$0,$2], %b: f32[$1,$2]) {"
-                                  "%y = matmul(%a, %b) transpose_b return %y }",
-                                  m, n, k),
-        .options = {.products = Products::kGenerated, .mma_sync = mma_sync, .fp32_parts = parts}};
+    const Case test{.graph = absl::Substitute("graph(%a: f32[$0,$2], %b: f32[$1,$2]) {"
+                                              "%y = matmul(%a, %b) transpose_b return %y }",
+                                              m, n, k),
+                    .options = {.matmul_backend = MatMulBackend::kGenerated,
+                                .mma_sync = mma_sync,
+                                .fp32_parts = parts}};
     const Plan& plan = plans.emplace_back(PlanFor(test, machine.description()));
     machine.Load(AllLaunches(plan));
     const std::vector<const Launch*> launches = plan.launches();

@@ -53,8 +53,8 @@ TEST(Text, PrintsWhatItParsed) {
   %c = constant() values=[-inf,0.1,1e+30] : f32[3]
   %big = constant() values=[18446744073709551615] : u64[]
   %p = matmul(%x, %x) alpha=0.5 transpose_b : f32[2*n+1,2*n+1]
-  %s = slice(%c) offsets=[2] steps=[-2] : f32[2]
-  %a, %b = fusion(%s) "a \"loop\"" : f32[2], bool[2] graph(%s: f32[2]) {
+  %s = slice(%c) starts=[2] steps=[-2] : f32[2]
+  %a, %b = composite(%s) "a \"loop\"" : f32[2], bool[2] graph(%s: f32[2]) {
     %e = exp(%s) : f32[2]
     %n = isnan(%e) : bool[2]
     return %e, %n
@@ -85,8 +85,8 @@ TEST(Text, MistakesAreErrors) {
   EXPECT_ERROR(parse("%y = exp(%i)"), "Exp does not take i64");
   EXPECT_ERROR(parse("%y = matmul(%x, %x)"), "cannot multiply [2,3] by [2,3]");
   EXPECT_ERROR(parse("%y = reshape(%x) : f32[5]"), "cannot reshape");
-  EXPECT_ERROR(parse("%y = transpose(%x) axes=[0,0]"), "do not fit");
-  EXPECT_ERROR(parse("%y = slice(%i) offsets=[1] steps=[1] : i64[2]"), "reads index 2");
+  EXPECT_ERROR(parse("%y = transpose(%x) order=[0,0]"), "do not fit");
+  EXPECT_ERROR(parse("%y = slice(%i) starts=[1] steps=[1] : i64[2]"), "reads index 2");
   EXPECT_ERROR(parse("%y = constant() values=[1,2] : f32[3]"), "one value each");
 }
 

@@ -25,7 +25,8 @@ struct Fused {
   std::vector<std::string> emitters, refusals;
 };
 
-Fused Fuse(const std::string& text, const PassOptions& options = {.products = Products::kLibrary}) {
+Fused Fuse(const std::string& text,
+           const PassOptions& options = {.matmul_backend = MatMulBackend::kLibrary}) {
   Fused fused{Compile(ParseGraph(text), {.passes = options}, DescribeTarget("h100"))};
   for (const Launch* launch : fused.compiled.plan.launches()) {
     fused.emitters.emplace_back(Name(launch->emitter));
@@ -36,7 +37,7 @@ Fused Fuse(const std::string& text, const PassOptions& options = {.products = Pr
   return fused;
 }
 
-TEST(Fusion, SplittingFp32TakesAKernelOnlyWhereTheProductIsLarge) {
+TEST(Fusion, SplittingFp32TakesAKernelOnlyWhereTheMatMulIsLarge) {
   const auto emitters = [](int rows) {
     const std::string text = Substitute(R"(graph(%x: f32[$0,768]) {
       %u = constant() : f32[768,3072] %v = constant() : f32[3072,768]
@@ -50,7 +51,7 @@ TEST(Fusion, SplittingFp32TakesAKernelOnlyWhereTheProductIsLarge) {
   EXPECT_THAT(emitters(4096), ElementsAre("row", "tile", "row", "tile", "row"));
 }
 
-TEST(Fusion, AGateStaysInItsProductThoughItsResultIsSplit) {
+TEST(Fusion, AGateStaysInItsMatMulThoughItsResultIsSplit) {
   const Fused fused = Fuse(R"(graph(%x: f32[16384,576]) {
       %u = constant() : f32[576,1536] %v = constant() : f32[576,1536]
       %w = constant() : f32[1536,576] %p = matmul(%x, %u) %q = matmul(%x, %v) %s = sigmoid(%p)
@@ -62,7 +63,7 @@ TEST(Fusion, AGateStaysInItsProductThoughItsResultIsSplit) {
 
 TEST(Fusion, ElementwiseWorkAndMovementAreOneKernel) {
   const std::string text = R"(graph(%x: f32[64,32], %b: f32[64]) {
-    %e = exp(%x) %t = transpose(%e) axes=[1,0] %s = add(%t, %b) %y = tanh(%s) return %y, %s })";
+    %e = exp(%x) %t = transpose(%e) order=[1,0] %s = add(%t, %b) %y = tanh(%s) return %y, %s })";
   const Fused fused = Fuse(text);
   ASSERT_THAT(fused.emitters, ElementsAre("loop"));
   EXPECT_THAT(fused.refusals, IsEmpty());
@@ -104,10 +105,10 @@ Fused LinearReluDiv(std::string_view divisor) {
 TEST(Fusion, LinearReluDivIsOneLibraryCall) {
   const Fused fused = LinearReluDiv("values=[2] : f32[]");
   ASSERT_THAT(fused.emitters, ElementsAre("library"));
-  const auto& call = std::get<ProductCall>(fused.compiled.plan.launches()[0]->candidates[0]);
+  const auto& call = std::get<CublasLtCall>(fused.compiled.plan.launches()[0]->candidates[0]);
   EXPECT_EQ(call.alpha, 0.5);
-  EXPECT_EQ(call.addend, ProductCall::Addend::kBias);
-  EXPECT_EQ(call.activation, ProductCall::Activation::kRelu);
+  EXPECT_EQ(call.addend, CublasLtCall::Addend::kBias);
+  EXPECT_EQ(call.activation, CublasLtCall::Activation::kRelu);
 }
 
 TEST(Fusion, OtherDivisorsTakeOneMoreKernel) {
@@ -120,8 +121,8 @@ TEST(Fusion, OtherDivisorsTakeOneMoreKernel) {
 
 TEST(Fusion, TheLibraryReadsThroughViews) {
   EXPECT_THAT(Fuse(R"(graph(%q: f16[128,512], %k: f16[128,8,64]) {
-    %h = reshape(%q) : f16[128,8,64] %a = transpose(%h) axes=[1,0,2]
-    %b = transpose(%k) axes=[1,2,0] %p = matmul(%a, %b) %y = reshape(%p) : f16[1024,128]
+    %h = reshape(%q) : f16[128,8,64] %a = transpose(%h) order=[1,0,2]
+    %b = transpose(%k) order=[1,2,0] %p = matmul(%a, %b) %y = reshape(%p) : f16[1024,128]
     return %y })")
                   .emitters,
               ElementsAre("library"));
@@ -132,21 +133,21 @@ Fused OnTensorCores(std::string_view after) {
     %w = constant() : f16[256,1024] %b = constant() : f16[1024] %p = matmul(%x, %w, %b) $0
     return %y })",
                          after),
-              {.products = Products::kGenerated});
+              {.matmul_backend = MatMulBackend::kGenerated});
 }
 
 TEST(Tiles, AnEpilogueTakesWhatNeedsFewColumns) {
   for (const char* after :
        {"%e = erf(%p) %y = mul(%p, %e)",
         "%g = reshape(%p) : f16[512,32,32] %m = reducemax(%g) axes=[2] %y = sub(%g, %m)",
-        "%g = reshape(%p) : f16[512,16,64] %y = transpose(%g) axes=[1,0,2]",
+        "%g = reshape(%p) : f16[512,16,64] %y = transpose(%g) order=[1,0,2]",
         "%v = constant() : f16[256,1024] %c = constant() : f16[1024] %u = matmul(%x, %v, %c) "
         "%s = sigmoid(%p) %y = mul(%s, %u)"}) {
     EXPECT_THAT(OnTensorCores(after).emitters, ElementsAre("tile")) << after;
   }
 }
 
-TEST(Tiles, ASumOverWholeRowsNeverStoresTheProduct) {
+TEST(Tiles, ASumOverWholeRowsNeverStoresTheMatMul) {
   const Fused fused = OnTensorCores("%s = sigmoid(%p) %y = reducesum(%s) axes=[1]");
   ASSERT_EQ(fused.emitters.size(), 2);
   EXPECT_EQ(fused.compiled.plan.launches()[1]->cost.bytes, 512 * (1024 / 64 * 4 + 2));
@@ -170,7 +171,7 @@ TEST(Tiles, Fp32IsSplitWhereThatPaysAndIsAllowed) {
   EXPECT_THAT(emitters(4096, {}), ElementsAre("row", "tile", "tile"));
   for (const auto& plain :
        {emitters(4, {}), emitters(4096, {.strict = true}), emitters(4096, {.fuse = false}),
-        emitters(4096, {.products = Products::kLibrary})}) {
+        emitters(4096, {.matmul_backend = MatMulBackend::kLibrary})}) {
     EXPECT_THAT(plain, ElementsAre("library", "library"));
   }
 }
@@ -203,7 +204,7 @@ TEST(Fusion, AChainOfShufflesDoesNotGrowExponentially) {
   std::string text = "graph(%v0: f32[4096]) {";
   for (int i = 0; i < kDepth; ++i) {
     absl::SubstituteAndAppend(&text, R"(
-      %r$0 = reshape(%v$0) : f32[$2,$3] %t$0 = transpose(%r$0) axes=[1,0]
+      %r$0 = reshape(%v$0) : f32[$2,$3] %t$0 = transpose(%r$0) order=[1,0]
       %f$0 = reshape(%t$0) : f32[4096] %v$1 = add(%f$0, %v$0))",
                               i, i + 1, 2 << i % 7, 2048 >> i % 7);
   }
@@ -223,7 +224,8 @@ TEST(RandomGraphs, FusedAndUnfusedMeanTheSame) {
     for (const bool fuse : {false, true}) {
       ExpectOutputs(
           test,
-          Evaluate(Fuse(test.graph, {.fuse = fuse, .products = Products::kLibrary}).compiled.graph,
+          Evaluate(Fuse(test.graph, {.fuse = fuse, .matmul_backend = MatMulBackend::kLibrary})
+                       .compiled.graph,
                    inputs),
           expected);
     }

@@ -47,7 +47,7 @@ Rewritten Simplify(std::string_view inputs, std::string_view body,
 }
 
 Rewritten Legalize(std::string_view inputs, std::string_view body,
-                   const PassOptions& options = {.products = Products::kLibrary}) {
+                   const PassOptions& options = {.matmul_backend = MatMulBackend::kLibrary}) {
   return RunPass(LegalizePass(), inputs, body, options);
 }
 
@@ -90,16 +90,16 @@ TEST(Identities, TransposesCompose) {
   const auto twice = [](std::string_view first, std::string_view second) {
     return Simplify(
         "%x: f32[2,3,4]",
-        Substitute("%a = transpose(%x) axes=[$0] %y = transpose(%a) axes=[$1]", first, second));
+        Substitute("%a = transpose(%x) order=[$0] %y = transpose(%a) order=[$1]", first, second));
   };
   EXPECT_THAT(twice("1,2,0", "2,0,1").text, kIsIdentity);
-  EXPECT_THAT(twice("1,0,2", "0,2,1").text, HasSubstr("transpose(%x) axes=[1,2,0]"));
+  EXPECT_THAT(twice("1,0,2", "0,2,1").text, HasSubstr("transpose(%x) order=[1,2,0]"));
 }
 
 TEST(Identities, ATransposeThatMovesNoDataIsAReshape) {
-  EXPECT_THAT(Simplify("%x: f32[2,1,4]", "%y = transpose(%x) axes=[1,0,2]").text,
+  EXPECT_THAT(Simplify("%x: f32[2,1,4]", "%y = transpose(%x) order=[1,0,2]").text,
               HasSubstr("reshape(%x) : f32[1,2,4]"));
-  EXPECT_THAT(Simplify("%x: f32[2,1,4]", "%y = transpose(%x) axes=[2,1,0]").applied, IsEmpty());
+  EXPECT_THAT(Simplify("%x: f32[2,1,4]", "%y = transpose(%x) order=[2,1,0]").applied, IsEmpty());
 }
 
 TEST(Identities, ReshapesMergeWithSymbolicSizes) {
@@ -257,10 +257,10 @@ TEST(MatMulRules, ConstantBiasesMerge) {
 }
 
 TEST(MatMulRules, ATransposeBecomesAFlag) {
-  EXPECT_THAT(Simplify("%x: f32[4,3]", "%t = transpose(%x) axes=[1,0] %y = matmul(%t, %x)").text,
+  EXPECT_THAT(Simplify("%x: f32[4,3]", "%t = transpose(%x) order=[1,0] %y = matmul(%t, %x)").text,
               HasSubstr("matmul(%x, %x) transpose_a :"));
   EXPECT_THAT(
-      Simplify("%x: f32[4,4]", "%t = transpose(%x) axes=[1,0] %y = matmul(%x, %t) transpose_b")
+      Simplify("%x: f32[4,4]", "%t = transpose(%x) order=[1,0] %y = matmul(%x, %t) transpose_b")
           .text,
       HasSubstr("matmul(%x, %x) :"));
 }
@@ -294,7 +294,7 @@ TEST(Legalizing, OnlyARowThatDoesNotFitOnChipIsSplit) {
 TEST(Legalizing, PrecisionNarrowsOnlyTheOperandsOfFp32Products) {
   const auto product = [](std::string_view dtype, Precision precision) {
     return Legalize(Substitute("%x: $0[8,8]", dtype), "%y = matmul(%x, %x)",
-                    {.precision = precision, .products = Products::kLibrary});
+                    {.precision = precision, .matmul_backend = MatMulBackend::kLibrary});
   };
   EXPECT_THAT(product("f32", Precision::kBf16).text,
               AllOf(HasSubstr("convert(%x) : bf16"), testing::ContainsRegex("matmul[^:]*: f32")));

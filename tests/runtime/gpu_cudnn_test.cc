@@ -74,10 +74,10 @@ class GpuCudnn : public testing::Test {
     const Tensor image = WholeNumbers(dtype, from, IsHalf(dtype) ? 255 : 8191);
     const Tensor weights = WholeNumbers(
         dtype, sizes({shape.narrow_channels, shape.wide_channels / shape.groups}, shape.kernel), 2);
-    const Tensor expected = EvaluatePrimitive(
-        shape.transposed ? Op::kConvTranspose : Op::kConv,
-        {.offsets = ToShape(shape.pads), .steps = shape.strides, .dilations = shape.dilations},
-        {image, weights}, {dtype, ToShape(to)});
+    const Tensor expected =
+        EvaluatePrimitive(shape.transposed ? Op::kConvTranspose : Op::kConv,
+                          attr::Conv{ToShape(shape.pads), shape.strides, shape.dilations},
+                          {image, weights}, {dtype, ToShape(to)});
 
     const std::array memory = {Upload(image), Upload(weights), Upload(expected)};
     const Arguments arguments{.buffers = {memory[0].get(), memory[1].get(), memory[2].get()}};

@@ -4,7 +4,7 @@ import numpy as np
 
 from cases import NEW_RUNTIME, require
 from drafts import type_number
-from generators.products import factors
+from generators.matmuls import factors
 from generators.registry import generates
 from generators.windows import convolution
 

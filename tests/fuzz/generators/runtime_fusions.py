@@ -3,7 +3,7 @@
 import numpy as np
 
 from cases import require
-from generators.products import gemm
+from generators.matmuls import gemm
 from generators.registry import generates
 from generators.windows import convolution
 

@@ -1,4 +1,4 @@
-// Chooses, by their times, between generated tiles and the library for each product and
+// Chooses, by their times, between generated tiles and the library for each matmul and
 // convolution. The choice decides what else fuses, so each side is a whole plan.
 #pragma once
 
@@ -14,7 +14,7 @@ namespace opf {
 using Recompile = std::function<Plan(const std::set<int>& overruled)>;
 
 // Replaces the cost model's plan in `executable` if another is faster. The inputs hold real values.
-void RaceProducts(std::optional<Executable>& executable, const Recompile& recompile,
-                  const PortBuffers& ports, Gpu& gpu);
+void RaceMatMuls(std::optional<Executable>& executable, const Recompile& recompile,
+                 const PortBuffers& ports, Gpu& gpu);
 
 }  // namespace opf

@@ -1,4 +1,4 @@
-#include "engine/tuning/product_race.h"
+#include "engine/tuning/matmul_race.h"
 
 #include <algorithm>
 #include <map>
@@ -24,12 +24,12 @@ constexpr double kLeastRacedShare = 0.125;
 
 // The launches of two plans that do the same work, as their times.
 struct Heat {
-  std::set<int> products;  // Their ONNX nodes.
+  std::set<int> matmuls;  // Their ONNX nodes.
   std::array<double, 2> time_us = {0, 0};
   std::array<std::multiset<EmitterKind>, 2> emitters;
 };
 
-std::set<int> ProductsOf(const Launch& launch) {
+std::set<int> MatMulsOf(const Launch& launch) {
   std::set<int> positions;
   if (launch.emitter != EmitterKind::kGemm && launch.emitter != EmitterKind::kConv &&
       !IsLibrary(launch.emitter))
@@ -71,7 +71,7 @@ std::vector<Heat> MatchLaunches(const std::array<const Plan*, 2>& plans,
     for (size_t i = 0; i < launches.size(); ++i) {
       if (launches[i]->origins.empty()) continue;
       Heat& heat = by_root[sets.Root(launches[i]->origins[0]->position)];
-      if (side == 0) heat.products.merge(ProductsOf(*launches[i]));
+      if (side == 0) heat.matmuls.merge(MatMulsOf(*launches[i]));
       heat.time_us[side] += times.empty() ? launches[i]->cost.time_us : times[side][i];
       heat.emitters[side].insert(launches[i]->emitter);
     }
@@ -83,14 +83,14 @@ std::vector<Heat> MatchLaunches(const std::array<const Plan*, 2>& plans,
   return heats;
 }
 
-// The products of the heats in which the second plan takes less than `share` of the first's time.
+// The matmuls of the heats in which the second plan takes less than `share` of the first's time.
 std::set<int> Within(std::vector<Heat> heats, double share) {
-  std::set<int> products;
+  std::set<int> matmuls;
   for (Heat& heat : heats) {
     if (heat.time_us[0] > kMinRacedUs && heat.time_us[1] < share * heat.time_us[0])
-      products.merge(heat.products);
+      matmuls.merge(heat.matmuls);
   }
-  return products;
+  return matmuls;
 }
 
 std::set<int> ParsePositions(std::string_view text) {
@@ -120,16 +120,16 @@ std::set<int> Winners(Executable& predicted, Plan other, const PortBuffers& port
 
 }  // namespace
 
-void RaceProducts(std::optional<Executable>& executable, const Recompile& recompile,
-                  const PortBuffers& ports, Gpu& gpu) {
+void RaceMatMuls(std::optional<Executable>& executable, const Recompile& recompile,
+                 const PortBuffers& ports, Gpu& gpu) {
   double whole_us = 0;
   for (const Launch* launch : executable->plan().launches()) whole_us += launch->cost.time_us;
   std::set<int> all;
   std::string key = "overruled\n";
   for (const Launch* launch : executable->plan().launches()) {
     if (launch->cost.time_us < std::min(kLongRacedUs, kLeastRacedShare * whole_us)) continue;
-    all.merge(ProductsOf(*launch));
-    absl::StrAppend(&key, TuningKey(*launch, gpu), absl::StrJoin(ProductsOf(*launch), " "), "\n");
+    all.merge(MatMulsOf(*launch));
+    absl::StrAppend(&key, TuningKey(*launch, gpu), absl::StrJoin(MatMulsOf(*launch), " "), "\n");
   }
   std::optional<std::string> known = all.empty() ? "" : gpu.artifacts().FindChoice(key);
   if (!known) {

@@ -34,7 +34,7 @@ Expr Gemm(OnnxOp& op) {
   }
   const double alpha = op.Float("alpha", 1);
   const double beta = op.Float("beta", 1);
-  Attributes attributes{.transpose_a = op.Flag("transA"), .transpose_b = op.Flag("transB")};
+  attr::MatMul attributes{.transpose_a = op.Flag("transA"), .transpose_b = op.Flag("transB")};
   if (!IsFloat(op.input().dtype()) && (alpha != 1 || beta != 1)) {
     return ScaleIntegers(op, op.builder().Emit(Op::kMatMul, operands, attributes), alpha, beta);
   }
@@ -46,21 +46,21 @@ Expr Gemm(OnnxOp& op) {
     const Expr wide = exact ? c : Convert(c, Widened(c.dtype()));
     operands.push_back(beta == 1 ? c : Convert(wide * beta, c.dtype()));
   }
-  return op.builder().Emit(Op::kMatMul, std::move(operands), std::move(attributes));
+  return op.builder().Emit(Op::kMatMul, std::move(operands), attributes);
 }
 
-Expr MatrixProduct(Expr a, Expr b, double alpha) {
+Expr NumpyMatMul(Expr a, Expr b, double alpha) {
   Ints added;
   if (a.rank() == 1) added.push_back(-2);
   if (b.rank() == 1) added.push_back(-1);
   const Expr left = a.rank() == 1 ? Unsqueeze(a, {0}) : a;
   const Expr right = b.rank() == 1 ? Unsqueeze(b, {1}) : b;
-  return Squeeze(a.builder().Emit(Op::kMatMul, {left, right}, {.alpha = alpha}), added);
+  return Squeeze(a.builder().Emit(Op::kMatMul, {left, right}, attr::MatMul{.alpha = alpha}), added);
 }
 
-void AddProducts(LoweringTable& table) {
+void AddMatMuls(LoweringTable& table) {
   table.Add("MatMul", Form::kPrimitive,
-            [](OnnxOp& op) { return MatrixProduct(op.input(0), op.input(1)); });
+            [](OnnxOp& op) { return NumpyMatMul(op.input(0), op.input(1)); });
   table.Add("Gemm", Form::kPrimitive, Gemm);
   table.Add("Det", Form::kComposite, Det);
 }

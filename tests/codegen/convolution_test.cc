@@ -38,7 +38,7 @@ ConvPlan PlanConv(const Case& test) {
 ConvPlan AfterConv(std::string_view after, const PassOptions& options = {}) {
   return PlanConv(
       {.graph = Substitute(R"(graph(%x: f16[64,64,62,62]) { %w = constant() : f16[32,64,3,3]
-    %c = conv(%x, %w) offsets=[0,0] steps=[1,1] dilations=[1,1] : f16[64,32,60,60] $0 return %y })",
+    %c = conv(%x, %w) pads=[0,0] strides=[1,1] dilations=[1,1] : f16[64,32,60,60] $0 return %y })",
                            after),
        .options = options});
 }
@@ -53,7 +53,7 @@ std::string MaxPoolText(int size, int step) {
 TEST(ConvTiles, TakeWhatClosesInAWindow) {
   for (const std::string& after :
        std::vector<std::string>{"%y = tanh(%c)", MaxPoolText(2, 2), MaxPoolText(3, 3),
-                                "%y = transpose(%c) axes=[0,2,3,1]",
+                                "%y = transpose(%c) order=[0,2,3,1]",
                                 "%m = reducemax(%c) axes=[1] %d = sub(%c, %m) %y = exp(%d)",
                                 "%s = reducesum(%c) axes=[3] %y = sub(%c, %s)",
                                 "%t = tanh(%c) %y = reducesum(%t) axes=[2,3]"}) {
@@ -72,8 +72,9 @@ TEST(ConvTiles, LeaveWhatReachesIntoOtherTiles) {
 }
 
 TEST(ConvTiles, AreNotForTheUnfusedSideOrAnOverruledNode) {
-  for (const PassOptions& options :
-       {PassOptions{.fuse = false}, {.products = Products::kLibrary}, {.overruled = {0, 1, 2}}})
+  for (const PassOptions& options : {PassOptions{.fuse = false},
+                                     {.matmul_backend = MatMulBackend::kLibrary},
+                                     {.overruled = {0, 1, 2}}})
     EXPECT_THAT(AfterConv("%y = tanh(%c)", options).kernels, ElementsAre("library", "loop_tanh"));
 }
 
@@ -94,12 +95,12 @@ TEST(ChannelsLast, NoKernelOnlyTransposes) {
 TEST(ChannelsLast, FewChannelsOfManyPixelsAreNoMatmul) {
   const auto kernels = [](int channels, int side) {
     return PlanConv({Substitute(R"(graph(%x: f16[8,$1,$1,$0]) { %w = constant() : f16[24,$0,1,1]
-      %image = transpose(%x) axes=[0,3,1,2]
-      %c = conv(%image, %w) offsets=[0,0] steps=[1,1] dilations=[1,1] : f16[8,24,$1,$1]
-      %y = transpose(%c) axes=[0,2,3,1] return %y })",
+      %image = transpose(%x) order=[0,3,1,2]
+      %c = conv(%image, %w) pads=[0,0] strides=[1,1] dilations=[1,1] : f16[8,24,$1,$1]
+      %y = transpose(%c) order=[0,2,3,1] return %y })",
                                 channels, side),
                      Data::kRandom,
-                     {.products = Products::kGenerated}})
+                     {.matmul_backend = MatMulBackend::kGenerated}})
         .kernels;
   };
   EXPECT_THAT(kernels(16, 56), ElementsAre(HasSubstr("conv")));
@@ -117,9 +118,9 @@ TEST(ChannelsLast, ASequenceIsReadAsWindowsToo) {
 
 TEST(ChannelsLast, ADepthwiseConvolutionStaysOutOfAPoolsKernel) {
   const ConvPlan plan = PlanConv({R"(graph(%x: f32[32,56,56,72]) { %w = constant() : f32[72,1,5,5]
-    %image = transpose(%x) axes=[0,3,1,2]
-    %c = conv(%image, %w) offsets=[2,2] steps=[2,2] dilations=[1,1] : f32[32,72,28,28]
-    %r = relu(%c) %y = transpose(%r) axes=[0,2,3,1] %z = reducesum(%y) axes=[1,2]
+    %image = transpose(%x) order=[0,3,1,2]
+    %c = conv(%image, %w) pads=[2,2] strides=[2,2] dilations=[1,1] : f32[32,72,28,28]
+    %r = relu(%c) %y = transpose(%r) order=[0,2,3,1] %z = reducesum(%y) axes=[1,2]
     return %y, %z })",
                                   Data::kRandom,
                                   {}});
@@ -149,12 +150,12 @@ std::vector<std::string> RulesAround(std::string_view dtype, std::string_view co
 
 TEST(ConvRules, BatchNormAndZeroPaddingFold) {
   const std::string_view padded =
-      "%p = pad(%x, %zero) offsets=[0,0,2] : f32[2,4,8] %c = conv(%p, %w) offsets=[0] steps=[1] "
+      "%p = pad(%x, %zero) before=[0,0,2] : f32[2,4,8] %c = conv(%p, %w) pads=[0] strides=[1] "
       "dilations=[1] : f32[2,4,8]";
   EXPECT_THAT(RulesAround("f32", padded, "2,-3,0.5,7", "%y"),
               testing::IsSupersetOf({"pad-into-conv", "affine-into-conv"}));
   const std::string_view transposed =
-      "%c = convtranspose(%x, %w) offsets=[0] steps=[2] dilations=[1] : f32[2,4,9]";
+      "%c = convtranspose(%x, %w) pads=[0] strides=[2] dilations=[1] : f32[2,4,9]";
   EXPECT_THAT(RulesAround("f32", transposed, "2,-3,0.5,7", "%y"), Contains("affine-into-conv"));
   EXPECT_THAT(RulesAround("f32", transposed, "2,-3,0.5,7", "%y, %c"),
               Not(Contains("affine-into-conv")));
@@ -162,12 +163,12 @@ TEST(ConvRules, BatchNormAndZeroPaddingFold) {
 
 TEST(ConvRules, OtherPaddingAndScalesThatWouldOverflowStay) {
   const std::string_view ones =
-      "%one = constant() values=[1] : f16[] %p = pad(%x, %one) offsets=[0,0,2] : f16[2,4,8] "
-      "%c = conv(%p, %w) offsets=[0] steps=[1] dilations=[1] : f16[2,4,8]";
+      "%one = constant() values=[1] : f16[] %p = pad(%x, %one) before=[0,0,2] : f16[2,4,8] "
+      "%c = conv(%p, %w) pads=[0] strides=[1] dilations=[1] : f16[2,4,8]";
   EXPECT_THAT(RulesAround("f16", ones, "2,-3,0.5,7", "%y"), Not(Contains("pad-into-conv")));
   const ConvPlan plan = PlanConv(
       {R"(graph(%x: f16[1,1,5]) { %w = constant() values=[1000] : f16[1,1,1] %s = constant() values=[1000] : f16[]
-    %c = conv(%x, %w) offsets=[0] steps=[1] dilations=[1] : f16[1,1,5] %y = mul(%c, %s) return %y })"});
+    %c = conv(%x, %w) pads=[0] strides=[1] dilations=[1] : f16[1,1,5] %y = mul(%c, %s) return %y })"});
   EXPECT_THAT(plan.rules, Not(Contains("affine-into-conv")));
 }
 

@@ -104,21 +104,21 @@ TEST(Attention, NearMissesSayWhy) {
   EXPECT_THAT(EmittersOf(down_columns), Not(Contains("attention")));
 }
 
-TEST(JoinedProducts, RotatedQueriesAndKeysLeaveTheProductsKernel) {
+TEST(JoinedMatMuls, RotatedQueriesAndKeysLeaveTheMatMulsKernel) {
   for (const int rows : {1, 200}) {
     for (const bool is_interleaved : {false, true}) {
       // The outputs are then copied out of the joined result.
-      const Plan plan = CompileCase(RotaryProducts("f16", rows, 64, is_interleaved)).plan;
+      const Plan plan = CompileCase(RotaryMatMuls("f16", rows, 64, is_interleaved)).plan;
       EXPECT_THAT(Names(plan.launches()[0]->origins),
                   testing::IsSupersetOf({"qp", "kp", "vp", "q", "k"}));
     }
   }
 }
 
-TEST(PlacedConcats, ProductsStoreIntoPlaceAlongTheOutermostAxisAlone) {
+TEST(PlacedConcats, MatMulsStoreIntoPlaceAlongTheOutermostAxisAlone) {
   const auto joined = [](int axis) {
     return Case{absl::Substitute(R"(graph(%a: f32[8,8], %b: f32[8,8]) {
-      %p = matmul(%a, %b) %q = matmul(%b, %a) %y = concat(%p, %q) axes=[$0] return %y })",
+      %p = matmul(%a, %b) %q = matmul(%b, %a) %y = concat(%p, %q) axis=$0 return %y })",
                                  axis)};
   };
   EXPECT_THAT(EmittersOf(joined(0)), ElementsAre("library", "library"));
@@ -131,8 +131,8 @@ TEST(PlacedConcats, OnlyWhatIsKeptMayShareItsBuffer) {
         absl::StrCat("graph(%x: f32[8,4], %row: f32[1,4], %at: bool[8,1]) {", body, "}")};
     return CompileCase(test).plan.MayShare(0, 0);
   };
-  EXPECT_TRUE(may_share("%y = concat(%x, %row) axes=[0] return %y"));
-  EXPECT_FALSE(may_share("%y = concat(%row, %x) axes=[0] return %y"));
+  EXPECT_TRUE(may_share("%y = concat(%x, %row) axis=0 return %y"));
+  EXPECT_FALSE(may_share("%y = concat(%row, %x) axis=0 return %y"));
   EXPECT_TRUE(may_share("%y = where(%at, %row, %x) return %y"));
   EXPECT_FALSE(
       may_share("%y = where(%at, %row, %x) %z = matmul(%x, %y) transpose_b return %y, %z"));

@@ -1,0 +1,145 @@
+// What each operator knows besides its operands.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/graph/emitter_kind.h"
+#include "ir/graph/op.h"
+#include "ir/tensor/tensor.h"
+
+namespace opf {
+
+class Graph;
+struct Origin;
+
+using HostFunction = std::function<std::vector<Tensor>(const std::vector<Tensor>&)>;
+
+// `Fields` names those that the text form shows and that tell two nodes of an op apart.
+namespace attr {
+
+struct None {
+  static void Fields(auto& /*self*/, auto& /*visit*/) {}
+};
+
+struct Constant {
+  Tensor tensor;
+  static void Fields(auto& /*self*/, auto& /*visit*/) {}
+};
+
+struct Dims {
+  Shape values;
+  static void Fields(auto& self, auto& visit) { visit("sizes", self.values); }
+};
+
+struct Transpose {
+  Ints order;
+  static void Fields(auto& self, auto& visit) { visit("order", self.order); }
+};
+
+struct Slice {
+  Shape starts;
+  Ints steps;
+  static void Fields(auto& self, auto& visit) {
+    visit("starts", self.starts);
+    visit("steps", self.steps);
+  }
+};
+
+struct Window {
+  Ints axes, steps, dilations;
+  static void Fields(auto& self, auto& visit) {
+    visit("axes", self.axes);
+    visit("steps", self.steps);
+    visit("dilations", self.dilations);
+  }
+};
+
+struct Concat {
+  int64_t axis = 0;
+  static void Fields(auto& self, auto& visit) { visit("axis", self.axis); }
+};
+
+struct Pad {
+  Shape before;
+  static void Fields(auto& self, auto& visit) { visit("before", self.before); }
+};
+
+struct Reduce {
+  Ints axes;
+  static void Fields(auto& self, auto& visit) { visit("axes", self.axes); }
+};
+
+// Also of the GEMMs.
+struct MatMul {
+  double alpha = 1;
+  bool transpose_a = false;
+  bool transpose_b = false;
+  static void Fields(auto& self, auto& visit) {
+    visit("alpha", self.alpha);
+    visit("transpose_a", self.transpose_a);
+    visit("transpose_b", self.transpose_b);
+  }
+};
+
+// Also of a ConvTranspose.
+struct Conv {
+  Shape pads;  // In front of each spatial axis.
+  Ints strides, dilations;
+  static void Fields(auto& self, auto& visit) {
+    visit("pads", self.pads);
+    visit("strides", self.strides);
+    visit("dilations", self.dilations);
+  }
+};
+
+struct Host {
+  std::string name;
+  HostFunction function;
+  static void Fields(auto& self, auto& visit) { visit("name", self.name); }
+};
+
+struct Composite {
+  std::string name;
+  std::shared_ptr<const Graph> body;
+  std::shared_ptr<const Origin> spelling;  // How `optimize` writes it.
+  static void Fields(auto& self, auto& visit) { visit("name", self.name); }
+};
+
+struct Fusion {
+  EmitterKind emitter = EmitterKind::kLoop;
+  std::shared_ptr<const Graph> body;
+  static void Fields(auto& /*self*/, auto& /*visit*/) {}
+};
+
+struct Opaque {
+  std::string reason;                      // Why it cannot run.
+  std::shared_ptr<const Origin> spelling;  // Null for an initializer that stays in the file.
+  static void Fields(auto& self, auto& visit) { visit("reason", self.reason); }
+};
+
+}  // namespace attr
+
+using Attributes =
+    std::variant<attr::None, attr::Constant, attr::Dims, attr::Transpose, attr::Slice, attr::Window,
+                 attr::Concat, attr::Pad, attr::Reduce, attr::MatMul, attr::Conv, attr::Host,
+                 attr::Composite, attr::Fusion, attr::Opaque>;
+
+// The alternative that `op` takes, with nothing set.
+Attributes DefaultAttributes(Op op);
+
+// Calls visit(name, field) for each field. They can be changed unless `attributes` is const.
+void ForEachField(auto& attributes, auto visit) {
+  std::visit([&](auto& typed) { typed.Fields(typed, visit); }, attributes);
+}
+
+// Whether a start, a pad or a value is known only in terms of symbolic sizes.
+bool HasSymbols(const Attributes& attributes);
+
+// The fields as " name=value", less those that are empty, false or a factor of 1.
+std::string ToText(const Attributes& attributes);
+
+}  // namespace opf
