@@ -56,7 +56,7 @@ double LeftToOtherKernelsUs(const Node& matmul, const DeviceDescription& device)
 
 // By programmatic dependent launch, our GEMM starts beside the kernel before it and fetches its
 // weights meanwhile.
-double SavedByStartingEarlyUs(const Node& matmul, const DeviceDescription& device) {
+double SavedByPdlUs(const Node& matmul, const DeviceDescription& device) {
   constexpr int kMostViews = 16;
   const bool follows_kernel = WalkProducers(matmul.operands[0], kMostViews, [](const Node& node) {
                                 if (IsView(node.op) || node.op == Op::kConvert)
@@ -75,7 +75,7 @@ bool IsGemmFaster(const Node& matmul, const PassOptions& options) {
   if (problem.is_split() && (!IsWeight(matmul.operands[1]) || !problem.has_one_b)) return false;
   const double ours_us =
       problem.is_split() ? choice.split_k.time_us : ChooseSplitK(problem, {}, options).time_us;
-  return ours_us - SavedByStartingEarlyUs(matmul, options.device) <
+  return ours_us - SavedByPdlUs(matmul, options.device) <
          PredictLibraryUs(problem, options) + LeftToOtherKernelsUs(matmul, options.device);
 }
 

@@ -176,8 +176,10 @@ double PredictLibraryUs(const GemmProblem& problem, const PassOptions& options) 
   const double arithmetic_us =
       GemmFlops(problem) /
       (device.matmul_flops_per_us(DType::kF32, false) * rates.library_fp32_efficiency);
+  // A few rows go to its matrix-vector kernels, which have no tiles to fill.
+  const double tiled = std::min(static_cast<double>(problem.m) / 64, 1.0);
   return std::max(device.MemoryUs(OperandAndResultBytes(problem, false)),
-                  arithmetic_us + rates.library_fp32_ramp_us);
+                  arithmetic_us + tiled * rates.library_fp32_ramp_us);
 }
 
 }  // namespace opf

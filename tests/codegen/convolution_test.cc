@@ -104,8 +104,8 @@ TEST(ChannelsLast, FewChannelsOfManyPixelsAreNoMatmul) {
         .kernels;
   };
   EXPECT_THAT(kernels(16, 56), ElementsAre(HasSubstr("conv")));
-  EXPECT_THAT(kernels(64, 56), ElementsAre(HasSubstr("matmul")));
-  EXPECT_THAT(kernels(16, 14), ElementsAre(HasSubstr("matmul")));
+  EXPECT_THAT(kernels(64, 56), ElementsAre(HasSubstr("gemm")));
+  EXPECT_THAT(kernels(16, 14), ElementsAre(HasSubstr("gemm")));
 }
 
 TEST(ChannelsLast, ASequenceIsReadAsWindowsToo) {
@@ -127,10 +127,10 @@ TEST(ChannelsLast, ADepthwiseConvolutionStaysOutOfAPoolsKernel) {
   EXPECT_THAT(plan.kernels, ElementsAre(HasSubstr("loop_"), "row_reducesum"));
 }
 
-TEST(ConvRules, OnlyLargePatchesThatDoNotOverlapBecomeAProduct) {
+TEST(ConvRules, OnlyLargePatchesThatDoNotOverlapBecomeAMatMul) {
   Case test = LargePatches();
   EXPECT_THAT(PlanConv(test).rules, Contains("patches-as-product"));
-  absl::StrReplaceAll({{"steps=[33,32]", "steps=[32,32]"}}, &test.graph);
+  absl::StrReplaceAll({{"strides=[33,32]", "strides=[32,32]"}}, &test.graph);
   EXPECT_THAT(PlanConv(test).rules, Not(Contains("patches-as-product")));
 }
 

@@ -355,16 +355,16 @@ class Convolution {
 template <class Tile>
 class PortableAttention {
  public:
-  template <class Locate, class SpanOf, class Logits>
+  template <class Locate, class RangeOf, class Logits>
   static void Run(const AttentionProblem& problem, AttentionTensors<Tile> tensors, Locate locate,
-                  SpanOf span_of, Logits logits) {
+                  RangeOf range_of, Logits logits) {
     for (int number = 0; number < problem.heads * problem.queries * problem.parts; ++number) {
       const int part = number % problem.parts;
       const int row = number / problem.parts % problem.queries;
       const int head = number / problem.parts / problem.queries;
       const HeadStarts starts = StartsOf(head, locate);
-      const KeySpan masked = SpanOfRow(head, row, span_of);
-      const KeySpan subtile = masked.is_trusted ? masked : KeySpan{0, problem.keys};
+      const KeyRange masked = KeyRangeOfRow(head, row, range_of);
+      const KeyRange range = masked.is_trusted ? masked : KeyRange{0, problem.keys};
       const auto logit = [&](int key) {
         f64 score = 0;
         for (int i = 0; i < Tile::kDepth; ++i) {
@@ -379,10 +379,10 @@ class PortableAttention {
         return pair[key % 2];
       };
       f32 top = -INFINITY;
-      for (int key = subtile.begin + part; key < subtile.end; key += problem.parts)
+      for (int key = range.begin + part; key < range.end; key += problem.parts)
         top = fmaxf(top, logit(key));
       f64 sum = 0, sums[Tile::kWidth] = {};
-      for (int key = subtile.begin + part; key < subtile.end; key += problem.parts) {
+      for (int key = range.begin + part; key < range.end; key += problem.parts) {
         const f64 weight = exp(f64{logit(key)} - ShiftFor(top));
         sum += weight;
         for (int i = 0; i < Tile::kWidth; ++i)
