@@ -269,6 +269,15 @@ void DefineCommands(CLI::App& app, Request& request) {
       ->type_name("OUT.onnx")
       ->required();
   Forward(optimize, request, "opset", "N", "Upgrade the file, so that newer operators can be used");
+  Forward(optimize, request, "from", "TENSOR", "Make this tensor an input, and drop what gave it",
+          Takes::kMany);
+  Forward(optimize, request, "to", "TENSOR", "Keep only what gives this tensor", Takes::kMany);
+  Forward(optimize, request, "samples", "DIR|FILE.npz",
+          "Inputs on which --precision measures ranges");
+  Forward(optimize, request, "seed", "N",
+          "Seed the random values of the inputs that are not given");
+  Forward(optimize, request, "keep-fp32", "NODE", "Keep this node in fp32 under --precision",
+          Takes::kMany);
   CLI::Option* functions =
       ForwardSwitch(optimize, request, "functions", "Write each fusion as a model-local function");
   ForwardSwitch(optimize, request, "inline", "Write no functions, which is the default")

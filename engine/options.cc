@@ -131,11 +131,53 @@ void ExpectFile(Options& options, std::string_view value) {
   options.expected.files[std::string(value.substr(0, equals))] = value.substr(equals + 1);
 }
 
-void SetTolerance(Options& options, std::string_view value) {
-  double tolerance = 0;
-  if (!absl::SimpleAtod(value, &tolerance) || !std::isfinite(tolerance) || tolerance < 0)
+double ParseAmount(std::string_view text) {
+  double amount = 0;
+  if (!absl::SimpleAtod(text, &amount) || !std::isfinite(amount) || amount < 0)
     throw InvalidInput("expected a number of 0 or more, such as 1e-4");
-  options.expected.tolerance = tolerance;
+  return amount;
+}
+
+double ParseShare(std::string_view text) {
+  double share = 0;
+  if (!absl::SimpleAtod(text, &share) || std::isnan(share) || share < 0 || share > 1)
+    throw InvalidInput("expected a number from 0 to 1, such as 0.99");
+  return share;
+}
+
+int64_t ParsePositive(std::string_view text) {
+  const int64_t count = ParseCount(text);
+  if (count == 0) throw InvalidInput("expected 1 or more");
+  return count;
+}
+
+void SetMaxError(Options& options, std::string_view value) {
+  const size_t equals = value.find('=');
+  if (equals == std::string_view::npos) throw InvalidInput("expected STATISTIC=X, as in p99=0.01");
+  const auto statistic = Choose<std::string_view>(
+      absl::StripAsciiWhitespace(value.substr(0, equals)),
+      {{"relative", "relative"}, {"p50", "p50"}, {"p90", "p90"}, {"p99", "p99"}, {"max", "max"}});
+  options.expected.thresholds.max_errors[std::string(statistic)] =
+      ParseAmount(value.substr(equals + 1));
+}
+
+void AddSweep(Options& options, std::string_view value) {
+  constexpr std::string_view kForm = "NAME=SIZE,SIZE,...";
+  auto sweep = ParseAssignment(value, ",", kForm);
+  if (sweep.second.empty()) throw InvalidInput("expected ", kForm);
+  auto& sweeps = options.workload.sweeps;
+  std::erase_if(sweeps, [&](const auto& old) { return old.first == sweep.first; });
+  sweeps.push_back(std::move(sweep));
+}
+
+void SetContexts(Options& options, std::string_view value) {
+  constexpr int64_t kMostContexts = 256;
+  Ints counts;
+  for (const std::string_view word : absl::StrSplit(WithoutBrackets(value), ',')) {
+    if (counts.emplace_back(ParsePositive(word)) > kMostContexts)
+      throw InvalidInput("expected at most ", kMostContexts);
+  }
+  options.workload.contexts = std::move(counts);
 }
 
 using Setter = std::function<void(std::string_view value)>;
@@ -155,6 +197,12 @@ std::map<std::string, Setter> SettersOf(Options& options) {
   };
   const auto node = [](NodeNames& names) -> Setter {
     return [&](auto value) { names.patterns.push_back(NonEmpty(value)); };
+  };
+  const auto word = [](std::vector<std::string>& words) -> Setter {
+    return [&](auto value) { words.push_back(NonEmpty(value)); };
+  };
+  const auto share = [](std::optional<double>& field) -> Setter {
+    return [&](auto value) { field = ParseShare(value); };
   };
   PassOptions& passes = options.passes;
   Switches& switches = passes.switches;
@@ -195,7 +243,21 @@ std::map<std::string, Setter> SettersOf(Options& options) {
       {"expected", text(options.expected.folder)},
       {"expect", with(ExpectFile)},
       {"against", text(options.expected.model)},
-      {"tolerance", with(SetTolerance)},
+      {"tolerance", [&](auto value) { options.expected.tolerance = ParseAmount(value); }},
+      {"min-cosine", share(options.expected.thresholds.min_cosine)},
+      {"min-top-1", share(options.expected.thresholds.min_top_1)},
+      {"min-top-k", share(options.expected.thresholds.min_top_k)},
+      {"max-error", with(SetMaxError)},
+      {"top-k", [&](auto value) { options.expected.top_k = ParsePositive(value); }},
+      {"samples", text(options.samples)},
+      {"fetch", node(options.fetched)},
+      {"from", word(options.cut.from)},
+      {"to", word(options.cut.to)},
+      {"sweep", with(AddSweep)},
+      {"contexts", with(SetContexts)},
+      {"seconds", [&](auto value) { options.workload.seconds = ParseAmount(value); }},
+      {"runs", [&](auto value) { options.workload.runs = ParsePositive(value); }},
+      {"peer", word(options.workload.peer)},
       {"bisect", flag(options.bisect)},
       {"reproducer", text(options.reproducer)},
       {"report", text(options.report)},

@@ -25,12 +25,37 @@ struct Selection {
   std::string ir_after;           // A pass.
 };
 
+// What every output must reach, over all samples, against a second model.
+struct Thresholds {
+  std::optional<double> min_cosine, min_top_1, min_top_k;
+  std::map<std::string, double> max_errors;  // By statistic: relative, p50, p90, p99 or max.
+
+  bool empty() const { return !min_cosine && !min_top_1 && !min_top_k && max_errors.empty(); }
+};
+
 // What `compare` holds the outputs against, besides the unfused ones.
 struct Expectations {
   Path folder;
   std::map<std::string, Path> files;  // By output.
   Path model;
   std::optional<double> tolerance;
+  Thresholds thresholds;
+  int64_t top_k = 5;
+};
+
+// The tensors between which `optimize` keeps a model. An empty side is the model's own ports.
+struct CutPoints {
+  std::vector<std::string> from, to;
+};
+
+// What `bench` measures.
+struct Workload {
+  std::vector<std::pair<std::string, Ints>>
+      sweeps;  // Every combination of these dimensions' sizes.
+  Ints contexts = {1};
+  double seconds = 1;             // Of each measurement.
+  std::optional<int64_t> runs;    // Of each context, in place of that.
+  std::vector<std::string> peer;  // The words of a command that times another runtime.
 };
 
 struct Options {
@@ -54,6 +79,10 @@ struct Options {
   std::vector<Pass> extra_passes;
   Selection selection;
   Expectations expected;
+  Path samples;       // A folder of many sets of inputs.
+  NodeNames fetched;  // Inner tensors that become outputs too.
+  CutPoints cut;
+  Workload workload;
   bool bisect = false;
   Path reproducer, report, trace;  // Each is written if it is set.
   // Files, and folders of inputs, that the caller read for this request. No output replaces them.

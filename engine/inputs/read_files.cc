@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "engine/inputs/samples.h"
 #include "frontend/model/own_files.h"
 #include "frontend/tensors/tensor_files.h"
 #include "support/error.h"
@@ -28,6 +29,10 @@ Path OnceFoldersExist(const Path& output) {
 std::vector<Path> FilesRead(const SourceModel& model, const Options& options) {
   std::vector<Path> files = FilesOf(model);
   for (const Path& path : options.protected_paths) AddFiles(InputFilesAt(model, path), files);
+  if (!options.samples.empty()) {
+    for (const Path& sample : ListSamples(model, options.samples))
+      AddFiles(InputFilesAt(model, sample), files);
+  }
   AddFiles(OutputFilesAt(model, options.expected.folder), files);
   for (const auto& [name, path] : options.expected.files)
     AddFiles(OutputFilesAt(model, path), files);

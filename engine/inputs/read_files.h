@@ -8,7 +8,7 @@
 
 namespace opf {
 
-// Those of the model, the protected ones and the expected outputs.
+// Those of the model, the protected ones, the samples and the expected outputs.
 std::vector<Path> FilesRead(const SourceModel& model, const Options& options);
 
 // Refuses an output that is one of them or of a second model's, under any spelling or link.
