@@ -44,6 +44,7 @@ Backend::Backend(const Options& options, const std::shared_ptr<ArtifactStore>& a
   if (const std::optional<int> ordinal = ChooseDevice(options).gpu) {
     const DeviceScope scope(*ordinal);
     gpu_ = std::make_unique<Gpu>(*ordinal, options.progress, artifacts);
+    if (!options.target.empty()) gpu_->PlanAs(DescribeTarget(options.target));
   }
   target_ = gpu_ ? gpu_->description() : ChooseTarget(options);
   artifacts->Note("device", name());

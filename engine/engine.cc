@@ -110,12 +110,9 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
 
 void Engine::PlanOtherSizes(const Bindings& first) {
   Gpu& gpu = *backend_.gpu();
-  int64_t most_plans = SizePlans::MostPlansFor(*model_);
-  // A plan file has kernels for the sizes that its own machine took, however many cores this has.
-  if (!options_.ranges.empty())
-    most_plans = gpu.artifacts().Recall("most plans of a range", most_plans);
-  auto plans = std::make_shared<SizePlans>(model_, options_, backend_.target(), first,
-                                           SizePlans::Limits{most_plans});
+  auto plans =
+      std::make_shared<SizePlans>(model_, options_, backend_.target(), first,
+                                  SizePlans::LimitsFor(*model_, options_, gpu.artifacts()));
   gpu.kernels().Load(plans->PlanRanges());
   // Such a program needs its graph, in case a run overflows. The kernels stay loaded.
   if (options_.passes.precision != Precision::kFp16) size_plans_ = std::move(plans);

@@ -75,6 +75,9 @@ struct Options {
   uint64_t seed = 0;
   Bindings pinned;
   std::map<std::string, DimRange> ranges;
+  bool exact_shapes = false;  // Each shape gets a plan of its own, and none is padded to a bucket.
+  // Inputs that an engine takes from the outputs of its last run: INPUT=OUTPUT, or "auto".
+  std::vector<std::string> state;
   // These run on the fused side, after the built-in rewrites.
   std::vector<Pass> extra_passes;
   Selection selection;

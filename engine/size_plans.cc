@@ -66,9 +66,13 @@ SizePlans::SizePlans(std::shared_ptr<const SourceModel> model, Options options,
   options_.tune = false;
 }
 
-int64_t SizePlans::MostPlansFor(const SourceModel& model) {
+SizePlans::Limits SizePlans::LimitsFor(const SourceModel& model, const Options& options,
+                                       ArtifactStore& artifacts) {
   // A plan takes about 20 us for each node.
-  return std::min<int64_t>(2048, 250'000 * CountCores() / (std::ssize(model.nodes()) + 1));
+  const auto here =
+      std::min<int64_t>(2048, 250'000 * CountCores() / (std::ssize(model.nodes()) + 1));
+  // A plan file has kernels for the sizes that its own machine took, however many cores this has.
+  return {options.ranges.empty() ? here : artifacts.Recall("most plans of a range", here)};
 }
 
 std::vector<const KernelCall*> SizePlans::PlanRanges() {

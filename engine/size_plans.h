@@ -10,6 +10,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "engine/pipelines.h"
+#include "runtime/cache/artifacts.h"
 
 namespace opf {
 
@@ -26,7 +27,8 @@ class SizePlans {
             const Bindings& first, Limits limits);
 
   // About as many as all cores plan in five seconds.
-  static int64_t MostPlansFor(const SourceModel& model);
+  static Limits LimitsFor(const SourceModel& model, const Options& options,
+                          ArtifactStore& artifacts);
 
   // For `--dim NAME=LEAST:TYPICAL:MOST`. Each range is taken alone, with the others at their
   // typical sizes: every size if that is quick, else some from all over it, whose kernels then

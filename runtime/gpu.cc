@@ -34,6 +34,13 @@ Gpu::~Gpu() {
   cudnn_.reset();
 }
 
+void Gpu::PlanAs(const DeviceDescription& target) {
+  DeviceDescription& own = shared_->description;
+  if (own.capability != target.capability || own.multiprocessors != target.multiprocessors) return;
+  own.bytes_per_us = target.bytes_per_us;
+  own.clock_mhz = target.clock_mhz;
+}
+
 std::unique_ptr<Gpu> Gpu::NewContext() const { return std::unique_ptr<Gpu>(new Gpu(shared_)); }
 
 Launchers Gpu::LibraryLaunchers(const Call& call, int most) {

@@ -35,6 +35,9 @@ class Gpu {
                std::shared_ptr<ArtifactStore> artifacts = std::make_shared<ArtifactStore>());
   ~Gpu();
 
+  // If the target has this GPU's capability and SMs, costs take its rates, and so lead to the
+  // kernels that were compiled for it elsewhere.
+  void PlanAs(const DeviceDescription& target);
   std::unique_ptr<Gpu> NewContext() const;
   // Where there are several contexts, keep this while loading or tuning a plan. Runs need none.
   std::unique_lock<std::mutex> LockForLoading() { return std::unique_lock(shared_->mutex); }

@@ -209,6 +209,10 @@ void KernelStore::Compile(const std::vector<std::string>& sources) {
     progress.Advance();
   });
   for (size_t i = 0; i < sources.size(); ++i) {
+    if (!has_gpu_) {
+      libraries_[sources[i]] = nullptr;
+      continue;
+    }
     cudaLibrary_t library = nullptr;
     Check(cudaLibraryLoadData(&library, cubins[i].data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
           "loading a kernel");

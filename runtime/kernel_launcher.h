@@ -11,8 +11,12 @@ namespace opf {
 // The kernels that are loaded on one GPU. Launches with the same source share one.
 class KernelStore {
  public:
-  KernelStore(int capability, bool shows_progress, ArtifactStore& artifacts)
-      : capability_(capability), shows_progress_(shows_progress), artifacts_(artifacts) {}
+  // Without a GPU, the kernels only go into `artifacts`, and there are no launchers.
+  KernelStore(int capability, bool shows_progress, ArtifactStore& artifacts, bool has_gpu = true)
+      : capability_(capability),
+        shows_progress_(shows_progress),
+        has_gpu_(has_gpu),
+        artifacts_(artifacts) {}
 
   // Compiles those that are new, side by side.
   void Load(const std::vector<const KernelCall*>& calls);
@@ -27,7 +31,7 @@ class KernelStore {
   void Compile(const std::vector<std::string>& sources);
 
   int capability_;
-  bool shows_progress_;
+  bool shows_progress_, has_gpu_;
   ArtifactStore& artifacts_;
   bool generalizes_ = false;
   KernelFamilies families_;

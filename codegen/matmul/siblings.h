@@ -1,4 +1,4 @@
-// MatMulBackend that read the same input become one.
+// Matmuls that read the same input become one.
 #pragma once
 
 #include "passes/pass.h"

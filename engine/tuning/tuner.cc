@@ -178,8 +178,8 @@ std::string TuningKey(const Launch& launch, const Gpu& gpu) {
                       std::hash<std::string>()(kernel->source), "\n");
     } else {
       const bool convolves = std::holds_alternative<ConvCall>(call);
-      absl::StrAppend(&key, convolves ? Cudnn::Version() : CublasLt::Version(), " ", Describe(call),
-                      "\n");
+      absl::StrAppend(&key, convolves ? Cudnn::Version() : CublasLt::Version(),
+                      convolves ? " engines " : " ", Describe(call), "\n");
     }
   }
   return key;

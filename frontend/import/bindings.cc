@@ -128,7 +128,10 @@ std::vector<Type> BindInputTypes(const SourceModel& model, const Bindings& bindi
     Type& type = types.emplace_back(input.type);
     if (shapes.contains(input.name)) type = {type.dtype, ToShape(shapes[input.name])};
     for (Dim& dim : type.shape) {
-      if (dim.symbol() != nullptr && dims.contains(*dim.symbol())) dim = dims[*dim.symbol()];
+      if (dim.symbol() == nullptr) continue;
+      const std::string name = *dim.symbol();
+      if (bindings.formulas.contains(name)) dim = bindings.formulas.at(name);
+      if (dims.contains(name)) dim = dims.at(name);
     }
     try {
       if (type.is_static()) ByteSize(type.dtype, type.sizes());

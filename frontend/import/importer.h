@@ -14,6 +14,7 @@ struct Bindings {
   std::map<std::string, int64_t> dims;   // Sizes of symbolic dimensions.
   std::map<std::string, Ints> shapes;    // Shapes of inputs.
   std::map<std::string, Tensor> values;  // Inputs that are taken as constants.
+  std::map<std::string, Dim> formulas;   // Dimensions that stay free, in terms of others.
 };
 
 struct Imported {

@@ -8,7 +8,7 @@
 namespace opf {
 namespace {
 
-// MatMulBackend of sums grow exponentially, and no real shape comes near this.
+// Products of sums grow exponentially, and no real shape comes near this.
 constexpr size_t kMaxTerms = 64;
 constexpr size_t kMaxFactorText = 4096;
 
