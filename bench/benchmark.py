@@ -1,4 +1,4 @@
-"""Runs opfuse and the PyTorch peer side by side on the operator chains. Method: README.md."""
+"""Runs opfuse and PyTorch side by side on the operator chains. Method: README.md."""
 
 import argparse
 import csv
@@ -32,7 +32,7 @@ from results import Json
 import chains  # Importing peers puts its folder on the path.
 from random_chains import FIRST_ID, random_chain
 
-# What an H100 sustains. fp32 counts as three fp16 products.
+# What an H100 sustains. fp32 counts as three fp16 matmuls.
 FLOPS_PER_US = {"fp32": 800e6 / 3, "tf32": 413e6, "fp16": 800e6}
 BYTES_PER_US = 3.0e6
 # The reference of one can cancel, and the other overflows fp16.
@@ -50,7 +50,7 @@ class Settings:
     run: Json
 
 
-def floor_us(chain: chains.Chain, precision: str) -> float:
+def roofline_us(chain: chains.Chain, precision: str) -> float:
     work = chains.work(chain)
     least_bytes = work.elements * (2 if precision == "fp16" else 4)
     return max(work.flops / FLOPS_PER_US[precision], least_bytes / BYTES_PER_US)
@@ -138,7 +138,7 @@ def run_opfuse(chain: chains.Chain, precision: str, models: Path, run: Json) -> 
         "class": chain.cls,
         "precision": precision,
         "may_be_inconclusive": chain.cls == "degenerate" or chain.id in ILL_CONDITIONED,
-        "floor_us": round(floor_us(chain, precision), 3),
+        "floor_us": round(roofline_us(chain, precision), 3),
     }
     try:
         model = exported(chain, dtype, models / (f"{dtype}-small" if run["small"] else dtype))
@@ -155,7 +155,7 @@ def peer_fields(times: Json) -> Json:
 
 
 def run_chain(chain: chains.Chain, settings: Settings) -> list[Json]:
-    """The peer goes first. PyTorch keeps the first cuDNN algorithm that it picks for a shape, which
+    """PyTorch goes first. It keeps the first cuDNN algorithm that it picks for a shape, which
     must be the one that it has timed, not the one that a check of opfuse makes do with."""
     run, rows = settings.run, []
     on_gpu = None
@@ -273,7 +273,7 @@ def main() -> int:
         chosen, settings = prepare(args)
     except ValueError as error:
         parser.error(str(error))
-    print(f"{settings.run['device']}, peer: {settings.run['peer']}", results.header(), sep="\n")
+    print(f"{settings.run['device']}, PyTorch: {settings.run['peer']}", results.header(), sep="\n")
     sys.stdout.flush()
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(args.jobs, spawn, start_worker, (settings.run,)) as pool:

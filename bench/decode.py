@@ -1,4 +1,4 @@
-"""One fp16 decode step of llama_135m beside the peer's, and a cache that grows in place."""
+"""One fp16 decode step of llama_135m beside PyTorch's, and a cache that grows in place."""
 
 import argparse
 import json
@@ -80,7 +80,7 @@ def measure(path: Path, batch: int) -> Json:
         "floor_us": round(least_bytes / benchmark.BYTES_PER_US, 1),
         "error": errors[0],
         "eager_error": errors[1],
-        "passed": errors[0] <= max(2 * errors[1], in_process.FLOORS["fp16"]),
+        "passed": errors[0] <= max(2 * errors[1], in_process.TOLERANCES["fp16"]),
         "new_length_ms": round(statistics.median(step_ms), 1),
         "kernels_compiled_while_growing": compiled,
     }

@@ -20,7 +20,7 @@ import peers
 from reports import OPFUSE
 
 # Those of docs/precision.md.
-FLOORS = {"fp32": 2e-6, "tf32": 5e-4, "fp16": 1e-3}
+TOLERANCES = {"fp32": 2e-6, "tf32": 5e-4, "fp16": 1e-3}
 DTYPES = {torch.float32: 1, torch.int64: 7, torch.float16: 10}
 
 
@@ -127,11 +127,12 @@ def errors(
     return norms[:2].tolist(), peaks[:2].tolist()
 
 
-def judge(norms: list[float], peaks: list[float], floor: float) -> str:
+def judge(norms: list[float], peaks: list[float], tolerance: float) -> str:
     """The rule of `compare`, with eager PyTorch as the unfused side."""
-    if not norms[1] <= 100 * floor:
+    if not norms[1] <= 100 * tolerance:
         return "inconclusive"
-    passed = norms[0] <= max(2 * norms[1], floor) and peaks[0] <= max(4 * peaks[1], 10 * floor)
+    passed = norms[0] <= max(2 * norms[1], tolerance)
+    passed &= peaks[0] <= max(4 * peaks[1], 10 * tolerance)
     return "passed" if passed else "failed"
 
 
@@ -159,7 +160,7 @@ def measure(
         kernels = engine.describe()["kernels"]
     norms, peaks = errors(model, inputs, result, step)
     return {
-        "verdict": judge(norms, peaks, FLOORS[precision]),
+        "verdict": judge(norms, peaks, TOLERANCES[precision]),
         "kernels": kernels,
         "time_us": time_us,
         "error": norms[0],

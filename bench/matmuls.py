@@ -1,4 +1,4 @@
-"""The generated fp16 product beside cuBLASLt's. Each result is checked at the timed size."""
+"""The generated fp16 GEMM beside cuBLASLt's. Each result is checked at the timed size."""
 
 import argparse
 import json
@@ -48,7 +48,7 @@ def main() -> int:
         for shape, body in [*((shape, BARE) for shape in SHAPES), (GELU_SHAPE, WITH_GELU)]:
             write_model(shape, body, model := Path(folder) / "model.onnx")
             report = compare(model, "--device", "cuda", "--products", "generated")
-            # The unfused side of a bare product is one tuned cuBLASLt call.
+            # The unfused side of a bare matmul is one tuned cuBLASLt call.
             bare_us = library_us.setdefault(shape, report["unfused"]["time_us"])
             rows.append(
                 {
@@ -65,7 +65,7 @@ def main() -> int:
                 *(f"{key} {value}" for key, value in rows[-1].items() if key != "device"), sep="  "
             )
     mean = statistics.geometric_mean(row["to_library"] for row in rows if not row["gelu"])
-    print(f"geometric mean of the bare products' time over the library's: {mean:.3f}")
+    print(f"geometric mean of the bare matmuls' time over the library's: {mean:.3f}")
     if args.output:
         args.output.write_text(json.dumps(rows, indent=1) + "\n")
     return int(not all(row["passed"] for row in rows))

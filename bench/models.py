@@ -1,4 +1,4 @@
-"""Runs opfuse and the PyTorch peer side by side on the zoo's models. Method: README.md."""
+"""Runs opfuse and PyTorch side by side on the zoo's models. Method: README.md."""
 
 import argparse
 import json
@@ -55,7 +55,7 @@ def run_case(name: str, batch: int, precision: str, models: Path, run: Json) -> 
         plan = json.loads(reports.assemble(path, "--json", *flags))
         row["arena_to_alive"] = round(plan["arena_bytes"] / plan["most_alive_bytes"], 3)
         module, inputs = peers.upload(zoo.build(name), zoo.make_inputs(name, batch))
-        # As for chains, the peer picks cuDNN's algorithms before any check does.
+        # As for chains, PyTorch picks cuDNN's algorithms before any check does.
         if run["peer"] == "measured":
             row |= benchmark.peer_fields(peers.measure(module, inputs, precision))
             peers.release_memory()
@@ -84,7 +84,7 @@ def main() -> int:
     add("--jobs", type=int, default=multiprocessing.cpu_count(), help="cases in progress at once")
     add("--models", type=Path, help="keep the exports here, and reuse them")
     add("--output", type=Path, default=Path(__file__).with_name("models.json"))
-    add("--stored-peer", action="store_true", help="take the peer's times from h100.tsv")
+    add("--stored-peer", action="store_true", help="take PyTorch's times from h100.tsv")
     args = parser.parse_args()
     run = benchmark.describe_run(small=False, use_stored_peer=args.stored_peer, check="pytorch")
     print(results.header(), flush=True)

@@ -214,7 +214,7 @@ def main() -> None:
         if args.output:
             report = {"tiny": args.tiny, "versions": versions, "means": means(rows), "rows": rows}
             args.output.write_text(json.dumps(report, indent=1) + "\n")
-    print("Against the best peer, in geometric mean:", means(rows))
+    print("Against the best other tool, in geometric mean:", means(rows))
 
 
 if __name__ == "__main__":

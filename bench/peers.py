@@ -94,7 +94,7 @@ def _time_bias_relu(model: nn.Module, x: Tensor) -> float:
 def measure(
     model: nn.Module, inputs: tuple[Tensor, ...], precision: str, with_bias_relu: bool = False
 ) -> dict[str, Any]:
-    """The times of an fp32 model, which with its inputs is on the GPU. `best_us` is the peer."""
+    """The times of an fp32 model, which with its inputs is on the GPU. `best_us` is the least."""
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
     with Lock("gpu"):
@@ -108,7 +108,7 @@ def measure(
             try:
                 row = _time_compiled(model, inputs, freezing, gpu)
                 break
-            except Exception as error:  # Eager is then the peer, and the row says why.
+            except Exception as error:  # Eager is then the baseline, and the row says why.
                 row = {"compile_error": repr(error)[:300]}
         gpu.acquire()
         row["eager_us"] = median_us(lambda: model(*inputs))

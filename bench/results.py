@@ -13,6 +13,7 @@ Json = dict[str, Any]
 
 DEFAULT_PATH = Path(__file__).with_name("results.json")
 RATIOS = ("to_peer", "to_floor", "to_unfused")
+HEADINGS = {"peer_us": "pytorch_us", "to_peer": "to_pytorch", "to_floor": "to_roofline"}
 COLUMNS = (
     ("kernels", "d"),
     ("time_us", ".1f"),
@@ -86,12 +87,16 @@ def record(path: Path, run: Json, row: Json) -> None:
         draft.replace(path)
 
 
+def _heading(name: str) -> str:
+    return f"{HEADINGS.get(name, name):>7}"
+
+
 def _cell(row: Json, name: str, form: str) -> str:
-    return f"{'-' if row.get(name) is None else format(row[name], form):>{max(len(name), 7) + 1}}"
+    return f"{'-' if row.get(name) is None else format(row[name], form):>{len(_heading(name)) + 1}}"
 
 
 def header() -> str:
-    return f"{'chain':32}{'':4}" + "".join(f"{n:>{max(len(n), 7) + 1}}" for n, _ in COLUMNS)
+    return f"{'chain':32}{'':4}" + "".join(f" {_heading(name)}" for name, _ in COLUMNS)
 
 
 def line(row: Json) -> str:
@@ -107,7 +112,7 @@ def line(row: Json) -> str:
 
 
 def summary(rows: list[Json]) -> str:
-    lines = [f"{'geometric mean of time':36}  scored" + "".join(f" {name}" for name in RATIOS)]
+    lines = [f"{'geometric mean of time':36}  scored" + "".join(f" {_heading(n)}" for n in RATIOS)]
     for mean in geometric_means(rows):
         counts = f"{mean['scored']}/{mean['chains']}"
         cells = "".join(_cell(mean, name, ".3f") for name in RATIOS)
