@@ -1,4 +1,4 @@
-"""Plan files. The reader and the writer here follow docs/plans.md, not the library's code."""
+"""Plan files. The reader and the writer here follow docs/architecture.md, not the library."""
 
 import json
 import os
