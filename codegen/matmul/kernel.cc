@@ -210,7 +210,7 @@ $2  };
 )",
         region.inputs.size(), gemm.problem.n, writer.Write(Watched(gemm, gemm.epilogue), 4));
   }
-  absl::SubstituteAndAppend(&body, R"(  $0Product<Tile>::Run(
+  absl::SubstituteAndAppend(&body, R"(  $0Gemm<Tile>::Run(
       {$1},
       {$2, $3},
       {$4, $5}, transform, epilogue$6);
