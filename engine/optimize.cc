@@ -1,6 +1,7 @@
 #include "engine/optimize.h"
 
 #include "frontend/import/text_rules.h"
+#include "frontend/model/cut.h"
 #include "passes/file/grouping.h"
 #include "passes/rewrite/simplify.h"
 #include "support/error.h"
@@ -8,6 +9,11 @@
 namespace opf {
 
 Optimized Optimize(const SourceModel& model, const Options& options, const Path& path) {
+  if (!options.cut.from.empty() || !options.cut.to.empty()) {
+    Options whole = options;
+    whole.cut = {};
+    return Optimize(*Cut(model, options.cut.from, options.cut.to), whole, path);
+  }
   if (options.passes.precision != Precision::kModel) {
     throw InvalidInput("an optimized file keeps the model's types, so it takes no precision");
   }

@@ -74,19 +74,25 @@ std::shared_ptr<const SourceModel> SourceModel::FromBytes(std::string_view bytes
 std::shared_ptr<const SourceModel> SourceModel::WithDefinitions(std::string_view text) const {
   pb::ModelProto edited = *proto_;
   AddDefinitions(edited, opset_, text);
-  return std::shared_ptr<const SourceModel>(new SourceModel(*this, std::move(edited)));
+  return Derived(std::move(edited), initializers_);
 }
 
 std::shared_ptr<const SourceModel> SourceModel::WithOpset(int opset) const {
   pb::ModelProto edited = *proto_;
   UpgradeOpset(edited, WithShapeOperands(), opset_, opset);
-  std::shared_ptr<const SourceModel> upgraded(new SourceModel(*this, std::move(edited)));
+  std::shared_ptr<const SourceModel> upgraded = Derived(std::move(edited), initializers_);
   ForEachNode(upgraded->proto().graph(), [&](const pb::NodeProto& node) {
     if (FindCallee(upgraded->proto(), node) == nullptr) return;
     throw Unsupported("the local function ", Quoted(node.op_type()),
                       " has opsets of its own, so the model cannot be upgraded");
   });
   return upgraded;
+}
+
+std::shared_ptr<const SourceModel> SourceModel::Derived(
+    pb::ModelProto edited, std::map<std::string, Tensor> weights) const {
+  return std::shared_ptr<const SourceModel>(
+      new SourceModel(*this, std::move(edited), std::move(weights)));
 }
 
 SourceModel::SourceModel(std::string_view bytes, std::optional<Path> path, ExternalData external)
@@ -97,9 +103,10 @@ SourceModel::SourceModel(std::string_view bytes, std::optional<Path> path, Exter
   data_files_ = external.files();
 }
 
-SourceModel::SourceModel(const SourceModel& source, pb::ModelProto edited)
+SourceModel::SourceModel(const SourceModel& source, pb::ModelProto edited,
+                         std::map<std::string, Tensor> weights)
     : proto_(std::make_shared<pb::ModelProto>(std::move(edited))),
-      initializers_(source.initializers_),
+      initializers_(std::move(weights)),
       path_(source.path_),
       data_files_(source.data_files_) {
   ExternalData none(std::nullopt);

@@ -35,6 +35,10 @@ class SourceModel {
   std::shared_ptr<const SourceModel> WithDefinitions(std::string_view text) const;
   // A copy whose standard operators are those of a newer opset.
   std::shared_ptr<const SourceModel> WithOpset(int opset) const;
+  // Another model that counts as read from the same files. `weights` has the data of those
+  // initializers of `edited` that hold none.
+  std::shared_ptr<const SourceModel> Derived(opfuse_onnx::ModelProto edited,
+                                             std::map<std::string, Tensor> weights) const;
 
   // Local functions are inlined and the nodes sorted. The data of the main graph's initializers
   // has moved to `initializers`.
@@ -55,8 +59,8 @@ class SourceModel {
 
  private:
   SourceModel(std::string_view bytes, std::optional<Path> path, ExternalData external);
-  // It shares the weights of `source`.
-  SourceModel(const SourceModel& source, opfuse_onnx::ModelProto edited);
+  SourceModel(const SourceModel& source, opfuse_onnx::ModelProto edited,
+              std::map<std::string, Tensor> weights);
   void Normalize(ExternalData& external);
   void DescribePorts();
   // What ONNX's inference needs: `proto` with the data of its small constants.

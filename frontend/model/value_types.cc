@@ -153,6 +153,31 @@ Type DeclaredType(const pb::ValueInfoProto& info) {
   return type;
 }
 
+pb::ValueInfoProto SizeLabels::Declare(const std::string& name, const Type& type) {
+  pb::ValueInfoProto info;
+  info.set_name(name);
+  if (type.dtype == DType::kUnknown) return info;
+  auto& tensor = *info.mutable_type()->mutable_tensor_type();
+  tensor.set_elem_type(static_cast<int>(type.dtype));
+  if (type.has_shape) tensor.mutable_shape();
+  for (int axis = 0; axis < type.rank(); ++axis) {
+    const Dim& size = type.shape[axis];
+    auto& dim = *tensor.mutable_shape()->add_dim();
+    if (size.is_constant()) {
+      dim.set_dim_value(size.constant());
+    } else if (size.symbol() != nullptr) {
+      dim.set_dim_param(*size.symbol());
+    } else {
+      // Not the formula's text: an exporter may have given that name to a size that differs.
+      auto known = std::ranges::find(formulas_, size, [](auto& entry) { return entry.first; });
+      if (known == formulas_.end())
+        known = formulas_.emplace(known, size, absl::StrCat(name, "[", axis, "]"));
+      dim.set_dim_param(known->second);
+    }
+  }
+  return info;
+}
+
 std::map<std::string, Type> InferValueTypes(const pb::ModelProto& model) {
   ValueNames unranked = RanksThatSizesMayDecide(model.graph());
   std::map<std::string, Type> types = InferBelieving(model, {}, unranked);
