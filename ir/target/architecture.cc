@@ -7,7 +7,13 @@ namespace opf {
 namespace {
 
 constexpr auto kArchitectures = std::to_array<Architecture>({
-    {.first_capability = 0, .fp32_lanes = 64, .has_mma = false},
+    {.first_capability = 0,
+     .fp32_lanes = 64,
+     .has_mma = false,
+     .shared_bytes = 64 << 10,
+     .block_shared_bytes = 64 << 10,
+     .paired_shared_bytes = 32 << 10,
+     .portable_shared_bytes = 64 << 10},
     {.first_capability = 80, .fp32_lanes = 64, .tensor_flops_per_cycle = 2048},
     {.first_capability = 86},
     {.first_capability = 90,

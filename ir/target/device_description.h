@@ -34,7 +34,7 @@ struct DeviceDescription {
   double CyclesToUs(double cycles) const { return cycles / (rates().clock_efficiency * clock_mhz); }
 };
 
-// "h100", "h200", "a100", "l40s" or "rtx5090".
+// Such as "h100" or "t4". The error for an unknown one lists them all.
 DeviceDescription DescribeTarget(std::string_view target);
 
 }  // namespace opf
