@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/inputs/read_files.h"
+#include "engine/plan_file/cross_compile.h"
 #include "frontend/model/own_files.h"
 #include "support/error.h"
 #include "support/json.h"
@@ -11,6 +12,8 @@
 
 namespace opf {
 namespace {
+
+constexpr const char* kTargetFact = "target";
 
 // What an input that overrides its default is compiled with, where only its shape is known.
 Tensor StandInFor(const Port& port, const Ints& sizes) {
@@ -43,11 +46,19 @@ bool DependsOnData(const SourceModel& model, const Options& options,
   return Import(model, BindInputs(model, options, matched)).depends_on_data;
 }
 
-// Gives `plan` the shapes of `inputs` and the artifacts that they need, and counts the kernels.
-int CompilePlan(PlanFile& plan, const Options& options, const std::vector<NamedTensor>& inputs) {
-  plan.examples.clear();
-  for (const auto& [name, tensor] : inputs)
-    plan.examples.push_back({name, Tensor(tensor.dtype(), tensor.sizes(), nullptr)});
+// These two give `plan` the artifacts that `inputs` need, and count the kernels.
+int CompileForTarget(PlanFile& plan, const Options& options,
+                     const std::vector<NamedTensor>& inputs) {
+  const auto used = std::make_shared<Artifacts>();
+  const std::shared_ptr<ArtifactStore> store = StoreOf(plan.artifacts, used.get());
+  store->Note(kTargetFact, options.target);
+  const int kernels =
+      CrossCompile(plan.model, options, ViewsOf(inputs), plan.depends_on_data, *store);
+  plan.artifacts = used;
+  return kernels;
+}
+
+int CompileHere(PlanFile& plan, const Options& options, const std::vector<NamedTensor>& inputs) {
   const auto compile = [&](const std::vector<TensorView>& examples) {
     const auto used = std::make_shared<Artifacts>();
     Engine engine(plan.model, options, examples, StoreOf(plan.artifacts, used.get()));
@@ -72,7 +83,28 @@ int FillPlan(PlanFile& plan, const Options& options, const std::vector<TensorVie
         "data decides this model's shapes or branches, so its plan needs an example of every input",
         IfCommandLine(", as with --inputs DIR"));
   }
-  return CompilePlan(plan, options, inputs);
+  plan.examples.clear();
+  for (const auto& [name, tensor] : inputs)
+    plan.examples.push_back({name, Tensor(tensor.dtype(), tensor.sizes(), nullptr)});
+  return options.target.empty() ? CompileHere(plan, options, inputs)
+                                : CompileForTarget(plan, options, inputs);
+}
+
+Options WithPlanSettings(Options options, const PlanFile& plan) {
+  for (const auto& [name, value] : plan.settings) options.Set(name, value);
+  return options;
+}
+
+// Null unless the plan was made for a target, in place of a device.
+const std::string* TargetOf(const PlanFile& plan) {
+  if (!plan.artifacts) return nullptr;
+  const auto found = plan.artifacts->facts.find(kTargetFact);
+  return found == plan.artifacts->facts.end() ? nullptr : &found->second;
+}
+
+bool StandsInFor(const Backend& backend, const DeviceDescription& target) {
+  return backend.gpu() != nullptr && backend.target().capability == target.capability &&
+         backend.target().multiprocessors == target.multiprocessors;
 }
 
 }  // namespace
@@ -94,9 +126,12 @@ PlanFile WithSettings(PlanFile plan, const Settings& settings) {
 }
 
 Options OptionsOf(const PlanFile& plan) {
-  Options options;
-  for (const auto& [name, value] : plan.settings) options.Set(name, value);
-  return options;
+  Options defaults;
+  if (const std::string* target = TargetOf(plan)) {
+    defaults.Set("target", *target);
+    defaults.tune = false;
+  }
+  return WithPlanSettings(std::move(defaults), plan);
 }
 
 Options SizedOptionsOf(const PlanFile& plan) {
@@ -112,12 +147,19 @@ LoadedEngine::LoadedEngine(const PlanFile& plan, const std::vector<TensorView>& 
 LoadedEngine::LoadedEngine(const PlanFile& plan, const std::vector<TensorView>& examples,
                            const std::shared_ptr<ArtifactStore>& store)
     : Engine(plan.model, OptionsOf(plan), examples, store) {
-  if (plan.artifacts) differences_ = store->Differences();
+  if (!plan.artifacts) return;
+  differences_ = store->Differences();
+  const std::string* target = TargetOf(plan);
+  if (target == nullptr || StandsInFor(backend(), DescribeTarget(*target))) return;
+  differences_->insert(differences_->begin(),
+                       absl::StrCat("its target was ", Quoted(*target), " and the device is ",
+                                    Quoted(backend().name())));
 }
 
 std::string WritePlan(const PlanFile& request, const std::vector<TensorView>& examples,
                       const Path& path) {
-  const Options options = OptionsOf(request);
+  // The target that an old plan had does not count, so renewing one on a GPU tunes it.
+  const Options options = WithPlanSettings({}, request);
   const std::vector<Path> own = FilesOf(*request.model);
   const bool is_plan_file = request.artifacts && !own.empty();
   CheckOutputs({path}, *request.model, options,
@@ -127,7 +169,8 @@ std::string WritePlan(const PlanFile& request, const std::vector<TensorView>& ex
   const int kernels = FillPlan(plan, options, examples);
   return Dump({{"output", path.string()},
                {"bytes", WritePlanFile(plan, path)},
-               {"device", plan.artifacts->facts.at("device")},
+               {"device", options.target.empty() ? plan.artifacts->facts.at("device")
+                                                 : DescribeTarget(options.target).name},
                {"kernels", kernels},
                {"cubins", plan.artifacts->kernels.size()},
                {"choices", plan.artifacts->choices.size()}});

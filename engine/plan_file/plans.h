@@ -20,6 +20,8 @@ std::shared_ptr<ArtifactStore> StoreOf(const std::shared_ptr<const Artifacts>& s
 // hold.
 PlanFile WithSettings(PlanFile plan, const Settings& settings);
 
+// A plan that was made for a target is loaded for it, and untuned unless its settings say
+// otherwise.
 Options OptionsOf(const PlanFile& plan);
 // With the inputs' shapes fixed as its examples', for making up inputs.
 Options SizedOptionsOf(const PlanFile& plan);
@@ -42,6 +44,7 @@ class LoadedEngine : public Engine {
 };
 
 // Compiles and tunes what `request` describes, writes it to `path`, and returns a report.
+// With a target, it uses no GPU and tunes nothing.
 std::string WritePlan(const PlanFile& request, const std::vector<TensorView>& examples,
                       const Path& path);
 

@@ -1,0 +1,45 @@
+#include "engine/plan_file/cross_compile.h"
+
+#include "engine/engine.h"
+#include "runtime/kernel_launcher.h"
+
+namespace opf {
+namespace {
+
+// The graph of each stage, as imported. The CPU finds out which stages these inputs lead to.
+std::vector<Graph> ImportStages(const std::shared_ptr<const SourceModel>& model, Options options,
+                                const std::vector<TensorView>& inputs) {
+  std::vector<Graph> stages;
+  options.device = Options::Device::kCpu;
+  options.after_pass = [&](std::string_view pass, const Graph& graph) {
+    if (pass == "import") stages.push_back(graph.Copy());
+  };
+  const Engine engine(model, std::move(options), inputs);
+  return stages;
+}
+
+}  // namespace
+
+int CrossCompile(const std::shared_ptr<const SourceModel>& model, Options options,
+                 const std::vector<TensorView>& inputs, bool depends_on_data,
+                 ArtifactStore& artifacts) {
+  options.tune = false;
+  const DeviceDescription target = DescribeTarget(options.target);
+  KernelStore kernels(target.capability, options.progress, artifacts, /*has_gpu=*/false);
+  // Such a model's stages are loaded by a run, after the engine was made.
+  if (depends_on_data) kernels.Generalize();
+  int count = 0;
+  for (Graph& stage : ImportStages(model, options, inputs)) {
+    const Plan plan = Compile(std::move(stage), options, target).plan;
+    kernels.Load(plan.first_kernels());
+    for (const Launch* launch : plan.launches()) count += launch->kernels();
+  }
+  kernels.Generalize();
+  SizePlans ranges(model, options, target,
+                   BindInputs(*model, options, MatchPorts(model->inputs(), inputs, "input")),
+                   SizePlans::LimitsFor(*model, options, artifacts));
+  kernels.Load(ranges.PlanRanges());
+  return count;
+}
+
+}  // namespace opf
