@@ -124,6 +124,8 @@ KernelCall KernelWriter::Finish(KernelCall call, EmitterKind emitter, const std:
   std::string bounds = absl::StrCat(call.threads);
   if (call.resident_blocks > 0) absl::StrAppend(&bounds, ", ", call.resident_blocks);
   call.checks_indices = checks_indices_;
+  const bool draws = std::ranges::count(region_.nodes, Op::kPhilox, &Node::op) > 0;
+  const std::string headers = (draws ? "#include \"scalar/philox.cuh\"\n" : "") + preamble;
   call.source =
       absl::Substitute(R"(#include "common/launch.cuh"
 #include "common/math.cuh"
@@ -139,7 +141,7 @@ extern "C" __global__ void __launch_bounds__($1) $2(
 $6$4}
 )",
                        narrow ? 32 : 64, bounds, call.name, absl::StrJoin(parameters, ",\n    "),
-                       body, preamble, awaits_in_body_ ? "" : kAwait);
+                       body, headers, awaits_in_body_ ? "" : kAwait);
   if (!finisher.empty()) {
     absl::SubstituteAndAppend(
         &call.source, "\nextern \"C\" __global__ void $0(\n    $1) {\n$3$2}\n",

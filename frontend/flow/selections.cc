@@ -1,7 +1,10 @@
 // Operators that select as many elements as their data calls for.
 #include "ir/eval/selections.h"
 
+#include <algorithm>
+
 #include "frontend/flow/flow.h"
+#include "ir/eval/primitives.h"
 
 namespace opf {
 namespace {
@@ -16,7 +19,9 @@ Expr Flattened(Expr x) { return Reshape(x, {Product(x.shape())}); }
 
 Expr NonZeroOf(const FlowNode& node, Expr x) {
   const auto find = [](const std::vector<Tensor>& operands) {
-    return std::vector{NonZeroIndices(operands[0])};
+    const Ints flags = operands[0].ToVector<int64_t>();
+    return std::vector{
+        EvaluateNonZero(operands[0], std::ssize(flags) - std::ranges::count(flags, 0))};
   };
   return node.builder().Wrap(
       node.importer.HostOfUnknownSizes("NonZero", {Cast(x, DType::kBool)}, 1, find)[0]);
@@ -46,12 +51,25 @@ Items Unique(FlowNode& node) {
 Items NonMaxSuppression(FlowNode& node) {
   const Expr boxes = Numbers(node, 0);
   const Expr scores = Numbers(node, 1);
-  Suppression rule{.centered = node.attributes.Flag("center_point_box")};
-  if (node.has_input(2)) rule.max_per_class = node.Number(node.tensor(2));
-  if (node.has_input(3)) rule.iou_threshold = node.Number<double>(node.tensor(3));
+  attr::Suppress rule{.centered = node.attributes.Flag("center_point_box"),
+                      .iou_threshold = node.has_input(3) ? node.Number<double>(node.tensor(3)) : 0,
+                      .drops_low_scores = node.has_input(4)};
   if (node.has_input(4)) rule.score_threshold = node.Number<double>(node.tensor(4));
-  const auto select = [rule](const std::vector<Tensor>& operands) {
-    return std::vector{SelectBoxes(operands[0], operands[1], rule)};
+  const int64_t limit = node.has_input(2) ? node.Number(node.tensor(2)) : 0;
+  const auto select = [rule, limit](const std::vector<Tensor>& operands) {
+    Ints sizes = operands[1].sizes();
+    if (sizes.size() != 3 || operands[0].sizes() != Ints{sizes[0], sizes[2], 4}) {
+      throw InvalidInput("the boxes ", operands[0].type(), " do not fit the scores ",
+                         operands[1].type());
+    }
+    sizes[2] = std::clamp<int64_t>(limit, 0, sizes[2]);
+    const Ints kept = EvaluateSuppress(operands[0], operands[1], rule, sizes).ToVector<int64_t>();
+    Ints rows;
+    for (int64_t i = 0; i < std::ssize(kept); ++i) {
+      if (kept[i] >= 0)
+        rows.insert(rows.end(), {i / sizes[2] / sizes[1], i / sizes[2] % sizes[1], kept[i]});
+    }
+    return std::vector{Tensor::Of(DType::kI64, {std::ssize(rows) / 3, 3}, rows)};
   };
   return {node.importer.HostOfUnknownSizes("NonMaxSuppression", {boxes, scores}, 1, select)[0]};
 }

@@ -33,6 +33,8 @@ struct Question {
   const Node* sizer = nullptr;
   // Whether nodes that are still to come read a value. A hint: it may be wrong either way.
   std::function<bool(const Value*)> is_read_later;
+  // It asks how many elements a search finds. Any data gives a count that the model can take.
+  bool counts = false;
 };
 
 // Computes the results of the question's sizer if it has one, else its values. Equal bindings and

@@ -276,6 +276,13 @@ Items NodeImporter::ImportGraph(const pb::GraphProto& graph, const OriginPtr& ho
     scope.Define(graph.input(i).name(), std::move(inputs[i]));
   }
   ImportNodes(graph.node(), holder, scope);
+  // Whoever watches a run finds values by name. In a file, unrolled copies would share one.
+  for (const pb::NodeProto& node : graph.node()) {
+    for (const std::string& name : node.output()) {
+      Value* value = name.empty() || settings_.for_file ? nullptr : scope.Find(name).value;
+      if (value != nullptr && value->name.empty()) value->name = name;
+    }
+  }
   Items outputs;
   for (const pb::ValueInfoProto& output : graph.output()) {
     const Item& item = outputs.emplace_back(scope.Find(output.name()));

@@ -23,7 +23,7 @@ Expr GatherElements(OnnxOp& op) {
   return Take(data, ElementCoordinates(op.InputOfRank(1, data.rank()), op.Int("axis", 0)));
 }
 
-Results TopK(OnnxOp& op) {
+Results TopKOp(OnnxOp& op) {
   const int64_t axis = op.Int("axis", -1);
   const Expr rows = MoveAxis(op.input(), axis, -1);
   const int64_t k = op.has_input(1) ? op.InputDim(1).constant() : op.Int("k");
@@ -94,7 +94,7 @@ void AddIndexing(LoweringTable& table) {
   table.Add("Gather", Form::kComposite, Gather);
   table.Add("GatherElements", Form::kComposite, GatherElements);
   table.Add("GatherND", Form::kComposite, GatherNd);
-  table.Add("TopK", Form::kComposite, TopK);
+  table.Add("TopK", Form::kComposite, TopKOp);
   table.Add("ReverseSequence", Form::kComposite, ReverseSequence);
 }
 

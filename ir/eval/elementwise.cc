@@ -129,6 +129,20 @@ Lane Power(Lane base, Lane exponent) {
   return result;
 }
 
+// The first two words of Philox4x32-10, from Salmon et al., "Parallel random numbers: as easy as
+// 1, 2, 3".
+uint64_t Philox(uint64_t counter, uint64_t key) {
+  const auto low = [](uint64_t bits) { return static_cast<uint32_t>(bits); };
+  std::array<uint32_t, 4> words = {low(counter), low(counter >> 32), 0, 0};
+  for (uint32_t round = 0; round < 10; ++round) {
+    const uint64_t first = uint64_t{0xD2511F53} * words[0];
+    const uint64_t second = uint64_t{0xCD9E8D57} * words[2];
+    words = {low(second >> 32) ^ words[1] ^ (low(key) + round * 0x9E3779B9), low(second),
+             low(first >> 32) ^ words[3] ^ (low(key >> 32) + round * 0xBB67AE85), low(first)};
+  }
+  return uint64_t{words[1]} << 32 | words[0];
+}
+
 template <class Lane>
 void ApplyTyped(Op op, Blocks<Lane>& blocks, int bits) {
   const auto shifts = [bits](Lane count) {
@@ -148,6 +162,7 @@ void ApplyTyped(Op op, Blocks<Lane>& blocks, int bits) {
     case Op::kBitwiseOr: return Binary(blocks, std::bit_or<>());
     case Op::kXor:
     case Op::kBitwiseXor: return Binary(blocks, std::bit_xor<>());
+    case Op::kPhilox: return Binary(blocks, Philox);
     case Op::kShiftLeft:
       return Binary(blocks, [&](Lane a, Lane b) { return shifts(b) ? a << b : 0; });
     case Op::kShiftRight:

@@ -1,6 +1,8 @@
 #include "ir/eval/evaluator.h"
 
+#include <algorithm>
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "ir/eval/primitives.h"
 #include "support/error.h"
 #include "support/interrupt.h"
@@ -23,7 +25,7 @@ std::vector<Tensor> EvaluateWidened(const Node& node, const std::vector<Tensor>&
 }
 
 std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, bool widen,
-                         const NodeObserver& after_node = {}) {
+                         const NodeObserver& after_node = {}, uint64_t seed = 0) {
   struct Live {
     Tensor tensor;
     size_t uses_left;
@@ -44,7 +46,12 @@ std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, 
     }
     if (node.op == Op::kInput || node.op == Op::kReturn) continue;
     try {
-      auto results = widen ? EvaluateWidened(node, operands) : EvaluateNode(node, operands);
+      std::vector<Tensor> results;
+      if (node.op == Op::kSeed) {
+        results = {Tensor::Of<uint64_t>(DType::kU64, {}, {seed})};
+      } else {
+        results = widen ? EvaluateWidened(node, operands) : EvaluateNode(node, operands);
+      }
       if (after_node) after_node(node, results);
       for (size_t i = 0; i < results.size(); ++i) {
         live[node.results[i].get()] = {std::move(results[i]), node.results[i]->users.size()};
@@ -60,11 +67,49 @@ std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, 
   return operands;
 }
 
+bool IsBounded(const Node& node, int64_t most_elements) {
+  const auto is_small = [&](const auto& value) {
+    return value->type.is_static() && value->type.elements() <= most_elements;
+  };
+  const auto is_bounded = [&](const Node& inner) { return IsBounded(inner, most_elements); };
+  return node.op != Op::kOpaque && node.op != Op::kSeed &&
+         std::ranges::all_of(node.results, is_small) && !HasSymbols(node.attributes) &&
+         (node.body() == nullptr || std::ranges::all_of(node.body()->nodes(), is_bounded));
+}
+
 }  // namespace
 
+std::optional<Tensor> EvaluateIfConstant(const Value* value, size_t most_nodes,
+                                         int64_t most_elements) {
+  absl::flat_hash_set<const Node*> seen;
+  std::vector<const Node*> order;
+  const auto collect = [&](const auto& self, const Node& node) -> bool {
+    if (!seen.insert(&node).second) return true;
+    if (seen.size() > most_nodes || node.op == Op::kInput || !IsBounded(node, most_elements))
+      return false;
+    for (const Value* operand : node.operands) {
+      if (!self(self, *operand->producer)) return false;
+    }
+    order.push_back(&node);
+    return true;
+  };
+  if (!collect(collect, *value->producer)) return std::nullopt;
+  Graph part;
+  absl::flat_hash_map<const Value*, Value*> copies;
+  for (const Node* node : order) {
+    std::vector<Value*> operands = node->operands;
+    for (Value*& operand : operands) operand = copies.at(operand);
+    const Node& copy = part.InsertCopy(part.return_node(), *node, std::move(operands));
+    for (size_t i = 0; i < copy.results.size(); ++i)
+      copies[node->results[i].get()] = copy.results[i].get();
+  }
+  part.AddOutput(copies.at(value));
+  return Evaluate(part, {})[0];
+}
+
 std::vector<Tensor> Evaluate(const Graph& graph, const std::vector<Tensor>& inputs,
-                             const NodeObserver& after_node) {
-  return Walk(graph, inputs, /*widen=*/false, after_node);
+                             const NodeObserver& after_node, uint64_t seed) {
+  return Walk(graph, inputs, /*widen=*/false, after_node, seed);
 }
 
 std::vector<Tensor> EvaluateNode(const Node& node, const std::vector<Tensor>& operands) {
@@ -87,6 +132,7 @@ Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<
   if (IsView(op)) {
     return Pick(operands[0], ViewMap(op, attributes, operands[0].sizes(), sizes), sizes);
   }
+  if (IsScatter(op)) return EvaluateScatter(op, operands[0], operands[1], operands[2]);
   if (IsConv(op)) {
     if (operands[1].elements() == 0) return BroadcastTo(Tensor::Scalar(type.dtype, 0), sizes);
     const ConvShape shape = ConvShape::Of(op, std::get<attr::Conv>(attributes), operands[0].sizes(),
@@ -106,7 +152,14 @@ Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<
     case Op::kPad:
       return EvaluatePad(operands[0], operands[1], ToInts(std::get<attr::Pad>(attributes).before),
                          sizes);
-    case Op::kTake: return EvaluateTake(operands, sizes);
+    case Op::kTake: return EvaluateTake(operands, std::get<attr::Take>(attributes).axis, sizes);
+    case Op::kTopK: return EvaluateTopK(operands, std::get<attr::TopK>(attributes), sizes);
+    case Op::kNonZero: return EvaluateNonZero(operands[0], sizes[1]);
+    case Op::kSuppress:
+      return EvaluateSuppress(operands[0], operands[1], std::get<attr::Suppress>(attributes),
+                              sizes);
+    case Op::kRoiAlign:
+      return EvaluateRoiAlign(operands, std::get<attr::RoiAlign>(attributes), sizes).As(type.dtype);
     case Op::kMatMul: return EvaluateMatMul(operands, std::get<attr::MatMul>(attributes), type);
     case Op::kGemm:
     case Op::kSplitFp16Gemm:

@@ -96,15 +96,16 @@ Tensor EvaluatePad(const Tensor& data, const Tensor& fill, const Ints& before, c
   return result;
 }
 
-Tensor EvaluateTake(const std::vector<Tensor>& operands, const Ints& sizes) {
+Tensor EvaluateTake(const std::vector<Tensor>& operands, int64_t first_axis, const Ints& sizes) {
   const Tensor& data = operands[0];
   const auto indexed = std::ssize(operands) - 1;
-  const Ints strides = RowMajorStrides(data.sizes());
-  const Ints index_sizes(sizes.begin(), sizes.end() - (std::ssize(strides) - indexed));
+  const Ints extents(data.sizes().begin() + first_axis, data.sizes().end());
+  const Ints strides = RowMajorStrides(extents);
+  const Ints index_sizes(sizes.begin() + first_axis, sizes.end() - (std::ssize(strides) - indexed));
   Tensor result(data.dtype(), sizes);
   Ints starts(Product(index_sizes));
   for (int64_t axis = 0; axis < indexed; ++axis) {
-    const int64_t extent = data.sizes()[axis];
+    const int64_t extent = extents[axis];
     const Ints indices = BroadcastTo(operands[axis + 1], index_sizes).ToVector<int64_t>();
     for (size_t i = 0; i < starts.size(); ++i) {
       if (indices[i] < -extent || indices[i] >= extent) {
@@ -116,8 +117,9 @@ Tensor EvaluateTake(const std::vector<Tensor>& operands, const Ints& sizes) {
   }
   const int64_t width = ByteWidth(data.dtype());
   std::byte* to = result.mutable_data();
-  for (const int64_t start : starts) {
-    to = std::copy_n(data.data() + start * width, strides[indexed - 1] * width, to);
+  for (int64_t outer = 0, count = data.elements(); outer < count; outer += Product(extents)) {
+    for (const int64_t start : starts)
+      to = std::copy_n(data.data() + (outer + start) * width, strides[indexed - 1] * width, to);
   }
   return result;
 }

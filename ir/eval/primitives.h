@@ -16,7 +16,16 @@ Tensor EvaluateElementwise(Op op, const std::vector<Tensor>& operands, const Typ
 Tensor Pick(const Tensor& source, const IndexMap& map, const Ints& sizes);
 Tensor EvaluateConcat(const std::vector<Tensor>& parts, int64_t axis, const Ints& sizes);
 Tensor EvaluatePad(const Tensor& data, const Tensor& fill, const Ints& before, const Ints& sizes);
-Tensor EvaluateTake(const std::vector<Tensor>& operands, const Ints& sizes);
+Tensor EvaluateTake(const std::vector<Tensor>& operands, int64_t first_axis, const Ints& sizes);
+
+Tensor EvaluateTopK(const std::vector<Tensor>& operands, const attr::TopK& attributes,
+                    const Ints& sizes);
+Tensor EvaluateNonZero(const Tensor& mask, int64_t count);
+Tensor EvaluateSuppress(const Tensor& boxes, const Tensor& scores, const attr::Suppress& rule,
+                        const Ints& sizes);
+Tensor EvaluateRoiAlign(const std::vector<Tensor>& operands, const attr::RoiAlign& options,
+                        const Ints& sizes);
+Tensor EvaluateScatter(Op op, const Tensor& data, const Tensor& rows, const Tensor& updates);
 
 Tensor EvaluateReduce(Op op, const Tensor& data, const Ints& axes, const Ints& sizes);
 Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const attr::MatMul& attributes,

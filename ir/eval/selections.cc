@@ -5,6 +5,7 @@
 #include <cmath>
 #include <map>
 
+#include "ir/eval/primitives.h"
 #include "support/error.h"
 
 namespace opf {
@@ -68,15 +69,15 @@ class Box {
 };
 
 Ints SelectInClass(std::span<const Box> boxes, std::span<const double> scores,
-                   const Suppression& rule) {
+                   const attr::Suppress& rule, int64_t most) {
   Ints candidates = Range(0, std::ssize(scores));
   std::erase_if(candidates, [&](int64_t i) {
-    return std::isnan(scores[i]) || (rule.score_threshold && scores[i] <= *rule.score_threshold);
+    return std::isnan(scores[i]) || (rule.drops_low_scores && scores[i] <= rule.score_threshold);
   });
   std::ranges::stable_sort(candidates, std::greater(), [&](int64_t i) { return scores[i]; });
   Ints selected;
   for (const int64_t candidate : candidates) {
-    if (std::ssize(selected) >= rule.max_per_class) break;
+    if (std::ssize(selected) >= most) break;
     const auto suppresses = [&](int64_t better) {
       return boxes[candidate].IntersectionOverUnion(boxes[better]) > rule.iou_threshold;
     };
@@ -87,14 +88,17 @@ Ints SelectInClass(std::span<const Box> boxes, std::span<const double> scores,
 
 }  // namespace
 
-Tensor NonZeroIndices(const Tensor& mask) {
+Tensor EvaluateNonZero(const Tensor& mask, int64_t count) {
   const std::vector<int64_t> elements = mask.ToVector<int64_t>();
   Ints found;
   for (int64_t i = 0; i < std::ssize(elements); ++i) {
     if (elements[i] != 0) found.push_back(i);
   }
   const int64_t rank = std::ssize(mask.sizes());
-  const int64_t count = std::ssize(found);
+  if (std::ssize(found) != count) {
+    throw Unsupported("it found ", count, " elements and now finds ", found.size(),
+                      ": its result changes with rounding");
+  }
   Ints coordinates(rank * count);
   for (int64_t axis = rank - 1; axis >= 0; --axis) {
     for (int64_t i = 0; i < count; ++i) {
@@ -120,28 +124,24 @@ std::vector<Tensor> UniqueSlices(const Tensor& x, int64_t axis, bool sorted) {
   return {Tensor::Vector(firsts), Tensor::Vector(inverse), Tensor::Vector(counts)};
 }
 
-Tensor SelectBoxes(const Tensor& boxes, const Tensor& scores, const Suppression& rule) {
-  const Ints& sizes = scores.sizes();
-  if (sizes.size() != 3 || boxes.sizes() != Ints{sizes[0], sizes[2], 4}) {
-    throw InvalidInput("the boxes ", boxes.type(), " do not fit the scores ", scores.type());
-  }
+Tensor EvaluateSuppress(const Tensor& boxes, const Tensor& scores, const attr::Suppress& rule,
+                        const Ints& sizes) {
   const std::vector<double> numbers = boxes.ToVector<double>();
   const std::vector<double> all_scores = scores.ToVector<double>();
   std::vector<Box> all_boxes;
   for (size_t i = 0; i < numbers.size(); i += 4) {
     all_boxes.emplace_back(std::span(numbers).subspan(i, 4), rule.centered);
   }
-  const int64_t count = sizes[2];
-  Ints selected;
-  for (int64_t row = 0; row * count < std::ssize(all_scores); ++row) {
-    const int64_t batch = row / sizes[1];
-    for (const int64_t box :
-         SelectInClass(std::span(all_boxes).subspan(batch * count, count),
-                       std::span(all_scores).subspan(row * count, count), rule)) {
-      selected.insert(selected.end(), {batch, row % sizes[1], box});
-    }
+  const int64_t count = scores.sizes()[2];
+  Tensor result(DType::kI64, sizes);
+  for (int64_t row = 0; row < sizes[0] * sizes[1]; ++row) {
+    Ints selected =
+        SelectInClass(std::span(all_boxes).subspan(row / sizes[1] * count, count),
+                      std::span(all_scores).subspan(row * count, count), rule, sizes[2]);
+    selected.resize(sizes[2], -1);
+    result.Write<int64_t>(row * sizes[2], selected);
   }
-  return Tensor::Of(DType::kI64, {std::ssize(selected) / 3, 3}, selected);
+  return result;
 }
 
 }  // namespace opf

@@ -19,6 +19,10 @@ Attributes DefaultAttributes(Op op) {
     case Op::kWindow: return attr::Window{};
     case Op::kConcat: return attr::Concat{};
     case Op::kPad: return attr::Pad{};
+    case Op::kTake: return attr::Take{};
+    case Op::kTopK: return attr::TopK{};
+    case Op::kSuppress: return attr::Suppress{};
+    case Op::kRoiAlign: return attr::RoiAlign{};
     case Op::kConv:
     case Op::kConvTranspose: return attr::Conv{};
     case Op::kHost: return attr::Host{};

@@ -68,6 +68,59 @@ struct Pad {
   static void Fields(auto& self, auto& visit) { visit("before", self.before); }
 };
 
+struct Take {
+  int64_t axis = 0;       // The first that is indexed. Those in front of it stay.
+  bool in_range = false;  // No index needs a check.
+  static void Fields(auto& self, auto& visit) {
+    visit("axis", self.axis);
+    visit("in_range", self.in_range);
+  }
+};
+
+// The positions of the best elements, best first. Of equal elements the first wins, and NaN is
+// larger than any number. The last axis of the result says how many.
+struct TopK {
+  bool largest = false;
+  // If set, each run of this many positions, or of candidates, gives its own `kept` best.
+  int64_t run = 0, kept = 0;
+  bool merges = false;  // Each half of a run is in order already.
+  static void Fields(auto& self, auto& visit) {
+    visit("largest", self.largest);
+    visit("run", self.run);
+    visit("kept", self.kept);
+    visit("merges", self.merges);
+  }
+};
+
+struct Suppress {
+  bool centered = false;  // A box is its centre and size, not two corners.
+  double iou_threshold = 1;
+  bool drops_low_scores = false;
+  double score_threshold = 1;
+  static void Fields(auto& self, auto& visit) {
+    visit("centered", self.centered);
+    visit("iou_threshold", self.iou_threshold);
+    visit("drops_low_scores", self.drops_low_scores);
+    visit("score_threshold", self.score_threshold);
+  }
+};
+
+struct RoiAlign {
+  // A bin wider than this many pixels is a broken box, which would take hours.
+  static constexpr int64_t kMostSamples = 1 << 14;
+
+  int64_t samples = 0;  // For each bin and axis; zero for one sample per input pixel.
+  double scale = 1;
+  bool half_pixel = false;
+  bool average = false;
+  static void Fields(auto& self, auto& visit) {
+    visit("samples", self.samples);
+    visit("scale", self.scale);
+    visit("half_pixel", self.half_pixel);
+    visit("average", self.average);
+  }
+};
+
 struct Reduce {
   Ints axes;
   static void Fields(auto& self, auto& visit) { visit("axes", self.axes); }
@@ -125,8 +178,9 @@ struct Opaque {
 
 using Attributes =
     std::variant<attr::None, attr::Constant, attr::Dims, attr::Transpose, attr::Slice, attr::Window,
-                 attr::Concat, attr::Pad, attr::Reduce, attr::MatMul, attr::Conv, attr::Host,
-                 attr::Composite, attr::Fusion, attr::Opaque>;
+                 attr::Concat, attr::Pad, attr::Take, attr::TopK, attr::Suppress, attr::RoiAlign,
+                 attr::Reduce, attr::MatMul, attr::Conv, attr::Host, attr::Composite, attr::Fusion,
+                 attr::Opaque>;
 
 // The alternative that `op` takes, with nothing set.
 Attributes DefaultAttributes(Op op);

@@ -170,10 +170,16 @@ Expr Concat(const std::vector<Expr>& parts, int64_t axis) {
   return first.builder().Emit(Op::kConcat, {parts.begin(), parts.end()}, attributes);
 }
 
-Expr Take(Expr data, const std::vector<Expr>& indices) {
+Expr Take(Expr data, const std::vector<Expr>& indices, int64_t axis) {
   std::vector<Value*> operands = {data};
   for (const Expr index : indices) operands.push_back(Cast(index, DType::kI64));
-  return data.builder().Emit(Op::kTake, std::move(operands));
+  return data.builder().Emit(Op::kTake, std::move(operands), attr::Take{.axis = axis});
+}
+
+Expr TopK(Expr x, const Dim& k, bool largest) {
+  Type type{DType::kI64, x.shape()};
+  type.shape[x.Axis(-1)] = k;
+  return x.builder().Emit(Op::kTopK, {x}, attr::TopK{.largest = largest}, type);
 }
 
 Expr MatMul(Expr a, Expr b) { return a.builder().Emit(Op::kMatMul, {a, b}, attr::MatMul{}); }

@@ -109,7 +109,9 @@ Expr Pad(Expr x, const Shape& before, const Shape& after, Expr fill);
 Expr Reduce(Op op, Expr x, Ints axes);
 
 Expr Concat(const std::vector<Expr>& parts, int64_t axis);
-Expr Take(Expr data, const std::vector<Expr>& indices);
+Expr Take(Expr data, const std::vector<Expr>& indices, int64_t axis = 0);
+// The positions of the `k` best elements of the last axis.
+Expr TopK(Expr x, const Dim& k, bool largest);
 Expr MatMul(Expr a, Expr b);
 
 struct WindowAxis {

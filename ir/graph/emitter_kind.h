@@ -9,6 +9,7 @@ enum class EmitterKind {
   kLoop,
   kRow,
   kScan,
+  kIndexing,
   kGemm,
   kConv,
   kAttention,
@@ -25,6 +26,7 @@ inline std::string_view Name(EmitterKind kind) {
   using enum EmitterKind;
   if (kind == kLoop) return "loop";
   if (kind == kRow || kind == kScan) return "row";
+  if (kind == kIndexing) return "indexing";
   if (kind == kAttention) return "attention";
   return IsLibrary(kind) ? "library" : "tile";
 }

@@ -88,6 +88,10 @@ struct Node {
   const attr::Window& window() const { return std::get<attr::Window>(attributes); }
   const attr::Concat& concat() const { return std::get<attr::Concat>(attributes); }
   const attr::Pad& pad() const { return std::get<attr::Pad>(attributes); }
+  const attr::Take& take() const { return std::get<attr::Take>(attributes); }
+  const attr::TopK& top_k() const { return std::get<attr::TopK>(attributes); }
+  const attr::Suppress& suppress() const { return std::get<attr::Suppress>(attributes); }
+  const attr::RoiAlign& roi_align() const { return std::get<attr::RoiAlign>(attributes); }
   const attr::Reduce& reduce() const { return std::get<attr::Reduce>(attributes); }
   const attr::MatMul& matmul() const { return std::get<attr::MatMul>(attributes); }
   const attr::Conv& conv() const { return std::get<attr::Conv>(attributes); }

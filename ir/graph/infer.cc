@@ -1,6 +1,7 @@
 #include "ir/graph/infer.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "support/error.h"
 
@@ -152,18 +153,58 @@ Type InferPad(const Operands& operands, const Shape& before, const Shape& shape)
   return {input.dtype, shape};
 }
 
-Type InferTake(const Operands& operands) {
+Type InferTake(const Operands& operands, int64_t axis) {
   ExpectCount(operands, 2, SIZE_MAX);
   const Type& data = operands[0]->type;
   const int indexed = static_cast<int>(operands.size()) - 1;
-  if (indexed > data.rank()) throw InvalidInput(indexed, " indices are too many for ", data);
+  if (axis < 0 || axis + indexed > data.rank())
+    throw InvalidInput(indexed, " indices are too many for ", data);
   Shape shape;
   for (size_t i = 1; i < operands.size(); ++i) {
     ExpectDType(operands, i, DType::kI64);
     shape = Broadcast(shape, operands[i]->shape());
   }
-  shape.insert(shape.end(), data.shape.begin() + indexed, data.shape.end());
+  shape.insert(shape.begin(), data.shape.begin(), data.shape.begin() + axis);
+  shape.insert(shape.end(), data.shape.begin() + axis + indexed, data.shape.end());
   return {data.dtype, std::move(shape)};
+}
+
+void ExpectShape(const Operands& operands, size_t index, const Shape& expected) {
+  if (!std::ranges::equal(operands[index]->shape(), expected, std::not_fn(Differ))) {
+    throw InvalidInput("operand ", index, " is ", operands[index]->type, ", expected the shape ",
+                       ToString(expected));
+  }
+}
+
+Type InferScatter(const Operands& operands) {
+  ExpectCount(operands, 3, 4);
+  ExpectDType(operands, 1, DType::kI64);
+  ExpectDType(operands, 2, operands[0]->dtype());
+  ExpectPerAxis(operands[2]->shape().size(), 2, "sizes");
+  ExpectShape(operands, 1, {operands[2]->shape()[0]});
+  return operands[0]->type;
+}
+
+Type InferSuppress(const Operands& operands, const Shape& shape) {
+  ExpectCount(operands, 3, 3);
+  ExpectPerAxis(shape.size(), 3, "sizes");
+  const Shape& scores = operands[1]->shape();
+  ExpectPerAxis(scores.size(), 3, "sizes");
+  ExpectShape(operands, 0, {scores[0], scores[2], 4});
+  ExpectShape(operands, 2, scores);
+  return {DType::kI64, {scores[0], scores[1], shape[2]}};
+}
+
+Type InferRoiAlign(const Operands& operands, const Shape& shape) {
+  ExpectCount(operands, 3, 3);
+  ExpectPerAxis(shape.size(), 4, "sizes");
+  ExpectPerAxis(operands[0]->shape().size(), 4, "sizes");
+  ExpectShape(operands, 1, {shape[0], 4});
+  ExpectShape(operands, 2, {shape[0]});
+  ExpectDType(operands, 2, DType::kI64);
+  if (!IsFloat(operands[0]->dtype()))
+    throw Unsupported("RoiAlign does not take ", operands[0]->dtype());
+  return {operands[0]->dtype(), shape};
 }
 
 Type InferReduce(Type type, const Ints& axes) {
@@ -223,6 +264,7 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
     return IsView(op) ? InferView(op, operands[0]->type, attributes, declared.shape)
                       : InferReduce(operands[0]->type, std::get<attr::Reduce>(attributes).axes);
   }
+  if (IsScatter(op)) return InferScatter(operands);
   switch (op) {
     case Op::kConstant: return std::get<attr::Constant>(attributes).tensor.type();
     case Op::kDims:
@@ -232,7 +274,19 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
     case Op::kConcat: return InferConcat(operands, std::get<attr::Concat>(attributes).axis);
     case Op::kPad:
       return InferPad(operands, std::get<attr::Pad>(attributes).before, declared.shape);
-    case Op::kTake: return InferTake(operands);
+    case Op::kSeed: return {DType::kU64, {}};
+    case Op::kTake: return InferTake(operands, std::get<attr::Take>(attributes).axis);
+    case Op::kTopK:
+      ExpectCount(operands, 1, 2);
+      ExpectPerAxis(declared.shape.size(), operands[0]->type.rank(), "sizes");
+      return {DType::kI64, declared.shape};
+    case Op::kNonZero:
+      ExpectCount(operands, 1, 1);
+      ExpectDType(operands, 0, DType::kBool);
+      ExpectPerAxis(declared.shape.size(), 2, "sizes");
+      return {DType::kI64, {operands[0]->type.rank(), declared.shape[1]}};
+    case Op::kSuppress: return InferSuppress(operands, declared.shape);
+    case Op::kRoiAlign: return InferRoiAlign(operands, declared.shape);
     case Op::kConv:
     case Op::kConvTranspose:
       return InferConv(op, operands, std::get<attr::Conv>(attributes), declared.shape);

@@ -9,7 +9,7 @@ namespace opf {
 
 // The result type of a primitive, or an error that says which operand is wrong. `declared` gives
 // what the operands do not: the element type of a Cast, a Convert or a MatMul, and the shape of
-// Dims, an Iota, a Reshape, an Expand, a Slice, a Window, a Pad or a convolution.
+// Dims, an Iota, a Reshape, an Expand, a Slice, a Window, a Pad, a convolution or an indexing op.
 Type InferType(Op op, const std::vector<Value*>& operands, const Attributes& attributes,
                const Type& declared);
 

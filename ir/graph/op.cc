@@ -38,6 +38,7 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {kConstant, "Constant", OpKind::kSource},
     {kDims, "Dims", OpKind::kSource},
     {kIota, "Iota", OpKind::kSource},
+    {kSeed, "Seed", OpKind::kSource},
     {kReturn, "Return", OpKind::kOther},
     Binary(kAdd, "Add", kNumber, kOnnx | kCommutes),
     Binary(kSub, "Sub", kNumber, kOnnx),
@@ -94,6 +95,7 @@ constexpr auto kOps = std::to_array<OpInfo>({
     Binary(kBitwiseXor, "BitwiseXor", kInteger, kOnnx | kCommutes),
     Binary(kShiftLeft, "ShiftLeft", kInteger, kPlain),
     Binary(kShiftRight, "ShiftRight", kInteger, kPlain),
+    Binary(kPhilox, "Philox", kInteger, kPlain, 60),
     Elementwise(kWhere, "Where", 3, kAny, 1, kOnnx),
     Elementwise(kCast, "Cast", 1, kAny, 1, kPlain),
     Function(kConvert, "Convert", 1, kPlain),
@@ -105,6 +107,15 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {kConcat, "Concat", OpKind::kMovement},
     {kPad, "Pad", OpKind::kMovement},
     {kTake, "Take", OpKind::kMovement},
+    {kTopK, "TopK", OpKind::kIndexing},
+    {kNonZero, "NonZero", OpKind::kIndexing},
+    {kSuppress, "Suppress", OpKind::kIndexing},
+    {kRoiAlign, "RoiAlign", OpKind::kIndexing},
+    {kScatter, "Scatter", OpKind::kIndexing},
+    {kScatterAdd, "ScatterAdd", OpKind::kIndexing},
+    {kScatterMul, "ScatterMul", OpKind::kIndexing},
+    {kScatterMax, "ScatterMax", OpKind::kIndexing},
+    {kScatterMin, "ScatterMin", OpKind::kIndexing},
     {kReduceSum, "ReduceSum", OpKind::kReduce},
     {kReduceProd, "ReduceProd", OpKind::kReduce},
     {kReduceMax, "ReduceMax", OpKind::kReduce},
@@ -138,9 +149,13 @@ const OpInfo& Info(Op op) { return kOps[static_cast<size_t>(op)]; }
 
 Op Combiner(Op reduce) {
   switch (reduce) {
+    case kScatterAdd:
     case kReduceSum: return kAdd;
+    case kScatterMul:
     case kReduceProd: return kMul;
+    case kScatterMax:
     case kReduceMax: return kMax;
+    case kScatterMin:
     case kReduceMin: return kMin;
     default: throw InternalError(Info(reduce).name, " is not a reduction");
   }

@@ -13,6 +13,7 @@ enum class Op {
   kConstant,
   kDims,  // Integers that are known in terms of symbolic sizes.
   kIota,  // 0, 1, 2, ... in row-major order.
+  kSeed,  // One u64 that is new for each run, and from which its random numbers follow.
   kReturn,
 
   // Elementwise, with NumPy's broadcasting.
@@ -71,6 +72,7 @@ enum class Op {
   kBitwiseXor,
   kShiftLeft,
   kShiftRight,
+  kPhilox,  // (counter, key) gives random bits.
   kWhere,
   kCast,     // Always rounds.
   kConvert,  // Changes the float type that is stored; inside a fusion it need not round.
@@ -86,6 +88,21 @@ enum class Op {
   kConcat,
   kPad,   // (data, scalar fill)
   kTake,  // (data, i, j, ...) is NumPy's data[i, j, ...]. An index out of range is an error.
+
+  // The data decides where these read or write, and each has a kernel of its own.
+  kTopK,     // (data[, candidates]) gives positions on the last axis. See attr::TopK.
+  kNonZero,  // (mask) gives [rank, count] coordinates. It is an error if the count is another.
+  // (boxes, scores, the positions of the scores from the best on) gives, for each batch and class,
+  // the boxes that overlap no better one too much, and then -1.
+  kSuppress,
+  kRoiAlign,  // (images, boxes, the image of each box)
+  // (data, rows, updates[, order]) combines, one after another, row i of the matrix `updates` into
+  // row `rows[i]` of `data`, taken as a matrix of that width. `order` is a stable sort of `rows`.
+  kScatter,
+  kScatterAdd,
+  kScatterMul,
+  kScatterMax,
+  kScatterMin,
 
   // The reduced axes stay, with size 1.
   kReduceSum,
@@ -117,6 +134,7 @@ enum class OpKind {
   kElementwise,
   kView,
   kMovement,
+  kIndexing,
   kReduce,
   kBound,
   kContraction,
@@ -148,7 +166,10 @@ inline bool IsGemm(Op op) {
   return op == Op::kGemm || op == Op::kSplitFp16Gemm || op == Op::kSplitTf32Gemm;
 }
 
-// The elementwise op with which a reduction combines two values.
+inline bool IsScatter(Op op) { return op >= Op::kScatter && op <= Op::kScatterMin; }
+
+// The elementwise op with which a reduction, or a scatter that does not replace, combines two
+// values.
 Op Combiner(Op reduce);
 
 }  // namespace opf

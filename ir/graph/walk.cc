@@ -44,7 +44,8 @@ bool IsWeight(const Value* value) {
   constexpr int kMostSteps = 12;
   return WalkProducers(value, kMostSteps,
                        [](const Node& node) {
-                         if (node.op == Op::kInput || node.op == Op::kDims) return Visit::kFound;
+                         if (node.op == Op::kInput || node.op == Op::kDims || node.op == Op::kSeed)
+                           return Visit::kFound;
                          return FollowIf(!node.operands.empty());
                        })
       .found_none();

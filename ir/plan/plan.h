@@ -45,6 +45,10 @@ struct TensorMap {
   std::optional<Windows> windows;  // In place of the offset and the strides.
 };
 
+// What a kernel leaves in its fault flag, unless that is the size of an axis that an index missed.
+// kernels/ has the same numbers.
+enum class Fault : int64_t { kFp16Overflow = -1, kHugeBox = -2, kOtherCount = -3 };
+
 // Its parameters are the launch's inputs, its outputs, the extent, the weights to fetch ahead, its
 // scratch memory if it has any, its tensor maps, and a fault flag if it has one.
 struct KernelCall {
@@ -193,6 +197,7 @@ struct Buffer {
     kOutput,
     kConstant,
     kPrepared,  // Computed from constants, once.
+    kSeed,      // Of the run's random numbers.
     kTemporary,
     kPart,  // Of another buffer.
   };

@@ -108,7 +108,7 @@ void RunConv(const ConvCall& call, const std::vector<GuardedBytes*>& arguments) 
 }  // namespace
 
 void HostMachine::Load(const std::vector<const Launch*>& launches) {
-  std::string source = "#include \"cuda_shim.cuh\"\n";
+  std::string source = "#include \"cuda_shim.cuh\"\n#include \"scalar/philox.cuh\"\n";
   std::vector<std::string> added;
   for (const KernelCall* call : KernelsOf(launches)) {
     if (!IsPlainCpp(*call) || !entries_.emplace(call->source, nullptr).second) continue;
