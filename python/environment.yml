@@ -7,6 +7,7 @@ dependencies:
   - pip
   - pkg-config # For the tests of an installation.
   - pip:
+      - auditwheel==6.8.2
       - nanobind==2.15.0
       - patchelf
       - scikit-build-core==1.2.1
