@@ -5,6 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "frontend/export/model_files.h"
 #include "frontend/export/node_writer.h"
+#include "frontend/export/written_model.h"
 #include "frontend/model/value_types.h"
 #include "support/error.h"
 
@@ -158,8 +159,10 @@ std::vector<Tensor> DescribeInitializers(std::vector<NamedTensor> constants,
 
 // Imports `domain` if a node needs it.
 void Require(std::string_view domain, int64_t version, pb::ModelProto& model) {
-  if (domain.empty() ||
-      std::ranges::count(model.graph().node(), domain, &pb::NodeProto::domain) == 0 ||
+  bool is_needed = false;
+  ForEachNode(model.graph(),
+              [&](const pb::NodeProto& node) { is_needed |= node.domain() == domain; });
+  if (domain.empty() || !is_needed ||
       std::ranges::count(model.opset_import(), domain, &pb::OperatorSetIdProto::domain) > 0)
     return;
   pb::OperatorSetIdProto& import = *model.add_opset_import();
@@ -169,14 +172,13 @@ void Require(std::string_view domain, int64_t version, pb::ModelProto& model) {
 
 }  // namespace
 
-ExportSummary Export(const Imported& imported, const SourceModel& source, const Path& path,
-                     const std::map<std::string, int64_t>& imports) {
+WrittenModel WriteGraph(const Imported& imported, const SourceModel& source,
+                        const OpsetImports& imports) {
   const Graph& graph = imported.graph;
   pb::ModelProto model = source.proto();
   pb::GraphProto& proto = *model.mutable_graph();
   proto.clear_node();
   NodeWriter writer(graph, source, imported.nonzero_sizes, *proto.mutable_node());
-  const int kept_functions = model.functions_size();
   for (const Node& node : graph.nodes()) {
     if (node.op == Op::kFusion) {
       WriteFusion(node, writer, model);
@@ -186,21 +188,38 @@ ExportSummary Export(const Imported& imported, const SourceModel& source, const 
   }
   WriteInterface(graph, source, proto);
   WriteValueInfo(writer.ValuesByName(), source, proto);
+  Require(kFusedDomain, 1, model);
+  for (const auto& [domain, version] : imports) Require(domain, version, model);
+  std::vector<Tensor> data = DescribeInitializers(writer.constants(), source, proto);
+  return {std::move(model), std::move(data)};
+}
 
+ExportSummary Export(const Imported& imported, const SourceModel& source, const Path& path,
+                     const OpsetImports& imports) {
+  auto [model, data] = WriteGraph(imported, source, imports);
+  const int kept_functions = source.proto().functions_size();
   ExportSummary summary{.functions = model.functions_size() - kept_functions};
-  for (const pb::NodeProto& node : proto.node()) {
+  ForEachNode(model.graph(), [&](const pb::NodeProto& node) {
     if (node.domain() != kFusedDomain) ++summary.operators[node.op_type()];
-  }
+  });
   for (int i = kept_functions; i < model.functions_size(); ++i) {
     for (const pb::NodeProto& node : model.functions(i).node()) ++summary.operators[node.op_type()];
   }
-  Require(kFusedDomain, 1, model);
-  for (const auto& [domain, version] : imports) Require(domain, version, model);
-  const std::vector<Tensor> data = DescribeInitializers(writer.constants(), source, proto);
   const WrittenFiles written = WriteModelFiles(std::move(model), data, source, path);
   summary.bytes = written.bytes;
   summary.data_file = written.data_file;
   return summary;
+}
+
+std::shared_ptr<const SourceModel> ExportToMemory(const Imported& imported,
+                                                  const SourceModel& source,
+                                                  const OpsetImports& imports) {
+  auto [model, data] = WriteGraph(imported, source, imports);
+  std::map<std::string, Tensor> weights;
+  for (int i = 0; i < std::ssize(data); ++i) {
+    if (data[i].has_value()) weights.emplace(model.graph().initializer(i).name(), data[i]);
+  }
+  return source.Derived(std::move(model), std::move(weights));
 }
 
 }  // namespace opf

@@ -8,8 +8,12 @@
 
 namespace opf {
 
+// The versions of operator sets, by domain.
+using OpsetImports = std::map<std::string, int64_t>;
+
 struct ExportSummary {
-  std::map<std::string, int> operators;  // How many nodes of each type, those in functions too.
+  // How many nodes of each type, those in functions and subgraphs too.
+  std::map<std::string, int> operators;
   int functions = 0;
   int64_t bytes = 0;
   std::optional<Path> data_file;
@@ -20,6 +24,11 @@ struct ExportSummary {
 // weights go to a second file if the source's did, or if they do not fit one message. `imports`
 // has the versions of operator sets that the source may lack.
 ExportSummary Export(const Imported& imported, const SourceModel& source, const Path& path,
-                     const std::map<std::string, int64_t>& imports = {});
+                     const OpsetImports& imports = {});
+
+// The model that Export would write, in memory.
+std::shared_ptr<const SourceModel> ExportToMemory(const Imported& imported,
+                                                  const SourceModel& source,
+                                                  const OpsetImports& imports = {});
 
 }  // namespace opf

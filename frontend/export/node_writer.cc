@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"
+#include "frontend/export/padding_mask.h"
 #include "support/error.h"
 
 namespace opf {
@@ -16,11 +17,6 @@ pb::AttributeProto& AddAttribute(pb::NodeProto& node, const std::string& name,
   attribute.set_name(name);
   attribute.set_type(type);
   return attribute;
-}
-
-// The captured values of a node come after the operands that it lists.
-size_t ListedOperands(const pb::NodeProto& proto) {
-  return std::ranges::count_if(proto.input(), [](const auto& name) { return !name.empty(); });
 }
 
 std::string ContentOf(const Tensor& tensor) { return absl::StrCat(tensor.type(), tensor.view()); }
@@ -77,18 +73,19 @@ NodeWriter::NodeWriter(const Graph& graph, const SourceModel& source, const NonZ
     if (node.op == Op::kConstant && node.result()->constant()->bytes() <= kMaxSharedConstantBytes) {
       graph_constants_.emplace(ContentOf(*node.result()->constant()), node.result());
     }
+    keeps_encoder_spelling_ |= UnsqueezesPaddingMask(node, source.opset());
     if (node.op != Op::kOpaque || node.spelling() == nullptr) continue;
-    const pb::NodeProto& proto = *node.spelling()->proto;
-    size_t operand = ListedOperands(proto);
-    for (const std::string& name : CapturedNames(proto)) Require(name, node.operands[operand++]);
     // A subgraph may reuse the name of a later value, which a rewrite may have moved up.
-    ForEachSubgraph(proto, [&](const pb::GraphProto& inner) {
-      ForEachDefinedName(inner, [&](const std::string& name) { claimed_.insert(name); });
+    ForEachSubgraph(*node.spelling()->proto, [&](const pb::GraphProto& inner) {
+      ForEachDefinedName(inner, [&](const std::string& name) {
+        if (!name.starts_with(kMadeUpPrefix)) claimed_.insert(name);
+      });
     });
   }
 }
 
 void NodeWriter::Require(const std::string& name, const Value* value) {
+  ports_.insert(name);
   if (!claimed_.insert(name).second || IsKeptInitializer(value)) return;
   if (value->producer->op != Op::kDims) required_.emplace(value, name);
 }
@@ -217,13 +214,30 @@ void NodeWriter::WriteBody(const Node& fusion, NodeList& nodes) {
   }
 }
 
+void NodeWriter::NameSubgraphValues(std::span<Value* const> captured, pb::NodeProto& proto) {
+  absl::flat_hash_map<std::string, std::string> outer;
+  for (size_t i = 0; const std::string& name : CapturedNames(proto))
+    outer.emplace(name, NameOf(captured[i++]));
+  const auto read = [&](const std::string& name) {
+    const auto found = outer.find(name);
+    return found == outer.end() ? name : found->second;
+  };
+  const auto define = [&](const std::string& name) {
+    if (name.starts_with(kMadeUpConstantPrefix)) return FreshName("constant");
+    // An output may have become an initializer, which every subgraph sees.
+    const bool clashes = defined_.contains(name) || (IsControlFlow(proto) && ports_.contains(name));
+    return clashes || name.starts_with(kMadeUpPrefix) ? FreshName("value") : name;
+  };
+  ForEachSubgraph(&proto, [&](pb::GraphProto& inner) { RenameValues(inner, read, define); });
+}
+
 void NodeWriter::WriteAsImported(const Node& node) {
   pb::NodeProto proto = *node.spelling()->proto;
   size_t operand = 0;
   for (std::string& name : *proto.mutable_input()) {
     if (!name.empty()) name = NameOf(node.operands[operand++]);
   }
-  for (const std::string& name : CapturedNames(proto)) Provide(name, node.operands[operand++]);
+  NameSubgraphValues(std::span(node.operands).subspan(operand), proto);
   size_t result = 0;
   for (std::string& name : *proto.mutable_output()) {
     if (name.empty()) continue;

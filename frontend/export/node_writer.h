@@ -17,6 +17,7 @@ namespace opf {
 // Names that we make up begin so. They are never kept, but numbered anew in the order of writing,
 // so that optimizing an optimized file gives the same names.
 inline constexpr std::string_view kMadeUpPrefix = "opfuse_";
+inline constexpr std::string_view kMadeUpConstantPrefix = "opfuse_constant";
 
 class NodeWriter {
  public:
@@ -47,6 +48,7 @@ class NodeWriter {
   void Provide(const std::string& name, const Value* value);
 
   void NameAfterOrigins(const Node& node, pb::NodeProto& proto);
+  void NameSubgraphValues(std::span<Value* const> captured, pb::NodeProto& proto);
   void WriteAsImported(const Node& node);
   pb::NodeProto& WritePrimitive(const Node& node);
   pb::NodeProto& WriteMatMul(const Node& node);
@@ -72,9 +74,11 @@ class NodeWriter {
   const NonZeroSizes& nonzero_;
   NodeList& main_;
   NodeList* nodes_;
+  bool keeps_encoder_spelling_ = false;  // See padding_mask.h.
   absl::flat_hash_map<const Value*, std::string> required_;
   std::map<const Value*, std::string> names_;
   absl::flat_hash_set<std::string> claimed_;  // No other value may take these.
+  absl::flat_hash_set<std::string> ports_;
   absl::flat_hash_set<std::string> defined_;
   absl::flat_hash_set<std::string> node_names_;
   absl::flat_hash_map<std::string, int> next_suffix_;

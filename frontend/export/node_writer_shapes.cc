@@ -3,6 +3,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "frontend/export/node_writer.h"
+#include "frontend/export/padding_mask.h"
 #include "support/error.h"
 
 namespace opf {
@@ -96,6 +97,10 @@ pb::NodeProto& NodeWriter::WriteReshape(const Node& node) {
   const Shape& to = node.result()->shape();
   const std::string& input = NameOf(node.operands[0]);
   const std::string& output = NameOf(node.result());
+  if (UnsqueezesPaddingMask(node, source_.opset())) {
+    const std::string once = WriteAxes("Unsqueeze", input, {1}, {}).output(0);
+    return WriteAxes("Unsqueeze", once, {2}, output);
+  }
   if (const auto axes = UnitAxesBetween(from, to))
     return WriteAxes("Squeeze", input, *axes, output);
   if (const auto axes = UnitAxesBetween(to, from)) {
@@ -236,6 +241,11 @@ std::string NodeWriter::SymbolSize(const std::string& symbol) {
     const auto found = std::ranges::find(input->shape(), Dim::Symbol(symbol));
     if (found == input->shape().end()) continue;
     const int64_t axis = found - input->shape().begin();
+    if (keeps_encoder_spelling_) {
+      const std::string index = Constant(Tensor::Vector({axis}).Reshaped({}));
+      const std::string size = Compute("Gather", {SizesVector(input->shape()), index});
+      return WriteAxes("Unsqueeze", size, {0}, {}).output(0);
+    }
     if (source_.opset() < 15) {
       return Compute("Gather", {SizesVector(input->shape()), SizesVector({axis})});
     }

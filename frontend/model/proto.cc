@@ -1,5 +1,6 @@
 #include "frontend/model/proto.h"
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 
 namespace opf {
@@ -63,22 +64,56 @@ void ForEachNode(const pb::GraphProto& graph,
   }
 }
 
+std::vector<std::string> CapturedNames(const pb::GraphProto& graph) {
+  std::vector<std::string> captured;
+  absl::flat_hash_set<std::string> known = {""};
+  ForEachOwnName(graph, [&](const std::string& name) { known.insert(name); });
+  const auto read = [&](const std::string& name) {
+    if (known.insert(name).second) captured.push_back(name);
+  };
+  for (const pb::NodeProto& node : graph.node()) {
+    std::ranges::for_each(node.input(), read);
+    std::ranges::for_each(CapturedNames(node), read);
+  }
+  for (const auto& output : graph.output()) read(output.name());
+  return captured;
+}
+
 std::vector<std::string> CapturedNames(const pb::NodeProto& node) {
   std::vector<std::string> captured;
   absl::flat_hash_set<std::string> seen;
   ForEachSubgraph(node, [&](const pb::GraphProto& graph) {
-    absl::flat_hash_set<std::string> own = {""};
-    ForEachOwnName(graph, [&](const std::string& name) { own.insert(name); });
-    const auto read = [&](const std::string& name) {
-      if (!own.contains(name) && seen.insert(name).second) captured.push_back(name);
-    };
-    for (const pb::NodeProto& inner : graph.node()) {
-      for (const std::string& name : inner.input()) read(name);
-      for (const std::string& name : CapturedNames(inner)) read(name);
+    for (std::string& name : CapturedNames(graph)) {
+      if (seen.insert(name).second) captured.push_back(std::move(name));
     }
-    for (const auto& output : graph.output()) read(output.name());
   });
   return captured;
+}
+
+bool IsControlFlow(const pb::NodeProto& node) {
+  const std::string& type = node.op_type();
+  return IsStandardDomain(node.domain()) && (type == "If" || type == "Loop" || type == "Scan");
+}
+
+void RenameValues(pb::GraphProto& graph, const Renamer& captured, const Renamer& defined) {
+  absl::flat_hash_map<std::string, std::string> own = {{"", ""}};
+  ForEachOwnName(graph, [&](const std::string& name) {
+    if (!own.contains(name)) own.emplace(name, defined(name));
+  });
+  const Renamer renamed = [&](const std::string& name) {
+    const auto found = own.find(name);
+    return found == own.end() ? captured(name) : found->second;
+  };
+  const auto rename = [&](auto& message) { message.set_name(renamed(message.name())); };
+  for (auto* infos : {graph.mutable_input(), graph.mutable_output(), graph.mutable_value_info()})
+    std::ranges::for_each(*infos, rename);
+  std::ranges::for_each(*graph.mutable_initializer(), rename);
+  for (auto& sparse : *graph.mutable_sparse_initializer()) rename(*sparse.mutable_values());
+  for (pb::NodeProto& node : *graph.mutable_node()) {
+    for (std::string& name : *node.mutable_input()) name = renamed(name);
+    for (std::string& name : *node.mutable_output()) name = renamed(name);
+    ForEachSubgraph(&node, [&](pb::GraphProto& inner) { RenameValues(inner, renamed, defined); });
+  }
 }
 
 void ForEachDefinedName(const pb::GraphProto& graph,

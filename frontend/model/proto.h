@@ -53,6 +53,16 @@ void ForEachNode(const pb::GraphProto& graph,
 
 // The values of enclosing graphs that the subgraphs of `node` read, in order of first use.
 std::vector<std::string> CapturedNames(const pb::NodeProto& node);
+std::vector<std::string> CapturedNames(const pb::GraphProto& graph);
+
+// Whether it is an If, a Loop or a Scan, whose subgraphs are bodies that pass values by position.
+bool IsControlFlow(const pb::NodeProto& node);
+
+using Renamer = std::function<std::string(const std::string&)>;
+
+// Renames the values of `graph` and of the graphs inside it. `defined` is asked once for each
+// definition, and `captured` for each mention of a value of an enclosing graph.
+void RenameValues(pb::GraphProto& graph, const Renamer& captured, const Renamer& defined);
 
 // Calls `visit` on the name of each value that `graph` itself defines.
 void ForEachOwnName(const pb::GraphProto& graph,

@@ -8,14 +8,14 @@
 
 namespace opf {
 
-inline constexpr int kAttentionOpset = 23;
-
 // A rule that adds nodes must save this much for each.
 inline constexpr double kFlopsOfANode = 1e9;
 inline constexpr std::string_view kMoreNodes =
     "the file would have more nodes, and save little work";
 
 Rule RaiseFormulaRule();
+// Whether `node` is the last step of a GELU or a norm. Runtimes fuse those only if they are whole.
+bool EndsFusedFormula(const Node& node);
 std::vector<Rule> RaiseAttentionRules();
 // Fewer reshapes, transposes and slices.
 std::vector<Rule> ViewRules();

@@ -2,6 +2,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "frontend/export/padding_mask.h"
 #include "frontend/import/spell.h"
 #include "passes/file/file_rules.h"
 
@@ -199,9 +200,13 @@ std::vector<RowGroup> FindRowGroups(Graph& graph, int opset) {
 bool FlattenRows(Graph& graph, PassContext& context) {
   // Only a bias that joins its matmul makes up for the reshapes, and that reorders rounding.
   if (context.options.strict) return false;
-  std::vector<RowGroup> groups = FindRowGroups(graph, context.options.opset);
   constexpr std::string_view kName = "flatten-rows";
   context.offered_rules.emplace(kName);
+  const auto marks_encoder = [&](const Node& node) {
+    return UnsqueezesPaddingMask(node, context.options.opset);
+  };
+  if (std::ranges::any_of(graph.nodes(), marks_encoder)) return false;
+  std::vector<RowGroup> groups = FindRowGroups(graph, context.options.opset);
   std::erase_if(groups, [&](const RowGroup& group) {
     return group.CountSavedNodes() <= 0 || !context.Decide(kName, group.origins());
   });

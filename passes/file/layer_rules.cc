@@ -25,6 +25,7 @@ Replacement AffineBeforeLayer(Rewriter& r) {
   const std::optional<Layer> layer = Layer::Of(r.root());
   const auto affine = layer ? AsAffine(r, before, layer->channel_axis()) : std::nullopt;
   if (!affine || (!affine->is_centered && before.op != Op::kComposite)) return {};
+  if (r.options().portable && EndsFusedFormula(before)) return {};
   r.Absorb(r.operand(0));
   if (!affine->is_centered)
     return r.Decline("the input's mean is so large that the sums would cancel");

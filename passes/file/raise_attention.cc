@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "codegen/attention/masks.h"
+#include "frontend/export/padding_mask.h"
 #include "frontend/import/spell.h"
 #include "ir/graph/walk.h"
 #include "passes/file/file_rules.h"

@@ -120,6 +120,19 @@ double ToleranceFor(DType dtype) {
   return dtype == DType::kF32 ? 5e-7 : 1e-14;
 }
 
+// Rules out most candidates, such as a residual sum, before any formula is built: besides `x`, an
+// operator reads only numbers and what is the same for every row.
+bool ReadsOneTensor(const Value* x, const NodeSet& inner) {
+  const auto is_other_tensor = [&](const Value* operand) {
+    return operand != x && operand->constant() == nullptr && !inner.contains(operand->producer) &&
+           operand->type.rank() > 1 && operand->type == x->type &&
+           Product(x->shape()) != x->shape().back();
+  };
+  return std::ranges::none_of(inner, [&](const Node* node) {
+    return std::ranges::any_of(node->operands, is_other_tensor);
+  });
+}
+
 std::optional<Raised> MatchFormula(Value* root, Value* x, const NodeSet& inner) {
   const auto is_cast = [](const Node* node) { return node->op == Op::kCast; };
   const auto rounds_coarsely = [&](const Node* node) {
@@ -177,30 +190,52 @@ std::vector<Value*> PossibleInputs(const std::vector<const Node*>& nodes) {
   return inputs;
 }
 
-Replacement RaiseFormula(Rewriter& r) {
-  if (!IsAlgebraic(r.node())) return {};
-  const std::vector<const Node*> nodes = PrivateNodes(r.node());
+struct FormulaMatch {
+  Raised raised;
+  Value* x;
+  std::vector<const Node*> nodes;
+};
+
+// The largest formula that ends in `root` and that `is_wanted` takes.
+std::optional<FormulaMatch> FindFormula(const Node& root,
+                                        const std::function<bool(const Raised&)>& is_wanted) {
+  if (!IsAlgebraic(root)) return std::nullopt;
+  std::vector<const Node*> nodes = PrivateNodes(root);
   const auto is_telling = [](const Node* node) {
     return node->op == Op::kComposite || (Info(node->op).arity == 1 && Info(node->op).cost > 1);
   };
-  if (std::ranges::none_of(nodes, is_telling)) return {};
+  if (std::ranges::none_of(nodes, is_telling)) return std::nullopt;
   for (Value* x : PossibleInputs(nodes)) {
     const NodeSet inner = NodesAfter(x, nodes);
-    const auto raised = inner.size() > 1 ? MatchFormula(r.root(), x, inner) : std::nullopt;
-    if (!raised) continue;
-    if (r.options().opset < raised->least_opset) {
-      r.Decline(NeedsOpset(raised->op_type, raised->least_opset));
+    if (inner.size() < 2 || std::ranges::none_of(inner, is_telling) || !ReadsOneTensor(x, inner))
       continue;
-    }
-    for (const Node* part : nodes) {
-      if (inner.contains(part)) r.Absorb(part->result());
-    }
-    return SpellRaised(r, *raised, x);
+    std::optional<Raised> raised = MatchFormula(root.result(), x, inner);
+    if (!raised || !is_wanted(*raised)) continue;
+    std::erase_if(nodes, [&](const Node* node) { return !inner.contains(node); });
+    return FormulaMatch{std::move(*raised), x, std::move(nodes)};
   }
-  return {};
+  return std::nullopt;
+}
+
+Replacement RaiseFormula(Rewriter& r) {
+  const auto match = FindFormula(r.node(), [&](const Raised& raised) {
+    if (r.options().opset >= raised.least_opset) return true;
+    r.Decline(NeedsOpset(raised.op_type, raised.least_opset));
+    return false;
+  });
+  if (!match) return {};
+  for (const Node* part : match->nodes) r.Absorb(part->result());
+  return SpellRaised(r, match->raised, match->x);
 }
 
 }  // namespace
+
+bool EndsFusedFormula(const Node& node) {
+  const auto is_fused = [](const Raised& raised) {
+    return raised.op_type == "Gelu" || !raised.parameter_shape.empty();
+  };
+  return FindFormula(node, is_fused).has_value();
+}
 
 std::string NeedsOpset(std::string_view op_type, int opset) {
   return absl::StrCat("this is ", op_type, ", which needs ",

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "frontend/export/padding_mask.h"
 #include "frontend/import/onnx_op.h"
 #include "frontend/import/spell.h"
 #include "passes/file/file_rules.h"

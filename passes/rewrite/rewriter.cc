@@ -11,9 +11,19 @@ namespace {
 // Without a bound, a chain that collapses into one node would take time with its square.
 constexpr std::ptrdiff_t kMaxAbsorbedOrigins = 32;
 
-bool IsTriedOn(const Rule& rule, const Node& node, const PassOptions& options) {
-  if (options.strict && rule.numerics == Numerics::kReorders) return false;
-  return rule.roots.empty() || std::ranges::count(rule.roots, node.op) > 0;
+// For each op, the rules that are tried on it, in order.
+using RulesByOp = std::vector<std::vector<const Rule*>>;
+
+RulesByOp IndexRules(const std::vector<Rule>& rules, const PassOptions& options) {
+  RulesByOp index(AllOps().size());
+  for (const Rule& rule : rules) {
+    if (options.strict && rule.numerics == Numerics::kReorders) continue;
+    for (const OpInfo& info : AllOps()) {
+      if (rule.roots.empty() || std::ranges::count(rule.roots, info.op) > 0)
+        index[static_cast<size_t>(info.op)].push_back(&rule);
+    }
+  }
+  return index;
 }
 
 void Replace(Node& node, const Replacement& replacement, const Rule& rule) {
@@ -46,13 +56,12 @@ void EraseUnused(Graph& graph, const Node& node, int first_new_id) {
   }
 }
 
-bool ApplyFirstMatch(Graph& graph, Node& node, const std::vector<Rule>& rules,
-                     PassContext& context) {
+bool ApplyFirstMatch(Graph& graph, Node& node, const RulesByOp& rules, PassContext& context) {
   std::optional<PassOptions> own;
   if (!context.options.switches.in_fp32.patterns.empty()) own = context.options.For(node.origins);
   const PassOptions& options = own ? *own : context.options;
-  for (const Rule& rule : rules) {
-    if (!IsTriedOn(rule, node, options)) continue;
+  for (const Rule* tried : rules[static_cast<size_t>(node.op)]) {
+    const Rule& rule = *tried;
     const int first_new_id = graph.next_id();
     Rewriter rewriter(graph, node, options);
     const Replacement replacement = rule.apply(rewriter);
@@ -70,7 +79,7 @@ bool ApplyFirstMatch(Graph& graph, Node& node, const std::vector<Rule>& rules,
 }
 
 // Visits nodes in order, and the new ones at once, so that a chain collapses in one sweep.
-bool Sweep(Graph& graph, const std::vector<Rule>& rules, PassContext& context) {
+bool Sweep(Graph& graph, const RulesByOp& rules, PassContext& context) {
   bool changed = false;
   for (auto next = graph.nodes().begin(); next->op != Op::kReturn;) {
     ThrowIfInterrupted();
@@ -114,9 +123,10 @@ void Rewrite(Graph& graph, const std::vector<Rule>& rules, PassContext& context)
     return remark.kind == Remark::Kind::kDeclined &&
            std::ranges::count(rules, remark.rule, &Rule::name) > 0;
   };
+  const RulesByOp index = IndexRules(rules, context.options);
   do {
     std::erase_if(context.remarks, is_outdated);
-  } while (Sweep(graph, rules, context));
+  } while (Sweep(graph, index, context));
 }
 
 Pass RewritePass(std::string name, std::vector<Rule> rules) {

@@ -88,6 +88,7 @@ g (float[2,4] x, string[2] words) => (float[2,4] y, string[2] same) <float one =
     after = optimized(opfuse, model, tmp_path, "--inline")
     assert after.opset_import == model.opset_import
     kept = [node for node in after.graph.node if node.domain == "custom"]
+    model.graph.node[1].attribute[1].g.node[0].input[0] = "x"
     assert [node.attribute for node in kept] == [node.attribute for node in model.graph.node[1:4]]
     assert (kept[0].input, kept[0].output) == (["", "x", "words"], ["b", ""])
 
@@ -112,7 +113,7 @@ g (float[batch,4] x, bool c) => (float[batch,4] y) <float one = {1}, float two =
              else_branch = b () => (float[batch,4] u) { u = Expand(two, shape) }>
 }""")
     after = optimized(opfuse, model, tmp_path)
-    assert after.graph.node[-1] == model.graph.node[-1]
+    assert count_operators(after) == {"Shape": 1, "If": 1}
     for condition in [True, False]:
         assert_same_results(model, after, {"x": X, "c": np.array(condition)})
 

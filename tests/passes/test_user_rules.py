@@ -11,7 +11,7 @@ from graphs import count_operators, parse, save
 from harness import ROOT, assert_same_tensors, normal, run_onnxruntime
 
 MANUAL = (ROOT / "docs" / "rewrites.md").read_text()
-RULE, DEFINITION = re.findall(r"```onnx\n(.*?)```", MANUAL, re.DOTALL)
+RULE, DEFINITION = re.findall(r"```onnx[^\n]*\n(.*?)```", MANUAL, re.DOTALL)
 INPUTS = {"x": normal(3, 4)}
 
 
