@@ -1,4 +1,4 @@
-// The file that `opfuse compile` writes. docs/plans.md gives its format.
+// The file that `opfuse compile` writes. docs/architecture.md gives its format.
 #pragma once
 
 #include <memory>
