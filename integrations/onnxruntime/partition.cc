@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "run_time_limits.h"
 #include "subgraph.h"
@@ -39,11 +40,17 @@ Options TrialOptions(const Model& model) {
 }
 
 // Asks opfuse to plan the node alone.
-std::optional<std::string> WhyDeclined(Ort::ConstNode node, Ort::ConstGraph graph) try {
+std::optional<std::string> WhyDeclined(Ort::ConstNode node, Ort::ConstGraph graph,
+                                       const std::set<std::string>& outer_values) try {
   const char* provider = nullptr;
   Ort::ThrowOnError(Ort::GetApi().Node_GetEpName(node, &provider));
   if (provider != nullptr && *provider != '\0') return std::string(provider) + " has it";
   if (!node.GetSubgraphs().empty()) return "it holds subgraphs, whose nodes are offered apart";
+  if (node.GetOperatorType() == "EPContext") return "it is compiled already";
+  for (const std::string& output : NamesOf(node.GetOutputs())) {
+    if (outer_values.contains(output))
+      return "a nested graph reads its result, whose type an EPContext model would lose";
+  }
   const RunTimeLimit limit = LimitOf(node);
   if (!limit.why_it_may_be_passed.empty()) return limit.why_it_may_be_passed;
   Subgraph alone{{node}, Present(node.GetInputs()), Present(node.GetOutputs())};
@@ -61,9 +68,18 @@ std::optional<std::string> WhyDeclined(Ort::ConstNode node, Ort::ConstGraph grap
   return error.what();
 }
 
+std::set<std::string> ReadByNestedGraphs(Ort::ConstGraph graph) {
+  std::set<std::string> names;
+  for (const Ort::ConstNode& node : graph.GetNodes()) {
+    for (const std::string& name : NamesOf(node.GetImplicitInputs())) names.insert(name);
+  }
+  return names;
+}
+
 }  // namespace
 
-std::vector<Group> Partition(Ort::ConstGraph graph, const OnDeclined& on_declined) {
+std::vector<Group> Partition(Ort::ConstGraph graph, bool writes_ep_context,
+                             const OnDeclined& on_declined) {
   // A node's wave counts how often a path to it passes from opfuse to ONNX Runtime.
   struct Source {
     int wave;
@@ -71,8 +87,9 @@ std::vector<Group> Partition(Ort::ConstGraph graph, const OnDeclined& on_decline
   };
   std::map<std::string, Source> sources;
   std::map<int, Group> by_wave;
+  const auto outer_values = writes_ep_context ? ReadByNestedGraphs(graph) : std::set<std::string>();
   for (const Ort::ConstNode& node : graph.GetNodes()) {
-    const std::optional<std::string> why = WhyDeclined(node, graph);
+    const std::optional<std::string> why = WhyDeclined(node, graph, outer_values);
     Source own{0, !why};
     for (const auto& inputs : {Present(node.GetInputs()), node.GetImplicitInputs()}) {
       for (const Ort::ConstValueInfo& input : inputs) {

@@ -13,6 +13,7 @@ using Group = std::vector<const OrtNode*>;
 using OnDeclined = std::function<void(Ort::ConstNode node, const std::string& why)>;
 
 // The nodes that opfuse runs, in groups from which no path leads out and back in.
-std::vector<Group> Partition(Ort::ConstGraph graph, const OnDeclined& on_declined);
+std::vector<Group> Partition(Ort::ConstGraph graph, bool writes_ep_context,
+                             const OnDeclined& on_declined);
 
 }  // namespace opfuse::provider

@@ -2,10 +2,10 @@
 // memory, so it is offered for the CPU, and its option `device` chooses the GPU.
 #include <algorithm>
 #include <list>
-#include <mutex>
-#include <optional>
 #include <span>
 
+#include "context_pool.h"
+#include "ep_context.h"
 #include "partition.h"
 #include "subgraph.h"
 
@@ -14,9 +14,6 @@ namespace {
 
 // That of ONNX Runtime 1.23. The headers are newer, and nothing that they add may be called.
 constexpr uint32_t kApiVersion = 23;
-constexpr const char* kProviderName = "OpfuseExecutionProvider";
-// ONNX Runtime keeps a provider's options among the session's, behind its name in lower case.
-constexpr std::string_view kOptionPrefix = "ep.opfuseexecutionprovider.";
 
 // Version 1.23 gives the fused nodes of two graphs the same names, and then fails.
 bool fuses_in_one_graph = false;
@@ -47,13 +44,30 @@ Tensor ViewOf(const Value& value) {
           type.GetShape(), OPFUSE_HOST};
 }
 
-// One group of nodes. It is compiled and tuned on the inputs of its first run.
+// Where each of `names` is among `all`.
+std::vector<size_t> PositionsOf(const std::vector<std::string>& names,
+                                const std::vector<std::string>& all) {
+  std::vector<size_t> positions;
+  positions.reserve(names.size());
+  for (const std::string& name : names) {
+    positions.push_back(std::ranges::find(all, name) - all.begin());
+    if (positions.back() == all.size())
+      throw Error(OPFUSE_INTERNAL_FAILURE, "a fused node has lost '" + name + "'");
+  }
+  return positions;
+}
+
+// One group of nodes, or one EPContext node.
 class FusedNode : public OrtNodeComputeInfo {
  public:
-  FusedNode(Model model, Options options)
+  // The model's ports are those of `source`. ONNX Runtime may give `fused` them in another order,
+  // and without the outputs that nothing reads.
+  FusedNode(Model model, Options options, size_t most_contexts, Ort::ConstNode source,
+            Ort::ConstNode fused)
       : OrtNodeComputeInfo{.ort_version_supported = kApiVersion},
-        model_(std::move(model)),
-        options_(std::move(options)) {
+        contexts_(std::move(model), std::move(options), most_contexts),
+        input_positions_(PositionsOf(NamesOf(source.GetInputs()), NamesOf(fused.GetInputs()))),
+        result_positions_(PositionsOf(NamesOf(fused.GetOutputs()), NamesOf(source.GetOutputs()))) {
     CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
       *state = nullptr;
       return nullptr;
@@ -64,55 +78,38 @@ class FusedNode : public OrtNodeComputeInfo {
     };
   }
 
+  ContextPool& contexts() { return contexts_; }
+
  private:
   void Run(const Ort::KernelContext& context) {
     std::vector<Tensor> inputs;
-    inputs.reserve(context.GetInputCount());
-    for (size_t i = 0; i < context.GetInputCount(); ++i)
-      inputs.push_back(ViewOf(context.GetInput(i)));
-    const Tensors results = EngineFor(inputs).Run(inputs).value();
-    for (size_t i = 0; i < results.size(); ++i) {
-      const Tensor result = results[i];
+    inputs.reserve(input_positions_.size());
+    for (const size_t position : input_positions_)
+      inputs.push_back(ViewOf(context.GetInput(position)));
+    const Tensors results = contexts_.Run(inputs);
+    for (size_t i = 0; i < result_positions_.size(); ++i) {
+      const Tensor result = results[result_positions_[i]];
       Ort::UnownedValue output = context.GetOutput(i, result.shape());
       std::copy_n(static_cast<const std::byte*>(result.data()), output.GetTensorSizeInBytes(),
                   static_cast<std::byte*>(output.GetTensorMutableRawData()));
     }
   }
 
-  const Engine& EngineFor(const std::vector<Tensor>& inputs) {
-    const std::scoped_lock lock(mutex_);
-    if (!engine_) engine_ = model_.Compile(options_, inputs).value();
-    return *engine_;
-  }
-
-  Model model_;
-  Options options_;
-  std::mutex mutex_;
-  std::optional<Engine> engine_;
+  ContextPool contexts_;
+  std::vector<size_t> input_positions_, result_positions_;
 };
-
-Options ReadOptions(const OrtSessionOptions* session) {
-  OrtKeyValuePairs* entries = nullptr;
-  Ort::ThrowOnError(Ort::GetApi().GetSessionOptionsConfigEntries(session, &entries));
-  Options options;
-  for (const auto& [key, value] : Ort::KeyValuePairs(entries).GetKeyValuePairs()) {
-    if (key.starts_with(kOptionPrefix))
-      options.emplace_back(key.substr(kOptionPrefix.size()), value);
-  }
-  return options;
-}
 
 class Provider : public OrtEp {
  public:
   Provider(const OrtSessionOptions* session, const OrtLogger* logger)
       : OrtEp{.ort_version_supported = kApiVersion},
-        options_(ReadOptions(session)),
+        settings_(SessionSettings::Read(session)),
         logger_(logger) {
     // A bad option, or a GPU that is asked for and absent, fails here, when the session is made.
-    if (const std::string warning = CheckDevice(options_).value(); !warning.empty()) {
+    const std::string warning = CheckDevice(settings_.options).value();
+    if (!warning.empty() && !(settings_.writes_ep_context && settings_.Has("target"))) {
       claims_nodes_ = false;
-      const std::string message = "opfuse leaves every node to ONNX Runtime: " + warning;
-      ORT_CXX_LOG(logger_, ORT_LOGGING_LEVEL_WARNING, message.c_str());
+      Warn("opfuse leaves every node to ONNX Runtime: " + warning);
     }
     GetName = [](const OrtEp*) noexcept { return kProviderName; };
     GetCapability = [](OrtEp* self, const OrtGraph* graph,
@@ -120,11 +117,12 @@ class Provider : public OrtEp {
       return Guarded([&] { static_cast<Provider*>(self)->Claim(Ort::ConstGraph(graph), support); });
     };
     Compile = [](OrtEp* self, const OrtGraph** graphs, const OrtNode** nodes, size_t count,
-                 OrtNodeComputeInfo** fused, OrtNode** /*saved*/) noexcept {
+                 OrtNodeComputeInfo** fused, OrtNode** saved) noexcept {
       return Guarded([&] {
-        for (size_t i = 0; i < count; ++i)
+        for (size_t i = 0; i < count; ++i) {
           fused[i] = static_cast<Provider*>(self)->Fuse(Ort::ConstGraph(graphs[i]),
-                                                        Ort::ConstNode(nodes[i]));
+                                                        Ort::ConstNode(nodes[i]), saved, i);
+        }
       });
     };
     // They go with the provider.
@@ -132,28 +130,56 @@ class Provider : public OrtEp {
   }
 
  private:
+  void Warn(const std::string& message) const {
+    ORT_CXX_LOG(logger_, ORT_LOGGING_LEVEL_WARNING, message.c_str());
+  }
+
   void Claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* support) const {
     if (!claims_nodes_) return;
     if (fuses_in_one_graph && (!fused_.empty() || ReadsOuterValues(graph))) return;
-    const auto log = [&](Ort::ConstNode node, const std::string& why) {
+    // ONNX Runtime writes EPContext nodes only into the main graph.
+    if (settings_.writes_ep_context && graph.GetParentNode() != nullptr) return;
+    const auto fuse = [&](const Group& group, bool has_own_weights) {
+      const OrtNodeFusionOptions fusion{.ort_version_supported = kApiVersion,
+                                        .drop_constant_initializers = has_own_weights};
+      Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(support, group.data(),
+                                                                          group.size(), &fusion));
+    };
+    const auto on_declined = [&](Ort::ConstNode node, const std::string& why) {
+      if (HoldsPlan(node)) return fuse({node}, /*has_own_weights=*/false);
       const std::string message =
           "opfuse leaves " + node.GetOperatorType() + " '" + node.GetName() + "': " + why;
       ORT_CXX_LOG(logger_, ORT_LOGGING_LEVEL_INFO, message.c_str());
     };
-    const OrtNodeFusionOptions fusion{.ort_version_supported = kApiVersion,
-                                      .drop_constant_initializers = true};
-    for (const Group& group : Partition(graph, log)) {
-      Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(support, group.data(),
-                                                                          group.size(), &fusion));
+    for (const Group& group : Partition(graph, settings_.writes_ep_context, on_declined))
+      fuse(group, /*has_own_weights=*/true);
+  }
+
+  FusedNode* Fuse(Ort::ConstGraph graph, Ort::ConstNode node, OrtNode** saved, size_t index) {
+    const std::vector<Ort::ConstNode> nodes = graph.GetNodes();
+    if (HoldsPlan(nodes.at(0))) return LoadPlan(nodes[0], graph, node);
+    Model model =
+        ModelOf({nodes, node.GetInputs(), node.GetOutputs(), settings_.SizedDims()}, graph);
+    if (settings_.writes_ep_context) {
+      WrittenPlan written = WritePlan(model, node, graph, settings_);
+      saved[index] = written.node.release();
+      model = written.plan;
     }
+    return &fused_.emplace_back(std::move(model), settings_.OptionsFor(node.GetInputs()),
+                                settings_.most_contexts, node, node);
   }
 
-  FusedNode* Fuse(Ort::ConstGraph graph, Ort::ConstNode node) {
-    Model model = ModelOf({graph.GetNodes(), node.GetInputs(), node.GetOutputs()}, graph);
-    return &fused_.emplace_back(std::move(model), options_);
+  FusedNode* LoadPlan(Ort::ConstNode source, Ort::ConstGraph graph, Ort::ConstNode node) {
+    if (settings_.writes_ep_context)
+      throw Error(OPFUSE_INVALID_INPUT, "the model has opfuse's EPContext nodes already");
+    FusedNode& fused = fused_.emplace_back(ReadPlan(source, graph, settings_),
+                                           settings_.OptionsFor(node.GetInputs()),
+                                           settings_.most_contexts, source, node);
+    if (const auto warning = plugin::RebuildWarning(fused.contexts().Compile())) Warn(*warning);
+    return &fused;
   }
 
-  Options options_;
+  SessionSettings settings_;
   Ort::Logger logger_;
   // ONNX Runtime's CPU is far faster than opfuse's, which a user must therefore ask for.
   bool claims_nodes_ = true;

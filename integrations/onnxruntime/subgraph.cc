@@ -38,8 +38,8 @@ void WriteConstant(Ort::ConstValueInfo constant, onnx::TensorProto& proto) {
   proto.set_raw_data(value.GetTensorRawData(), value.GetTensorSizeInBytes());
 }
 
-// Free dimensions get no names: ONNX Runtime lets those of one name differ, and opfuse does not.
-void WritePort(Ort::ConstValueInfo value, onnx::ValueInfoProto& proto) {
+void WritePort(Ort::ConstValueInfo value, const std::set<std::string>& named_dims,
+               onnx::ValueInfoProto& proto) {
   if (value.TypeInfo().GetONNXType() != ONNX_TYPE_TENSOR)
     throw Error(OPFUSE_UNSUPPORTED, "'" + value.GetName() + "' is no tensor");
   const Ort::ConstTensorTypeAndShapeInfo type = value.TypeInfo().GetTensorTypeAndShapeInfo();
@@ -47,9 +47,15 @@ void WritePort(Ort::ConstValueInfo value, onnx::ValueInfoProto& proto) {
   onnx::TypeProto::Tensor& tensor = *proto.mutable_type()->mutable_tensor_type();
   tensor.set_elem_type(type.GetElementType());
   // Version 1.23 cannot tell a scalar from an unknown rank, so neither gets a shape.
-  for (const int64_t size : type.GetShape()) {
+  const std::vector<int64_t> sizes = type.GetShape();
+  const std::vector<const char*> names = type.GetSymbolicDimensions();
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
     auto& dim = *tensor.mutable_shape()->add_dim();
-    if (size >= 0) dim.set_dim_value(size);
+    if (sizes[axis] >= 0) {
+      dim.set_dim_value(sizes[axis]);
+    } else if (named_dims.contains(names[axis])) {
+      dim.set_dim_param(names[axis]);
+    }
   }
 }
 
@@ -62,6 +68,12 @@ std::vector<int64_t> SizesOf(Ort::ConstValueInfo value) {
 bool IsStatic(Ort::ConstValueInfo value) {
   const std::vector<int64_t> sizes = SizesOf(value);
   return !sizes.empty() && std::ranges::min(sizes) >= 0;
+}
+
+std::vector<std::string> NamesOf(const std::vector<Ort::ConstValueInfo>& values) {
+  std::vector<std::string> names(values.size());
+  std::ranges::transform(values, names.begin(), NameOrEmpty);
+  return names;
 }
 
 std::vector<Ort::ConstValueInfo> Present(std::vector<Ort::ConstValueInfo> values) {
@@ -80,7 +92,8 @@ Model ModelOf(const Subgraph& subgraph, Ort::ConstGraph graph) {
   onnx::GraphProto& proto = *model.mutable_graph();
   std::set<std::string> defined;
   for (const Ort::ConstValueInfo& input : subgraph.inputs) {
-    if (defined.insert(input.GetName()).second) WritePort(input, *proto.add_input());
+    if (defined.insert(input.GetName()).second)
+      WritePort(input, subgraph.named_dims, *proto.add_input());
   }
   for (const Ort::ConstNode& node : subgraph.nodes) {
     for (const Ort::ConstValueInfo& input : Present(node.GetInputs())) {
@@ -89,7 +102,8 @@ Model ModelOf(const Subgraph& subgraph, Ort::ConstGraph graph) {
     WriteNode(node, *proto.add_node());
     defined.insert(proto.node().rbegin()->output().begin(), proto.node().rbegin()->output().end());
   }
-  for (const Ort::ConstValueInfo& output : subgraph.outputs) WritePort(output, *proto.add_output());
+  for (const Ort::ConstValueInfo& output : subgraph.outputs)
+    WritePort(output, {}, *proto.add_output());
   if (model.ByteSizeLong() > INT32_MAX)
     throw Error(OPFUSE_UNSUPPORTED, "the provider takes at most 2 GB of weights in one subgraph");
   const std::string bytes = model.SerializeAsString();

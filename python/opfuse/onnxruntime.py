@@ -24,5 +24,10 @@ def session_options(
     """Adds the provider, with opfuse's options, to `base` or to new session options."""
     session = base or onnxruntime.SessionOptions()
     offers = [offer for offer in onnxruntime.get_ep_devices() if offer.ep_name == PROVIDER]
-    session.add_provider_for_devices(offers, dict(settings(options)))
+    joined: dict[str, str] = {}
+    for name, value in settings(options):
+        # ONNX Runtime keeps one value for each name.
+        joins = name in ("dim", "shape") and name in joined
+        joined[name] = f"{joined[name]} {value}" if joins else value
+    session.add_provider_for_devices(offers, joined)
     return session

@@ -1,0 +1,36 @@
+// An engine or a context of one, with a stream of its own, so that its runs overlap with others'.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "opfuse/opfuse.hpp"
+
+namespace opfuse::plugin {
+
+// Throws an Error that says what failed.
+void CheckCuda(cudaError_t status, const char* doing);
+
+// Set if the engine came from a plan file that did not serve as it was.
+std::optional<std::string> RebuildWarning(const Engine& engine);
+
+class Context {
+ public:
+  explicit Context(Engine engine);
+
+  // The outputs are in host memory.
+  Tensors Run(const std::vector<Tensor>& inputs) const {
+    return engine_.Run(inputs, stream_.get()).value();
+  }
+
+ private:
+  // It outlives the engine, which waits for it. Null on the CPU.
+  std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> stream_{nullptr, cudaStreamDestroy};
+  Engine engine_;
+};
+
+}  // namespace opfuse::plugin

@@ -1,0 +1,36 @@
+#include "context_pool.h"
+
+#include <memory>
+
+namespace opfuse::provider {
+
+const Engine& ContextPool::Compile() {
+  const std::scoped_lock lock(mutex_);
+  return engine_.emplace(model_.Compile(options_).value());
+}
+
+Tensors ContextPool::Run(const std::vector<Tensor>& inputs) {
+  const auto give_back = [this](const plugin::Context* context) { GiveBack(context); };
+  const std::unique_ptr<const plugin::Context, decltype(give_back)> lent(Take(inputs), give_back);
+  return lent->Run(inputs);
+}
+
+const plugin::Context* ContextPool::Take(const std::vector<Tensor>& examples) {
+  std::unique_lock lock(mutex_);
+  if (!engine_) engine_ = model_.Compile(options_, examples).value();
+  if (idle_.empty() && contexts_.size() < most_)
+    return &contexts_.emplace_back(contexts_.empty() ? *engine_ : engine_->NewContext().value());
+  has_idle_.wait(lock, [&] { return !idle_.empty(); });
+  // The one that ran last is likeliest to have these shapes' plan.
+  const plugin::Context* context = idle_.back();
+  idle_.pop_back();
+  return context;
+}
+
+void ContextPool::GiveBack(const plugin::Context* context) {
+  const std::scoped_lock lock(mutex_);
+  idle_.push_back(context);
+  has_idle_.notify_one();
+}
+
+}  // namespace opfuse::provider
