@@ -1,7 +1,10 @@
 #include <algorithm>
+#include <chrono>
 
 #include "diagnostics/reports/engine_reports.h"
+#include "diagnostics/reports/inspect_report.h"
 #include "diagnostics/reports/reports.h"
+#include "engine/inputs/fetch.h"
 #include "engine/inputs/read_files.h"
 #include "frontend/tensors/tensor_files.h"
 #include "opfuse/opfuse.h"
@@ -26,6 +29,7 @@ struct opfuse_options {
 
 struct opfuse_model {
   opf::PlanFile plan;
+  double load_s = 0;
 };
 
 struct opfuse_engine : opf::LoadedEngine {
@@ -146,13 +150,15 @@ Settings SettingsOf(const opfuse_options* options) {
 }
 
 PlanFile Request(const opfuse_model* model, const opfuse_options* options) {
-  return WithSettings(OPFUSE_ARGUMENT(model)->plan, SettingsOf(options));
+  PlanFile request = WithSettings(OPFUSE_ARGUMENT(model)->plan, SettingsOf(options));
+  request.model = WithFetched(request.model, OptionsOf(request).fetched);
+  return request;
 }
 
 // Inputs that are given may have other shapes than a plan file's examples.
-Options OptionsFor(const opfuse_model* model, const opfuse_options* options, size_t given_inputs) {
-  const PlanFile request = Request(model, options);
-  return given_inputs == 0 ? SizedOptionsOf(request) : OptionsOf(request);
+Options OptionsFor(const PlanFile& request, size_t given_inputs) {
+  Options asked = OptionsOf(request);
+  return given_inputs == 0 && asked.samples.empty() ? SizedOptionsOf(request) : asked;
 }
 
 PlanFile ReadModelOrPlan(const Path& path) {
@@ -169,6 +175,16 @@ PlanFile ParseModelOrPlan(std::string_view bytes) {
   if (!IsPlanFile(bytes)) return {SourceModel::FromBytes(bytes)};
   const auto copy = std::make_shared<const std::string>(bytes);
   return ReadPlanFile({copy, *copy});
+}
+
+template <class Load>
+opfuse_error* ProduceModel(opfuse_model** model, const Load& load) {
+  return Produce(model, [&] {
+    const auto start = std::chrono::steady_clock::now();
+    PlanFile plan = load();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    return new opfuse_model{std::move(plan), taken.count()};
+  });
 }
 
 // Into the start of `views`, whose memory it reuses.
@@ -263,13 +279,12 @@ opfuse_error* opfuse_options_set(opfuse_options* options, const char* name, cons
 void opfuse_options_free(opfuse_options* options) { delete options; }
 
 opfuse_error* opfuse_model_load(const char* path, opfuse_model** model) {
-  return Produce(model, [&] { return new opfuse_model{ReadModelOrPlan(OPFUSE_ARGUMENT(path))}; });
+  return ProduceModel(model, [&] { return ReadModelOrPlan(OPFUSE_ARGUMENT(path)); });
 }
 
 opfuse_error* opfuse_model_load_bytes(const void* bytes, size_t size, opfuse_model** model) {
-  return Produce(model, [&] {
-    return new opfuse_model{
-        ParseModelOrPlan({static_cast<const char*>(OPFUSE_ARGUMENT(bytes)), size})};
+  return ProduceModel(model, [&] {
+    return ParseModelOrPlan({static_cast<const char*>(OPFUSE_ARGUMENT(bytes)), size});
   });
 }
 
@@ -278,7 +293,7 @@ opfuse_error* opfuse_model_define(const opfuse_model* model, const char* text,
   return Produce(defined, [&] {
     PlanFile plan = OPFUSE_ARGUMENT(model)->plan;
     plan.Define(OPFUSE_ARGUMENT(text));
-    return new opfuse_model{std::move(plan)};
+    return new opfuse_model{std::move(plan), model->load_s};
   });
 }
 
@@ -290,7 +305,28 @@ opfuse_error* opfuse_model_outputs(const opfuse_model* model, opfuse_tensors** o
   return Produce(outputs, [&] { return DescribePorts(SourceOf(model).outputs()); });
 }
 
+opfuse_error* opfuse_model_describe(const opfuse_model* model, opfuse_report** report) {
+  return ProduceReport(report, [&] { return PortsReport(SourceOf(model)); });
+}
+
 void opfuse_model_free(opfuse_model* model) { delete model; }
+
+opfuse_error* opfuse_inspect(const opfuse_model* model, const opfuse_options* options,
+                             opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    return InspectReport(OutlineOf(SourceOf(model)), OptionsFor(Request(model, options), 0));
+  });
+}
+
+opfuse_error* opfuse_inspect_file(const char* path, const opfuse_options* options,
+                                  opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    if (!IsPlanFile(MappedFile::Open(OPFUSE_ARGUMENT(path)).bytes))
+      return InspectReport(OutlineOfFile(path), OptionsOf({.settings = SettingsOf(options)}));
+    const opfuse_model model{ReadModelOrPlan(path)};
+    return InspectReport(OutlineOf(SourceOf(&model)), OptionsFor(Request(&model, options), 0));
+  });
+}
 
 opfuse_error* opfuse_optimize(const opfuse_model* model, const opfuse_options* options,
                               const char* path, opfuse_report** report) {
@@ -307,7 +343,8 @@ opfuse_error* opfuse_explain(const opfuse_model* model, const opfuse_options* op
                              const opfuse_tensor* inputs, size_t input_count,
                              opfuse_report** report) {
   return ProduceReport(report, [&] {
-    return ExplainReport(SourceOf(model), OptionsFor(model, options, input_count),
+    const PlanFile request = Request(model, options);
+    return ExplainReport(*request.model, OptionsFor(request, input_count),
                          Views(inputs, input_count));
   });
 }
@@ -316,7 +353,8 @@ opfuse_error* opfuse_compare(const opfuse_model* model, const opfuse_options* op
                              const opfuse_tensor* inputs, size_t input_count,
                              opfuse_report** report) {
   return ProduceReport(report, [&] {
-    return CompareReport(SourceOf(model), OptionsFor(model, options, input_count),
+    const PlanFile request = Request(model, options);
+    return CompareReport(*request.model, OptionsFor(request, input_count),
                          Views(inputs, input_count));
   });
 }
@@ -325,9 +363,18 @@ opfuse_error* opfuse_profile(const opfuse_model* model, const opfuse_options* op
                              const opfuse_tensor* inputs, size_t input_count,
                              opfuse_report** report) {
   return ProduceReport(report, [&] {
-    const SourceModel& source = SourceOf(model);
-    return ProfileReport(source, OptionsFor(model, options, input_count),
+    const PlanFile request = Request(model, options);
+    return ProfileReport(*request.model, OptionsFor(request, input_count),
                          Views(inputs, input_count), StoreOf(model->plan.artifacts));
+  });
+}
+
+opfuse_error* opfuse_bench(const opfuse_model* model, const opfuse_options* options,
+                           const opfuse_tensor* inputs, size_t input_count,
+                           opfuse_report** report) {
+  return ProduceReport(report, [&] {
+    const PlanFile request = Request(model, options);
+    return BenchReport(request, Views(inputs, input_count), model->load_s);
   });
 }
 
@@ -467,8 +514,9 @@ opfuse_error* opfuse_tensors_fill_random(opfuse_tensors* tensors, const opfuse_m
                                          const opfuse_options* options) {
   return Guarded([&] {
     const std::vector<NamedTensor> given = OPFUSE_ARGUMENT(tensors)->OnHost();
-    for (const NamedTensor& input : CompleteInputs(
-             SourceOf(model), OptionsFor(model, options, given.size()), ViewsOf(given))) {
+    const PlanFile request = Request(model, options);
+    for (const NamedTensor& input :
+         CompleteInputs(*request.model, OptionsFor(request, given.size()), ViewsOf(given))) {
       if (std::ranges::count(given, input.name, &NamedTensor::name) == 0) tensors->Put(input);
     }
   });

@@ -1,67 +1,83 @@
 #include "cli/tables.h"
 
+#include <algorithm>
 #include <format>
-#include <map>
 
 namespace opfuse::cli {
 namespace {
 
-std::string RuleCountsText(const Json& rewrites) {
-  std::map<std::string, int> counts;
-  for (const Json& rewrite : rewrites) ++counts[rewrite["rule"]];
-  Json parts = Json::array();
-  for (const auto& [rule, count] : counts)
-    parts.push_back(count == 1 ? rule : std::format("{} x{}", rule, count));
-  return parts.empty() ? "" : Heading("Rewrites") + Wrapped(Listed(parts), 2);
+// With its last slash.
+std::string CommonScope(const Json& nodes) {
+  std::string scope = nodes[0];
+  for (const std::string name : nodes)
+    scope.erase(std::ranges::mismatch(scope, name).in1, scope.end());
+  return scope.substr(0, scope.rfind('/') + 1);
 }
 
 }  // namespace
 
-std::string OptimizeText(const Json& report) {
-  const std::string output = report["output"];
-  std::string text =
-      std::format("Wrote {} ({}): {} became {}", output, Bytes(report["bytes"]),
-                  Counted(report["before"]["nodes"], "node"), report["after"]["nodes"].get<int>());
-  if (report["fusions"] != 0) text += ", with " + Counted(report["fusions"], "fused group");
-  text = Wrapped(text, 0);
-  if (!report["data_file"].is_null()) {
-    const std::string data = report["data_file"];
-    const std::string note = data == output + ".data"
-                                 ? ""
-                                 : ". Older data files are kept, as other models may name them";
-    text += Wrapped("Its weights are in " + data + note, 0);
-  }
-  const std::map<std::string, int> before = report["before"]["operators"];
-  std::map<std::string, int> after = report["after"]["operators"];
-  for (const auto& [op_type, count] : before) after.try_emplace(op_type, 0);
-  for (const auto& [op_type, count] : after) {
-    const int old_count = before.contains(op_type) ? before.at(op_type) : 0;
-    if (count != old_count)
-      text += std::format("  {:<24} {:>5} -> {}\n", Elided(op_type, 64), old_count, count);
-  }
-  return text + RuleCountsText(report["rewrites"]) +
-         RefusalsText(report["refused"], Repeats::kOnce);
+std::vector<Group> KernelGroups(const Json& kernels, Repeats repeats) {
+  return GroupedBy(EntriesOf(kernels), [&](const Json& kernel) {
+    return kernel[repeats == Repeats::kOnce ? "like" : "number"];
+  });
 }
 
-std::string CompileText(const Json& report) {
-  return Wrapped(std::format("Wrote {} ({}): {} for {}", report["output"].get<std::string>(),
-                             Bytes(report["bytes"]), Counted(report["kernels"], "kernel"),
-                             report["device"].get<std::string>()),
-                 0);
+double SumOver(const Group& kernels, const char* field) {
+  double sum = 0;
+  for (const Json* kernel : kernels)
+    sum += (*kernel)[field].is_null() ? 0 : (*kernel)[field].get<double>();
+  return sum;
 }
 
-std::string RunText(const Json& report) {
+std::string NodesInALine(const Json& nodes, size_t width) {
+  if (std::string all = Listed(nodes); all.size() <= width || nodes.size() == 1)
+    return Elided(all, width);
+  const auto more = [&](size_t shown) {
+    return shown < nodes.size() ? std::format(" and {} more", nodes.size() - shown) : "";
+  };
+  std::string scope = CommonScope(nodes);
+  if (scope == "/") scope.clear();
+  std::string text = Elided(nodes[0].get<std::string>(), width - more(1).size()) + more(1);
+  Json shown = Json::array();
+  for (const std::string name : nodes) {
+    shown.push_back(name.substr(scope.size()));
+    const std::string line = scope.empty() ? Listed(shown) : scope + "{" + Listed(shown) + "}";
+    if (line.size() > width) break;
+    if (shown.size() > 1 && line.size() + more(shown.size()).size() <= width)
+      text = line + more(shown.size());
+  }
+  return text;
+}
+
+std::string InstancesText(const Group& remarks, Repeats repeats, size_t most) {
+  constexpr size_t kIndent = 10;
+  const bool is_brief = repeats == Repeats::kOnce;
+  std::vector<Group> groups = GroupedBy(
+      remarks, [&](const Json& remark) { return remark[is_brief ? "operators" : "nodes"]; });
+  if (is_brief) std::ranges::stable_sort(groups, std::greater(), &Group::size);
   std::string text;
-  for (const Json& output : report["outputs"]) {
-    std::string line = std::format("{}: {}{}", output["name"].get<std::string>(),
-                                   output["dtype"].get<std::string>(), output["shape"].dump());
-    for (const char* statistic : {"min", "max", "mean"}) {
-      if (output[statistic].is_number())
-        line += std::format("  {} {:.6g}", statistic, output[statistic].get<double>());
-    }
-    if (output["not_finite"] != 0)
-      line += std::format("  not finite {}", output["not_finite"].get<int64_t>());
-    text += Wrapped(line, 0);
+  size_t left = remarks.size();
+  for (size_t i = 0; i < groups.size() && (!is_brief || i < most); ++i) {
+    const Json& nodes = (*groups[i][0])["nodes"];
+    text += Wrapped(is_brief ? NodesInALine(nodes, kLineWidth - kIndent) : Listed(nodes), kIndent,
+                    groups[i].size() == 1 ? "" : std::format("{:>7}x", groups[i].size()));
+    left -= groups[i].size();
+  }
+  return left == 0 ? text : text + Wrapped("and in " + Counted(left, "other place"), kIndent);
+}
+
+std::string RefusalsText(const Json& refusals, Repeats repeats) {
+  const auto cause = [](const Json& refusal) {
+    return Json::array({refusal["rule"], refusal["reason"], refusal.value("advice", "")});
+  };
+  std::string text = refusals.empty() ? "" : Heading("Not fused");
+  for (const Group& group : GroupedBy(EntriesOf(refusals), cause)) {
+    const Json& first = *group[0];
+    const std::string rule = first["rule"];
+    text += Wrapped((rule == "fuse" ? "" : rule + ": ") + first["reason"].get<std::string>(), 2);
+    if (first.contains("advice"))
+      text += Styled(Wrapped("(" + first["advice"].get<std::string>() + ")", 2), Style::kDim);
+    text += InstancesText(group, repeats, /*most=*/3);
   }
   return text;
 }
@@ -71,26 +87,6 @@ std::string CeilingsText(const Json& ceilings) {
   return std::format("{:.2f} TB/s; {:.0f} TFLOP/s in fp16, {:.0f} in tf32 and {:.0f} in fp32",
                      ceilings["memory_tb_per_s"].get<double>(), rates["fp16"].get<double>(),
                      rates["tf32"].get<double>(), rates["fp32"].get<double>());
-}
-
-std::string DevicesText(const Json& report) {
-  constexpr size_t kIndent = 9;
-  std::string text;
-  for (const Json& device : report["devices"]) {
-    std::string line = device["name"];
-    if (device.contains("capability")) {
-      line +=
-          std::format(", capability {}, {} SMs, {}, {} of L2",
-                      device["capability"].get<std::string>(), device["multiprocessors"].get<int>(),
-                      Bytes(device["memory_bytes"]), Bytes(device["cache_bytes"]));
-    }
-    text += Wrapped(line, kIndent, device["device"].get<std::string>());
-    if (device.contains("capability"))
-      text += Wrapped("ceilings: " + CeilingsText(device), kIndent);
-  }
-  return report.contains("no_gpu")
-             ? text + Wrapped("No GPU: " + report["no_gpu"].get<std::string>(), 0)
-             : text;
 }
 
 }  // namespace opfuse::cli

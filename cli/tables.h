@@ -1,4 +1,4 @@
-// The library's reports as text for people.
+// The parts of their text that several commands have.
 #pragma once
 
 #include <string>
@@ -7,19 +7,17 @@
 
 namespace opfuse::cli {
 
-// Whether what repeated layers have in common is shown once, with a count.
+// Whether what repeated layers have in common is shown once and in brief, with a count.
 enum class Repeats { kOnce, kAll };
 
-std::string OptimizeText(const Json& report);
-std::string CompileText(const Json& report);
-std::string RunText(const Json& report);
-std::string CompareText(const Json& report);
-std::string ExplainText(const Json& report, Repeats repeats);
-std::string ProfileText(const Json& report, Repeats repeats);
-std::string DevicesText(const Json& report);
-
-// Parts that several of them have.
 std::vector<Group> KernelGroups(const Json& kernels, Repeats repeats);
+double SumOver(const Group& kernels, const char* field);
+
+// As many of the names as fit, with their common scope written once.
+std::string NodesInALine(const Json& nodes, size_t width);
+// The nodes of rewrites or refusals. In brief, those on equal operators share a line, and only the
+// `most` commonest have one.
+std::string InstancesText(const Group& remarks, Repeats repeats, size_t most);
 std::string RefusalsText(const Json& refusals, Repeats repeats);
 std::string CeilingsText(const Json& ceilings);
 

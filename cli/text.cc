@@ -96,11 +96,18 @@ std::string Styled(std::string_view text, Style style) {
 
 std::string Heading(std::string_view title) { return "\n" + Styled(title, Style::kBold) + "\n"; }
 
-std::string Bytes(double bytes) {
-  constexpr std::array kUnits = {"B", "KB", "MB", "GB", "TB"};
-  size_t unit = 0;
-  for (; bytes >= 1000 && unit + 1 < kUnits.size(); ++unit) bytes /= 1000;
-  return std::format("{:.{}f} {}", bytes, unit == 0 ? 0 : 1, kUnits[unit]);
+std::string Scaled(double amount, std::string_view unit) {
+  constexpr std::array kPrefixes = {"", "K", "M", "G", "T"};
+  size_t prefix = 0;
+  for (; amount >= 1000 && prefix + 1 < kPrefixes.size(); ++prefix) amount /= 1000;
+  const std::string suffix = std::format("{}{}", kPrefixes[prefix], unit);
+  return std::format("{:.{}f}{}{}", amount, prefix == 0 ? 0 : 1, suffix.empty() ? "" : " ", suffix);
+}
+
+std::string Bytes(double bytes) { return Scaled(bytes, "B"); }
+
+std::string ErrorText(const Json& error) {
+  return error.is_null() ? "inf" : std::format("{:.1e}", error.get<double>());
 }
 
 std::string Time(double us) {
@@ -116,6 +123,12 @@ std::string Listed(const Json& names) {
   for (const Json& name : names)
     text += (text.empty() ? "" : ", ") + (name.is_string() ? name.get<std::string>() : name.dump());
   return text;
+}
+
+std::string SizesText(const Json& dims) {
+  Json sizes = Json::array();
+  for (const auto& [name, size] : dims.items()) sizes.push_back(name + "=" + size.dump());
+  return Listed(sizes);
 }
 
 std::string ShellWords(const Json& words) {

@@ -29,10 +29,15 @@ enum class Style { kBold = 1, kDim = 2, kRed = 31, kGreen = 32, kYellow = 33 };
 std::string Styled(std::string_view text, Style style);
 std::string Heading(std::string_view title);
 
+std::string Scaled(double amount, std::string_view unit);
 std::string Bytes(double bytes);
+// JSON has null for one that is not finite.
+std::string ErrorText(const Json& error);
 std::string Time(double us);
 std::string Counted(size_t count, std::string_view noun);
 std::string Listed(const Json& names);
+// An object of sizes, as "batch=1, length=128".
+std::string SizesText(const Json& dims);
 // As they would be typed in a shell.
 std::string ShellWords(const Json& words);
 

@@ -2,19 +2,15 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "diagnostics/compile_log.h"
 #include "runtime/cuda/timing.h"
 
 namespace opf {
 namespace {
-
-std::string PrecisionName(DType narrowest, Precision precision) {
-  if (narrowest == DType::kF16) return "fp16";
-  if (narrowest == DType::kBF16) return "bf16";
-  return narrowest == DType::kF64 ? "fp64" : std::string(Name(precision));
-}
 
 Comparison::Side Summarize(const Plan& plan) {
   Comparison::Side side;
@@ -41,8 +37,13 @@ std::set<int> SplitGemms(const Plan& plan) {
 
 class Comparer {
  public:
-  Comparer(const SourceModel& model, const Options& options, const std::vector<TensorView>& given)
-      : referee_(model, options, given), expected_(FindExpectedOutputs(referee_, given.size())) {}
+  Comparer(const SourceModel& model, const Options& options, const std::vector<TensorView>& given,
+           std::optional<SampleTrial> trial)
+      : referee_(model, options, given), expected_(ReadExpectedOutputs(referee_, given.size())) {
+    if (trial && (!trial->thresholds || options.expected.tolerance))
+      expected_ = ExpectedOf(*trial->second, referee_);
+    comparison_.trial = std::move(trial);
+  }
 
   Comparison Run() && {
     const Options& options = referee_.options();
@@ -52,8 +53,12 @@ class Comparer {
     const std::vector<Tensor> fused = RunBothSides();
     const bool breaks_rule = JudgeOutputs(fused);
     if (log_.has_widened) NameOverflows();
-    if (options.bisect && comparison_.verdict == Verdict::kMismatch)
-      comparison_.bisection = Bisect(referee_, breaks_rule ? nullptr : &expected_);
+    if (comparison_.trial) FindCause(*comparison_.trial, fused, breaks_rule);
+    if (options.bisect && comparison_.verdict == Verdict::kMismatch) {
+      comparison_.bisection = comparison_.is_fault_of_files
+                                  ? Bisection()
+                                  : Bisect(referee_, breaks_rule ? nullptr : &expected_);
+    }
     comparison_.remarks = std::move(log_.remarks);
     return std::move(comparison_);
   }
@@ -101,6 +106,10 @@ class Comparer {
       auto& [name, judged, agreement] = comparison_.outputs.emplace_back(
           referee_.model().outputs()[i].name,
           referee_.JudgeOutput(i, fused[i], referee_.ToleranceOf(i)));
+      if (IsWithinQuantizationNoise(i, judged)) {
+        judged.verdict = Verdict::kPassed;
+        judged.reason.clear();
+      }
       mismatches |= judged.verdict == Verdict::kMismatch;
       if (expected_.pooled[i].has_value())
         agreement = JudgeAgreement(referee_, expected_, i, fused[i]);
@@ -108,11 +117,48 @@ class Comparer {
         judged.verdict = Verdict::kMismatch;
         judged.reason = Disagreement(*agreement);
       }
+      if (comparison_.trial) ApplyShortfalls(*comparison_.trial, i);
       comparison_.unfused.error = std::max(comparison_.unfused.error, judged.unfused.error);
       comparison_.fused.error = std::max(comparison_.fused.error, judged.fused.error);
       comparison_.verdict = std::max(comparison_.verdict, judged.verdict);
     }
     return mismatches;
+  }
+
+  // Any rounding flips some of a quantizer's decisions. Over many layers that moves the result
+  // about as far as quantizing did, which the precision rule would take for a fault.
+  bool IsWithinQuantizationNoise(size_t output, const Judgement& judged) const {
+    const std::optional<SampleTrial>& trial = comparison_.trial;
+    return trial && trial->thresholds && trial->second->relation() == Relation::kQuantized &&
+           IsQuantized(referee_.model()) &&
+           judged.fused.error <= 2 * trial->outputs[output].errors.at("relative");
+  }
+
+  void ApplyShortfalls(const SampleTrial& trial, size_t output) {
+    if (!trial.thresholds) return;
+    auto& [name, judged, agreement] = comparison_.outputs[output];
+    const std::map<std::string, double>& errors = trial.outputs[output].errors;
+    const std::map<std::string, double>& most = trial.thresholds->max_errors;
+    if (!agreement) {
+      agreement = {{errors.at("relative"), errors.at("max")},
+                   most.contains("relative") ? most.at("relative") : HUGE_VAL};
+    }
+    if (trial.shortfalls[output].empty()) return;
+    agreement->holds = false;
+    if (std::exchange(judged.verdict, Verdict::kMismatch) != Verdict::kMismatch)
+      judged.reason = absl::StrCat("it differs from the second model's: ",
+                                   absl::StrJoin(trial.shortfalls[output], "; "));
+  }
+
+  void FindCause(const SampleTrial& trial, const std::vector<Tensor>& fused, bool breaks_rule) {
+    const bool mismatches = comparison_.verdict == Verdict::kMismatch;
+    if (mismatches || trial.second->relation() != Relation::kSameTypes ||
+        !referee_.options().report.empty())
+      comparison_.layers =
+          FindLayerErrors(referee_.model(), referee_.options(), *trial.second, trial.worst);
+    comparison_.is_fault_of_files = mismatches && !breaks_rule &&
+                                    (!Mismatches(referee_, fused, &expected_) ||
+                                     Mismatches(referee_, referee_.unfused(), &expected_));
   }
 
   std::string Disagreement(const Agreement& agreement) const {
@@ -144,10 +190,14 @@ class Comparer {
 
 Comparison Compare(const SourceModel& model, const Options& options,
                    const std::vector<TensorView>& given) {
+  CheckExpectations(options);
   if (options.bisect && !options.reproducer.empty()) CheckReproducerFolder(options.reproducer);
   Options fused = options;
   fused.passes.fuse = true;
-  return Comparer(model, fused, given).Run();
+  if (options.expected.model.empty()) return Comparer(model, fused, given, {}).Run();
+  const SampleTrial trial = TrySamples(model, fused, given);
+  return Comparer(model, fused, options.samples.empty() ? given : ViewsOf(trial.worst), trial)
+      .Run();
 }
 
 }  // namespace opf

@@ -7,7 +7,9 @@
 
 #include "diagnostics/compare/bisect.h"
 #include "diagnostics/compare/expected_outputs.h"
+#include "diagnostics/compare/layer_errors.h"
 #include "diagnostics/compare/overflows.h"
+#include "diagnostics/compare/sample_trial.h"
 
 namespace opf {
 
@@ -36,6 +38,10 @@ struct Comparison {
   Verdict verdict = Verdict::kPassed;
   std::vector<Overflow> overflows;
   std::optional<Bisection> bisection;  // If the options ask for one, and there is a mismatch.
+  // With a second model. All the rest is then about its worst sample.
+  std::optional<SampleTrial> trial;
+  std::optional<LayerErrors> layers;  // If they differ in kind or in result, or for a report.
+  bool is_fault_of_files = false;     // There is a mismatch, and no rewrite or fusion causes it.
   // Of the fused side.
   DeviceDescription target;
   Plan plan;

@@ -3,17 +3,24 @@
 
 #include <vector>
 
-#include "diagnostics/compare/referee.h"
+#include "diagnostics/compare/second_model.h"
 
 namespace opf {
+
+// Another runtime rounds in other places, and may use approximate functions.
+inline constexpr double kTolerancesOfOthers = 10;
 
 struct ExpectedResults {
   std::vector<Tensor> pooled;  // For each output. It has no value if nothing is expected of it.
   double tolerance = 0;        // Of what computed them, where that is known.
 };
 
-// `given` is how many of the inputs are the user's.
-ExpectedResults FindExpectedOutputs(const Referee& referee, size_t given);
+// Throws for options that contradict each other, or that nothing would use.
+void CheckExpectations(const Options& options);
+
+// From the files that the options name, if any. `given` is how many of the inputs are the user's.
+ExpectedResults ReadExpectedOutputs(const Referee& referee, size_t given);
+ExpectedResults ExpectedOf(SecondModel& second, const Referee& referee);
 
 struct Agreement {
   Deviation distance;  // Of the fused result from the expected one.

@@ -30,6 +30,12 @@ DType NarrowestFloat(const Graph& graph) {
   return narrowest;
 }
 
+std::string PrecisionName(DType narrowest, Precision precision) {
+  if (narrowest == DType::kF16) return "fp16";
+  if (narrowest == DType::kBF16) return "bf16";
+  return narrowest == DType::kF64 ? "fp64" : std::string(Name(precision));
+}
+
 std::vector<Tensor> Pooled(const std::vector<std::vector<Tensor>>& results) {
   std::vector<Tensor> pooled;
   for (size_t i = 0; i < results[0].size(); ++i) {

@@ -15,6 +15,9 @@ using Sample = std::vector<NamedTensor>;
 // The narrowest float type that a graph computes in.
 DType NarrowestFloat(const Graph& graph);
 
+// Of a model whose narrowest float type this is, as in "tf32".
+std::string PrecisionName(DType narrowest, Precision precision);
+
 // Takes the outputs for each sample. Gives each output as a vector: from the first sample, or from
 // all of them if it is small.
 std::vector<Tensor> Pooled(const std::vector<std::vector<Tensor>>& results);

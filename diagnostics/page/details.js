@@ -45,13 +45,14 @@ function stepFacts(step, select) {
     step.beats_datasheet &&
       html("p", { class: "mismatch" }, "Faster than the datasheet allows, so likely wrong."),
     facts({
+      Layer: step.layer,
       Emitter: `${step.emitter}: ${step.detail}`,
       Repeats: alike > 1 && `${alike} times`,
       Measured: isMeasured && `${timeText(step.us)}, ${figures(100 * step.share)}% of the run`,
       Predicted: hasCeilings && timeText(step.predicted_us),
       Roofline: step.bound && `${timeText(step.floor_us)}; ${step.bound} binds it`,
       Moves: bytesText(step.bytes),
-      Products: step.flops > 0 && scaledText(step.flops, "FLOP"),
+      Arithmetic: step.flops > 0 && scaledText(step.flops, "FLOP"),
       Nodes: links(step.nodes, select),
     }),
   ];
@@ -82,19 +83,37 @@ function nodeDetails(node, select) {
   ];
 }
 
-function comparisonDetails({ unfused, fused, outputs, overflow, bisect }, select) {
+function secondModelDetails({ model, relation, samples, k, outputs, ...parting }, select) {
+  const share = (name, value) => value !== null && `${name} ${figures(100 * value)}%`;
+  const fidelityOf = ({ name, cosine, top_1: top1, top_k: topK, error }) => `${name}: ${[
+    cosine && `cosine ${cosine.min.toFixed(6)}`, share("top-1", top1), share(`top-${k}`, topK),
+    `p99 error ${error.p99.toExponential(1)}`,
+  ].filter(Boolean).join(", ")}`;
+  const place = (layer) => layer && links([nodes[layer.position]], select);
+  return [
+    titledList(`Against ${model}, on ${counted(samples, "sample")}`, outputs.map(fidelityOf)),
+    facts({
+      "Judged as": relation !== "same_types" && `a ${relation} model`,
+      "They part at": place(parting.first_difference),
+      "Largest rise": place(parting.largest_rise),
+    }),
+  ];
+}
+
+function comparisonDetails({ unfused, fused, outputs, against, overflow, bisect }, select) {
   const side = ({ kernels: count, bytes, time_us: us, error }) => [
     counted(count, "kernel"), bytesText(bytes), us !== null && timeText(us),
     `error ${error?.toExponential(1) ?? "inf"}`,
   ].filter(Boolean).join(", ");
   const verdictOf = ({ name, verdict, reason }) =>
     [`${name}: `, html("span", { class: verdict }, verdict), reason && `; ${reason}`];
-  const overflowOf = ({ name, largest, read_by: product }) =>
-    `${name || "An operand"} reaches ${figures(largest)}, and ${product} rounds it`;
+  const overflowOf = ({ name, largest, read_by: matmul }) =>
+    `${name || "An operand"} reaches ${figures(largest)}, and ${matmul} rounds it`;
   const workaround = (words) => words.length > 0 && html("p", {}, "Workaround: ", html("code", {}, words.join(" ")));
   return [
     facts({ Unfused: side(unfused), Fused: side(fused) }),
     titledList("Outputs", outputs.map(verdictOf)),
+    against && secondModelDetails(against, select),
     overflow && [titledList("Beyond fp16", overflow.values.map(overflowOf)), workaround(overflow.mend)],
     bisect && [
       html("h3", {}, "Bisection"),

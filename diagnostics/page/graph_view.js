@@ -6,7 +6,6 @@ const MOST_LINKS_ELSEWHERE = 6; // For one item.
 const ITEM_HEIGHT = 34;
 const MARGIN = 14;
 const GROUP_MARGIN = 12;
-const LEAST_SCALE = 0.8;
 
 // Cuts between groups, where the fewest values are alive.
 function cutIntoParts(items) {
@@ -90,6 +89,16 @@ class GraphView {
     this.#showMarks();
   }
 
+  // A drawing fits its pane, unless it is zoomed until its text is readable. Returns whether it moved.
+  zoom(isZoomed) {
+    const height = this.#pane.scrollHeight;
+    const place = this.#pane.scrollTop / height;
+    this.#pane.classList.toggle("zoomed", isZoomed);
+    if (this.#pane.scrollHeight === height) return false;
+    this.#pane.scrollTop = place * this.#pane.scrollHeight;
+    return true;
+  }
+
   reveal(id) {
     const place = this.#parts.findIndex(({ ids }) => ids.has(id));
     if (place < 0) return;
@@ -171,8 +180,7 @@ class GraphView {
     const all = [...boxes, ...groups, ...edges.flatMap(({ points }) => points)];
     const { x, y, width, height } = boundsOf(all, MARGIN);
     part.element.style.height = "";
-    // It shrinks to fit its pane, as far as its text stays readable.
-    const style = `width: clamp(${LEAST_SCALE * width}px, 100%, ${width}px)`;
+    const style = `--width: ${width}px`;
     part.element.append(svg(
       "svg", { style, viewBox: `${x - width / 2} ${y - height / 2} ${width} ${height}` },
       groups.map((group) => this.#drawGroup(group)),

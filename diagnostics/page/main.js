@@ -1,4 +1,4 @@
-// Puts the page together, and keeps its panes on one selection.
+// Puts the report together, and keeps its panes on one selection.
 
 const before = new GraphView(byId("before"), graphBefore(), select);
 const after = new GraphView(byId("after"), graphAfter(), select);
@@ -8,7 +8,7 @@ function show(id, content) {
   filled(byId(id), {}, [content]).scrollTop = 0;
 }
 
-// Takes a node, a step or nothing. The view that was clicked stays where it is.
+// Takes a node, a step or nothing. The view that was clicked stays where it is, unless it grows.
 function select(subject, clicked) {
   const isStep = steps.includes(subject);
   const node = isStep ? undefined : subject;
@@ -16,8 +16,9 @@ function select(subject, clicked) {
   before.mark(node?.id, step?.nodes.map(({ id }) => id));
   after.mark(step?.id, node?.steps.map(({ id }) => id));
   const first = node ?? step?.nodes.find(({ home }) => home === step) ?? step?.nodes[0];
-  if (clicked !== before) before.reveal(first?.id);
-  if (clicked !== after) after.reveal(step?.id);
+  for (const [view, id] of [[before, first?.id], [after, step?.id]]) {
+    if (view.zoom(Boolean(subject)) || view !== clicked) view.reveal(id);
+  }
   if (!subject) show("details", overviewDetails(select));
   else show("details", isStep ? stepDetails(step, select) : nodeDetails(node, select));
 }
@@ -56,6 +57,7 @@ function timesTitle() {
 document.title = `${data.title}: opfuse ${data.command}`;
 show("title", data.title);
 show("summary", summary());
+show("studies", studies(data.report, select));
 show("times-title", timesTitle());
 show("times", timeBars(select));
 show("roofline", rooflinePlot(select));

@@ -30,7 +30,7 @@ for (const list of ["rewrites", "refused"]) {
   for (const remark of data[list]) for (const node of nodesOf(remark)) node[list].push(remark);
 }
 
-// A node may have a part in several steps. A product is drawn with the one that multiplies.
+// A node may have a part in several steps. A matmul is drawn with the one that multiplies.
 for (const node of nodes) {
   const multiplies = /MatMul|Gemm|Conv|Einsum|Attention/.test(node.operator);
   node.home = node.steps.find((step) => multiplies && step.flops > 0) ?? node.steps[0];

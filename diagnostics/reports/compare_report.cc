@@ -6,7 +6,7 @@ namespace opf {
 namespace {
 
 Json SideJson(const Comparison::Side& side) {
-  return {{"time_us", side.time_us ? Json(*side.time_us) : Json()},
+  return {{"time_us", OrNull(side.time_us)},
           {"kernels", side.kernels},
           {"host_steps", side.host_steps},
           {"bytes", side.bytes},
@@ -74,11 +74,75 @@ Json BisectionJson(const Bisection& bisection) {
   return json;
 }
 
+Json FidelityJson(const Fidelity& fidelity) {
+  return {{"cosine", fidelity.is_float
+                         ? Json{{"min", fidelity.least_cosine}, {"mean", fidelity.mean_cosine}}
+                         : Json()},
+          {"top_1", OrNull(fidelity.top_1)},
+          {"top_k", OrNull(fidelity.top_k)},
+          {"error", fidelity.errors},
+          {"not_finite", fidelity.wrong_kind}};
+}
+
+Json ThresholdsJson(const Thresholds& thresholds) {
+  return {{"min_cosine", OrNull(thresholds.min_cosine)},
+          {"min_top_1", OrNull(thresholds.min_top_1)},
+          {"min_top_k", OrNull(thresholds.min_top_k)},
+          {"max_error", thresholds.max_errors}};
+}
+
+Json LayerErrorsJson(const std::optional<LayerErrors>& found) {
+  Json json = {{"first_difference", nullptr},
+               {"largest_rise", nullptr},
+               {"layer_tolerance", nullptr},
+               {"layers", nullptr}};
+  if (!found) return json;
+  Json layers = Json::array();
+  for (const auto& [tensor, node, error, cosine] : found->layers) {
+    layers.push_back({{"tensor", tensor},
+                      {"node", node->name},
+                      {"operator", node->op_type},
+                      {"position", node->position},
+                      {"error", error},
+                      {"cosine", cosine}});
+  }
+  if (found->first_difference) json["first_difference"] = layers[*found->first_difference];
+  if (found->largest_rise) json["largest_rise"] = layers[*found->largest_rise];
+  json["layer_tolerance"] = found->tolerance;
+  json["layers"] = std::move(layers);
+  return json;
+}
+
+std::string_view RelationName(Relation relation) {
+  if (relation == Relation::kQuantized) return "quantized";
+  return relation == Relation::kConverted ? "converted" : "same_types";
+}
+
+Json AgainstJson(const Comparison& comparison, const Expectations& wanted) {
+  if (!comparison.trial) return nullptr;
+  const SampleTrial& trial = *comparison.trial;
+  Json json = {
+      {"model", wanted.model.string()},
+      {"relation", RelationName(trial.second->relation())},
+      {"samples", trial.samples},
+      {"worst_sample", trial.worst_path.empty() ? Json() : Json(trial.worst_path.string())},
+      {"k", wanted.top_k},
+      {"thresholds", trial.thresholds ? ThresholdsJson(*trial.thresholds) : Json()},
+      {"explains_mismatch", comparison.is_fault_of_files},
+      {"outputs", Json::array()}};
+  for (size_t i = 0; i < trial.outputs.size(); ++i)
+    json["outputs"]
+        .emplace_back(Json{{"name", comparison.outputs[i].name}})
+        .update(FidelityJson(trial.outputs[i]));
+  json.update(LayerErrorsJson(comparison.layers));
+  return json;
+}
+
 }  // namespace
 
 std::string CompareReport(const SourceModel& model, const Options& options,
                           const std::vector<TensorView>& inputs) {
-  Page page(model, options, inputs);
+  Page page(model, options);
   const Comparison comparison = Compare(model, options, inputs);
   Json outputs = Json::array();
   for (const Comparison::Output& output : comparison.outputs) outputs.push_back(OutputJson(output));
@@ -90,12 +154,13 @@ std::string CompareReport(const SourceModel& model, const Options& options,
       {"compile_s", comparison.compile_seconds},
       {"unfused", SideJson(comparison.unfused)},
       {"fused", SideJson(comparison.fused)},
-      {"unfused_split_us",
-       comparison.unfused_split_us ? Json(*comparison.unfused_split_us) : Json()},
+      {"unfused_split_us", OrNull(comparison.unfused_split_us)},
       {"outputs", outputs},
+      {"against", AgainstJson(comparison, options.expected)},
       {"overflow", OverflowsJson(comparison.overflows)},
       {"bisect", comparison.bisection ? BisectionJson(*comparison.bisection) : Json()}};
-  page.Write("compare", json, comparison.plan, comparison.remarks, comparison.target);
+  page.Write("compare", json, comparison.trial ? ViewsOf(comparison.trial->worst) : inputs,
+             comparison.plan, comparison.remarks, comparison.target);
   return Dump(json);
 }
 

@@ -40,6 +40,34 @@ std::string SourceOfKernel(const Plan& plan, int64_t number) {
   throw InvalidInput("kernel: ", number, " has no source, since it is a call of ", Describe(call));
 }
 
+Json SummaryJson(const SourceModel& model, const Json& report) {
+  struct Sum {
+    int64_t kernels = 0, bytes = 0;
+    double flops = 0, us = 0;
+  };
+  Sum all;
+  std::map<std::string, Sum> by_emitter;
+  for (const Json& kernel : report["kernels"]) {
+    for (Sum* sum : {&all, &by_emitter[kernel["emitter"]]}) {
+      ++sum->kernels;
+      sum->bytes += kernel["bytes"].get<int64_t>();
+      sum->flops += kernel["flops"].get<double>();
+      sum->us += kernel["predicted_us"].get<double>();
+    }
+  }
+  Json emitters = Json::object();
+  for (const auto& [emitter, sum] : by_emitter)
+    emitters[emitter] = {{"kernels", sum.kernels}, {"share", all.us > 0 ? sum.us / all.us : 0}};
+  return {{"nodes", model.nodes().size()},
+          {"kernels", all.kernels},
+          {"host_steps", report["host_steps"].size()},
+          {"rewrites", report["rewrites"].size()},
+          {"bytes", all.bytes},
+          {"flops", all.flops},
+          {"predicted_us", all.us},
+          {"emitters", emitters}};
+}
+
 void KeepWhatTouches(const NodeNames& selected, const SourceModel& model, Json& report) {
   const auto is_selected = [&](const Json& name) {
     return selected.Includes({.name = name.get<std::string>()});
@@ -68,7 +96,7 @@ std::string ExplainReport(const SourceModel& model, const Options& options,
                           const std::vector<TensorView>& inputs) {
   const Selection& selection = options.selection;
   CheckNodeNames(selection.nodes, model.nodes(), "node");
-  Page page(model, options, inputs);
+  Page page(model, options);
   const DeviceDescription target = ChooseTarget(options);
   std::string ir;
   const Compiled compiled =
@@ -78,9 +106,10 @@ std::string ExplainReport(const SourceModel& model, const Options& options,
   Json json = {{"target", target.name},
                {"arena_bytes", memory.bytes},
                {"most_alive_bytes", memory.most_alive_bytes}};
-  page.Write("explain", json, compiled.plan, compiled.remarks, target);
+  page.Write("explain", json, inputs, compiled.plan, compiled.remarks, target);
   json.update(StepsJson(compiled.plan, target, {.sources = options.with_source}));
   json.update(DecisionsJson(compiled.remarks));
+  json["summary"] = SummaryJson(model, json);
   if (!selection.nodes.patterns.empty()) KeepWhatTouches(selection.nodes, model, json);
   if (options.with_source) json["ir"] = ToText(compiled.graph);
   if (!selection.ir_after.empty()) json["ir_after"] = ir;

@@ -103,14 +103,14 @@ std::string JoinedPageFiles(std::initializer_list<std::string_view> names) {
 
 }  // namespace
 
-Page::Page(const SourceModel& model, const Options& options, const std::vector<TensorView>& inputs)
-    : model_(model), options_(options), inputs_(inputs) {
+Page::Page(const SourceModel& model, const Options& options) : model_(model), options_(options) {
   if (options.report.empty()) return;
   CheckOutputs({options.report}, model, options);
   CheckWritable(options.report);
 }
 
-void Page::Write(std::string_view command, const Json& report, const Plan& plan,
+void Page::Write(std::string_view command, const Json& report,
+                 const std::vector<TensorView>& inputs, const Plan& plan,
                  const std::vector<Remark>& remarks, const DeviceDescription& target) {
   if (options_.report.empty()) return;
   Json data = {{"command", command},
@@ -119,7 +119,7 @@ void Page::Write(std::string_view command, const Json& report, const Plan& plan,
                {"ceilings", CeilingsJson(target)},
                {"launch_us", target.rates().launch_us},
                {"report", report},
-               {"model", ModelJson(model_, ImportFor(model_, options_, inputs_))},
+               {"model", ModelJson(model_, ImportFor(model_, options_, inputs))},
                {"flow", FlowJson(plan)}};
   data.update(StepsJson(plan, target, {.sources = true, .positions = true}));
   data.update(DecisionsJson(remarks, {.positions = true}));
@@ -129,7 +129,7 @@ void Page::Write(std::string_view command, const Json& report, const Plan& plan,
   const std::string inert = absl::StrReplaceAll(Dump(data), {{"<", "\\u003c"}});
   const std::string script =
       JoinedPageFiles({"dagre.js", "elements.js", "plan.js", "graphs.js", "graph_view.js",
-                       "charts.js", "details.js", "main.js"});
+                       "charts.js", "studies.js", "details.js", "main.js"});
   const std::string page = absl::StrReplaceAll(
       JoinedPageFiles({"page.html"}),
       {{"@STYLE@", JoinedPageFiles({"page.css"})}, {"@DATA@", inert}, {"@SCRIPT@", script}});

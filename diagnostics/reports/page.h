@@ -14,15 +14,14 @@ namespace opf {
 class Page {
  public:
   // Checks the file, so that a bad path fails before the work that the page is about.
-  Page(const SourceModel& model, const Options& options, const std::vector<TensorView>& inputs);
+  Page(const SourceModel& model, const Options& options);
 
-  void Write(std::string_view command, const Json& report, const Plan& plan,
-             const std::vector<Remark>& remarks, const DeviceDescription& target);
+  void Write(std::string_view command, const Json& report, const std::vector<TensorView>& inputs,
+             const Plan& plan, const std::vector<Remark>& remarks, const DeviceDescription& target);
 
  private:
   const SourceModel& model_;
   const Options& options_;
-  const std::vector<TensorView>& inputs_;
 };
 
 }  // namespace opf

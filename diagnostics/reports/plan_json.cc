@@ -1,11 +1,13 @@
 #include "diagnostics/reports/plan_json.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "codegen/forecast.h"
+#include "diagnostics/reports/layer_names.h"
 
 namespace opf {
 namespace {
@@ -31,6 +33,17 @@ std::string LikenessOf(const Launch& launch) {
   return key;
 }
 
+void NameLayers(const std::vector<const Launch*>& launches, Json& list) {
+  std::map<size_t, std::vector<size_t>> groups;
+  for (size_t i = 0; i < launches.size(); ++i) groups[list[i]["like"]].push_back(i);
+  for (const auto& [first, alike] : groups) {
+    std::vector<std::string> layers;
+    for (const size_t i : alike) layers.push_back(LayerOf(*launches[i]));
+    layers = FoldNumbers(layers);
+    for (size_t i = 0; i < alike.size(); ++i) list[alike[i]]["layer"] = layers[i];
+  }
+}
+
 Json LaunchesJson(const std::vector<const Launch*>& launches, Details details) {
   Json list = Json::array();
   absl::flat_hash_map<std::string, size_t> first_alike;
@@ -43,6 +56,7 @@ Json LaunchesJson(const std::vector<const Launch*>& launches, Details details) {
              {"emitter", Name(launch->emitter)}});
     json.update(NodesJson(launch->nodes(), details));
     if (const auto* kernel = std::get_if<KernelCall>(&launch->candidates.front())) {
+      json["splits_fp32"] = kernel->splits_fp32;
       json["guards"] = Json::array();
       for (const Guard& guard : kernel->guards) json["guards"].push_back(ToString(guard));
       if (details.sources) json["source"] = kernel->source;
@@ -52,6 +66,7 @@ Json LaunchesJson(const std::vector<const Launch*>& launches, Details details) {
     json["flops"] = launch->cost.flops;
     json["estimated_us"] = json["predicted_us"] = launch->cost.time_us;
   }
+  NameLayers(launches, list);
   return list;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <vector>
 
 #include "ir/plan/plan.h"
@@ -14,6 +15,11 @@ struct Details {
   bool sources = false;
   bool positions = false;  // Of the ONNX nodes, whose names need not be unique.
 };
+
+template <class T>
+Json OrNull(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
 
 Json RemarkJson(const Remark& remark, Details details = {});
 Json RemarksJson(const std::vector<Remark>& remarks, std::initializer_list<Remark::Kind> kinds,

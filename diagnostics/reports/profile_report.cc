@@ -84,7 +84,7 @@ void CheckTraceFile(const SourceModel& model, const Options& options) {
 std::string ProfileReport(const SourceModel& model, const Options& options,
                           const std::vector<TensorView>& inputs,
                           const std::shared_ptr<ArtifactStore>& artifacts) {
-  Page page(model, options, inputs);
+  Page page(model, options);
   if (!options.trace.empty()) CheckTraceFile(model, options);
   const Profile profile = MeasureProfile(model, options, inputs, artifacts);
   Json steps = StepsJson(profile.plan, profile.target);
@@ -103,7 +103,7 @@ std::string ProfileReport(const SourceModel& model, const Options& options,
                      {"host_steps", steps["host_steps"]}};
   if (!options.trace.empty())
     WriteFile(options.trace, Dump(TraceJson(json)), Readers::Of(FilesOf(model)));
-  page.Write("profile", json, profile.plan, profile.remarks, profile.target);
+  page.Write("profile", json, inputs, profile.plan, profile.remarks, profile.target);
   return Dump(json);
 }
 

@@ -94,6 +94,7 @@ OPFUSE_API void opfuse_report_free(opfuse_report* report);
  *   products   auto, library or generated      target  h100, a100, ...
  *   seed       a whole number                  opset   the one that an optimized file gets
  *   rules      rewrite rules as ONNX text, where the command line takes their file
+ *   fetch      an inner tensor, which follows the model's own outputs; * stands for any text
  *   protect    a file, or a folder of inputs, that the caller has read and no output may replace
  *   strict, fuse, tune, mma-sync, functions, inline, source, assemble, async, progress
  *              true or false; inline is the opposite of functions
@@ -116,7 +117,16 @@ OPFUSE_API opfuse_error* opfuse_model_define(const opfuse_model* model, const ch
 /* Names, types and shapes, with no data. A free size is -1, and so is a rank that is not known. */
 OPFUSE_API opfuse_error* opfuse_model_inputs(const opfuse_model* model, opfuse_tensors** inputs);
 OPFUSE_API opfuse_error* opfuse_model_outputs(const opfuse_model* model, opfuse_tensors** outputs);
+/* The same as `inputs` and `outputs` of a report, in which each free size has its name. */
+OPFUSE_API opfuse_error* opfuse_model_describe(const opfuse_model* model, opfuse_report** report);
 OPFUSE_API void opfuse_model_free(opfuse_model* model);
+
+/* Ports, opsets, operators, weights, the work of a run, and what will not run. Needs no GPU. */
+OPFUSE_API opfuse_error* opfuse_inspect(const opfuse_model* model, const opfuse_options* options,
+                                        opfuse_report** report);
+/* The same, but it does not read an ONNX file's weights, so it is as quick for any size. */
+OPFUSE_API opfuse_error* opfuse_inspect_file(const char* path, const opfuse_options* options,
+                                             opfuse_report** report);
 
 /* Writes a standard ONNX file. A failure leaves an existing file at `path` whole. */
 OPFUSE_API opfuse_error* opfuse_optimize(const opfuse_model* model, const opfuse_options* options,
@@ -133,6 +143,10 @@ OPFUSE_API opfuse_error* opfuse_compare(const opfuse_model* model, const opfuse_
 OPFUSE_API opfuse_error* opfuse_profile(const opfuse_model* model, const opfuse_options* options,
                                         const opfuse_tensor* inputs, size_t input_count,
                                         opfuse_report** report);
+/* Latency, throughput, device memory and start-up time. Inputs not given are random. */
+OPFUSE_API opfuse_error* opfuse_bench(const opfuse_model* model, const opfuse_options* options,
+                                      const opfuse_tensor* inputs, size_t input_count,
+                                      opfuse_report** report);
 OPFUSE_API opfuse_error* opfuse_devices(opfuse_report** report);
 /* Fails if the options ask for a GPU that cannot be used. If their device is auto and no GPU can be
  * used, models run on the slow reference CPU, and `warning` says so and why. Otherwise it is null.
@@ -150,7 +164,8 @@ OPFUSE_API opfuse_error* opfuse_compile(const opfuse_model* model, const opfuse_
                                         const opfuse_tensor* examples, size_t example_count,
                                         opfuse_engine** engine);
 /* Compiles and tunes likewise, and writes a plan file. Every size must be fixed, and the examples
- * are in host memory. A failure leaves an existing file at `path` whole. */
+ * are in host memory. With the option `target` it needs no GPU, and the plan is untuned. A failure
+ * leaves an existing file at `path` whole. */
 OPFUSE_API opfuse_error* opfuse_write_plan(const opfuse_model* model, const opfuse_options* options,
                                            const opfuse_tensor* examples, size_t example_count,
                                            const char* path, opfuse_report** report);

@@ -287,6 +287,16 @@ class Model {
                                  [&](auto out) { return opfuse_model_outputs(handle(), out); });
   }
 
+  Result<Report> Describe() const {
+    return detail::MakeReport([&](auto out) { return opfuse_model_describe(handle(), out); });
+  }
+
+  Result<Report> Inspect(const Options& options = {}) const {
+    return detail::MakeReport([&](auto out) {
+      return detail::WithOptions(options,
+                                 [&](auto set) { return opfuse_inspect(handle(), set, out); });
+    });
+  }
   Result<Report> Optimize(const std::string& path, const Options& options = {}) const {
     return detail::MakeReport([&](auto out) {
       return detail::WithOptions(
@@ -307,6 +317,10 @@ class Model {
                          const std::vector<Tensor>& inputs = {}) const {
     return detail::MakeReport(
         [&](auto out) { return this->Call(opfuse_profile, options, inputs, out); });
+  }
+  Result<Report> Bench(const Options& options = {}, const std::vector<Tensor>& inputs = {}) const {
+    return detail::MakeReport(
+        [&](auto out) { return this->Call(opfuse_bench, options, inputs, out); });
   }
   Result<Engine> Compile(const Options& options = {},
                          const std::vector<Tensor>& examples = {}) const {
@@ -358,6 +372,13 @@ inline Result<> Tensors::FillRandom(const Model& model, const Options& options) 
   return detail::Checked(detail::WithOptions(options, [&](auto set) {
     return opfuse_tensors_fill_random(handle_.get(), model.handle(), set);
   }));
+}
+
+inline Result<Report> InspectFile(const std::string& path, const Options& options = {}) {
+  return detail::MakeReport([&](auto out) {
+    return detail::WithOptions(
+        options, [&](auto set) { return opfuse_inspect_file(path.c_str(), set, out); });
+  });
 }
 
 inline Result<Report> Devices() { return detail::MakeReport(opfuse_devices); }

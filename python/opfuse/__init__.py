@@ -7,9 +7,10 @@ Keyword options are the command line's flags, such as `strict=True`, `dim={"batc
 what the command prints with `--json`.
 """
 
+import os
 import warnings
 
-from opfuse import _core
+from opfuse import _core, peers
 from opfuse._engine import Engine, Report, parse
 from opfuse._errors import (
     DeviceError,
@@ -33,10 +34,12 @@ __all__ = [
     "PlanRebuiltWarning",
     "Port",
     "UnsupportedError",
+    "bench",
     "compare",
     "compile",
     "devices",
     "explain",
+    "inspect",
     "optimize",
     "profile",
     "write_plan",
@@ -49,6 +52,13 @@ def _settings_to_run(options: dict[str, object]) -> list[tuple[str, str]]:
     if warning := _core.check_device(settings({"device": options.get("device")})):
         warnings.warn(warning, NoGpuWarning, stacklevel=3)
     return settings(options)
+
+
+def inspect(model: Source, **options: object) -> Report:
+    """Ports, operators, weights and what will not run. Given a path, it reads no weights."""
+    if isinstance(model, str | os.PathLike):
+        return parse(_core.inspect_file(model, settings(options)))
+    return parse(loaded(model).inspect(settings(options)))
 
 
 def optimize(model: Source, output: Path, **options: object) -> Report:
@@ -69,6 +79,12 @@ def compare(model: Source, inputs: Tensors = None, **options: object) -> Report:
 def profile(model: Source, inputs: Tensors = None, **options: object) -> Report:
     """Each kernel's measured time, against its roofline time."""
     return parse(loaded(model).profile(_settings_to_run(options), arguments(inputs)))
+
+
+def bench(model: Source, inputs: Tensors = None, **options: object) -> Report:
+    """Latency, throughput, memory and start-up time. `against="onnxruntime"` times that too."""
+    chosen = _settings_to_run({"peer": peers.COMMAND} | options)
+    return parse(loaded(model).bench(chosen, arguments(inputs)))
 
 
 def compile(model: Source, examples: Tensors = None, **options: object) -> Engine:
@@ -92,7 +108,8 @@ def compile(model: Source, examples: Tensors = None, **options: object) -> Engin
 
 def write_plan(model: Source, output: Path, examples: Tensors = None, **options: object) -> Report:
     """Compiles and tunes, and writes a plan file that `compile` loads without doing either."""
-    return parse(loaded(model).write_plan(output, _settings_to_run(options), arguments(examples)))
+    chosen = settings(options) if options.get("target") else _settings_to_run(options)
+    return parse(loaded(model).write_plan(output, chosen, arguments(examples)))
 
 
 def devices() -> Report:

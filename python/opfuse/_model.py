@@ -1,3 +1,4 @@
+import json
 import os
 from typing import Protocol, runtime_checkable
 
@@ -32,11 +33,11 @@ class Model:
 
     @property
     def inputs(self) -> list[Port]:
-        return ports(self._model.inputs())
+        return ports(self._model.inputs(), json.loads(self._model.describe())["inputs"])
 
     @property
     def outputs(self) -> list[Port]:
-        return ports(self._model.outputs())
+        return ports(self._model.outputs(), json.loads(self._model.describe())["outputs"])
 
     def define(self, text: str) -> "Model":
         """A copy in which custom operators have bodies: the functions of `text`, in ONNX's text."""

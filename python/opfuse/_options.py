@@ -11,6 +11,8 @@ def _settings(name: str, value: object) -> Iterator[tuple[str, str]]:
         for key, sizes in value.items():
             listed = isinstance(sizes, Iterable) and not isinstance(sizes, str)
             yield name, f"{key}={separator.join(map(str, sizes)) if listed else sizes}"
+    elif name == "contexts" and isinstance(value, list | tuple):
+        yield name, ",".join(map(str, value))
     elif isinstance(value, list | tuple):
         for entry in value:
             yield from _settings(name, entry)
@@ -22,9 +24,12 @@ def _settings(name: str, value: object) -> Iterator[tuple[str, str]]:
 
 
 def settings(options: Mapping[str, object]) -> list[tuple[str, str]]:
-    """A mapping or a list sets its option once for each entry, and None does not set it."""
+    """A mapping or a list sets its option once for each entry, and None does not set it.
+
+    A name may end in an underscore, as `from_` must.
+    """
     return [
         setting
         for name, value in options.items()
-        for setting in _settings(name.replace("_", "-"), value)
+        for setting in _settings(name.removesuffix("_").replace("_", "-"), value)
     ]

@@ -31,23 +31,37 @@ _ON_HOST, _ON_GPU = (1, 3), (2, 13)
 _DEFAULT_STREAM, _NO_STREAM = 1, -1
 
 
-class Port(NamedTuple):
-    """An input or an output. None stands for a free size, an unknown rank or no number type."""
+Shape = tuple[int | None, ...] | None
+Dims = tuple[int | str, ...] | None
 
+
+class _PortFields(NamedTuple):
     name: str
     dtype: np.dtype[Any] | None
-    shape: tuple[int | None, ...] | None
+    shape: Shape
 
 
-def ports(tensors: _core.Tensors) -> list[Port]:
-    return [
-        Port(
-            name,
-            _DTYPES.get(dtype),
-            None if shape is None else tuple(None if size < 0 else size for size in shape),
-        )
-        for name, dtype, shape in tensors.ports()
-    ]
+class Port(_PortFields):
+    """An input or an output. None stands for a free size, an unknown rank or no number type.
+
+    `dims` is its shape with each free size by the name that the option `dim` takes.
+    """
+
+    dims: Dims = None
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, dims={self.dims})"
+
+
+def ports(tensors: _core.Tensors, described: Sequence[Mapping[str, Any]] = ()) -> list[Port]:
+    """`described` has the same ports as a report gives them, where they have free sizes."""
+    listed = []
+    for index, (name, dtype, shape) in enumerate(tensors.ports()):
+        sizes = None if shape is None else tuple(None if size < 0 else size for size in shape)
+        listed.append(port := Port(name, _DTYPES.get(dtype), sizes))
+        if shape is not None:
+            port.dims = tuple(described[index]["shape"] if described else shape)
+    return listed
 
 
 def host_arrays(tensors: _core.Tensors) -> dict[str, Any]:

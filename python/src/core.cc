@@ -183,11 +183,17 @@ void BindModel(nb::module_& module) {
           "define",
           [](const Model& model, const std::string& text) { return model.Define(text).value(); },
           kUnlocked)
+      .def("describe", [](const Model& model) { return model.Describe().value(); })
+      .def(
+          "inspect",
+          [](const Model& model, const Options& options) { return model.Inspect(options).value(); },
+          kUnlocked)
       .def("inputs", [](const Model& model) { return model.Inputs().value(); })
       .def("outputs", [](const Model& model) { return model.Outputs().value(); })
       .def("explain", WithInputs<&Model::Explain>, kUnlocked)
       .def("compare", WithInputs<&Model::Compare>, kUnlocked)
       .def("profile", WithInputs<&Model::Profile>, kUnlocked)
+      .def("bench", WithInputs<&Model::Bench>, kUnlocked)
       .def("compile", WithInputs<&Model::Compile>, kUnlocked)
       .def(
           "optimize",
@@ -217,6 +223,12 @@ NB_MODULE(_core, module) {
   module.def(
       "check_device",
       [](const opfuse::Options& options) { return opfuse::CheckDevice(options).value(); },
+      kUnlocked);
+  module.def(
+      "inspect_file",
+      [](const Path& path, const opfuse::Options& options) {
+        return opfuse::InspectFile(path, options).value();
+      },
       kUnlocked);
   BindTensors(module);
   BindEngine(module);

@@ -91,11 +91,14 @@ def test_bad_usage_exits_2_and_names_the_cause(opfuse, args, cause):
             ["optimize", DEMO, "--ouptut", "o"],
             "optimize has no flag --ouptut; did you mean --output?",
         ),
-        (["run", DEMO, "--target", "h100"], "run has no flag --target; it belongs to explain"),
+        (
+            ["run", DEMO, "--target", "h100"],
+            "run has no flag --target; it belongs to explain, compile",
+        ),
         (["--inline", "optimize", DEMO], "opfuse has no flag --inline; it belongs to optimize"),
         (
             ["compare", DEMO, "--no-fuse"],
-            "compare has no flag --no-fuse; it belongs to run, explain, profile",
+            "compare has no flag --no-fuse; it belongs to run, explain, profile, bench",
         ),
         (["run", DEMO, "--output", "o"], "run has no flag --output; did you mean --outputs?"),
         (["run", DEMO, "--bogus"], "run has no flag --bogus; see --help"),

@@ -15,6 +15,8 @@ from layered import rename, save_layers
 ESCAPES = "\x1b[2J\x1b]0;title\x07\r\n\x9b\u202e"
 LONG = "/long" * 60
 COMMANDS = [
+    ["inspect"],
+    ["bench", "--runs", "1"],
     ["explain"],
     ["explain", "--all"],
     ["profile"],

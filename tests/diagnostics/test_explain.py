@@ -8,7 +8,7 @@ import pytest
 
 import c_api
 from harness import assert_same_tensors, normal, run_onnxruntime, write_tensors
-from layered import NODES_IN_LAYER, save_layers, save_mixture
+from layered import NODES_IN_LAYER, rename, save_layers, save_mixture
 
 GENERATED = ("--products", "generated")
 IMAGE = {"image": normal(2, 8, 10, 10)}
@@ -66,6 +66,36 @@ def test_repeated_layers_are_shown_once_with_a_count(opfuse, layers):
     assert re.search(r"add-into-product\n +5x  /layer.0/MatMul, /layer.0/Add\n", text)
     assert "/layer.3/" not in text
     assert "/layer.3/Softmax" in opfuse("explain", layers, "--all").stdout
+
+
+def test_it_opens_with_a_summary_and_the_costliest_layers(opfuse, layers):
+    report = opfuse.json("explain", layers, "--products", "library")
+    kernels, summary = report["kernels"], report["summary"]
+    assert [kernel["layer"] for kernel in kernels] == ["/layer.*/MatMul", "/layer.*"] * 5
+    assert (summary["nodes"], summary["kernels"]) == (5 * NODES_IN_LAYER, 10)
+    for key in ("bytes", "flops", "predicted_us"):
+        assert summary[key] == pytest.approx(sum(kernel[key] for kernel in kernels))
+    shares = {
+        "/layer.*/MatMul": summary["emitters"]["library"],
+        "/layer.*": summary["emitters"]["row"],
+    }
+    text = opfuse("explain", layers, "--products", "library").stdout
+    rows = re.findall(r"^ +([\d.]+)% .* 5x +\d  (\S+)$", text.split("Kernels")[0], re.M)
+    assert [layer for _, layer in rows] == sorted(shares, key=lambda name: -shares[name]["share"])
+    assert all(float(share) == round(100 * shares[layer]["share"], 1) for share, layer in rows)
+
+
+def test_long_lists_of_nodes_take_one_line_unless_all_is_asked_for(opfuse, tmp_path):
+    scope = "/encoder/layers.0/feed_forward/activation/"
+    names = {f"/layer.0/{op}": scope + op for op in ("Tanh", "Mul", "Div", "Softmax", "Sub", "Neg")}
+    words = [
+        "explain",
+        rename(save_layers(tmp_path / "model.onnx"), names),
+        "--products",
+        "library",
+    ]
+    assert f"from {scope}{{Tanh, Mul, Div, Softmax, Sub, Neg}}\n" in opfuse(*words).stdout
+    assert scope + "Neg" in opfuse(*words, "--all").stdout
 
 
 def test_following_the_advice_ends_a_refusal(opfuse, mixture):

@@ -1,10 +1,11 @@
 """The page of `--report`, in Firefox."""
 
+import onnx
 import pytest
 
 from browser import click, start_firefox
 from graphs import parse, save
-from harness import DATA, normal, write_tensors
+from harness import DATA, normal, save_linear_relu_div, write_tensors
 from layered import NODES_IN_LAYER, rename, save_layers, save_mixture, with_weights
 
 CSS = "css selector"
@@ -109,10 +110,56 @@ def test_a_profile_has_bars_and_plots_of_its_times(show, tmp_path):
 
 
 def test_the_roofline_has_the_targets_ceilings(show, mixture):
-    _, page = show("explain", mixture, "--target", "a100")
+    _, page = show("explain", mixture, "--target", "a100", "--precision", "tf32")
     assert {"fp16", "tf32", "fp32"} <= set(page.texts("#roofline text"))
     assert len(page.texts("#roofline .ceiling")) == 3
     assert page.texts("#times-title") == ["Predicted time on NVIDIA A100"]
+
+
+def test_split_fp32_has_its_own_roofs_and_bars_name_their_layers(show, tmp_path):
+    model = save_layers(tmp_path / "model.onnx", rows=512, width=512)
+    report, page = show("explain", model, "--target", "h100", "--products", "generated")
+    assert any(kernel.get("splits_fp32") for kernel in report["kernels"])
+    assert {"3\u00d7fp16: 357 TFLOP/s", "3\u00d7tf32: 178 TFLOP/s"} <= set(
+        page.texts("#roofline .ceiling title")
+    )
+    assert "/layer.*/MatMul" in page.texts("#times bdi")
+
+
+def test_a_wide_graph_fits_its_pane_until_a_node_is_chosen(show, tmp_path):
+    names = [f"branch_number_{i}" for i in range(24)]
+    nodes = " ".join(f"[{name}] {name} = Relu(x)" for name in names)
+    text = f"g (float[4] x) => (float[4] y) {{ {nodes} y = Sum({', '.join(names)}) }}"
+    _, page = show("explain", save(parse(text), tmp_path))
+    assert page.one("#before svg").rect["width"] <= page.one("#before").rect["width"]
+    page.find(names[-1])
+    assert page.one("#before .chosen .label").rect["height"] >= 10
+    page.one("body").send_keys(ESCAPE)
+    assert page.one("#before svg").rect["width"] <= page.one("#before").rect["width"]
+
+
+def test_the_error_by_layer_leads_to_where_two_models_part(show, tmp_path):
+    model = save_layers(tmp_path / "model.onnx")
+    other = onnx.load(model)
+    other.graph.node[10].op_type = "Sigmoid"
+    flags = ["--against", save(other, tmp_path, "other.onnx"), "--device", "cpu"]
+    _, page = show("compare", model, *flags, status=1)
+    assert len(page.texts("#layer-errors .point")) == 3 * NODES_IN_LAYER
+    assert "They part at" in page.texts("#details dt")
+    click(page.firefox, page.one("#layer-errors .suspect"))
+    assert page.texts("#details h3.name")[0] == "/layer.1/Tanh"
+
+
+def test_a_benchmark_has_lines_for_a_sweep_and_bars_for_one_size(show, tmp_path):
+    save_linear_relu_div(model := tmp_path / "model.onnx", batch="batch")
+    words = ["bench", model, "--device", "cpu", "--runs", 2, "--contexts", "1,2"]
+    series = ["opfuse, 1 context", "opfuse, 2 contexts"]
+    _, page = show(*words, "--sweep", "batch=1,4,16")
+    assert page.texts("#latency li") == series
+    assert len(page.texts("#throughput .point")) == 6
+    assert "batch=16" in page.texts("#latency text")
+    _, page = show(*words, "--dim", "batch=1")
+    assert page.texts("#throughput span:first-child") == series
 
 
 def test_a_comparison_marks_the_nodes_that_bisecting_found(opfuse, show, tmp_path):
@@ -167,5 +214,5 @@ def test_a_model_with_no_kernel_has_a_page(show, tmp_path):
     model = save(parse("g (float[0, 4] x) => (float[0, 4] y) { y = Relu(x) }"), tmp_path)
     _, page = show("explain", model)
     assert "1 node became 0 kernels" in page.one("#summary").text
-    assert page.one("#roofline").text == "No kernel has a product."
+    assert page.one("#roofline").text == "No kernel has a matmul or a convolution."
     assert "Click a node" in page.one("#details").text

@@ -1,14 +1,13 @@
 #include <algorithm>
+#include <filesystem>
 #include <format>
+#include <set>
 
-#include "cli/tables.h"
+#include "cli/commands.h"
+#include "cli/second_model_text.h"
 
 namespace opfuse::cli {
 namespace {
-
-std::string ErrorText(const Json& error) {
-  return error.is_null() ? "inf" : std::format("{:.1e}", error.get<double>());
-}
 
 std::string SideRow(std::string_view label, const Json& side) {
   const std::string time = side["time_us"].is_null() ? "-" : Time(side["time_us"]);
@@ -16,13 +15,13 @@ std::string SideRow(std::string_view label, const Json& side) {
                      Bytes(side["bytes"]), ErrorText(side["error"]));
 }
 
-std::string OutputNotes(const Json& output) {
+std::string OutputNotes(const Json& output, bool has_second_model) {
   std::string text;
   const auto note = [&](const std::string& line) {
     text += Wrapped(std::format("{}: {}", output["name"].get<std::string>(), line), 0);
   };
   if (output["verdict"] != "passed") note(output["reason"]);
-  if (output.contains("expected") && output["expected"]["agrees"])
+  if (!has_second_model && output.contains("expected") && output["expected"]["agrees"])
     note("as expected, with a difference of " + ErrorText(output["expected"]["error"]));
   if (const size_t count = output["near_discontinuity"]; count > 0)
     note(Counted(count, "element") + " within rounding of a discontinuity");
@@ -35,6 +34,9 @@ std::string VerdictText(const Json& report) {
   const std::string verdict = report["verdict"];
   const Style warning = verdict == "mismatch" ? Style::kRed : Style::kYellow;
   std::string text = Styled(verdict, report["passed"] ? Style::kGreen : warning);
+  if (const Json& against = report["against"];
+      !against.is_null() && against["relation"] != "same_types")
+    return std::format("{}, as a {} model\n", text, against["relation"].get<std::string>());
   if (report["fused"]["time_us"].is_null() || !report["passed"]) return text + "\n";
   const double unfused_us = report["unfused"]["time_us"];
   const double fused_us = report["fused"]["time_us"];
@@ -110,8 +112,6 @@ std::string BisectText(const Json& bisect) {
   return text + "\n";
 }
 
-}  // namespace
-
 std::string CompareText(const Json& report) {
   std::string text =
       std::format("{}, {}, compiled in {:.1f} s\n", report["device"].get<std::string>(),
@@ -121,12 +121,76 @@ std::string CompareText(const Json& report) {
   text += Heading(std::format("{:<8} {:>12} {:>8} {:>12} {:>14}", "", "time", "kernels",
                               "bytes moved", "error vs fp64"));
   text += SideRow("unfused", report["unfused"]) + SideRow("fused", report["fused"]) + "\n";
-  for (const Json& output : report["outputs"]) text += OutputNotes(output);
+  const Json& against = report["against"];
+  if (!against.is_null()) text += SecondModelText(against) + "\n";
+  for (const Json& output : report["outputs"]) text += OutputNotes(output, !against.is_null());
   for (const std::string& part : {OverflowText(report["overflow"]), BisectText(report["bisect"])})
     text += text.ends_with("\n\n") && !part.empty() ? part.substr(1) : part;
-  if (report["verdict"] == "mismatch" && report["bisect"].is_null())
+  if (report["verdict"] == "mismatch" && report["bisect"].is_null() &&
+      (against.is_null() || !against["explains_mismatch"]))
     text += "--bisect finds the rewrite or the fusion that causes it.\n";
   return text + VerdictText(report);
+}
+
+// Unless the user names one, --bisect writes its model to a new folder here.
+Options WithReproducer(Options options) {
+  std::string folder = "mismatch";
+  for (int number = 2; std::filesystem::exists(folder); ++number)
+    folder = "mismatch-" + std::to_string(number);
+  options.emplace(options.begin(), "reproducer", folder);
+  return options;
+}
+
+// The command that shows a mismatch on the small model, with the flags that hold for any model.
+Json ReproducingCommand(const Json& reproducer, const Request& request) {
+  const std::set<std::string> carried = {"device",   "precision",    "products",       "strict",
+                                         "mma-sync", "disable-rule", "disable-emitter"};
+  Json words = {"opfuse", "compare", reproducer["model"]};
+  words.insert(words.end(), reproducer["flags"].begin(), reproducer["flags"].end());
+  for (const auto& [name, value] : request.options) {
+    if (!carried.contains(name)) continue;
+    words.push_back("--" + name);
+    if (value != "true") words.push_back(value);
+  }
+  for (const std::string& file : request.rule_files) words.insert(words.end(), {"--rules", file});
+  return words;
+}
+
+Json Compare(const Request& request) {
+  const Model model = LoadModelToRun(request);
+  const Tensors inputs = ReadInputs(model, request);
+  Json report = Json::parse(model.Compare(WithReproducer(request.options), inputs.views()).value());
+  if (Json& bisect = report["bisect"]; !bisect.is_null() && !bisect["reproducer"].is_null())
+    bisect["reproducer"]["command"] = ReproducingCommand(bisect["reproducer"], request);
+  return report;
+}
+
+}  // namespace
+
+Command AddCompareCommand(CLI::App& app, Request& request) {
+  CLI::App& compare =
+      AddCompilingCommand(app, request, "compare",
+                          "Compare unfused with fused, or with expected outputs or a second model",
+                          "model.onnx --inputs data --expected data --bisect");
+  Forward(compare, request, "expected", "DIR", "Also compare with output_0.pb and so on");
+  Forward(compare, request, "expect", "NAME=FILE",
+          "Also compare one output with a .npy or .pb file", Takes::kOneForEachName);
+  Forward(compare, request, "against", "OTHER.onnx", "Also compare with a second model");
+  Forward(compare, request, "tolerance", "X", "The relative difference that those may have");
+  Forward(compare, request, "samples", "DIR", "Many sets of inputs for --against");
+  Forward(compare, request, "min-cosine", "X",
+          "The cosine similarity that every sample must reach");
+  Forward(compare, request, "min-top-1", "X", "The share of rows whose largest element must agree");
+  Forward(compare, request, "min-top-k", "X", "The share of each row's k largest that must agree");
+  Forward(compare, request, "top-k", "K", "That k, by default 5");
+  Forward(compare, request, "max-error", "STATISTIC=X",
+          "Bound the error: relative, p50, p90, p99 or max", Takes::kOneForEachName);
+  ForwardSwitch(compare, request, "bisect", "Find the rewrite or fusion that causes a mismatch");
+  Forward(compare, request, "reproducer", "DIR",
+          "Where --bisect writes a small model that shows it");
+  AddFetchFlag(compare, request);
+  AddReportFlag(compare, request);
+  return {&compare, Compare, CompareText};
 }
 
 }  // namespace opfuse::cli

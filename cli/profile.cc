@@ -1,29 +1,16 @@
 #include <algorithm>
 #include <format>
 
-#include "cli/tables.h"
+#include "cli/commands.h"
 
 namespace opfuse::cli {
 namespace {
-
-double SumOver(const Group& kernels, const char* field) {
-  double sum = 0;
-  for (const Json* kernel : kernels)
-    sum += (*kernel)[field].is_null() ? 0 : (*kernel)[field].get<double>();
-  return sum;
-}
 
 // To three figures, or a dash where there is none.
 std::string Ratio(double amount, double per) {
   if (amount == 0 || per == 0) return "-";
   const double ratio = amount / per;
   return std::format("{:.{}f}", ratio, ratio < 10 ? 2 : ratio < 100 ? 1 : 0);
-}
-
-std::string NodesInALine(const Json& nodes, size_t width) {
-  if (std::string all = Listed(nodes); all.size() <= width) return all;
-  const std::string more = nodes.size() > 1 ? std::format(" and {} more", nodes.size() - 1) : "";
-  return Elided(nodes[0].get<std::string>(), width - more.size()) + more;
 }
 
 std::string ProfileRow(const Group& group, bool has_ceilings) {
@@ -61,18 +48,16 @@ std::string SuspectsText(const Json& kernels) {
              Style::kRed);
 }
 
-}  // namespace
-
 std::string ProfileText(const Json& report, Repeats repeats) {
   const Json& kernels = report["kernels"];
   const bool has_ceilings = !report["ceilings"].is_null();
   std::string text = std::format("{}: {} in {}\n", report["device"].get<std::string>(),
                                  Counted(kernels.size(), "kernel"), Time(report["time_us"]));
   text += has_ceilings
-              ? "Ceilings: " + CeilingsText(report["ceilings"]) + "\n"
+              ? "Peak rates: " + CeilingsText(report["ceilings"]) + "\n"
               : Wrapped(
                     "No GPU is in use: these are the times of the reference evaluator on each "
-                    "kernel's body. They say nothing of a GPU's, and have no ceilings.",
+                    "kernel's body. They say nothing of a GPU's, and have no peak rates.",
                     0);
   if (const size_t steps = report["host_steps"].size(); steps > 0)
     text += std::format("That time includes {}.\n", Counted(steps, "host step"));
@@ -88,6 +73,25 @@ std::string ProfileText(const Json& report, Repeats repeats) {
     text += std::format("\nThe predicted times are off by {:.0f}% in the median.\n",
                         100 * error.get<double>());
   return text + SuspectsText(kernels);
+}
+
+Json Profile(const Request& request) {
+  const Model model = LoadModelToRun(request);
+  return Json::parse(model.Profile(request.options, ReadInputs(model, request).views()).value());
+}
+
+}  // namespace
+
+Command AddProfileCommand(CLI::App& app, Request& request) {
+  CLI::App& profile =
+      AddCompilingCommand(app, request, "profile", "Time each kernel, against its roofline time",
+                          "model.onnx --dim batch=8 --trace trace.json --report profile.html");
+  ForwardSwitch(profile, request, "no-fuse", "Profile the unfused plan");
+  AddAllFlag(profile, request, "List repeated layers too, in the order of the run");
+  Forward(profile, request, "trace", "FILE.json", "Write a trace for Perfetto");
+  AddReportFlag(profile, request);
+  return {&profile, Profile,
+          [&request](const Json& report) { return ProfileText(report, request.repeats); }};
 }
 
 }  // namespace opfuse::cli
