@@ -335,7 +335,7 @@ opfuse_error* opfuse_optimize(const opfuse_model* model, const opfuse_options* o
     // A plan file's own options are for compiling.
     const Options asked = OptionsOf({.settings = SettingsOf(options)});
     CheckOutputs({output}, SourceOf(model), asked, SourceOf(model).path());
-    return OptimizeReport(SourceOf(model), Optimize(SourceOf(model), asked, output), output);
+    return OptimizeReport(Optimize(SourceOf(model), asked, output), output);
   });
 }
 

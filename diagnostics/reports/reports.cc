@@ -5,19 +5,42 @@
 #include "runtime/cuda/devices.h"
 
 namespace opf {
+namespace {
 
-std::string OptimizeReport(const SourceModel& model, const Optimized& optimized, const Path& path) {
-  std::map<std::string, int> before;
-  for (const auto& node : model.nodes()) ++before[node->op_type];
+Json NodeCountsJson(const std::map<std::string, int>& operators) {
+  int nodes = 0;
+  for (const auto& [op_type, count] : operators) nodes += count;
+  return {{"nodes", nodes}, {"operators", operators}};
+}
+
+Json ConversionJson(const Optimized& optimized) {
+  if (!optimized.conversion) return {};
+  const ConversionSummary& conversion = *optimized.conversion;
+  Json kept = Json::array();
+  for (const Fp32Node& node : conversion.kept) {
+    kept.push_back({{"node", node.name},
+                    {"operator", node.op_type},
+                    {"cause", Name(node.cause)},
+                    {"reason", node.reason}});
+  }
+  return {{"precision", conversion.dtype == DType::kF16 ? "fp16" : "bf16"},
+          {"samples", optimized.samples},
+          {"converted", conversion.converted},
+          {"kept_fp32", kept},
+          {"clamped_masks", conversion.clamped_masks}};
+}
+
+}  // namespace
+
+std::string OptimizeReport(const Optimized& optimized, const Path& path) {
   const ExportSummary& summary = optimized.summary;
-  int nodes_after = 0;
-  for (const auto& [op_type, count] : summary.operators) nodes_after += count;
   return Dump({{"output", path.string()},
                {"data_file", summary.data_file ? Json(summary.data_file->string()) : Json()},
                {"bytes", summary.bytes},
-               {"before", {{"nodes", model.nodes().size()}, {"operators", before}}},
-               {"after", {{"nodes", nodes_after}, {"operators", summary.operators}}},
+               {"before", NodeCountsJson(optimized.operators_before)},
+               {"after", NodeCountsJson(summary.operators)},
                {"fusions", summary.functions},
+               {"conversion", ConversionJson(optimized)},
                {"rewrites", RemarksJson(optimized.remarks, {Remark::Kind::kRewritten})},
                {"refused", RemarksJson(optimized.remarks, {Remark::Kind::kDeclined})}});
 }

@@ -13,7 +13,7 @@
 
 namespace opf {
 
-std::string OptimizeReport(const SourceModel& model, const Optimized& optimized, const Path& path);
+std::string OptimizeReport(const Optimized& optimized, const Path& path);
 std::string ExplainReport(const SourceModel& model, const Options& options,
                           const std::vector<TensorView>& inputs);
 std::string CompareReport(const SourceModel& model, const Options& options,

@@ -18,6 +18,7 @@ from opfuse._errors import (
     InvalidInputError,
     NoGpuWarning,
     PlanRebuiltWarning,
+    UnmeasuredRangesWarning,
     UnsupportedError,
 )
 from opfuse._model import Model, Path, Source, loaded
@@ -33,6 +34,7 @@ __all__ = [
     "NoGpuWarning",
     "PlanRebuiltWarning",
     "Port",
+    "UnmeasuredRangesWarning",
     "UnsupportedError",
     "bench",
     "compare",
@@ -62,8 +64,15 @@ def inspect(model: Source, **options: object) -> Report:
 
 
 def optimize(model: Source, output: Path, **options: object) -> Report:
-    """Writes an optimized, standard ONNX file."""
-    return parse(loaded(model).optimize(output, settings(options)))
+    """Writes an optimized, standard ONNX file. `from_` and `to` keep a part of the model."""
+    report = parse(loaded(model).optimize(output, settings(options)))
+    if report["conversion"] and report["conversion"]["samples"] == 0:
+        warnings.warn(
+            "ranges were not measured, so values may overflow; give real inputs with samples=",
+            UnmeasuredRangesWarning,
+            stacklevel=2,
+        )
+    return report
 
 
 def explain(model: Source, inputs: Tensors = None, **options: object) -> Report:

@@ -18,6 +18,10 @@ class NoGpuWarning(UserWarning):
     """The device is "auto" and no GPU can be used, so the slow reference CPU runs the model."""
 
 
+class UnmeasuredRangesWarning(UserWarning):
+    """A file was converted without samples, so its values may overflow."""
+
+
 class PlanRebuiltWarning(UserWarning):
     """A plan file did not serve as it was, so kernels were compiled or tuned again."""
 

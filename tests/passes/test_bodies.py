@@ -70,7 +70,7 @@ def test_both_branches_are_rewritten_and_counted(opfuse, rewritten, tmp_path):
     model = branches(GELU, "t = Transpose(x)  u = Transpose(t)  b = Relu(u)", opset=20)
     assert operators(rewritten(model, FLAGS)) == {"If": 1, "Gelu": 1, "Relu": 1}
     report = opfuse.json("optimize", tmp_path / "model.onnx", "-o", tmp_path / "reported.onnx")
-    assert report["after"]["nodes"] == 3
+    assert (report["before"]["nodes"], report["after"]["nodes"]) == (12, 3)
     assert "raise-formula" in {remark["rule"] for remark in report["rewrites"]}
 
 

@@ -36,6 +36,19 @@ def test_inspect_gives_the_same_for_a_path_and_a_loaded_model(model):
     assert opfuse.inspect(onnx.load(model), dim={"batch": 3}) == report
 
 
+def test_an_engine_gives_inner_tensors(model):
+    outputs = opfuse.compile(model, device="cpu", fetch=["positive"]).run(normal(3, 200))
+    assert list(outputs) == ["y", "positive"]
+    np.testing.assert_allclose(outputs["y"], outputs["positive"] / 2, rtol=1e-6)
+
+
+def test_optimize_cuts_and_warns_of_a_conversion_without_samples(model, tmp_path):
+    opfuse.optimize(model, tmp_path / "part.onnx", from_="product", to="positive")
+    assert opfuse.inspect(tmp_path / "part.onnx")["operators"] == {"Relu": 1}
+    with pytest.warns(opfuse.UnmeasuredRangesWarning):
+        opfuse.optimize(model, tmp_path / "half.onnx", precision="fp16")
+
+
 def test_compare_takes_samples_and_thresholds(model, tmp_path):
     save_linear_relu_div(tmp_path / "other.onnx", divisor=2.02, batch="batch", width=200)
     np.savez(tmp_path / "sample.npz", x=normal(3, 200))
