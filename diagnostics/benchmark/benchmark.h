@@ -28,7 +28,7 @@ struct BenchResult {
   std::optional<double> gpu_us;  // By events, from a cold L2, as `compare` and `profile` time it.
   // What the GPU's free memory fell by, with the most contexts and their buffers.
   std::optional<int64_t> peak_device_bytes;
-  std::vector<Measurement> measurements;
+  std::vector<RequestTimes> measurements;
 };
 
 // With an engine of its own, which is gone afterwards.

@@ -67,8 +67,8 @@ void Client::Request(bool copies) {
   if (stream_) Synchronize(stream());
 }
 
-Measurement MeasureClients(std::span<const std::unique_ptr<Client>> clients,
-                           std::optional<bool> copies, const Workload& workload) {
+RequestTimes MeasureClients(std::span<const std::unique_ptr<Client>> clients,
+                            std::optional<bool> copies, const Workload& workload) {
   if (copies) WarmUp(clients, *copies, workload);
   std::atomic<bool> is_abandoned = false;
   const BenchClock::time_point start = BenchClock::now();
@@ -89,7 +89,7 @@ Measurement MeasureClients(std::span<const std::unique_ptr<Client>> clients,
   const absl::Cleanup abandon = [&] { is_abandoned = true; };
   for (const auto& client : clients)
     threads.push_back(std::async(std::launch::async, serve, client.get()));
-  Measurement measurement{copies, std::ssize(clients)};
+  RequestTimes measurement{copies, std::ssize(clients)};
   for (std::future<Served>& thread : threads) {
     while (thread.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready)
       ThrowIfInterrupted();

@@ -38,7 +38,7 @@ class Client {
   std::shared_ptr<Engine> engine_;  // It goes first, as it waits for its work on the stream.
 };
 
-struct Measurement {
+struct RequestTimes {
   std::optional<bool> copies;  // None on a CPU.
   int64_t contexts = 0;
   double seconds = 0;
@@ -46,7 +46,7 @@ struct Measurement {
 };
 
 // Warms each up, and then gives each a thread.
-Measurement MeasureClients(std::span<const std::unique_ptr<Client>> clients,
-                           std::optional<bool> copies, const Workload& workload);
+RequestTimes MeasureClients(std::span<const std::unique_ptr<Client>> clients,
+                            std::optional<bool> copies, const Workload& workload);
 
 }  // namespace opf

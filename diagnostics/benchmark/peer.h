@@ -14,7 +14,7 @@ namespace opf {
 struct PeerTimes {
   std::string runtime, version, provider;
   double startup_s = 0;
-  std::vector<Measurement> measurements;
+  std::vector<RequestTimes> measurements;
 };
 
 // Throws unless the peer that the options ask for can be timed on this model.

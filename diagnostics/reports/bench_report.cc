@@ -11,9 +11,9 @@
 namespace opf {
 namespace {
 
-Json MeasurementsJson(std::vector<Measurement> measurements) {
+Json MeasurementsJson(std::vector<RequestTimes> measurements) {
   Json list = Json::array();
-  for (Measurement& measurement : measurements) {
+  for (RequestTimes& measurement : measurements) {
     std::vector<double>& us = measurement.latencies_us;
     std::ranges::sort(us);
     const auto percentile = [&](int64_t percent) {

@@ -8,8 +8,8 @@
 #include "engine/pipelines.h"
 #include "engine/staging/stages.h"
 #include "ir/eval/evaluator.h"
-#include "support/error.h"
 #include "passes/rewrite/lower.h"
+#include "support/error.h"
 #include "support/option_spelling.h"
 
 namespace opf {
@@ -60,7 +60,8 @@ void BindRanges(const SourceModel& model, const Options& options, Bindings& bind
 // Answers an import's questions with the CPU evaluator.
 class HostOracle {
  public:
-  HostOracle(const std::vector<TensorView>& inputs, uint64_t seed) : seed_(seed * inputs.size()) {
+  HostOracle(const std::vector<TensorView>& inputs, uint64_t seed)
+      : seed_(seed * inputs.size()), run_seed_(seed) {
     for (const TensorView& input : inputs) {
       slots_.push_back(input.is_given() ? input.AsTensor() : Tensor());
     }
@@ -71,7 +72,7 @@ class HostOracle {
     const Wiring& wiring = stage.wiring;
     PassContext context;
     RunPasses({LowerPass()}, stage.graph, context);
-    Hold(Evaluate(stage.graph, Read(wiring.inputs, stage.graph.inputs(), question)));
+    Hold(Evaluate(stage.graph, Read(wiring.inputs, stage.graph.inputs(), question), {}, run_seed_));
     const std::vector<Tensor> asked = Read(wiring.asked, question.values, question);
     return wiring.sizer ? Hold(wiring.sizer(asked)) : asked;
   }
@@ -95,8 +96,8 @@ class HostOracle {
 
   // Any data can choose a branch or be searched, but random sizes would rarely fit.
   static Tensor MakeUp(const Value* input, uint64_t seed, const Question& question) {
-    const bool asks_sizes =
-        question.sizer == nullptr && question.values[0]->dtype() != DType::kBool;
+    const bool asks_sizes = question.sizer == nullptr && !question.counts &&
+                            question.values[0]->dtype() != DType::kBool;
     if (asks_sizes && input->type.rank() <= 1) {
       throw InvalidInput("input ", Quoted(input->name), " decides a shape, so it must be given",
                          IfCommandLine(absl::StrCat(", as with --input ", input->name, "=FILE")));
@@ -105,6 +106,7 @@ class HostOracle {
   }
 
   uint64_t seed_;
+  uint64_t run_seed_;
   StageCutter cutter_;
   std::vector<Tensor> slots_;
 };
