@@ -1,6 +1,6 @@
 """Runs each page's examples in order, in a folder of their own, as on a machine with no GPU.
 
-The `opfuse` commands and the Python blocks run. Commands that build or install do not.
+Downloads, `opfuse` commands and Python blocks run. Commands that build or install do not.
 """
 
 import os
@@ -13,7 +13,7 @@ from itertools import groupby
 import numpy as np
 import onnx
 import pytest
-from manual import PAGES, blocks, name_of, shows
+from manual import PAGES, blocks, name_of, prose, shows
 from onnx import numpy_helper
 
 from harness import ROOT, normal
@@ -54,8 +54,8 @@ def is_python_program(block):
 def is_runnable(block):
     if "gpu" in block.marks or "from" in block.marks:
         return False
-    runs_opfuse = any(command.startswith("opfuse ") for command, _ in block.commands())
-    return runs_opfuse or is_python_program(block) or "file" in block.marks
+    has_step = any(command.startswith(("opfuse ", "hf ")) for command, _ in block.commands())
+    return has_step or is_python_program(block) or "file" in block.marks
 
 
 def without_measurements(text):
@@ -73,9 +73,10 @@ def run_commands(block, opfuse, folder):
                 assert not shown or shows(*map(without_measurements, (shown, printed))), (
                     f"$ {command}\n{printed}"
                 )
-            case ["hf", "download", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", *_]:
-                (folder / "onnx").mkdir()
-                (folder / "onnx" / "model.onnx").symlink_to(download("model.onnx"))
+            case ["hf", "download", "Xenova/all-MiniLM-L6-v2", *files, "--local-dir", "."]:
+                for file in files:
+                    (folder / file).parent.mkdir(exist_ok=True)
+                    (folder / file).symlink_to(download(file))
 
 
 @pytest.mark.parametrize(
@@ -91,3 +92,10 @@ def test_examples(opfuse, reader_folder, page):
             if "file" in block.marks:
                 (reader_folder / block.marks["file"]).write_text(block.text)
             run_commands(block, opfuse, reader_folder)
+
+
+def test_the_table_for_users_of_other_tools(opfuse, reader_folder):
+    commands = re.findall(r"`opfuse ([^`]+)` \|", prose(ROOT / "docs" / "migrating.md"))
+    assert commands
+    for command in commands:
+        opfuse(*shlex.split(command))

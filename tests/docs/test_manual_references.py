@@ -52,4 +52,4 @@ def test_the_documented_flags_are_those_of_the_program(opfuse):
     listing = opfuse("--help").stdout.partition("SUBCOMMANDS:")[2].partition("Example:")[0]
     commands = re.findall(r"^  (\w+) ", listing, re.MULTILINE)
     real = flags("".join(opfuse(command, "--help").stdout for command in commands))
-    assert flags(prose(ROOT / "docs" / "command-line.md")) <= real
+    assert flags(prose(ROOT / "docs" / "command-line.md")) == real

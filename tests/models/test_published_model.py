@@ -14,7 +14,7 @@ def download(file):
     from huggingface_hub import hf_hub_download
 
     try:
-        return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
+        return hf_hub_download("Xenova/all-MiniLM-L6-v2", file)
     except (OSError, httpx.HTTPError) as error:
         pytest.skip(f"cannot download all-MiniLM-L6-v2: {error}")
 
@@ -28,20 +28,20 @@ def sentences(batch, length):
 
 @pytest.mark.parametrize(("batch", "length"), [(1, 5), (3, 24)])
 def test_run(device, batch, length):
-    path, inputs = download("model.onnx"), sentences(batch, length)
+    path, inputs = download("onnx/model.onnx"), sentences(batch, length)
     outputs = run(path, inputs, device=device, tune=False)
     assert_same_tensors(outputs, run_onnxruntime(path, inputs))
 
 
 def test_run_quantized(device):
-    path, inputs = download("model_quantized.onnx"), sentences(3, 24)
+    path, inputs = download("onnx/model_quantized.onnx"), sentences(3, 24)
     (actual,) = run(path, inputs, device=device, tune=False).values()
     (expected,) = run_onnxruntime(path, inputs).values()
     assert np.vdot(actual, expected) / np.linalg.norm(actual) / np.linalg.norm(expected) > 0.999
 
 
 def test_optimize(opfuse, tmp_path):
-    path, inputs = download("model.onnx"), sentences(3, 24)
+    path, inputs = download("onnx/model.onnx"), sentences(3, 24)
     optimized = optimize(opfuse, path, tmp_path)
     assert_same_tensors(run_onnxruntime(optimized, inputs), run_onnxruntime(path, inputs))
     before, after = onnx.load(path), onnx.load(optimized)
@@ -50,7 +50,7 @@ def test_optimize(opfuse, tmp_path):
 
 
 def test_a_newer_opset_raises_every_layer(opfuse, tmp_path):
-    path, inputs = download("model.onnx"), sentences(3, 24)
+    path, inputs = download("onnx/model.onnx"), sentences(3, 24)
     raised = optimize(opfuse, path, tmp_path, "--opset", 23)
     operators = count_operators(onnx.load(raised))
     assert [operators[name] for name in ("Attention", "Gelu", "LayerNormalization")] == [6, 6, 13]
