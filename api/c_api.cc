@@ -463,6 +463,10 @@ opfuse_error* opfuse_engine_wait(opfuse_engine* engine) {
   return GuardedRun([&] { OPFUSE_ARGUMENT(engine)->Wait(); });
 }
 
+opfuse_error* opfuse_engine_reset_state(opfuse_engine* engine) {
+  return GuardedRun([&] { OPFUSE_ARGUMENT(engine)->ResetState(); });
+}
+
 void opfuse_engine_free(opfuse_engine* engine) {
   if (engine == nullptr || engine->backend().has_lost_gpu() || WasForkedInUnsafeScope()) return;
   delete engine;

@@ -97,6 +97,7 @@ def measure(path: Path, count: int, with_ranges: bool) -> Json:
         "compile_s": round(compile_s, 1),
         "first_pass": passes[0],
         "second_pass": passes[1],
+        "plans": engine.describe()["plans"],
         "loaded_kernels": engine.describe()["loaded_kernels"],
         "device_mb_after_largest_shape": round(largest_mb),
         "device_mb_after_traffic": round(device_mb() - idle_mb),

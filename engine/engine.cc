@@ -4,6 +4,8 @@
 
 #include "runtime/cuda/capture.h"
 #include "support/error.h"
+#include "support/interrupt.h"
+#include "support/progress.h"
 
 namespace opf {
 namespace {
@@ -28,9 +30,18 @@ void TuneAgain(Program& program, const std::vector<TensorView>& inputs, cudaStre
   program.Tune(inputs);
 }
 
+std::vector<NamedTensor> AllocateOnHost(const std::vector<Port>& ports,
+                                        const std::vector<Type>& types) {
+  std::vector<NamedTensor> outputs;
+  outputs.reserve(types.size());
+  for (const Type& type : types)
+    outputs.push_back({ports[outputs.size()].name, Tensor(type.dtype, type.sizes())});
+  return outputs;
+}
+
 // One allocation for all, since each takes the driver long, and freeing it waits for the GPU.
-std::vector<NamedTensor> AllocateOutputs(const std::vector<Port>& ports,
-                                         const std::vector<Type>& types) {
+std::vector<NamedTensor> AllocateOnGpu(const std::vector<Port>& ports,
+                                       const std::vector<Type>& types) {
   constexpr int64_t kOutputAlignment = 256;
   Ints offsets = {0};
   for (const Type& type : types) {
@@ -61,17 +72,21 @@ Engine::Engine(std::shared_ptr<const SourceModel> model, Options options,
     : model_(std::move(model)), options_(std::move(options)), backend_(options_, artifacts) {
   const auto scope = backend_.Enter();
   CompileAhead(examples);
+  buckets_ =
+      std::make_shared<Buckets>(model_, options_, backend_.target(), backend_.gpu() == nullptr);
   if (backend_.gpu() == nullptr) return;
   if (options_.tune && traces_.latest() != nullptr) tuned_key_ = traces_.latest()->key;
   backend_.gpu()->kernels().Generalize();
-  PlanOtherSizes(BindInputs(*model_, options_, MatchPorts(model_->inputs(), examples, "input")));
+  PlanRanges();
 }
 
 Engine::Engine(ContextOf context)
     : model_(context.first.model_),
       options_(context.first.options_),
       backend_(context.first.backend_.NewContext()),
+      buckets_(context.first.buckets_),
       size_plans_(context.first.size_plans_),
+      exact_shapes_(context.first.exact_shapes_),
       tuned_key_(context.first.tuned_key_) {}
 
 Engine::~Engine() {
@@ -105,17 +120,40 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
     completed = CompleteInputs(*model_, sized, inputs);
     inputs = ViewsOf(completed);
   }
+  exact_shapes_ = ShapesKeyOf(MatchPorts(model_->inputs(), inputs, "input"));
   WithProgram(inputs, nullptr, [](const LastStage&) {}, options_.tune);
 }
 
-void Engine::PlanOtherSizes(const Bindings& first) {
+void Engine::PlanRanges() {
   Gpu& gpu = *backend_.gpu();
   auto plans =
-      std::make_shared<SizePlans>(model_, options_, backend_.target(), first,
-                                  SizePlans::LimitsFor(*model_, options_, gpu.artifacts()));
-  gpu.kernels().Load(plans->PlanRanges());
+      std::make_shared<SizePlans>(*model_, options_, backend_.target(), *buckets_,
+                                  SizePlans::MostPlansFor(*model_, options_, gpu.artifacts()));
+  gpu.kernels().Load(plans->Kernels());
   // Such a program needs its graph, in case a run overflows. The kernels stay loaded.
-  if (options_.passes.precision != Precision::kFp16) size_plans_ = std::move(plans);
+  if (options_.passes.precision == Precision::kFp16) return;
+  size_plans_ = std::move(plans);
+  Trace* const compiled_for = exact_shapes_ ? traces_.FindStartingWith(*exact_shapes_) : nullptr;
+  Progress progress(options_.progress, "loading plans", std::ssize(size_plans_->buckets()));
+  for (const auto& bucket : size_plans_->buckets()) {
+    ThrowIfInterrupted();
+    WarmUp(*bucket);
+    if (compiled_for != nullptr) traces_.MarkAsUsed(*compiled_for);
+    progress.Advance();
+  }
+}
+
+void Engine::WarmUp(const Bucket& bucket) {
+  Gpu& gpu = *backend_.gpu();
+  const RunOrder::Turn turn(order_, gpu.stream());
+  try {
+    padded_runner_.WarmUp(*TraceOf(bucket, gpu.stream()).stages[0]->program, bucket, gpu.stream());
+  } catch (const Error& error) {
+    // Zeros may be no valid indices, and sizes that do not fit the GPU may never come together.
+    if (error.code() == ErrorCode::kInternal) throw;
+  }
+  Synchronize(gpu.stream());
+  gpu.ClearFault();
 }
 
 bool Engine::FollowsTuned(const StagedRun& run) const {
@@ -129,7 +167,8 @@ Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run, bool
   // A context's first plan may stay its only one.
   const PlanSharing sharing{staging_, traces_.size() > 0 && !FollowsTuned(run)};
   const Bindings bindings = BindInputs(*model_, options_, inputs);
-  if (auto ready = size_plans_ && !FollowsTuned(run) ? size_plans_->Find(bindings) : std::nullopt) {
+  if (auto ready =
+          size_plans_ && !FollowsTuned(run) ? size_plans_->Find(*model_, bindings) : std::nullopt) {
     const Ints ports = Range(0, std::ssize(inputs));
     const auto stage = std::make_shared<Stage>(Wiring{{ports.begin(), ports.end()}});
     stage->program = std::make_unique<Program>(std::move(*ready), options_, backend_, sharing);
@@ -174,13 +213,30 @@ Trace& Engine::RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& 
     run.Advance(trace->stages[run.stages().size()]);
   }
   const ForkUnsafeScope scope;
-  Trace trace = Record(inputs, run, tune);
+  return Keep(Record(inputs, run, tune), run.stream());
+}
+
+Trace& Engine::TraceOf(const Bucket& bucket, cudaStream_t stream) {
+  if (Trace* known = traces_.FindStartingWith(bucket.key())) return *known;
+  const ForkUnsafeScope scope;
+  Options options = options_;
+  options.tune = false;
+  const PlanSharing sharing{staging_, /*is_one_of_many=*/true};
+  const auto stage = std::make_shared<Stage>();
+  std::optional<Plan> ready = size_plans_ ? size_plans_->Find(bucket) : std::nullopt;
+  stage->program = ready ? std::make_unique<Program>(std::move(*ready), options, backend_, sharing)
+                         : std::make_unique<Program>(bucket.PaddedGraph(), options, backend_,
+                                                     untuned_memory_, sharing);
+  return Keep({bucket.key(), {stage}, bucket.box().ToString()}, stream);
+}
+
+Trace& Engine::Keep(Trace trace, cudaStream_t stream) {
   Footprint footprint;
   for (const auto& stage : trace.stages) {
     if (stage->program) stage->program->AddFootprint(footprint);
   }
   Trace& added = traces_.Add(std::move(trace), footprint);
-  DropOldTraces(run.stream());
+  DropOldTraces(stream);
   return added;
 }
 
@@ -197,23 +253,88 @@ void Engine::DropOldTraces(cudaStream_t stream) {
 
 void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t stream, const Use& use,
                          bool tune) {
-  const std::vector<TensorView> matched = MatchPorts(model_->inputs(), inputs, "input");
+  std::vector<TensorView> matched = MatchPorts(model_->inputs(), inputs, "input");
+  backend_.ExpectGpuNotLost();
+  const std::scoped_lock lock(mutex_);
+  state_.AddSizes(matched);
   for (size_t i = 0; i < matched.size(); ++i) {
     const Port& port = model_->inputs()[i];
     if (!matched[i].is_given() && !port.default_value.has_value()) {
       throw InvalidInput("input ", Quoted(port.name), " is missing; expected ", port.type);
     }
   }
-  backend_.ExpectGpuNotLost();
-  const std::scoped_lock lock(mutex_);
   const RunOrder::Turn turn(order_, stream);
   if (backend_.gpu() != nullptr && !turn.is_captured()) FreeWhatDeadGraphsKept();
-  StagedRun run(matched, backend_, stream);
-  Trace& trace = RunToLastStage(matched, run, tune);
+  std::optional<BucketedRun> bucketed;
+  if (buckets_ && !(exact_shapes_ && *exact_shapes_ == ShapesKeyOf(matched)))
+    bucketed = buckets_->Find(matched);
+  if (!bucketed) return RunWith(std::move(matched), std::nullopt, turn, stream, use, tune);
+  // A padded plan would name the capacity in place of the size that an index exceeds.
+  const bool repeats_errors = bucketed->bucket->model().has_indices_into_free_sizes() &&
+                              !options_.async && !turn.is_captured();
+  if (!repeats_errors)
+    return RunWith(std::move(matched), std::move(bucketed), turn, stream, use, tune);
+  try {
+    RunWith(matched, std::move(bucketed), turn, stream, use, tune);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kInvalidInput) throw;
+    RunWith(std::move(matched), std::nullopt, turn, stream, use, tune);
+  }
+}
+
+void Engine::RunWith(std::vector<TensorView> inputs, std::optional<BucketedRun> bucketed,
+                     const RunOrder::Turn& turn, cudaStream_t stream, const Use& use, bool tune) {
+  state_.AddData(inputs, bucketed ? &bucketed->bucket->ports() : nullptr, stream);
+  std::optional<StagedRun> run;
+  Trace& trace = bucketed ? TraceOf(*bucketed->bucket, stream)
+                          : RunToLastStage(inputs, run.emplace(inputs, backend_, stream), tune);
   traces_.MarkAsUsed(trace);
   const std::shared_ptr<const Stage>& last = trace.stages.back();
   turn.Uses(last);
-  use({trace, *last->program, run.InputsOf(*last), turn});
+  use({trace, *last->program, run ? run->InputsOf(*last) : std::move(inputs), turn,
+       std::move(bucketed)});
+}
+
+std::optional<PortBuffers> Engine::Finish(const LastStage& last,
+                                          const std::vector<TensorView>& outputs,
+                                          cudaStream_t stream) {
+  if (state_.empty() && !last.bucketed) return last.program.Run(last.inputs, outputs, stream);
+  const Bucket::Ports* padded = last.bucketed ? &last.bucketed->bucket->ports() : nullptr;
+  std::vector<TensorView> targets = state_.Receive(outputs, last.program, padded, stream);
+  if (last.bucketed) {
+    padded_runner_.Run(last.program, *last.bucketed, last.inputs, std::move(targets),
+                       state_.stored(), stream);
+  } else {
+    last.program.Run(last.inputs, targets, stream);
+  }
+  state_.Commit(last.output_types(), padded, outputs, stream);
+  return std::nullopt;
+}
+
+std::vector<NamedTensor> Engine::FinishIntoNew(const LastStage& last, const Allocator& allocate,
+                                               bool on_device, cudaStream_t stream) {
+  std::vector<Port> ports;
+  std::vector<Type> types;
+  Slots positions;
+  for (size_t i = 0; i < last.output_types().size(); ++i) {
+    if (state_.Carries(i)) continue;
+    ports.push_back({model_->outputs()[i].name});
+    types.push_back(last.output_types()[i]);
+    positions.push_back(i);
+  }
+  std::vector<NamedTensor> outputs = allocate(ports, types);
+  std::vector<TensorView> views(last.output_types().size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    views[positions[i]] = TensorView::Of(outputs[i]);
+    views[positions[i]].on_device = on_device;
+  }
+  Finish(last, views, stream);
+  return outputs;
+}
+
+void Engine::ResetState() {
+  const std::scoped_lock lock(mutex_);
+  state_.Reset();
 }
 
 bool Engine::Repeat(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
@@ -248,6 +369,16 @@ int Engine::CountKernels() const {
   return kernels;
 }
 
+int Engine::CountPlans() const {
+  const std::scoped_lock lock(mutex_);
+  return static_cast<int>(traces_.size());
+}
+
+std::optional<std::string> Engine::LastBucket() const {
+  const std::scoped_lock lock(mutex_);
+  return traces_.latest() == nullptr ? std::nullopt : traces_.latest()->bucket;
+}
+
 int Engine::CountLoadedKernels() const {
   if (backend_.gpu() == nullptr) return 0;
   const auto lock = backend_.gpu()->LockForLoading();
@@ -256,8 +387,7 @@ int Engine::CountLoadedKernels() const {
 
 std::vector<Type> Engine::OutputTypes(const std::vector<TensorView>& inputs, cudaStream_t stream) {
   std::vector<Type> types;
-  WithProgram(inputs, stream,
-              [&](const LastStage& last) { types = last.program.plan().output_types; });
+  WithProgram(inputs, stream, [&](const LastStage& last) { types = last.output_types(); });
   return types;
 }
 
@@ -268,13 +398,13 @@ void Engine::Run(std::span<const TensorView> inputs, std::span<const TensorView>
   const std::vector<TensorView> buffers = MatchPorts(model_->outputs(), call.outputs, "output");
   WithProgram(call.inputs, stream, [&](const LastStage& last) {
     for (size_t i = 0; i < buffers.size(); ++i) {
-      const Type& expected = last.program.plan().output_types[i];
-      if (buffers[i].type() == expected) continue;
+      const Type& expected = last.output_types()[i];
+      if (buffers[i].is_given() ? buffers[i].type() == expected : state_.Carries(i)) continue;
       throw InvalidInput("output ", Quoted(model_->outputs()[i].name), " is ",
                          buffers[i].is_given() ? buffers[i].type().ToString() : "missing",
                          ", expected ", expected);
     }
-    std::optional<PortBuffers> ports = last.program.Run(last.inputs, buffers, stream);
+    std::optional<PortBuffers> ports = Finish(last, buffers, stream);
     // With more stages, the inputs' values choose the plan.
     if (last.trace.stages.size() > 1 || !ports) return;
     call.ports = std::move(*ports);
@@ -285,9 +415,7 @@ void Engine::Run(std::span<const TensorView> inputs, std::span<const TensorView>
 std::vector<NamedTensor> Engine::Run(const std::vector<TensorView>& inputs, cudaStream_t stream) {
   std::vector<NamedTensor> outputs;
   WithProgram(inputs, stream, [&](const LastStage& last) {
-    for (Tensor& result : last.program.Run(last.inputs, stream)) {
-      outputs.push_back({model_->outputs()[outputs.size()].name, std::move(result)});
-    }
+    outputs = FinishIntoNew(last, AllocateOnHost, /*on_device=*/false, stream);
   });
   return outputs;
 }
@@ -298,10 +426,7 @@ std::vector<NamedTensor> Engine::RunToDevice(const std::vector<TensorView>& inpu
     throw InvalidInput("the outputs cannot be in GPU memory, since the device is the CPU");
   std::vector<NamedTensor> outputs;
   WithProgram(inputs, stream, [&](const LastStage& last) {
-    outputs = AllocateOutputs(model_->outputs(), last.program.plan().output_types);
-    std::vector<TensorView> views = ViewsOf(outputs);
-    for (TensorView& view : views) view.on_device = true;
-    last.program.Run(last.inputs, views, stream);
+    outputs = FinishIntoNew(last, AllocateOnGpu, /*on_device=*/true, stream);
     if (!last.turn.is_captured()) return Synchronize(stream);
     last.turn.Uses(std::make_shared<std::vector<NamedTensor>>(outputs));
   });

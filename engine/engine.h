@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "engine/carried_state.h"
 #include "engine/run_order.h"
 #include "engine/size_plans.h"
 #include "engine/trace_cache.h"
@@ -17,7 +18,8 @@ namespace opf {
 class Engine {
  public:
   // Compiles and tunes for the shapes of `examples` and of the options, if those fix every size.
-  // Other shapes are compiled when they are first run, and never tuned.
+  // Other shapes are padded to a bucket where they can be. Its plan, or else their own, is compiled
+  // when it first runs unless a range has it, and never tuned.
   Engine(std::shared_ptr<const SourceModel> model, Options options,
          const std::vector<TensorView>& examples,
          const std::shared_ptr<ArtifactStore>& artifacts = std::make_shared<ArtifactStore>());
@@ -35,6 +37,9 @@ class Engine {
   const Backend& backend() const { return backend_; }
   // Of the plan that was used last.
   int CountKernels() const;
+  std::optional<std::string> LastBucket() const;
+  // That this context keeps.
+  int CountPlans() const;
   // Of all plans so far. A shape that adds none has compiled nothing.
   int CountLoadedKernels() const;
 
@@ -47,6 +52,9 @@ class Engine {
   std::vector<NamedTensor> RunToDevice(const std::vector<TensorView>& inputs, cudaStream_t stream);
   // For every run that has been enqueued. It reports a bad index that those did not wait for.
   void Wait();
+  // With Options::state, a run may leave out carried inputs and outputs, and returns no carried
+  // output. After this, the next one starts as the first did.
+  void ResetState();
 
  private:
   // The end of a run.
@@ -55,11 +63,17 @@ class Engine {
     Program& program;
     std::vector<TensorView> inputs;
     const RunOrder::Turn& turn;
+    std::optional<BucketedRun> bucketed;
+
+    const std::vector<Type>& output_types() const {
+      return bucketed ? bucketed->sizes.outputs : program.plan().output_types;
+    }
   };
   using Use = std::function<void(const LastStage&)>;
 
   void CompileAhead(const std::vector<TensorView>& examples);
-  void PlanOtherSizes(const Bindings& first);
+  void PlanRanges();
+  void WarmUp(const Bucket& bucket);
   // False unless this was a trace's last call.
   bool Repeat(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
               cudaStream_t stream);
@@ -69,6 +83,18 @@ class Engine {
   // last one. Stages that are new are tuned if `tune` is set.
   void WithProgram(const std::vector<TensorView>& inputs, cudaStream_t stream, const Use& use,
                    bool tune = false);
+  void RunWith(std::vector<TensorView> inputs, std::optional<BucketedRun> bucketed,
+               const RunOrder::Turn& turn, cudaStream_t stream, const Use& use, bool tune);
+  // See Program::Run.
+  std::optional<PortBuffers> Finish(const LastStage& last, const std::vector<TensorView>& outputs,
+                                    cudaStream_t stream);
+  // Into new memory, from `allocate`.
+  using Allocator =
+      std::function<std::vector<NamedTensor>(const std::vector<Port>&, const std::vector<Type>&)>;
+  std::vector<NamedTensor> FinishIntoNew(const LastStage& last, const Allocator& allocate,
+                                         bool on_device, cudaStream_t stream);
+  Trace& TraceOf(const Bucket& bucket, cudaStream_t stream);
+  Trace& Keep(Trace trace, cudaStream_t stream);
   Trace& RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& run, bool tune);
   Trace Record(const std::vector<TensorView>& inputs, StagedRun& run, bool tune) const;
   void DropOldTraces(cudaStream_t stream);
@@ -77,11 +103,16 @@ class Engine {
   Options options_;
   Backend backend_;
   CompileMemory untuned_memory_;
-  std::shared_ptr<SizePlans> size_plans_;  // May be null.
+  std::shared_ptr<Buckets> buckets_;
+  std::shared_ptr<const SizePlans> size_plans_;  // May be null.
+  // Of the inputs' shapes that it was compiled for, which are never padded.
+  std::optional<std::string> exact_shapes_;
   std::optional<std::string> tuned_key_;
   mutable ForkSafeMutex mutex_;
   RunOrder order_{backend_};
   std::shared_ptr<StagingBuffers> staging_ = std::make_shared<StagingBuffers>();
+  PaddedRunner padded_runner_{backend_};
+  CarriedState state_{*model_, options_.state, backend_};
   TraceCache traces_;
   size_t dropped_traces_ = 0;
 };

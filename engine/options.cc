@@ -180,6 +180,10 @@ void SetContexts(Options& options, std::string_view value) {
   options.workload.contexts = std::move(counts);
 }
 
+void AddState(Options& options, std::string_view value) {
+  if (absl::StrContains(value, '=') || ParseFlag(value)) options.state.emplace_back(value);
+}
+
 using Setter = std::function<void(std::string_view value)>;
 
 std::map<std::string, Setter> SettersOf(Options& options) {
@@ -213,6 +217,8 @@ std::map<std::string, Setter> SettersOf(Options& options) {
       {"target", with(SetTarget)},
       {"dim", with(SetDim)},
       {"shape", with(SetShape)},
+      {"exact-shapes", flag(options.exact_shapes)},
+      {"state", with(AddState)},
       {"opset",
        [&](auto value) {
          passes.opset = static_cast<int>(std::min<int64_t>(ParseCount(value), INT32_MAX));

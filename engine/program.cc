@@ -18,20 +18,22 @@ Program::Program(Graph graph, const Options& options, const Backend& backend,
   }
   if (backend.gpu() == nullptr) {
     cpu_.emplace(std::move(graph), options, backend.target(), memory);
-    return;
+  } else {
+    try {
+      gpu_.emplace(std::move(graph), options, *backend.gpu(), memory, sharing);
+    } catch (const Fp16Overflow&) {
+      // A weight does not fit, whatever the inputs are.
+      gpu_.emplace(source->Copy(), InTf32(options), *backend.gpu(), CompileMemory(), sharing);
+      compile_tf32_ = {};
+    }
   }
-  try {
-    gpu_.emplace(std::move(graph), options, *backend.gpu(), memory, sharing);
-  } catch (const Fp16Overflow&) {
-    // A weight does not fit, whatever the inputs are.
-    gpu_.emplace(source->Copy(), InTf32(options), *backend.gpu(), CompileMemory(), sharing);
-    compile_tf32_ = {};
-  }
+  kept_inputs_ = FindKeptInputs(plan());
 }
 
 Program::Program(Plan plan, const Options& options, const Backend& backend,
                  const PlanSharing& sharing)
-    : gpu_(std::in_place, std::move(plan), options, *backend.gpu(), sharing) {}
+    : gpu_(std::in_place, std::move(plan), options, *backend.gpu(), sharing),
+      kept_inputs_(FindKeptInputs(gpu_->plan())) {}
 
 void Program::AddFootprint(Footprint& footprint) const {
   constexpr int64_t kBytesOfNode = 1 << 10;
@@ -58,7 +60,7 @@ std::optional<PortBuffers> Program::Run(const std::vector<TensorView>& inputs,
   // Nothing could repeat a replay of the caller's graph.
   if (gpu_ && compile_tf32_ && IsCaptured(stream)) return run_in_tf32();
   try {
-    if (gpu_) return gpu_->Run(inputs, outputs, stream);
+    if (gpu_) return gpu_->Run(inputs, outputs, kept_inputs_, stream);
     cpu_->Run(inputs, outputs);
     return std::nullopt;
   } catch (const Fp16Overflow&) {
@@ -85,6 +87,7 @@ bool Program::RunInPlace(const PortBuffers& ports, cudaStream_t stream) try {
 
 void Program::Tune(const std::vector<TensorView>& inputs) {
   if (gpu_) gpu_->Tune(inputs);
+  kept_inputs_ = FindKeptInputs(plan());
 }
 
 }  // namespace opf

@@ -20,6 +20,7 @@ class Program {
   Program(Plan plan, const Options& options, const Backend& backend, const PlanSharing& sharing);
 
   const Plan& plan() const { return gpu_ ? gpu_->plan() : cpu_->plan(); }
+  const KeptInputs& kept_inputs() const { return kept_inputs_; }
   void AddFootprint(Footprint& footprint) const;
 
   // See GpuRunner::Run.
@@ -47,6 +48,7 @@ class Program {
   std::optional<GpuRunner> gpu_;
   std::function<std::unique_ptr<Program>()> compile_tf32_;  // Set if a run may overflow.
   std::unique_ptr<Program> tf32_;
+  KeptInputs kept_inputs_;
   int64_t graph_nodes_ = 0;  // Of the graphs that it keeps.
 };
 

@@ -1,14 +1,13 @@
-// Plans that are compiled before a run needs them, on all cores. The contexts of an engine share
-// them. A model whose shapes depend on data gets none.
+// The plans for `--dim NAME=LEAST:TYPICAL:MOST`, compiled on all cores before a run needs them. The
+// contexts of an engine share them. A model whose shapes depend on data gets none.
 #pragma once
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
-#include "absl/container/flat_hash_set.h"
+#include "engine/buckets/buckets.h"
 #include "engine/pipelines.h"
 #include "runtime/cache/artifacts.h"
 
@@ -16,48 +15,31 @@ namespace opf {
 
 class SizePlans {
  public:
-  // No more sizes are guessed once either is reached.
-  struct Limits {
-    int64_t plans;
-    int64_t bytes = int64_t{512} << 20;  // Of host memory, roughly.
-  };
-
-  // The model is compiled for `first` already.
-  SizePlans(std::shared_ptr<const SourceModel> model, Options options, DeviceDescription device,
-            const Bindings& first, Limits limits);
-
   // About as many as all cores plan in five seconds.
-  static Limits LimitsFor(const SourceModel& model, const Options& options,
-                          ArtifactStore& artifacts);
+  static int64_t MostPlansFor(const SourceModel& model, const Options& options,
+                              ArtifactStore& artifacts);
 
-  // For `--dim NAME=LEAST:TYPICAL:MOST`. Each range is taken alone, with the others at their
-  // typical sizes: every size if that is quick, else some from all over it, whose kernels then
-  // serve those between. Returns the kernels of these plans.
-  std::vector<const KernelCall*> PlanRanges();
+  // The buckets cover all ranges together. For sizes that have no bucket, each range is taken
+  // alone, with the others at their typical sizes: every size if that is quick, else some from all
+  // over it, whose kernels then serve those between.
+  SizePlans(const SourceModel& model, Options options, const DeviceDescription& device,
+            Buckets& buckets, int64_t most_plans);
 
-  // Nothing if the caller must compile it. Where one dimension has changed since the last call,
-  // its size is planned here, and meanwhile the nearest new sizes are on the other cores.
-  std::optional<Plan> Find(const Bindings& bindings);
+  // Of all its plans.
+  std::vector<const KernelCall*> Kernels() const;
+  // The longest run first.
+  const std::vector<std::shared_ptr<const Bucket>>& buckets() const { return buckets_; }
 
-  int64_t size() const;
+  // Nothing if the caller must compile it.
+  std::optional<Plan> Find(const Bucket& bucket) const;
+  std::optional<Plan> Find(const SourceModel& model, const Bindings& bindings) const;
+  int64_t size() const { return std::ssize(plans_); }
 
  private:
-  std::vector<Bindings> Around(const Bindings& wanted, const std::string& dim) const;
-  std::vector<const Plan*> Add(const std::vector<Bindings>& all, bool are_guesses);
-  void CountBytes(const Plan& plan);
-  std::optional<Plan> Known(const Bindings& bindings) const;
+  std::optional<Plan> Known(const std::string& key) const;
 
-  std::shared_ptr<const SourceModel> model_;
-  Options options_;
-  DeviceDescription device_;
-  Limits limits_;
-  mutable std::mutex mutex_;
-  // By the inputs' types. Nothing for sizes that the model cannot take.
-  std::map<std::string, std::optional<Plan>> plans_;
-  std::map<std::string, int64_t> last_sizes_;
-  bool depends_on_data_ = false;
-  absl::flat_hash_set<const void*> constants_;
-  int64_t bytes_ = 0;
+  std::vector<std::shared_ptr<const Bucket>> buckets_;
+  std::map<std::string, Plan> plans_;
 };
 
 }  // namespace opf

@@ -22,6 +22,7 @@ struct CallInPlace {
 struct Trace {
   std::string key;
   Stages stages;
+  std::optional<std::string> bucket;  // The sizes that it serves, if it pads them.
   std::optional<CallInPlace> last_call;
   // A count, and no order of a list, so that a fork in a run finds the cache whole.
   int64_t last_use = 0;

@@ -23,6 +23,15 @@ cudaGraphNode_t NodeBefore(cudaGraphNode_t node) {
   return before;
 }
 
+cudaKernel_t FindKernel(cudaLibrary_t library, const std::string& name) {
+  cudaKernel_t kernel = nullptr;
+  Check(cudaLibraryGetKernel(&kernel, library, name.c_str()), "finding a kernel");
+  // Loading is lazy, and must not happen while a graph is recorded or a run is timed.
+  cudaFuncAttributes attributes{};
+  Check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  return kernel;
+}
+
 class KernelLauncher : public Launcher {
  public:
   KernelLauncher(KernelCall call, std::shared_ptr<CUlib_st> library, Ints sizes,
@@ -35,8 +44,8 @@ class KernelLauncher : public Launcher {
       throw Unsupported("the kernel ", call_.name, " needs ", call_.blocks,
                         " blocks, more than a GPU takes");
     }
-    kernel_ = Find(call_.name);
-    if (call_.finisher_blocks > 0) finisher_ = Find(call_.finisher_name());
+    kernel_ = FindKernel(library_.get(), call_.name);
+    if (call_.finisher_blocks > 0) finisher_ = FindKernel(library_.get(), call_.finisher_name());
     if (call_.shared_bytes > 0) {
       AllowSharedBytes(call_.resident_blocks == 2 ? std::max(call_.shared_bytes, exclusive_bytes_)
                                                   : call_.shared_bytes);
@@ -154,15 +163,6 @@ class KernelLauncher : public Launcher {
     Check(cudaLaunchKernelExC(&config, kernel, parameters), absl::StrCat("launching ", call_.name));
   }
 
-  cudaKernel_t Find(const std::string& name) const {
-    cudaKernel_t kernel = nullptr;
-    Check(cudaLibraryGetKernel(&kernel, library_.get(), name.c_str()), "finding a kernel");
-    // Loading is lazy, and must not happen while a graph is recorded or a run is timed.
-    cudaFuncAttributes attributes{};
-    Check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-    return kernel;
-  }
-
   bool Holds(const Guard& guard, const Arguments& arguments) const {
     if (guard.kind == Guard::Kind::kExtentAtMost) return call_.extent <= guard.value;
     return std::bit_cast<intptr_t>(arguments.buffers[guard.argument]) % guard.value == 0;
@@ -218,6 +218,11 @@ void KernelStore::Compile(const std::vector<std::string>& sources) {
           "loading a kernel");
     libraries_[sources[i]] = std::shared_ptr<CUlib_st>(library, cudaLibraryUnload);
   }
+}
+
+cudaKernel_t KernelStore::Find(const KernelCall& call) {
+  if (!libraries_.contains(call.source)) Compile({call.source});
+  return FindKernel(libraries_.at(call.source).get(), call.name);
 }
 
 std::shared_ptr<const Launcher> KernelStore::LauncherFor(const KernelCall& call) {

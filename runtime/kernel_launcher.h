@@ -21,6 +21,8 @@ class KernelStore {
   // Compiles those that are new, side by side.
   void Load(const std::vector<const KernelCall*>& calls);
   std::shared_ptr<const Launcher> LauncherFor(const KernelCall& call);
+  // For a kernel with parameters of its own.
+  cudaKernel_t Find(const KernelCall& call);
 
   // From now on a new kernel may take sizes as arguments, which is a little slower.
   void Generalize() { generalizes_ = true; }

@@ -1,5 +1,6 @@
 #include "support/progress.h"
 
+#include <algorithm>
 #include "absl/strings/str_format.h"
 
 namespace opf {
@@ -13,7 +14,10 @@ void Progress::Advance() {
   ++done_;
   if (!is_shown_ || Clock::now() < next_) return;
   next_ = Clock::now() + kInterval;
-  const std::string line = absl::StrFormat("opfuse: %s, %d of %d", doing_, done_, steps_);
+  constexpr int kBarWidth = 20;
+  const std::string bar(kBarWidth * std::min(done_, steps_) / std::max<int64_t>(steps_, 1), '#');
+  const std::string line =
+      absl::StrFormat("opfuse: %s [%-*s] %d of %d", doing_, kBarWidth, bar, done_, steps_);
   width_ = line.size();
   absl::FPrintF(stderr, "\r%s", line);
 }

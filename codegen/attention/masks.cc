@@ -4,16 +4,21 @@
 #include <bit>
 #include <cmath>
 
+#include "passes/rewrite/pattern.h"
+
 namespace opf {
 namespace {
 
 // A key is hidden if its mask lies this far below another key's. Exporters mask with a type's
 // lowest number.
 double HidingGap(const MaskedScores& masked) {
-  const auto is_fp16 = [](const Mask& mask) {
-    return Unrounded(mask.term)->dtype() == DType::kF16;
-  };
-  return std::ranges::all_of(masked.masks, is_fp16) ? 65000 : 1e30;
+  bool has_fp16 = false;
+  for (const Mask& mask : masked.masks) {
+    const bool is_fp16 = Unrounded(mask.term)->dtype() == DType::kF16;
+    if (!is_fp16 && !pattern::Exactly(-HUGE_VAL)(mask.term)) return 1e30;
+    has_fp16 |= is_fp16;
+  }
+  return has_fp16 ? 65000 : 1e30;
 }
 
 // The operand of `node` that it masks, or null.

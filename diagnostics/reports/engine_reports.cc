@@ -41,7 +41,10 @@ std::string EngineReport(const LoadedEngine& engine) {
   Json json = {{"device", engine.backend().name()},
                {"ordinal", gpu == nullptr ? Json() : Json(gpu->ordinal())},
                {"kernels", engine.CountKernels()},
-               {"loaded_kernels", engine.CountLoadedKernels()}};
+               {"loaded_kernels", engine.CountLoadedKernels()},
+               {"plans", engine.CountPlans()},
+               {"bucket", nullptr}};
+  if (const std::optional<std::string> bucket = engine.LastBucket()) json["bucket"] = *bucket;
   if (const auto& differences = engine.differences()) {
     json["plan"] = {{"rebuilt", !differences->empty()},
                     {"reason", absl::StrJoin(*differences, "; ")}};

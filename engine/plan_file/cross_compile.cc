@@ -35,10 +35,10 @@ int CrossCompile(const std::shared_ptr<const SourceModel>& model, Options option
     for (const Launch* launch : plan.launches()) count += launch->kernels();
   }
   kernels.Generalize();
-  SizePlans ranges(model, options, target,
-                   BindInputs(*model, options, MatchPorts(model->inputs(), inputs, "input")),
-                   SizePlans::LimitsFor(*model, options, artifacts));
-  kernels.Load(ranges.PlanRanges());
+  Buckets buckets(model, options, target);
+  const SizePlans ranges(*model, options, target, buckets,
+                         SizePlans::MostPlansFor(*model, options, artifacts));
+  kernels.Load(ranges.Kernels());
   return count;
 }
 

@@ -68,12 +68,12 @@ GpuRunner::GpuRunner(Planned planned, const Options& options, Gpu& gpu, const Pl
 
 std::optional<PortBuffers> GpuRunner::Run(const std::vector<TensorView>& inputs,
                                           const std::vector<TensorView>& outputs,
-                                          cudaStream_t stream) {
+                                          const KeptInputs& kept, cudaStream_t stream) {
   const bool uses_host =
       std::ranges::any_of(inputs, IsOnHost) || std::ranges::any_of(outputs, IsOnHost);
   const bool is_captured = IsCaptured(stream);
   if (is_captured) RefuseToCaptureTheHost(plan(), uses_host, stream);
-  PortBuffers ports = staging_->CopyIn(plan(), inputs, outputs, gpu_->memory(), stream);
+  PortBuffers ports = staging_->CopyIn(plan(), inputs, outputs, gpu_->memory(), stream, kept);
   executable_->Enqueue(ports, stream);
   if (!is_captured) executable_->CheckIndices(stream, uses_host || waits_for_checks_);
   StagingBuffers::CopyOut(ports, outputs, stream);

@@ -31,7 +31,8 @@ class GpuRunner {
   // Fp16Overflow leaves the inputs untouched. It gives the buffers if they were all the caller's
   // own, with nothing to copy.
   std::optional<PortBuffers> Run(const std::vector<TensorView>& inputs,
-                                 const std::vector<TensorView>& outputs, cudaStream_t stream);
+                                 const std::vector<TensorView>& outputs, const KeptInputs& kept,
+                                 cudaStream_t stream);
   // Runs on such buffers again, and allocates nothing. The stream must not be captured.
   void RunInPlace(const PortBuffers& ports, cudaStream_t stream);
 

@@ -20,23 +20,33 @@ MemoryUse::Range RangeOf(const TensorView& view) {
   return {begin, view.is_given() ? begin + BytesOf(view) : begin};
 }
 
-bool ClashesWithAnInput(const Plan& plan, size_t port, MemoryUse::Range output,
+bool ClashesWithAnInput(std::optional<int> kept, MemoryUse::Range output,
                         const std::vector<MemoryUse::Range>& inputs) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].begin >= output.end || output.begin >= inputs[i].end) continue;
-    if (inputs[i].begin != output.begin ||
-        !plan.MayShare(static_cast<int>(port), static_cast<int>(i))) {
-      return true;
-    }
+    if (inputs[i].begin != output.begin || kept != static_cast<int>(i)) return true;
   }
   return false;
 }
 
 }  // namespace
 
+KeptInputs FindKeptInputs(const Plan& plan) {
+  KeptInputs kept(plan.output_types.size());
+  for (const Launch* launch : plan.launches()) {
+    if (!launch->kept_input) continue;
+    const auto [whole, offset] = plan.PlaceOf(launch->outputs[0]);
+    const Buffer& input = plan.buffers[launch->inputs[*launch->kept_input]];
+    const Buffer& output = plan.buffers[whole];
+    if (offset == 0 && output.kind == Buffer::Kind::kOutput && input.kind == Buffer::Kind::kInput)
+      kept[output.port] = input.port;
+  }
+  return kept;
+}
+
 PortBuffers StagingBuffers::CopyIn(const Plan& plan, const std::vector<TensorView>& inputs,
                                    const std::vector<TensorView>& outputs, RunMemory& memory,
-                                   cudaStream_t stream) {
+                                   cudaStream_t stream, const KeptInputs& kept) {
   inputs_.resize(std::max(inputs_.size(), plan.input_types.size()));
   outputs_.resize(std::max(outputs_.size(), plan.output_types.size()));
   const auto staged = [&](GrowingMemory& buffer, const Type& type) {
@@ -53,7 +63,7 @@ PortBuffers StagingBuffers::CopyIn(const Plan& plan, const std::vector<TensorVie
   }
   for (size_t i = 0; i < plan.output_types.size(); ++i) {
     const bool in_place = i < outputs.size() && IsUsableInPlace(outputs[i]) &&
-                          !ClashesWithAnInput(plan, i, RangeOf(outputs[i]), read);
+                          !ClashesWithAnInput(kept.at(i), RangeOf(outputs[i]), read);
     ports.outputs.push_back(in_place ? outputs[i].data : staged(outputs_[i], plan.output_types[i]));
   }
   return ports;

@@ -3,6 +3,7 @@
 // as large as a run has needed it.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "engine/inputs/inputs.h"
@@ -10,12 +11,16 @@
 
 namespace opf {
 
+// For each output, the input whose buffer it may share.
+using KeptInputs = std::vector<std::optional<int>>;
+KeptInputs FindKeptInputs(const Plan& plan);
+
 class StagingBuffers {
  public:
   // The addresses to run on, with the inputs copied there. Outputs that are left out are staged.
   PortBuffers CopyIn(const Plan& plan, const std::vector<TensorView>& inputs,
-                     const std::vector<TensorView>& outputs, RunMemory& memory,
-                     cudaStream_t stream);
+                     const std::vector<TensorView>& outputs, RunMemory& memory, cudaStream_t stream,
+                     const KeptInputs& kept = {});
   static void CopyOut(const PortBuffers& ports, const std::vector<TensorView>& outputs,
                       cudaStream_t stream);
 

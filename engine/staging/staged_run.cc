@@ -1,15 +1,24 @@
 #include "engine/staging/staged_run.h"
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "runtime/cuda/capture.h"
 
 namespace opf {
 
+std::string ShapesKeyOf(const std::vector<TensorView>& inputs) {
+  std::string key;
+  for (const TensorView& input : inputs)
+    key += input.is_given() ? absl::StrCat("[", absl::StrJoin(input.sizes, ","), "]") : "-";
+  return key;
+}
+
 StagedRun::StagedRun(const std::vector<TensorView>& inputs, const Backend& backend,
                      cudaStream_t stream)
-    : has_gpu_(backend.gpu() != nullptr), stream_(stream), inputs_(inputs) {
-  for (const TensorView& input : inputs) key_ += input.is_given() ? ToString(input.sizes) : "-";
-}
+    : has_gpu_(backend.gpu() != nullptr),
+      stream_(stream),
+      inputs_(inputs),
+      key_(ShapesKeyOf(inputs)) {}
 
 std::vector<TensorView> StagedRun::InputsOf(const Stage& stage) const {
   std::vector<TensorView> views;

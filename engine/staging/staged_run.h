@@ -17,6 +17,9 @@ struct Stage {
 };
 using Stages = std::vector<std::shared_ptr<const Stage>>;
 
+// How the key of a run on these inputs begins.
+std::string ShapesKeyOf(const std::vector<TensorView>& inputs);
+
 class StagedRun {
  public:
   // Takes one view for each input of the model. The backend's GPU must be current.

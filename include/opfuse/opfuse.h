@@ -96,9 +96,10 @@ OPFUSE_API void opfuse_report_free(opfuse_report* report);
  *   rules      rewrite rules as ONNX text, where the command line takes their file
  *   fetch      an inner tensor, which follows the model's own outputs; * stands for any text
  *   protect    a file, or a folder of inputs, that the caller has read and no output may replace
- *   strict, fuse, tune, mma-sync, functions, inline, source, assemble, async, progress
- *              true or false; inline is the opposite of functions
- * Wherever options are taken, null means the defaults. */
+ *   state      INPUT=OUTPUT, or true for past_key_values.* and present.*; see
+ * opfuse_engine_reset_state exact-shapes, strict, fuse, tune, mma-sync, functions, inline, source,
+ * assemble, async, progress true or false; inline is the opposite of functions Wherever options are
+ * taken, null means the defaults. */
 OPFUSE_API opfuse_error* opfuse_options_create(opfuse_options** options);
 OPFUSE_API opfuse_error* opfuse_options_set(opfuse_options* options, const char* name,
                                             const char* value);
@@ -205,6 +206,10 @@ OPFUSE_API opfuse_error* opfuse_engine_run_into(opfuse_engine* engine, const opf
 /* Waits for the engine's runs on all streams, and for replays of graphs that captured one. It fails
  * if one of them met an index out of range, and did not wait to report that. */
 OPFUSE_API opfuse_error* opfuse_engine_wait(opfuse_engine* engine);
+/* With the option `state`, each context keeps those outputs on its device, and they are the inputs
+ * of its next run. A run may leave both out, and returns no such output. This forgets them: the
+ * next run starts from zeros, which are empty along each size that no other input has. */
+OPFUSE_API opfuse_error* opfuse_engine_reset_state(opfuse_engine* engine);
 OPFUSE_API void opfuse_engine_free(opfuse_engine* engine);
 
 /* A list of named tensors that owns their memory. One in GPU memory can only be listed and freed.

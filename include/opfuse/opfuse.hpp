@@ -243,6 +243,7 @@ class Engine {
     return Call(opfuse_engine_output_shapes, inputs, stream);
   }
   Result<> Wait() const { return detail::Checked(opfuse_engine_wait(handle_.get())); }
+  Result<> ResetState() const { return detail::Checked(opfuse_engine_reset_state(handle_.get())); }
   Result<Report> Describe() const {
     return detail::MakeReport([&](auto out) { return opfuse_engine_describe(handle_.get(), out); });
   }

@@ -87,18 +87,6 @@ Buffer::Place Plan::PlaceOf(int buffer) const {
   return place;
 }
 
-bool Plan::MayShare(int output_port, int input_port) const {
-  const auto is_port = [&](int buffer, Buffer::Kind kind, int port) {
-    return buffers[buffer].kind == kind && buffers[buffer].port == port;
-  };
-  return std::ranges::any_of(launches(), [&](const Launch* launch) {
-    if (!launch->kept_input) return false;
-    const auto [whole, offset] = PlaceOf(launch->outputs[0]);
-    return offset == 0 && is_port(whole, Buffer::Kind::kOutput, output_port) &&
-           is_port(launch->inputs[*launch->kept_input], Buffer::Kind::kInput, input_port);
-  });
-}
-
 std::string ToString(const Guard& guard) {
   if (guard.kind == Guard::Kind::kExtentAtMost) return absl::StrCat("extent <= ", guard.value);
   return absl::StrCat("argument ", guard.argument, " aligned to ", guard.value, " bytes");

@@ -227,8 +227,6 @@ struct Plan {
   std::vector<const KernelCall*> first_kernels() const;
   // In a buffer that is no part.
   Buffer::Place PlaceOf(int buffer) const;
-  // Whether the two may have one address.
-  bool MayShare(int output_port, int input_port) const;
 };
 
 std::string ToString(const Guard& guard);

@@ -37,6 +37,32 @@ std::optional<Dim::Terms> DivideExactly(const Dim& a, const Dim& b) {
   return quotient;
 }
 
+std::optional<int64_t> LowerBound(const Dim& dim);
+
+// Nothing if it may be negative.
+std::optional<int64_t> LowerBound(const Dim::Factor& factor) {
+  if (factor.kind == Dim::Factor::Kind::kSymbol) return factor.least;
+  const int64_t a = LowerBound(factor.operands[0]).value_or(-1);
+  const int64_t b = LowerBound(factor.operands[1]).value_or(-1);
+  if (a < 0 || b < 0) return std::nullopt;
+  if (factor.kind == Dim::Factor::Kind::kMin) return std::min(a, b);
+  return factor.operands[1].is_constant() ? a / b : 0;
+}
+
+std::optional<int64_t> LowerBound(const Dim& dim) {
+  int64_t sum = dim.offset();
+  for (const auto& [product, coefficient] : dim.terms()) {
+    if (coefficient < 0) return std::nullopt;
+    int64_t term = coefficient;
+    for (const Dim::Factor& factor : product) {
+      const std::optional<int64_t> least = LowerBound(factor);
+      if (!least || __builtin_mul_overflow(term, *least, &term)) return std::nullopt;
+    }
+    if (__builtin_add_overflow(sum, term, &sum)) return std::nullopt;
+  }
+  return sum;
+}
+
 }  // namespace
 
 int64_t CheckedAdd(int64_t a, int64_t b) {
@@ -67,7 +93,9 @@ Dim Dim::Of(Factor factor) {
   return {0, std::move(terms)};
 }
 
-Dim Dim::Symbol(const std::string& name) { return Of({Factor::Kind::kSymbol, name, {}}); }
+Dim Dim::SymbolFrom(const std::string& name, int64_t least) {
+  return Of({Factor::Kind::kSymbol, name, {}, least});
+}
 
 int64_t Dim::constant() const {
   if (terms_) throw Unsupported("the size ", Quoted(ToString()), " is not known");
@@ -87,15 +115,7 @@ const Dim::Terms& Dim::terms() const {
   return terms_ ? *terms_ : kNone;
 }
 
-bool Dim::IsNonNegative() const {
-  for (const auto& [product, coefficient] : terms()) {
-    if (coefficient < 0) return false;
-    for (const Factor& factor : product) {
-      if (!std::ranges::all_of(factor.operands, &Dim::IsNonNegative)) return false;
-    }
-  }
-  return offset_ >= 0;
-}
+bool Dim::IsNonNegative() const { return LowerBound(*this).value_or(-1) >= 0; }
 
 void Dim::CollectSymbols(std::set<std::string>& names) const {
   for (const auto& [product, coefficient] : terms()) {

@@ -19,7 +19,9 @@ class Dim {
   using Terms = std::map<Product, int64_t>;  // Each product's coefficient.
 
   Dim(int64_t value = 0) : offset_(value) {}  // NOLINT(google-explicit-constructor)
-  static Dim Symbol(const std::string& name);
+  static Dim Symbol(const std::string& name) { return SymbolFrom(name, 0); }
+  // A size that is known to be `least` or more. It equals any other of its name.
+  static Dim SymbolFrom(const std::string& name, int64_t least);
 
   bool is_constant() const { return terms_ == nullptr; }
   // Throws an `Unsupported` error that names the dimension when it is symbolic.
@@ -61,6 +63,7 @@ struct Dim::Factor {
   Kind kind;
   std::string text;  // The symbol's name, or the printed expression.
   std::vector<Dim> operands;
+  int64_t least = 0;  // Of a symbol.
 
   bool operator==(const Factor& other) const { return kind == other.kind && text == other.text; }
   bool operator<(const Factor& other) const {

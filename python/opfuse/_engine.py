@@ -62,6 +62,10 @@ class Engine:
         if stream is None and not chosen.is_current:
             self.wait()
 
+    def reset_state(self) -> None:
+        """With the option `state`, makes the next run start as the first did."""
+        self._engine.reset_state()
+
     def wait(self) -> None:
         """Waits for all runs and replays, and raises for a bad index that those did not report."""
         self._engine.wait()

@@ -157,6 +157,8 @@ void BindEngine(nb::module_& module) {
           kUnlocked)
       .def(
           "wait", [](const Engine& engine) { engine.Wait().value(); }, kUnlocked)
+      .def(
+          "reset_state", [](const Engine& engine) { engine.ResetState().value(); }, kUnlocked)
       .def("output_shapes", OnStream<&Engine::OutputShapes>, kUnlocked)
       .def("run", OnStream<&Engine::Run>, kUnlocked)
       .def("run_to_device", OnStream<&Engine::RunToDevice>, kUnlocked)

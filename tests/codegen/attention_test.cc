@@ -4,6 +4,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
+#include "engine/runners/staging_buffers.h"
 #include "harness/attention_cases.h"
 #include "ir/eval/evaluator.h"
 #include "ir/graph/text.h"
@@ -129,7 +130,7 @@ TEST(PlacedConcats, OnlyWhatIsKeptMayShareItsBuffer) {
   const auto may_share = [](std::string_view body) {
     const Case test{
         absl::StrCat("graph(%x: f32[8,4], %row: f32[1,4], %at: bool[8,1]) {", body, "}")};
-    return CompileCase(test).plan.MayShare(0, 0);
+    return FindKeptInputs(CompileCase(test).plan)[0] == 0;
   };
   EXPECT_TRUE(may_share("%y = concat(%x, %row) axis=0 return %y"));
   EXPECT_FALSE(may_share("%y = concat(%row, %x) axis=0 return %y"));

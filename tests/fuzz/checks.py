@@ -35,6 +35,7 @@ class Check:
     def ways(self):
         """Each by its name."""
         ways = {"run": self.run, "unfused": functools.partial(self.run, fuse=False)}
+        ways["buckets"] = functools.partial(self.run, has_examples=False)
         ways["optimize"] = self.optimize
         if self.case.upgrade:
             ways["upgrade"] = functools.partial(self.optimize, opset=self.case.upgrade)
@@ -44,9 +45,10 @@ class Check:
         precision = self.case.precision
         assert_same_tensors(outputs, self.expected, 5 * precision, precision * self.case.scale)
 
-    def run(self, **options):
+    def run(self, has_examples=True, **options):
+        """Without examples, free sizes are padded to a bucket."""
         with Model(self.path, device=self.device, tune=False, **options) as model:
-            model.run(self.folder, self.folder)
+            model.run(self.folder, self.folder, has_examples)
         self.assert_right(read_tensors(self.folder, "output"))
 
     def optimize(self, **options):

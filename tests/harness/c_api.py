@@ -57,11 +57,12 @@ class Model(ExitStack):
                 (value if isinstance(value, str) else str(value).lower()),
             )
 
-    def run(self, inputs, outputs):
+    def run(self, inputs, outputs, has_examples=True):
         """From one folder of ONNX test data to another. Later runs share the first's engine."""
         tensors = self._read(inputs)
         if self.engine is None:
-            self.engine = self._make("engine", "compile", self.model, self.options, *tensors)
+            examples = tensors if has_examples else (None, ctypes.c_size_t())
+            self.engine = self._make("engine", "compile", self.model, self.options, *examples)
         results = self._make("tensors", "engine_run", self.engine, *tensors, None)
         call("tensors_write_folder", results, outputs, "pb")
 

@@ -12,9 +12,9 @@ from test_zoo import NAMES, TEXT
 
 # On an H100. A lost fusion raises one.
 KERNELS = {
-    "resnet50": 30,
-    "mobilenet_v3_large": 78,
-    "convnext_tiny": 13,
+    "resnet50": 29,
+    "mobilenet_v3_large": 77,
+    "convnext_tiny": 11,
     "vit_b_16": 17,
     "bert_base": 14,
     "gpt2": 13,

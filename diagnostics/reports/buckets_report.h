@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "engine/options.h"
+#include "support/json.h"
+
+namespace opf {
+
+// The ranges of the options, the buckets that cover them on `device`, and the guards of each.
+Json BucketsReport(std::shared_ptr<const SourceModel> model, const Options& options,
+                   const DeviceDescription& device);
+
+}  // namespace opf

@@ -1,0 +1,96 @@
+#include "engine/buckets/bucket_tree.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace opf {
+namespace {
+
+// Of a bucket's largest run over its smallest.
+constexpr double kMostTimeRatio = 1.3;
+
+// 2 to 8, 9 to 32, 33 to 128, and so on.
+SizeBox RootBox(const SizeValues& sizes) {
+  SizeBox box;
+  for (const auto& [name, size] : sizes) {
+    int64_t high = 8;
+    while (high < size) high = CheckedMul(high, 4);
+    box.low[name] = high == 8 ? 2 : high / 4 + 1;
+    box.high[name] = high;
+  }
+  return box;
+}
+
+// The last size of the lower half. Capacities are then multiples of large powers of two.
+int64_t Middle(int64_t low, int64_t high) {
+  return high / 2 >= low ? high / 2 : (low - 1 + high) / 2;
+}
+
+}  // namespace
+
+const BucketTree::Leaf& BucketTree::Find(const SizeValues& sizes) {
+  const auto made = [&](std::unique_ptr<Cell>& cell, const auto& box) {
+    if (!cell) {
+      const ForkUnsafeScope scope;
+      cell = MakeCell(box());
+    }
+    return cell.get();
+  };
+  const SizeBox root = RootBox(sizes);
+  if (!roots_.contains(root.high)) {
+    const ForkUnsafeScope scope;
+    roots_[root.high];
+  }
+  Cell* cell = made(roots_.at(root.high), [&] { return root; });
+  while (!cell->halved.empty()) {
+    const std::string& name = cell->halved;
+    const int64_t middle = Middle(cell->whole.low.at(name), cell->whole.high.at(name));
+    const bool is_upper = sizes.at(name) > middle;
+    cell = made(cell->halves[is_upper ? 1 : 0], [&] {
+      SizeBox half = cell->whole;
+      (is_upper ? half.low : half.high)[name] = is_upper ? middle + 1 : middle;
+      return half;
+    });
+  }
+  return cell->leaf;
+}
+
+std::unique_ptr<BucketTree::Cell> BucketTree::MakeCell(SizeBox whole) const {
+  SizeBox box = whole;
+  for (const auto& [name, range] : ranges_) {
+    if (!box.low.contains(name)) continue;
+    box.low[name] = std::max(box.low[name], range.least);
+    box.high[name] = std::min(box.high[name], range.most);
+  }
+  auto cell = std::make_unique<Cell>(std::move(whole), Leaf{box}, SizeToHalve(box));
+  if (cell->halved.empty() && box.low != box.high && model_->AffordsRepacking(box.high)) {
+    box.low.insert(fixed_.begin(), fixed_.end());
+    box.high.insert(fixed_.begin(), fixed_.end());
+    cell->leaf.bucket =
+        std::make_shared<Bucket>(absl::StrCat("#", name_, "/", box.ToString(), ";"), model_, box);
+  }
+  return cell;
+}
+
+std::string BucketTree::SizeToHalve(const SizeBox& box) const {
+  const bool takes_highest = model_->Takes(box.high);
+  const double longest_us = model_->RunUs(box.high);
+  if (takes_highest && longest_us <= kMostTimeRatio * model_->RunUs(box.low)) return "";
+  std::string best;
+  std::pair<double, double> best_gain;
+  for (const auto& [name, low] : box.low) {
+    const int64_t high = box.high.at(name);
+    if (low == high) continue;
+    SizeValues lowered = box.high;
+    lowered[name] = low;
+    const double saved_us = longest_us - model_->RunUs(lowered);
+    const double passes = model_->Takes(lowered) ? 1 : 0;
+    const std::pair gain(takes_highest ? saved_us : passes,
+                         static_cast<double>(high) / static_cast<double>(low));
+    if (best.empty() || gain > best_gain) std::tie(best, best_gain) = std::tie(name, gain);
+  }
+  return best;
+}
+
+}  // namespace opf

@@ -1,0 +1,51 @@
+// Divides the sizes of one symbolic model into buckets. A box is halved until its largest run takes
+// not much longer than its smallest. So a size's bucket does not depend on what was asked before.
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "engine/buckets/bucket.h"
+
+namespace opf {
+
+class BucketTree {
+ public:
+  struct Leaf {
+    SizeBox box;
+    std::shared_ptr<const Bucket> bucket;  // Null where each shape is better off with its own plan.
+  };
+
+  // `name` tells it from the engine's other trees. The model was imported with the `fixed` sizes.
+  BucketTree(std::string name, SizeValues fixed, std::shared_ptr<const SymbolicModel> model,
+             std::map<std::string, DimRange> ranges)
+      : name_(std::move(name)),
+        fixed_(std::move(fixed)),
+        model_(std::move(model)),
+        ranges_(std::move(ranges)) {}
+
+  // Each size is at least 2, and within its range.
+  const Leaf& Find(const SizeValues& sizes);
+
+ private:
+  struct Cell {
+    SizeBox whole;  // The leaf's box is the part of it within the ranges.
+    Leaf leaf;
+    std::string halved;  // Empty for a leaf.
+    std::array<std::unique_ptr<Cell>, 2> halves;
+  };
+
+  std::unique_ptr<Cell> MakeCell(SizeBox whole) const;
+  // Empty if the box is small enough.
+  std::string SizeToHalve(const SizeBox& box) const;
+
+  std::string name_;
+  SizeValues fixed_;
+  std::shared_ptr<const SymbolicModel> model_;
+  std::map<std::string, DimRange> ranges_;
+  std::map<SizeValues, std::unique_ptr<Cell>> roots_;  // By their highest sizes.
+};
+
+}  // namespace opf

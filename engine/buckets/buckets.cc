@@ -1,0 +1,239 @@
+#include "engine/buckets/buckets.h"
+
+#include <algorithm>
+#include <cmath>
+#include <mutex>
+
+#include "absl/strings/str_cat.h"
+#include "ir/sizes/formula.h"
+#include "support/error.h"
+
+namespace opf {
+namespace {
+
+// Sizes below this change what broadcasts and what is empty, so they are never symbols.
+constexpr int64_t kLeastFreeSize = 2;
+
+bool IsFreeName(const std::string& name, const Dim& dim) {
+  return dim.symbol() != nullptr && *dim.symbol() == name;
+}
+
+Dim WithNames(const Dim& formula, const std::map<std::string, Dim>& names) {
+  return *EvaluateFormula(formula.ToString(),
+                          [&](const std::string& name) { return names.at(name); });
+}
+
+// For a model that names sizes apart though they must agree: those of one value are one size, and
+// one that is the sum of two is that sum.
+std::map<std::string, Dim> NamedByValue(std::map<std::string, Dim> naming,
+                                        const SizeValues& sizes) {
+  std::multimap<int64_t, std::string> ascending;
+  for (const auto& [name, size] : sizes) ascending.emplace(size, name);
+  std::map<int64_t, Dim> known;
+  for (const auto& [size, name] : ascending) {
+    Dim& dim = naming.at(name);
+    if (size >= kLeastFreeSize && !dim.is_constant()) {
+      const auto completes = [&](const auto& part) {
+        return part.first != size - part.first && known.contains(size - part.first);
+      };
+      const auto part = std::ranges::find_if(known, completes);
+      dim = part != known.end() ? part->second + known.at(size - part->first)
+                                : Dim::SymbolFrom(name, kLeastFreeSize);
+      if (known.contains(size)) dim = known.at(size);
+    }
+    known.emplace(size, dim);
+  }
+  return naming;
+}
+
+}  // namespace
+
+std::vector<TensorView> ViewsWithoutData(const SourceModel& model, const std::vector<Type>& types) {
+  std::vector<TensorView> views(types.size());
+  for (size_t i = 0; i < types.size(); ++i) {
+    if (!model.inputs()[i].default_value.has_value())
+      views[i] = {.dtype = types[i].dtype, .sizes = types[i].sizes()};
+  }
+  return views;
+}
+
+Buckets::Buckets(std::shared_ptr<const SourceModel> model, Options options,
+                 const DeviceDescription& device, bool is_cpu)
+    : model_(std::move(model)),
+      options_(std::move(options)),
+      rates_(is_cpu ? WorkRates::OfCpu() : WorkRates::OfGpu(device, options_.passes.precision)),
+      declared_(BindInputTypes(*model_, options_.pinned)) {
+  options_.passes.device = device;
+  // State stays in the padded layout, where an exact plan would have to copy it too.
+  if (!options_.state.empty()) rates_.repacked_bytes_per_us = HUGE_VAL;
+  std::set<std::string> names;
+  for (const Type& type : declared_) {
+    for (const Dim& dim : type.shape) dim.CollectSymbols(names);
+  }
+  for (const std::string& name : names) {
+    if (!FollowsFromOtherSizes(*model_, name)) continue;
+    const Dim formula = *EvaluateFormula(name, [&](const std::string& part) {
+      const auto pinned = options_.pinned.dims.find(part);
+      return pinned == options_.pinned.dims.end() ? Dim::Symbol(part) : Dim(pinned->second);
+    });
+    std::set<std::string> parts;
+    formula.CollectSymbols(parts);
+    if (std::ranges::includes(names, parts)) formulas_[name] = formula;
+  }
+  // Rules and passes of the caller's own see the model's nodes, and the sizes that it has.
+  is_enabled_ = !options_.exact_shapes && !names.empty() && options_.passes.user_rules.empty() &&
+                options_.extra_passes.empty() && std::ranges::all_of(declared_, &Type::has_shape) &&
+                std::ranges::includes(names, std::views::keys(options_.ranges));
+}
+
+std::optional<SizeValues> Buckets::ReadSizes(const std::vector<TensorView>& inputs) const {
+  SizeValues sizes;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Ints& given =
+        inputs[i].is_given() ? inputs[i].sizes : model_->inputs()[i].default_value.sizes();
+    const Shape& declared = declared_[i].shape;
+    if (given.size() != declared.size()) return std::nullopt;
+    for (size_t axis = 0; axis < given.size(); ++axis) {
+      const std::string* name = declared[axis].symbol();
+      const int64_t expected = name != nullptr ? sizes.try_emplace(*name, given[axis]).first->second
+                                               : declared[axis].constant();
+      if (given[axis] != expected) return std::nullopt;
+    }
+  }
+  for (const auto& [name, range] : options_.ranges) {
+    if (sizes.at(name) < range.least || sizes.at(name) > range.most) return std::nullopt;
+  }
+  const auto holds = [&](const auto& entry) {
+    return ValueAt(entry.second, sizes) == sizes.at(entry.first);
+  };
+  // It throws if the formula binds. Old exports have some that hold for their example alone.
+  if (!std::ranges::all_of(formulas_, holds)) BindInputTypes(*model_, {.dims = sizes});
+  return sizes;
+}
+
+Buckets::Naming Buckets::NameAsDeclared(const SizeValues& sizes,
+                                        const std::vector<TensorView>& inputs) const {
+  Naming naming;
+  for (const auto& [name, size] : sizes)
+    naming[name] = size < kLeastFreeSize ? Dim(size) : Dim::SymbolFrom(name, kLeastFreeSize);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].is_given()) continue;
+    for (const Dim& dim : declared_[i].shape) {
+      if (dim.symbol() != nullptr) naming[*dim.symbol()] = sizes.at(*dim.symbol());
+    }
+  }
+  for (const auto& [name, formula] : formulas_) {
+    if (!naming.at(name).is_constant() && ValueAt(formula, sizes) == sizes.at(name))
+      naming[name] = WithNames(formula, naming);
+  }
+  return naming;
+}
+
+BucketTree* Buckets::TreeFor(const Naming& naming, const std::vector<TensorView>& inputs) {
+  std::string key;
+  for (const TensorView& input : inputs) key += input.is_given() ? '+' : '-';
+  for (const auto& [name, dim] : naming) absl::StrAppend(&key, " ", dim);
+  auto found = trees_.find(key);
+  if (found == trees_.end()) {
+    const ForkUnsafeScope scope;
+    Bindings bindings = options_.pinned;
+    SizeValues fixed;
+    for (const auto& [name, dim] : naming) {
+      bindings.formulas[name] = dim;
+      if (dim.is_constant()) fixed[name] = bindings.dims[name] = dim.constant();
+    }
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Port& port = model_->inputs()[i];
+      if (!inputs[i].is_given()) bindings.values[port.name] = port.default_value;
+    }
+    std::optional<BucketTree> tree;
+    const auto needs_equal_names = [](const SizeGuard& guard) {
+      return guard.is_equality && guard.left.symbol() != nullptr && guard.right.symbol() != nullptr;
+    };
+    auto symbolic = SymbolicModel::From(*model_, bindings, options_.passes, rates_);
+    if (symbolic && std::ranges::none_of(symbolic->guards(), needs_equal_names))
+      tree.emplace(absl::StrCat(trees_.size()), std::move(fixed), std::move(symbolic),
+                   options_.ranges);
+    found = trees_.emplace(key, std::move(tree)).first;
+  }
+  return found->second ? &*found->second : nullptr;
+}
+
+Buckets::Located Buckets::Locate(const std::vector<TensorView>& inputs) {
+  const std::optional<SizeValues> sizes = is_enabled_ ? ReadSizes(inputs) : std::nullopt;
+  if (!sizes) return {};
+  const std::scoped_lock lock(mutex_);
+  Naming naming = NameAsDeclared(*sizes, inputs);
+  const auto is_fixed = [](const auto& entry) { return entry.second.is_constant(); };
+  if (std::ranges::all_of(naming, is_fixed)) return {};
+  BucketTree* tree = TreeFor(naming, inputs);
+  if (tree == nullptr) tree = TreeFor(naming = NamedByValue(naming, *sizes), inputs);
+  if (tree == nullptr) return {};
+  Located located;
+  for (const auto& [name, dim] : naming) {
+    if (IsFreeName(name, dim)) located.free[name] = sizes->at(name);
+  }
+  located.leaf = &tree->Find(located.free);
+  return located;
+}
+
+std::optional<BucketedRun> Buckets::Find(const std::vector<TensorView>& inputs) try {
+  const auto [leaf, free] = Locate(inputs);
+  if (leaf == nullptr || !leaf->bucket || !leaf->bucket->CanPad()) return std::nullopt;
+  std::optional<RunSizes> sizes = leaf->bucket->Fit(free);
+  if (!sizes) return std::nullopt;
+  return BucketedRun{leaf->bucket, std::move(*sizes)};
+} catch (const Error& error) {
+  // A size overflows, or is divided by zero.
+  if (error.code() == ErrorCode::kInternal) throw;
+  return std::nullopt;
+}
+
+Buckets::Cover Buckets::CoverRanges(int64_t most) {
+  Cover cover;
+  SizeValues sizes;
+  // Neighbouring sweeps meet a bucket again.
+  int64_t visits = 8 * most;
+  if (is_enabled_ && !options_.ranges.empty()) Sweep(options_.ranges.begin(), sizes, cover, visits);
+  cover.buckets.resize(std::min(std::ssize(cover.buckets), most));
+  cover.single_shapes.resize(std::min(std::ssize(cover.single_shapes), most));
+  return cover;
+}
+
+SizeValues Buckets::Sweep(std::map<std::string, DimRange>::const_iterator range, SizeValues& sizes,
+                          Cover& cover, int64_t& visits) {
+  if (range == options_.ranges.end()) {
+    --visits;
+    SizeValues reach = sizes;
+    try {
+      Bindings bindings = options_.pinned;
+      bindings.dims.insert(sizes.begin(), sizes.end());
+      const BucketTree::Leaf* leaf =
+          Locate(ViewsWithoutData(*model_, BindInputTypes(*model_, bindings))).leaf;
+      const bool is_single = leaf != nullptr
+                                 ? leaf->box.low == leaf->box.high
+                                 : std::ranges::max(std::views::values(sizes)) < kLeastFreeSize;
+      if (is_single) cover.single_shapes.push_back(sizes);
+      if (leaf != nullptr && leaf->bucket && std::ranges::count(cover.buckets, leaf->bucket) == 0)
+        cover.buckets.push_back(leaf->bucket);
+      for (auto& [name, size] : reach) {
+        if (leaf == nullptr && size >= kLeastFreeSize) size = options_.ranges.at(name).most;
+        if (leaf != nullptr && leaf->box.high.contains(name)) size = leaf->box.high.at(name);
+      }
+    } catch (const Error& error) {
+      if (error.code() == ErrorCode::kInternal) throw;
+    }
+    return reach;
+  }
+  const auto& [name, bounds] = *range;
+  SizeValues reach;
+  for (sizes[name] = bounds.least;;) {
+    const SizeValues part = Sweep(std::next(range), sizes, cover, visits);
+    for (const auto& [other, size] : part)
+      reach[other] = reach.contains(other) ? std::min(reach[other], size) : size;
+    if (part.at(name) >= bounds.most || visits <= 0) return reach;
+    sizes[name] = part.at(name) + 1;
+  }
+}
+
+}  // namespace opf

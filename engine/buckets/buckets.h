@@ -1,0 +1,68 @@
+// Finds the bucket of a run from its inputs' shapes. The contexts of an engine share them.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/buckets/bucket_tree.h"
+#include "engine/inputs/inputs.h"
+
+namespace opf {
+
+inline constexpr int64_t kMostPlansOfRanges = 2048;
+
+struct BucketedRun {
+  std::shared_ptr<const Bucket> bucket;
+  RunSizes sizes;
+};
+
+// For inputs of these types. Those with a default are left out.
+std::vector<TensorView> ViewsWithoutData(const SourceModel& model, const std::vector<Type>& types);
+
+class Buckets {
+ public:
+  Buckets(std::shared_ptr<const SourceModel> model, Options options,
+          const DeviceDescription& device, bool is_cpu = false);
+
+  // One view for each input, of which only the sizes count. Nothing if these shapes need a plan of
+  // their own, which is also how wrong ones get their error.
+  std::optional<BucketedRun> Find(const std::vector<TensorView>& inputs);
+
+  // What covers the ranges of the options, or its first `most`.
+  struct Cover {
+    std::vector<std::shared_ptr<const Bucket>> buckets;
+    std::vector<SizeValues> single_shapes;  // Of the sizes that have ranges.
+  };
+  Cover CoverRanges(int64_t most);
+
+ private:
+  // Each size of the inputs as a constant, itself, or a formula of others.
+  using Naming = std::map<std::string, Dim>;
+  struct Located {
+    const BucketTree::Leaf* leaf = nullptr;
+    SizeValues free;
+  };
+
+  std::optional<SizeValues> ReadSizes(const std::vector<TensorView>& inputs) const;
+  Naming NameAsDeclared(const SizeValues& sizes, const std::vector<TensorView>& inputs) const;
+  BucketTree* TreeFor(const Naming& naming, const std::vector<TensorView>& inputs);
+  Located Locate(const std::vector<TensorView>& inputs);
+  // Adds what covers the ranges from `range` on. It gives the highest size of each range up to
+  // which all of that still serves.
+  SizeValues Sweep(std::map<std::string, DimRange>::const_iterator range, SizeValues& sizes,
+                   Cover& cover, int64_t& visits);
+
+  std::shared_ptr<const SourceModel> model_;
+  Options options_;
+  WorkRates rates_;
+  std::vector<Type> declared_;  // With what the options fix.
+  std::map<std::string, Dim> formulas_;
+  bool is_enabled_;
+  ForkSafeMutex mutex_;
+  std::map<std::string, std::optional<BucketTree>> trees_;
+};
+
+}  // namespace opf

@@ -1,0 +1,112 @@
+#include "engine/buckets/padded_runner.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace opf {
+namespace {
+
+bool IsStored(const std::vector<bool>& stored, size_t port) {
+  return port < stored.size() && stored[port];
+}
+
+}  // namespace
+
+PortBuffers PaddedRunner::Place(const Program& program, const Bucket& bucket,
+                                const StoredPorts& stored, cudaStream_t stream) {
+  constexpr int64_t kAlignment = 256;
+  const Plan& plan = program.plan();
+  const Graph& source = bucket.model().graph();
+  int64_t bytes = 0;
+  // Negative for a port that needs no place.
+  const auto place = [&](const Type& type, bool is_needed) {
+    return is_needed ? std::exchange(bytes, bytes + RoundUp(type.bytes(), kAlignment)) : -1;
+  };
+  Ints inputs;
+  for (size_t i = 0; i < plan.input_types.size(); ++i) {
+    const bool is_free = i == source.inputs().size() || !source.inputs()[i]->type.is_static();
+    inputs.push_back(place(plan.input_types[i], is_free && !IsStored(stored.inputs, i)));
+  }
+  Ints outputs;
+  for (size_t i = 0; i < plan.output_types.size(); ++i) {
+    const bool is_needed = !source.outputs()[i]->type.is_static() && !IsStored(stored.outputs, i);
+    const std::optional<int> kept = program.kept_inputs()[i];
+    const bool is_in_place = is_needed && kept && inputs[*kept] >= 0;
+    outputs.push_back(is_in_place ? inputs[*kept] : place(plan.output_types[i], is_needed));
+  }
+  auto* const block = static_cast<std::byte*>(memory_.Reserve(block_, bytes, stream));
+  PortBuffers ports;
+  for (const int64_t offset : inputs) ports.inputs.push_back(offset < 0 ? nullptr : block + offset);
+  for (const int64_t offset : outputs)
+    ports.outputs.push_back(offset < 0 ? nullptr : block + offset);
+  return ports;
+}
+
+void PaddedRunner::Run(Program& program, const BucketedRun& run, std::vector<TensorView> inputs,
+                       std::vector<TensorView> outputs, const StoredPorts& stored,
+                       cudaStream_t stream) {
+  const Plan& plan = program.plan();
+  const PortBuffers places = Place(program, *run.bucket, stored, stream);
+  // Beside a GPU, the host pads its own tensors, and the program copies those.
+  std::vector<Tensor> on_host;
+  struct {
+    std::vector<Repacking> here, on_host;
+  } before, after;
+  const auto redirect = [&](TensorView& view, const Type& type, void* place, bool is_input) {
+    if (place == nullptr) return;
+    if (view.on_device && !memory_.is_on_device())
+      throw InvalidInput(Quoted(view.name), " is in GPU memory, and the device is the CPU");
+    const bool is_here = view.on_device == memory_.is_on_device();
+    Ints capacity = type.sizes();
+    if (!is_here) place = on_host.emplace_back(type.dtype, capacity).mutable_data();
+    Repacking repacking{view.data, place, ByteWidth(type.dtype), view.sizes, view.sizes, capacity};
+    if (!is_input)
+      repacking = {place, view.data, repacking.element_bytes, view.sizes, capacity, view.sizes};
+    auto& copies = is_input ? before : after;
+    (is_here ? copies.here : copies.on_host).push_back(std::move(repacking));
+    view.data = place;
+    view.sizes = std::move(capacity);
+  };
+  for (size_t i = 0; i < inputs.size(); ++i)
+    redirect(inputs[i], plan.input_types[i], places.inputs[i], true);
+  for (size_t i = 0; i < outputs.size(); ++i)
+    redirect(outputs[i], plan.output_types[i], places.outputs[i], false);
+  inputs.push_back({"sizes",
+                    DType::kI64,
+                    {std::ssize(run.sizes.numbers)},
+                    places.inputs.back(),
+                    memory_.is_on_device()});
+  std::ranges::for_each(before.on_host, RepackOnHost);
+  memory_.Repack(before.here, stream, run.sizes.numbers, places.inputs.back());
+  program.Run(inputs, outputs, stream);
+  memory_.Repack(after.here, stream);
+  std::ranges::for_each(after.on_host, RepackOnHost);
+}
+
+void PaddedRunner::WarmUp(Program& program, const Bucket& bucket, cudaStream_t stream) {
+  const Plan& plan = program.plan();
+  PortBuffers places = Place(program, bucket, {}, stream);
+  std::vector<Tensor> fixed;
+  std::vector<Repacking> zeros;
+  const auto view_of = [&](const Type& type, void* place) -> TensorView {
+    if (place != nullptr) return {"", type.dtype, type.sizes(), place, memory_.is_on_device()};
+    Tensor& tensor = fixed.emplace_back(type.dtype, type.sizes());
+    std::fill_n(tensor.mutable_data(), tensor.bytes(), std::byte{0});
+    return TensorView::Of({"", tensor});
+  };
+  std::vector<TensorView> inputs;
+  for (size_t i = 0; i < places.inputs.size(); ++i) {
+    const Type& type = plan.input_types[i];
+    inputs.push_back(view_of(type, places.inputs[i]));
+    if (places.inputs[i] != nullptr && i + 1 < places.inputs.size())
+      zeros.push_back({nullptr, places.inputs[i], 1, {0}, {0}, {type.bytes()}});
+  }
+  std::vector<TensorView> outputs;
+  for (size_t i = 0; i < places.outputs.size(); ++i)
+    outputs.push_back(view_of(plan.output_types[i], places.outputs[i]));
+  memory_.Repack(zeros, stream, bucket.Fit(bucket.box().high)->numbers, places.inputs.back());
+  program.Run(inputs, outputs, stream);
+}
+
+}  // namespace opf

@@ -1,0 +1,37 @@
+// Runs a bucket's plan on a caller's dense tensors. Those with free sizes pass through buffers of
+// the context, whose addresses stay the same, so the plan's CUDA graph never changes.
+#pragma once
+
+#include <vector>
+
+#include "engine/buckets/buckets.h"
+#include "engine/buckets/port_memory.h"
+#include "engine/program.h"
+
+namespace opf {
+
+// Which of the views are stored at their capacities already, with zero padding if they are inputs.
+struct StoredPorts {
+  std::vector<bool> inputs, outputs;
+};
+
+class PaddedRunner {
+ public:
+  explicit PaddedRunner(const Backend& backend) : memory_(backend) {}
+
+  // One view for each of the model's ports.
+  void Run(Program& program, const BucketedRun& run, std::vector<TensorView> inputs,
+           std::vector<TensorView> outputs, const StoredPorts& stored, cudaStream_t stream);
+  // Runs on zeros, which loads and records all that a later run needs.
+  void WarmUp(Program& program, const Bucket& bucket, cudaStream_t stream);
+
+ private:
+  // The place of each port of a plan, and of the sizes, in `block_`.
+  PortBuffers Place(const Program& program, const Bucket& bucket, const StoredPorts& stored,
+                    cudaStream_t stream);
+
+  PortMemory memory_;
+  GrowingMemory block_;
+};
+
+}  // namespace opf

@@ -1,0 +1,36 @@
+#include "engine/buckets/port_memory.h"
+
+#include <algorithm>
+
+namespace opf {
+
+void* PortMemory::Reserve(GrowingMemory& memory, int64_t bytes, cudaStream_t stream) const {
+  // An empty tensor has an address too.
+  bytes = std::max<int64_t>(bytes, 1);
+  if (gpu_ != nullptr)
+    return gpu_->memory().Reserve(memory, bytes, stream,
+                                  [] { return "padded inputs and outputs"; });
+  if (bytes > memory.bytes) {
+    const auto tensor = std::make_shared<Tensor>(DType::kU8, Ints{GrownSize(bytes)});
+    memory = {{tensor, tensor->mutable_data()}, tensor->bytes()};
+  }
+  return memory.block.get();
+}
+
+void PortMemory::Repack(std::span<const Repacking> repackings, cudaStream_t stream,
+                        std::span<const int64_t> numbers, void* numbers_to) {
+  if (gpu_ == nullptr) {
+    std::ranges::for_each(repackings, RepackOnHost);
+    std::ranges::copy(numbers, static_cast<int64_t*>(numbers_to));
+    return;
+  }
+  if (repackings.empty() && numbers.empty()) return;
+  if (kernel_ == nullptr) {
+    const ForkUnsafeScope scope;
+    const auto lock = gpu_->LockForLoading();
+    kernel_ = gpu_->kernels().Find(RepackKernel());
+  }
+  EnqueueRepack(kernel_, repackings, numbers, numbers_to, stream);
+}
+
+}  // namespace opf

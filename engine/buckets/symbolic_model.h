@@ -1,0 +1,63 @@
+// A model imported once, with its free sizes as symbols.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "engine/options.h"
+#include "passes/padding/pad_graph.h"
+#include "passes/padding/size_guards.h"
+
+namespace opf {
+
+// The rough cost of work, which says how much padding is affordable.
+struct WorkRates {
+  double launch_us, bytes_per_us, repacked_bytes_per_us, fp16_flops_per_us, fp32_flops_per_us;
+
+  static WorkRates OfGpu(const DeviceDescription& device, Precision precision);
+  static WorkRates OfCpu();
+};
+
+class SymbolicModel {
+ public:
+  // Null if a node needs to know a size, or if data decides one.
+  static std::shared_ptr<const SymbolicModel> From(const SourceModel& model,
+                                                   const Bindings& bindings,
+                                                   const PassOptions& options,
+                                                   const WorkRates& rates);
+
+  const Graph& graph() const { return graph_; }
+  const std::vector<SizeGuard>& guards() const { return guards_; }
+  // Whether an input's elements give indices along an axis of free size.
+  bool has_indices_into_free_sizes() const { return has_indices_into_free_sizes_; }
+  bool Takes(const SizeValues& sizes) const;
+
+  double RunUs(const SizeValues& sizes) const { return run_.Us(sizes); }
+  // Whether moving the inputs and outputs in and out of padded buffers costs little.
+  bool AffordsRepacking(const SizeValues& sizes) const;
+
+  PaddedGraph Pad(const SizeBox& box) const { return PadGraph(graph_, finite_, box); }
+
+ private:
+  // A time, as a weighted sum of products of sizes.
+  class Work {
+   public:
+    void Add(const Dim& count, double us_each);
+    double Us(const SizeValues& sizes) const;
+
+   private:
+    std::map<std::string, std::pair<Dim, double>> terms_;
+  };
+
+  SymbolicModel(Graph graph, const WorkRates& rates);
+  void AddWork(const Node& node, const WorkRates& rates);
+
+  Graph graph_;
+  FinitePadding finite_;
+  std::vector<SizeGuard> guards_;
+  bool has_indices_into_free_sizes_;
+  double launch_us_;
+  Work run_, repacking_;
+};
+
+}  // namespace opf

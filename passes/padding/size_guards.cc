@@ -1,0 +1,138 @@
+#include "passes/padding/size_guards.h"
+
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "ir/graph/convolution.h"
+#include "ir/graph/infer.h"
+
+namespace opf {
+namespace {
+
+// The checks of InferType, for the sizes that it could not check.
+class GuardFinder {
+ public:
+  std::vector<SizeGuard> Find(const Graph& graph) && {
+    for (const Node& node : graph.nodes()) {
+      for (const auto& result : node.results) {
+        for (const Dim& dim : result->shape()) {
+          if (!dim.is_constant()) AtLeast(dim, 1);
+        }
+      }
+      if (node.results.size() == 1 && !node.operands.empty()) Check(node);
+    }
+    std::vector<SizeGuard> guards;
+    guards.reserve(guards_.size());
+    for (auto& [text, guard] : guards_) guards.push_back(std::move(guard));
+    return guards;
+  }
+
+ private:
+  void Check(const Node& node) {
+    const Shape& shape = node.result()->shape();
+    const Shape& first = node.operands[0]->shape();
+    if (IsElementwise(node.op) || node.op == Op::kExpand) {
+      for (const Value* operand : node.operands) Broadcasts(operand->shape(), shape);
+    }
+    if (node.op == Op::kReshape) Equal(Product(first), Product(shape));
+    if (node.op == Op::kSlice) SliceFits(node.slice(), first, shape);
+    if (node.op == Op::kWindow) WindowsFit(node.window(), first, shape);
+    if (node.op == Op::kPad) PadFits(node.pad(), first, shape);
+    if (node.op == Op::kConcat) PartsFit(node);
+    if (node.op == Op::kMatMul) MatricesFit(node);
+    if (node.op == Op::kTake) {
+      const int64_t axis = node.take().axis;
+      const int64_t trailing = std::ssize(first) - axis - (std::ssize(node.operands) - 1);
+      const Shape picks(shape.begin() + axis, shape.end() - trailing);
+      for (const Value* index : std::span(node.operands).subspan(1))
+        Broadcasts(index->shape(), picks);
+    }
+    if (IsConv(node.op)) {
+      Equal(first[0], shape[0]);
+      for (const Dim& pad : node.conv().pads) AtLeast(pad, 0);
+    }
+  }
+
+  void Broadcasts(const Shape& from, const Shape& to) {
+    for (auto dim = from.rbegin(), other = to.rbegin(); dim != from.rend(); ++dim, ++other) {
+      if (*dim != 1) Equal(*dim, *other);
+    }
+  }
+
+  void SliceFits(const attr::Slice& slice, const Shape& whole, const Shape& part) {
+    for (size_t axis = 0; axis < whole.size(); ++axis) {
+      if (part[axis] == 0) continue;
+      const Dim& start = slice.starts[axis];
+      for (const Dim& index : {start, start + (part[axis] - 1) * slice.steps[axis]}) {
+        AtLeast(index, 0);
+        AtLeast(whole[axis], index + 1);
+      }
+    }
+  }
+
+  void WindowsFit(const attr::Window& window, const Shape& whole, const Shape& windows) {
+    for (size_t i = 0; i < window.axes.size(); ++i) {
+      const int64_t axis = window.axes[i];
+      if (windows[axis] == 0) continue;
+      AtLeast(whole[axis], (windows[axis] - 1) * window.steps[i] +
+                               (windows[whole.size() + i] - 1) * window.dilations[i] + 1);
+    }
+  }
+
+  void PadFits(const attr::Pad& pad, const Shape& inner, const Shape& padded) {
+    for (size_t axis = 0; axis < inner.size(); ++axis) {
+      AtLeast(pad.before[axis], 0);
+      AtLeast(padded[axis], inner[axis] + pad.before[axis]);
+    }
+  }
+
+  void PartsFit(const Node& concat) {
+    const Shape& shape = concat.result()->shape();
+    for (const Value* part : concat.operands) {
+      for (int axis = 0; axis < std::ssize(shape); ++axis) {
+        if (axis != concat.concat().axis) Equal(part->shape()[axis], shape[axis]);
+      }
+    }
+  }
+
+  void MatricesFit(const Node& matmul) {
+    const MatMulShape shape = MeasureMatMul(matmul);
+    const Shape& right = matmul.operands[1]->shape();
+    Equal(shape.k, right.end()[matmul.matmul().transpose_b ? -1 : -2]);
+    Broadcasts(BatchOf(matmul.operands[0]->shape()), shape.batch);
+    Broadcasts(BatchOf(right), shape.batch);
+    if (matmul.operands.size() == 3)
+      Broadcasts(matmul.operands[2]->shape(), matmul.result()->shape());
+  }
+
+  void Equal(const Dim& a, const Dim& b) {
+    if (a != b) Add({a, b, true});
+  }
+  void AtLeast(const Dim& a, const Dim& b) {
+    if (!(a - b).IsNonNegative()) Add({a, b});
+  }
+  void Add(const SizeGuard& guard) { guards_.emplace(guard.ToString(), guard); }
+
+  std::map<std::string, SizeGuard> guards_;
+};
+
+}  // namespace
+
+bool SizeGuard::HoldsAt(const SizeValues& sizes) const {
+  const int64_t a = ValueAt(left, sizes);
+  const int64_t b = ValueAt(right, sizes);
+  return is_equality ? a == b : a >= b;
+}
+
+bool SizeGuard::HoldsThroughout(const SizeBox& box) const {
+  const Dim lead = box.Simplify(left - right);
+  return box.IsNonNegative(lead) && (!is_equality || box.IsNonNegative(lead * -1));
+}
+
+std::string SizeGuard::ToString() const {
+  return absl::StrCat(left, is_equality ? " == " : " >= ", right);
+}
+
+std::vector<SizeGuard> FindSizeGuards(const Graph& graph) { return GuardFinder().Find(graph); }
+
+}  // namespace opf

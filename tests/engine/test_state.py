@@ -1,0 +1,116 @@
+"""An engine carries outputs to its next run, as a decoder does its cache."""
+
+import numpy as np
+import pytest
+
+import opfuse
+from graphs import parse
+from harness import assert_same_tensors, run_onnxruntime
+
+CACHE = "float[batch,2,past,16]"
+TABLE = ", ".join(f"{x:.3f}" for x in np.random.default_rng(0).normal(size=10 * 32))
+DECODER = parse(f"""g (int64[batch,new] ids, {CACHE} past_key, {CACHE} past_value)
+        => (float[batch,2,new,16] y, float[batch,2,total,16] present_key,
+            float[batch,2,total,16] present_value)
+        <float[10,2,16] table = {{{TABLE}}}> {{
+    embedded = Gather(table, ids)
+    q = Transpose <perm = [0, 2, 1, 3]> (embedded)
+    k = Sin(q)
+    v = Cos(q)
+    present_key = Concat <axis = 2> (past_key, k)
+    present_value = Concat <axis = 2> (past_value, v)
+    keys = Transpose <perm = [0, 1, 3, 2]> (present_key)
+    scores = MatMul(q, keys)
+    weights = Softmax(scores)
+    y = MatMul(weights, present_value)
+}}""")
+COUNTER = parse("""g (float[n] x, float[n] before) => (float y, float[n] after) {
+    e = Exp(x)
+    after = Add(before, e)
+    y = ReduceSum <keepdims = 0> (after)
+}""")
+
+
+class Reference:
+    def __init__(self, batch):
+        self.key = self.value = np.zeros((batch, 2, 0, 16), np.float32)
+
+    def run(self, ids):
+        outputs = run_onnxruntime(
+            DECODER, {"ids": ids, "past_key": self.key, "past_value": self.value}
+        )
+        self.key, self.value = outputs["present_key"], outputs["present_value"]
+        return {"y": outputs["y"]}
+
+
+def tokens(batch, count, seed=0):
+    return np.random.default_rng(seed).integers(10, size=(batch, count))
+
+
+def assert_generates(engine, reference, counts):
+    for step, count in enumerate(counts):
+        ids = tokens(len(reference.key), count, step)
+        assert_same_tensors(engine.run({"ids": ids}), reference.run(ids), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("exact", [False, True], ids=["buckets", "exact"])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_prompt_and_tokens_share_one_cache(device, batch, exact):
+    engine = opfuse.compile(DECODER, device=device, state=True, exact_shapes=exact)
+    assert_generates(engine, Reference(batch), [5, 1, 1, 1, 1, 1, 3, 1])
+    engine.reset_state()
+    assert_generates(engine, Reference(batch), [1, 1, 1])
+
+
+def test_a_growing_cache_takes_few_plans(device):
+    engine = opfuse.compile(DECODER, device=device, state=True)
+    assert_generates(engine, Reference(1), [9] + [1] * 100)
+    assert engine.describe()["plans"] <= 6
+
+
+def test_a_failed_run_leaves_the_state_as_it_was(device):
+    engine, reference = opfuse.compile(DECODER, device=device, state=True), Reference(1)
+    assert_generates(engine, reference, [10, 1])
+    with pytest.raises(opfuse.Error, match="out of range"):
+        engine.run({"ids": np.array([[10]])})
+    with pytest.raises(opfuse.Error, match="'batch' = 2"):
+        engine.run({"ids": tokens(2, 1)})
+    assert_generates(engine, reference, [1, 2, 1])
+
+
+def test_a_cache_can_be_read_and_given_to_another_context(device):
+    engine, reference = opfuse.compile(DECODER, device=device, state=True), Reference(2)
+    assert_generates(engine, reference, [4, 1])
+    ids = tokens(2, 1)
+    outputs = {
+        port.name: np.empty(port.shape, np.float32) for port in engine.output_shapes({"ids": ids})
+    }
+    engine.run_into({"ids": ids}, outputs)
+    reference.run(ids)
+    np.testing.assert_allclose(outputs["present_value"], reference.value, atol=1e-6)
+
+    context = engine.new_context()
+    assert_generates(context, Reference(1), [3])
+    cache = {"past_key": outputs["present_key"], "past_value": outputs["present_value"]}
+    assert_same_tensors(context.run({"ids": ids} | cache), reference.run(ids), 1e-4, 1e-5)
+    assert_generates(context, reference, [1, 1])
+
+
+def test_any_pair_can_be_named(device):
+    engine = opfuse.compile(COUNTER, device=device, state={"before": "after"})
+    sums = [engine.run({"x": np.zeros(3, np.float32)})["y"] for _ in range(3)]
+    assert sums == [3, 6, 9]
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        (True, "name each pair"),
+        ({"before": "later"}, "no output 'later'"),
+        ({"before": "y"}, "cannot be carried"),
+        ({"before": "after", "x": "after"}, "'after' is in two pairs"),
+    ],
+)
+def test_a_bad_pair_is_named(state, message):
+    with pytest.raises(opfuse.Error, match=message):
+        opfuse.compile(COUNTER, device="cpu", state=state)
