@@ -118,6 +118,29 @@ std::string CostliestText(const Json& report) {
   return text;
 }
 
+std::string BucketsText(const Json& report, Repeats repeats) {
+  constexpr size_t kMostRows = 12;
+  if (report["ranges"].empty()) return {};
+  std::string text = Heading("Ranges");
+  for (const auto& [name, range] : report["ranges"].items()) {
+    text += std::format("  {}: {} to {}, tuned for {}\n", Printable(name), range[0].dump(),
+                        range[2].dump(), range[1].dump());
+  }
+  const Json& buckets = report["buckets"];
+  if (buckets.empty()) return text + "  Each shape has a plan of its own.\n";
+  text += Heading("Buckets: one plan for all these sizes, where the guards hold");
+  const size_t shown =
+      repeats == Repeats::kAll ? buckets.size() : std::min(buckets.size(), kMostRows);
+  for (size_t i = 0; i < shown; ++i) {
+    const Json& guards = buckets[i]["guards"];
+    text += Wrapped(
+        buckets[i]["sizes"].get<std::string>() + (guards.empty() ? "" : ", if " + Listed(guards)),
+        2);
+  }
+  return shown == buckets.size() ? text
+                                 : text + std::format("  and {} more\n", buckets.size() - shown);
+}
+
 std::string ExplainText(const Json& report, Repeats repeats) {
   if (report.contains("ir_after") || report.contains("kernel_source"))
     return report.value("ir_after", "") + report.value("kernel_source", "");
@@ -128,6 +151,7 @@ std::string ExplainText(const Json& report, Repeats repeats) {
     text += Heading("Kernels") + KernelsText(report["kernels"], repeats);
   text += PreparedText(report["prepared"], repeats);
   text += HostStepsText(report["host_steps"]);
+  if (!is_of_some_nodes) text += BucketsText(report, repeats);
   if (!report.value("in_no_kernel", Json::array()).empty()) {
     text += Heading("In no kernel: constant, rewritten away, or a view that costs nothing") +
             Wrapped(Listed(report["in_no_kernel"]), 2);

@@ -73,7 +73,7 @@ Engine::Engine(std::shared_ptr<const SourceModel> model, Options options,
   const auto scope = backend_.Enter();
   CompileAhead(examples);
   buckets_ =
-      std::make_shared<Buckets>(model_, options_, backend_.target(), backend_.gpu() == nullptr);
+      std::make_shared<Buckets>(*model_, options_, backend_.target(), backend_.gpu() == nullptr);
   if (backend_.gpu() == nullptr) return;
   if (options_.tune && traces_.latest() != nullptr) tuned_key_ = traces_.latest()->key;
   backend_.gpu()->kernels().Generalize();

@@ -4,13 +4,13 @@
 
 namespace opf {
 
-Json BucketsReport(std::shared_ptr<const SourceModel> model, const Options& options,
+Json BucketsReport(const SourceModel& model, const Options& options,
                    const DeviceDescription& device) {
   Json report = {{"ranges", Json::object()}, {"buckets", Json::array()}};
   if (options.ranges.empty()) return report;
   for (const auto& [name, range] : options.ranges)
     report["ranges"][name] = {range.least, range.typical, range.most};
-  Buckets buckets(std::move(model), options, device);
+  Buckets buckets(model, options, device);
   for (const auto& bucket : buckets.CoverRanges(kMostPlansOfRanges).buckets) {
     if (!bucket->CanPad()) continue;
     Json guards = Json::array();

@@ -1,14 +1,12 @@
 #pragma once
 
-#include <memory>
-
 #include "engine/options.h"
 #include "support/json.h"
 
 namespace opf {
 
 // The ranges of the options, the buckets that cover them on `device`, and the guards of each.
-Json BucketsReport(std::shared_ptr<const SourceModel> model, const Options& options,
+Json BucketsReport(const SourceModel& model, const Options& options,
                    const DeviceDescription& device);
 
 }  // namespace opf

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "diagnostics/reports/buckets_report.h"
 #include "diagnostics/reports/page.h"
 #include "diagnostics/reports/plan_json.h"
 #include "diagnostics/reports/reports.h"
@@ -109,6 +110,7 @@ std::string ExplainReport(const SourceModel& model, const Options& options,
   page.Write("explain", json, inputs, compiled.plan, compiled.remarks, target);
   json.update(StepsJson(compiled.plan, target, {.sources = options.with_source}));
   json.update(DecisionsJson(compiled.remarks));
+  json.update(BucketsReport(model, options, target));
   json["summary"] = SummaryJson(model, json);
   if (!selection.nodes.patterns.empty()) KeepWhatTouches(selection.nodes, model, json);
   if (options.with_source) json["ir"] = ToText(compiled.graph);

@@ -57,12 +57,12 @@ std::vector<TensorView> ViewsWithoutData(const SourceModel& model, const std::ve
   return views;
 }
 
-Buckets::Buckets(std::shared_ptr<const SourceModel> model, Options options,
-                 const DeviceDescription& device, bool is_cpu)
-    : model_(std::move(model)),
+Buckets::Buckets(const SourceModel& model, Options options, const DeviceDescription& device,
+                 bool is_cpu)
+    : model_(model),
       options_(std::move(options)),
       rates_(is_cpu ? WorkRates::OfCpu() : WorkRates::OfGpu(device, options_.passes.precision)),
-      declared_(BindInputTypes(*model_, options_.pinned)) {
+      declared_(BindInputTypes(model_, options_.pinned)) {
   options_.passes.device = device;
   // State stays in the padded layout, where an exact plan would have to copy it too.
   if (!options_.state.empty()) rates_.repacked_bytes_per_us = HUGE_VAL;
@@ -71,7 +71,7 @@ Buckets::Buckets(std::shared_ptr<const SourceModel> model, Options options,
     for (const Dim& dim : type.shape) dim.CollectSymbols(names);
   }
   for (const std::string& name : names) {
-    if (!FollowsFromOtherSizes(*model_, name)) continue;
+    if (!FollowsFromOtherSizes(model_, name)) continue;
     const Dim formula = *EvaluateFormula(name, [&](const std::string& part) {
       const auto pinned = options_.pinned.dims.find(part);
       return pinned == options_.pinned.dims.end() ? Dim::Symbol(part) : Dim(pinned->second);
@@ -90,7 +90,7 @@ std::optional<SizeValues> Buckets::ReadSizes(const std::vector<TensorView>& inpu
   SizeValues sizes;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Ints& given =
-        inputs[i].is_given() ? inputs[i].sizes : model_->inputs()[i].default_value.sizes();
+        inputs[i].is_given() ? inputs[i].sizes : model_.inputs()[i].default_value.sizes();
     const Shape& declared = declared_[i].shape;
     if (given.size() != declared.size()) return std::nullopt;
     for (size_t axis = 0; axis < given.size(); ++axis) {
@@ -107,7 +107,7 @@ std::optional<SizeValues> Buckets::ReadSizes(const std::vector<TensorView>& inpu
     return ValueAt(entry.second, sizes) == sizes.at(entry.first);
   };
   // It throws if the formula binds. Old exports have some that hold for their example alone.
-  if (!std::ranges::all_of(formulas_, holds)) BindInputTypes(*model_, {.dims = sizes});
+  if (!std::ranges::all_of(formulas_, holds)) BindInputTypes(model_, {.dims = sizes});
   return sizes;
 }
 
@@ -143,14 +143,14 @@ BucketTree* Buckets::TreeFor(const Naming& naming, const std::vector<TensorView>
       if (dim.is_constant()) fixed[name] = bindings.dims[name] = dim.constant();
     }
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const Port& port = model_->inputs()[i];
+      const Port& port = model_.inputs()[i];
       if (!inputs[i].is_given()) bindings.values[port.name] = port.default_value;
     }
     std::optional<BucketTree> tree;
     const auto needs_equal_names = [](const SizeGuard& guard) {
       return guard.is_equality && guard.left.symbol() != nullptr && guard.right.symbol() != nullptr;
     };
-    auto symbolic = SymbolicModel::From(*model_, bindings, options_.passes, rates_);
+    auto symbolic = SymbolicModel::From(model_, bindings, options_.passes, rates_);
     if (symbolic && std::ranges::none_of(symbolic->guards(), needs_equal_names))
       tree.emplace(absl::StrCat(trees_.size()), std::move(fixed), std::move(symbolic),
                    options_.ranges);
@@ -209,7 +209,7 @@ SizeValues Buckets::Sweep(std::map<std::string, DimRange>::const_iterator range,
       Bindings bindings = options_.pinned;
       bindings.dims.insert(sizes.begin(), sizes.end());
       const BucketTree::Leaf* leaf =
-          Locate(ViewsWithoutData(*model_, BindInputTypes(*model_, bindings))).leaf;
+          Locate(ViewsWithoutData(model_, BindInputTypes(model_, bindings))).leaf;
       const bool is_single = leaf != nullptr
                                  ? leaf->box.low == leaf->box.high
                                  : std::ranges::max(std::views::values(sizes)) < kLeastFreeSize;

@@ -24,8 +24,9 @@ std::vector<TensorView> ViewsWithoutData(const SourceModel& model, const std::ve
 
 class Buckets {
  public:
-  Buckets(std::shared_ptr<const SourceModel> model, Options options,
-          const DeviceDescription& device, bool is_cpu = false);
+  // The model must outlive it.
+  Buckets(const SourceModel& model, Options options, const DeviceDescription& device,
+          bool is_cpu = false);
 
   // One view for each input, of which only the sizes count. Nothing if these shapes need a plan of
   // their own, which is also how wrong ones get their error.
@@ -55,7 +56,7 @@ class Buckets {
   SizeValues Sweep(std::map<std::string, DimRange>::const_iterator range, SizeValues& sizes,
                    Cover& cover, int64_t& visits);
 
-  std::shared_ptr<const SourceModel> model_;
+  const SourceModel& model_;
   Options options_;
   WorkRates rates_;
   std::vector<Type> declared_;  // With what the options fix.

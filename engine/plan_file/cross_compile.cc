@@ -35,7 +35,7 @@ int CrossCompile(const std::shared_ptr<const SourceModel>& model, Options option
     for (const Launch* launch : plan.launches()) count += launch->kernels();
   }
   kernels.Generalize();
-  Buckets buckets(model, options, target);
+  Buckets buckets(*model, options, target);
   const SizePlans ranges(*model, options, target, buckets,
                          SizePlans::MostPlansFor(*model, options, artifacts));
   kernels.Load(ranges.Kernels());

@@ -131,6 +131,13 @@ def test_a_range_caps_its_buckets(device):
         engine.run(normal(7, 2))
 
 
+def test_explain_lists_buckets_that_cover_the_ranges():
+    report = opfuse.explain(model_of("y = Reshape(x, pairs)", "float[n] x"), dim={"n": (2, 8, 40)})
+    assert report["ranges"] == {"n": [2, 8, 40]}
+    assert [bucket["sizes"] for bucket in report["buckets"]] == ["n=2..8", "n=9..32", "n=33..40"]
+    assert all(bucket["guards"] == ["n == 2*div(n,2)"] for bucket in report["buckets"])
+
+
 @pytest.mark.gpu
 def test_no_run_within_the_ranges_plans_or_compiles():
     model = model_of(BODIES["weights of a softmax"])

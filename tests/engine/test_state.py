@@ -1,11 +1,13 @@
 """An engine carries outputs to its next run, as a decoder does its cache."""
 
+import runpy
+
 import numpy as np
 import pytest
 
 import opfuse
 from graphs import parse
-from harness import assert_same_tensors, run_onnxruntime
+from harness import ROOT, assert_same_tensors, run_onnxruntime
 
 CACHE = "float[batch,2,past,16]"
 TABLE = ", ".join(f"{x:.3f}" for x in np.random.default_rng(0).normal(size=10 * 32))
@@ -94,6 +96,45 @@ def test_a_cache_can_be_read_and_given_to_another_context(device):
     cache = {"past_key": outputs["present_key"], "past_value": outputs["present_value"]}
     assert_same_tensors(context.run({"ids": ids} | cache), reference.run(ids), 1e-4, 1e-5)
     assert_generates(context, reference, [1, 1])
+
+
+def test_the_example_gives_the_tokens_of_onnxruntime(device):
+    model = parse(f"""g (int64[1,new] input_ids, int64[1,total] attention_mask,
+            int64[1,new] position_ids, float[1,past,32] past_0)
+            => (float[1,new,10] logits, float[1,total,32] present_0)
+            <float[10,32] table = {{{TABLE}}}, int64[1] last = {{-1}}> {{
+        words = Gather(table, input_ids)
+        places = Cast <to = 1> (position_ids)
+        angles = Unsqueeze(places, last)
+        turned = Mul(words, angles)
+        q = Sin(turned)
+        present_0 = Concat <axis = 1> (past_0, q)
+        keys = Transpose <perm = [0, 2, 1]> (present_0)
+        scores = MatMul(q, keys)
+        kept = Cast <to = 1> (attention_mask)
+        bias = Log(kept)
+        masked = Sub(bias, scores)
+        weights = Softmax(masked)
+        mixed = MatMul(weights, present_0)
+        vocabulary = Transpose(table)
+        logits = MatMul(mixed, vocabulary)
+    }}""")
+
+    class Runtime:
+        def reset_state(self):
+            self.cache = np.zeros((1, 0, 32), np.float32)
+
+        def run(self, inputs):
+            outputs = run_onnxruntime(model, inputs | {"past_0": self.cache})
+            self.cache = outputs["present_0"]
+            return outputs
+
+    generate = runpy.run_path(ROOT / "examples" / "python" / "generate_text.py")["generate"]
+    engine = opfuse.compile(model, device=device, state=True)
+    expected = list(generate(Runtime(), [3, 1, 4], 40))
+    assert list(generate(engine, [3, 1, 4], 40)) == expected
+    assert len(set(expected)) > 2
+    assert engine.describe()["bucket"] is not None
 
 
 def test_any_pair_can_be_named(device):
