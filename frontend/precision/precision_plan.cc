@@ -26,7 +26,8 @@ bool IsLayer(const Step& step) {
   return step.Is({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention"});
 }
 
-// Their floats are coordinates, running totals or draws, which 16 bits cannot tell apart.
+// Their floats are coordinates, running totals or draws, which 16 bits cannot tell apart. The body
+// that ONNX gives MeanVarianceNormalization has constants in fp32.
 bool NeedsAllDigits(const Step& step) {
   return step.Is({"AffineGrid",
                   "Bernoulli",
@@ -39,6 +40,7 @@ bool NeedsAllDigits(const Step& step) {
                   "DFT",
                   "GridSample",
                   "MaxRoiPool",
+                  "MeanVarianceNormalization",
                   "Multinomial",
                   "NonMaxSuppression",
                   "OneHot",

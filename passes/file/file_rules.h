@@ -29,6 +29,9 @@ Rule OpenSumRule();
 // reshapes cancel. Returns whether anything changed.
 bool FlattenRows(Graph& graph, PassContext& context);
 
+// Whether all its axes but the last have size 1.
+bool IsSameForAllRows(const Value* value);
+
 std::string NeedsOpset(std::string_view op_type, int opset);
 
 // Whether a file can compute these sizes, as a Reshape needs.

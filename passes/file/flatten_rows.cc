@@ -9,10 +9,6 @@
 namespace opf {
 namespace {
 
-bool IsSameForAllRows(const Value* value) {
-  return value->type.rank() <= 1 || Product(value->shape()) == value->shape().back();
-}
-
 Shape AsMatrix(const Shape& shape) {
   return {Product(std::span(shape).first(shape.size() - 1)), shape.back()};
 }
@@ -196,6 +192,12 @@ std::vector<RowGroup> FindRowGroups(Graph& graph, int opset) {
 }
 
 }  // namespace
+
+bool IsSameForAllRows(const Value* value) {
+  const Shape& shape = value->shape();
+  return shape.empty() ||
+         std::count(shape.begin(), shape.end() - 1, Dim(1)) == std::ssize(shape) - 1;
+}
 
 bool FlattenRows(Graph& graph, PassContext& context) {
   // Only a bias that joins its matmul makes up for the reshapes, and that reorders rounding.

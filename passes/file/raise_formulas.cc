@@ -125,8 +125,7 @@ double ToleranceFor(DType dtype) {
 bool ReadsOneTensor(const Value* x, const NodeSet& inner) {
   const auto is_other_tensor = [&](const Value* operand) {
     return operand != x && operand->constant() == nullptr && !inner.contains(operand->producer) &&
-           operand->type.rank() > 1 && operand->type == x->type &&
-           Product(x->shape()) != x->shape().back();
+           operand->type == x->type && !IsSameForAllRows(operand);
   };
   return std::ranges::none_of(inner, [&](const Node* node) {
     return std::ranges::any_of(node->operands, is_other_tensor);

@@ -131,6 +131,11 @@ size_t CountNodes(const ComposedView::Steps& steps, const Shape& from, const Sha
   return 1 + (steps.shape == from ? 0 : 1) + (moved == to ? 0 : 1);
 }
 
+// The importer keeps one whose operand has sizes that the inputs do not tell.
+Replacement DropIdentity(Rewriter& r) {
+  return IsOnnx(r.node(), "Identity") ? r.operand(0) : Replacement();
+}
+
 Replacement MergeViews(Rewriter& r) {
   constexpr size_t kMostViews = 8;
   constexpr size_t kMostAxes = 6;  // Runtimes are slow beyond it.
@@ -320,6 +325,7 @@ std::vector<Rule> ViewRules() {
   return {{"merge-views", {Op::kReshape, Op::kTranspose}, MergeViews},
           {"drop-kept-axes", {Op::kReshape}, DropKeptAxes},
           {"unflatten-softmax", {Op::kReshape}, UnflattenSoftmax},
+          {"drop-identity", {Op::kComposite}, DropIdentity},
           {"open-reshape", {Op::kComposite}, OpenReshape},
           {"slices-as-split", {Op::kComposite}, SlicesAsSplit}};
 }

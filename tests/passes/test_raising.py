@@ -251,3 +251,9 @@ def test_an_opset_out_of_range(opfuse, tmp_path, opset):
     done = opfuse("optimize", path, "-o", tmp_path / "new.onnx", "--opset", opset, status=2)
     assert "the model has opset 18" in done.stderr
     assert not (tmp_path / "new.onnx").exists()
+
+
+def test_an_identity_on_sizes_that_the_data_decides_is_dropped(opfuse, tmp_path):
+    text = """g (float[6] x) => (float[1, n] y) {
+        found = NonZero(x)  same = Identity(found)  y = Cast <to = 1> (same) }"""
+    assert rewrite(opfuse, tmp_path, text).operators == {"NonZero": 1, "Cast": 1}
