@@ -26,9 +26,10 @@ double MiddleOfBin(uint32_t bin) {
 
 // 1 if there are no rows.
 int64_t RowWidth(const Ints& sizes) {
-  const auto axes = std::span(sizes).subspan(sizes.size() > 1 ? 1 : 0);
-  const auto last = std::find_if(axes.rbegin(), axes.rend(), [](int64_t size) { return size > 1; });
-  return last == axes.rend() ? 1 : *last;
+  for (size_t axis = sizes.size(); axis-- > (sizes.size() > 1 ? 1 : 0);) {
+    if (sizes[axis] > 1) return sizes[axis];
+  }
+  return 1;
 }
 
 double RankOf(double value) { return std::isnan(value) ? -HUGE_VAL : value; }

@@ -46,17 +46,17 @@ void VisitSharedTensors(const SourceModel& model, const Options& options, const 
   std::vector<Tensor> inputs;
   for (const TensorView& input : MatchPorts(model.inputs(), ViewsOf(sample), "input"))
     inputs.push_back(input.is_given() ? input.AsTensor() : Tensor());
-  Evaluate(ImportFor(model, options, ViewsOf(sample)), inputs,
-           [&](const Node& node, const std::vector<Tensor>& results) {
-             if (node.operands.empty()) return;
-             for (size_t i = 0; i < results.size(); ++i) {
-               std::string name = node.results[i]->name;
-               if (!of_other.contains(name) && before_quantizing.contains(name))
-                 name = before_quantizing.at(name);
-               if (IsFloat(results[i].dtype()) && writers.contains(name) && of_other.contains(name))
-                 visit(name, results[i]);
-             }
-           });
+  const NodeObserver observe = [&](const Node& node, const std::vector<Tensor>& results) {
+    if (node.operands.empty()) return;
+    for (size_t i = 0; i < results.size(); ++i) {
+      std::string name = node.results[i]->name;
+      if (!of_other.contains(name) && before_quantizing.contains(name))
+        name = before_quantizing.at(name);
+      if (IsFloat(results[i].dtype()) && writers.contains(name) && of_other.contains(name))
+        visit(name, results[i]);
+    }
+  };
+  Evaluate(ImportFor(model, options, ViewsOf(sample)), inputs, observe, options.seed);
 }
 
 Distance DistanceOutsideMasks(const Tensor& got, const Tensor& wanted) {

@@ -61,7 +61,8 @@ SecondModel::SecondModel(const SourceModel& first, const Options& options, const
       options_{.device = options.device,
                .ordinal = options.ordinal,
                .passes = {.fuse = false, .matmul_backend = MatMulBackend::kLibrary},
-               .tune = false} {
+               .tune = false,
+               .seed = options.seed} {
   const DType of_first = NarrowestFloat(ImportFor(first, options, ViewsOf(example)));
   DType own = DType::kUnknown;
   try {
