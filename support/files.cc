@@ -52,7 +52,7 @@ MappedFile MappedFile::Snapshot(const Path& path) {
 FileReader::FileReader(Path path) : path_(std::move(path)) {
   const int descriptor = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) throw FileError("read", path_);
-  descriptor_.reset(new int(descriptor), CloseDescriptor);
+  descriptor_ = {new int(descriptor), CloseDescriptor};
   version_ = CurrentVersion();
 
   constexpr int64_t kMostPointerBytes = 1024;

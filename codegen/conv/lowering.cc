@@ -48,10 +48,10 @@ Ints PackingOrder(const PatchLayout& layout, int64_t parts) {
         Ints lanes = first.weights;
         if (second) lanes.insert(lanes.end(), second->weights.begin(), second->weights.end());
         lanes.resize(2 * layout.lanes(), PatchLayout::kZero);
+        const int64_t part = term == PatchLayout::Term::kLowWeights ? 1 : 0;
         for (const int64_t lane : lanes) {
           const int64_t weight = block * per_block + lane;
           const bool is_zero = lane == PatchLayout::kZero || weight >= per_part;
-          const int64_t part = term == PatchLayout::Term::kLowWeights ? 1 : 0;
           order.push_back(is_zero ? parts * per_part : part * per_part + weight);
         }
       }

@@ -94,7 +94,7 @@ double PredictCycles(const GemmProblem& problem, const GemmTiling& tiling,
   constexpr int kDetourInstructions = 8;
   const GemmRates& rates = device.rates().gemm;
   const double loop = StepCycles(problem, tiling, device) * Counted(problem.steps());
-  const bool has_pieces = tiling.boxes == 0 && !(tiling.is_light && problem.result_width > 0);
+  const bool has_pieces = tiling.boxes == 0 && (!tiling.is_light || problem.result_width == 0);
   const bool loads_residual = problem.has_residual && !tiling.stages_residual;
   const int detours = (has_pieces ? 1 : 0) + (loads_residual ? 1 : 0);
   const double epilogue = Counted(int64_t{tiling.rows} * tiling.columns) *

@@ -15,7 +15,7 @@ Expr SplitFp16Gemm(Expr a, Expr b);
 
 // The same as three tf32 products, which take twice as long, but need no pass over `a`. Tensor
 // cores read the upper bits of both, and the kernel splits off the rest of `a`.
-Expr SplitTf32Gemm(Expr a, Expr b);
+Expr SplitTf32Gemm(Expr a, Expr weights);
 
 // Weights for three tf32 products. Both operands are enlarged by 2^24, since tf32 would otherwise
 // drop the low part of a tiny number. Where that could overflow, the kernel multiplies in plain

@@ -30,28 +30,25 @@ int64_t Middle(int64_t low, int64_t high) {
 }  // namespace
 
 const BucketTree::Leaf& BucketTree::Find(const SizeValues& sizes) {
-  const auto made = [&](std::unique_ptr<Cell>& cell, const auto& box) {
-    if (!cell) {
-      const ForkUnsafeScope scope;
-      cell = MakeCell(box());
-    }
-    return cell.get();
-  };
-  const SizeBox root = RootBox(sizes);
-  if (!roots_.contains(root.high)) {
+  const SizeBox whole = RootBox(sizes);
+  auto root = roots_.find(whole.high);
+  if (root == roots_.end()) {
     const ForkUnsafeScope scope;
-    roots_[root.high];
+    root = roots_.emplace(whole.high, MakeCell(whole)).first;
   }
-  Cell* cell = made(roots_.at(root.high), [&] { return root; });
+  Cell* cell = root->second.get();
   while (!cell->halved.empty()) {
     const std::string& name = cell->halved;
     const int64_t middle = Middle(cell->whole.low.at(name), cell->whole.high.at(name));
     const bool is_upper = sizes.at(name) > middle;
-    cell = made(cell->halves[is_upper ? 1 : 0], [&] {
-      SizeBox half = cell->whole;
-      (is_upper ? half.low : half.high)[name] = is_upper ? middle + 1 : middle;
-      return half;
-    });
+    std::unique_ptr<Cell>& half = cell->halves[is_upper ? 1 : 0];
+    if (!half) {
+      const ForkUnsafeScope scope;
+      SizeBox box = cell->whole;
+      (is_upper ? box.low : box.high)[name] = is_upper ? middle + 1 : middle;
+      half = MakeCell(std::move(box));
+    }
+    cell = half.get();
   }
   return cell->leaf;
 }

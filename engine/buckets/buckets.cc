@@ -33,8 +33,8 @@ std::map<std::string, Dim> NamedByValue(std::map<std::string, Dim> naming,
   for (const auto& [size, name] : ascending) {
     Dim& dim = naming.at(name);
     if (size >= kLeastFreeSize && !dim.is_constant()) {
-      const auto completes = [&](const auto& part) {
-        return part.first != size - part.first && known.contains(size - part.first);
+      const auto completes = [&known, sum = size](const std::pair<const int64_t, Dim>& part) {
+        return part.first != sum - part.first && known.contains(sum - part.first);
       };
       const auto part = std::ranges::find_if(known, completes);
       dim = part != known.end() ? part->second + known.at(size - part->first)
@@ -200,30 +200,31 @@ Buckets::Cover Buckets::CoverRanges(int64_t most) {
   return cover;
 }
 
+SizeValues Buckets::CoverSizes(const SizeValues& sizes, Cover& cover) try {
+  Bindings bindings = options_.pinned;
+  bindings.dims.insert(sizes.begin(), sizes.end());
+  const BucketTree::Leaf* leaf =
+      Locate(ViewsWithoutData(model_, BindInputTypes(model_, bindings))).leaf;
+  SizeValues reach = sizes;
+  for (auto& [name, size] : reach) {
+    if (leaf == nullptr && size >= kLeastFreeSize) size = options_.ranges.at(name).most;
+    if (leaf != nullptr && leaf->box.high.contains(name)) size = leaf->box.high.at(name);
+  }
+  if (leaf != nullptr ? leaf->box.low == leaf->box.high : reach == sizes)
+    cover.single_shapes.push_back(sizes);
+  if (leaf != nullptr && leaf->bucket && std::ranges::count(cover.buckets, leaf->bucket) == 0)
+    cover.buckets.push_back(leaf->bucket);
+  return reach;
+} catch (const Error& error) {
+  if (error.code() == ErrorCode::kInternal) throw;
+  return sizes;
+}
+
 SizeValues Buckets::Sweep(std::map<std::string, DimRange>::const_iterator range, SizeValues& sizes,
                           Cover& cover, int64_t& visits) {
   if (range == options_.ranges.end()) {
     --visits;
-    SizeValues reach = sizes;
-    try {
-      Bindings bindings = options_.pinned;
-      bindings.dims.insert(sizes.begin(), sizes.end());
-      const BucketTree::Leaf* leaf =
-          Locate(ViewsWithoutData(model_, BindInputTypes(model_, bindings))).leaf;
-      const bool is_single = leaf != nullptr
-                                 ? leaf->box.low == leaf->box.high
-                                 : std::ranges::max(std::views::values(sizes)) < kLeastFreeSize;
-      if (is_single) cover.single_shapes.push_back(sizes);
-      if (leaf != nullptr && leaf->bucket && std::ranges::count(cover.buckets, leaf->bucket) == 0)
-        cover.buckets.push_back(leaf->bucket);
-      for (auto& [name, size] : reach) {
-        if (leaf == nullptr && size >= kLeastFreeSize) size = options_.ranges.at(name).most;
-        if (leaf != nullptr && leaf->box.high.contains(name)) size = leaf->box.high.at(name);
-      }
-    } catch (const Error& error) {
-      if (error.code() == ErrorCode::kInternal) throw;
-    }
-    return reach;
+    return CoverSizes(sizes, cover);
   }
   const auto& [name, bounds] = *range;
   SizeValues reach;

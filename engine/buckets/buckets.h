@@ -51,8 +51,9 @@ class Buckets {
   Naming NameAsDeclared(const SizeValues& sizes, const std::vector<TensorView>& inputs) const;
   BucketTree* TreeFor(const Naming& naming, const std::vector<TensorView>& inputs);
   Located Locate(const std::vector<TensorView>& inputs);
-  // Adds what covers the ranges from `range` on. It gives the highest size of each range up to
-  // which all of that still serves.
+  // These add what covers the sizes, or the ranges from `range` on. They give the highest size of
+  // each range up to which all of that still serves.
+  SizeValues CoverSizes(const SizeValues& sizes, Cover& cover);
   SizeValues Sweep(std::map<std::string, DimRange>::const_iterator range, SizeValues& sizes,
                    Cover& cover, int64_t& visits);
 

@@ -103,6 +103,7 @@ void PaddedRunner::WarmUp(Program& program, const Bucket& bucket, cudaStream_t s
       zeros.push_back({nullptr, places.inputs[i], 1, {0}, {0}, {type.bytes()}});
   }
   std::vector<TensorView> outputs;
+  outputs.reserve(places.outputs.size());
   for (size_t i = 0; i < places.outputs.size(); ++i)
     outputs.push_back(view_of(plan.output_types[i], places.outputs[i]));
   memory_.Repack(zeros, stream, bucket.Fit(bucket.box().high)->numbers, places.inputs.back());

@@ -75,15 +75,20 @@ double CountElements(const Shape& shape) {
   return elements;
 }
 
+bool PoolTheSameBatchAxis(const Pooling& left, const Pooling& right) {
+  for (int back = 3; back <= std::min(std::ssize(left), std::ssize(right)); ++back) {
+    if (!left.end()[-back].is_none() && !right.end()[-back].is_none()) return true;
+  }
+  return false;
+}
+
 std::optional<PooledLayer> PoolMatMul(const Node& matmul, const Pooling& pooling) {
   const attr::MatMul& attributes = matmul.matmul();
   Value* const left = matmul.operands[0];
   Value* const right = matmul.operands[1];
   const Pooling of_left = OnOperand(left, pooling, true, attributes.transpose_a);
   const Pooling of_right = OnOperand(right, pooling, false, attributes.transpose_b);
-  for (int back = 3; back <= std::min(left->type.rank(), right->type.rank()); ++back) {
-    if (!of_left.end()[-back].is_none() && !of_right.end()[-back].is_none()) return std::nullopt;
-  }
+  if (PoolTheSameBatchAxis(of_left, of_right)) return std::nullopt;
   const double depth = CountElements({left->shape().end()[attributes.transpose_a ? -2 : -1]});
   PooledLayer pooled{.flops_before = 2 * depth * CountElements(matmul.result()->shape()),
                      .flops_after = 2 * depth * CountElements(pooling.counts()),

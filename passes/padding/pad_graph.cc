@@ -280,7 +280,6 @@ class Padder {
       if (!HasFill(a.axes[a_k], {Fill::kZeroUnlessNaN})) a = builder_.Zeroed(a, {a_k});
       if (!HasFill(b.axes[b_k], {Fill::kZero, Fill::kFinite})) b = builder_.Zeroed(b, {b_k});
     }
-    // An addend of lower rank than the matrices has no batch, and is skipped.
     Padded result{.axes = AlignBroadcast(builder_, operands, shape, 2)};
     for (const AxisOf side : {AxisOf{&a, a_m}, AxisOf{&b, b_n}}) {
       std::vector<AxisOf> sharing = {side};
@@ -291,15 +290,18 @@ class Padder {
     }
     result.value =
         builder_.Emit(Op::kMatMul, ValuesOf(operands), node.attributes, {node.result()->dtype()});
-    if (a.rank() == result.rank() && std::isfinite(node.matmul().alpha) &&
-        std::ranges::all_of(std::span(node.operands).subspan(1), IsFinite())) {
-      for (int axis = 0; axis < result.rank() - 1; ++axis) {
-        const AxisLayout& rows = a.axes[axis == result.rank() - 2 ? a_m : axis];
-        if (IsFree(rows) && HasFill(rows, {Fill::kZero}))
-          result.axes[axis] = WithFill(rows, operands.size() == 3 ? Fill::kFinite : Fill::kZero);
-      }
-    }
+    if (std::isfinite(node.matmul().alpha) &&
+        std::ranges::all_of(std::span(node.operands).subspan(1), IsFinite()))
+      KeepZeroRows(a, a_m, operands.size() == 3 ? Fill::kFinite : Fill::kZero, result);
     return result;
+  }
+
+  // Rows of zeros, times finite weights, give `fill`.
+  static void KeepZeroRows(const Padded& a, int64_t row_axis, Fill fill, Padded& result) {
+    for (int axis = 0; a.rank() == result.rank() && axis < result.rank() - 1; ++axis) {
+      const AxisLayout& rows = a.axes[axis == result.rank() - 2 ? row_axis : axis];
+      if (IsFree(rows) && HasFill(rows, {Fill::kZero})) result.axes[axis] = WithFill(rows, fill);
+    }
   }
 
   Padded Convolution(const Node& node, std::vector<Padded> operands, const Shape& shape) {
