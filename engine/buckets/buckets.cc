@@ -33,10 +33,9 @@ std::map<std::string, Dim> NamedByValue(std::map<std::string, Dim> naming,
   for (const auto& [size, name] : ascending) {
     Dim& dim = naming.at(name);
     if (size >= kLeastFreeSize && !dim.is_constant()) {
-      const auto completes = [&known, sum = size](const std::pair<const int64_t, Dim>& part) {
-        return part.first != sum - part.first && known.contains(sum - part.first);
-      };
-      const auto part = std::ranges::find_if(known, completes);
+      const auto part = std::ranges::find_if(known, [&](const auto& one) {
+        return 2 * one.first != size && known.contains(size - one.first);
+      });
       dim = part != known.end() ? part->second + known.at(size - part->first)
                                 : Dim::SymbolFrom(name, kLeastFreeSize);
       if (known.contains(size)) dim = known.at(size);

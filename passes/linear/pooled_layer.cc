@@ -45,6 +45,13 @@ Expr RowsTimesVector(Expr a, Expr vector) {
   return Reduce(Op::kReduceSum, terms, {terms.rank() - 1});
 }
 
+bool PoolTheSameBatchAxis(const Pooling& left, const Pooling& right) {
+  for (int back = 3; back <= std::min(std::ssize(left), std::ssize(right)); ++back) {
+    if (!left.end()[-back].is_none() && !right.end()[-back].is_none()) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 bool KeepsPrecision(const Value* operand, double divisor, DType dtype) {
@@ -73,13 +80,6 @@ double CountElements(const Shape& shape) {
   for (const Dim& dim : shape)
     elements *= static_cast<double>(dim.is_constant() ? dim.constant() : kTypicalSize);
   return elements;
-}
-
-bool PoolTheSameBatchAxis(const Pooling& left, const Pooling& right) {
-  for (int back = 3; back <= std::min(std::ssize(left), std::ssize(right)); ++back) {
-    if (!left.end()[-back].is_none() && !right.end()[-back].is_none()) return true;
-  }
-  return false;
 }
 
 std::optional<PooledLayer> PoolMatMul(const Node& matmul, const Pooling& pooling) {
