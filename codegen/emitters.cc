@@ -5,9 +5,10 @@
 namespace opf {
 
 Emitters AllEmitters() {
-  static const auto kAll = std::to_array<const Emitter*>(
-      {&TheAttentionEmitter(), &TheConvEmitter(), &TheGemmEmitter(), &TheCublasLtEmitter(),
-       &TheCudnnEmitter(), &TheScanEmitter(), &TheRowEmitter(), &TheLoopEmitter()});
+  static const auto kAll =
+      std::to_array<const Emitter*>({&TheAttentionEmitter(), &TheConvEmitter(), &TheGemmEmitter(),
+                                     &TheCublasLtEmitter(), &TheCudnnEmitter(), &TheScanEmitter(),
+                                     &TheIndexingEmitter(), &TheRowEmitter(), &TheLoopEmitter()});
   return kAll;
 }
 

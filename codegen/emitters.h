@@ -16,6 +16,7 @@ const Emitter& TheGemmEmitter();
 const Emitter& TheCublasLtEmitter();
 const Emitter& TheCudnnEmitter();
 const Emitter& TheScanEmitter();
+const Emitter& TheIndexingEmitter();
 const Emitter& TheRowEmitter();
 const Emitter& TheLoopEmitter();
 

@@ -6,17 +6,20 @@
 #include "codegen/conv/lowering.h"
 #include "codegen/conv/plane_reductions.h"
 #include "codegen/emitters.h"
+#include "codegen/indexing/lowering.h"
 #include "codegen/library/lowering.h"
 #include "codegen/loop/lowering.h"
 #include "codegen/matmul/lowering.h"
 #include "codegen/matmul/sections.h"
 #include "codegen/matmul/siblings.h"
 #include "codegen/row/lowering.h"
+#include "codegen/scalar/index_ranges.h"
 #include "ir/eval/evaluator.h"
 #include "ir/graph/convolution.h"
 #include "ir/graph/infer.h"
 #include "passes/fusion/early_fusion.h"
 #include "passes/layout/channels_last.h"
+#include "passes/layout/wide_concats.h"
 #include "passes/rewrite/lower.h"
 #include "passes/rewrite/merge_duplicates.h"
 #include "passes/rewrite/simplify.h"
@@ -63,6 +66,8 @@ std::vector<Rule> NarrowingRules() {
 
 void TileConvolutions(Graph& graph, PassContext& context) {
   static const std::vector<Rule> kRules = {FoldConstantsRule(), PackConvRule()};
+  // Before an epilogue can take one.
+  SplitWideConcats(graph);
   // A library would need its images transposed back.
   const bool lays_out = context.options.fuse && context.options.PicksGenerated({});
   if (lays_out && PutChannelsLast(graph, context, ChooseMatMulForConv)) Simplify(graph, context);
@@ -92,6 +97,8 @@ void Legalize(Graph& graph, PassContext& context) {
                     Required(LongRowRules()),
                     {DepthwiseChannelsLastRule()},
                     Required(CudnnRules())});
+  LowerIndexing(graph, context);
+  MarkIndicesInRange(graph);
   if (context.options.fuse) {
     JoinSiblings(graph, context);
     JoinSections(graph, context);

@@ -80,9 +80,13 @@ Arguments Gpu::ArgumentsFor(std::vector<void*> buffers) const {
 void Gpu::CheckFault(const Origins& suspects) {
   // A kernel that still runs may set it at any time.
   if (const int64_t extent = std::atomic_ref(*fault_).exchange(0); extent != 0) {
-    if (extent < 0) throw Fp16Overflow();
-    throw InvalidInput(suspects.empty() ? "an earlier run" : Describe(suspects),
-                       ": an index is out of range for an axis of size ", extent);
+    const auto fault = static_cast<Fault>(extent);
+    if (fault == Fault::kFp16Overflow) throw Fp16Overflow();
+    const std::string who = suspects.empty() ? "an earlier run" : Describe(suspects);
+    if (fault == Fault::kHugeBox) throw InvalidInput(who, ": a box is too large to sample");
+    if (fault == Fault::kOtherCount)
+      throw Unsupported(who, ": how many elements are found changes with rounding");
+    throw InvalidInput(who, ": an index is out of range for an axis of size ", extent);
   }
 }
 

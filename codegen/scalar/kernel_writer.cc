@@ -116,14 +116,14 @@ KernelCall KernelWriter::Finish(KernelCall call, EmitterKind emitter, const std:
   for (size_t i = 0; i < call.tensor_maps.size(); ++i) {
     parameters.push_back(absl::StrCat("const __grid_constant__ TensorMap map", i));
   }
-  if (checks_indices_) parameters.emplace_back("i64* fault");
+  call.checks_indices |= checks_indices_;
+  if (call.checks_indices) parameters.emplace_back("i64* fault");
 
   const int64_t largest = std::max(LargestValue(region_), call.blocks * call.threads);
   const bool narrow = largest <= kMaxNarrowIndex;
   call.name = KernelName(emitter, region_);
   std::string bounds = absl::StrCat(call.threads);
   if (call.resident_blocks > 0) absl::StrAppend(&bounds, ", ", call.resident_blocks);
-  call.checks_indices = checks_indices_;
   const bool draws = std::ranges::count(region_.nodes, Op::kPhilox, &Node::op) > 0;
   const std::string headers = (draws ? "#include \"scalar/philox.cuh\"\n" : "") + preamble;
   call.source =

@@ -192,6 +192,26 @@ class Scalarizer {
     return {0, {{checked, 1}}};
   }
 
+  // What a formula of positions gives, as index arithmetic.
+  std::optional<Index> AsIndex(Scalar value) {
+    constexpr int64_t kNarrowIndices = int64_t{1} << 30;
+    const Instruction own = program_[value];
+    if (own.kind == Kind::kFromIndex) return own.index;
+    if (own.kind != Kind::kCompute || own.dtype != DType::kI64 ||
+        (own.op != Op::kAdd && own.op != Op::kMul && own.op != Op::kDiv) ||
+        program_[own.operands[1]].kind != Kind::kLiteral) {
+      return std::nullopt;
+    }
+    const int64_t number = program_[own.operands[1]].number;
+    const std::optional<Index> index = AsIndex(own.operands[0]);
+    if (!index || number < 1 || number >= kNarrowIndices ||
+        !program_.IsWithin(*index, own.op == Op::kMul ? kNarrowIndices / number : kNarrowIndices)) {
+      return std::nullopt;
+    }
+    if (own.op == Op::kDiv) return program_.Divide(*index, number);
+    return own.op == Op::kAdd ? *index + number : *index * number;
+  }
+
   Scalar Take(const Node& node, const Index& position, Scalar mask) {
     const Value* data = node.operands[0];
     if (data->type.elements() == 0) {
@@ -199,19 +219,23 @@ class Scalarizer {
     }
     const Ints sizes = data->type.sizes();
     const Ints strides = RowMajorStrides(sizes);
-    const size_t indexed = node.operands.size() - 1;
-    Ints index_sizes = node.result()->type.sizes();
-    index_sizes.resize(index_sizes.size() - (sizes.size() - indexed));
-    const Index which = program_.Divide(position, strides[indexed - 1]);
-    Index source = program_.Remainder(position, strides[indexed - 1]);
-    for (size_t axis = 0; axis < indexed; ++axis) {
-      const Value* indices = node.operands[axis + 1];
-      const Scalar value = Broadcasted(indices, index_sizes, which, mask);
-      const bool counts = indices->producer->op == Op::kIota &&
-                          program_[value].kind == Kind::kFromIndex &&
-                          indices->type.elements() <= sizes[axis];
-      const Index index = counts ? program_[value].index : CheckedIndex(value, sizes[axis], mask);
-      source = source + index * strides[axis];
+    const auto [first, in_range] = node.take();
+    const int64_t last = first + std::ssize(node.operands) - 1;
+    const Ints result = node.result()->type.sizes();
+    const Ints index_sizes(result.begin() + first, result.end() - (std::ssize(sizes) - last));
+    const Around around = SplitAround(
+        position, {Product(std::span(sizes).first(first)), Product(index_sizes), strides[last - 1]},
+        1);
+    Index source = around.outer * (sizes[first] * strides[first]) + around.inner;
+    const Scalar is_checked = in_range ? program_.Not(kAlways) : mask;
+    for (int64_t axis = first; axis < last; ++axis) {
+      const Value* indices = node.operands[axis - first + 1];
+      const Scalar value = Broadcasted(indices, index_sizes, around.on_axis, mask);
+      const bool counts =
+          indices->producer->op == Op::kIota && indices->type.elements() <= sizes[axis];
+      const std::optional<Index> index = in_range || counts ? AsIndex(value) : std::nullopt;
+      source =
+          source + (index ? *index : CheckedIndex(value, sizes[axis], is_checked)) * strides[axis];
     }
     return Element(data, source, mask);
   }

@@ -255,11 +255,12 @@ class StatementWriter {
   }
 
   std::string EmitCheckedIndex(const Instruction& check) {
-    result_.checks_indices = true;
+    const bool is_trusted = program_.Is(check.mask, false);
+    result_.checks_indices |= !is_trusted;
     const std::string& index = Text(check.operands[0]);
     const std::string mask = check.mask == kAlways ? "true" : Text(check.mask);
     return Define("Index", absl::StrCat("CheckedIndex<Index>(", index, ", ", SizeText(check.number),
-                                        ", ", mask, ", fault)"));
+                                        ", ", mask, is_trusted ? ", nullptr)" : ", fault)"));
   }
 
   std::string EmitRowReduce(const Instruction& reduce) {

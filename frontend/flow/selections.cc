@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "frontend/flow/flow.h"
-#include "ir/eval/primitives.h"
 
 namespace opf {
 namespace {
@@ -18,18 +17,11 @@ Expr Numbers(const FlowNode& node, size_t index) {
 Expr Flattened(Expr x) { return Reshape(x, {Product(x.shape())}); }
 
 Expr NonZeroOf(const FlowNode& node, Expr x) {
-  const auto find = [](const std::vector<Tensor>& operands) {
-    const Ints flags = operands[0].ToVector<int64_t>();
-    return std::vector{
-        EvaluateNonZero(operands[0], std::ssize(flags) - std::ranges::count(flags, 0))};
-  };
-  return node.builder().Wrap(
-      node.importer.HostOfUnknownSizes("NonZero", {Cast(x, DType::kBool)}, 1, find)[0]);
+  return node.builder().Wrap(node.importer.FindNonZero(x));
 }
 
 Items NonZero(FlowNode& node) { return {Item(NonZeroOf(node, Numbers(node, 0)))}; }
 
-// Only the condition goes to the host.
 Items Compress(FlowNode& node) {
   const Expr x = node.attributes.Has("axis") ? Numbers(node, 0) : Flattened(Numbers(node, 0));
   const Expr condition = Numbers(node, 1);
@@ -55,23 +47,20 @@ Items NonMaxSuppression(FlowNode& node) {
                       .iou_threshold = node.has_input(3) ? node.Number<double>(node.tensor(3)) : 0,
                       .drops_low_scores = node.has_input(4)};
   if (node.has_input(4)) rule.score_threshold = node.Number<double>(node.tensor(4));
-  const int64_t limit = node.has_input(2) ? node.Number(node.tensor(2)) : 0;
-  const auto select = [rule, limit](const std::vector<Tensor>& operands) {
-    Ints sizes = operands[1].sizes();
-    if (sizes.size() != 3 || operands[0].sizes() != Ints{sizes[0], sizes[2], 4}) {
-      throw InvalidInput("the boxes ", operands[0].type(), " do not fit the scores ",
-                         operands[1].type());
-    }
-    sizes[2] = std::clamp<int64_t>(limit, 0, sizes[2]);
-    const Ints kept = EvaluateSuppress(operands[0], operands[1], rule, sizes).ToVector<int64_t>();
-    Ints rows;
-    for (int64_t i = 0; i < std::ssize(kept); ++i) {
-      if (kept[i] >= 0)
-        rows.insert(rows.end(), {i / sizes[2] / sizes[1], i / sizes[2] % sizes[1], kept[i]});
-    }
-    return std::vector{Tensor::Of(DType::kI64, {std::ssize(rows) / 3, 3}, rows)};
-  };
-  return {node.importer.HostOfUnknownSizes("NonMaxSuppression", {boxes, scores}, 1, select)[0]};
+  const int64_t limit =
+      std::clamp<int64_t>(node.has_input(2) ? node.Number(node.tensor(2)) : 0, 0, INT32_MAX);
+  const bool has_sizes = boxes->type.is_static() && scores->type.is_static();
+  if (scores.rank() != 3 || (has_sizes && boxes.shape() != Shape{scores.dim(0), scores.dim(2), 4}))
+    throw InvalidInput("the boxes ", boxes->type, " do not fit the scores ", scores->type);
+  const Type type{DType::kI64, {scores.dim(0), scores.dim(1), Min(scores.dim(2), limit)}};
+  const Expr selected = node.builder().Emit(
+      Op::kSuppress, {boxes, scores, TopK(scores, scores.dim(2), /*largest=*/true)}, rule, type);
+  node.importer.ReadLater(selected);
+  const Expr places = NonZeroOf(node, Apply(Op::kGreaterOrEqual, selected, 0));
+  std::vector<Expr> columns = Unstack(places, 0);
+  columns[2] = Take(selected, columns);
+  const Expr rows = Stack(columns, 1);
+  return {places->constant() != nullptr ? node.importer.Know(rows) : static_cast<Value*>(rows)};
 }
 
 }  // namespace

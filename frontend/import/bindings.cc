@@ -64,7 +64,9 @@ void LearnSizes(const Port& input, const Ints& sizes, SizesByName& dims) {
     const Dim& declared = input.type.shape[axis];
     if (const std::string* symbol = declared.symbol()) {
       const int64_t known = dims.emplace(*symbol, sizes[axis]).first->second;
-      if (known != sizes[axis]) throw mismatch(" with ", Quoted(*symbol), " = ", known);
+      // Any axis of an empty cache may be the 0. Optimum's merged decoders give it no batch.
+      if (known != sizes[axis] && sizes[axis] != 0)
+        throw mismatch(" with ", Quoted(*symbol), " = ", known);
     } else if (declared != sizes[axis]) {
       throw mismatch();
     }
@@ -116,8 +118,12 @@ std::vector<Type> BindInputTypes(const SourceModel& model, const Bindings& bindi
   std::map<std::string, Ints> shapes = bindings.shapes;
   for (const auto& [name, tensor] : bindings.values) shapes[name] = tensor.sizes();
   SizesByName dims = bindings.dims;
-  for (const Port& input : model.inputs()) {
-    if (shapes.contains(input.name)) LearnSizes(input, shapes[input.name], dims);
+  for (const bool is_empty : {false, true}) {
+    for (const Port& input : model.inputs()) {
+      const auto given = shapes.find(input.name);
+      if (given != shapes.end() && (std::ranges::count(given->second, 0) > 0) == is_empty)
+        LearnSizes(input, given->second, dims);
+    }
   }
   for (const auto& [placeholder, own] : model.placeholders()) {
     if (bindings.dims.contains(placeholder)) dims.emplace(own, bindings.dims.at(placeholder));

@@ -11,7 +11,6 @@
 #include "frontend/model/upgrade_steps.h"
 #include "frontend/tensors/tensor_proto.h"
 #include "ir/eval/evaluator.h"
-#include "ir/graph/subgraph.h"
 #include "support/interrupt.h"
 
 namespace opf {
@@ -39,15 +38,8 @@ bool IsCheap(const Node& node) {
          (node.body() == nullptr || std::ranges::all_of(node.body()->nodes(), IsCheap));
 }
 
-// The elements of a value that constants alone give.
-std::optional<Tensor> EvaluateConstant(Value* value) {
-  size_t visited = 0;
-  const Subgraph part = Extract({value}, [&](const Value* next) {
-    const Node& node = *next->producer;
-    return ++visited > kMaxConstantValues || node.op == Op::kInput || !IsCheap(node);
-  });
-  if (!part.inputs.empty()) return std::nullopt;
-  return Evaluate(part.graph, {})[0];
+std::optional<Tensor> EvaluateConstant(const Value* value) {
+  return EvaluateIfConstant(value, kMaxConstantValues, kMaxConstantElements);
 }
 
 // The builder folds small primitives, but not a body that counts positions, as Range's does.
@@ -391,11 +383,12 @@ bool NodeImporter::HaveInputSizesOnly(const std::vector<Value*>& values) const {
   return std::ranges::includes(input_symbols_, symbols);
 }
 
-std::vector<Tensor> NodeImporter::Ask(std::vector<Value*> values, const Node* sizer) {
+std::vector<Tensor> NodeImporter::Ask(std::vector<Value*> values, const Node* sizer, bool counts) {
   depends_on_data_ = true;
   if (!settings_.oracle) throw Unsupported("it needs a value that is known only as the model runs");
   return settings_.oracle({builder_.graph(), std::move(values), sizer,
-                           [this](const Value* value) { return carried_.contains(value); }});
+                           [this](const Value* value) { return carried_.contains(value); },
+                           counts});
 }
 
 Value* NodeImporter::Know(Value* value) {
@@ -403,6 +396,20 @@ Value* NodeImporter::Know(Value* value) {
   if (const auto found = known_.find(value); found != known_.end()) return found->second;
   const std::optional<Tensor> constant = EvaluateConstant(value);
   return known_[value] = builder_.Constant(constant ? *constant : Ask({value}, nullptr)[0]);
+}
+
+Value* NodeImporter::FindNonZero(Value* value) {
+  if (const auto found = non_zero_.find(value); found != non_zero_.end()) return found->second;
+  const Expr mask = Cast(builder_.Wrap(value), DType::kBool);
+  const auto type = [&](int64_t count) { return Type{DType::kI64, {mask.rank(), count}}; };
+  if (const std::optional<Tensor> known = EvaluateConstant(mask)) {
+    const int64_t count = known->elements() - std::ranges::count(known->ToVector<int64_t>(), 0);
+    return builder_.Constant(EvaluatePrimitive(Op::kNonZero, {}, {*known}, type(count)));
+  }
+  ReadLater(mask);
+  const Expr total = Reduce(Op::kReduceSum, Cast(mask, DType::kI64), Range(0, mask.rank()));
+  const auto count = Ask({total}, nullptr, /*counts=*/true)[0].At<int64_t>(0);
+  return non_zero_[value] = builder_.Emit(Op::kNonZero, {mask}, {}, type(count));
 }
 
 std::vector<Value*> NodeImporter::HostOfUnknownSizes(std::string name, std::vector<Value*> operands,

@@ -95,9 +95,14 @@ class NodeImporter {
   // A value whose sizes `optimize` can write, as a Reshape of it needs.
   Expr Sized(Value* value);
 
-  // These two ask the oracle, unless constants give the answer.
+  // Tells the oracle that nodes which are still to come read a value with no name.
+  void ReadLater(const Value* value) { carried_.insert(value); }
+
+  // These three ask the oracle, unless constants give the answer.
   // A constant with the elements of `value`.
   Value* Know(Value* value);
+  // [rank, count]: the coordinates of the elements that are not zero. Only the count is asked for.
+  Value* FindNonZero(Value* value);
   // The `count` results of a function whose operands' elements decide their sizes.
   std::vector<Value*> HostOfUnknownSizes(std::string name, std::vector<Value*> operands,
                                          size_t count, HostFunction function);
@@ -111,7 +116,7 @@ class NodeImporter {
   void NoteReshape(const Value* target, const Shape& sizes);
   Value* SparseConstant(const pb::SparseTensorProto& sparse);
   bool HaveInputSizesOnly(const std::vector<Value*>& values) const;
-  std::vector<Tensor> Ask(std::vector<Value*> values, const Node* sizer);
+  std::vector<Tensor> Ask(std::vector<Value*> values, const Node* sizer, bool counts = false);
 
   Builder& builder_;
   ImportSettings settings_;
@@ -120,7 +125,7 @@ class NodeImporter {
   NonZeroSizes nonzero_sizes_;
   int64_t iterations_ = 0;
   bool depends_on_data_ = false;
-  absl::flat_hash_map<const Value*, Value*> known_, widened_;
+  absl::flat_hash_map<const Value*, Value*> known_, widened_, non_zero_;
   absl::flat_hash_map<std::shared_ptr<const void>, Value*> initializers_;  // Of subgraphs.
   absl::flat_hash_set<const Value*> carried_;  // Out of the current node's subgraphs.
 };

@@ -1,6 +1,5 @@
 // Operators that read at computed positions.
 #include "frontend/lowerings/families.h"
-#include "frontend/lowerings/host/steps.h"
 
 namespace opf {
 namespace {
@@ -30,11 +29,7 @@ Results TopKOp(OnnxOp& op) {
   if (k < 0 || (rows.dim(-1).is_constant() && k > rows.dim(-1).constant())) {
     throw InvalidInput("cannot take ", k, " of ", rows.dim(-1), " elements");
   }
-  const auto step = [k, largest = op.Flag("largest", true)](const std::vector<Tensor>& operands) {
-    return std::vector{TopPositions(operands[0], k, largest)};
-  };
-  const Type type{DType::kI64, Join(DimsOf(rows, 0, rows.rank() - 1), {k})};
-  const Expr indices = MoveAxis(op.builder().Host("TopK", {rows}, {type}, step)[0], -1, axis);
+  const Expr indices = MoveAxis(TopK(rows, k, op.Flag("largest", true)), -1, axis);
   return {Take(op.input(), ElementCoordinates(indices, axis)), indices};
 }
 

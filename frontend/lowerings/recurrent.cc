@@ -1,4 +1,6 @@
 // RNN, GRU and LSTM, unrolled over the sequence.
+#include <map>
+
 #include "frontend/lowerings/quantization.h"
 
 namespace opf {
@@ -26,15 +28,22 @@ struct Cell {
   std::optional<Expr> peepholes;  // An LSTM's.
   bool coupled;                   // An LSTM's forget gate is what its input gate leaves.
   bool linear_before_reset;       // A GRU's.
+  // The weights and the bias of some gates, which all steps share.
+  mutable std::map<std::pair<int64_t, int64_t>, std::pair<GateWeights, Expr>> slices;
 
   Expr Gate(Expr all, int64_t gate, int64_t count = 1) const {
     const Dim& hidden = recurrence.matrix.dim(0);
     return Slice(all, -1, hidden * gate, hidden * count);
   }
   Expr Recur(Expr hidden, int64_t gate, int64_t count) const {
-    GateWeights weights{Gate(recurrence.matrix, gate, count)};
-    if (recurrence.scale) weights.scale = Gate(*recurrence.scale, gate, count);
-    return weights.Project(hidden) + Gate(recurrence_bias, gate, count);
+    auto found = slices.find({gate, count});
+    if (found == slices.end()) {
+      GateWeights weights{Gate(recurrence.matrix, gate, count)};
+      if (recurrence.scale) weights.scale = Gate(*recurrence.scale, gate, count);
+      found = slices.insert({{gate, count}, {weights, Gate(recurrence_bias, gate, count)}}).first;
+    }
+    const auto& [weights, bias] = found->second;
+    return weights.Project(hidden) + bias;
   }
   Expr Activate(int index, Expr x) const {
     return activations[index](clip ? Clamp(x, -*clip, *clip) : x);
@@ -113,8 +122,10 @@ class Recurrence {
   // The hidden states of all steps, then each part of the last state.
   Results Run() const {
     std::vector<std::vector<Expr>> parts(1 + kind_.states);
+    const Expr inputs = ProjectInputs();
     for (int64_t direction = 0; direction < directions_; ++direction) {
-      const std::vector<Expr> results = RunDirection(direction);
+      const std::vector<Expr> results =
+          RunDirection(direction, Slice(inputs, -1, width_ * direction, width_));
       for (size_t i = 0; i < parts.size(); ++i) parts[i].push_back(results[i]);
     }
     Results results;
@@ -171,10 +182,22 @@ class Recurrence {
     return Where(Apply(Op::kGreater, lengths, static_cast<double>(time)), running, ended);
   }
 
-  std::vector<Expr> RunDirection(int64_t direction) const {
+  // One matmul for all steps and directions: [sequence, batch, directions * gates * hidden].
+  Expr ProjectInputs() const {
+    std::vector<Expr> matrices, scales, biases;
+    for (int64_t direction = 0; direction < directions_; ++direction) {
+      const GateWeights own = ReadWeights(1, direction, x_.dim(2));
+      matrices.push_back(own.matrix);
+      if (own.scale) scales.push_back(*own.scale);
+      biases.push_back(Slice(Parameter(3, direction, {width_ * 2}), 0, 0, width_));
+    }
+    GateWeights all{Concat(matrices, 1)};
+    if (!scales.empty()) all.scale = Concat(scales, 0);
+    return all.Project(x_) + Concat(biases, 0);
+  }
+
+  std::vector<Expr> RunDirection(int64_t direction, Expr inputs) const {
     const Cell cell = ReadCell(direction);
-    const Expr inputs = ReadWeights(1, direction, x_.dim(2)).Project(x_) +
-                        Slice(Parameter(3, direction, {width_ * 2}), 0, 0, width_);
     State state;
     for (int i = 0; i < kind_.states; ++i) state.push_back(InitialState(5 + i, direction));
     const int64_t length = x_.dim(0).constant();

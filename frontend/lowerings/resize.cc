@@ -1,8 +1,11 @@
-// Resize works on one axis at a time. Its positions and weights are tables, computed in fp64.
+// Resize works on one axis at a time. Its positions and weights are computed in fp64 while
+// importing. They become index arithmetic where that gives the same, and else small tables.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "frontend/lowerings/families.h"
+#include "ir/eval/evaluator.h"
 
 namespace opf {
 namespace {
@@ -133,6 +136,32 @@ Expr NearestPositions(OnnxOp& op, const ResizedAxis& axis, Expr sources) {
   return Apply(mode == "floor" ? Op::kFloor : Op::kCeil, sources);
 }
 
+// `table` as a constant, unless its size is symbolic.
+Expr Tabulated(Expr table) {
+  constexpr size_t kMostNodes = 512;
+  constexpr int64_t kMostElements = int64_t{1} << 24;
+  const std::optional<Tensor> known = EvaluateIfConstant(table, kMostNodes, kMostElements);
+  return known ? table.builder().Constant(*known) : table;
+}
+
+// Nearly every nearest Resize reads position (a * i + b) / c, with a / c the ratio of its sizes.
+Expr AsFormula(Expr table, const ResizedAxis& axis) {
+  if (table->constant() == nullptr || !axis.from.is_constant() || axis.to == 0) return table;
+  const Ints positions = table->constant()->ToVector<int64_t>();
+  const int64_t common = std::gcd(axis.from.constant(), axis.to.constant());
+  const int64_t a = axis.from.constant() / common;
+  const int64_t c = axis.to.constant() / common;
+  int64_t least = 0;
+  int64_t most = INT64_MAX;
+  for (int64_t i = 0; i < std::ssize(positions); ++i) {
+    least = std::max(least, positions[i] * c - a * i);
+    most = std::min(most, positions[i] * c - a * i + c - 1);
+  }
+  if (least > most) return table;
+  Builder& builder = table.builder();
+  return (builder.Iota({axis.to}) * builder.Size(a) + builder.Size(least)) / builder.Size(c);
+}
+
 Expr Interpolate(OnnxOp& op, Expr x, const ResizedAxis& axis, Expr sources, bool cubic) {
   // Antialiasing stretches the filter over all the input that one result stands for.
   const double shrink = op.Flag("antialias") && axis.to != 0 ? std::min(axis.Scale(), 1.0) : 1;
@@ -147,10 +176,23 @@ Expr Interpolate(OnnxOp& op, Expr x, const ResizedAxis& axis, Expr sources, bool
     weights = Where(IsWithin(taps, axis.from), weights, weights.Literal(0));
   }
   weights = Convert(weights / Sum(weights, {1}), x.dtype());
-  const Shape spaced = Join(weights.shape(), Shape(x.rank() - axis.axis - 1, 1));
-  const Expr terms =
-      GatherAlong(x, axis.axis, ClampedIndex(taps, axis.from)) * Reshape(weights, spaced);
-  return Squeeze(Sum(terms, {axis.axis + 1}), {axis.axis + 1});
+  weights = Tabulated(weights);
+  const Expr positions = Tabulated(ClampedIndex(taps, axis.from));
+  constexpr int64_t kMostSeparateTaps = 4;
+  const int64_t count = offsets.dim(0).constant();
+  if (count > kMostSeparateTaps) {
+    const Shape spaced = Join(weights.shape(), Shape(x.rank() - axis.axis - 1, 1));
+    const Expr terms = Take(x, {positions}, axis.axis) * Reshape(weights, spaced);
+    return Squeeze(Sum(terms, {axis.axis + 1}), {axis.axis + 1});
+  }
+  // With no new axis, the image can keep its channels last.
+  const auto term = [&](int64_t tap) {
+    return Take(x, {Tabulated(Select(positions, 1, tap))}, axis.axis) *
+           Tabulated(AlongAxis(Select(weights, 1, tap), axis.axis, x.rank()));
+  };
+  Expr sum = term(0);
+  for (int64_t tap = 1; tap < count; ++tap) sum = sum + term(tap);
+  return sum;
 }
 
 Expr Resize(OnnxOp& op) {
@@ -166,12 +208,14 @@ Expr Resize(OnnxOp& op) {
     // When they antialias, both decide that for each axis.
     if (axis.KeepsExtent() && (axis.scale.value_or(1) == 1 || op.Flag("antialias"))) continue;
     const Expr sources = SourcePositions(op, axis, mode == "nearest" || axis.Crops());
-    x = mode == "nearest"
-            ? GatherAlong(x, axis.axis,
-                          ClampedIndex(NearestPositions(op, axis, sources), axis.from))
-            : Interpolate(op, x, axis, sources, mode == "cubic");
+    if (mode == "nearest") {
+      const Expr table = Tabulated(ClampedIndex(NearestPositions(op, axis, sources), axis.from));
+      x = Take(x, {AsFormula(table, axis)}, axis.axis);
+    } else {
+      x = Interpolate(op, x, axis, sources, mode == "cubic");
+    }
     if (!axis.Crops()) continue;
-    const Expr within = AlongAxis(IsWithin(sources, axis.from), axis.axis, x.rank());
+    const Expr within = AlongAxis(Tabulated(IsWithin(sources, axis.from)), axis.axis, x.rank());
     inside = inside ? Apply(Op::kAnd, *inside, within) : within;
   }
   if (inside) x = Where(*inside, x, x.Literal(op.Float("extrapolation_value", 0)));

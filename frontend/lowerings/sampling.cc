@@ -1,6 +1,5 @@
 // Operators that read images at positions which are themselves data.
 #include "frontend/lowerings/families.h"
-#include "frontend/lowerings/host/steps.h"
 #include "frontend/lowerings/windows.h"
 
 namespace opf {
@@ -142,24 +141,20 @@ Expr DeformConv(OnnxOp& op) {
   return op.has_input(3) ? y + AlongAxis(op.input(3, {filters}), 1, y.rank()) : y;
 }
 
-// A host step, because the number of samples depends on the size of each box.
 Expr RoiAlign(OnnxOp& op) {
   const Expr x = op.InputOfRank(0, 4);
   const Expr image_numbers = op.InputOfRank(2, 1);
   const Expr boxes = op.input(1, {image_numbers.dim(0), 4});
   const std::string coordinates =
       op.Choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"});
-  const RoiAlignOptions options{.height = op.Positive("output_height", 1),
-                                .width = op.Positive("output_width", 1),
-                                .samples = op.Int("sampling_ratio", 0),
-                                .scale = op.Float("spatial_scale", 1),
-                                .half_pixel = op.opset() >= 16 && coordinates == "half_pixel",
-                                .average = op.Choice("mode", {"avg", "max"}) == "avg"};
-  const auto step = [options](const std::vector<Tensor>& operands) {
-    return std::vector{AlignRois(operands[0], operands[1], operands[2], options)};
-  };
-  const Type type{x.dtype(), {boxes.dim(0), x.dim(1), options.height, options.width}};
-  return op.builder().Host("RoiAlign", {x, boxes, image_numbers}, {type}, step)[0];
+  const attr::RoiAlign options{.samples = op.Int("sampling_ratio", 0),
+                               .scale = op.Float("spatial_scale", 1),
+                               .half_pixel = op.opset() >= 16 && coordinates == "half_pixel",
+                               .average = op.Choice("mode", {"avg", "max"}) == "avg"};
+  const Shape shape = {boxes.dim(0), x.dim(1), op.Positive("output_height", 1),
+                       op.Positive("output_width", 1)};
+  return op.builder().Emit(Op::kRoiAlign, {x, boxes, Cast(image_numbers, DType::kI64)}, options,
+                           {x.dtype(), shape});
 }
 
 }  // namespace

@@ -1,32 +1,28 @@
 // Operators that write at computed positions.
 #include "frontend/lowerings/families.h"
-#include "frontend/lowerings/host/steps.h"
 #include "frontend/lowerings/windows.h"
 
 namespace opf {
 namespace {
 
-ScatterMode ReadMode(OnnxOp& op) {
+Op ReadMode(OnnxOp& op) {
   const std::string name = op.Choice("reduction", {"none", "add", "mul", "max", "min"});
-  if (name == "add") return ScatterMode::kAdd;
-  if (name == "mul") return ScatterMode::kMultiply;
-  if (name == "max") return ScatterMode::kMax;
-  return name == "min" ? ScatterMode::kMin : ScatterMode::kReplace;
+  if (name == "add") return Op::kScatterAdd;
+  if (name == "mul") return Op::kScatterMul;
+  if (name == "max") return Op::kScatterMax;
+  return name == "min" ? Op::kScatterMin : Op::kScatter;
 }
 
 // NumPy's `data[coordinates] = updates`.
-Expr Scatter(Expr data, const std::vector<Expr>& coordinates, Expr updates, ScatterMode mode) {
+Expr Scatter(Expr data, const std::vector<Expr>& coordinates, Expr updates, Op mode) {
   if (updates.dtype() != data.dtype()) throw InvalidInput("its data and updates differ in type");
-  const Shape indexed = DimsOf(data, 0, std::ssize(coordinates));
   const Dim length = Product(DimsOf(data, std::ssize(coordinates)));
-  const Expr rows = Take(data.builder().Iota(indexed), coordinates);
-  const Expr matrix = Reshape(data, {Product(indexed), length});
-  const auto step = [mode](const std::vector<Tensor>& operands) {
-    return std::vector{ScatterRows(operands[0], operands[1], operands[2], mode)};
-  };
-  const std::vector<Value*> operands = {matrix, rows,
-                                        Reshape(updates, {Product(rows.shape()), length})};
-  return Reshape(data.builder().Host("Scatter", operands, {matrix->type}, step)[0], data.shape());
+  // The Take checks the coordinates.
+  const Expr rows =
+      Take(data.builder().Iota(DimsOf(data, 0, std::ssize(coordinates))), coordinates);
+  const Dim count = Product(rows.shape());
+  return data.builder().Emit(mode,
+                             {data, Reshape(rows, {count}), Reshape(updates, {count, length})});
 }
 
 Expr ScatterElements(OnnxOp& op) {
@@ -59,10 +55,10 @@ Expr MaxUnpool(OnnxOp& op) {
     shape = op.InputDims(2);
   }
   const Expr zeros = Expand(x.Literal(0), {Product(shape)});
-  return Reshape(Scatter(zeros, {op.input(1, x.shape())}, x, ScatterMode::kReplace), shape);
+  return Reshape(Scatter(zeros, {op.input(1, x.shape())}, x, Op::kScatter), shape);
 }
 
-// Each position of the cache looks for its update, so that this needs no host step.
+// Each position of the cache looks for its update, so that this is elementwise work.
 Expr TensorScatter(OnnxOp& op) {
   Builder& builder = op.builder();
   const Expr cache = op.input(0);

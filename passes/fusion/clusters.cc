@@ -40,18 +40,36 @@ int ViewsBeforeIsolated(const Node& user, size_t operand, int limit, const NodeN
   return limit;
 }
 
-void AddOnce(std::vector<Cluster*>& clusters, Cluster* cluster, const Cluster& self) {
-  if (cluster != nullptr && cluster != &self && std::ranges::count(clusters, cluster) == 0) {
-    clusters.push_back(cluster);
+// Each of them once, in the order in which they come, and neither null nor `self`.
+std::vector<Cluster*> Distinct(std::vector<Cluster*> clusters, const Cluster& self) {
+  constexpr size_t kMostSearched = 32;
+  absl::flat_hash_set<const Cluster*> seen;
+  auto end = clusters.begin();
+  for (Cluster* cluster : clusters) {
+    if (cluster == nullptr || cluster == &self) continue;
+    const bool is_new = clusters.size() > kMostSearched
+                            ? seen.insert(cluster).second
+                            : std::find(clusters.begin(), end, cluster) == end;
+    if (is_new) *end++ = cluster;
   }
+  clusters.erase(end, clusters.end());
+  return clusters;
+}
+
+bool HasManyReaders(const Cluster& cluster) {
+  constexpr size_t kFewReaders = 32;
+  return std::ranges::any_of(
+      cluster.nodes, [](const Node* node) { return node->result()->users.size() > kFewReaders; });
 }
 
 }  // namespace
 
 Region RegionAround(const Anchor& anchor, std::vector<const Node*> nodes) {
-  const bool is_library = anchor.emitter != nullptr && IsLibrary(anchor.emitter->kind());
+  const bool reads_all =
+      anchor.emitter != nullptr &&
+      (IsLibrary(anchor.emitter->kind()) || anchor.emitter->kind() == EmitterKind::kIndexing);
   return Region::Of(std::move(nodes),
-                    is_library ? Region::Literals::kInputs : Region::Literals::kInside);
+                    reads_all ? Region::Literals::kInputs : Region::Literals::kInside);
 }
 
 Clusters::Clusters(Graph& graph, Emitters emitters, const PassOptions& options) {
@@ -126,19 +144,19 @@ Cluster* Clusters::Of(const Node* node) const {
 std::vector<Cluster*> Clusters::Producers(const Cluster& cluster) const {
   std::vector<Cluster*> producers;
   for (const Node* node : cluster.nodes) {
-    for (const Value* operand : node->operands) AddOnce(producers, Of(operand->producer), cluster);
+    for (const Value* operand : node->operands) producers.push_back(Of(operand->producer));
   }
-  return producers;
+  return Distinct(std::move(producers), cluster);
 }
 
 std::vector<Cluster*> Clusters::Consumers(const Cluster& cluster) const {
   std::vector<Cluster*> consumers;
   for (const Node* node : cluster.nodes) {
     for (const auto& result : node->results) {
-      for (const Node* user : result->users) AddOnce(consumers, Of(user), cluster);
+      for (const Node* user : result->users) consumers.push_back(Of(user));
     }
   }
-  return consumers;
+  return Distinct(std::move(consumers), cluster);
 }
 
 std::vector<const Node*> Clusters::Union(const Cluster& a, const Cluster& b) const {
@@ -165,7 +183,27 @@ std::vector<Cluster*> Clusters::Reachable(Cluster& from, const Cluster& limit) c
   return reached;
 }
 
+// It ends at the nearest ancestor that reads the producer.
+const Cluster* Clusters::BetweenFromBehind(const Cluster& producer, const Cluster& consumer) const {
+  struct Ancestor {
+    const Cluster* cluster;
+    const Cluster* through;  // A producer of the consumer.
+  };
+  std::vector<Ancestor> reached = {{&consumer, nullptr}};
+  absl::flat_hash_set<const Cluster*> seen;
+  for (size_t i = 0; i < reached.size(); ++i) {
+    const auto [cluster, through] = reached[i];
+    for (const Cluster* next : Producers(*cluster)) {
+      if (next == &producer && through != nullptr) return through;
+      if (next->position > producer.position && seen.insert(next).second)
+        reached.push_back({next, through != nullptr ? through : next});
+    }
+  }
+  return nullptr;
+}
+
 const Cluster* Clusters::Between(Cluster& producer, Cluster& consumer) const {
+  if (HasManyReaders(producer)) return BetweenFromBehind(producer, consumer);
   const std::vector<Cluster*> needed = Producers(consumer);
   for (const Cluster* dependent : Reachable(producer, consumer)) {
     if (std::ranges::count(needed, dependent) > 0) return dependent;

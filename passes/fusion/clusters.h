@@ -29,8 +29,8 @@ struct Cluster {
   bool has_anchor() const { return anchor.emitter != nullptr; }
 };
 
-// A library call reads a single number like any input, and a generated kernel holds it in its
-// source.
+// A library call or a hand-written kernel reads a single number like any input, and a generated
+// kernel holds it in its source.
 Region RegionAround(const Anchor& anchor, std::vector<const Node*> nodes);
 
 class Clusters {
@@ -52,6 +52,7 @@ class Clusters {
 
  private:
   void Seed(Graph& graph, Node& node, Emitters emitters, const PassOptions& options);
+  const Cluster* BetweenFromBehind(const Cluster& producer, const Cluster& consumer) const;
   std::vector<Cluster*> Reachable(Cluster& from, const Cluster& limit) const;
 
   std::deque<Cluster> clusters_;

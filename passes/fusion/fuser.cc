@@ -15,6 +15,7 @@ namespace opf {
 namespace {
 
 constexpr size_t kMaxClusterNodes = 256;
+constexpr size_t kMostRankedNeighbours = 16;
 
 // The merges of one stage all come before those of the next.
 enum class Stage {
@@ -89,6 +90,14 @@ class Fuser {
     for (Cluster* consumer : clusters_.InOrder()) {
       for (Cluster* producer : clusters_.Producers(*consumer)) Offer(*producer, *consumer);
     }
+    for (DrainQueue(); !crowded_.empty(); DrainQueue()) {
+      const auto [cluster, version] = crowded_.front();
+      crowded_.pop();
+      if (cluster->version == version) MergeNeighboursInTurn(cluster);
+    }
+  }
+
+  void DrainQueue() {
     while (!queue_.empty()) {
       ThrowIfInterrupted();
       const Proposal best = queue_.top();
@@ -98,9 +107,34 @@ class Fuser {
       if (std::optional<Refusal> late = Obstacle(*best.producer, *best.consumer)) {
         refusals_.insert_or_assign(best.versions, std::move(*late));
       } else {
-        Apply(BetterAsEpilogue(best).value_or(best));
+        OfferNeighbours(Apply(BetterAsEpilogue(best).value_or(best)));
       }
     }
+  }
+
+  // To rank all neighbours again after each merge would take time with the square of their number.
+  // So a cluster with many waits until the others are done.
+  void OfferNeighbours(Cluster& cluster) {
+    const std::vector<Cluster*> producers = clusters_.Producers(cluster);
+    const std::vector<Cluster*> consumers = clusters_.Consumers(cluster);
+    if (producers.size() + consumers.size() > kMostRankedNeighbours) {
+      crowded_.emplace(&cluster, cluster.version);
+      return;
+    }
+    for (Cluster* producer : producers) Offer(*producer, cluster);
+    for (Cluster* consumer : consumers) Offer(cluster, *consumer);
+  }
+
+  void MergeNeighboursInTurn(Cluster* cluster) {
+    const int version = cluster->version;
+    const auto merge = [&](Cluster& producer, Cluster& consumer) {
+      ThrowIfInterrupted();
+      if (StageOf(producer, consumer) > stage_) return;
+      if (const auto proposal = Propose(producer, consumer)) cluster = &Apply(*proposal);
+    };
+    for (Cluster* producer : clusters_.Producers(*cluster)) merge(*producer, *cluster);
+    for (Cluster* consumer : clusters_.Consumers(*cluster)) merge(*cluster, *consumer);
+    if (cluster->version != version) OfferNeighbours(*cluster);
   }
 
   void Offer(Cluster& producer, Cluster& consumer) {
@@ -136,7 +170,7 @@ class Fuser {
     return std::nullopt;
   }
 
-  void Apply(const Proposal& merge) {
+  Cluster& Apply(const Proposal& merge) {
     Cluster& merged = *merge.consumer;
     const bool joins_nodes = merge.producer->home != merged.home;
     clusters_.Merge(*merge.producer, merged, merge.anchor, merge.together);
@@ -146,8 +180,7 @@ class Fuser {
                                   .origins = Region{.nodes = merged.nodes}.origins(),
                                   .decision = ++context_.decisions});
     }
-    for (Cluster* producer : clusters_.Producers(merged)) Offer(*producer, merged);
-    for (Cluster* consumer : clusters_.Consumers(merged)) Offer(merged, *consumer);
+    return merged;
   }
 
   // What keeps two clusters apart, wherever they lie and whatever an emitter would say.
@@ -257,6 +290,7 @@ class Fuser {
   Clusters clusters_;
   Stage stage_ = Stage::kWithinNodes;
   std::priority_queue<Proposal> queue_;
+  std::queue<std::pair<Cluster*, int>> crowded_;                // With their versions.
   absl::flat_hash_map<std::pair<int, int>, Refusal> refusals_;  // By the versions of two clusters.
 };
 

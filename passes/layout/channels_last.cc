@@ -30,6 +30,7 @@ Attributes WithChannelsLast(Attributes attributes, int64_t image_rank, int64_t r
     per_axis = Reordered(per_axis, ToLast(image_rank, rank));
   };
   if (auto* concat = std::get_if<attr::Concat>(&attributes)) move(concat->axis);
+  if (auto* take = std::get_if<attr::Take>(&attributes)) move(take->axis);
   if (auto* window = std::get_if<attr::Window>(&attributes))
     std::ranges::for_each(window->axes, move);
   if (auto* pad = std::get_if<attr::Pad>(&attributes)) reorder(pad->before);
@@ -59,6 +60,7 @@ bool TakesAnyLayout(const Node& node) {
     return shape.size() >= 3 && shape.size() < before.size() &&
            std::equal(shape.begin(), shape.end(), before.begin());
   }
+  if (node.op == Op::kTake) return node.operands.size() == 2 && node.operands[1]->type.rank() == 1;
   return IsElementwise(node.op) || IsReduce(node.op) || node.op == Op::kPad ||
          node.op == Op::kConcat || node.op == Op::kSlice || node.op == Op::kWindow;
 }
@@ -131,7 +133,8 @@ class LayoutChanger {
     const int64_t rank = (*leader)->type.rank();
     if (type.rank() < image_rank) return std::nullopt;
     std::vector<Value*> operands = node.operands;
-    for (Value*& operand : std::span(operands).first(node.op == Op::kPad ? 1 : operands.size())) {
+    const bool has_one_image = node.op == Op::kPad || node.op == Op::kTake;
+    for (Value*& operand : std::span(operands).first(has_one_image ? 1 : operands.size())) {
       if (operand->type.rank() == 0) continue;
       Shape shape = operand->shape();
       shape.insert(shape.begin(), rank - shape.size(), 1);

@@ -45,7 +45,7 @@ bool ComesForFree(const Node& fusion, const Node& concat, Value* part, const Nod
   if (operand == nullptr) return false;
   const Node& source = *BeforeReshapes(operand)->producer;
   if (source.op == Op::kInput) return part == concat.operands[0] && IsOutput(fusion.result());
-  return source.op == Op::kFusion && varying.contains(&source) &&
+  return (source.op == Op::kFusion || source.op == Op::kConcat) && varying.contains(&source) &&
          !IsOutput(BeforeReshapes(operand));
 }
 
@@ -85,6 +85,7 @@ void PlaceConcats(Graph& graph, PassContext& context) {
     for (Value* part : concat->operands) parts.push_back(PartOutside(builder, fusion, part));
     const Node& placed =
         builder.EmitNode(Op::kConcat, std::move(parts), concat->attributes, concat->result_types());
+    if (varying.contains(&fusion)) varying.insert(&placed);
     Graph::ReplaceUses(fusion.result(),
                        Reshape(builder.Wrap(placed.result()), fusion.result()->shape()));
   }

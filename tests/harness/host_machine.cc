@@ -108,7 +108,9 @@ void RunConv(const ConvCall& call, const std::vector<GuardedBytes*>& arguments) 
 }  // namespace
 
 void HostMachine::Load(const std::vector<const Launch*>& launches) {
-  std::string source = "#include \"cuda_shim.cuh\"\n#include \"scalar/philox.cuh\"\n";
+  std::string source =
+      "#include \"cuda_shim.cuh\"\n#include \"indexing_shim.cuh\"\n#include "
+      "\"scalar/philox.cuh\"\n";
   std::vector<std::string> added;
   for (const KernelCall* call : KernelsOf(launches)) {
     if (!IsPlainCpp(*call) || !entries_.emplace(call->source, nullptr).second) continue;
@@ -124,7 +126,7 @@ extern "C" [[gnu::visibility("default")]] void entry$0(HostLaunch* grid, bool fi
 }
 )",
                               added.size(), call->name, call->source, call->finisher_name(),
-                              call->scratch_bytes > 0 ? call->finisher_name() : call->name);
+                              call->finisher_blocks > 0 ? call->finisher_name() : call->name);
     added.push_back(call->source);
   }
   if (added.empty()) return;
@@ -186,11 +188,12 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
                     .cluster = static_cast<unsigned>(call.cluster)};
   // The stand-ins for the main loops run the threads themselves, and a product's the blocks too.
   const bool attends = call.name.starts_with("attention_");
-  if (attends || call.name.starts_with("tile_")) launch.threads = 1;
+  const bool has_phases = call.name.starts_with("indexing_");
+  if (attends || has_phases || call.name.starts_with("tile_")) launch.threads = 1;
   if (attends || absl::StrContains(call.source, "PortableGemm")) launch.blocks = 1;
   entries_.at(call.source)(&launch, false);
   launch.blocks = static_cast<unsigned>(call.finisher_blocks);
-  launch.threads = KernelCall::kFinisherThreads;
+  launch.threads = has_phases ? 1 : KernelCall::kFinisherThreads;
   entries_.at(call.source)(&launch, true);
   EXPECT_STREQ(launch.violation, nullptr) << call.name << ", " << call.variant;
   return fault == 0;

@@ -198,6 +198,99 @@ Cases Caches() {
           Of(inputs, "%y = where(%at, %row, %x)"), Of(inputs, "%y = where(%at, %x, %row)")};
 }
 
+Cases Sorts() {
+  const auto top = [](std::string_view type, int rows, int length, int k, bool largest, Data data) {
+    return Of(Substitute("%x: $0[$1,$2]", type, rows, length),
+              Substitute("%y = topk(%x) $0 : i64[$1,$2]", largest ? "largest" : "", rows, k), data);
+  };
+  Cases cases = {
+      top("f32", 70, 8, 2, true, Data::kRandom), top("f32", 3, 1, 1, true, Data::kRandom),
+      // In rounds.
+      top("f32", 2, 30001, 1000, true, Data::kRandom), top("f16", 3, 4097, 50, true, Data::kRandom),
+      top("i8", 1, 9000, 1, false, Data::kWhole),
+      // By merging, with a run left over.
+      top("f32", 2, 9001, 9001, false, Data::kRandom),
+      top("i64", 2, 9001, 3000, true, Data::kWhole),
+      top("f64", 1, 6200, 700, false, Data::kRandom)};
+  for (const DType dtype : {kF32, kBF16, kF64, kI16, kI32, kI64, kU8, kU32, kU64}) {
+    cases.push_back(top(Name(dtype), 1, 100, 100, cases.size() % 2 == 0, Data::kSpecial));
+  }
+  return cases;
+}
+
+Cases Scatters() {
+  // The rows lie in [0, 18], so most repeat and some get no update.
+  const auto scatter = [](std::string_view op, std::string_view type, int updates, int length) {
+    return Of(Substitute("%x: $0[21,$2], %u: $0[$1,$2], %i: i64[$1]", type, updates, length),
+              Substitute("%nine = constant() values=[9] : i64[] %r = add(%i, %nine) "
+                         "%y = $0(%x, %r, %u)",
+                         op));
+  };
+  const auto at = [](std::string_view op, std::string_view rows, int updates, int length) {
+    return Of(
+        Substitute("%x: f32[3,4,5], %u: f32[$0,$1]", updates, length),
+        Substitute("%r = constant() values=[$0] : i64[$1] %y = $2(%x, %r, %u)", rows, updates, op));
+  };
+  return {scatter("scatter", "f32", 1, 1), scatter("scatter", "f16", 16, 8),
+          scatter("scatter", "bool", 17, 12), scatter("scatter", "i64", 100, 4),
+          scatter("scatteradd", "f32", 5000, 1), scatter("scatteradd", "bf16", 40, 64),
+          scatter("scatteradd", "u8", 9, 3), scatter("scattermul", "f64", 30, 5),
+          scatter("scattermax", "i32", 30, 4), scatter("scattermin", "f16", 30, 7),
+          // Boxes, then tables, then neither.
+          at("scatter", "5,6,9,10", 4, 5), at("scatteradd", "6,7,11,12", 4, 1),
+          at("scatter", "3,4,7,8", 4, 5), at("scatter", "2,0,2", 3, 20),
+          at("scattermax", "6,11,7,12", 4, 1), at("scatteradd", "2,0,2", 3, 20),
+          at("scattermul", "1", 1, 1)};
+}
+
+Cases Searches() {
+  const auto suppress = [](std::string_view type, int count, int most, std::string_view rule) {
+    return Of(Substitute("%b: $0[2,$1,4], %s: $0[2,3,$1]", type, count),
+              Substitute("%o = topk(%s) largest : i64[2,3,$0] "
+                         "%y = suppress(%b, %s, %o) $1 : i64[2,3,$2]",
+                         count, rule, most));
+  };
+  const auto align = [](std::string_view type, std::string_view options, int last_image) {
+    Case test = Of(Substitute("%x: $0[2,3,9,8], %b: $0[5,4]", type),
+                   Substitute("%n = constant() values=[0,1,1,0,$0] : i64[5] "
+                              "%y = roialign(%x, %b, %n) $1 : $2[5,3,4,3]",
+                              last_image, options, type),
+                   Data::kWhole);
+    test.index_out_of_range = last_image > 1;
+    return test;
+  };
+  // Of every seventh element. With an input, it is not folded.
+  const auto find = [](std::string_view shape, int rank, int count, bool miscounts = false) {
+    Case test = Of(Substitute("%x: bool[$0]", shape),
+                   Substitute("%i = iota() : i64[$0] %seven = constant() values=[7] : i64[] "
+                              "%r = mod(%i, %seven) %skips = cast(%r) : bool[$0] "
+                              "%all = equal(%x, %x) %m = xor(%all, %skips) "
+                              "%y = nonzero(%m) : i64[$1,$2]",
+                              shape, rank, count));
+    test.index_out_of_range = miscounts;
+    return test;
+  };
+  return {find("1", 1, 1),
+          find("3,11", 2, 5),
+          find("7,50,37", 3, 1850),
+          find("70", 1, 9, true),
+          find("70", 1, 11, true),
+          suppress("f32", 1, 1, "iou_threshold=0.5"),
+          suppress("f32", 700, 700, "iou_threshold=0.4"),
+          suppress("f16", 130, 70, "iou_threshold=0.7 drops_low_scores score_threshold=-0.1"),
+          suppress("f32", 200, 9, "centered iou_threshold=0"),
+          align("f32", "samples=0 average", 1),
+          align("f16", "samples=2 scale=0.5 half_pixel average", 1),
+          align("f64", "samples=0 scale=1.25 half_pixel", 1),
+          align("f32", "samples=0 average", 2),
+          Of("%x: f16[3,5,16], %i: i64[2,3]",
+             "%five = constant() values=[5] : i64[] %r = mod(%i, %five) %y = take(%x, %r) axis=1"),
+          Of("%x: f32[3,50,4]",
+             "%i = iota() : i64[75] %two = constant() values=[2] : i64[] %a = mul(%i, %two) "
+             "%one = constant() values=[1] : i64[] %three = constant() values=[3] : i64[] "
+             "%b = add(%a, %one) %p = div(%b, %three) %y = take(%x, %p) axis=1")};
+}
+
 Cases Movement() {
   return {
       Of("%a: f32[30,16], %b: f32[30,24]", "%y = concat(%a, %b) axis=1"),
@@ -631,6 +724,9 @@ std::vector<Family> SmallFamilies() {
           {"Loops", Loops},
           {"Views", Views},
           {"Movement", Movement},
+          {"Sorts", Sorts},
+          {"Scatters", Scatters},
+          {"Searches", Searches},
           {"Caches", Caches},
           {"EmptyTensors", EmptyTensors},
           {"Rows", Rows},

@@ -63,8 +63,11 @@ def scatter_elements(g):
 def scatter_nd(g):
     x = g.data(1)
     depth, shape = g.between(1, x.rank), g.several(g.between(0, 2), 0 if g.empty_axes else 1, 3)
+    reduces = reduction(g)
+    if reduces != "mul" and g.chance(0.3):
+        shape = [g.between(17, 60)]  # So many are sorted first.
     positions = g.given(coordinates(g, x.shape[:depth], shape))
-    g.add(x, positions, g.tensor([*shape, *x.shape[depth:]], x.dtype), reduction=reduction(g))
+    g.add(x, positions, g.tensor([*shape, *x.shape[depth:]], x.dtype), reduction=reduces)
 
 
 @generates("TensorScatter", **MOVES, needs_new_runtime=True)
@@ -101,10 +104,12 @@ def one_hot(g):
 
 @generates("TopK", exact=True, extreme=True)
 def top_k(g):
-    x = g.data(1)
-    axis = g.maybe(g.axis(x.rank))
+    is_long = g.chance(0.2)  # More than one block sorts.
+    x = g.tensor([g.between(1, 3), g.between(2000, 9000)], g.dtype()) if is_long else g.data(1)
+    axis = None if is_long else g.maybe(g.axis(x.rank))
     require(x.array.size > 0)  # ONNX Runtime divides by the number of rows.
     k = g.between(0 if g.empty_axes else 1, max(x.shape[-1 if axis is None else axis], 1))
+    k = min(k, g.between(1, 300)) if is_long else k
     # With `sorted` = 0 any order is right.
     g.add(x, g.setting([k]), outputs=2, k=k, axis=axis, largest=g.flag(), sorted=g.option(1))
 
@@ -134,11 +139,13 @@ def unique(g):
 def non_max_suppression(g):
     batch, classes, count = g.shape(3)
     centered = g.flag()
-    require(batch * classes * count < 200)
+    if g.chance(0.3):
+        batch, count = 1, g.between(60, 200)  # The kernel takes 64 at a time.
+    require(batch * classes * count < 1000)
     boxes = (g.positive if centered else g.tensor)([batch, count, 4], np.float32)
     scores = g.random.permutation(batch * classes * count).reshape(batch, classes, count) / 16
     limits = [
-        g.setting(g.maybe([g.between(0, 5)], 0.9)),
+        g.setting(g.maybe([g.between(0, g.choose([5, count]))], 0.9)),
         g.setting(g.option([0.13], [0.51]), "f"),
         g.setting(g.option([0.2], [0.5]), "f"),
     ]
