@@ -1,10 +1,19 @@
 #include "engine/staging/staged_run.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "runtime/cuda/capture.h"
+#include "support/error.h"
 
 namespace opf {
+namespace {
+
+// A slot lasts until the run ends, so a long loop must not fill the GPU with them.
+constexpr int64_t kMostBytesHeldOnGpu = int64_t{1} << 30;
+
+}  // namespace
 
 std::string ShapesKeyOf(const std::vector<TensorView>& inputs) {
   std::string key;
@@ -15,41 +24,63 @@ std::string ShapesKeyOf(const std::vector<TensorView>& inputs) {
 
 StagedRun::StagedRun(const std::vector<TensorView>& inputs, const Backend& backend,
                      cudaStream_t stream)
-    : has_gpu_(backend.gpu() != nullptr),
-      stream_(stream),
-      inputs_(inputs),
-      key_(ShapesKeyOf(inputs)) {}
+    : gpu_(backend.gpu()), stream_(stream), slots_(inputs), key_(ShapesKeyOf(inputs)) {}
+
+StagedRun::~StagedRun() {
+  if (held_on_gpu_ == 0) return;
+  // The last stage may still be reading them.
+  const auto held = std::make_shared<std::vector<Tensor>>(std::move(held_));
+  try {
+    gpu_->memory().Retire(held, stream_);
+  } catch (const Error&) {
+    cudaStreamSynchronize(stream_);
+  }
+}
 
 std::vector<TensorView> StagedRun::InputsOf(const Stage& stage) const {
   std::vector<TensorView> views;
   views.reserve(stage.wiring.inputs.size());
-  for (const size_t slot : stage.wiring.inputs) {
-    views.push_back(slot < inputs_.size() ? inputs_[slot]
-                                          : TensorView::Of({"", held_[slot - inputs_.size()]}));
-  }
+  for (const size_t slot : stage.wiring.inputs) views.push_back(slots_[slot]);
   return views;
 }
 
-void StagedRun::Hold(const std::vector<Tensor>& tensors) {
-  held_.insert(held_.end(), tensors.begin(), tensors.end());
+void StagedRun::Hold(const Tensor& tensor, bool on_device) {
+  slots_.push_back(TensorView::Of({"", held_.emplace_back(tensor)}));
+  slots_.back().on_device = on_device;
+}
+
+void StagedRun::RunProgram(const Stage& stage) {
+  const std::vector<Type>& types = stage.program->plan().output_types;
+  for (const Type& type : types) {
+    const bool on_device = gpu_ != nullptr && type.bytes() > 0 &&
+                           held_on_gpu_ + type.bytes() <= kMostBytesHeldOnGpu &&
+                           std::ranges::count(stage.wiring.asked, slots_.size()) == 0;
+    held_on_gpu_ += on_device ? type.bytes() : 0;
+    Hold(on_device ? Tensor(type.dtype, type.sizes(),
+                            gpu_->memory().Allocate(type.bytes(), "a value between stages"))
+                   : Tensor(type.dtype, type.sizes()),
+         on_device);
+  }
+  // They were allocated in its order.
+  if (held_on_gpu_ > 0) Synchronize(gpu_->stream());
+  stage.program->Run(InputsOf(stage), {slots_.end() - std::ssize(types), slots_.end()}, stream_);
 }
 
 Tensor StagedRun::Read(size_t slot) const {
-  if (slot >= inputs_.size()) return held_[slot - inputs_.size()];
-  const TensorView& input = inputs_[slot];
-  if (input.on_device && has_gpu_) return Download(input.data, input.type(), stream_);
+  const TensorView& input = slots_[slot];
+  if (input.on_device && gpu_ != nullptr) return Download(input.data, input.type(), stream_);
   // A reply may become a constant of a plan, which outlives the caller's memory.
   return Tensor::CopyOf(input.dtype, input.sizes, input.AsTensor().data());
 }
 
 void StagedRun::Advance(std::shared_ptr<const Stage> stage) {
-  if (has_gpu_) RefuseCapture(stream_, "data decides the model's shapes or branches");
-  if (stage->program) Hold(stage->program->Run(InputsOf(*stage), stream_));
+  if (gpu_ != nullptr) RefuseCapture(stream_, "data decides the model's shapes or branches");
+  if (stage->program) RunProgram(*stage);
   std::vector<Tensor> reply;
   for (const size_t slot : stage->wiring.asked) reply.push_back(Read(slot));
   if (stage->wiring.sizer) {
     reply = stage->wiring.sizer(reply);
-    Hold(reply);
+    for (const Tensor& tensor : reply) Hold(tensor, /*on_device=*/false);
   }
   // Later stages read a sizer's results from their slots, so only the sizes are built into them.
   for (const Tensor& tensor : reply) {

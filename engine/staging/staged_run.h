@@ -24,6 +24,9 @@ class StagedRun {
  public:
   // Takes one view for each input of the model. The backend's GPU must be current.
   StagedRun(const std::vector<TensorView>& inputs, const Backend& backend, cudaStream_t stream);
+  StagedRun(const StagedRun&) = delete;
+  StagedRun& operator=(const StagedRun&) = delete;
+  ~StagedRun();
 
   // The shapes of the inputs, and the replies so far. Runs with equal keys go on with the same
   // stage, and no key of a finished run begins another.
@@ -33,17 +36,19 @@ class StagedRun {
   const std::vector<Tensor>& reply(size_t stage) const { return replies_[stage]; }
 
   std::vector<TensorView> InputsOf(const Stage& stage) const;
-  // Runs a stage that ends in a question, and waits for it. Its outputs go to host memory.
+  // Runs a stage that ends in a question, and waits for it. Only what is asked goes to the host.
   void Advance(std::shared_ptr<const Stage> stage);
 
  private:
-  void Hold(const std::vector<Tensor>& tensors);
+  void Hold(const Tensor& tensor, bool on_device);
+  void RunProgram(const Stage& stage);
   Tensor Read(size_t slot) const;
 
-  bool has_gpu_;
+  Gpu* gpu_;
   cudaStream_t stream_;
-  std::vector<TensorView> inputs_;
-  std::vector<Tensor> held_;  // The slots after the inputs.
+  std::vector<TensorView> slots_;
+  std::vector<Tensor> held_;  // The memory of the slots after the inputs.
+  int64_t held_on_gpu_ = 0;   // In bytes.
   std::string key_;
   Stages stages_;
   std::vector<std::vector<Tensor>> replies_;
