@@ -67,6 +67,7 @@ class PlanBuilder {
       ThrowIfInterrupted();
       if (node.op == Op::kConstant)
         Define(node.result(), Buffer::Kind::kConstant).constant = *node.result()->constant();
+      if (node.op == Op::kSeed) Define(node.result(), Buffer::Kind::kSeed);
       if (node.op == Op::kFusion) AddFusion(node);
       if (node.op == Op::kHost) AddHostStep(node);
       if (node.op == Op::kConcat) AddPlacedConcat(node);

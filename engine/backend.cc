@@ -40,7 +40,9 @@ DeviceDescription ChooseTarget(const Options& options) {
   return ordinal ? FindGpus().gpus[*ordinal] : DescribeTarget("h100");
 }
 
-Backend::Backend(const Options& options, const std::shared_ptr<ArtifactStore>& artifacts) {
+Backend::Backend(const Options& options, const std::shared_ptr<ArtifactStore>& artifacts)
+    : seeds_(std::make_shared<std::atomic<uint64_t>>(options.seed)) {
+  NextSeed();
   if (const std::optional<int> ordinal = ChooseDevice(options).gpu) {
     const DeviceScope scope(*ordinal);
     gpu_ = std::make_unique<Gpu>(*ordinal, options.progress, artifacts);
@@ -50,6 +52,12 @@ Backend::Backend(const Options& options, const std::shared_ptr<ArtifactStore>& a
   artifacts->Note("device", name());
 }
 
+void Backend::NextSeed() {
+  // So large that the sequences of neighbouring seeds do not meet.
+  constexpr uint64_t kStep = 0x9E3779B97F4A7C15;
+  seed_ = seeds_->fetch_add(kStep, std::memory_order_relaxed);
+}
+
 void Backend::ExpectGpuNotLost() const {
   if (has_lost_gpu()) throw DeviceError("the engine has lost its GPU: ", kForkedAfterCuda);
 }
@@ -57,7 +65,7 @@ void Backend::ExpectGpuNotLost() const {
 Backend Backend::NewContext() const {
   ExpectGpuNotLost();
   const auto scope = Enter();
-  return {gpu_ ? gpu_->NewContext() : nullptr, target_};
+  return {gpu_ ? gpu_->NewContext() : nullptr, target_, seeds_};
 }
 
 std::unique_ptr<DeviceScope> Backend::Enter() const {

@@ -1,6 +1,7 @@
 // Where models run: one GPU, or the CPU evaluator.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -37,6 +38,10 @@ class Backend {
   const DeviceDescription& target() const { return target_; }
   std::string name() const { return gpu_ ? target_.name : "cpu"; }
 
+  // Of the random numbers of the run in hand. Contexts take theirs from one sequence.
+  uint64_t seed() const { return seed_; }
+  void NextSeed();
+
   // In a forked child, the parent's GPU can be neither used nor freed.
   bool has_lost_gpu() const { return gpu_ && fork_generation_ != ForkGeneration(); }
   void ExpectGpuNotLost() const;
@@ -45,11 +50,16 @@ class Backend {
   std::unique_ptr<DeviceScope> Enter() const;
 
  private:
-  Backend(std::unique_ptr<Gpu> gpu, DeviceDescription target)
-      : gpu_(std::move(gpu)), target_(std::move(target)) {}
+  Backend(std::unique_ptr<Gpu> gpu, DeviceDescription target,
+          std::shared_ptr<std::atomic<uint64_t>> seeds)
+      : gpu_(std::move(gpu)), target_(std::move(target)), seeds_(std::move(seeds)) {
+    NextSeed();
+  }
 
   std::shared_ptr<Gpu> gpu_;
   DeviceDescription target_;
+  std::shared_ptr<std::atomic<uint64_t>> seeds_;
+  uint64_t seed_ = 0;
   uint32_t fork_generation_ = ForkGeneration();
 };
 

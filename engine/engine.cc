@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
 #include "runtime/cuda/capture.h"
 #include "support/error.h"
 #include "support/interrupt.h"
@@ -298,6 +299,7 @@ void Engine::RunWith(std::vector<TensorView> inputs, std::optional<BucketedRun> 
 std::optional<PortBuffers> Engine::Finish(const LastStage& last,
                                           const std::vector<TensorView>& outputs,
                                           cudaStream_t stream) {
+  const absl::Cleanup draw_anew = [this] { backend_.NextSeed(); };
   if (state_.empty() && !last.bucketed) return last.program.Run(last.inputs, outputs, stream);
   const Bucket::Ports* padded = last.bucketed ? &last.bucketed->bucket->ports() : nullptr;
   std::vector<TensorView> targets = state_.Receive(outputs, last.program, padded, stream);
@@ -345,8 +347,10 @@ bool Engine::Repeat(std::span<const TensorView> inputs, std::span<const TensorVi
   if (trace == nullptr) return false;
   traces_.MarkAsUsed(*trace);
   const RunOrder::Turn turn(order_, stream);
-  return !turn.is_captured() &&
-         trace->stages[0]->program->RunInPlace(trace->last_call->ports, stream);
+  if (turn.is_captured() || !trace->stages[0]->program->RunInPlace(trace->last_call->ports, stream))
+    return false;
+  backend_.NextSeed();
+  return true;
 }
 
 void Engine::Wait() {

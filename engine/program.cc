@@ -7,7 +7,8 @@
 namespace opf {
 
 Program::Program(Graph graph, const Options& options, const Backend& backend,
-                 const CompileMemory& memory, const PlanSharing& sharing) {
+                 const CompileMemory& memory, const PlanSharing& sharing)
+    : backend_(&backend) {
   const auto source =
       NarrowsToFp16(graph, options) ? std::make_shared<Graph>(graph.Copy()) : nullptr;
   if (source || backend.gpu() == nullptr) graph_nodes_ = std::ssize(graph.nodes());
@@ -32,7 +33,8 @@ Program::Program(Graph graph, const Options& options, const Backend& backend,
 
 Program::Program(Plan plan, const Options& options, const Backend& backend,
                  const PlanSharing& sharing)
-    : gpu_(std::in_place, std::move(plan), options, *backend.gpu(), sharing),
+    : backend_(&backend),
+      gpu_(std::in_place, std::move(plan), options, *backend.gpu(), sharing),
       kept_inputs_(FindKeptInputs(gpu_->plan())) {}
 
 void Program::AddFootprint(Footprint& footprint) const {
@@ -60,8 +62,11 @@ std::optional<PortBuffers> Program::Run(const std::vector<TensorView>& inputs,
   // Nothing could repeat a replay of the caller's graph.
   if (gpu_ && compile_tf32_ && IsCaptured(stream)) return run_in_tf32();
   try {
-    if (gpu_) return gpu_->Run(inputs, outputs, kept_inputs_, stream);
-    cpu_->Run(inputs, outputs);
+    if (gpu_) {
+      gpu_->executable().set_seed(backend_->seed());
+      return gpu_->Run(inputs, outputs, kept_inputs_, stream);
+    }
+    cpu_->Run(inputs, outputs, backend_->seed());
     return std::nullopt;
   } catch (const Fp16Overflow&) {
     return run_in_tf32();
@@ -79,6 +84,7 @@ std::vector<Tensor> Program::Run(const std::vector<TensorView>& inputs, cudaStre
 }
 
 bool Program::RunInPlace(const PortBuffers& ports, cudaStream_t stream) try {
+  gpu_->executable().set_seed(backend_->seed());
   gpu_->RunInPlace(ports, stream);
   return true;
 } catch (const Fp16Overflow&) {

@@ -44,6 +44,7 @@ class Program {
  private:
   Program& Tf32Program();
 
+  const Backend* backend_;
   std::optional<CpuRunner> cpu_;
   std::optional<GpuRunner> gpu_;
   std::function<std::unique_ptr<Program>()> compile_tf32_;  // Set if a run may overflow.

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "absl/cleanup/cleanup.h"
+#include "runtime/cuda/capture.h"
 #include "runtime/cuda/launch_range.h"
 #include "runtime/weights.h"
 #include "support/error.h"
@@ -48,6 +49,9 @@ Executable::Executable(Plan plan, Gpu& gpu)
   weights_ = LoadWeights(plan_, gpu_);
   for (size_t i = 0; i < weights_.size(); ++i) {
     if (weights_[i]) addresses_[i] = weights_[i]->memory.get();
+    if (plan_.buffers[i].kind != Buffer::Kind::kSeed) continue;
+    if (!seed_on_gpu_) seed_on_gpu_ = gpu_.memory().Allocate(sizeof(seed_), "a seed");
+    addresses_[i] = seed_on_gpu_.get();
   }
   // Equal layers share one.
   absl::flat_hash_map<const KernelCall*, std::shared_ptr<const Launcher>> launchers;
@@ -89,6 +93,10 @@ void Executable::PlaceScratch() {
 }
 
 void Executable::Bind(const PortBuffers& ports, cudaStream_t stream) {
+  if (seed_on_gpu_) {
+    RefuseCapture(stream, "the model draws random numbers, which each replay would repeat");
+    Copy(seed_on_gpu_.get(), &seed_, sizeof(seed_), stream);
+  }
   auto* const arena = static_cast<std::byte*>(gpu_.memory().Reserve(
       gpu_.arena(), arena_bytes_, stream, [&] { return DescribeArena(plan_); }));
   if (arena == arena_ && bound_to_ == ports) return;

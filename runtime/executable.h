@@ -28,6 +28,9 @@ class Executable {
   // Of its weights in GPU memory.
   void AddFootprint(Footprint& footprint) const;
 
+  // Of the random numbers of the runs that are enqueued from now on.
+  void set_seed(uint64_t seed) { seed_ = seed; }
+
   // `stream` must lie behind the context's earlier runs, which use the same arena. It is waited for
   // only if the plan has host steps.
   void Enqueue(const PortBuffers& ports, cudaStream_t stream);
@@ -91,6 +94,8 @@ class Executable {
   Aliases aliases_;
   int64_t bindings_ = 0;
   std::vector<LoadedSegment> segments_;  // For each step.
+  uint64_t seed_ = 0;
+  std::shared_ptr<void> seed_on_gpu_;  // Null unless the plan draws random numbers.
   bool has_checks_ = false;
   Origins index_readers_;
 };

@@ -26,13 +26,13 @@ CpuRunner::CpuRunner(Graph graph, Options options, const DeviceDescription& targ
                      const CompileMemory& memory)
     : compiled_(CompileForCpu(std::move(graph), std::move(options), target, memory)) {}
 
-void CpuRunner::Run(const std::vector<TensorView>& inputs,
-                    const std::vector<TensorView>& outputs) const {
+void CpuRunner::Run(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
+                    uint64_t seed) const {
   std::vector<Tensor> tensors;
   tensors.reserve(inputs.size());
   for (const TensorView& input : inputs)
     tensors.push_back(input.is_given() ? input.AsTensor() : Tensor());
-  const std::vector<Tensor> results = Evaluate(compiled_.graph, tensors);
+  const std::vector<Tensor> results = Evaluate(compiled_.graph, tensors, {}, seed);
   if (std::ranges::any_of(std::span(results).subspan(outputs.size()), HasFp16Infinity))
     throw Fp16Overflow();
   for (size_t i = 0; i < outputs.size(); ++i) {

@@ -16,7 +16,8 @@ class CpuRunner {
   const Plan& plan() const { return compiled_.plan; }
 
   // An Fp16Overflow leaves the outputs untouched.
-  void Run(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs) const;
+  void Run(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
+           uint64_t seed) const;
 
  private:
   Compiled compiled_;

@@ -23,6 +23,7 @@ const LoweringTable& LoweringTable::Get() {
     AddMatMuls(table);
     AddQLinear(table);
     AddQuantization(table);
+    AddRandom(table);
     AddRecurrent(table);
     AddReductions(table);
     AddResize(table);

@@ -78,7 +78,8 @@ Lowering FindLowering(const pb::NodeProto& proto, const ImportSettings& settings
 
 // One lowered node: a graph from the inputs that it gives to the outputs that it gives.
 Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Origins& origins,
-                  int opset, const std::vector<Value*>& inputs, const NarrowTypes& narrow_types) {
+                  int opset, const std::vector<Value*>& inputs, const NarrowTypes& narrow_types,
+                  int64_t random_stream) {
   Graph body;
   Builder builder(body, body.return_node(), origins);
   std::vector<Value*> local(inputs.size());
@@ -99,7 +100,7 @@ Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Or
       local[i] = Convert(builder.Wrap(local[i]), Widened(outer->dtype()));
     }
   }
-  OnnxOp op(proto, opset, builder, std::move(local), narrow_types);
+  OnnxOp op(proto, opset, builder, std::move(local), narrow_types, random_stream);
   const Results results = lowering.lower(op);
   for (int i = 0; i < op.output_count(); ++i) {
     if (!op.has_output(i)) continue;
@@ -322,7 +323,8 @@ std::vector<Value*> NodeImporter::LowerWide(const OriginPtr& origin, std::vector
   const Lowering lowering = FindLowering(*origin->proto, settings_);
   for (;;) {
     try {
-      Graph body = LowerToBody(lowering, *origin->proto, origins_, opset(), inputs, narrow);
+      Graph body =
+          LowerToBody(lowering, *origin->proto, origins_, opset(), inputs, narrow, random_streams_);
       std::erase(inputs, nullptr);
       return Place(std::move(body), lowering.form, origin, std::move(inputs));
     } catch (const UnknownOperand& unknown) {
@@ -335,12 +337,16 @@ std::vector<Value*> NodeImporter::LowerWide(const OriginPtr& origin, std::vector
 
 std::vector<Value*> NodeImporter::Place(Graph body, Form form, const OriginPtr& origin,
                                         std::vector<Value*> operands) {
+  // As a composite, it would be taken for a function of its operands, and be folded or merged.
+  const bool draws = std::ranges::count(body.nodes(), Op::kSeed, &Node::op) > 0;
+  if (draws && settings_.for_file) throw Unsupported("it draws random numbers");
+  random_streams_ += draws ? 1 : 0;
   const bool stays = IsQuantizer(origin->op_type);
   const bool trivial = !stays && std::ranges::all_of(body.outputs(), [](const Value* output) {
     return IsKnown(output) || output->producer->op == Op::kInput;
   });
   // Export finds symbolic sizes in the graph's inputs, so a node on any other size stays whole.
-  if (settings_.primitives_only ||
+  if (settings_.primitives_only || draws ||
       ((form == Form::kPrimitive || trivial) && HaveInputSizesOnly(operands))) {
     ShareConstants(body, operands);
     std::vector<Expr> results = builder_.Inline(body, operands);

@@ -124,6 +124,7 @@ class NodeImporter {
   std::set<std::string> input_symbols_;
   NonZeroSizes nonzero_sizes_;
   int64_t iterations_ = 0;
+  int64_t random_streams_ = 0;
   bool depends_on_data_ = false;
   absl::flat_hash_map<const Value*, Value*> known_, widened_, non_zero_;
   absl::flat_hash_map<std::shared_ptr<const void>, Value*> initializers_;  // Of subgraphs.

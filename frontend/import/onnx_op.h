@@ -35,17 +35,20 @@ class OnnxOp {
  public:
   // An omitted input is null.
   OnnxOp(const opfuse_onnx::NodeProto& proto, int opset, Builder& builder,
-         std::vector<Value*> inputs, NarrowTypes narrow = {})
+         std::vector<Value*> inputs, NarrowTypes narrow = {}, int64_t random_stream = 0)
       : proto_(proto),
         opset_(opset),
         builder_(builder),
         inputs_(std::move(inputs)),
-        narrow_(narrow) {}
+        narrow_(narrow),
+        random_stream_(random_stream) {}
 
   const opfuse_onnx::NodeProto& proto() const { return proto_; }
   int opset() const { return opset_; }
   Builder& builder() const { return builder_; }
   const NarrowTypes& narrow() const { return narrow_; }
+  // How many nodes before it draw random numbers. Each iteration of a loop counts.
+  int64_t random_stream() const { return random_stream_; }
 
   int input_count() const { return static_cast<int>(inputs_.size()); }
   bool has_input(int index) const { return index < input_count() && inputs_[index] != nullptr; }
@@ -93,6 +96,7 @@ class OnnxOp {
   Builder& builder_;
   std::vector<Value*> inputs_;
   NarrowTypes narrow_;
+  int64_t random_stream_;
 };
 
 }  // namespace opf

@@ -64,16 +64,6 @@ Expr RangeOp(OnnxOp& op) {
   return Cast(steps, op.input().dtype()) * Reshape(op.input(2), {}) + Reshape(op.input(0), {});
 }
 
-Results Dropout(OnnxOp& op) {
-  if (op.has_input(2) && OnlyElement<int64_t>(op.InputTensor(2)) != 0 &&
-      (!op.has_input(1) || OnlyElement<double>(op.InputTensor(1)) != 0)) {
-    throw Unsupported("training mode is not supported");
-  }
-  const Expr x = op.input();
-  if (!op.has_output(1)) return x;
-  return {x, Expand(op.builder().Scalar(op.opset() < 10 ? x.dtype() : DType::kBool, 1), x.shape())};
-}
-
 // For each element of a matrix, which diagonal it lies on: 0 is the main one, 1 the next above.
 Expr Diagonals(Expr x) { return Positions(x, -1) - Positions(x, -2); }
 
@@ -108,7 +98,6 @@ void AddConstants(LoweringTable& table) {
   table.Add("Constant", Form::kPrimitive,
             [](OnnxOp& op) { return op.builder().Constant(ConstantValue(op)); });
   table.Add("Identity", Form::kPrimitive, [](OnnxOp& op) { return op.input(); });
-  table.Add("Dropout", Form::kComposite, Dropout);
   table.Add("Shape", Form::kPrimitive, ShapeOf);
   table.Add("Size", Form::kPrimitive,
             [](OnnxOp& op) { return op.builder().Size(Product(op.input().shape())); });

@@ -21,6 +21,7 @@ void AddPools(LoweringTable& table);
 void AddMatMuls(LoweringTable& table);
 void AddQLinear(LoweringTable& table);
 void AddQuantization(LoweringTable& table);
+void AddRandom(LoweringTable& table);
 void AddRecurrent(LoweringTable& table);
 void AddReductions(LoweringTable& table);
 void AddResize(LoweringTable& table);

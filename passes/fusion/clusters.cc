@@ -76,7 +76,9 @@ Clusters::Clusters(Graph& graph, Emitters emitters, const PassOptions& options) 
   // Backwards, so that a view is gone by its turn if every reader has taken a copy.
   for (auto after = graph.return_node().position; after != graph.nodes().begin();) {
     Node& node = *--after;
-    if (node.op != Op::kInput && node.op != Op::kConstant && !cluster_of_.contains(&node)) {
+    const bool is_stored =
+        node.op == Op::kInput || node.op == Op::kConstant || node.op == Op::kSeed;
+    if (!is_stored && !cluster_of_.contains(&node)) {
       Seed(graph, node, emitters, options.For(node.origins));
     }
   }

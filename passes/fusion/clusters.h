@@ -39,7 +39,7 @@ class Clusters {
   Clusters(Graph& graph, Emitters emitters, const PassOptions& options);
 
   std::vector<Cluster*> InOrder();
-  // Null for inputs and constants.
+  // Null for inputs, constants and the seed.
   Cluster* Of(const Node* node) const;
   std::vector<Cluster*> Producers(const Cluster& cluster) const;
   std::vector<Cluster*> Consumers(const Cluster& cluster) const;

@@ -67,7 +67,8 @@ void PlaceConcats(Graph& graph, PassContext& context) {
   Nodes varying;  // From run to run.
   const auto varies = [&](const Value* value) { return varying.contains(value->producer); };
   for (const Node& node : graph.nodes()) {
-    if (node.op == Op::kInput || std::ranges::any_of(node.operands, varies)) varying.insert(&node);
+    if (node.op == Op::kInput || node.op == Op::kSeed || std::ranges::any_of(node.operands, varies))
+      varying.insert(&node);
   }
   for (Node& fusion : graph.nodes()) {
     const Node* concat = OutermostConcat(fusion);

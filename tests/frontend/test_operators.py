@@ -285,7 +285,7 @@ BROKEN = [
     (node("ScatterND", normal(3), np.array([[3]]), normal(1)), "out of range"),
     (node("ScatterElements", normal(3), np.array([0, 1]), normal(1)), "input 2"),
     (node("TensorScatter", TOKENS, normal(2, 2, 8), np.array([0, 4]), opset=24), "out of range"),
-    (node("RoiAlign", IMAGE, BOXES, [0, 2]), "batch index 2"),
+    (node("RoiAlign", IMAGE, BOXES, [0, 2]), "index.* out of range"),
     (node("Einsum", IMAGE, equation="ij->i"), "does not fit"),
     (node("Einsum", normal(2, 3), equation="ij->ik"), "unknown or repeated"),
     (node("LSTM", TOKENS, normal(1, 16, 8), normal(1, 12, 4), hidden_size=4), "input 2"),

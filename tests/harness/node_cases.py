@@ -24,7 +24,6 @@ TYPES = {
 # Cases that may be refused although their types are supported, by the start of their names.
 REFUSED = {
     "they train": ["adagrad", "adam", "momentum", "nesterov_momentum"],
-    "they draw random numbers": ["bernoulli", "training_dropout"],
     "they are not of the standard domain": ["ai_onnx_ml", "flexattention"],
     "they decode images or count words": ["image_decoder", "tfidfvectorizer"],
     "their opset is older than 7": ["not_"],
@@ -108,8 +107,14 @@ def is_outvoted(case):
     return any(name_of(case) in names for names in OUTVOTED.values())
 
 
+def is_drawn(case):
+    """Whether its expected values are one generator's random numbers. Only the types must match."""
+    name = name_of(case)
+    return name.startswith(("bernoulli", "training_dropout")) and "zero_ratio" not in name
+
+
 def must_pass(case):
-    doubtful = is_corrected(case) or is_outvoted(case) or name_of(case) in NOISY
+    doubtful = is_drawn(case) or is_corrected(case) or is_outvoted(case) or name_of(case) in NOISY
     return not (why_refused(case) or doubtful)
 
 
@@ -155,6 +160,12 @@ def passes(case, path, device):
             return False
         outputs = read_tensors(Path(results), "output")
     if is_corrected(case):
+        return False
+    if is_drawn(case):
+        expected = map(as_array, case.data_sets[0][1])
+        assert [(y.dtype, y.shape) for y in outputs.values()] == [
+            (y.dtype, y.shape) for y in expected
+        ]
         return False
     if is_outvoted(case):
         inputs = read_tensors(path.parent, "input")

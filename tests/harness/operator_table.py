@@ -13,6 +13,7 @@ from node_cases import (
     NOISY,
     OUTVOTED,
     all_cases,
+    is_drawn,
     name_of,
     passes,
     why_refused,
@@ -51,6 +52,7 @@ def summary(results):
         for why, names in groups.items():
             listed = ", ".join(f"`{name}`" for name in names)
             rows.append((len(names), f"{verdict}: {why} ({listed})"))
+    rows.append((sum(map(is_drawn, failed)), "They expect the random numbers of NumPy's generator"))
     why = "Their expected values hold more rounding error than their tolerance allows"
     rows.append((len(noisy), f"{why} ({', '.join(noisy)})"))
     return (

@@ -153,8 +153,11 @@ def test_bad_input_is_an_error_that_names_it(tmp_path):
         opfuse.InvalidInputError, match="examples are on cuda:3, and the device is cpu"
     ):
         opfuse.compile(ADD, [Elsewhere(kind=2), b], device="cpu")
-    with pytest.raises(opfuse.UnsupportedError, match="RandomUniformLike"):
-        opfuse.compile(model_of("g (float[2] x) => (float[2] y) { y = RandomUniformLike(x) }"))
+    with pytest.raises(opfuse.UnsupportedError, match="MaxRoiPool"):
+        opfuse.compile(
+            model_of("""g (float[1,1,2,2] x, float[1,5] r) => (float[1,1,1,1] y) {
+                y = MaxRoiPool <pooled_shape = [1, 1]> (x, r) }""")
+        )
     with pytest.raises(opfuse.DeviceError, match="GPU"):
         opfuse.compile(ADD, device="cuda:4096")
     with pytest.raises(TypeError, match="not int"):

@@ -11,7 +11,7 @@ for family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{family.name}")
 
 WITHOUT_GENERATOR = {
-    "opfuse refuses random numbers": [
+    "ONNX Runtime draws other random numbers": [
         "Bernoulli",
         "Multinomial",
         "RandomNormal",
