@@ -111,6 +111,14 @@ Optimized Optimize(const SourceModel& whole, const Options& options, const Path&
   Imported imported = RewriteForFile(model(), options.pinned, passes, context);
   CheckRuleNames(options.passes.switches, context.offered_rules);
   optimized.remarks = std::exchange(context.remarks, {});
+  if (HasBodies(imported.graph)) {
+    // ONNX's inference may know more of a node's results, now that its bodies are simpler.
+    changed = ExportToMemory(imported, model(), imports);
+    imported = RewriteForFile(model(), {}, {SimplifyPass()}, context);
+    std::ranges::copy_if(
+        std::exchange(context.remarks, {}), std::back_inserter(optimized.remarks),
+        [](const Remark& remark) { return remark.kind == Remark::Kind::kRewritten; });
+  }
   if (half) {
     // Rewrites come first, so that ranges are measured where they will be.
     Conversion conversion =

@@ -20,6 +20,6 @@ struct Optimized {
   int64_t samples = 0;  // On which the conversion measured ranges.
 };
 
-Optimized Optimize(const SourceModel& model, const Options& options, const Path& path);
+Optimized Optimize(const SourceModel& whole, const Options& options, const Path& path);
 
 }  // namespace opf

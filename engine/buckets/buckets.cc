@@ -30,17 +30,17 @@ std::map<std::string, Dim> NamedByValue(std::map<std::string, Dim> naming,
   std::multimap<int64_t, std::string> ascending;
   for (const auto& [name, size] : sizes) ascending.emplace(size, name);
   std::map<int64_t, Dim> known;
-  for (const auto& [size, name] : ascending) {
+  for (const auto& [value, name] : ascending) {
     Dim& dim = naming.at(name);
-    if (size >= kLeastFreeSize && !dim.is_constant()) {
-      const auto part = std::ranges::find_if(known, [&](const auto& one) {
-        return 2 * one.first != size && known.contains(size - one.first);
+    if (value >= kLeastFreeSize && !dim.is_constant()) {
+      const auto part = std::ranges::find_if(known, [&](const std::pair<int64_t, Dim>& one) {
+        return 2 * one.first != value && known.contains(value - one.first);
       });
-      dim = part != known.end() ? part->second + known.at(size - part->first)
+      dim = part != known.end() ? part->second + known.at(value - part->first)
                                 : Dim::SymbolFrom(name, kLeastFreeSize);
-      if (known.contains(size)) dim = known.at(size);
+      if (known.contains(value)) dim = known.at(value);
     }
-    known.emplace(size, dim);
+    known.emplace(value, dim);
   }
   return naming;
 }

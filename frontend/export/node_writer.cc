@@ -144,9 +144,9 @@ std::string NodeWriter::Constant(const Tensor& tensor) {
 }
 
 pb::NodeProto& NodeWriter::Add(const std::string& op_type, const Names& inputs,
-                               std::string output) {
+                               const std::string& output) {
   pb::NodeProto& proto = *nodes_->Add() =
-      MakeNode(op_type, inputs, output.empty() ? FreshName("value") : std::move(output));
+      MakeNode(op_type, inputs, output.empty() ? FreshName("value") : output);
   defined_.insert(proto.output(0));
   return proto;
 }

@@ -43,7 +43,8 @@ class NodeWriter {
   Names NamesOf(const std::vector<Value*>& values);
   std::string Constant(const Tensor& tensor);
 
-  pb::NodeProto& Add(const std::string& op_type, const Names& inputs, std::string output = {});
+  pb::NodeProto& Add(const std::string& op_type, const Names& inputs,
+                     const std::string& output = {});
   std::string Compute(const std::string& op_type, const Names& inputs);
   void Provide(const std::string& name, const Value* value);
 
@@ -53,8 +54,8 @@ class NodeWriter {
   pb::NodeProto& WritePrimitive(const Node& node);
   pb::NodeProto& WriteMatMul(const Node& node);
   pb::NodeProto& WriteReshape(const Node& node);
-  pb::NodeProto& WriteFreeReshape(const Shape& from, const Shape& to, const std::string& input,
-                                  const std::string& output);
+  pb::NodeProto& WriteFreeReshape(DType dtype, const Shape& from, const Shape& to,
+                                  const std::string& input, const std::string& output);
   pb::NodeProto& WriteExactReshape(const Shape& to, const std::string& input,
                                    const std::string& output);
   pb::NodeProto& WriteAxes(const std::string& op_type, const std::string& input, const Ints& axes,

@@ -98,15 +98,17 @@ pb::NodeProto& NodeWriter::WriteReshape(const Node& node) {
   const std::string& input = NameOf(node.operands[0]);
   const std::string& output = NameOf(node.result());
   if (UnsqueezesPaddingMask(node, source_.opset())) {
-    const std::string once = WriteAxes("Unsqueeze", input, {1}, {}).output(0);
-    return WriteAxes("Unsqueeze", once, {2}, output);
+    pb::NodeProto& once = WriteAxes("Unsqueeze", input, {1}, {});
+    NameAfterOrigins(node, once);
+    return WriteAxes("Unsqueeze", once.output(0), {2}, output);
   }
   if (const auto axes = UnitAxesBetween(from, to))
     return WriteAxes("Squeeze", input, *axes, output);
   if (const auto axes = UnitAxesBetween(to, from)) {
     return WriteAxes("Unsqueeze", input, *axes, output);
   }
-  if (std::ranges::count(to, Dim(0)) == 0) return WriteFreeReshape(from, to, input, output);
+  if (std::ranges::count(to, Dim(0)) == 0)
+    return WriteFreeReshape(node.result()->dtype(), from, to, input, output);
   if (source_.opset() >= 14) return WriteExactReshape(to, input, output);
   // An older Reshape cannot say "zero", but an empty tensor has no elements to carry over.
   Ints sizes;
@@ -120,14 +122,14 @@ pb::NodeProto& NodeWriter::WriteReshape(const Node& node) {
 }
 
 // Any free size may turn out to be 0, which Reshape reads as "keep the input's size".
-pb::NodeProto& NodeWriter::WriteFreeReshape(const Shape& from, const Shape& to,
+pb::NodeProto& NodeWriter::WriteFreeReshape(DType dtype, const Shape& from, const Shape& to,
                                             const std::string& input, const std::string& output) {
   const bool is_computable = InputsTell(graph_, to);
   const auto is_nonzero = [&](const Dim& size) {
     return nonzero_.Contains(size) || !is_computable;
   };
   // Flatten takes integers only from opset 9.
-  const bool has_flatten = source_.opset() >= 9;
+  const bool has_flatten = source_.opset() >= 9 || IsFloat(dtype);
   const Shape target = AbbreviatedTarget(from, to, is_nonzero);
   const auto abbreviated = [&]() -> pb::NodeProto& {
     return Add("Reshape", {input, SizesVector(target)}, output);
@@ -149,8 +151,8 @@ pb::NodeProto& NodeWriter::WriteFreeReshape(const Shape& from, const Shape& to,
     std::string name = input;
     if (first != from)
       name = WriteAxes("Squeeze", name, *UnitAxesBetween(from, first), {}).output(0);
-    if (last == to) return WriteFreeReshape(first, last, name, output);
-    if (first != last) name = WriteFreeReshape(first, last, name, {}).output(0);
+    if (last == to) return WriteFreeReshape(dtype, first, last, name, output);
+    if (first != last) name = WriteFreeReshape(dtype, first, last, name, {}).output(0);
     return WriteAxes("Unsqueeze", name, *UnitAxesBetween(to, last), output);
   }
   return source_.opset() >= 14 && is_computable ? WriteExactReshape(to, input, output)

@@ -14,14 +14,14 @@ namespace {
 constexpr int64_t kMaxRoundedConstant = int64_t{1} << 16;
 
 std::span<const float> FloatsOf(const Tensor& tensor) {
-  return {std::bit_cast<const float*>(tensor.data()), static_cast<size_t>(tensor.elements())};
+  return {reinterpret_cast<const float*>(tensor.data()), static_cast<size_t>(tensor.elements())};
 }
 
 // The digits of `half` with the range of fp32, since overflow is judged apart.
 Tensor WithDigitsOf(DType half, const Tensor& tensor) {
   const uint32_t unit = 1U << (half == DType::kF16 ? 13 : 16);
   Tensor rounded(DType::kF32, tensor.sizes());
-  auto* next = std::bit_cast<float*>(rounded.mutable_data());
+  auto* next = reinterpret_cast<float*>(rounded.mutable_data());
   for (const float value : FloatsOf(tensor)) {
     const auto near = std::bit_cast<float>((std::bit_cast<uint32_t>(value) + unit / 2) & -unit);
     *next++ = std::isfinite(value) && std::isfinite(near) ? near : value;

@@ -132,6 +132,8 @@ def bert_fusions(path):
 def test_the_bert_optimizer_finds_every_fusion(opfuse, opset, tmp_path):
     model = bert(opset)
     with_weights(model)
+    for number, node in enumerate(model.graph.node):
+        node.name = f"node_{number}"
     source = save(model, tmp_path)
     expected = {"EmbedLayerNormalization": 1, "Attention": 1, "BiasGelu": 1}
     assert bert_fusions(source) == expected | {"SkipLayerNormalization": 2}

@@ -179,3 +179,10 @@ def test_large_weights_are_never_copied_in_memory(opfuse, tmp_path):
     assert (tmp_path / "out.onnx.data").stat().st_size >= size
     for data in tmp_path.glob("*.data"):
         data.unlink()  # pytest keeps the folders of its last runs.
+
+
+def test_a_flatten_of_an_old_opset_stays_one_node(opfuse, tmp_path):
+    text = "g (float[a, b, c, d] x) => (float[?, ?] y) { y = Flatten <axis = 2> (x) }"
+    source = save(parse(text, opset=8, ir_version=4), tmp_path)
+    report = optimize_and_check(opfuse, source, tmp_path / "out.onnx")
+    assert report["after"]["operators"] == {"Flatten": 1}

@@ -198,3 +198,13 @@ def test_a_branch_that_is_invalid_for_the_sizes_stays_as_it_is(opfuse, tmp_path)
     report = opfuse.json("optimize", save(model, tmp_path), *flags)
     assert "Neg" not in report["after"]["operators"]
     assert [remark["rule"] for remark in report["refused"]] == ["rewrite-bodies"]
+
+
+def test_a_rank_that_only_the_rewritten_branches_tell_is_used(rewritten):
+    model = parse("""graph (bool flag, float[2, n] x) => (float[?] picked, float[?] y)
+        <bool[3] keep = {0, 1, 1}, int64[1] one = {1}> {
+        picked = If (flag) <
+            then_branch = first () => (float[?] a) { a = Compress(x, keep) },
+            else_branch = second () => (float[?] b) { b = Compress(x, keep) }>
+        y = Expand(picked, one) }""")
+    assert "Expand" not in operators(rewritten(model, FLAGS))
