@@ -20,11 +20,18 @@ from traffic import TOLERANCE, summary
 PROMPT, LONGEST, LONGEST_PLAIN = 32, 2048, 160
 
 
+def fixed_size(port: opfuse.Port, axis: int) -> int:
+    size = port.shape and port.shape[axis]
+    if not isinstance(size, int):
+        raise ValueError(f"{port.name} has no fixed size on axis {axis}")
+    return size
+
+
 class Decoder:
     """Feeds seeded tokens. Its tensors are made ahead, so that a token's time is the engine's."""
 
     def __init__(self, model: opfuse.Model) -> None:
-        self.vocabulary = model.outputs[0].shape[-1]
+        self.vocabulary = fixed_size(model.outputs[0], -1)
         self.ids = torch.randint(
             self.vocabulary, (1, LONGEST), generator=torch.manual_seed(0)
         ).cuda()
@@ -40,8 +47,10 @@ class Decoder:
 
     def cache(self, prefix: str, length: int) -> dict[str, Tensor]:
         return {
-            name.replace("past_key_values", prefix): self.empty(1, shape[1], length, shape[3])
-            for name, _, shape in self.caches
+            port.name.replace("past_key_values", prefix): self.empty(
+                1, fixed_size(port, 1), length, fixed_size(port, 3)
+            )
+            for port in self.caches
         }
 
     @staticmethod

@@ -35,8 +35,7 @@ std::string KernelsText(const Json& kernels, Repeats repeats) {
 std::string PreparedText(const Json& prepared, Repeats repeats) {
   if (prepared.empty()) return {};
   const auto has_source = [](const Json& kernel) { return kernel.contains("source"); };
-  const bool is_listed =
-      repeats == Repeats::kAll || std::any_of(prepared.begin(), prepared.end(), has_source);
+  const bool is_listed = repeats == Repeats::kAll || std::ranges::any_of(prepared, has_source);
   return Heading("Run once, on the weights") +
          (is_listed ? KernelsText(prepared, repeats)
                     : Wrapped(Counted(prepared.size(), "kernel") + ", which --all lists", 2));

@@ -22,7 +22,8 @@ std::string OperatorsText(const Json& report) {
   std::string text = Heading(Counted(report["nodes"], "node"));
   size_t count = 0;
   for (const auto& [name, nodes] : report["operators"].items()) {
-    const bool ends_line = ++count % kColumns == 0 || count == report["operators"].size();
+    ++count;
+    const bool ends_line = count % kColumns == 0 || count == report["operators"].size();
     // A model's own domain is long, and the end of the name tells more.
     const std::string shown =
         Elided(name.size() > 26 ? name.substr(name.rfind('.') + 1) : name, 26);
@@ -82,8 +83,8 @@ std::string InspectText(const Json& report) {
   Json facts = {"IR version " + report["ir_version"].dump()};
   for (const auto& [domain, version] : report["opsets"].items())
     facts.push_back(domain + " opset " + version.dump());
-  if (report["producer"] != "")
-    facts.push_back("written by " + report["producer"].get<std::string>());
+  if (const auto producer = report["producer"].get<std::string>(); !producer.empty())
+    facts.push_back("written by " + producer);
   return Wrapped(Listed(facts), 0) + PortsText("Inputs", report["inputs"]) +
          PortsText("Outputs", report["outputs"]) + OperatorsText(report) +
          WeightsText(report["weights"]) + WorkText(report["work"]) + UnsupportedText(report);

@@ -1,10 +1,10 @@
 #include <cmath>
 #include <map>
 
+#include "absl/strings/str_cat.h"
 #include "codegen/conv/kernel.h"
 #include "codegen/emitters.h"
 #include "ir/graph/walk.h"
-#include "absl/strings/str_cat.h"
 #include "passes/fusion/early_fusion.h"
 
 namespace opf {

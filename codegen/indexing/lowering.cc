@@ -32,7 +32,8 @@ std::optional<Expr> IntoBox(Rewriter& r, const Ints& rows) {
   const Ints sizes = data->type.sizes();
   const Ints strides = RowMajorStrides(sizes);
   Ints box;
-  Shape before, after;
+  Shape before;
+  Shape after;
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
     const int64_t first = rows.front() * length / strides[axis] % sizes[axis];
     const int64_t last = (rows.back() * length + length - 1) / strides[axis] % sizes[axis];

@@ -135,10 +135,10 @@ class Comparer {
   }
 
   void ApplyShortfalls(const SampleTrial& trial, size_t output) {
-    if (!trial.thresholds) return;
+    if (!trial.thresholds && trial.shortfalls[output].empty()) return;
     auto& [name, judged, agreement] = comparison_.outputs[output];
     const std::map<std::string, double>& errors = trial.outputs[output].errors;
-    const std::map<std::string, double>& most = trial.thresholds->max_errors;
+    const std::map<std::string, double> most = trial.thresholds.value_or(Thresholds{}).max_errors;
     if (!agreement) {
       agreement = {{errors.at("relative"), errors.at("max")},
                    most.contains("relative") ? most.at("relative") : HUGE_VAL};

@@ -95,7 +95,11 @@ void FidelityMeter::AddRows(std::span<const double> got, std::span<const double>
 Distance FidelityMeter::Add(const Tensor& got, const Tensor& wanted) {
   const std::vector<double> ours = got.ToVector<double>();
   const std::vector<double> theirs = wanted.ToVector<double>();
-  const Distance distance = DistanceOf(ours, theirs);
+  Distance distance = DistanceOf(ours, theirs);
+  if (distance.wrong_kind > 0) {
+    distance.cosine = 0;
+    distance.relative = distance.largest = HUGE_VAL;
+  }
   ++samples_;
   cosines_ += distance.cosine;
   worst_ = {.relative = std::max(worst_.relative, distance.relative),
@@ -103,6 +107,7 @@ Distance FidelityMeter::Add(const Tensor& got, const Tensor& wanted) {
             .largest = std::max(worst_.largest, distance.largest),
             .wrong_kind = worst_.wrong_kind + distance.wrong_kind};
   histogram_.resize(kBins);
+  histogram_[BinOf(HUGE_VAL)] += distance.wrong_kind;
   for (size_t i = 0; i < ours.size(); ++i) {
     if (std::isfinite(ours[i]) && std::isfinite(theirs[i]))
       ++histogram_[BinOf(std::abs(ours[i] - theirs[i]))];
@@ -124,7 +129,7 @@ double FidelityMeter::Percentile(double percent) const {
   auto left = static_cast<int64_t>(std::ceil(count * percent / 100));
   uint32_t bin = 0;
   for (; left > histogram_[bin]; ++bin) left -= histogram_[bin];
-  return std::min(MiddleOfBin(bin), worst_.largest);
+  return bin == BinOf(HUGE_VAL) ? worst_.largest : std::min(MiddleOfBin(bin), worst_.largest);
 }
 
 Fidelity FidelityMeter::Result() const {

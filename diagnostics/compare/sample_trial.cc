@@ -64,7 +64,8 @@ void CheckThresholdsApply(const Thresholds& thresholds, const std::vector<Fideli
 void ApplyThresholds(const Expectations& wanted, SampleTrial& trial) {
   const bool is_quantized = trial.second->relation() == Relation::kQuantized;
   CheckThresholdsApply(wanted.thresholds, trial.outputs);
-  trial.shortfalls.resize(trial.outputs.size());
+  // Whatever the thresholds, NaN and infinities must be in the same places.
+  for (const Fidelity& output : trial.outputs) trial.shortfalls.push_back(Shortfalls(output, {}));
   if (wanted.thresholds.empty() && (!is_quantized || wanted.tolerance)) return;
   trial.thresholds = wanted.thresholds.empty()
                          ? Thresholds{.min_cosine = kQuantizedCosine,

@@ -87,7 +87,7 @@ function secondModelDetails({ model, relation, samples, k, outputs, ...parting }
   const share = (name, value) => value !== null && `${name} ${figures(100 * value)}%`;
   const fidelityOf = ({ name, cosine, top_1: top1, top_k: topK, error }) => `${name}: ${[
     cosine && `cosine ${cosine.min.toFixed(6)}`, share("top-1", top1), share(`top-${k}`, topK),
-    `p99 error ${error.p99.toExponential(1)}`,
+    `p99 error ${error.p99?.toExponential(1) ?? "inf"}`,
   ].filter(Boolean).join(", ")}`;
   const place = (layer) => layer && links([nodes[layer.position]], select);
   return [

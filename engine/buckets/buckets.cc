@@ -23,6 +23,14 @@ Dim WithNames(const Dim& formula, const std::map<std::string, Dim>& names) {
                           [&](const std::string& name) { return names.at(name); });
 }
 
+std::optional<Dim> FromKnown(int64_t size, const std::map<int64_t, Dim>& known) {
+  if (known.contains(size)) return known.at(size);
+  for (const auto& [part, dim] : known) {
+    if (2 * part != size && known.contains(size - part)) return dim + known.at(size - part);
+  }
+  return std::nullopt;
+}
+
 // For a model that names sizes apart though they must agree: those of one value are one size, and
 // one that is the sum of two is that sum.
 std::map<std::string, Dim> NamedByValue(std::map<std::string, Dim> naming,
@@ -30,17 +38,11 @@ std::map<std::string, Dim> NamedByValue(std::map<std::string, Dim> naming,
   std::multimap<int64_t, std::string> ascending;
   for (const auto& [name, size] : sizes) ascending.emplace(size, name);
   std::map<int64_t, Dim> known;
-  for (const auto& [value, name] : ascending) {
+  for (const auto& [size, name] : ascending) {
     Dim& dim = naming.at(name);
-    if (value >= kLeastFreeSize && !dim.is_constant()) {
-      const auto part = std::ranges::find_if(known, [&](const std::pair<int64_t, Dim>& one) {
-        return 2 * one.first != value && known.contains(value - one.first);
-      });
-      dim = part != known.end() ? part->second + known.at(value - part->first)
-                                : Dim::SymbolFrom(name, kLeastFreeSize);
-      if (known.contains(value)) dim = known.at(value);
-    }
-    known.emplace(value, dim);
+    if (size >= kLeastFreeSize && !dim.is_constant())
+      dim = FromKnown(size, known).value_or(Dim::SymbolFrom(name, kLeastFreeSize));
+    known.emplace(size, dim);
   }
   return naming;
 }

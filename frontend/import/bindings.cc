@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 
 #include "absl/strings/str_join.h"
 #include "frontend/import/importer.h"
@@ -36,8 +37,8 @@ void CheckNames(const SourceModel& model, const Bindings& bindings) {
   const std::set<std::string> symbols = SizeNames(model);
   std::set<std::string> inputs;
   for (const Port& input : model.inputs()) inputs.insert(input.name);
-  for (const auto& [name, size] : bindings.dims) {
-    const auto is_made_from_it = [&](const auto& other) {
+  for (const std::string& name : std::views::keys(bindings.dims)) {
+    const auto is_made_from_it = [&](const std::string& other) {
       return FormulaParts(other).contains(name);
     };
     if (!symbols.contains(name) && !model.placeholders().contains(name) &&
@@ -69,6 +70,18 @@ void LearnSizes(const Port& input, const Ints& sizes, SizesByName& dims) {
         throw mismatch(" with ", Quoted(*symbol), " = ", known);
     } else if (declared != sizes[axis]) {
       throw mismatch();
+    }
+  }
+}
+
+// Empty tensors come last, since their other sizes need not agree with the rest.
+void LearnAllSizes(const SourceModel& model, const std::map<std::string, Ints>& shapes,
+                   SizesByName& dims) {
+  for (const bool is_empty : {false, true}) {
+    for (const Port& input : model.inputs()) {
+      const auto given = shapes.find(input.name);
+      if (given != shapes.end() && (std::ranges::count(given->second, 0) > 0) == is_empty)
+        LearnSizes(input, given->second, dims);
     }
   }
 }
@@ -118,13 +131,7 @@ std::vector<Type> BindInputTypes(const SourceModel& model, const Bindings& bindi
   std::map<std::string, Ints> shapes = bindings.shapes;
   for (const auto& [name, tensor] : bindings.values) shapes[name] = tensor.sizes();
   SizesByName dims = bindings.dims;
-  for (const bool is_empty : {false, true}) {
-    for (const Port& input : model.inputs()) {
-      const auto given = shapes.find(input.name);
-      if (given != shapes.end() && (std::ranges::count(given->second, 0) > 0) == is_empty)
-        LearnSizes(input, given->second, dims);
-    }
-  }
+  LearnAllSizes(model, shapes, dims);
   for (const auto& [placeholder, own] : model.placeholders()) {
     if (bindings.dims.contains(placeholder)) dims.emplace(own, bindings.dims.at(placeholder));
   }

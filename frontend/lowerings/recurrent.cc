@@ -184,7 +184,9 @@ class Recurrence {
 
   // One matmul for all steps and directions: [sequence, batch, directions * gates * hidden].
   Expr ProjectInputs() const {
-    std::vector<Expr> matrices, scales, biases;
+    std::vector<Expr> matrices;
+    std::vector<Expr> scales;
+    std::vector<Expr> biases;
     for (int64_t direction = 0; direction < directions_; ++direction) {
       const GateWeights own = ReadWeights(1, direction, x_.dim(2));
       matrices.push_back(own.matrix);

@@ -92,7 +92,10 @@ class PrecisionPlanner {
       CheckStatistics(step);
       CheckRanges(step);
     }
-    for (const Step& step : dataflow_.steps() | std::views::reverse) CheckRounding(step);
+    for (const Step& step : dataflow_.steps() | std::views::reverse) {
+      CheckResidualStream(step);
+      CheckRounding(step);
+    }
     for (const Step& step : dataflow_.steps()) Decide(step);
     return std::move(plan_);
   }
@@ -205,6 +208,28 @@ class PrecisionPlanner {
     }
   }
 
+  // The input decides which layer first writes a huge value into a residual stream. So one that
+  // overflows anywhere stays fp32 from its start, with the layers that write into it.
+  void CheckResidualStream(const Step& step) {
+    if (step.results.empty()) return;
+    const Flow* result = step.results[0];
+    auto computed = step.operands | std::views::filter(std::not_fn(&Flow::is_constant));
+    const bool is_residual = step.Is({"Add"}) && std::ranges::distance(computed) == 2;
+    if (is_residual && result->range.largest() >= limit_ && !masked_.contains(result))
+      in_stream_.emplace(result, result);
+    const auto found = in_stream_.find(result);
+    if (found == in_stream_.end()) return;
+    const Flow* peak = found->second;
+    const bool is_linear = step.Is({"Add", "Dropout"}) ||
+                           (step.Is({"Mul", "Div"}) && std::ranges::distance(computed) == 1);
+    if (is_linear || IsLayer(step)) {
+      Keep(step, Fp32Cause::kOverflow, "it adds to a residual stream that overflows at ",
+           Quoted(peak->name));
+    }
+    if (!is_linear && !step.MovesData()) return;
+    for (const Flow* operand : computed) in_stream_.emplace(operand, peak);
+  }
+
   static bool SumsSquares(const Step& step) {
     const auto sums = [](const Step* reader) { return reader->Is({"ReduceMean", "ReduceSum"}); };
     if (step.Is({"ReduceSumSquare"})) return true;
@@ -295,6 +320,7 @@ class PrecisionPlanner {
   double limit_;
   FlowSet logits_, masked_, counted_, widened_, statistics_, converted_;
   absl::flat_hash_map<const Flow*, const Step*> unrounded_;  // With the node that needs them so.
+  absl::flat_hash_map<const Flow*, const Flow*> in_stream_;  // With the value that overflows.
   absl::flat_hash_map<const Step*, std::vector<bool>> convertible_;
   absl::flat_hash_map<const Step*, Fp32Node> kept_;
   PrecisionPlan plan_;

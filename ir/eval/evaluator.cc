@@ -24,6 +24,12 @@ std::vector<Tensor> EvaluateWidened(const Node& node, const std::vector<Tensor>&
   return results;
 }
 
+std::vector<Tensor> ResultsOf(const Node& node, const std::vector<Tensor>& operands, bool widen,
+                              uint64_t seed) {
+  if (node.op == Op::kSeed) return {Tensor::Of<uint64_t>(DType::kU64, {}, {seed})};
+  return widen ? EvaluateWidened(node, operands) : EvaluateNode(node, operands);
+}
+
 std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, bool widen,
                          const NodeObserver& after_node = {}, uint64_t seed = 0) {
   struct Live {
@@ -46,12 +52,7 @@ std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, 
     }
     if (node.op == Op::kInput || node.op == Op::kReturn) continue;
     try {
-      std::vector<Tensor> results;
-      if (node.op == Op::kSeed) {
-        results = {Tensor::Of<uint64_t>(DType::kU64, {}, {seed})};
-      } else {
-        results = widen ? EvaluateWidened(node, operands) : EvaluateNode(node, operands);
-      }
+      std::vector<Tensor> results = ResultsOf(node, operands, widen, seed);
       if (after_node) after_node(node, results);
       for (size_t i = 0; i < results.size(); ++i) {
         live[node.results[i].get()] = {std::move(results[i]), node.results[i]->users.size()};

@@ -46,6 +46,7 @@ void SplitWideConcats(Graph& graph) {
     // Each group is joined as soon as it is complete, so its parts are soon free again, and the
     // fuser need not look far.
     std::vector<Part> parts;
+    parts.reserve(concat->operands.size());
     for (Value* operand : concat->operands)
       parts.push_back({operand, std::max(positions.at(&ProducerBehindViews(operand)) + 1,
                                          graph.inputs().size())});

@@ -24,7 +24,7 @@ Rule NeutralOperand(std::string name, Op op, double neutral) {
 bool DividesBy(const Node& node, const Value* x) {
   double exponent = 0;
   if (node.op == Op::kPow || IsOnnx(node, "Pow"))
-    return node.operands[0] == x && !(Number(exponent)(node.operands[1]) && exponent >= 0);
+    return node.operands[0] == x && (!Number(exponent)(node.operands[1]) || exponent < 0);
   return node.op == Op::kReciprocal || (node.op == Op::kDiv && node.operands[1] == x);
 }
 

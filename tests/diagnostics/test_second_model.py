@@ -157,6 +157,12 @@ def test_an_overflow_in_a_converted_model_is_where_they_part(opfuse, tmp_path):
     first = compare(512, status=1)["first_difference"]
     assert (first["node"], first["error"]) == ("square", None)
 
+    words = [saved("fp16.onnx", 10, 1e6), "--against", saved("fp32.onnx", 1, 1e6)]
+    report = opfuse.json("compare", *words, "--device", "cpu", status=1)
+    (output,) = report["against"]["outputs"]
+    assert report["verdict"] == "mismatch"
+    assert (output["cosine"]["min"], output["error"]["p99"]) == (0, None)
+
 
 def test_labels_must_be_equal_unless_a_share_is_allowed(opfuse, tmp_path):
     for name, limit in (("a.onnx", 0), ("b.onnx", 1.5)):

@@ -10,9 +10,10 @@ from exports import tiny_model
 from graphs import parse
 from harness import assert_same_tensors, run_onnxruntime
 
-CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] last = {-1}, int64[1] far = {-999},
+CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] last = {-1},
     int64[1] end = {9223372036854775807}, int64[1] back = {-3}, int64[2] pairs = {-1, 2},
-    int64[2] rows = {2, -1}, int64[4] pads = {1, 2, 2, 1}, float fill = {7}, int64[2] image = {1, 1},
+    int64[2] rows = {2, -1}, int64[4] pads = {1, 2, 2, 1}, float fill = {7},
+    int64[1] far = {-999}, int64[2] image = {1, 1},
     float[2,1,3,3] kernel = {1,2,3,4,5,6,7,8,9,-1,2,-3,4,-5,6,-7,8,-9},
     float[1,1,2,2] tile = {1,2,3,4}, int64[2] first_two = {0, 1}>"""
 IMAGE = "i = Unsqueeze(x, first_two)"

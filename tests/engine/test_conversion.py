@@ -117,8 +117,8 @@ def test_a_residual_stream_that_overflows_stays_in_fp32(opfuse, tmp_path):
 
     converted = Converted(opfuse, tmp_path, model, [{"ids": np.arange(n, 2 * n)} for n in (4, 9)])
     assert converted.report["samples"] == 2
-    assert [converted.causes[node] for node in ("down", "residual", "later")] == ["overflow"] * 3
-    assert not converted.causes.keys() & {"up", "mix", "head"}
+    assert {converted.causes[node] for node in ("down", "residual", "mix", "later")} == {"overflow"}
+    assert not converted.causes.keys() & {"up", "head"}
     converted.assert_close(opfuse, inputs)
     tokens = [
         run_onnxruntime(path, inputs)["logits"].argmax(-1)

@@ -81,6 +81,32 @@ std::string HeadsText(const AttentionForm& form, std::string_view name, std::str
                                     {"GROUP", absl::StrCat(group)}});
 }
 
+void AddLargeForms(const std::function<void(AttentionForm)>& add) {
+  using enum Mask;
+  for (const int depth : {16, 80, 128, 192, 256})
+    add({.batch = 1, .queries = 200, .keys = 300, .depth = depth, .mask = kCausal});
+  for (const int depth : {20, 96, 128, 256})
+    add({.dtype = "f32", .batch = 1, .queries = 70, .keys = 100, .depth = depth});
+  add({.dtype = "f32", .queries = 100, .keys = 200, .has_infinite_values = true});
+  add({.dtype = "f32", .batch = 1, .queries = 130, .keys = 900, .mask = kCausal});
+  add({.dtype = "f32", .queries = 200, .keys = 100, .mask = kCausal, .is_guarded = true});
+  add({.dtype = "f32",
+       .queries = 100,
+       .keys = 200,
+       .depth = 128,
+       .options = {.precision = Precision::kTf32}});
+  // Several tasks for each block.
+  for (const char* dtype : {"f16", "f32"}) {
+    add({.dtype = dtype,
+         .batch = 30,
+         .heads = 10,
+         .queries = 260,
+         .keys = 260,
+         .mask = kPadding,
+         .is_guarded = true});
+  }
+}
+
 }  // namespace
 
 Case AttentionForm::ToCase() const {
@@ -192,30 +218,7 @@ std::vector<Case> AttentionCases(bool large) {
          .is_guarded = true,
          .splits_heads = false});
   }
-  if (large) {
-    for (const int depth : {16, 80, 128, 192, 256})
-      add({.batch = 1, .queries = 200, .keys = 300, .depth = depth, .mask = kCausal});
-    for (const int depth : {20, 96, 128, 256})
-      add({.dtype = "f32", .batch = 1, .queries = 70, .keys = 100, .depth = depth});
-    add({.dtype = "f32", .queries = 100, .keys = 200, .has_infinite_values = true});
-    add({.dtype = "f32", .batch = 1, .queries = 130, .keys = 900, .mask = kCausal});
-    add({.dtype = "f32", .queries = 200, .keys = 100, .mask = kCausal, .is_guarded = true});
-    add({.dtype = "f32",
-         .queries = 100,
-         .keys = 200,
-         .depth = 128,
-         .options = {.precision = Precision::kTf32}});
-    // Several tasks for each block.
-    for (const char* dtype : {"f16", "f32"}) {
-      add({.dtype = dtype,
-           .batch = 30,
-           .heads = 10,
-           .queries = 260,
-           .keys = 260,
-           .mask = kPadding,
-           .is_guarded = true});
-    }
-  }
+  if (large) AddLargeForms(add);
   std::vector<Case> cases;
   cases.reserve(forms.size());
   for (const AttentionForm& form : forms) cases.push_back(form.ToCase());

@@ -61,7 +61,7 @@ class ConvWriter {
     std::ranges::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());
     Ints order = Range(0, std::ssize(sizes));
     std::ranges::rotate(order.begin() + 1, order.end() - 1, order.end());
-    return Define("transpose", Input(sizes), absl::StrCat("axes=[", Listed(order), "]"));
+    return Define("transpose", Input(sizes), absl::StrCat("order=[", Listed(order), "]"));
   }
 
   void Convolve() {
@@ -138,7 +138,7 @@ class ConvWriter {
       value = Define("convert", value, absl::Substitute(": $0[$1]", narrow_, Listed(sizes_)));
     Ints order = Range(0, std::ssize(sizes_));
     std::ranges::rotate(order.begin() + 1, order.begin() + 2, order.end());
-    return channels_last ? Define("transpose", value, absl::StrCat("axes=[", Listed(order), "]"))
+    return channels_last ? Define("transpose", value, absl::StrCat("order=[", Listed(order), "]"))
                          : value;
   }
 

@@ -21,6 +21,7 @@ PAIR = model_of("""g (float[n,4] x, float[m] z) => (float[n,4] y, float[m] w) {
 
 def session_of(model, entries=None, **options):
     base = onnxruntime.SessionOptions()
+    base.log_severity_level = 2  # Warnings, whatever other tests have made the default.
     for name, value in (entries or {}).items():
         base.add_session_config_entry(f"ep.context_{name}", str(value))
     return onnxruntime.InferenceSession(
