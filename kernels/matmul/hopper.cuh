@@ -8,7 +8,7 @@
 //   kIsLight   Two blocks fit a multiprocessor, so one can start beside the kernel before it.
 //   kHasWeights  No earlier kernel writes B.
 //   kKeepsB    Every lap of the ring would load the same B.
-//   kBoxes     See box_epilogue.cuh. With 0, the sums leave in pairs or in pieces.
+//   kBoxes     See tma_epilogue.cuh. With 0, the sums leave in pairs or in pieces.
 //   Window     If A's rows are windows of an image, where a row and a place along K lie in it.
 //   Wgmma      The instruction for 64 rows of the tile.
 // With kGroups of 1, a block that is not light has two groups that take tiles in turn, so that
@@ -111,8 +111,7 @@ class HopperGemm {
   }
 
   void LoadInputLimit() {
-    if constexpr (kHasParts)
-      input_limit_ = Tf32Range::At(problem_.tf32_range).input_limit * kTf32Enlargement;
+    if constexpr (kHasParts) input_limit_ = Tf32Range::StartLoadingInputLimit(problem_.tf32_range);
   }
 
   static u32 Rank() { return blockIdx.x % kCluster; }
@@ -316,8 +315,9 @@ class HopperGemm {
 #pragma unroll
       for (int i = 0; i < 16; ++i)
         largest[i % 4] = fmaxf(largest[i % 4], fabsf(BitCast<f32>(high[i / 4][i % 4])));
-      const bool is_plain = __any_sync(
-          ~0U, fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])) >= input_limit_);
+      const bool is_plain =
+          __any_sync(~0U, fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])) >=
+                              input_limit_ * kTf32Enlargement);
       AwaitWgmma<0>();
       Pin(part);
       if (is_plain) {
@@ -385,5 +385,5 @@ class HopperGemm {
   const TensorMap& low_b_;
   const Order order_;
   Memory& memory_;
-  f32 input_limit_ = 0;  // Enlarged.
+  f32 input_limit_ = 0;
 };

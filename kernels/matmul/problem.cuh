@@ -34,6 +34,8 @@ struct Tf32Range {
   f32 input_limit;  // From this magnitude on, an input needs plain fp32. It is 0 if the weights do.
 
   static Tf32Range At(const f32* pair) { return {pair[0], pair[1]}; }
+  // It comes from DRAM, so it must start here. The assembler moves a plain load down to its use.
+  static f32 StartLoadingInputLimit(const volatile f32* pair) { return pair[1]; }
 };
 
 template <class... Values>

@@ -6,8 +6,8 @@
 //   kRows, kColumns    Of the result, in one tile.
 //   kGroups            The groups of four warps that share a tile's rows.
 //   kStages            The steps along K that shared memory holds.
-//   kSubtile, kLanes      The epilogue takes kSubtile neighbouring sums at once, in kLanes threads.
-//   kTransformWidth           If not 0, see TransformFragments.
+//   kSubtile, kLanes   The epilogue takes kSubtile neighbouring sums at once, in kLanes threads.
+//   kTransformWidth    If not 0, see TransformFragments.
 #pragma once
 
 #include "matmul/problem.cuh"
