@@ -23,11 +23,14 @@ def matmul_nbits(g):
         if depth % block == 0 and (zero is None or zero.dtype == dtype):
             groups = g.maybe(g.within(0, blocks - 1, [depth], np.int32))
         bias = None if dtype == np.float16 else bias  # With either it drops an fp16 bias.
-    scales = g.random.integers(-8, 9, g.choose([[columns, blocks], [columns * blocks]])) / 256
+    steps = g.random.integers(-8, 9, g.choose([[columns, blocks], [columns * blocks]]))
+    scales = g.given(steps / 256, dtype)
+    if dtype == np.float16:  # Beside constant weights, it reads other fp16 scales as garbage.
+        g.constant(scales)
     g.add(
         g.tensor([*g.several(g.between(0, 2), 1, 3), depth], dtype),
         packed(g, columns, blocks, block // per_byte),
-        g.given(scales, dtype),
+        scales,
         zero,
         groups,
         bias,

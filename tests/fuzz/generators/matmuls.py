@@ -1,5 +1,6 @@
 """Matrix products, Einsum and determinants."""
 
+from cases import require
 from generators.registry import generates
 
 
@@ -12,7 +13,10 @@ def factors(g, dtypes=None):
 
 @generates("MatMul", exact=True, smooth=True)
 def matmul(g):
-    g.add(*factors(g))
+    a, b = factors(g)
+    # ONNX Runtime leaves a vector's sums of nothing uninitialized.
+    require(a.shape[-1] > 0 or min(a.rank, b.rank) > 1)
+    g.add(a, b)
 
 
 @generates("Gemm", smooth=True)

@@ -49,6 +49,8 @@ def dequantize(g):
     shape, attributes = granularity(g, x)
     zero = None if x.dtype == np.int32 else g.maybe(zero_point(g, x.dtype, shape))
     dtype = g.dtype(1)
+    # ONNX Runtime's own operator writes floats into an fp16 result of int32.
+    require(x.dtype != np.int32 or dtype == np.float32)
     g.add(x, scale(g, shape, dtype), zero, output_dtype=g.maybe(type_number(dtype)), **attributes)
 
 

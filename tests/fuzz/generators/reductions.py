@@ -32,6 +32,7 @@ def reduction(g):
 def log_sum_exp(g):
     x = g.data()
     require(x.dtype.kind == "f")  # ONNX Runtime truncates each term of an integer sum.
+    require(x.array.size > 0 or x.dtype != np.float16)  # It may die of these.
     reduce(g, x)
 
 
@@ -150,6 +151,7 @@ def mean_variance_normalization(g):
     # From opset 13 ONNX's checker fails on the default axes, also in an upgraded file.
     axes = g.maybe(g.axes(x.rank), 0.5 if x.rank == 4 and g.opset >= 13 else 1)
     over = tuple(axes or (0, 2, 3))
+    require(x.dtype != np.float16)  # Its body in ONNX has constants in fp32.
     # It has no epsilon to speak of.
     require(math.prod(x.shape) > 0 and x.array.astype(float).std(over).min() > 0.4)
     g.add(x, axes=axes)

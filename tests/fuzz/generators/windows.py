@@ -122,7 +122,9 @@ def pool(g):
 @generates("MaxPool", exact=True)
 def max_pool(g):
     x, attributes = pool(g)
-    g.add(x, outputs=g.between(1, 2), storage_order=g.flag(), **attributes)
+    # ONNX Runtime finds no index in a window of nothing but the type's lowest value.
+    is_lowest = x.dtype.kind != "f" and (x.array == np.iinfo(x.dtype).min).any()
+    g.add(x, outputs=g.between(1, 1 if is_lowest else 2), storage_order=g.flag(), **attributes)
 
 
 @generates("AveragePool", smooth=True)
