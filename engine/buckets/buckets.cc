@@ -149,7 +149,8 @@ BucketTree* Buckets::TreeFor(const Naming& naming, const std::vector<TensorView>
     }
     std::optional<BucketTree> tree;
     const auto needs_equal_names = [](const SizeGuard& guard) {
-      return guard.is_equality && guard.left.symbol() != nullptr && guard.right.symbol() != nullptr;
+      return guard.relation == SizeGuard::Relation::kEqual && guard.left.symbol() != nullptr &&
+             guard.right.symbol() != nullptr;
     };
     auto symbolic = SymbolicModel::From(model_, bindings, options_.passes, rates_);
     if (symbolic && std::ranges::none_of(symbolic->guards(), needs_equal_names))

@@ -7,8 +7,8 @@
 namespace opf {
 namespace {
 
-bool IsStored(const std::vector<bool>& stored, size_t port) {
-  return port < stored.size() && stored[port];
+bool IsPadded(const Value* port, const std::vector<bool>& stored, size_t number) {
+  return !port->type.is_static() && (number >= stored.size() || !stored[number]);
 }
 
 }  // namespace
@@ -25,12 +25,13 @@ PortBuffers PaddedRunner::Place(const Program& program, const Bucket& bucket,
   };
   Ints inputs;
   for (size_t i = 0; i < plan.input_types.size(); ++i) {
-    const bool is_free = i == source.inputs().size() || !source.inputs()[i]->type.is_static();
-    inputs.push_back(place(plan.input_types[i], is_free && !IsStored(stored.inputs, i)));
+    const bool is_needed =
+        i == source.inputs().size() || IsPadded(source.inputs()[i], stored.inputs, i);
+    inputs.push_back(place(plan.input_types[i], is_needed));
   }
   Ints outputs;
   for (size_t i = 0; i < plan.output_types.size(); ++i) {
-    const bool is_needed = !source.outputs()[i]->type.is_static() && !IsStored(stored.outputs, i);
+    const bool is_needed = IsPadded(source.outputs()[i], stored.outputs, i);
     const std::optional<int> kept = program.kept_inputs()[i];
     const bool is_in_place = is_needed && kept && inputs[*kept] >= 0;
     outputs.push_back(is_in_place ? inputs[*kept] : place(plan.output_types[i], is_needed));
@@ -47,14 +48,22 @@ void PaddedRunner::Run(Program& program, const BucketedRun& run, std::vector<Ten
                        std::vector<TensorView> outputs, const StoredPorts& stored,
                        cudaStream_t stream) {
   const Plan& plan = program.plan();
-  const PortBuffers places = Place(program, *run.bucket, stored, stream);
+  const Graph& source = run.bucket->model().graph();
   // Beside a GPU, the host pads its own tensors, and the program copies those.
+  const auto placed_elsewhere = [&](const std::vector<TensorView>& views, std::vector<bool> ports) {
+    ports.resize(views.size());
+    for (size_t i = 0; i < views.size(); ++i)
+      ports[i] = ports[i] || views[i].on_device != memory_.is_on_device();
+    return ports;
+  };
+  const PortBuffers places = Place(
+      program, *run.bucket,
+      {placed_elsewhere(inputs, stored.inputs), placed_elsewhere(outputs, stored.outputs)}, stream);
   std::vector<Tensor> on_host;
   struct {
     std::vector<Repacking> here, on_host;
   } before, after;
   const auto redirect = [&](TensorView& view, const Type& type, void* place, bool is_input) {
-    if (place == nullptr) return;
     if (view.on_device && !memory_.is_on_device())
       throw InvalidInput(Quoted(view.name), " is in GPU memory, and the device is the CPU");
     const bool is_here = view.on_device == memory_.is_on_device();
@@ -68,10 +77,14 @@ void PaddedRunner::Run(Program& program, const BucketedRun& run, std::vector<Ten
     view.data = place;
     view.sizes = std::move(capacity);
   };
-  for (size_t i = 0; i < inputs.size(); ++i)
-    redirect(inputs[i], plan.input_types[i], places.inputs[i], true);
-  for (size_t i = 0; i < outputs.size(); ++i)
-    redirect(outputs[i], plan.output_types[i], places.outputs[i], false);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (IsPadded(source.inputs()[i], stored.inputs, i))
+      redirect(inputs[i], plan.input_types[i], places.inputs[i], true);
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (IsPadded(source.outputs()[i], stored.outputs, i))
+      redirect(outputs[i], plan.output_types[i], places.outputs[i], false);
+  }
   inputs.push_back({"sizes",
                     DType::kI64,
                     {std::ssize(run.sizes.numbers)},

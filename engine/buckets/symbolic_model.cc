@@ -66,18 +66,21 @@ std::shared_ptr<const SymbolicModel> SymbolicModel::From(const SourceModel& mode
   PassContext context{options};
   // It reads composites, of which the padded graph has none.
   if (options.fuse) RunPasses({MergeLayersPass()}, graph, context);
+  std::vector<SizeGuard> guards = FindResizeGuards(graph);
   OpenComposites(graph);
-  return std::shared_ptr<const SymbolicModel>(new SymbolicModel(std::move(graph), rates));
+  std::ranges::copy(FindSizeGuards(graph), std::back_inserter(guards));
+  return std::shared_ptr<const SymbolicModel>(
+      new SymbolicModel(std::move(graph), std::move(guards), rates));
 } catch (const Error& error) {
   // An import with the sizes themselves says what is wrong, if anything is.
   if (error.code() == ErrorCode::kInternal) throw;
   return nullptr;
 }
 
-SymbolicModel::SymbolicModel(Graph graph, const WorkRates& rates)
+SymbolicModel::SymbolicModel(Graph graph, std::vector<SizeGuard> guards, const WorkRates& rates)
     : graph_(std::move(graph)),
       finite_(PlanFinitePadding(graph_)),
-      guards_(FindSizeGuards(graph_)),
+      guards_(std::move(guards)),
       has_indices_into_free_sizes_(HasIndicesIntoFreeSizes(graph_)),
       launch_us_(rates.launch_us) {
   run_.Add(1, kLaunchesOfRun * launch_us_);

@@ -49,7 +49,7 @@ class SymbolicModel {
     std::map<std::string, std::pair<Dim, double>> terms_;
   };
 
-  SymbolicModel(Graph graph, const WorkRates& rates);
+  SymbolicModel(Graph graph, std::vector<SizeGuard> guards, const WorkRates& rates);
   void AddWork(const Node& node, const WorkRates& rates);
 
   Graph graph_;

@@ -1,8 +1,10 @@
 #include "passes/padding/size_guards.h"
 
+#include <array>
 #include <map>
 
 #include "absl/strings/str_cat.h"
+#include "frontend/import/spell.h"
 #include "ir/graph/convolution.h"
 #include "ir/graph/infer.h"
 
@@ -16,7 +18,7 @@ class GuardFinder {
     for (const Node& node : graph.nodes()) {
       for (const auto& result : node.results) {
         for (const Dim& dim : result->shape()) {
-          if (!dim.is_constant()) AtLeast(dim, 1);
+          if (!dim.is_constant()) AtLeast(dim, 2);
         }
       }
       if (node.results.size() == 1 && !node.operands.empty()) Check(node);
@@ -106,7 +108,7 @@ class GuardFinder {
   }
 
   void Equal(const Dim& a, const Dim& b) {
-    if (a != b) Add({a, b, true});
+    if (a != b) Add({a, b, SizeGuard::Relation::kEqual});
   }
   void AtLeast(const Dim& a, const Dim& b) {
     if (!(a - b).IsNonNegative()) Add({a, b});
@@ -121,18 +123,36 @@ class GuardFinder {
 bool SizeGuard::HoldsAt(const SizeValues& sizes) const {
   const int64_t a = ValueAt(left, sizes);
   const int64_t b = ValueAt(right, sizes);
-  return is_equality ? a == b : a >= b;
+  return relation == Relation::kAtLeast ? a >= b : (a == b) == (relation == Relation::kEqual);
 }
 
 bool SizeGuard::HoldsThroughout(const SizeBox& box) const {
   const Dim lead = box.Simplify(left - right);
-  return box.IsNonNegative(lead) && (!is_equality || box.IsNonNegative(lead * -1));
+  if (relation == Relation::kDifferent)
+    return box.IsNonNegative(lead - 1) || box.IsNonNegative(lead * -1 - 1);
+  return box.IsNonNegative(lead) &&
+         (relation == Relation::kAtLeast || box.IsNonNegative(lead * -1));
 }
 
 std::string SizeGuard::ToString() const {
-  return absl::StrCat(left, is_equality ? " == " : " >= ", right);
+  constexpr std::array kSigns = {" >= ", " == ", " != "};
+  return absl::StrCat(left, kSigns.at(static_cast<size_t>(relation)), right);
 }
 
 std::vector<SizeGuard> FindSizeGuards(const Graph& graph) { return GuardFinder().Find(graph); }
+
+std::vector<SizeGuard> FindResizeGuards(const Graph& graph) {
+  std::vector<SizeGuard> guards;
+  for (const Node& node : graph.nodes()) {
+    if (!IsOnnx(node, "Resize")) continue;
+    const Shape& from = node.operands[0]->shape();
+    const Shape& to = node.result()->shape();
+    for (size_t axis = 0; axis < from.size(); ++axis) {
+      if (!(to[axis] - from[axis]).is_constant())
+        guards.push_back({from[axis], to[axis], SizeGuard::Relation::kDifferent});
+    }
+  }
+  return guards;
+}
 
 }  // namespace opf

@@ -92,6 +92,23 @@ def test_a_size_that_fails_a_guard_gets_its_error(device):
         engine.run({"x": normal(5)})
 
 
+@pytest.mark.parametrize("mode", ["half_pixel", "align_corners", "tf_half_pixel_for_nn"])
+def test_a_resize_copies_an_axis_that_keeps_its_size(device, mode):
+    model = parse(
+        f"""g (float[1,1,n,m] x, float[1,1,k,4] like) => (float[1,1,?,4] y)
+        <float[0] no = {{}}, int64[1] first = {{1}}, int64[1] end = {{99}}, int64[1] h = {{2}}> {{
+        fewer = Slice(like, first, end, h)  sizes = Shape(fewer)
+        y = Resize <mode = "linear", coordinate_transformation_mode = "{mode}"> (x, no, no, sizes)
+        }}""",
+        opset=11,
+    )
+    padded, exact = (opfuse.compile(model, device=device, exact_shapes=on) for on in (False, True))
+    for n, m, k in [(3, 4, 4), (3, 5, 2), (5, 4, 7), (3, 5, 7)]:
+        inputs = {"x": normal(1, 1, n, m), "like": normal(1, 1, k, 4)}
+        assert_same_tensors(padded.run(inputs), exact.run(inputs))
+    assert padded.describe()["bucket"] is not None
+
+
 def test_an_index_into_the_padding_is_an_error(device):
     model = model_of("y = Gather(x, i)", "float[n] x, int64[k] i")
     engine = opfuse.compile(model, device=device)
@@ -136,7 +153,7 @@ def test_explain_lists_buckets_that_cover_the_ranges():
     report = opfuse.explain(model_of("y = Reshape(x, pairs)", "float[n] x"), dim={"n": (2, 8, 40)})
     assert report["ranges"] == {"n": [2, 8, 40]}
     assert [bucket["sizes"] for bucket in report["buckets"]] == ["n=2..8", "n=9..32", "n=33..40"]
-    assert all(bucket["guards"] == ["n == 2*div(n,2)"] for bucket in report["buckets"])
+    assert all("n == 2*div(n,2)" in bucket["guards"] for bucket in report["buckets"])
 
 
 @pytest.mark.gpu

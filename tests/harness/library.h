@@ -64,7 +64,8 @@ inline bool HasGpu() {
 
 inline std::string LoadedKernels(const Engine& engine) {
   const std::string report = engine.Describe().value();
-  return report.substr(report.find("loaded_kernels"));
+  const size_t start = report.find("loaded_kernels");
+  return report.substr(start, report.find(',', start) - start);
 }
 
 inline void Cuda(cudaError_t status) {

@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 from torch_programs import check_program
 
-import opfuse
-
 MODULES = (
     "nn.AdaptiveAvgPool2d nn.AvgPool2d nn.BatchNorm2d nn.Conv2d nn.ConvTranspose2d nn.ELU "
     "nn.Embedding nn.GroupNorm nn.InstanceNorm1d nn.LayerNorm nn.Linear nn.MaxPool2d nn.RMSNorm "
@@ -40,7 +38,7 @@ def test_pytorchs_samples(kind, names, device):
     program = Path(__file__).with_name("torch_samples.py")
     done = subprocess.run(
         [sys.executable, program, kind, *names.split(), "--samples", "2", "--device", device],
-        env=os.environ | {"PYTHONPATH": str(Path(opfuse.__file__).parents[1])},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
     )
