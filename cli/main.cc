@@ -1,4 +1,5 @@
 // The command line. It uses the public API and nothing else of opfuse.
+#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -33,6 +34,9 @@ int Fail(const Request& request, const std::string& message, ExitStatus status) 
 
 int Main(int argc, char** argv) {
   opfuse_set_caller(OPFUSE_CALLER_COMMAND_LINE);
+  // A graph is many small blocks, on which glibc's fast bins and small steps lose a fifth.
+  mallopt(M_MXFAST, 0);
+  mallopt(M_TOP_PAD, 16 << 20);
   // A write past the file size limit should fail like any other, and clean up after itself.
   std::signal(SIGXFSZ, SIG_IGN);
   CLI::App app("Fuses the operators of an ONNX model, and runs it on the GPU.", "opfuse");

@@ -4,6 +4,7 @@
 #include "engine/inputs/inputs.h"
 #include "engine/inputs/samples.h"
 #include "frontend/export/bodies.h"
+#include "frontend/import/kept_nodes.h"
 #include "frontend/import/text_rules.h"
 #include "frontend/model/cut.h"
 #include "passes/file/grouping.h"
@@ -85,6 +86,17 @@ Conversion Converted(const SourceModel& rewritten, const std::vector<Path>& samp
   return ConvertPrecision(*model, request);
 }
 
+bool GainsFromAnotherImport(const Graph& graph, int round) {
+  constexpr int kMostRounds = 8;
+  // ONNX's inference may know more of a node's results, once its bodies and operands are simpler.
+  const auto may_be_inferred = [](const Node& node) {
+    return node.op == Op::kOpaque && std::ranges::any_of(node.operands, &Value::constant);
+  };
+  if (round == 0 && (HasBodies(graph) || std::ranges::any_of(graph.nodes(), may_be_inferred)))
+    return true;
+  return round < kMostRounds && HasRepeatedKeptNodes(graph);
+}
+
 }  // namespace
 
 Optimized Optimize(const SourceModel& whole, const Options& options, const Path& path) {
@@ -111,8 +123,7 @@ Optimized Optimize(const SourceModel& whole, const Options& options, const Path&
   Imported imported = RewriteForFile(model(), options.pinned, passes, context);
   CheckRuleNames(options.passes.switches, context.offered_rules);
   optimized.remarks = std::exchange(context.remarks, {});
-  if (HasBodies(imported.graph)) {
-    // ONNX's inference may know more of a node's results, now that its bodies are simpler.
+  for (int round = 0; GainsFromAnotherImport(imported.graph, round); ++round) {
     changed = ExportToMemory(imported, model(), imports);
     imported = RewriteForFile(model(), {}, {SimplifyPass()}, context);
     std::ranges::copy_if(

@@ -67,13 +67,22 @@ void WriteModel(pb::ModelProto model, const std::vector<Tensor>& data, PendingFi
   if (bytes + static_cast<int64_t>(model.ByteSizeLong()) > kMaxMessageBytes) {
     throw Unsupported("the model's nodes and subgraphs alone take more than 2 GB");
   }
-  file.Append(model.SerializeAsString());
-  file.Append(FieldHeader(pb::ModelProto::kGraphFieldNumber, bytes));
-  file.Append(graph.SerializeAsString());
+  // Small pieces are written together.
+  constexpr int64_t kLargePiece = 64 << 10;
+  std::string waiting = model.SerializeAsString() +
+                        FieldHeader(pb::ModelProto::kGraphFieldNumber, bytes) +
+                        graph.SerializeAsString();
   for (size_t i = 0; i < data.size(); ++i) {
-    file.Append(headers[i]);
-    if (data[i].has_value()) file.Append(data[i].view());
+    const std::string_view raw = data[i].has_value() ? data[i].view() : "";
+    waiting += headers[i];
+    if (std::ssize(waiting) + std::ssize(raw) < kLargePiece) {
+      waiting += raw;
+    } else {
+      file.Append(std::exchange(waiting, {}));
+      file.Append(raw);
+    }
   }
+  file.Append(waiting);
 }
 
 }  // namespace

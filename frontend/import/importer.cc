@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "frontend/export/excerpt.h"
+#include "frontend/import/kept_nodes.h"
 #include "frontend/import/node_importer.h"
 #include "frontend/import/runnable.h"
 #include "frontend/model/functions.h"
@@ -164,8 +165,11 @@ class Importer {
     std::vector<Value*> operands;
     for (const std::string& name : NamesReadBy(*origin))
       operands.push_back(nodes_.Read(name, scope_).value);
-    return builder_.EmitNode(Op::kOpaque, std::move(operands), attr::Opaque{why, origin}, types)
-        .result_values();
+    const std::string key = for_file_ ? KeyOfKeptNode(*origin, operands) : "";
+    if (const auto same = kept_.find(key); !key.empty() && same != kept_.end()) return same->second;
+    return kept_[key] =
+               builder_.EmitNode(Op::kOpaque, std::move(operands), attr::Opaque{why, origin}, types)
+                   .result_values();
   }
 
   std::vector<Type> InferredTypes(const pb::NodeProto& proto) const {
@@ -187,6 +191,7 @@ class Importer {
   bool awaits_reply_ = false;  // An oracle's failure ends the import, whatever its kind.
   bool stage_is_opaque_ = false;
   absl::flat_hash_map<std::string, int> last_readers_;
+  absl::flat_hash_map<std::string, std::vector<Value*>> kept_;  // Results, by their node's key.
 };
 
 }  // namespace

@@ -25,7 +25,8 @@ std::string SignatureOf(const pb::NodeProto& node) {
   bare.set_op_type(node.op_type());
   bare.set_domain(node.domain());
   for (const pb::AttributeProto& attribute : node.attribute()) {
-    if (attribute.has_t() || attribute.has_g() || attribute.has_sparse_tensor()) return {};
+    const bool has_weights = attribute.has_t() && node.op_type() != "ConstantOfShape";
+    if (has_weights || attribute.has_g() || attribute.has_sparse_tensor()) return {};
     *bare.add_attribute() = attribute;
   }
   for (const std::string& name : node.input()) bare.add_input(name.empty() ? "" : "x");

@@ -25,12 +25,13 @@ struct Key {
   Op op;
   std::vector<Value*> operands;
   std::string details;
+  std::string_view data;  // Of a small constant.
 
   bool operator==(const Key&) const = default;
 
   template <class State>
   friend State AbslHashValue(State state, const Key& key) {
-    return State::combine(std::move(state), key.op, key.operands, key.details);
+    return State::combine(std::move(state), key.op, key.operands, key.details, key.data);
   }
 };
 
@@ -40,7 +41,7 @@ std::string Details(const Node& node) {
   if (IsElementwise(node.op)) return std::string(Name(type.dtype));
   if (node.op == Op::kConstant) {
     const Tensor& tensor = *node.result()->constant();
-    if (tensor.bytes() <= kMaxComparedBytes) return absl::StrCat(type, tensor.view());
+    if (tensor.bytes() <= kMaxComparedBytes) return type.ToString();
     return absl::StrCat(type, std::bit_cast<uintptr_t>(tensor.data()));
   }
   return absl::StrCat(type, ToText(node.attributes));
@@ -50,6 +51,7 @@ std::string Details(const Node& node) {
 
 bool MergeDuplicates(Graph& graph, PassContext& context) {
   absl::flat_hash_map<Key, Node*> first_of;
+  first_of.reserve(graph.next_id());
   bool changed = false;
   // Those that still stand are recorded again.
   std::erase_if(context.remarks, [](const Remark& remark) {
@@ -58,6 +60,10 @@ bool MergeDuplicates(Graph& graph, PassContext& context) {
   for (Node& node : graph.nodes()) {
     if (!IsMergeable(node)) continue;
     Key key{node.op, node.operands, Details(node)};
+    if (const Tensor* tensor = node.op == Op::kConstant ? node.result()->constant() : nullptr;
+        tensor != nullptr && tensor->bytes() <= kMaxComparedBytes) {
+      key.data = tensor->view();
+    }
     if (Info(node.op).commutative) std::ranges::sort(key.operands);
     Node& first = *first_of.emplace(std::move(key), &node).first->second;
     if (&first == &node) continue;

@@ -186,3 +186,13 @@ def test_a_flatten_of_an_old_opset_stays_one_node(opfuse, tmp_path):
     source = save(parse(text, opset=8, ir_version=4), tmp_path)
     report = optimize_and_check(opfuse, source, tmp_path / "out.onnx")
     assert report["after"]["operators"] == {"Flatten": 1}
+
+
+def test_repeated_nodes_of_unknown_sizes_are_merged_but_draws_are_not(opfuse, tmp_path):
+    text = """g (float[n] x) => (int64[?, 1] a, int64[?, 1] b, float[n] noise) {
+        p = IsNaN(x)  q = IsNaN(x)  i = NonZero(p)  j = NonZero(q)
+        a = Transpose(i)  b = Transpose(j)
+        r = RandomNormalLike(x)  s = RandomNormalLike(x)  noise = Sub(r, s) }"""
+    report = optimize_and_check(opfuse, save(parse(text), tmp_path), tmp_path / "out.onnx")
+    counts = report["after"]["operators"]
+    assert [counts[name] for name in ("NonZero", "Transpose", "RandomNormalLike")] == [1, 1, 2]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cases import NEW_RUNTIME
+from cases import NEW_RUNTIME, require
 from generators.quantization import BYTES, scale, zero_point
 from generators.registry import generates
 
@@ -19,6 +19,8 @@ def mask(g, shape, dtype):
 def attention(g):
     batch, shared, group, queries, keys, size, value_size = g.several(7, 1, 3)
     dtype, heads, merged = g.dtype(), shared * group, g.chance(0.4)
+    # Here ONNX Runtime strides wrongly through the heads, and ONNX's reference agrees with us.
+    require(not (merged and dtype == np.float16 and value_size == 1))
 
     def operand(count, length, width):
         shape = [batch, length, count * width] if merged else [batch, count, length, width]

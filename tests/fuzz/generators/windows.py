@@ -135,6 +135,9 @@ def average_pool(g):
     # From there on, its 1.24 mixes up the pads of different axes.
     uneven = len(set(attributes["pads"] or [0])) > 1 or "SAME" in (attributes["auto_pad"] or "")
     require(NEW_RUNTIME or not (counts_pads and uneven))
+    # That includes the pads below zero of windows that skip elements.
+    skips = (np.array(attributes["strides"] or 1) > attributes["kernel_shape"]).any()
+    require(not (skips and attributes["auto_pad"] == "SAME_LOWER"))
     g.add(x, count_include_pad=counts_pads, **attributes)
 
 
