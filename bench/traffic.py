@@ -1,4 +1,4 @@
-"""Text traffic on bert_base in fp16: requests of changing batch and length, sent twice.
+"""Requests of changing sizes in fp16, sent twice: text on bert_base, or pictures on resnet50.
 
 A time is the wall time of one request from Python, on GPU tensors, until its result is ready. It
 needs the package `opfuse`, and a GPU to itself for the figures of memory.
@@ -13,45 +13,67 @@ import sys
 import time
 from pathlib import Path
 
+import onnx
 import torch
+from torch import Tensor
 
 import opfuse
 from results import Json
 
-BATCHES, LENGTHS = (1, 2, 4, 8, 16, 32), range(8, 257)
-RANGES = {"batch": (BATCHES[0], 8, BATCHES[-1]), "seq": (LENGTHS[0], 128, LENGTHS[-1])}
-LARGEST = BATCHES[-1], LENGTHS[-1]
-WIDTH, VOCABULARY = 768, 30522
-CHECKED_SHAPES = 5
-# Plans may differ in their order of summing, which twelve layers in fp16 carry on.
+CHECKED_SHAPES, TIMED_RUNS = 8, 15
+# Plans may differ in their order of summing, which many layers in fp16 carry on.
 TOLERANCE = 1e-2
 
-Shape = tuple[int, int]
+Sizes = tuple[int, int]
 
 
-class Buffers:
-    """Every request uses the start of these, so that PyTorch allocates nothing meanwhile."""
+class Text:
+    """Every request uses the start of its tensors, so that PyTorch allocates nothing meanwhile."""
 
-    def __init__(self) -> None:
-        tokens = LARGEST[0] * LARGEST[1]
-        self.ids = torch.randint(VOCABULARY, (tokens,), device="cuda")
+    names, typical = ("batch", "seq"), (8, 128)
+    choices = ((1, 2, 4, 8, 16, 32), tuple(range(8, 257)))
+    width, vocabulary = 768, 30522
+
+    def __init__(self, path: Path) -> None:
+        tokens = self.choices[0][-1] * self.choices[1][-1]
+        self.model = opfuse.Model(path)
+        self.ids = torch.randint(self.vocabulary, (tokens,), device="cuda")
         self.mask = torch.ones_like(self.ids)
-        self.output = torch.empty(tokens, WIDTH, dtype=torch.float16, device="cuda")
+        self.output = torch.empty(tokens, self.width, dtype=torch.float16, device="cuda")
 
-    def serve(self, engine: opfuse.Engine, shape: Shape) -> float:
-        """Returns its milliseconds."""
-        tokens = shape[0] * shape[1]
-        inputs = [self.ids[:tokens].view(shape), self.mask[:tokens].view(shape)]
-        output = self.output[:tokens].view(*shape, WIDTH)
-        began = time.perf_counter()
-        engine.run_into(inputs, output)
-        torch.cuda.synchronize()
-        return (time.perf_counter() - began) * 1e3
+    def tensors(self, sizes: Sizes) -> tuple[list[Tensor], Tensor]:
+        tokens = sizes[0] * sizes[1]
+        inputs = [self.ids[:tokens].view(sizes), self.mask[:tokens].view(sizes)]
+        return inputs, self.output[:tokens].view(*sizes, self.width)
 
-    def result(self, engine: opfuse.Engine, shape: Shape) -> torch.Tensor:
-        self.output.fill_(torch.nan)
-        self.serve(engine, shape)
-        return self.output[: shape[0] * shape[1]].float()
+
+class Pictures:
+    names, typical = ("height", "width"), (512, 512)
+    choices = (tuple(range(320, 801, 32)),) * 2
+    classes = 1000
+
+    def __init__(self, path: Path) -> None:
+        proto = onnx.load(path)
+        batch, _, height, width = proto.graph.input[0].type.tensor_type.shape.dim
+        batch.dim_value, (height.dim_param, width.dim_param) = 1, self.names
+        self.model = opfuse.Model(proto)
+        self.pixels = torch.randn(3 * self.choices[0][-1] ** 2, device="cuda").half()
+        self.output = torch.empty(1, self.classes, dtype=torch.float16, device="cuda")
+
+    def tensors(self, sizes: Sizes) -> tuple[list[Tensor], Tensor]:
+        return [self.pixels[: 3 * sizes[0] * sizes[1]].view(1, 3, *sizes)], self.output
+
+
+Traffic = Text | Pictures
+
+
+def serve(traffic: Traffic, engine: opfuse.Engine, sizes: Sizes) -> float:
+    """Returns its milliseconds."""
+    inputs, output = traffic.tensors(sizes)
+    began = time.perf_counter()
+    engine.run_into(inputs, output)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) * 1e3
 
 
 def device_mb() -> float:
@@ -69,59 +91,75 @@ def summary(times: list[float]) -> Json:
     return {f"{name}_ms": round(figure, 3) for name, figure in ms.items()}
 
 
-def error_against_fixed_plan(
-    model: opfuse.Model, engine: opfuse.Engine, buffers: Buffers, shape: Shape
-) -> float:
-    fixed = opfuse.compile(model, dim={"batch": shape[0], "seq": shape[1]}, tune=False)
-    expected = buffers.result(fixed, shape)
-    return float((buffers.result(engine, shape) - expected).norm() / expected.norm())
+def against_fixed_plan(traffic: Traffic, engine: opfuse.Engine, sizes: Sizes) -> Json:
+    """The error and the time, against an untuned plan for these sizes alone."""
+    dims = dict(zip(traffic.names, sizes, strict=True))
+    output, results, times = traffic.tensors(sizes)[1], [], []
+    for each in (engine, opfuse.compile(traffic.model, device="cuda", dim=dims, tune=False)):
+        output.fill_(torch.nan)
+        times.append(statistics.median(serve(traffic, each, sizes) for _ in range(TIMED_RUNS)))
+        results.append(output.float())
+    error = float((results[0] - results[1]).norm() / results[1].norm())
+    return dims | {"error": error, "time_ratio": round(times[0] / times[1], 3)}
 
 
-def measure(path: Path, count: int, with_ranges: bool) -> Json:
-    choose = random.Random(0)
-    requests = [(choose.choice(BATCHES), choose.choice(LENGTHS)) for _ in range(count)]
-    model, buffers = opfuse.Model(path), Buffers()
+def measure(traffic: Traffic, count: int, with_ranges: bool) -> Json:
+    choose, (rows, columns) = random.Random(0), traffic.choices
+    requests = [(choose.choice(rows), choose.choice(columns)) for _ in range(count)]
+    ranges = {
+        name: (sizes[0], typical, sizes[-1])
+        for name, typical, sizes in zip(
+            traffic.names, traffic.typical, traffic.choices, strict=True
+        )
+    }
     idle_mb, began = device_mb(), time.perf_counter()
-    engine = opfuse.compile(model, device="cuda", dim=RANGES if with_ranges else None)
+    engine = opfuse.compile(traffic.model, device="cuda", dim=ranges if with_ranges else None)
     compile_s = time.perf_counter() - began
-    buffers.serve(engine, LARGEST)
-    engine.wait()
+    serve(traffic, engine, (rows[-1], columns[-1]))
     largest_mb, host_before_mb = device_mb() - idle_mb, host_mb()
-    passes = [summary([buffers.serve(engine, shape) for shape in requests]) for _ in range(2)]
-    engine.wait()
-    row = {
+    first, kernels = [], {engine.describe()["loaded_kernels"]}
+    for sizes in requests:
+        first.append(serve(traffic, engine, sizes))
+        kernels.add(engine.describe()["loaded_kernels"])
+    second = [serve(traffic, engine, sizes) for sizes in requests]
+    unseen = [requests.index(sizes) for sizes in set(requests)]
+    return {
         "device": engine.describe()["device"],
         "requests": count,
-        "shapes": len(set(requests)),
+        "shapes": len(unseen),
         "ranges": with_ranges,
         "compile_s": round(compile_s, 1),
-        "first_pass": passes[0],
-        "second_pass": passes[1],
+        "first_pass": summary(first),
+        "second_pass": summary(second),
+        "extra_for_a_new_shape": summary([first[i] - second[i] for i in unseen]),
+        "requests_that_compiled": len(kernels) - 1,
         "plans": engine.describe()["plans"],
-        "loaded_kernels": engine.describe()["loaded_kernels"],
+        "loaded_kernels": max(kernels),
         "device_mb_after_largest_shape": round(largest_mb),
         "device_mb_after_traffic": round(device_mb() - idle_mb),
         "host_mb_of_traffic": round(host_mb() - host_before_mb),
+        "checked": [
+            against_fixed_plan(traffic, engine, sizes) for sizes in requests[:CHECKED_SHAPES]
+        ],
     }
-    errors = [
-        error_against_fixed_plan(model, engine, buffers, shape)
-        for shape in requests[:CHECKED_SHAPES]
-    ]
-    return row | {"errors": errors, "passed": all(error <= TOLERANCE for error in errors)}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="the zoo's bert_base, exported in fp16")
+    parser.add_argument("kind", choices=["text", "pictures"])
+    parser.add_argument(
+        "model", type=Path, help="the zoo's bert_base or resnet50, exported in fp16"
+    )
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--ranges", action="store_true", help="compile with ranges for both sizes")
     parser.add_argument("--output", type=Path, help="also write the figures as JSON")
     args = parser.parse_args()
-    row = measure(args.model, args.requests, args.ranges)
+    traffic = Text(args.model) if args.kind == "text" else Pictures(args.model)
+    row = measure(traffic, args.requests, args.ranges)
     print(row)
     if args.output:
         args.output.write_text(json.dumps(row, indent=1) + "\n")
-    return int(not row["passed"])
+    return int(not all(shape["error"] <= TOLERANCE for shape in row["checked"]))
 
 
 if __name__ == "__main__":

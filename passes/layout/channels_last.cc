@@ -51,6 +51,18 @@ bool IsTranspose(const Node& node, Ints (*order)(int64_t, int64_t)) {
   return rank >= 3 && node.transpose().order == order(rank, rank);
 }
 
+// As in `x.flatten(2).transpose(1, 2)`, between a backbone and a transformer.
+bool FlattensToTokens(const Node& node) {
+  const auto moves_channels_last = [](const Node* user) {
+    return user->op == Op::kTranspose && user->transpose().order.back() == 1;
+  };
+  if (node.op != Op::kReshape || node.result()->type.rank() != 3) return false;
+  const Shape& image = node.operands[0]->shape();
+  return image.size() > 3 &&
+         std::equal(image.begin(), image.begin() + 2, node.result()->shape().begin()) &&
+         std::ranges::all_of(node.result()->users, moves_channels_last);
+}
+
 // Whether `node` can do the same with the axes of its operands in another order.
 bool TakesAnyLayout(const Node& node) {
   if (node.op == Op::kReshape) {
@@ -74,8 +86,9 @@ class LayoutChanger {
       if (IsConv(node.op) || IsTranspose(node, ToLast)) wanted_.insert(node.operands[0]);
       if (passes_on && wanted_.contains(node.result()))
         wanted_.insert(node.operands.begin(), node.operands.end());
-      if (IsReduce(node.op) || (passes_on && reduced_.contains(node.result())))
-        reduced_.insert(node.operands.begin(), node.operands.end());
+      if (IsReduce(node.op) || FlattensToTokens(node) ||
+          (passes_on && indifferent_.contains(node.result())))
+        indifferent_.insert(node.operands.begin(), node.operands.end());
     }
   }
 
@@ -112,7 +125,7 @@ class LayoutChanger {
     const bool has_twin = image != twins_.end() && image->second.image_rank == rank;
     const ConvAsMatMul as_matmul = has_twin ? choose_matmul_(conv, options) : nullptr;
     if (!IsFloat(conv.result()->dtype()) ||
-        !(wanted_.contains(conv.result()) || (as_matmul && reduced_.contains(conv.result()))) ||
+        !(wanted_.contains(conv.result()) || (as_matmul && indifferent_.contains(conv.result()))) ||
         !context_.Decide(step::kChannelsLast, conv.origins))
       return std::nullopt;
     if (as_matmul) return Twin{as_matmul(builder.Wrap(image->second.value)), rank};
@@ -149,8 +162,8 @@ class LayoutChanger {
   Graph& graph_;
   PassContext& context_;
   const ChooseMatMul& choose_matmul_;
-  // Values that reach, in any layout, what wants its channels last, or else a reduction.
-  absl::flat_hash_set<const Value*> wanted_, reduced_;
+  // Values that reach, in any layout, what wants its channels last, or else what does not mind.
+  absl::flat_hash_set<const Value*> wanted_, indifferent_;
   absl::flat_hash_map<const Value*, Twin> twins_;
   bool changed_ = false;
 };

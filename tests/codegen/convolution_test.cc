@@ -108,6 +108,19 @@ TEST(ChannelsLast, FewChannelsOfManyPixelsAreNoMatmul) {
   EXPECT_THAT(kernels(16, 14), ElementsAre(HasSubstr("gemm")));
 }
 
+TEST(ChannelsLast, AProjectionToTokensIsAMatmul) {
+  const Case test{R"(graph(%x: f16[2,14,14,128]) { %w = constant() : f16[32,128,1,1]
+      %image = transpose(%x) order=[0,3,1,2]
+      %c = conv(%image, %w) pads=[0,0] strides=[1,1] dilations=[1,1] : f16[2,32,14,14]
+      %flat = reshape(%c) : f16[2,32,196] %y = transpose(%flat) order=[0,2,1] return %y })",
+                  Data::kRandom,
+                  {.matmul_backend = MatMulBackend::kGenerated}};
+  const ConvPlan plan = PlanConv(test);
+  EXPECT_THAT(plan.kernels, ElementsAre(HasSubstr("gemm")));
+  const std::vector<Tensor> inputs = InputsFor(test);
+  ExpectOutputs(test, Evaluate(plan.compiled.graph, inputs), ExpectedOutputs(test, inputs));
+}
+
 TEST(ChannelsLast, ASequenceIsReadAsWindowsToo) {
   const Case test = SequenceConvolution("f16");
   const ConvPlan plan = PlanConv(test);
