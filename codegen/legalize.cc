@@ -9,11 +9,12 @@
 #include "codegen/indexing/lowering.h"
 #include "codegen/library/lowering.h"
 #include "codegen/loop/lowering.h"
+#include "codegen/matmul/integers.h"
 #include "codegen/matmul/lowering.h"
 #include "codegen/matmul/sections.h"
 #include "codegen/matmul/siblings.h"
 #include "codegen/row/lowering.h"
-#include "codegen/scalar/index_ranges.h"
+#include "codegen/scalar/integer_ranges.h"
 #include "ir/eval/evaluator.h"
 #include "ir/graph/convolution.h"
 #include "ir/graph/infer.h"
@@ -100,6 +101,9 @@ void Legalize(Graph& graph, PassContext& context) {
   LowerIndexing(graph, context);
   MarkIndicesInRange(graph);
   if (context.options.fuse) {
+    const int decisions = context.decisions;
+    Rewrite(graph, {IntegersAsHalvesRule()}, context);
+    if (context.decisions > decisions) Simplify(graph, context);
     JoinSiblings(graph, context);
     JoinSections(graph, context);
     // Attention can then store what a matmul reads.

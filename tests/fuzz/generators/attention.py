@@ -20,7 +20,7 @@ def attention(g):
     batch, shared, group, queries, keys, size, value_size = g.several(7, 1, 3)
     dtype, heads, merged = g.dtype(), shared * group, g.chance(0.4)
     # Here ONNX Runtime strides wrongly through the heads, and ONNX's reference agrees with us.
-    require(not (merged and dtype == np.float16 and value_size == 1))
+    require(not (merged and dtype == np.float16 and group > 1))
 
     def operand(count, length, width):
         shape = [batch, length, count * width] if merged else [batch, count, length, width]

@@ -14,8 +14,8 @@ def factors(g, dtypes=None):
 @generates("MatMul", exact=True, smooth=True)
 def matmul(g):
     a, b = factors(g)
-    # ONNX Runtime leaves a vector's sums of nothing uninitialized.
-    require(a.shape[-1] > 0 or min(a.rank, b.rank) > 1)
+    # ONNX Runtime leaves sums of nothing uninitialized, unless both operands are matrices.
+    require(a.shape[-1] > 0 or a.rank == b.rank == 2)
     require(0 not in b.shape[:-2] or a.array.size > 0)  # It broadcasts their 1 and 0 to 1.
     g.add(a, b)
 

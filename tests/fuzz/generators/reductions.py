@@ -12,6 +12,7 @@ def reduce(g, x):
     axes = g.maybe(g.axes(x.rank, 0), 0.85)
     attributes = {"axes": axes, "keepdims": g.flag(), "noop_with_empty_axes": g.flag()}
     if x.array.size == 0:
+        require(x.dtype != np.float16 or "Log" not in g.op)  # ONNX Runtime may die of these.
         # ONNX Runtime then ignores negative axes and `noop_with_empty_axes`.
         require(min(axes) >= 0 if axes else not attributes["noop_with_empty_axes"])
         # Its mean of nothing is 0 and not NaN, and so is its extreme of no integers.
@@ -32,7 +33,6 @@ def reduction(g):
 def log_sum_exp(g):
     x = g.data()
     require(x.dtype.kind == "f")  # ONNX Runtime truncates each term of an integer sum.
-    require(x.array.size > 0 or x.dtype != np.float16)  # It may die of these.
     reduce(g, x)
 
 
@@ -96,10 +96,12 @@ def batch_normalization(g):
     spatial = g.option(0, 1) if g.opset < 9 else None
     shape = x.shape[1:] if spatial == 0 else x.shape[1:2]
     training = g.flag() if g.opset >= 14 and x.array.size else None
+    operands = [*parameters(g, x, shape, 3), g.positive(shape, x.dtype)]
+    # ONNX Runtime updates the statistics in place, even if they are the scale or the bias too.
+    require(not training or len({operand.array.tobytes() for operand in operands}) == 4)
     g.add(
         x,
-        *parameters(g, x, shape, 3),
-        g.positive(shape, x.dtype),
+        *operands,
         outputs=3 if training else 1,
         epsilon=0.5 if training else g.option(0.5),
         momentum=g.option(0.75),
@@ -118,6 +120,7 @@ def instance_normalization(g):
 @generates("GroupNormalization", smooth=True)
 def group_normalization(g):
     x = g.data(3)
+    require(x.shape[1] > 0)  # ONNX's body reshapes by a 0, which means "keep".
     groups = g.choose([n for n in range(1, 34) if x.shape[1] % n == 0])
     shape = [x.shape[1] if g.opset >= 21 else groups]
     attributes = {"num_groups": groups, "epsilon": g.choose([0.5, 0.1]), "stash_type": g.option(1)}

@@ -107,7 +107,10 @@ def grid_sample(g):
     prefix = "bi" if g.opset < 20 else ""
     mode = g.option("nearest", f"{prefix}linear", f"{prefix}cubic")
     padding = g.option("zeros", "border", "reflection")
-    g.add(x, grid, mode=mode, padding_mode=padding, align_corners=g.flag())
+    aligned = g.flag()
+    # ONNX Runtime then divides by zero.
+    require(not (aligned and padding == "reflection" and 1 in x.shape[2:]))
+    g.add(x, grid, mode=mode, padding_mode=padding, align_corners=aligned)
 
 
 @generates("AffineGrid", smooth=True)

@@ -1,4 +1,4 @@
-#include "codegen/scalar/index_ranges.h"
+#include "codegen/scalar/integer_ranges.h"
 
 #include <algorithm>
 #include <cmath>
@@ -47,6 +47,10 @@ class IntervalFinder {
     if (IsView(node.op)) return operand(0);
     switch (node.op) {
       case Op::kConstant: {
+        // Quantized weights fill their type, and are too many to read for each plan.
+        constexpr int64_t kMostReadBytes = 1 << 16;
+        const Type& type = node.result()->type;
+        if (ByteWidth(type.dtype) == 1 && type.bytes() > kMostReadBytes) return std::nullopt;
         const auto [low, high] = std::ranges::minmax(node.result()->constant()->ToVector<double>());
         return Interval{low, high};
       }
@@ -93,6 +97,11 @@ class IntervalFinder {
 };
 
 }  // namespace
+
+double LargestInteger(const Value* value) {
+  const auto [low, high] = IntervalFinder().Of(value);
+  return std::max(-low, high);
+}
 
 void MarkIndicesInRange(Graph& graph) {
   IntervalFinder finder;

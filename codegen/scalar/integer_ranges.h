@@ -1,0 +1,15 @@
+// Interval arithmetic on integer tensors.
+#pragma once
+
+#include "ir/graph/graph.h"
+
+namespace opf {
+
+// A bound on the magnitude of its elements.
+double LargestInteger(const Value* value);
+
+// Sets `in_range` on each Take whose indices cannot be out of range. Such a gather needs no check,
+// and so a run does not wait for it.
+void MarkIndicesInRange(Graph& graph);
+
+}  // namespace opf
