@@ -158,7 +158,7 @@ class CastInserter {
         *(*graph.add_node() = MakeNode("Constant", {}, lowest)).add_attribute();
     value.set_name("value");
     value.set_type(pb::AttributeProto::TENSOR);
-    StoreTensor(Tensor::Scalar(DType::kF32, -MagnitudeLimit(half_)), *value.mutable_t());
+    StoreTensor(Tensor::Scalar(DType::kF32, LowestMask(half_)), *value.mutable_t());
     clamped_.push_back(mask);
     return (*graph.add_node() = MakeNode("Max", {mask, lowest}, names_.Fresh(mask + "_clamped")))
         .output(0);

@@ -176,7 +176,10 @@ class PrecisionPlanner {
         !std::ranges::any_of(step.results, In(logits_)))
       return nullptr;
     for (const int side : {0, 1}) {
-      if (is_mask(step.operands[side]) && step.operands[1 - side]->range.largest() < limit_ / 4)
+      const ValueRange& scores = step.operands[1 - side]->range;
+      // Their sum must stay finite, or a row that is all masked would be NaN.
+      const bool sum_fits = step.Is({"Where"}) || scores.lowest > -limit_ / 128;
+      if (is_mask(step.operands[side]) && scores.largest() < limit_ / 4 && sum_fits)
         return step.operands[side];
     }
     return nullptr;

@@ -183,9 +183,27 @@ def test_a_mask_is_clamped_so_that_attention_converts(opfuse, masking, measured,
     converted = Converted(opfuse, tmp_path, model, [inputs] if measured else [])
     assert len(converted.report["clamped_masks"]) == 1
     assert not converted.causes.keys() & {"scores", "logits", "weights", "y"}
+    # The attention kernel reads any higher mask for each score.
+    lowest = min(
+        numpy_helper.to_array(weight).min()
+        for weight in converted.model.graph.initializer
+        if weight.data_type == TensorProto.FLOAT16 or "lowest" in weight.name
+    )
+    assert lowest < -65000
     converted.assert_close(opfuse, inputs)
     all_padding = inputs | {"visible": np.zeros((2, 1, 6), bool)}
     assert np.isfinite(opfuse.run(converted.path, all_padding, "--device", "cpu")["y"]).all()
+
+
+def test_a_mask_meets_very_low_scores_in_fp32(opfuse, tmp_path):
+    model = parse(f"""graph (float[4, 6] scores, bool[6] visible) => (float[4, 6] y)
+        <float one = {{1}}, float lowest = {{-3.4028234e38}}> {{
+        {MASKINGS["add"]}  y = Softmax(logits) }}""")
+    inputs = {"scores": normal(4, 6) - 900, "visible": np.arange(6) < 4}
+    converted = Converted(opfuse, tmp_path, model, [inputs])
+    all_padding = inputs | {"visible": np.zeros(6, bool)}
+    outputs = opfuse.run(converted.path, all_padding, "--device", "cpu", "--no-fuse")
+    np.testing.assert_allclose(outputs["y"], 1 / 6, rtol=1e-3)
 
 
 def test_a_huge_constant_that_is_no_mask_is_not_clamped(opfuse, tmp_path):
