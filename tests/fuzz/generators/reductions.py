@@ -12,7 +12,7 @@ def reduce(g, x):
     axes = g.maybe(g.axes(x.rank, 0), 0.85)
     attributes = {"axes": axes, "keepdims": g.flag(), "noop_with_empty_axes": g.flag()}
     if x.array.size == 0:
-        require(x.dtype != np.float16 or "Log" not in g.op)  # ONNX Runtime may die of these.
+        require(x.dtype != np.float16 or g.opset >= 18)  # Upgraded, ONNX Runtime dies of these.
         # ONNX Runtime then ignores negative axes and `noop_with_empty_axes`.
         require(min(axes) >= 0 if axes else not attributes["noop_with_empty_axes"])
         # Its mean of nothing is 0 and not NaN, and so is its extreme of no integers.

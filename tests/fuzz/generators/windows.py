@@ -91,6 +91,8 @@ def conv_transpose(g):
     require(min(wanted or full - window.padding) > 0)
     # ONNX Runtime misplaces the rows of a result that has room for one more window.
     require(not wanted or (wanted - full + (extra or 0) < window.steps).all())
+    # ONNX's inference drops an axis that is smaller than the input's.
+    require(not wanted or (np.array(wanted) >= window.sizes).all())
     attributes = window.attributes() | {"kernel_shape": g.maybe(window.kernel), "group": groups}
     weights = g.tensor([groups * channels, filters, *window.kernel], x.dtype)
     bias = g.maybe(g.tensor([groups * filters], x.dtype))
@@ -137,7 +139,7 @@ def average_pool(g):
     require(NEW_RUNTIME or not (counts_pads and uneven))
     # That includes the pads below zero of windows that skip elements.
     skips = (np.array(attributes["strides"] or 1) > attributes["kernel_shape"]).any()
-    require(not (skips and attributes["auto_pad"] == "SAME_LOWER"))
+    require(not (skips and "SAME" in (attributes["auto_pad"] or "")))
     g.add(x, count_include_pad=counts_pads, **attributes)
 
 
