@@ -7,7 +7,6 @@
 #include "frontend/model/upgrade_steps.h"
 #include "frontend/model/value_types.h"
 #include "frontend/tensors/tensor_proto.h"
-#include "onnx/shape_inference/implementation.h"
 #include "onnx/version_converter/convert.h"
 #include "support/error.h"
 #include "support/option_spelling.h"
@@ -31,7 +30,7 @@ std::set<std::string> InitializerNames(const pb::GraphProto& graph) {
 void ConvertOldNodes(pb::GraphProto& graph, pb::ModelProto with_data, int to) {
   pb::GraphProto converted;
   try {
-    pb::shape_inference::InferShapes(with_data);
+    InferValueInfo(with_data);
     converted = pb::version_conversion::ConvertVersion(with_data, to).graph();
   } catch (const std::exception& error) {
     // An assertion begins with a path on the machine that built ONNX.

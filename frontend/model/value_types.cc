@@ -17,9 +17,28 @@ class CorrectedSchemas : public pb::ISchemaRegistry {
   const pb::OpSchema* GetSchema(const std::string& op_type, int version,
                                 const std::string& domain) const override {
     const bool pools = op_type == "MaxPool" || op_type == "AveragePool" || op_type == "LpPool";
-    return pb::OpSchemaRegistry::Schema(
+    const pb::OpSchema* schema = pb::OpSchemaRegistry::Schema(
         op_type, pools ? std::max(version, kFirstOpsetWithRightPools) : version, domain);
+    // These crash on an input of unknown type, such as a custom operator's result.
+    const bool needs_types =
+        domain == "ai.onnx.ml" || op_type == "EyeLike" || op_type == "RegexFullMatch";
+    return schema != nullptr && needs_types ? &OnlyWithTypes(*schema) : schema;
   }
+
+ private:
+  const pb::OpSchema& OnlyWithTypes(const pb::OpSchema& schema) const {
+    const auto [entry, is_new] = guarded_.try_emplace(&schema, schema);
+    if (!is_new) return entry->second;
+    return entry->second.TypeAndShapeInferenceFunction(
+        [infer = schema.GetTypeAndShapeInferenceFunction()](pb::InferenceContext& context) {
+          for (size_t i = 0; i < context.getNumInputs(); ++i) {
+            if (context.getInputType(i) == nullptr) return;
+          }
+          infer(context);
+        });
+  }
+
+  mutable std::map<const pb::OpSchema*, pb::OpSchema> guarded_;
 };
 
 void ForEachDeclaration(const pb::GraphProto& graph,
@@ -101,8 +120,7 @@ std::map<std::string, Type> InferBelieving(pb::ModelProto model, const ValueName
   DeclareInputsPlainly(graph);
   const pb::GraphProto stated = graph;
   try {
-    const CorrectedSchemas schemas;
-    pb::shape_inference::InferShapes(model, &schemas);
+    InferValueInfo(model);
   } catch (const std::runtime_error&) {
     graph = stated;  // Inference is only an aid.
   }
@@ -176,6 +194,11 @@ pb::ValueInfoProto SizeLabels::Declare(const std::string& name, const Type& type
     }
   }
   return info;
+}
+
+void InferValueInfo(pb::ModelProto& model) {
+  const CorrectedSchemas schemas;
+  pb::shape_inference::InferShapes(model, &schemas);
 }
 
 std::map<std::string, Type> InferValueTypes(const pb::ModelProto& model) {

@@ -27,6 +27,9 @@ class SizeLabels {
   std::vector<std::pair<Dim, std::string>> formulas_;
 };
 
+// ONNX's inference, without its known faults.
+void InferValueInfo(pb::ModelProto& model);
+
 // By ONNX's inference from the inputs, for subgraphs too. `model` holds the data of its small
 // constants. A file's `value_info` is often older than its inputs' shapes, so the sizes there count
 // only where nothing else tells them and nothing speaks against them.

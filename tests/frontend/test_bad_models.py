@@ -69,3 +69,20 @@ def test_a_huge_constant_is_an_error_or_never_stored(opfuse, device):
     if done.returncode != 0:
         assert "'fill'" in done.stderr or "'big'" in done.stderr
         assert "4000000000000 bytes" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "EyeLike <dtype = 1>",
+        'RegexFullMatch <pattern = "a">',
+        "ai.onnx.ml.LabelEncoder <keys_floats = [1.0], values_floats = [2.0]>",
+    ],
+)
+def test_an_input_of_unknown_type_is_no_crash(node, opfuse, tmp_path):
+    model = onnx.parser.parse_model(f"""<ir_version: 10,
+        opset_import: ["": 20, "mine": 1, "ai.onnx.ml": 4]>
+        g (float[2,2] x) => (float[2,2] y) {{ u = mine.Mystery(x)  y = {node} (u) }}""")
+    onnx.save(model, tmp_path / "in.onnx")
+    report = opfuse.json("optimize", tmp_path / "in.onnx", "-o", tmp_path / "out.onnx")
+    assert report["after"] == report["before"]
