@@ -12,13 +12,14 @@
 namespace opf {
 namespace {
 
-Json NodesJson(const Origins& origins, Details details) {
-  Json json = {{"nodes", Names(origins)}, {"operators", Json::array()}};
-  for (const auto& origin : origins) json["operators"].push_back(origin->op_type);
-  if (!details.positions) return json;
-  json["positions"] = Json::array();
-  for (const auto& origin : origins) json["positions"].push_back(origin->position);
-  return json;
+void AddNodes(const Origins& origins, Details details, Json& json) {
+  const auto add = [&](const char* key, auto field) {
+    Json& list = json[key] = Json::array();
+    for (const auto& origin : origins) list.emplace_back(std::invoke(field, *origin));
+  };
+  json["nodes"] = Names(origins);
+  add("operators", &Origin::op_type);
+  if (details.positions) add("positions", &Origin::position);
 }
 
 // Equal for the kernels that play one part in repeated layers.
@@ -54,7 +55,7 @@ Json LaunchesJson(const std::vector<const Launch*>& launches, Details details) {
              {"like", first_alike.try_emplace(LikenessOf(*launch), number).first->second},
              {"name", launch->name()},
              {"emitter", Name(launch->emitter)}});
-    json.update(NodesJson(launch->nodes(), details));
+    AddNodes(launch->nodes(), details, json);
     if (const auto* kernel = std::get_if<KernelCall>(&launch->candidates.front())) {
       json["splits_fp32"] = kernel->splits_fp32;
       json["guards"] = Json::array();
@@ -73,9 +74,13 @@ Json LaunchesJson(const std::vector<const Launch*>& launches, Details details) {
 }  // namespace
 
 Json RemarkJson(const Remark& remark, Details details) {
-  Json json = {{"rule", remark.rule}};
+  // An ordered object copies all its values whenever it grows.
+  constexpr size_t kMostKeys = 7;
+  Json json = Json::object();
+  json.get_ref<Json::object_t&>().reserve(kMostKeys);
+  json["rule"] = remark.rule;
   if (remark.decision > 0) json["decision"] = remark.decision;
-  json.update(NodesJson(remark.origins, details));
+  AddNodes(remark.origins, details, json);
   if (!remark.reason.empty()) json["reason"] = remark.reason;
   if (!remark.advice.empty()) json["advice"] = remark.advice;
   return json;
@@ -101,9 +106,7 @@ Json StepsJson(const Plan& plan, const DeviceDescription& device, Details detail
     json["kernels"][i++]["predicted_us"] = us;
   for (const Step& step : plan.steps) {
     if (const auto* host = std::get_if<HostStep>(&step))
-      json["host_steps"]
-          .emplace_back(Json{{"name", host->name}})
-          .update(NodesJson(host->origins, details));
+      AddNodes(host->origins, details, json["host_steps"].emplace_back(Json{{"name", host->name}}));
   }
   return json;
 }

@@ -187,7 +187,7 @@ WrittenModel WriteGraph(const Imported& imported, const SourceModel& source,
     }
   }
   WriteInterface(graph, source, proto);
-  WriteValueInfo(writer.ValuesByName(), source, proto);
+  if (proto.value_info_size() > 0) WriteValueInfo(writer.ValuesByName(), source, proto);
   Require(kFusedDomain, 1, model);
   for (const auto& [domain, version] : imports) Require(domain, version, model);
   std::vector<Tensor> data = DescribeInitializers(writer.constants(), source, proto);
