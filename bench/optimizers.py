@@ -35,7 +35,7 @@ MOST_RUNS, ENOUGH_SECONDS = 3, 4
 
 
 def with_opfuse(source: Path, target: Path, flags: Sequence[str] = ()) -> None:
-    command = [str(OPFUSE), "optimize", str(source), "-o", str(target), "--inline", *flags]
+    command = [str(OPFUSE), "optimize", str(source), "-o", str(target), *flags]
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
 
 
