@@ -34,6 +34,14 @@ std::optional<AffineNode> AsBatchNorm(Builder& builder, const Node& node) {
   return affine;
 }
 
+// The importer keeps one as a composite where its sizes follow from no input's.
+std::optional<Op> ArithmeticOf(const Node& node) {
+  for (const Op op : {Op::kAdd, Op::kSub, Op::kMul, Op::kDiv}) {
+    if (node.op == op || IsOnnx(node, Info(op).name)) return op;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 ChannelMap ChannelMap::Scale(std::vector<double> scale) {
@@ -75,9 +83,9 @@ std::optional<std::vector<double>> AlongChannels(const Value* constant, const Ty
 
 Value* AffineOperand(const Node& node) {
   if (IsOnnx(node, "BatchNormalization")) return node.operands[0];
-  if (node.op != Op::kAdd && node.op != Op::kSub && node.op != Op::kMul && node.op != Op::kDiv)
-    return nullptr;
-  const size_t side = Info(node.op).commutative && node.operands[0]->constant() != nullptr ? 1 : 0;
+  const std::optional<Op> op = ArithmeticOf(node);
+  if (!op) return nullptr;
+  const size_t side = Info(*op).commutative && node.operands[0]->constant() != nullptr ? 1 : 0;
   Value* x = node.operands[side];
   return node.operands[1 - side]->constant() != nullptr && x->type == node.result()->type ? x
                                                                                           : nullptr;
@@ -86,15 +94,15 @@ Value* AffineOperand(const Node& node) {
 std::optional<AffineNode> AsAffine(Builder& builder, const Node& node, int axis) {
   Value* x = AffineOperand(node);
   if (x == nullptr) return std::nullopt;
-  if (node.op == Op::kComposite) return axis == 1 ? AsBatchNorm(builder, node) : std::nullopt;
+  const std::optional<Op> op = ArithmeticOf(node);
+  if (!op) return axis == 1 ? AsBatchNorm(builder, node) : std::nullopt;
   auto numbers = AlongChannels(node.operands[node.operands[0] == x ? 1 : 0], x->type, axis);
   if (!numbers) return std::nullopt;
   for (double& number : *numbers) {
-    if (node.op == Op::kSub) number = -number;
-    if (node.op == Op::kDiv) number = 1 / number;
+    if (op == Op::kSub) number = -number;
+    if (op == Op::kDiv) number = 1 / number;
   }
-  if (node.op == Op::kMul || node.op == Op::kDiv)
-    return AffineNode{x, ChannelMap::Scale(*numbers), true};
+  if (op == Op::kMul || op == Op::kDiv) return AffineNode{x, ChannelMap::Scale(*numbers), true};
   return AffineNode{x, ChannelMap::Shift(*numbers), false};
 }
 

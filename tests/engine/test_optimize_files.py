@@ -196,3 +196,15 @@ def test_repeated_nodes_of_unknown_sizes_are_merged_but_draws_are_not(opfuse, tm
     report = optimize_and_check(opfuse, save(parse(text), tmp_path), tmp_path / "out.onnx")
     counts = report["after"]["operators"]
     assert [counts[name] for name in ("NonZero", "Transpose", "RandomNormalLike")] == [1, 1, 2]
+
+
+@pytest.mark.parametrize("operator", ["Add", "Sub", "Mul", "Div"])
+def test_a_convolution_of_unknown_sizes_takes_what_is_affine(operator, opfuse, tmp_path):
+    text = f"""g (float[1,2,h,h] a, float[1,2,k,k] b) => (float[?,?,?,?] y)
+        <float[2,2,1,1] w = {{1,2,3,4}}, float[1,2,1,1] c = {{0.5, 0.25}}> {{
+        s = Max(a, b)  p = Conv(s, w)  y = {operator}(p, c) }}"""
+    source, target = save(parse(text), tmp_path), tmp_path / "out.onnx"
+    report = optimize_and_check(opfuse, source, target)
+    assert report["after"]["operators"] == {"Max": 1, "Conv": 1}
+    inputs = {"a": normal(1, 2, 3, 3), "b": normal(1, 2, 1, 1)}
+    assert_same_tensors(run_onnxruntime(target, inputs), run_onnxruntime(source, inputs))
