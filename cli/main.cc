@@ -34,7 +34,7 @@ int Fail(const Request& request, const std::string& message, ExitStatus status) 
 
 int Main(int argc, char** argv) {
   opfuse_set_caller(OPFUSE_CALLER_COMMAND_LINE);
-  // A graph is many small blocks, on which glibc's fast bins and small steps lose a fifth.
+  // A graph is many small blocks, on which glibc's fast bins and small steps lose a tenth.
   mallopt(M_MXFAST, 0);
   mallopt(M_TOP_PAD, 16 << 20);
   // A write past the file size limit should fail like any other, and clean up after itself.
