@@ -65,6 +65,12 @@ std::vector<Rule> NarrowingRules() {
   return Required({{"narrow-product", {Op::kMatMul}, NarrowMatMul}});
 }
 
+void RewriteAndSimplify(Graph& graph, Rule rule, PassContext& context) {
+  const int decisions = context.decisions;
+  Rewrite(graph, {std::move(rule)}, context);
+  if (context.decisions > decisions) Simplify(graph, context);
+}
+
 void TileConvolutions(Graph& graph, PassContext& context) {
   static const std::vector<Rule> kRules = {FoldConstantsRule(), PackConvRule()};
   // Before an epilogue can take one.
@@ -73,10 +79,7 @@ void TileConvolutions(Graph& graph, PassContext& context) {
   const bool lays_out = context.options.fuse && context.options.PicksGenerated({});
   if (lays_out && PutChannelsLast(graph, context, ChooseMatMulForConv)) Simplify(graph, context);
   Rewrite(graph, kRules, context);
-  if (const int decisions = context.decisions; lays_out) {
-    Rewrite(graph, {PatchesAsMatMulRule()}, context);
-    if (context.decisions > decisions) Simplify(graph, context);
-  }
+  if (lays_out) RewriteAndSimplify(graph, PatchesAsMatMulRule(), context);
   if (std::ranges::none_of(graph.nodes(), IsPackedConv)) return;
   // An epilogue can then store what a matmul reads.
   Rewrite(graph, NarrowingRules(), context);
@@ -101,9 +104,7 @@ void Legalize(Graph& graph, PassContext& context) {
   LowerIndexing(graph, context);
   MarkIndicesInRange(graph);
   if (context.options.fuse) {
-    const int decisions = context.decisions;
-    Rewrite(graph, {IntegersAsHalvesRule()}, context);
-    if (context.decisions > decisions) Simplify(graph, context);
+    RewriteAndSimplify(graph, IntegersAsHalvesRule(), context);
     JoinSiblings(graph, context);
     JoinSections(graph, context);
     // Attention can then store what a matmul reads.

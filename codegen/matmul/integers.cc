@@ -26,11 +26,7 @@ Expr SlicedAlongK(Expr x, int64_t slices, int64_t length) {
   return Transpose(Reshape(PadToMultiple(x, slices * length), shape), order);
 }
 
-Expr WithKLast(Expr x, bool is_last) {
-  Ints order = Range(0, x.rank());
-  std::swap(order[x.rank() - 2], order[x.rank() - 1]);
-  return is_last ? x : Transpose(x, order);
-}
+Expr WithKLast(Expr x, bool is_last) { return is_last ? x : SwapLastAxes(x); }
 
 Replacement IntegersAsHalves(Rewriter& r) {
   const Node& node = r.node();

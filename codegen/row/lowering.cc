@@ -21,9 +21,7 @@ Replacement MatMulAsReduction(Rewriter& r) {
   }
   const auto factor = [&](int side, bool k_is_last) {
     Expr x = Convert(r.operand(side), Widened(r.operand(side).dtype()));
-    Ints order = Range(0, x.rank());
-    if (!k_is_last) std::swap(order.end()[-2], order.back());
-    x = Transpose(x, order);
+    if (!k_is_last) x = SwapLastAxes(x);
     Shape spaced = x.shape();
     spaced.insert(spaced.end() - (side == 0 ? 1 : 2), 1);
     return Reshape(x, spaced);

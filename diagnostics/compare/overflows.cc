@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "ir/eval/evaluator.h"
+#include "ir/graph/walk.h"
 #include "passes/rewrite/attention_match.h"
 #include "passes/rewrite/lower.h"
 #include "passes/rewrite/simplify.h"
@@ -104,7 +105,7 @@ std::vector<Overflow> FindOverflows(Graph imported, const Graph& compiled, const
     if (found == readers.end()) return;
     const double largest = LargestFinite(tensor);
     if (!std::isinf(RoundTo(DType::kF16, largest))) return;
-    while (IsView(value->producer->op)) value = value->producer->operands[0];
+    value = BeforeViews(value);
     const bool is_computed = !value->producer->operands.empty() || value->name.empty();
     overflows.push_back(
         {value->name, is_computed ? value->producer->origins : Origins(), largest, found->second});

@@ -166,10 +166,12 @@ class Importer {
     for (const std::string& name : NamesReadBy(*origin))
       operands.push_back(nodes_.Read(name, scope_).value);
     const std::string key = for_file_ ? KeyOfKeptNode(*origin, operands) : "";
-    if (const auto same = kept_.find(key); !key.empty() && same != kept_.end()) return same->second;
-    return kept_[key] =
-               builder_.EmitNode(Op::kOpaque, std::move(operands), attr::Opaque{why, origin}, types)
-                   .result_values();
+    if (const auto same = kept_.find(key); same != kept_.end()) return same->second;
+    std::vector<Value*> results =
+        builder_.EmitNode(Op::kOpaque, std::move(operands), attr::Opaque{why, origin}, types)
+            .result_values();
+    if (!key.empty()) kept_[key] = results;
+    return results;
   }
 
   std::vector<Type> InferredTypes(const pb::NodeProto& proto) const {

@@ -35,12 +35,6 @@ Expr ConstantOfShape(OnnxOp& op) {
   return Expand(Reshape(op.builder().Constant(fill), {}), op.InputDims(0));
 }
 
-template <class Lane>
-Lane OnlyElement(const Tensor& tensor) {
-  if (tensor.elements() != 1) throw InvalidInput("expected a scalar, got ", tensor.type());
-  return tensor.At<Lane>(0);
-}
-
 Dim RangeLength(OnnxOp& op) {
   if (IsFloat(op.input().dtype())) {
     const auto value = [&](int index) { return OnlyElement<double>(op.InputTensor(index)); };

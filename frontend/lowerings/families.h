@@ -33,6 +33,12 @@ void AddScatters(LoweringTable& table);
 void AddSignals(LoweringTable& table);
 void AddTraditionalMl(LoweringTable& table);
 
+template <class Lane>
+Lane OnlyElement(const Tensor& tensor) {
+  if (tensor.elements() != 1) throw InvalidInput("expected a scalar, got ", tensor.type());
+  return tensor.At<Lane>(0);
+}
+
 Expr Gelu(Expr x);
 Expr Clamp(Expr x, double low, double high);
 // Whole numbers as the integer type `dtype`, clamped to its range.

@@ -75,15 +75,10 @@ Expr Multinomial(OnnxOp& op) {
   return Cast(Squeeze(TopK(noisy, 1, /*largest=*/true), {2}), ResultType(op, DType::kI32));
 }
 
-double OnlyNumber(const Tensor& tensor) {
-  if (tensor.elements() != 1) throw InvalidInput("expected a scalar, got ", tensor.type());
-  return tensor.At<double>(0);
-}
-
 Results Dropout(OnnxOp& op) {
   const Expr x = op.input();
-  const bool trains = op.has_input(2) && OnlyNumber(op.InputTensor(2)) != 0;
-  const double ratio = trains && op.has_input(1) ? OnlyNumber(op.InputTensor(1)) : 0.5;
+  const bool trains = op.has_input(2) && OnlyElement<double>(op.InputTensor(2)) != 0;
+  const double ratio = trains && op.has_input(1) ? OnlyElement<double>(op.InputTensor(1)) : 0.5;
   if (!trains || ratio == 0) {
     if (!op.has_output(1)) return x;
     return {x,

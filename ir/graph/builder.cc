@@ -133,6 +133,12 @@ Expr Transpose(Expr x, const Ints& order) {
              : x.builder().Emit(Op::kTranspose, {x}, attr::Transpose{order});
 }
 
+Expr SwapLastAxes(Expr x) {
+  Ints order = Range(0, x.rank());
+  std::swap(order.end()[-2], order.back());
+  return Transpose(x, order);
+}
+
 Expr Expand(Expr x, const Shape& shape) {
   return x.shape() == shape ? x : x.builder().Emit(Op::kExpand, {x}, {}, {x.dtype(), shape});
 }

@@ -37,4 +37,11 @@ ValueOrConst* BeforeReshapes(ValueOrConst* value) {
   return value;
 }
 
+// The value whose elements `value` shows.
+template <class ValueOrConst>
+ValueOrConst* BeforeViews(ValueOrConst* value) {
+  while (IsView(value->producer->op)) value = value->producer->operands[0];
+  return value;
+}
+
 }  // namespace opf

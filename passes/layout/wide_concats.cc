@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "ir/graph/builder.h"
+#include "ir/graph/walk.h"
 
 namespace opf {
 namespace {
@@ -14,11 +15,6 @@ struct Part {
   Value* value;
   size_t ready;  // The position of the first node that could read it.
 };
-
-const Node& ProducerBehindViews(const Value* value) {
-  while (IsView(value->producer->op)) value = value->producer->operands[0];
-  return *value->producer;
-}
 
 // The same value through views of the builder's own, since the first ones may come much later.
 Expr WithOwnViews(Builder& builder, Node& before, Value* value) {
@@ -48,7 +44,7 @@ void SplitWideConcats(Graph& graph) {
     std::vector<Part> parts;
     parts.reserve(concat->operands.size());
     for (Value* operand : concat->operands)
-      parts.push_back({operand, std::max(positions.at(&ProducerBehindViews(operand)) + 1,
+      parts.push_back({operand, std::max(positions.at(BeforeViews(operand)->producer) + 1,
                                          graph.inputs().size())});
     while (parts.size() > 1) {
       const int64_t count = std::ssize(parts);

@@ -11,8 +11,7 @@ namespace opf {
 namespace {
 
 bool IsFiniteConstant(const Value* value, FinitePadding& found) {
-  const Value* stored = value;
-  while (IsView(stored->producer->op)) stored = stored->producer->operands[0];
+  const Value* stored = BeforeViews(value);
   const Tensor* tensor = stored->constant();
   if (tensor == nullptr) return false;
   std::array<double, kLaneBlock> block{};

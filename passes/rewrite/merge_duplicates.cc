@@ -35,16 +35,23 @@ struct Key {
   }
 };
 
-std::string Details(const Node& node) {
-  if (node.op == Op::kComposite) return node.spelling()->signature;
-  const Type& type = node.result()->type;
-  if (IsElementwise(node.op)) return std::string(Name(type.dtype));
-  if (node.op == Op::kConstant) {
-    const Tensor& tensor = *node.result()->constant();
-    if (tensor.bytes() <= kMaxComparedBytes) return type.ToString();
-    return absl::StrCat(type, std::bit_cast<uintptr_t>(tensor.data()));
+Key KeyOf(const Node& node) {
+  Key key{node.op, node.operands};
+  if (Info(node.op).commutative) std::ranges::sort(key.operands);
+  if (node.op == Op::kComposite) {
+    key.details = node.spelling()->signature;
+  } else if (IsElementwise(node.op)) {
+    key.details = Name(node.result()->dtype());
+  } else if (node.op != Op::kConstant) {
+    key.details = absl::StrCat(node.result()->type, ToText(node.attributes));
+  } else if (const Tensor& tensor = *node.result()->constant();
+             tensor.bytes() <= kMaxComparedBytes) {
+    key.details = node.result()->type.ToString();
+    key.data = tensor.view();
+  } else {
+    key.details = absl::StrCat(node.result()->type, std::bit_cast<uintptr_t>(tensor.data()));
   }
-  return absl::StrCat(type, ToText(node.attributes));
+  return key;
 }
 
 }  // namespace
@@ -59,13 +66,7 @@ bool MergeDuplicates(Graph& graph, PassContext& context) {
   });
   for (Node& node : graph.nodes()) {
     if (!IsMergeable(node)) continue;
-    Key key{node.op, node.operands, Details(node)};
-    if (const Tensor* tensor = node.op == Op::kConstant ? node.result()->constant() : nullptr;
-        tensor != nullptr && tensor->bytes() <= kMaxComparedBytes) {
-      key.data = tensor->view();
-    }
-    if (Info(node.op).commutative) std::ranges::sort(key.operands);
-    Node& first = *first_of.emplace(std::move(key), &node).first->second;
+    Node& first = *first_of.emplace(KeyOf(node), &node).first->second;
     if (&first == &node) continue;
     if (!node.operands.empty()) {
       Origins origins = node.origins;
