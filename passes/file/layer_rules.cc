@@ -98,7 +98,7 @@ Replacement MergeLayers(Rewriter& r) {
   const int64_t one_signed = CountOneSigned(inner, outer, middle);
   const bool restores_nan = one_signed < depth * outputs;
   if (restores_nan) {
-    // Every infinite result will be NaN, and in fp16 ordinary data overflows.
+    // y - y will make NaN of every infinite result, and in fp16 ordinary data overflows.
     if (one_signed > 0 || r.root().dtype() == DType::kF16)
       return r.Decline("one layer could not tell an infinite result from NaN as the two do");
     const double saved = 2 * CountElements(shape) / static_cast<double>(outputs) *
@@ -115,7 +115,9 @@ Replacement MergeLayers(Rewriter& r) {
   std::vector<double> bias = second->Bias();
   std::ranges::transform(bias, times(first->Bias(), 1), bias.begin(), std::plus());
   const Replacement merged = first->With(r, first->input(), times(inner, depth), bias);
-  return merged.empty() || !restores_nan ? merged : InfinityAsNaN(r.Wrap(merged[0]));
+  if (merged.empty() || !restores_nan) return merged;
+  const Expr y = r.Wrap(merged[0]);
+  return y + (y - y);
 }
 
 // view(layer) * s = view(layer * s), from where the scale goes into the layer.

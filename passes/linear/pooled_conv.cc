@@ -187,6 +187,7 @@ class ConvPooler {
       if (!axis) return false;
       axes_.push_back(*axis);
     }
+    keeps_nan_ = AddsUpWeights() && MayMixSigns(weights_);
     return pooling_[1].is_none() || groups_ == 1;
   }
 
@@ -197,7 +198,8 @@ class ConvPooler {
                        .divisor = WeightsDivisor() * PowerOfTwoFrom(pooling_[0].size)};
     const double depth = 2 * CountElements({image_->shape()[1]}) / static_cast<double>(groups_);
     pooled.flops_before = depth * CountElements({pooling_[0].length, pooling_[1].length});
-    pooled.flops_after = depth * CountElements({pooling_[0].count, pooling_[1].count});
+    pooled.flops_after =
+        depth * CountElements({pooling_[0].count, pooling_[1].count, keeps_nan_ ? 2 : 1});
     for (size_t i = 0; i < axes_.size(); ++i) {
       const ConvAxis& old = old_axes_[i];
       const bool spreads = transposes_ && !axes_[i].is_whole();
@@ -206,11 +208,20 @@ class ConvPooler {
           CountElements({spreads ? old.input : pooling_[i + 2].count, std::ssize(axes_[i].taps)});
       if (axes_[i].is_whole()) pooled.passes += axes_[i].runs.size() > 1 ? 2 : 1;
     }
-    pooled.build = [*this](Builder& builder, std::optional<Expr>) { return Build(builder); };
+    pooled.build = [*this](Rewriter& builder, std::optional<Expr>) { return Build(builder); };
     return pooled;
   }
 
  private:
+  bool AddsUpWeights() const {
+    const auto adds_up = [](const std::vector<double>& row) {
+      return std::ranges::count(row, 0) + 1 < std::ssize(row);
+    };
+    return !pooling_[1].is_none() || std::ranges::any_of(axes_, [&](const PooledAxis& axis) {
+      return std::ranges::any_of(axis.taps, adds_up);
+    });
+  }
+
   double WeightsDivisor() const {
     double divisor = PowerOfTwoFrom(pooling_[1].size);
     for (const PooledAxis& axis : axes_) divisor *= axis.divisor;
@@ -226,9 +237,12 @@ class ConvPooler {
     if (was_transposed_) weights = SwapChannels(weights);
     Pooling filters = Pooling::None(weights.shape());
     if (groups_ == 1) filters[1] = pooling_[1];
-    weights = Pooled(weights, filters, filters.divisor());
-    for (int64_t i = 0; i < std::ssize(axes_); ++i) weights = CombineTaps(weights, 3 + i, axes_[i]);
-    return JoinChannels(weights, 2, axes_);
+    const auto sum = [&](Expr terms) {
+      terms = Pooled(terms, filters, filters.divisor());
+      for (int64_t i = 0; i < std::ssize(axes_); ++i) terms = CombineTaps(terms, 3 + i, axes_[i]);
+      return JoinChannels(terms, 2, axes_);
+    };
+    return keeps_nan_ ? Concat(SumsThatKeepNaN(weights, sum), 2) : sum(weights);
   }
 
   static Expr SwapChannels(Expr weights) {
@@ -255,9 +269,21 @@ class ConvPooler {
     return JoinChannels(x, 1, axes_);
   }
 
-  Expr Build(Builder& builder) const {
+  // A kernel reads through a view, and a file needs fewer nodes for a Concat.
+  Expr WithEachGroupTwice(Expr x, bool is_portable) const {
+    if (is_portable && groups_ == 1) return Concat({x, x}, 1);
+    Shape shape = x.shape();
+    const Dim group = FloorDiv(Product(std::span(shape).subspan(1)), groups_);
+    const Expr twice =
+        Expand(Reshape(x, {shape[0], groups_, 1, group}), {shape[0], groups_, 2, group});
+    shape[1] = shape[1] * 2;
+    return Reshape(twice, shape);
+  }
+
+  Expr Build(Rewriter& builder) const {
     const DType wide = Widened(image_->dtype());
-    const Expr x = Image(builder);
+    Expr x = Image(builder);
+    if (keeps_nan_) x = WithEachGroupTwice(x, builder.options().portable);
     Expr weights = Weights(builder);
     const Shape counts = pooling_.counts();
     if (x.rank() == 2) {
@@ -294,6 +320,7 @@ class ConvPooler {
   Pooling pooling_;
   std::vector<ConvAxis> old_axes_;
   bool transposes_ = false;
+  bool keeps_nan_ = false;
   std::vector<PooledAxis> axes_;
 };
 

@@ -36,12 +36,13 @@ Expr ScaledColumns(Expr b, Expr factors, const attr::MatMul& matmul) {
   return Convert(b, factors.dtype()) * Reshape(factors, shape);
 }
 
-// As a sum along rows, it reads `a` in its stored type and fuses with what follows.
-Expr RowsTimesVector(Expr a, Expr vector) {
-  Shape row = vector.shape();
+// As a sum along rows, it reads the rows in their stored type and fuses with what follows.
+Expr RowsTimesVector(const std::vector<Expr>& rows, const std::vector<Expr>& vectors) {
+  Shape row = vectors[0].shape();
   row.end()[-2] = 1;
-  row.back() = a.dim(-1);
-  const Expr terms = a * Reshape(vector, row);
+  row.back() = rows[0].dim(-1);
+  Expr terms = rows[0] * Reshape(vectors[0], row);
+  for (size_t i = 1; i < rows.size(); ++i) terms = terms + rows[i] * Reshape(vectors[i], row);
   return Reduce(Op::kReduceSum, terms, {terms.rank() - 1});
 }
 
@@ -64,7 +65,8 @@ bool KeepsPrecision(const Value* operand, double divisor, DType dtype) {
   return sum / divisor > SmallestNormal(dtype) * static_cast<double>(sample.size());
 }
 
-bool MayMixSigns(const Value* operand) {
+bool MayMixSigns(const Value* operand, std::optional<Expr> factors) {
+  if (factors && MayMixSigns(*factors)) return true;
   const Tensor* tensor = ConstantBehindViews(operand);
   if (tensor == nullptr || tensor->elements() == 0) return true;
   const double sign = std::copysign(1.0, tensor->At<double>(0));
@@ -72,6 +74,17 @@ bool MayMixSigns(const Value* operand) {
     if (!(tensor->At<double>(i) * sign > 0)) return true;
   }
   return false;
+}
+
+std::vector<Expr> SumsThatKeepNaN(Expr weights, const std::function<Expr(Expr)>& sum) {
+  weights = Convert(weights, Widened(weights.dtype()));
+  const auto has_any = [&](Op relation) {
+    return Apply(Op::kGreater, sum(Cast(Apply(relation, weights, 0), weights.dtype())), 0);
+  };
+  const Expr is_mixed = Apply(Op::kAnd, has_any(Op::kLessOrEqual), has_any(Op::kGreaterOrEqual));
+  const Expr sums = sum(weights);
+  const Expr halves = sums * 0.5;
+  return {Where(is_mixed, sums, halves), Where(is_mixed, sums.Literal(0), halves)};
 }
 
 double CountElements(const Shape& shape) {
@@ -104,20 +117,35 @@ std::optional<PooledLayer> PoolMatMul(const Node& matmul, const Pooling& pooling
     }
   }
   const bool is_vector = pooling.back().count == 1 && pooling.back().length != 1;
+  const Value* const merged = pooled.merged;
+  if (merged != nullptr && MayMixSigns(merged)) pooled.flops_after *= 2;
   const bool stays_narrow = !is_vector && KeepsPrecision(left, of_left.divisor(), left->dtype()) &&
                             KeepsPrecision(right, of_right.divisor(), right->dtype());
   pooled.build = [=](Rewriter& builder, std::optional<Expr> factors) {
     const DType wide = Widened(left->dtype());
     const DType dtype = stays_narrow && !factors ? left->dtype() : wide;
-    const auto pool = [&](Expr x, const Pooling& own) {
-      return Convert(own.is_none() ? x : Pooled(x, own, own.divisor()), dtype);
+    const bool keeps_nan = merged != nullptr && MayMixSigns(merged, factors);
+    const auto pool = [&](Expr x, const Pooling& own, bool is_merged) {
+      const auto sum = [&](Expr terms) {
+        return own.is_none() ? terms : Pooled(terms, own, own.divisor());
+      };
+      std::vector<Expr> parts =
+          keeps_nan && is_merged ? SumsThatKeepNaN(x, sum) : std::vector(keeps_nan ? 2 : 1, sum(x));
+      for (Expr& part : parts) part = Convert(part, dtype);
+      return parts;
     };
     const Expr columns = builder.Wrap(right);
-    const Expr a = pool(builder.Wrap(left), of_left);
-    const Expr b = pool(factors ? ScaledColumns(columns, *factors, attributes) : columns, of_right);
+    const std::vector<Expr> a = pool(builder.Wrap(left), of_left, merged == left);
+    const std::vector<Expr> b =
+        pool(factors ? ScaledColumns(columns, *factors, attributes) : columns, of_right,
+             merged == right);
     if (is_vector && !attributes.transpose_a && !builder.options().portable)
       return RowsTimesVector(a, b) * attributes.alpha;
-    return Convert(builder.Emit(Op::kMatMul, {a, b}, attributes), wide);
+    return Convert(builder.Emit(Op::kMatMul,
+                                {Concat(a, left->type.rank() - (attributes.transpose_a ? 2 : 1)),
+                                 Concat(b, right->type.rank() - (attributes.transpose_b ? 1 : 2))},
+                                attributes),
+                   wide);
   };
   return pooled;
 }

@@ -27,10 +27,13 @@ std::optional<PooledLayer> PoolConv(const Node& conv, const Pooling& pooling);
 
 // Whether `operand` can be pooled, divided by `divisor` and rounded to `dtype`.
 bool KeepsPrecision(const Value* operand, double divisor, DType dtype);
-// False only if it is a constant whose elements all have one sign.
-bool MayMixSigns(const Value* operand);
-// Where weights of both signs met an infinity, the sum was NaN. Their own sum has one sign.
-inline Expr InfinityAsNaN(Expr x) { return x + (x - x); }
+// Whether adding up elements of `operand`, times any `factors`, might join terms of both signs.
+bool MayMixSigns(const Value* operand, std::optional<Expr> factors = {});
+
+// Weights of both signs make NaN of an infinite input, which their sum would not. So each sum
+// becomes two weights that meet the same input: itself and zero if its terms differ in sign, and
+// else its halves.
+std::vector<Expr> SumsThatKeepNaN(Expr weights, const std::function<Expr(Expr)>& sum);
 
 // A free size counts as a typical one.
 double CountElements(const Shape& shape);

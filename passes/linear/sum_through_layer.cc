@@ -21,13 +21,6 @@ struct LinearStep {
 };
 using LinearPath = std::vector<LinearStep>;
 
-bool IsInfinityAsNaN(const Node& node) {
-  if (node.op != Op::kAdd) return false;
-  Value* x = node.operands[0];
-  const Node& difference = *node.operands[1]->producer;
-  return difference.op == Op::kSub && difference.operands == std::vector{x, x};
-}
-
 bool IsColumnFactor(const Value* factor, const Pooling& pooling) {
   return factor->constant() != nullptr && factor->type.rank() > 0 &&
          factor->shape().back() == pooling.back().length &&
@@ -70,8 +63,7 @@ double GainOf(Op op, const Value* factor) {
 bool FindPath(const Value* value, const Pooling& pooling, bool has_factors, LinearPath& path) {
   constexpr size_t kMostSteps = 24;
   const Node& node = *value->producer;
-  const size_t readers = !path.empty() && IsInfinityAsNaN(*path.back().node) ? 3 : 1;
-  if (value->users.size() != readers || path.size() == kMostSteps) return false;
+  if (value->users.size() != 1 || path.size() == kMostSteps) return false;
   path.push_back({&node, pooling});
   if (IsPlainLayer(node) && (node.op == Op::kMatMul || !has_factors)) return true;
   if ((node.op == Op::kReshape || node.op == Op::kTranspose) && !has_factors) {
@@ -109,9 +101,6 @@ class SumMover {
 
   Expr LayerSums(const LinearStep& step, std::optional<Expr> factors) {
     Expr sums = layer_.build(r_, factors);
-    if (layer_.merged != nullptr &&
-        (MayMixSigns(layer_.merged) || (factors && MayMixSigns(*factors))))
-      sums = InfinityAsNaN(sums);
     if (layer_.divisor != divisor_) sums = sums * (layer_.divisor / divisor_);
     const std::vector<Value*>& operands = step.node->operands;
     return operands.size() == 3 ? sums + Term(operands[2], step.pooling, factors) : sums;
@@ -127,7 +116,6 @@ class SumMover {
       return Build(index + 1, Apply(node->op, factors.value_or(own.Literal(1)), own));
     }
     const Expr sums = Build(index + 1, factors);
-    if (IsInfinityAsNaN(*node)) return InfinityAsNaN(sums);
     switch (node->op) {
       case Op::kReshape: return Reshape(sums, pooling.counts());
       case Op::kTranspose: return Transpose(sums, node->transpose().order);

@@ -53,15 +53,11 @@ class LinearCase {
           << text;
     };
     expect_same();
-    // An infinity must reach the same results, though it may turn to NaN in them.
+    // An infinity must give the same infinities and NaNs.
     std::vector<double> numbers = inputs[0].ToVector<double>();
     numbers[Between(0, std::ssize(numbers) - 1)] = HUGE_VAL;
     inputs[0] = Tensor::Of(inputs[0].dtype(), inputs[0].sizes(), numbers);
-    const auto is_finite = [](double number) { return std::isfinite(number); };
-    EXPECT_TRUE(std::ranges::equal(Evaluate(after, inputs)[0].ToVector<double>(),
-                                   Evaluate(before, inputs)[0].ToVector<double>(), {}, is_finite,
-                                   is_finite))
-        << text;
+    expect_same();
     return std::ranges::any_of(context.remarks, [&](const Remark& remark) {
       return remark.rule == rule && remark.kind == Remark::Kind::kRewritten;
     });
@@ -104,7 +100,7 @@ TEST(SumThroughLayer, CountsTheBordersAndStridesOfConvolutions) {
         RandomSum(test, axes + 2, test.Between(0, 2) == 0));
     moved += test.Check(text, "sum-through-product") ? 1 : 0;
   }
-  EXPECT_GT(moved, kCases / 2);
+  EXPECT_GT(moved, kCases / 3);
 }
 
 TEST(SumThroughLayer, PassesScalesAndBiasesOfAnyShape) {

@@ -8,7 +8,7 @@ from rewrites import rewrite, with_weights
 NORM = "float[4] G, float[4] H, float[4] M, float[4] V"
 CONV = "float[2,4,9,9] x, float[4,4,3,3] W, float[4] B"
 
-# Merged weights of one sign keep an infinity as it is. Others need nodes that make NaN of it.
+# Merged weights of one sign keep an infinity as it is. Others take twice the operations.
 POSITIVE_CONV = "float[2,4,9,9] x, float[4,4,3,3] V, float[4] B"
 
 # The rule, the graph, and what is left.

@@ -126,6 +126,26 @@ def test_an_infinity_stays_one_where_signs_agree(opfuse, tmp_path, nodes, negati
 
 
 @pytest.mark.parametrize(
+    ("image", "weights", "nodes"),
+    [
+        (
+            [8, 32, 128, 128],
+            [64, 32, 3, 3],
+            "h = Conv(x, w) y = AveragePool <kernel_shape = [4, 4], strides = [4, 4]> (h)",
+        ),
+        ([1, 1, 512, 512], [512, 4096], "h = MatMul(x, w) y = ReduceSum(h, last)"),
+    ],
+)
+def test_a_moved_sum_tells_infinity_from_nan(opfuse, tmp_path, image, weights, nodes):
+    x, w = uniform(-1, 1, *image), uniform(-1, 1, *weights)
+    w[0] = np.abs(w[0])
+    x[0, 0, 0, 0], x[0, 0, 21, 22] = np.inf, -np.inf
+    text = f"g (float{image} x) => (float[?,?,?,?] y) {{ {nodes} }}"
+    operators = check(opfuse, tmp_path, text, {"x": x}, {"w": w, "last": [-1]}, tolerance=1e-4)
+    assert not {"AveragePool", "ReduceSum"} & set(operators)
+
+
+@pytest.mark.parametrize(
     "nodes",
     [
         "h = MatMul(x, w) s = Div(h, zero) y = ReduceSum(s, last)",
