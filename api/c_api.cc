@@ -162,10 +162,9 @@ Options OptionsFor(const PlanFile& request, size_t given_inputs) {
 }
 
 PlanFile ReadModelOrPlan(const Path& path) {
-  const MappedFile file = MappedFile::Open(path);
-  if (!IsPlanFile(file.bytes)) return {SourceModel::Load(path)};
+  if (!IsPlanFile(FileReader(path).Head())) return {SourceModel::Load(path)};
   try {
-    return ReadPlanFile(MappedFile::Snapshot(path));
+    return ReadPlanFile(FileBytes::Read(path));
   } catch (const Error& error) {
     throw error.Within(Quoted(path.string()));
   }
@@ -321,7 +320,7 @@ opfuse_error* opfuse_inspect(const opfuse_model* model, const opfuse_options* op
 opfuse_error* opfuse_inspect_file(const char* path, const opfuse_options* options,
                                   opfuse_report** report) {
   return ProduceReport(report, [&] {
-    if (!IsPlanFile(MappedFile::Open(OPFUSE_ARGUMENT(path)).bytes))
+    if (!IsPlanFile(FileReader(OPFUSE_ARGUMENT(path)).Head()))
       return InspectReport(OutlineOfFile(path), OptionsOf({.settings = SettingsOf(options)}));
     const opfuse_model model{ReadModelOrPlan(path)};
     return InspectReport(OutlineOf(SourceOf(&model)), OptionsFor(Request(&model, options), 0));

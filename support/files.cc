@@ -1,7 +1,6 @@
 #include "support/files.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -27,11 +26,6 @@ void CloseDescriptor(const int* descriptor) {
   delete descriptor;
 }
 
-MappedFile WholeFile(const Path& path, std::shared_ptr<const void> memory, int64_t size) {
-  const std::string_view bytes(static_cast<const char*>(memory.get()), size);
-  return {std::move(memory), bytes, absolute(path)};
-}
-
 }  // namespace
 
 Error FileError(std::string_view verb, const Path& path, int code) {
@@ -39,14 +33,11 @@ Error FileError(std::string_view verb, const Path& path, int code) {
                       std::generic_category().message(code));
 }
 
-MappedFile MappedFile::Open(const Path& path) {
+FileBytes FileBytes::Read(const Path& path) {
   const FileReader file(path);
-  return WholeFile(path, file.Map(), file.size());
-}
-
-MappedFile MappedFile::Snapshot(const Path& path) {
-  const FileReader file(path);
-  return WholeFile(path, file.Snapshot(0, file.size()), file.size());
+  std::shared_ptr<const void> memory = file.Snapshot(0, file.size());
+  const std::string_view bytes(static_cast<const char*>(memory.get()), file.size());
+  return {std::move(memory), bytes, absolute(path)};
 }
 
 FileReader::FileReader(Path path) : path_(std::move(path)) {
@@ -56,10 +47,7 @@ FileReader::FileReader(Path path) : path_(std::move(path)) {
   version_ = CurrentVersion();
 
   constexpr int64_t kMostPointerBytes = 1024;
-  if (size() > kMostPointerBytes) return;
-  std::string text(size(), '\0');
-  Read(0, size(), text.data());
-  if (text.starts_with("version https://git-lfs")) {
+  if (size() <= kMostPointerBytes && Head().starts_with("version https://git-lfs")) {
     throw InvalidInput(Quoted(path_.string()),
                        " is a Git LFS pointer, not the file; fetch that with `git lfs pull`");
   }
@@ -83,11 +71,10 @@ void FileReader::Read(int64_t offset, int64_t bytes, char* to) const {
   }
 }
 
-std::shared_ptr<const void> FileReader::Map() const {
-  if (size() == 0) return nullptr;
-  void* memory = mmap(nullptr, size(), PROT_READ, MAP_PRIVATE, *descriptor_, 0);
-  if (memory == MAP_FAILED) throw FileError("map", path_);
-  return {memory, [bytes = size()](void* start) { munmap(start, bytes); }};
+std::string FileReader::Text(int64_t offset, int64_t bytes) const {
+  std::string text(std::min(bytes, size() - offset), '\0');
+  Read(offset, std::ssize(text), text.data());
+  return text;
 }
 
 std::shared_ptr<const void> FileReader::Snapshot(int64_t offset, int64_t bytes) const {

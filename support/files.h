@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <tuple>
 
@@ -17,16 +18,14 @@ class Error;
 // "cannot VERB 'PATH': " and the system's words for `code`.
 Error FileError(std::string_view verb, const Path& path, int code = errno);
 
-// A file's bytes.
-struct MappedFile {
+// A copy of a file's bytes. A mapping would follow later writes, and a truncation would end the
+// process.
+struct FileBytes {
   std::shared_ptr<const void> owner;
   std::string_view bytes;
   Path path;  // Absolute, or empty if they come from memory.
 
-  // They are read as they are touched, and change if the file does. Parse them and let go.
-  static MappedFile Open(const Path& path);
-  // For bytes that are kept: nothing that happens to the file afterwards affects them.
-  static MappedFile Snapshot(const Path& path);
+  static FileBytes Read(const Path& path);
 };
 
 // An open regular file. A Git LFS pointer is an error, since it stands where the real file should.
@@ -40,9 +39,12 @@ class FileReader {
   int64_t size() const { return std::get<1>(version_); }
   const Version& version() const { return version_; }
 
-  // Both as for MappedFile. A snapshot is aligned for any type.
-  std::shared_ptr<const void> Map() const;
+  // Aligned for any type.
   std::shared_ptr<const void> Snapshot(int64_t offset, int64_t bytes) const;
+  // At most `bytes`, as the file may end sooner.
+  std::string Text(int64_t offset, int64_t bytes) const;
+  // Enough to tell the format.
+  std::string Head() const { return Text(0, 64); }
 
  private:
   Version CurrentVersion() const;

@@ -92,7 +92,7 @@ PeerTimes TimePeer(const SourceModel& model, const Options& options,
   RunToEnd(std::move(words));
   if (!exists(folder / "reply.json"))
     throw DeviceError("the process that times ONNX Runtime ended without a result");
-  const Json reply = Json::parse(MappedFile::Open(folder / "reply.json").bytes);
+  const Json reply = Json::parse(FileBytes::Read(folder / "reply.json").bytes);
   if (reply.contains("error"))
     throw Unsupported("cannot time ONNX Runtime: ", reply["error"].get<std::string>());
   PeerTimes times{std::string(kPeer), reply.at("version"), reply.at("provider"),

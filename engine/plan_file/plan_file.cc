@@ -144,12 +144,12 @@ bool IsPlanFile(std::string_view bytes) {
   return !bytes.empty() && kPlanMagic.starts_with(bytes.substr(0, kPlanMagic.size()));
 }
 
-PlanFile ReadPlanFile(const MappedFile& file) try {
+PlanFile ReadPlanFile(const FileBytes& file) try {
   const Json manifest = Json::parse(CheckedManifest(file.bytes));
   PlanFile plan;
   plan.model = SourceModel::FromBytes(
       BytesAt(manifest.at("model"), file.bytes),
-      MappedFile{file.owner, BytesAt(manifest.at("weights"), file.bytes), file.path});
+      FileBytes{file.owner, BytesAt(manifest.at("weights"), file.bytes), file.path});
   for (const Json& text : manifest.at("definitions")) plan.Define(BytesAt(text, file.bytes));
   for (const Json& option : manifest.at("options"))
     plan.settings.emplace_back(option.at("name"), BytesAt(option.at("value"), file.bytes));

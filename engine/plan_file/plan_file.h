@@ -40,7 +40,7 @@ inline constexpr uint32_t kPlanFormat = 1;
 // Whether the bytes begin as a plan file does, and as no ONNX model can.
 bool IsPlanFile(std::string_view bytes);
 // The plan keeps the bytes, so they must never change.
-PlanFile ReadPlanFile(const MappedFile& file);
+PlanFile ReadPlanFile(const FileBytes& file);
 // Returns its size. A failure leaves an existing file whole.
 int64_t WritePlanFile(const PlanFile& plan, const Path& path);
 

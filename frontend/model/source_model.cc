@@ -56,7 +56,7 @@ Type PortType(const pb::ValueInfoProto& info, const std::set<std::string>& place
 }  // namespace
 
 std::shared_ptr<const SourceModel> SourceModel::Load(const Path& path) {
-  const MappedFile file = MappedFile::Open(path);
+  const FileBytes file = FileBytes::Read(path);
   try {
     return std::shared_ptr<const SourceModel>(
         new SourceModel(file.bytes, path, ExternalData(std::filesystem::absolute(path))));
@@ -66,7 +66,7 @@ std::shared_ptr<const SourceModel> SourceModel::Load(const Path& path) {
 }
 
 std::shared_ptr<const SourceModel> SourceModel::FromBytes(std::string_view bytes,
-                                                          std::optional<MappedFile> data) {
+                                                          std::optional<FileBytes> data) {
   return std::shared_ptr<const SourceModel>(
       new SourceModel(bytes, std::nullopt, data ? ExternalData(std::move(*data)) : ExternalData()));
 }

@@ -30,7 +30,7 @@ class SourceModel {
   static std::shared_ptr<const SourceModel> Load(const Path& path);
   // `data` holds all of its external data, if it has any.
   static std::shared_ptr<const SourceModel> FromBytes(std::string_view bytes,
-                                                      std::optional<MappedFile> data = {});
+                                                      std::optional<FileBytes> data = {});
   // A copy in which the functions of `text`, in ONNX's text format, are the bodies of operators.
   std::shared_ptr<const SourceModel> WithDefinitions(std::string_view text) const;
   // A copy whose standard operators are those of a newer opset.

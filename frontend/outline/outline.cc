@@ -139,12 +139,12 @@ class Outliner {
 }  // namespace
 
 ModelOutline OutlineOfFile(const Path& path) {
-  const MappedFile file = MappedFile::Open(path);
+  const FileReader file(path);
   try {
-    const std::optional<std::string> skipped = SkipWeights(file.bytes);
+    const std::optional<std::string> skipped = SkipWeights(file);
     pb::ModelProto model;
-    ParseModel(skipped ? *skipped : file.bytes, path.extension().string(), model);
-    return Outliner(std::move(model), ExternalData(file.path)).Run();
+    ParseModel(skipped ? *skipped : FileBytes::Read(path).bytes, path.extension().string(), model);
+    return Outliner(std::move(model), ExternalData(absolute(path))).Run();
   } catch (const Error& error) {
     throw error.Within(Quoted(path.string()));
   }

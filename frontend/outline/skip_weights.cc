@@ -1,6 +1,9 @@
 #include "frontend/outline/skip_weights.h"
 
+#include <algorithm>
 #include <array>
+#include <utility>
+
 #include "frontend/model/proto.h"
 #include "frontend/tensors/tensor_proto.h"
 #include "google/protobuf/io/coded_stream.h"
@@ -14,12 +17,14 @@ constexpr uint32_t kWireTypeBits = 3;
 
 struct WireField {
   uint32_t tag = 0;
-  std::string_view whole, payload;  // Only a delimited one has a payload.
+  int64_t payload = 0, end = 0;  // Offsets in the file. Only a delimited one has a payload.
 
   int number() const { return static_cast<int>(tag >> kWireTypeBits); }
 };
 
-std::optional<WireField> FirstField(std::string_view bytes) {
+std::optional<WireField> FieldAt(const FileReader& file, int64_t offset, int64_t end) {
+  constexpr int64_t kMostHeaderBytes = 15;
+  const std::string bytes = file.Text(offset, std::min(kMostHeaderBytes, end - offset));
   google::protobuf::io::CodedInputStream stream(reinterpret_cast<const uint8_t*>(bytes.data()),
                                                 static_cast<int>(bytes.size()));
   const uint32_t tag = stream.ReadTag();
@@ -29,10 +34,10 @@ std::optional<WireField> FirstField(std::string_view bytes) {
   const bool is_read = is_fixed
                            ? stream.Skip(type == kFixed32 ? 4 : 8)
                            : (type == kVarint || type == kDelimited) && stream.ReadVarint64(&value);
-  const size_t start = stream.CurrentPosition();
-  const size_t length = type == kDelimited ? value : 0;
-  if (tag == 0 || !is_read || length > bytes.size() - start) return std::nullopt;
-  return WireField{tag, bytes.substr(0, start + length), bytes.substr(start, length)};
+  const int64_t payload = offset + stream.CurrentPosition();
+  const uint64_t length = type == kDelimited ? value : 0;
+  if (tag == 0 || !is_read || std::cmp_greater(length, end - payload)) return std::nullopt;
+  return WireField{tag, payload, payload + static_cast<int64_t>(length)};
 }
 
 void AppendVarint(uint64_t value, std::string& out) {
@@ -60,22 +65,24 @@ bool HoldsNumbers(int field) {
          field == Tensor::kInt64DataFieldNumber || field == Tensor::kUint64DataFieldNumber;
 }
 
-std::optional<std::string> SkipWeightsOf(std::string_view bytes, Message message, int depth) {
+std::optional<std::string> SkipWeightsOf(const FileReader& file, int64_t offset, int64_t end,
+                                         Message message, int depth) {
   constexpr int kMostDepth = 100;
   if (depth > kMostDepth) return std::nullopt;
   std::string kept;
-  std::string_view attribute;
+  std::string attribute;
   bool has_lost_data = false;
-  while (!bytes.empty()) {
-    const std::optional<WireField> field = FirstField(bytes);
+  while (offset < end) {
+    const std::optional<WireField> field = FieldAt(file, offset, end);
     if (!field) return std::nullopt;
-    bytes.remove_prefix(field->whole.size());
+    const int64_t length = field->end - field->payload;
     if (message == Message::kAttribute && field->number() == pb::AttributeProto::kNameFieldNumber)
-      attribute = field->payload;
-    const bool is_large = std::ssize(field->payload) > kMostKeptBytes;
+      attribute = file.Text(field->payload, length);
+    const bool is_large = length > kMostKeptBytes;
     const std::optional<Message> inner = InnerMessage(message, field->number(), attribute);
     if (is_large && inner) {
-      const std::optional<std::string> rest = SkipWeightsOf(field->payload, *inner, depth + 1);
+      const std::optional<std::string> rest =
+          SkipWeightsOf(file, field->payload, field->end, *inner, depth + 1);
       if (!rest) return std::nullopt;
       AppendVarint(field->tag, kept);
       AppendVarint(rest->size(), kept);
@@ -83,8 +90,9 @@ std::optional<std::string> SkipWeightsOf(std::string_view bytes, Message message
     } else if (is_large && message == Message::kTensor && HoldsNumbers(field->number())) {
       has_lost_data = true;
     } else {
-      kept += field->whole;
+      kept += file.Text(offset, field->end - offset);
     }
+    offset = field->end;
   }
   if (!has_lost_data) return kept;
   pb::TensorProto mark;
@@ -94,9 +102,9 @@ std::optional<std::string> SkipWeightsOf(std::string_view bytes, Message message
 
 }  // namespace
 
-std::optional<std::string> SkipWeights(std::string_view model) {
-  if (std::ssize(model) > kMaxMessageBytes) return std::nullopt;
-  return SkipWeightsOf(model, Message::kModel, 0);
+std::optional<std::string> SkipWeights(const FileReader& model) {
+  if (model.size() > kMaxMessageBytes) return std::nullopt;
+  return SkipWeightsOf(model, 0, model.size(), Message::kModel, 0);
 }
 
 }  // namespace opf

@@ -1,10 +1,11 @@
-// Reading a model's message without touching the pages that hold its weights.
+// Reading a model's message without its weights.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
+
+#include "support/files.h"
 
 namespace opf {
 
@@ -13,6 +14,6 @@ inline constexpr int64_t kMostKeptBytes = 1 << 16;
 
 // The same binary message, in which each large initializer and Constant has lost its data, and says
 // that it is external but not where. None if `model` is no such message.
-std::optional<std::string> SkipWeights(std::string_view model);
+std::optional<std::string> SkipWeights(const FileReader& model);
 
 }  // namespace opf

@@ -93,7 +93,7 @@ Tensor Parse(std::string_view bytes) {
 bool IsNpy(std::string_view bytes) { return bytes.starts_with(kMagic); }
 
 Tensor ReadNpy(const Path& path) {
-  const MappedFile file = MappedFile::Open(path);
+  const FileBytes file = FileBytes::Read(path);
   try {
     return Parse(file.bytes);
   } catch (const Error& error) {
@@ -120,7 +120,7 @@ void WriteNpy(const Tensor& tensor, PendingFile& file) {
   file.Append(tensor.view());
 }
 
-NpzFile::NpzFile(const Path& path) : path_(path), file_(MappedFile::Open(path)) {
+NpzFile::NpzFile(const Path& path) : path_(path), file_(FileBytes::Read(path)) {
   try {
     if (!IsZipArchive(file_.bytes)) throw InvalidInput("not an .npz file");
     for (const ZipMember& member : ListZipArchive(file_.bytes)) {

@@ -28,7 +28,7 @@ class NpzFile {
 
  private:
   Path path_;
-  MappedFile file_;
+  FileBytes file_;
   std::map<std::string, ZipMember> arrays_;
 };
 

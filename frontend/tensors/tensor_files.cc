@@ -50,7 +50,7 @@ std::string PortNamesText(const std::vector<Port>& ports) {
 }
 
 NamedTensor ReadNpyOrPb(const Path& path) {
-  const bool is_npy = HasExtension(path, ".npy") || IsNpy(MappedFile::Open(path).bytes);
+  const bool is_npy = HasExtension(path, ".npy") || IsNpy(FileReader(path).Head());
   return is_npy ? NamedTensor{"", ReadNpy(path)} : ReadTensorFile(path);
 }
 
@@ -126,7 +126,7 @@ std::vector<NamedTensor> ReadArchive(const PortSide& side, const Path& path) {
 
 std::vector<NamedTensor> ReadFolderOrArchive(const PortSide& side, const Path& path) {
   if (is_directory(path)) return ReadFolder(side, path);
-  if (HasExtension(path, ".npz") || IsZipArchive(MappedFile::Open(path).bytes))
+  if (HasExtension(path, ".npz") || IsZipArchive(FileReader(path).Head()))
     return ReadArchive(side, path);
   throw InvalidInput(Quoted(path.string()), " is neither a folder nor an .npz file");
 }

@@ -182,7 +182,7 @@ void LocateData(const std::string& file, int64_t offset, int64_t bytes, pb::Tens
 }
 
 NamedTensor ReadTensorFile(const Path& path) {
-  const MappedFile file = MappedFile::Open(path);
+  const FileBytes file = FileBytes::Read(path);
   pb::TensorProto proto;
   if (std::ssize(file.bytes) > kMaxMessageBytes || !proto.ParseFromString(file.bytes) ||
       !proto.has_data_type()) {
@@ -198,10 +198,10 @@ NamedTensor ReadTensorFile(const Path& path) {
 }
 
 std::optional<Path> DataFileOfTensor(const Path& path) {
-  constexpr size_t kMostBytesWithoutData = 1 << 16;
-  const MappedFile file = MappedFile::Open(path);
+  constexpr int64_t kMostBytesWithoutData = 1 << 16;
+  const FileReader file(path);
   pb::TensorProto proto;
-  if (file.bytes.size() > kMostBytesWithoutData || !proto.ParseFromString(file.bytes) ||
+  if (file.size() > kMostBytesWithoutData || !proto.ParseFromString(file.Text(0, file.size())) ||
       proto.data_location() != pb::TensorProto::EXTERNAL) {
     return std::nullopt;
   }

@@ -22,7 +22,7 @@ class ExternalData {
   // Without a model path, every external tensor is an error.
   explicit ExternalData(std::optional<Path> model = {}) : model_(std::move(model)) {}
   // Whatever location a tensor names, its data is in `only`, which must never change.
-  explicit ExternalData(MappedFile only) : only_(std::move(only)) {}
+  explicit ExternalData(FileBytes only) : only_(std::move(only)) {}
 
   Tensor Read(const opfuse_onnx::TensorProto& proto, DType dtype, const Ints& sizes);
   std::vector<Path> files() const;
@@ -32,7 +32,7 @@ class ExternalData {
   std::shared_ptr<const void> Snapshot(const std::string& location, int64_t offset, int64_t bytes);
 
   std::optional<Path> model_;
-  std::optional<MappedFile> only_;
+  std::optional<FileBytes> only_;
   std::map<Path, FileReader::Version> files_;
   // By file, offset and length, since tied weights name the same bytes.
   std::map<std::tuple<Path, int64_t, int64_t>, std::weak_ptr<const void>> snapshots_;

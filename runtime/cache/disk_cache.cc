@@ -121,7 +121,7 @@ std::optional<std::string> ReadCache(std::string_view kind, std::string_view key
   if (!root) return std::nullopt;
   const Path path = *root / kind / Digest(key);
   try {
-    const MappedFile file = MappedFile::Open(path);
+    const FileBytes file = FileBytes::Read(path);
     std::string_view value = file.bytes;
     if (!absl::ConsumePrefix(&value, key) || value.size() < kDigestSize ||
         value.substr(0, kDigestSize) != Digest(value.substr(kDigestSize))) {
