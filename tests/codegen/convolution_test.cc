@@ -92,6 +92,17 @@ TEST(ChannelsLast, NoKernelOnlyTransposes) {
   EXPECT_THAT(plan.kernels, Not(Contains("loop_transpose")));
 }
 
+TEST(ChannelsLast, AnEpilogueFollowsTheTransposeAtEveryBatch) {
+  for (const int batch : {1, 2}) {
+    const ConvPlan plan = PlanConv({Substitute(R"(graph(%x: f16[$0,3,40,40], %b: f16[32]) {
+      %w = constant() : f16[32,3,3,3]
+      %c = conv(%x, %w) pads=[1,1] strides=[1,1] dilations=[1,1] : f16[$0,32,40,40]
+      %t = transpose(%c) order=[0,2,3,1] %y = add(%t, %b) return %y })",
+                                               batch)});
+    EXPECT_THAT(plan.kernels, ElementsAre("tile_conv_transpose_add")) << batch;
+  }
+}
+
 TEST(ChannelsLast, FewChannelsOfManyPixelsAreNoMatmul) {
   const auto kernels = [](int channels, int side) {
     return PlanConv({Substitute(R"(graph(%x: f16[8,$1,$1,$0]) { %w = constant() : f16[24,$0,1,1]
