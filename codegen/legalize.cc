@@ -9,10 +9,10 @@
 #include "codegen/indexing/lowering.h"
 #include "codegen/library/lowering.h"
 #include "codegen/loop/lowering.h"
-#include "codegen/matmul/integers.h"
 #include "codegen/matmul/lowering.h"
 #include "codegen/matmul/sections.h"
 #include "codegen/matmul/siblings.h"
+#include "codegen/quantized/quantized.h"
 #include "codegen/row/lowering.h"
 #include "codegen/scalar/integer_ranges.h"
 #include "ir/eval/evaluator.h"
@@ -104,7 +104,7 @@ void Legalize(Graph& graph, PassContext& context) {
   LowerIndexing(graph, context);
   MarkIndicesInRange(graph);
   if (context.options.fuse) {
-    RewriteAndSimplify(graph, IntegersAsHalvesRule(), context);
+    RewriteAndSimplify(graph, IntegerMatMulRule(), context);
     JoinSiblings(graph, context);
     JoinSections(graph, context);
     // Attention can then store what a matmul reads.

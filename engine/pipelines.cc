@@ -5,6 +5,7 @@
 #include "codegen/emitters.h"
 #include "codegen/legalize.h"
 #include "codegen/plan_builder.h"
+#include "codegen/quantized/quantized.h"
 #include "frontend/import/runnable.h"
 #include "passes/layout/placed_concats.h"
 #include "passes/rewrite/lower.h"
@@ -41,6 +42,7 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
     context.options.device.cudnn_version = Cudnn::Version();
   std::vector<Pass> passes = {LowerPass(), options.passes.fuse ? SimplifyPass() : FoldPass()};
   if (options.passes.fuse) {
+    passes.insert(passes.begin() + 1, QuantizedLayersPass());
     passes.insert(passes.begin(), {UserRulesPass(), MergeLayersPass()});
     passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
   }

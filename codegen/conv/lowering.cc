@@ -121,7 +121,7 @@ Replacement PatchesAsMatMul(Rewriter& r) {
       Reshape(Transpose(Window(r.operand(0), axes), ToLast(2 + rank, 2 + 2 * rank)),
               {conv.batch, Product(conv.narrow), k});
   const Expr sums = r.Emit(Op::kMatMul, {patches, Reshape(r.operand(1), {conv.narrow_channels, k})},
-                           attr::MatMul{.transpose_b = true});
+                           attr::MatMul{.transpose_b = true}, {r.root().dtype()});
   return Reshape(Transpose(sums, {0, 2, 1}), r.root().shape());
 }
 
@@ -159,7 +159,7 @@ ConvAsMatMul ChooseMatMulForConv(const Node& conv, const PassOptions& options) {
     const Expr weights = image.builder().Wrap(conv.operands[1]);
     return image.builder().Emit(Op::kMatMul,
                                 {image, Reshape(weights, {weights.dim(0), weights.dim(1)})},
-                                attr::MatMul{.transpose_b = true});
+                                attr::MatMul{.transpose_b = true}, {conv.result()->dtype()});
   };
 }
 

@@ -63,6 +63,7 @@ const Emitter& TheCudnnEmitter() {
 
 bool SuitsCudnn(const Node& node, const PassOptions& options) {
   if (!IsConv(node.op) || !IsFloat(node.result()->dtype()) ||
+      node.operands[0]->dtype() != node.result()->dtype() ||
       options.device.cudnn_version.value_or(0) == 0 || !options.uses_libraries()) {
     return false;
   }

@@ -95,6 +95,10 @@ Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Or
     // The lowering sees constants themselves, so that it can read and fold them.
     if (IsKnown(outer))
       local[i] = body.InsertCopy(body.return_node(), *outer->producer, {}).result();
+    if (const Value* sizes = SizesBeforeInt32(outer); sizes && lowering.form != Form::kPrimitive) {
+      const Node& copy = body.InsertCopy(body.return_node(), *sizes->producer, {});
+      local[i] = Cast(builder.Wrap(copy.result()), DType::kI32);
+    }
     if (narrow == DType::kUnknown && IsFloat(outer->dtype())) narrow = outer->dtype();
     if (lowering.form == Form::kWidened) {
       local[i] = Convert(builder.Wrap(local[i]), Widened(outer->dtype()));

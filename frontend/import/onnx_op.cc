@@ -51,8 +51,16 @@ Tensor OnnxOp::InputTensor(int index) const {
   return *tensor;
 }
 
+const Value* SizesBeforeInt32(const Value* value) {
+  const Node& cast = *value->producer;
+  const bool narrows_sizes = value->dtype() == DType::kI32 && cast.op == Op::kCast &&
+                             cast.operands[0]->producer->op == Op::kDims;
+  return narrows_sizes ? cast.operands[0] : nullptr;
+}
+
 Shape OnnxOp::InputDims(int index) const {
-  const std::optional<Shape> dims = KnownDims(input(index));
+  const Value* wide = SizesBeforeInt32(input(index));
+  const std::optional<Shape> dims = KnownDims(wide != nullptr ? wide : input(index));
   return dims ? *dims : ToShape(InputInts(index));
 }
 

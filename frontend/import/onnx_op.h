@@ -31,6 +31,9 @@ struct NarrowTypes {
   std::optional<DType> data, result;
 };
 
+// The symbolic sizes that `value` is a cast of, or null. No operator takes one that would wrap.
+const Value* SizesBeforeInt32(const Value* value);
+
 class OnnxOp {
  public:
   // An omitted input is null.

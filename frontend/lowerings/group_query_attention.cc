@@ -53,18 +53,11 @@ Heads ReadGroupedHeads(OnnxOp& op) {
 class CachePlace {
  public:
   CachePlace(OnnxOp& op, const Heads& heads)
-      : op_(op), added_(heads.query.dim(2).constant()), start_(op.builder().Size(0)) {
-    const int64_t total = op.InputDim(6).constant();
-    if (total < added_) {
-      throw InvalidInput("its total_sequence_length is ", total, ", less than its ", added_,
-                         " new tokens");
-    }
-    const int64_t past = op.has_input(3) ? op.InputOfRank(3, 4).dim(2).constant() : 0;
-    if (total - added_ > past) {
-      throw InvalidInput("its total_sequence_length is ", total, ", more than its ", past,
-                         " cached and ", added_, " new tokens");
-    }
-    length_ = std::max(past, total);
+      : op_(op), added_(heads.query.dim(2)), start_(op.builder().Size(0)) {
+    const Dim total = op.InputDim(6);
+    const Dim past = op.has_input(3) ? op.InputOfRank(3, 4).dim(2) : 0;
+    // Sizes may stay free only where the cache grows by the new rows.
+    length_ = total == past + added_ ? total : FixedLength(total.constant(), past.constant());
     // A prompt starts at 0, and `seqlens_k` then only says where its padding begins.
     is_prompt_ = total == added_;
     const Expr last = Cast(Reshape(op.input(5), {heads.query.dim(0), 1}), DType::kI64);
@@ -85,7 +78,7 @@ class CachePlace {
     if (is_prompt_) return PadAxis(added, 2, 0, length_ - added_, zero);
     const Expr given =
         op_.input(index, {added.dim(0), added.dim(1), op_.input(3).dim(2), added.dim(3)});
-    const Expr past = PadAxis(given, 2, 0, Dim(length_) - given.dim(2), zero);
+    const Expr past = PadAxis(given, 2, 0, length_ - given.dim(2), zero);
     const Expr row = Positions(past, 2) - start();
     const Expr fresh =
         Where(Apply(Op::kLess, row, op_.builder().Size(added_)), Spread(added, row), zero);
@@ -93,17 +86,30 @@ class CachePlace {
   }
 
  private:
+  int64_t FixedLength(int64_t total, int64_t past) const {
+    const int64_t added = added_.constant();
+    if (total < added) {
+      throw InvalidInput("its total_sequence_length is ", total, ", less than its ", added,
+                         " new tokens");
+    }
+    if (total - added > past) {
+      throw InvalidInput("its total_sequence_length is ", total, ", more than its ", past,
+                         " cached and ", added, " new tokens");
+    }
+    return std::max(past, total);
+  }
+
   // For each row of the cache, the nearest of the new rows.
   Expr Spread(Expr added, Expr row) const {
-    if (added_ <= 1) return added_ == 1 ? added : added.Literal(0);
-    const Expr nearest = Squeeze(Clamp(row, 0, static_cast<double>(added_ - 1)), {3});
+    if (added_ == 0 || added_ == 1) return added_ == 1 ? added : added.Literal(0);
+    const Expr nearest =
+        Squeeze(Apply(Op::kMin, Apply(Op::kMax, row, 0), op_.builder().Size(added_ - 1)), {3});
     const Expr heads = op_.builder().Iota({added.dim(1), 1});
     return Take(added, {Positions(nearest, 0), heads, nearest});
   }
 
   OnnxOp& op_;
-  int64_t added_;
-  int64_t length_ = 0;
+  Dim added_, length_;
   bool is_prompt_ = false;
   Expr start_;  // [batch, 1], or a scalar for a prompt.
 };

@@ -226,8 +226,10 @@ Type InferMatMul(const Operands& operands, const attr::MatMul& attributes, DType
   return type;
 }
 
-Type InferConv(Op op, const Operands& operands, const attr::Conv& attributes, const Shape& shape) {
+Type InferConv(Op op, const Operands& operands, const attr::Conv& attributes,
+               const Type& declared) {
   ExpectCount(operands, 2, 4);
+  const Shape& shape = declared.shape;
   const Type& x = operands[0]->type;
   const Type& weights = operands[1]->type;
   ExpectDType(operands, 1, x.dtype);
@@ -253,7 +255,9 @@ Type InferConv(Op op, const Operands& operands, const attr::Conv& attributes, co
       groups * per_group != wide || narrow % groups != 0) {
     throw misfit();
   }
-  return {operands.size() > 2 ? DType::kF32 : x.dtype, shape};
+  const bool keeps_wide_sums =
+      operands.size() > 2 || (IsHalf(x.dtype) && declared.dtype == DType::kF32);
+  return {keeps_wide_sums ? DType::kF32 : x.dtype, shape};
 }
 
 Type InferUnchecked(Op op, const Operands& operands, const Attributes& attributes,
@@ -289,7 +293,7 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
     case Op::kRoiAlign: return InferRoiAlign(operands, declared.shape);
     case Op::kConv:
     case Op::kConvTranspose:
-      return InferConv(op, operands, std::get<attr::Conv>(attributes), declared.shape);
+      return InferConv(op, operands, std::get<attr::Conv>(attributes), declared);
     case Op::kMatMul:
       return InferMatMul(operands, std::get<attr::MatMul>(attributes), declared.dtype);
     case Op::kGemm:

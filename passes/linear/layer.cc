@@ -57,7 +57,8 @@ std::optional<Layer> Layer::Of(Value* result) {
   layer.conv_ = ConvPrimitive(node);
   const bool is_conv = layer.conv_ != nullptr;
   if ((!is_conv && node.op != Op::kMatMul) || !IsFloat(result->dtype()) ||
-      node.operands[1]->constant() == nullptr || node.operands[1]->type.elements() == 0 ||
+      node.operands[1]->dtype() != result->dtype() || node.operands[1]->constant() == nullptr ||
+      node.operands[1]->type.elements() == 0 ||
       (bias != nullptr &&
        (node.operands.size() == 3 || sums->users.size() > 1 || sums->type != result->type)))
     return std::nullopt;

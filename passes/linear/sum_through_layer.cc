@@ -27,8 +27,10 @@ bool IsColumnFactor(const Value* factor, const Pooling& pooling) {
          factor->type.elements() == pooling.back().length;
 }
 
+// Sums of operands that are narrower than the result would round more than the layer did.
 bool IsPlainLayer(const Node& node) {
-  return node.op == Op::kMatMul || (IsConv(node.op) && node.operands.size() == 2);
+  return (node.op == Op::kMatMul || (IsConv(node.op) && node.operands.size() == 2)) &&
+         node.operands[0]->dtype() == node.result()->dtype();
 }
 
 // The first operands, in each of which the node is affine.

@@ -104,8 +104,8 @@ Replacement AffineIntoConv(Rewriter& r) {
   const bool scales = map.scales();
   const bool shifts = map.shifts();
   const Tensor* weights = conv.operands[1]->constant();
-  const bool folds =
-      scales && weights != nullptr && weights->elements() > 0 && KeepsRange(*weights, map);
+  const bool folds = scales && weights != nullptr && weights->dtype() == affine->sums->dtype() &&
+                     weights->elements() > 0 && KeepsRange(*weights, map);
   if (affine->operations <= (scales && !folds ? 1 : 0) + (shifts ? 1 : 0)) return {};
 
   Ints per_channel(type.rank() - 1, 1);

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
+import opfuse
 from c_api import LibraryError, Model, run
 from graphs import model_from_nodes, save
 from harness import assert_same_tensors, normal, run_onnxruntime
@@ -92,6 +93,41 @@ def test_a_padded_prompt(device, tmp_path):
     tokens = inputs["mask"] == 1
     np.testing.assert_allclose(y[tokens], run_onnxruntime(model, inputs)["y"][tokens], atol=1e-4)
     assert np.isfinite(y).all()
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_growing_cache_shares_its_plans(device, batch):
+    model, _ = decoder(new=1, past=140)
+    (total,) = (tensor for tensor in model.graph.initializer if tensor.name == "total")
+    model.graph.initializer.remove(total)
+    nodes = [
+        helper.make_node("Shape", ["mask"], ["length"], start=1),
+        helper.make_node("Cast", ["length"], ["total"], to=6),
+        *model.graph.node,
+    ]
+    model.graph.CopyFrom(
+        helper.make_graph(
+            nodes, "g", model.graph.input, model.graph.output, model.graph.initializer
+        )
+    )
+    for port, (axis, name) in zip(
+        model.graph.input, [(1, "new"), (1, "total"), (2, "past"), (2, "past")], strict=True
+    ):
+        dims = port.type.tensor_type.shape.dim
+        dims[0].dim_param, dims[axis].dim_param = "batch", name
+    engine = opfuse.compile(model, device=device)
+    steps = [(new, 0) for new in range(33, 37)] + [(1, past) for past in range(100, 112)]
+    for new, past in steps + [(5, 70), (6, 71)] * (batch == 1):
+        inputs = decoder(new=new, past=past, batch=batch)[1]
+        inputs["mask"][1:, -3:] = past == 0  # These rows are shorter, so theirs go in earlier.
+        outputs, expected = engine.run(inputs), run_onnxruntime(model, inputs)
+        assert engine.describe()["bucket"]
+        assert_same_tensors({"y": outputs["y"]}, {"y": expected["y"]}, 1e-4, 1e-4)
+        for row, count in enumerate(inputs["mask"].sum(1)):
+            for name in ("key", "value"):
+                kept = np.s_[row, :, :count]
+                np.testing.assert_allclose(outputs[name][kept], expected[name][kept], atol=1e-4)
+    assert engine.describe()["plans"] <= 6
 
 
 def test_made_up_masks_fit_the_cache(device, tmp_path):

@@ -1,18 +1,16 @@
-#include "codegen/matmul/integers.h"
-
 #include <algorithm>
+#include <bit>
 
+#include "codegen/conv/schedule.h"
 #include "codegen/matmul/split_fp32.h"
+#include "codegen/quantized/quantized.h"
 #include "codegen/scalar/integer_ranges.h"
+#include "ir/graph/convolution.h"
 #include "ir/graph/infer.h"
 
 namespace opf {
 namespace {
 
-// Every integer up to these is exact in fp16, and in fp32. Below the second, tensor cores have
-// nothing to truncate, in whatever order they add.
-constexpr double kExactInFp16 = 0x1p11;
-constexpr double kExactInFp32 = 0x1p24;
 // Of K: one step of a GEMM.
 constexpr int64_t kSliceMultiple = 64;
 
@@ -57,8 +55,40 @@ Replacement IntegersAsHalves(Rewriter& r) {
   return node.operands.size() == 3 ? sums + r.operand(2) : sums;
 }
 
+// Where one sum could be too large, each slice of the input channels has a convolution.
+Replacement ConvolveAsHalves(Rewriter& r) {
+  const Node& node = r.node();
+  if (r.root().dtype() != DType::kI32 || r.root()->type.elements() == 0 ||
+      r.operand(0)->type.elements() == 0)
+    return {};
+  const ConvShape shape = ConvShape::Of(node);
+  const double most_x = std::max(LargestInteger(r.operand(0)), 1.0);
+  const double most_weight = std::max(LargestInteger(r.operand(1)), 1.0);
+  const int64_t channels = shape.input_channels();
+  const int64_t exact =
+      static_cast<int64_t>(kExactInFp32 / (most_x * most_weight)) / Product(shape.kernel);
+  if (std::max(most_x, most_weight) > kExactInFp16 ||
+      exact < (shape.groups > 1 ? channels : std::min<int64_t>(channels, 8)))
+    return {};
+  const int64_t step = exact >= channels ? channels : std::bit_floor(static_cast<uint64_t>(exact));
+  const std::array halves = {Cast(r.operand(0), DType::kF16), Cast(r.operand(1), DType::kF16)};
+  std::optional<Expr> total;
+  for (int64_t first = 0; first < channels; first += step) {
+    const auto part = [&](Expr x) {
+      return step == channels ? x : Slice(x, 1, first, std::min(step, channels - first));
+    };
+    const Expr sums = r.Emit(Op::kConv, {part(halves[0]), part(halves[1])}, node.attributes,
+                             {DType::kF32, r.root().shape()});
+    if (!TileOperandsOf(*sums->producer, r.options())) return {};
+    total = total ? *total + Cast(sums, DType::kI32) : Cast(sums, DType::kI32);
+  }
+  return *total;
+}
+
 }  // namespace
 
-Rule IntegersAsHalvesRule() { return {"integers-as-halves", {Op::kMatMul}, IntegersAsHalves}; }
+Rule IntegerConvRule() { return {"integers-as-halves", {Op::kConv}, ConvolveAsHalves}; }
+
+Rule IntegerMatMulRule() { return {"integers-as-halves", {Op::kMatMul}, IntegersAsHalves}; }
 
 }  // namespace opf
