@@ -18,8 +18,9 @@ ILL_CONDITIONED = {23, 65}
 # cuBLASLt's epilogue covers these whole.
 LIBRARY_ONLY = {63, 76}
 # These are more than one product and work on its rows: 45 has two products, and 75 reduces over
-# groups, then over whole rows, and then broadcasts to a new shape.
-MOST_KERNELS = {45: 4, 75: 4}
+# groups, then over whole rows, and then broadcasts to a new shape. The pool of 98 moves into the
+# weights, whose two signs then read a copy of the input each.
+MOST_KERNELS = {45: 4, 75: 4, 98: 3}
 
 
 def over(chains):
