@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "codegen/emitters.h"
 #include "ir/graph/walk.h"
+#include "passes/layout/placed_slices.h"
 #include "support/error.h"
 #include "support/interrupt.h"
 
@@ -71,6 +72,7 @@ class PlanBuilder {
       if (node.op == Op::kFusion) AddFusion(node);
       if (node.op == Op::kHost) AddHostStep(node);
       if (node.op == Op::kConcat) AddPlacedConcat(node);
+      if (node.op == Op::kSlice) AddPlacedSlice(node);
     }
     for (const Value* output : graph_.outputs()) AddOutput(output);
     return std::move(plan_);
@@ -156,6 +158,11 @@ class PlanBuilder {
       plan_.buffers[part].place = place;
       place.offset += operand->type.bytes();
     }
+  }
+
+  void AddPlacedSlice(const Node& slice) {
+    const Buffer::Place place{BuffersOf(slice.operands)[0], PlaceOfSlice(slice).value()};
+    Define(slice.result(), Buffer::Kind::kPart).place = place;
   }
 
   void AddFusion(const Node& node) {

@@ -8,6 +8,7 @@
 #include "codegen/quantized/quantized.h"
 #include "frontend/import/runnable.h"
 #include "passes/layout/placed_concats.h"
+#include "passes/layout/placed_slices.h"
 #include "passes/rewrite/lower.h"
 #include "passes/rewrite/simplify.h"
 #include "runtime/cuda/nvrtc.h"
@@ -46,8 +47,9 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
     passes.insert(passes.begin(), {UserRulesPass(), MergeLayersPass()});
     passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
   }
-  passes.insert(passes.end(), {TileConvolutionsPass(), LegalizePass(),
-                               FusePass(AllEmitters(), memory.estimates), PlaceConcatsPass()});
+  passes.insert(passes.end(),
+                {TileConvolutionsPass(), LegalizePass(), FusePass(AllEmitters(), memory.estimates),
+                 PlaceConcatsPass(), PlaceSlicesPass()});
   if (options.after_pass) options.after_pass("import", graph);
   RunPasses(passes, graph, context, options.after_pass);
   // An unfused plan is offered few of the rules.

@@ -72,7 +72,7 @@ bool IsGemmFaster(const Node& matmul, const PassOptions& options) {
   const GemmChoice choice = ChooseGemm(matmul, matmul.operands[0], options);
   const GemmProblem problem = ProblemOf(matmul, choice.form);
   // The model counts on B being split once, when the plan loads.
-  if (problem.is_split() && (!IsWeight(matmul.operands[1]) || !problem.has_one_b)) return false;
+  if (problem.is_split() && !IsWeight(matmul.operands[1])) return false;
   const double ours_us =
       problem.is_split() ? choice.split_k.time_us : ChooseSplitK(problem, {}, options).time_us;
   return ours_us - SavedByPdlUs(matmul, options.device) <

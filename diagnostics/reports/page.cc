@@ -62,9 +62,11 @@ Json FlowJson(const Plan& plan) {
     std::set<int> inputs;
     std::set<int> outputs;
     for (const int buffer : step.inputs) {
-      from.insert(writers[buffer].begin(), writers[buffer].end());
-      if (plan.buffers[buffer].kind == Buffer::Kind::kInput)
-        inputs.insert(plan.buffers[buffer].port);
+      int read = buffer;
+      while (writers[read].empty() && plan.buffers[read].kind == Buffer::Kind::kPart)
+        read = plan.buffers[read].place.whole;
+      from.insert(writers[read].begin(), writers[read].end());
+      if (plan.buffers[read].kind == Buffer::Kind::kInput) inputs.insert(plan.buffers[read].port);
     }
     for (const int buffer : step.outputs) {
       const int whole = plan.PlaceOf(buffer).whole;

@@ -1,4 +1,5 @@
 // RNN, GRU and LSTM, unrolled over the sequence.
+#include <algorithm>
 #include <map>
 
 #include "frontend/lowerings/quantization.h"
@@ -6,75 +7,96 @@
 namespace opf {
 namespace {
 
-// The hidden state, then an LSTM's cell state. Each is [batch, hidden].
+// The hidden state, then an LSTM's cell state. Each is [directions, batch, hidden].
 using State = std::vector<Expr>;
 
-// [features, gates * hidden]. Quantized ones have a scale, and their zero point is subtracted.
+// [features, columns], after an axis of directions if there are several. Quantized ones have a
+// scale, and their zero point is subtracted.
 struct GateWeights {
   Expr matrix;
   std::optional<Expr> scale;
 
   Expr Project(Expr x) const {
-    return scale ? DynamicallyQuantizedMatMul(x, matrix, *scale) : MatMul(x, matrix);
+    if (scale) return DynamicallyQuantizedMatMul(x, matrix, *scale);
+    return x.builder().Emit(Op::kMatMul, {Convert(x, matrix.dtype()), matrix}, attr::MatMul{},
+                            {x.dtype()});
   }
 };
 
-// The parameters of one direction.
+// The parameters of the directions that take their steps together.
 struct Cell {
+  Dim hidden;
   GateWeights recurrence;
-  Expr recurrence_bias;  // [gates * hidden]
+  Expr recurrence_bias;  // [directions, 1, gates * hidden]
   std::vector<Activation> activations;
   std::optional<double> clip;
   std::optional<Expr> peepholes;  // An LSTM's.
   bool coupled;                   // An LSTM's forget gate is what its input gate leaves.
   bool linear_before_reset;       // A GRU's.
   // The weights and the bias of some gates, which all steps share.
-  mutable std::map<std::pair<int64_t, int64_t>, std::pair<GateWeights, Expr>> slices;
+  mutable std::map<int64_t, std::pair<GateWeights, Expr>> interleaved;
 
-  Expr Gate(Expr all, int64_t gate, int64_t count = 1) const {
-    const Dim& hidden = recurrence.matrix.dim(0);
-    return Slice(all, -1, hidden * gate, hidden * count);
+  Expr Gate(Expr all, int64_t gate) const { return Slice(all, -1, hidden * gate, hidden); }
+
+  // The gates of one unit become neighbours, 1, 2 or 4 of them, which a GEMM's epilogue can
+  // combine.
+  Expr Interleave(Expr all, int64_t first, int64_t count) const {
+    std::vector<Expr> gates;
+    for (int64_t gate = 0; gate < Neighbours(count); ++gate)
+      gates.push_back(Gate(all, first + gate % count));
+    Shape shape = all.shape();
+    shape.back() = hidden * Neighbours(count);
+    return Reshape(Stack(gates, -1), shape);
   }
-  Expr Recur(Expr hidden, int64_t gate, int64_t count) const {
-    auto found = slices.find({gate, count});
-    if (found == slices.end()) {
-      GateWeights weights{Gate(recurrence.matrix, gate, count)};
-      if (recurrence.scale) weights.scale = Gate(*recurrence.scale, gate, count);
-      found = slices.insert({{gate, count}, {weights, Gate(recurrence_bias, gate, count)}}).first;
+  static int64_t Neighbours(int64_t gates) { return gates == 3 ? 4 : gates; }
+
+  // What the hidden state adds to each of `count` gates.
+  std::vector<Expr> Recur(Expr state, int64_t first, int64_t count) const {
+    auto found = interleaved.find(first);
+    if (found == interleaved.end()) {
+      GateWeights weights{Interleave(recurrence.matrix, first, count)};
+      if (recurrence.scale) weights.scale = Interleave(*recurrence.scale, first, count);
+      found =
+          interleaved.insert({first, {weights, Interleave(recurrence_bias, first, count)}}).first;
     }
     const auto& [weights, bias] = found->second;
-    return weights.Project(hidden) + bias;
+    const Expr sums = weights.Project(state) + bias;
+    std::vector<Expr> gates;
+    gates.reserve(count);
+    for (int64_t gate = 0; gate < count; ++gate)
+      gates.push_back(Slice(sums, -1, gate, hidden, Neighbours(count)));
+    return gates;
   }
   Expr Activate(int index, Expr x) const {
     return activations[index](clip ? Clamp(x, -*clip, *clip) : x);
   }
 };
 
-// In each step, `input` is the projected input: [batch, gates * hidden].
+// In each step, `input` is the projected input: [directions, batch, gates * hidden].
 State RnnStep(const Cell& cell, Expr input, const State& state) {
-  return {cell.Activate(0, input + cell.Recur(state[0], 0, 1))};
+  return {cell.Activate(0, input + cell.Recur(state[0], 0, 1)[0])};
 }
 
 State GruStep(const Cell& cell, Expr input, const State& state) {
   const Expr hidden = state[0];
-  const Expr gates = cell.Activate(0, cell.Gate(input, 0, 2) + cell.Recur(hidden, 0, 2));
-  const Expr update = cell.Gate(gates, 0);
-  const Expr reset = cell.Gate(gates, 1);
-  const Expr recalled = cell.linear_before_reset ? reset * cell.Recur(hidden, 2, 1)
-                                                 : cell.Recur(reset * hidden, 2, 1);
+  const std::vector<Expr> recurred = cell.Recur(hidden, 0, cell.linear_before_reset ? 3 : 2);
+  const Expr update = cell.Activate(0, cell.Gate(input, 0) + recurred[0]);
+  const Expr reset = cell.Activate(0, cell.Gate(input, 1) + recurred[1]);
+  const Expr recalled =
+      cell.linear_before_reset ? reset * recurred[2] : cell.Recur(reset * hidden, 2, 1)[0];
   return {(-update + 1) * cell.Activate(1, cell.Gate(input, 2) + recalled) + update * hidden};
 }
 
 State LstmStep(const Cell& cell, Expr input, const State& state) {
-  const Expr all = input + cell.Recur(state[0], 0, 4);
+  const std::vector<Expr> recurred = cell.Recur(state[0], 0, 4);
+  const auto sum = [&](int64_t index) { return cell.Gate(input, index) + recurred[index]; };
   const auto gate = [&](int64_t index, Expr memory) {
-    const Expr sum = cell.Gate(all, index);
-    return cell.Activate(0,
-                         cell.peepholes ? sum + cell.Gate(*cell.peepholes, index) * memory : sum);
+    return cell.Activate(
+        0, cell.peepholes ? sum(index) + cell.Gate(*cell.peepholes, index) * memory : sum(index));
   };
   const Expr remember = gate(0, state[1]);
   const Expr forget = cell.coupled ? -remember + 1 : gate(2, state[1]);
-  const Expr memory = forget * state[1] + remember * cell.Activate(1, cell.Gate(all, 3));
+  const Expr memory = forget * state[1] + remember * cell.Activate(1, sum(3));
   return {gate(1, memory) * cell.activations[2](memory), memory};
 }
 
@@ -123,14 +145,15 @@ class Recurrence {
   Results Run() const {
     std::vector<std::vector<Expr>> parts(1 + kind_.states);
     const Expr inputs = ProjectInputs();
-    for (int64_t direction = 0; direction < directions_; ++direction) {
-      const std::vector<Expr> results =
-          RunDirection(direction, Slice(inputs, -1, width_ * direction, width_));
+    const Ints all = Range(0, directions_);
+    for (const Ints& group :
+         TakeStepsTogether() ? std::vector<Ints>{all} : std::vector<Ints>{{0}, {1}}) {
+      const std::vector<Expr> results = RunDirections(group, inputs);
       for (size_t i = 0; i < parts.size(); ++i) parts[i].push_back(results[i]);
     }
     Results results;
     for (const std::vector<Expr>& part : parts) {
-      const Expr stacked = Stack(part, -3);
+      const Expr stacked = Concat(part, -3);
       results.push_back(batch_first_ ? MoveAxis(stacked, -2, 0) : stacked);
     }
     return results;
@@ -144,8 +167,15 @@ class Recurrence {
 
   // Input 1 or 2. Quantized weights come transposed, with their scales in input 8 or 10.
   GateWeights ReadWeights(int index, int64_t direction, const Dim& features) const {
-    if (!kind_.is_quantized)
-      return {Transpose(Parameter(index, direction, {width_, features}), {1, 0})};
+    if (!kind_.is_quantized) {
+      // 16-bit weights stay as they are stored, and only the sums are wide.
+      const Expr wide = op_.input(index, {directions_, width_, features});
+      const Node& source = *wide->producer;
+      const Expr stored = source.op == Op::kConvert && wide.dtype() == DType::kF32
+                              ? op_.builder().Wrap(source.operands[0])
+                              : wide;
+      return {Transpose(Select(stored, 0, direction), {1, 0})};
+    }
     const auto per_column = [&](int input) {
       const Shape shape =
           op_.input(input).rank() == 1 ? Shape{directions_} : Shape{directions_, width_};
@@ -162,24 +192,61 @@ class Recurrence {
     return Select(op_.input(index, {x_.dim(1), directions_, hidden_}), 1, direction);
   }
 
-  Cell ReadCell(int64_t direction) const {
-    Cell cell{.recurrence = ReadWeights(2, direction, hidden_),
-              .recurrence_bias = Slice(Parameter(3, direction, {width_ * 2}), 0, width_, width_),
+  // One batched matmul then serves both. Quantized ones each have the range of their own state.
+  bool TakeStepsTogether() const {
+    const std::vector<std::string> names = op_.StringList("activations");
+    const auto half = std::ssize(names) / 2;
+    return directions_ == 1 ||
+           (!kind_.is_quantized && !op_.Has("activation_alpha") && !op_.Has("activation_beta") &&
+            (names.empty() || half == std::ssize(kind_.activations)) &&
+            std::equal(names.begin(), names.begin() + half, names.begin() + half));
+  }
+
+  bool RunsBackwards(int64_t direction) const { return direction == 1 || direction_ == "reverse"; }
+  // Between the order of time and that of the steps.
+  Expr Ordered(Expr x, int64_t direction) const {
+    return RunsBackwards(direction) ? Slice(x, 0, x.dim(0) - 1, x.dim(0), -1) : x;
+  }
+
+  static Expr StackEach(const Ints& group, int64_t axis, const std::function<Expr(int64_t)>& part) {
+    std::vector<Expr> parts;
+    std::ranges::transform(group, std::back_inserter(parts), part);
+    return Stack(parts, axis);
+  }
+
+  Cell ReadCell(const Ints& group) const {
+    const auto as_rows = [&](int index, const Dim& size) {
+      return StackEach(group, 0, [&](int64_t direction) {
+        return Reshape(Parameter(index, direction, {size}), {1, size});
+      });
+    };
+    const auto matrix = [&](int64_t direction) {
+      return ReadWeights(2, direction, hidden_).matrix;
+    };
+    Cell cell{.hidden = hidden_,
+              .recurrence = group.size() == 1 ? ReadWeights(2, group[0], hidden_)
+                                              : GateWeights{StackEach(group, 0, matrix)},
+              .recurrence_bias = Slice(as_rows(3, width_ * 2), -1, width_, width_),
               .activations = ReadActivations(op_, kind_, directions_),
               .coupled = op_.Flag("input_forget"),
               .linear_before_reset = op_.Flag("linear_before_reset")};
     cell.activations.erase(cell.activations.begin(),
-                           cell.activations.begin() + direction * std::ssize(kind_.activations));
+                           cell.activations.begin() + group[0] * std::ssize(kind_.activations));
     if (op_.Has("clip")) cell.clip = op_.Float("clip", 0);
-    if (op_.has_input(7)) cell.peepholes = Parameter(7, direction, {hidden_ * 3});
+    if (op_.has_input(7)) cell.peepholes = as_rows(7, hidden_ * 3);
     return cell;
   }
 
   // Past the end of its sequence a sample keeps its state, and gives zeros.
-  Expr IfRunning(int64_t time, Expr running, Expr ended) const {
+  Expr IfRunning(const Ints& group, int64_t step, Expr running, Expr ended) const {
     if (!op_.has_input(4)) return running;
     const Expr lengths = Unsqueeze(op_.input(4, {x_.dim(1)}), {1});
-    return Where(Apply(Op::kGreater, lengths, static_cast<double>(time)), running, ended);
+    Ints times;
+    for (const int64_t direction : group)
+      times.push_back(RunsBackwards(direction) ? x_.dim(0).constant() - 1 - step : step);
+    const Expr time =
+        op_.builder().Constant(Tensor::Of(lengths.dtype(), {std::ssize(group), 1, 1}, times));
+    return Where(Apply(Op::kGreater, lengths, time), running, ended);
   }
 
   // One matmul for all steps and directions: [sequence, batch, directions * gates * hidden].
@@ -198,20 +265,33 @@ class Recurrence {
     return all.Project(x_) + Concat(biases, 0);
   }
 
-  std::vector<Expr> RunDirection(int64_t direction, Expr inputs) const {
-    const Cell cell = ReadCell(direction);
+  std::vector<Expr> RunDirections(const Ints& group, Expr projected) const {
+    const Cell cell = ReadCell(group);
     State state;
-    for (int i = 0; i < kind_.states; ++i) state.push_back(InitialState(5 + i, direction));
+    for (int i = 0; i < kind_.states; ++i)
+      state.push_back(StackEach(group, 0, [&](int64_t own) { return InitialState(5 + i, own); }));
     const int64_t length = x_.dim(0).constant();
     if (length > kMaxSteps) throw Unsupported("more than ", kMaxSteps, " steps are not supported");
-    std::vector<Expr> outputs(length, state[0]);
+    const Expr inputs = StackEach(group, 1, [&](int64_t direction) {
+      return Ordered(Slice(projected, -1, width_ * direction, width_), direction);
+    });
+    std::vector<Expr> outputs;
     for (int64_t step = 0; step < length; ++step) {
-      const int64_t time = direction == 1 || direction_ == "reverse" ? length - 1 - step : step;
-      const State next = kind_.step(cell, Select(inputs, 0, time), state);
-      for (size_t i = 0; i < state.size(); ++i) state[i] = IfRunning(time, next[i], state[i]);
-      outputs[time] = IfRunning(time, next[0], x_.Literal(0));
+      const State next = kind_.step(cell, Select(inputs, 0, step), state);
+      for (size_t i = 0; i < state.size(); ++i)
+        state[i] = IfRunning(group, step, next[i], state[i]);
+      outputs.push_back(
+          Convert(IfRunning(group, step, next[0], x_.Literal(0)),
+                  cell.recurrence.scale ? x_.dtype() : cell.recurrence.matrix.dtype()));
     }
-    state.insert(state.begin(), length == 0 ? cell.Gate(inputs, 0) : Stack(outputs, 0));
+    const Expr all = length == 0 ? cell.Gate(inputs, 0) : Stack(outputs, 0);
+    state.insert(state.begin(), Convert(StackEach(group, 1,
+                                                  [&](int64_t direction) {
+                                                    return Ordered(
+                                                        Select(all, 1, direction - group[0]),
+                                                        direction);
+                                                  }),
+                                        x_.dtype()));
     return state;
   }
 

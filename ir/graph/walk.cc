@@ -51,4 +51,14 @@ bool IsWeight(const Value* value) {
       .found_none();
 }
 
+absl::flat_hash_set<const Node*> FindVaryingNodes(const Graph& graph) {
+  absl::flat_hash_set<const Node*> varying;
+  const auto varies = [&](const Value* value) { return varying.contains(value->producer); };
+  for (const Node& node : graph.nodes()) {
+    if (node.op == Op::kInput || node.op == Op::kSeed || std::ranges::any_of(node.operands, varies))
+      varying.insert(&node);
+  }
+  return varying;
+}
+
 }  // namespace opf

@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "ir/graph/graph.h"
 
@@ -43,5 +44,8 @@ ValueOrConst* BeforeViews(ValueOrConst* value) {
   while (IsView(value->producer->op)) value = value->producer->operands[0];
   return value;
 }
+
+// Those whose results may change from run to run.
+absl::flat_hash_set<const Node*> FindVaryingNodes(const Graph& graph);
 
 }  // namespace opf

@@ -64,12 +64,7 @@ Expr PartOutside(Builder& builder, const Node& fusion, Value* part) {
 }
 
 void PlaceConcats(Graph& graph, PassContext& context) {
-  Nodes varying;  // From run to run.
-  const auto varies = [&](const Value* value) { return varying.contains(value->producer); };
-  for (const Node& node : graph.nodes()) {
-    if (node.op == Op::kInput || node.op == Op::kSeed || std::ranges::any_of(node.operands, varies))
-      varying.insert(&node);
-  }
+  Nodes varying = FindVaryingNodes(graph);
   for (Node& fusion : graph.nodes()) {
     const Node* concat = OutermostConcat(fusion);
     if (concat == nullptr || !context.options.fuse || fusion.fusion().emitter != EmitterKind::kLoop)

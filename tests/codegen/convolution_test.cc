@@ -98,7 +98,9 @@ TEST(ChannelsLast, AnEpilogueFollowsTheTransposeAtEveryBatch) {
       %w = constant() : f16[32,3,3,3]
       %c = conv(%x, %w) pads=[1,1] strides=[1,1] dilations=[1,1] : f16[$0,32,40,40]
       %t = transpose(%c) order=[0,2,3,1] %y = add(%t, %b) return %y })",
-                                               batch)});
+                                               batch),
+                                    Data::kRandom,
+                                    {}});
     EXPECT_THAT(plan.kernels, ElementsAre("tile_conv_transpose_add")) << batch;
   }
 }

@@ -31,6 +31,35 @@ def test_a_long_sequence(operator, gates, tmp_path):
     assert_runs(*recurrent(operator, gates), "cpu", tmp_path)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(
+    ("operator", "gates", "attributes"),
+    [("LSTM", 4, {}), ("GRU", 3, {"linear_before_reset": 1}), ("RNN", 1, {})],
+)
+def test_a_step_of_both_directions_is_one_kernel(
+    opfuse, device, operator, gates, attributes, dtype, tmp_path
+):
+    steps, width = 40, 64 * gates
+    arrays = {"x": normal(steps, 16, 32), "w": normal(2, width, 32) / 6}
+    arrays |= {"r": normal(2, width, 64) / 10, "b": normal(2, 2 * width)}
+    node = helper.make_node(
+        operator, list(arrays), ["y"], hidden_size=64, direction="bidirectional", **attributes
+    )
+
+    def in_type(own):
+        x, *weights = (array.astype(dtype).astype(own) for array in arrays.values())
+        return model_from_nodes([node], {"x": x}, dict(zip("wrb", weights, strict=True))), {"x": x}
+
+    model, inputs = in_type(dtype)
+    path = save(model, tmp_path)
+    kernels = opfuse.json("explain", path, "--target", "h100", "--source")["kernels"]
+    assert len(kernels) <= steps + 8
+    assert len({kernel["source"] for kernel in kernels}) <= 10
+    actual = run(path, inputs, device=device, products="generated", tune=False)["y"]
+    expected = run_onnxruntime(*in_type("float32"))["y"]
+    np.testing.assert_allclose(actual, expected, atol=3e-3 if dtype == "float16" else 2e-5)
+
+
 def test_a_long_loop_and_a_long_scan(tmp_path):
     model = parse(f"""
     g (float[{STEPS},4] x, float[4] z) => (float[{STEPS},4] looped, float[{STEPS},4] scanned)

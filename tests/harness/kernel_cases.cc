@@ -708,6 +708,46 @@ Cases LargeMatMuls() {
   return cases;
 }
 
+Cases OnBothMainLoops(const Case& test) {
+  return {With(test, {.matmul_backend = MatMulBackend::kGenerated}),
+          With(test, {.matmul_backend = MatMulBackend::kGenerated, .mma_sync = true})};
+}
+
+// Each step reads its own slice of a sequence, and combines neighbouring columns of its matmul.
+Cases Recurrences() {
+  constexpr int kSteps = 9;
+  std::string body = "%w = constant() : f16[2,64,256]";
+  for (int step = 0; step < kSteps; ++step) {
+    absl::SubstituteAndAppend(&body, R"(
+      %p$0 = matmul(%h$0, %w) : f32[2,5,256]
+      %a$0 = slice(%p$0) starts=[0,0,0] steps=[1,1,4] : f32[2,5,64]
+      %b$0 = slice(%p$0) starts=[0,0,3] steps=[1,1,4] : f32[2,5,64]
+      %s$0 = slice(%x) starts=[$0,0,0,0] steps=[1,1,1,1] : f32[1,2,5,64]
+      %r$0 = reshape(%s$0) : f32[2,5,64]
+      %u$0 = sub(%a$0, %b$0) %v$0 = mul(%u$0, %small) %t$0 = add(%v$0, %r$0) %g$0 = tanh(%t$0)
+      %h$1 = convert(%g$0) : f16[2,5,64])",
+                              step, step + 1);
+  }
+  return OnBothMainLoops(Of(
+      Substitute("%x: f32[$0,2,5,64], %h0: f16[2,5,64]", kSteps),
+      Substitute("%small = constant() values=[0.03125] : f32[] $0 %y = neg(%h$1)", body, kSteps)));
+}
+
+// Of one image. The scales are powers of two, so no value may move by a step.
+Cases QuantizedLayers() {
+  return OnBothMainLoops(Of("%x: i8[1,16,9,10], %w: i8[32,16,3,3], %v: i8[16,32,3,3]", R"(
+    %fine = constant() values=[0.25] : f32[] %coarse = constant() values=[0.5] : f32[]
+    %low = constant() values=[-128] : f32[] %high = constant() values=[127] : f32[]
+    %xs = cast(%x) : f32[1,16,9,10] %xf = mul(%xs, %fine)
+    %ws = cast(%w) : f32[32,16,3,3] %wf = mul(%ws, %fine)
+    %c = conv(%xf, %wf) pads=[1,1] strides=[1,1] dilations=[1,1] : f32[1,32,9,10]
+    %d = div(%c, %coarse) %r = round(%d) %a = max(%r, %low) %b = min(%a, %high)
+    %q = cast(%b) : i8[1,32,9,10] %qi = cast(%q) : i32[1,32,9,10]
+    %qs = cast(%qi) : f32[1,32,9,10] %qf = mul(%qs, %coarse)
+    %vs = cast(%v) : f32[16,32,3,3] %vf = mul(%vs, %fine)
+    %y = conv(%qf, %vf) pads=[1,1] strides=[1,1] dilations=[1,1] : f32[1,16,9,10])"));
+}
+
 }  // namespace
 
 Case Softmax(std::string_view type, int axis) {
@@ -739,6 +779,8 @@ std::vector<Family> SmallFamilies() {
           {"Networks", [] { return Networks(false); }},
           {"Attention", [] { return AttentionCases(false); }},
           {"JoinedMatMuls", [] { return JoinedMatMuls(false); }},
+          {"Recurrences", Recurrences},
+          {"QuantizedLayers", QuantizedLayers},
           {"RandomGraphs", RandomGraphs},
           {"BarelyTuned", BarelyTuned}};
 }

@@ -124,6 +124,7 @@ class PlanRun {
   }
 
   bool Execute(const Launch& launch, int candidate, Machine& machine) {
+    for (const int input : launch.inputs) FetchPart(input);
     std::vector<GuardedBytes*> arguments;
     for (const auto& buffers : {launch.inputs, launch.outputs}) {
       for (const int buffer : buffers) arguments.push_back(&memory_[buffer]);
@@ -155,6 +156,12 @@ class PlanRun {
   }
 
  private:
+  void FetchPart(int part) {
+    const auto [whole, offset] = plan_.PlaceOf(part);
+    if (whole != part)
+      std::copy_n(memory_[whole].data() + offset, memory_[part].size(), memory_[part].data());
+  }
+
   void SpreadPart(int part) {
     if (plan_.buffers[part].kind != Buffer::Kind::kPart) return;
     const auto [whole, offset] = plan_.buffers[part].place;
