@@ -105,7 +105,8 @@ class BoxProgram {
         strides_(strides),
         collected_(collected),
         // Views drop an axis of one element, so a lone image must be no variable.
-        image_(program_.Variable("image", epilogue.batch, epilogue.batch == 1 ? Varies::kWithinBlock : Varies::kWithExtent)),
+        image_(program_.Variable("image", epilogue.batch,
+                                 epilogue.batch == 1 ? Varies::kWithinBlock : Varies::kWithExtent)),
         in_tile_image_(program_.Variable("in_tile_image", epilogue.batch, Varies::kWithinBlock)),
         staged_(in_tile_image_ * strides[0]),
         box_(ShareOf(epilogue.window)) {

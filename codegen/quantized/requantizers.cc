@@ -69,8 +69,6 @@ double Bound(const Value* value, int depth = kMostDepth) {
     bound = of(0) * of(1);
   } else if (node.op == Op::kDiv && Number(divisor)(node.operands[1])) {
     bound = of(0) / std::abs(divisor);
-  } else if (node.op == Op::kReduceSum) {
-    bound = of(0) * static_cast<double>(ReductionLength(node));
   } else if (node.operands.size() == 2 &&
              (node.op == Op::kConv || (node.op == Op::kMatMul && node.matmul().alpha == 1))) {
     bound = of(0) * of(1) * static_cast<double>(ReductionLength(node));
@@ -78,8 +76,8 @@ double Bound(const Value* value, int depth = kMostDepth) {
   return std::isfinite(RoundTo(value->dtype(), 2 * bound)) ? bound : HUGE_VAL;
 }
 
-// Only behind other quantizers, where the dividend is already rounded. A model's input may lie
-// exactly between two steps.
+// Only where Bound holds, behind layers and sums of other quantized values. A model's input or a
+// pool's mean often lies exactly between two steps.
 Replacement ByReciprocal(Rewriter& r) {
   Value* x = nullptr;
   double scale = 0;

@@ -68,6 +68,22 @@ def test_a_block_of_quantizers(device, channels, dtype, zero):
         np.testing.assert_array_equal(outputs[name], values)
 
 
+def test_a_mean_between_two_steps_rounds_as_the_graph_says(device):
+    model = with_constants(
+        """g (int8[2,64,8,8] x) => (int8[2,64,4,4] y, float[2,32,8,8] z) {
+            xf = DequantizeLinear(x, scale)  wf = DequantizeLinear(w, scale)  z = Conv(xf, wf)
+            mean = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (xf)
+            y = QuantizeLinear(mean, scale, zero) }""",
+        scale=np.float32(0.0371),
+        zero=np.int8(0),
+        w=integers("int8", 32, 64, 1, 1),
+    )
+    assert "quantize-by-reciprocal" not in rules_of(model)
+    x = integers("int8", 2, 64, 8, 8)
+    unfused = opfuse.compile(model, device=device, fuse=False).run([x])
+    np.testing.assert_array_equal(run(model, [x], device)["y"], unfused["y"])
+
+
 @pytest.mark.parametrize(("weight", "is_exact"), [(3, True), (127, False)])
 def test_sums_that_fp32_might_not_hold_keep_their_floats(device, weight, is_exact):
     model = with_constants(
