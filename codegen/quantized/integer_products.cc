@@ -70,7 +70,9 @@ Replacement ConvolveAsHalves(Rewriter& r) {
   if (std::max(most_x, most_weight) > kExactInFp16 ||
       exact < (shape.groups > 1 ? channels : std::min<int64_t>(channels, 8)))
     return {};
-  const int64_t step = exact >= channels ? channels : std::bit_floor(static_cast<uint64_t>(exact));
+  const int64_t step = exact >= channels
+                           ? channels
+                           : static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(exact)));
   const std::array halves = {Cast(r.operand(0), DType::kF16), Cast(r.operand(1), DType::kF16)};
   std::optional<Expr> total;
   for (int64_t first = 0; first < channels; first += step) {

@@ -76,6 +76,20 @@ Lowering FindLowering(const pb::NodeProto& proto, const ImportSettings& settings
   throw UnknownOperator(proto);
 }
 
+// An input of a body. The lowering sees constants and sizes themselves, so that it can read and
+// fold them.
+Value* AddOperand(Builder& builder, const Value* outer, Form form) {
+  Graph& body = builder.graph();
+  Value* input = body.AddInput(outer->type);
+  const auto copy = [&](const Value* known) {
+    return body.InsertCopy(body.return_node(), *known->producer, {}).result();
+  };
+  if (IsKnown(outer)) return copy(outer);
+  const Value* sizes = form == Form::kPrimitive ? nullptr : SizesBeforeInt32(outer);
+  if (sizes != nullptr) return Cast(builder.Wrap(copy(sizes)), DType::kI32);
+  return input;
+}
+
 // One lowered node: a graph from the inputs that it gives to the outputs that it gives.
 Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Origins& origins,
                   int opset, const std::vector<Value*>& inputs, const NarrowTypes& narrow_types,
@@ -91,14 +105,7 @@ Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Or
     if (!IsComputable(outer->dtype())) {
       throw Unsupported("the type ", outer->dtype(), " is not supported");
     }
-    local[i] = body.AddInput(outer->type);
-    // The lowering sees constants themselves, so that it can read and fold them.
-    if (IsKnown(outer))
-      local[i] = body.InsertCopy(body.return_node(), *outer->producer, {}).result();
-    if (const Value* sizes = SizesBeforeInt32(outer); sizes && lowering.form != Form::kPrimitive) {
-      const Node& copy = body.InsertCopy(body.return_node(), *sizes->producer, {});
-      local[i] = Cast(builder.Wrap(copy.result()), DType::kI32);
-    }
+    local[i] = AddOperand(builder, outer, lowering.form);
     if (narrow == DType::kUnknown && IsFloat(outer->dtype())) narrow = outer->dtype();
     if (lowering.form == Form::kWidened) {
       local[i] = Convert(builder.Wrap(local[i]), Widened(outer->dtype()));

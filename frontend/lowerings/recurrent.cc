@@ -42,6 +42,7 @@ struct Cell {
   // combine.
   Expr Interleave(Expr all, int64_t first, int64_t count) const {
     std::vector<Expr> gates;
+    gates.reserve(Neighbours(count));
     for (int64_t gate = 0; gate < Neighbours(count); ++gate)
       gates.push_back(Gate(all, first + gate % count));
     Shape shape = all.shape();

@@ -114,7 +114,7 @@ Replacement MergeLayers(Rewriter& r) {
   };
   std::vector<double> bias = second->Bias();
   std::ranges::transform(bias, times(first->Bias(), 1), bias.begin(), std::plus());
-  const Replacement merged = first->With(r, first->input(), times(inner, depth), bias);
+  Replacement merged = first->With(r, first->input(), times(inner, depth), bias);
   if (merged.empty() || !restores_nan) return merged;
   const Expr y = r.Wrap(merged[0]);
   return y + (y - y);

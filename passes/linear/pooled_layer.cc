@@ -95,6 +95,52 @@ double CountElements(const Shape& shape) {
   return elements;
 }
 
+namespace {
+
+struct PooledMatMulBuilder {
+  Value *left, *right;
+  const Value* merged;
+  Pooling of_left, of_right;
+  attr::MatMul attributes;
+  bool is_vector;
+
+  // An operand in one part, or in two that keep NaN.
+  static std::vector<Expr> Parts(Expr x, const Pooling& own, bool keeps_nan, bool is_merged,
+                                 DType dtype) {
+    const auto sum = [&](Expr terms) {
+      return own.is_none() ? terms : Pooled(terms, own, own.divisor());
+    };
+    std::vector<Expr> parts =
+        keeps_nan && is_merged ? SumsThatKeepNaN(x, sum) : std::vector(keeps_nan ? 2 : 1, sum(x));
+    for (Expr& part : parts) part = Convert(part, dtype);
+    return parts;
+  }
+
+  Expr operator()(Rewriter& builder, std::optional<Expr> factors) const {
+    const bool stays_narrow = !is_vector && !factors &&
+                              KeepsPrecision(left, of_left.divisor(), left->dtype()) &&
+                              KeepsPrecision(right, of_right.divisor(), right->dtype());
+    const DType wide = Widened(left->dtype());
+    const DType dtype = stays_narrow ? left->dtype() : wide;
+    const bool keeps_nan = merged != nullptr && MayMixSigns(merged, factors);
+    const Expr columns = builder.Wrap(right);
+    const std::vector<Expr> a =
+        Parts(builder.Wrap(left), of_left, keeps_nan, merged == left, dtype);
+    const std::vector<Expr> b =
+        Parts(factors ? ScaledColumns(columns, *factors, attributes) : columns, of_right, keeps_nan,
+              merged == right, dtype);
+    if (is_vector && !attributes.transpose_a && !builder.options().portable)
+      return RowsTimesVector(a, b) * attributes.alpha;
+    return Convert(builder.Emit(Op::kMatMul,
+                                {Concat(a, left->type.rank() - (attributes.transpose_a ? 2 : 1)),
+                                 Concat(b, right->type.rank() - (attributes.transpose_b ? 1 : 2))},
+                                attributes),
+                   wide);
+  }
+};
+
+}  // namespace
+
 std::optional<PooledLayer> PoolMatMul(const Node& matmul, const Pooling& pooling) {
   const attr::MatMul& attributes = matmul.matmul();
   Value* const left = matmul.operands[0];
@@ -116,37 +162,14 @@ std::optional<PooledLayer> PoolMatMul(const Node& matmul, const Pooling& pooling
       pooled.merged = own;
     }
   }
-  const bool is_vector = pooling.back().count == 1 && pooling.back().length != 1;
-  const Value* const merged = pooled.merged;
-  if (merged != nullptr && MayMixSigns(merged)) pooled.flops_after *= 2;
-  const bool stays_narrow = !is_vector && KeepsPrecision(left, of_left.divisor(), left->dtype()) &&
-                            KeepsPrecision(right, of_right.divisor(), right->dtype());
-  pooled.build = [=](Rewriter& builder, std::optional<Expr> factors) {
-    const DType wide = Widened(left->dtype());
-    const DType dtype = stays_narrow && !factors ? left->dtype() : wide;
-    const bool keeps_nan = merged != nullptr && MayMixSigns(merged, factors);
-    const auto pool = [&](Expr x, const Pooling& own, bool is_merged) {
-      const auto sum = [&](Expr terms) {
-        return own.is_none() ? terms : Pooled(terms, own, own.divisor());
-      };
-      std::vector<Expr> parts =
-          keeps_nan && is_merged ? SumsThatKeepNaN(x, sum) : std::vector(keeps_nan ? 2 : 1, sum(x));
-      for (Expr& part : parts) part = Convert(part, dtype);
-      return parts;
-    };
-    const Expr columns = builder.Wrap(right);
-    const std::vector<Expr> a = pool(builder.Wrap(left), of_left, merged == left);
-    const std::vector<Expr> b =
-        pool(factors ? ScaledColumns(columns, *factors, attributes) : columns, of_right,
-             merged == right);
-    if (is_vector && !attributes.transpose_a && !builder.options().portable)
-      return RowsTimesVector(a, b) * attributes.alpha;
-    return Convert(builder.Emit(Op::kMatMul,
-                                {Concat(a, left->type.rank() - (attributes.transpose_a ? 2 : 1)),
-                                 Concat(b, right->type.rank() - (attributes.transpose_b ? 1 : 2))},
-                                attributes),
-                   wide);
-  };
+  if (pooled.merged != nullptr && MayMixSigns(pooled.merged)) pooled.flops_after *= 2;
+  pooled.build = PooledMatMulBuilder{left,
+                                     right,
+                                     pooled.merged,
+                                     of_left,
+                                     of_right,
+                                     attributes,
+                                     pooling.back().count == 1 && pooling.back().length != 1};
   return pooled;
 }
 
