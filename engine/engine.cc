@@ -11,6 +11,15 @@
 namespace opf {
 namespace {
 
+// An import has shown that data decides a shape or a branch. Nothing has run yet.
+struct FirstQuestion : std::exception {};
+
+int CountKernelsOf(const Program& program) {
+  int kernels = 0;
+  for (const Launch* launch : program.plan().launches()) kernels += launch->kernels();
+  return kernels;
+}
+
 std::vector<NamedTensor> ZerosLike(const std::vector<TensorView>& views) {
   std::vector<NamedTensor> zeros;
   for (const TensorView& view : views) {
@@ -72,9 +81,11 @@ Engine::Engine(std::shared_ptr<const SourceModel> model, Options options,
                const std::shared_ptr<ArtifactStore>& artifacts)
     : model_(std::move(model)), options_(std::move(options)), backend_(options_, artifacts) {
   const auto scope = backend_.Enter();
+  buckets_ = std::make_shared<Buckets>(*model_, options_, backend_.target(),
+                                       backend_.gpu() == nullptr && options_.target.empty());
+  symbolic_stages_ =
+      std::make_shared<SymbolicStages>(*model_, options_, backend_.target(), buckets_->rates());
   CompileAhead(examples);
-  buckets_ =
-      std::make_shared<Buckets>(*model_, options_, backend_.target(), backend_.gpu() == nullptr);
   if (backend_.gpu() == nullptr) return;
   if (options_.tune && traces_.latest() != nullptr) tuned_key_ = traces_.latest()->key;
   backend_.gpu()->kernels().Generalize();
@@ -86,9 +97,11 @@ Engine::Engine(ContextOf context)
       options_(context.first.options_),
       backend_(context.first.backend_.NewContext()),
       buckets_(context.first.buckets_),
+      symbolic_stages_(context.first.symbolic_stages_),
       size_plans_(context.first.size_plans_),
       exact_shapes_(context.first.exact_shapes_),
-      tuned_key_(context.first.tuned_key_) {}
+      tuned_key_(context.first.tuned_key_),
+      tuned_buckets_(context.first.tuned_buckets_) {}
 
 Engine::~Engine() {
   if (backend_.gpu() == nullptr) return;
@@ -194,7 +207,8 @@ Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run, bool
   };
   StageCutter cutter;
   size_t questions = 0;
-  const Oracle oracle = [&](const Question& question) {
+  const Oracle oracle = [&](const Question& question) -> Reply {
+    if (!has_met_question_) throw FirstQuestion();
     StageGraph part = cutter.Cut(question);
     const bool computes = !part.graph.outputs().empty();
     if (questions == run.stages().size()) run.Advance(compile(std::move(part), computes));
@@ -267,9 +281,15 @@ void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t str
   const RunOrder::Turn turn(order_, stream);
   if (backend_.gpu() != nullptr && !turn.is_captured()) FreeWhatDeadGraphsKept();
   std::optional<BucketedRun> bucketed;
-  if (buckets_ && !(exact_shapes_ && *exact_shapes_ == ShapesKeyOf(matched)))
-    bucketed = buckets_->Find(matched);
-  if (!bucketed) return RunWith(std::move(matched), std::nullopt, turn, stream, use, tune);
+  kernels_of_earlier_stages_ = 0;
+  const bool keeps_sizes = exact_shapes_ && *exact_shapes_ == ShapesKeyOf(matched);
+  if (!keeps_sizes) bucketed = buckets_->Find(matched);
+  if (!bucketed) {
+    if (keeps_sizes ||
+        !RunInSymbolicStages(matched, /*keeps_sizes=*/false, turn, stream, use, tune))
+      RunWithFixedSizes(matched, turn, stream, use, tune);
+    return;
+  }
   // A padded plan would name the capacity in place of the size that an index exceeds.
   const bool repeats_errors = bucketed->bucket->model().has_indices_into_free_sizes() &&
                               !options_.async && !turn.is_captured();
@@ -279,8 +299,87 @@ void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t str
     RunWith(matched, std::move(bucketed), turn, stream, use, tune);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kInvalidInput) throw;
-    RunWith(std::move(matched), std::nullopt, turn, stream, use, tune);
+    RunWithFixedSizes(matched, turn, stream, use, tune);
   }
+}
+
+void Engine::RunWithFixedSizes(const std::vector<TensorView>& inputs, const RunOrder::Turn& turn,
+                               cudaStream_t stream, const Use& use, bool tune) try {
+  if (!has_met_question_ ||
+      !RunInSymbolicStages(inputs, /*keeps_sizes=*/true, turn, stream, use, tune))
+    RunWith(inputs, std::nullopt, turn, stream, use, tune);
+} catch (const FirstQuestion&) {
+  has_met_question_ = true;
+  RunWithFixedSizes(inputs, turn, stream, use, tune);
+}
+
+Trace& Engine::TraceOf(const StageInRun& run, const std::vector<TensorView>& inputs,
+                       cudaStream_t stream, bool tune) {
+  const Bucket& bucket = *run.bucketed.bucket;
+  Gpu* const gpu = backend_.gpu();
+  if (gpu == nullptr || !options_.tune || traces_.FindStartingWith(bucket.key()) != nullptr)
+    return TraceOf(bucket, stream);
+  const std::string tuned_stage = backend_.name() + bucket.key();
+  if (tune) {
+    tuned_buckets_.insert(bucket.key());
+    gpu->artifacts().NoteTunedStage(tuned_stage);
+  }
+  if (!tuned_buckets_.contains(bucket.key()) && !gpu->artifacts().WasStageTuned(tuned_stage))
+    return TraceOf(bucket, stream);
+  const ForkUnsafeScope scope;
+  const auto stage = std::make_shared<Stage>();
+  stage->program = std::make_unique<Program>(bucket.PaddedGraph(), options_, backend_,
+                                             CompileMemory(), PlanSharing{staging_});
+  padded_runner_.WithPaddedInputs(
+      *stage->program, run.bucketed, inputs, stream,
+      [&](const auto& padded) { TuneAgain(*stage->program, padded, stream); });
+  return Keep({bucket.key(), {stage}, bucket.box().ToString()}, stream);
+}
+
+bool Engine::RunInSymbolicStages(const std::vector<TensorView>& inputs, bool keeps_sizes,
+                                 const RunOrder::Turn& turn, cudaStream_t stream, const Use& use,
+                                 bool tune) {
+  std::optional<Buckets::Start> start =
+      state_.empty() ? buckets_->StartFor(inputs, keeps_sizes) : std::nullopt;
+  std::optional<StageInRun> run = start ? symbolic_stages_->First(std::move(*start)) : std::nullopt;
+  Gpu* const gpu = backend_.gpu();
+  if (run && gpu != nullptr && run->stage->is_awaited()) {
+    RefuseCapture(stream, "data decides the model's shapes or branches");
+    // An earlier run's bad index must not be taken for this one's.
+    if (options_.async) Synchronize(stream);
+    gpu->CheckFault({});
+  }
+  bool is_repeatable = true;
+  int kernels = 0;
+  try {
+    for (std::vector<TensorView> slots = inputs; run;) {
+      const SymbolicStage& stage = *run->stage;
+      if (!stage.model->graph().outputs().empty()) {
+        std::vector<TensorView> own = SlotsAt(slots, stage.wiring.inputs);
+        Trace& trace = TraceOf(*run, own, stream, tune);
+        Program& program = *trace.stages[0]->program;
+        traces_.MarkAsUsed(trace);
+        turn.Uses(trace.stages[0]);
+        if (stage.is_awaited() && !awaited_stages_.Run(*run, program, own, padded_runner_, stream))
+          return false;
+        if (stage.is_last()) {
+          is_repeatable = !stage.is_awaited() && stage.model->has_indices_into_free_sizes() &&
+                          !options_.async && !turn.is_captured();
+          use({trace, program, std::move(own), turn, run->bucketed, stage.is_awaited()});
+          kernels_of_earlier_stages_ = kernels;
+          return true;
+        }
+        kernels += CountKernelsOf(program);
+        std::ranges::move(awaited_stages_.Unpad(*run, stream), std::back_inserter(slots));
+      }
+      const Tensor reply = ReadSlot(slots[*stage.wiring.asked], gpu, stream);
+      if (gpu != nullptr) gpu->CheckFault({});
+      run = symbolic_stages_->Next(*run, reply);
+    }
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::kInternal || !is_repeatable) throw;
+  }
+  return false;
 }
 
 void Engine::RunWith(std::vector<TensorView> inputs, std::optional<BucketedRun> bucketed,
@@ -300,6 +399,10 @@ std::optional<PortBuffers> Engine::Finish(const LastStage& last,
                                           const std::vector<TensorView>& outputs,
                                           cudaStream_t stream) {
   const absl::Cleanup draw_anew = [this] { backend_.NextSeed(); };
+  if (last.has_run) {
+    awaited_stages_.CopyTo(outputs, stream);
+    return std::nullopt;
+  }
   if (state_.empty() && !last.bucketed) return last.program.Run(last.inputs, outputs, stream);
   const Bucket::Ports* padded = last.bucketed ? &last.bucketed->bucket->ports() : nullptr;
   std::vector<TensorView> targets = state_.Receive(outputs, last.program, padded, stream);
@@ -365,11 +468,9 @@ void Engine::Wait() {
 int Engine::CountKernels() const {
   const std::scoped_lock lock(mutex_);
   if (traces_.latest() == nullptr) return 0;
-  int kernels = 0;
-  for (const auto& stage : traces_.latest()->stages) {
-    if (!stage->program) continue;
-    for (const Launch* launch : stage->program->plan().launches()) kernels += launch->kernels();
-  }
+  int kernels = kernels_of_earlier_stages_;
+  for (const auto& stage : traces_.latest()->stages)
+    kernels += stage->program ? CountKernelsOf(*stage->program) : 0;
   return kernels;
 }
 

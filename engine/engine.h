@@ -5,12 +5,14 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 
 #include "engine/carried_state.h"
 #include "engine/run_order.h"
 #include "engine/size_plans.h"
+#include "engine/staging/awaited_stages.h"
 #include "engine/trace_cache.h"
 
 namespace opf {
@@ -64,6 +66,7 @@ class Engine {
     std::vector<TensorView> inputs;
     const RunOrder::Turn& turn;
     std::optional<BucketedRun> bucketed;
+    bool has_run = false;  // Its counts had to be read first.
 
     const std::vector<Type>& output_types() const {
       return bucketed ? bucketed->sizes.outputs : program.plan().output_types;
@@ -85,6 +88,15 @@ class Engine {
                    bool tune = false);
   void RunWith(std::vector<TensorView> inputs, std::optional<BucketedRun> bucketed,
                const RunOrder::Turn& turn, cudaStream_t stream, const Use& use, bool tune);
+  void RunWithFixedSizes(const std::vector<TensorView>& inputs, const RunOrder::Turn& turn,
+                         cudaStream_t stream, const Use& use, bool tune);
+  // False if the run needs more exact sizes, as does one that fails: its error would name
+  // capacities.
+  bool RunInSymbolicStages(const std::vector<TensorView>& inputs, bool keeps_sizes,
+                           const RunOrder::Turn& turn, cudaStream_t stream, const Use& use,
+                           bool tune);
+  Trace& TraceOf(const StageInRun& run, const std::vector<TensorView>& inputs, cudaStream_t stream,
+                 bool tune);
   // See Program::Run.
   std::optional<PortBuffers> Finish(const LastStage& last, const std::vector<TensorView>& outputs,
                                     cudaStream_t stream);
@@ -104,14 +116,19 @@ class Engine {
   Backend backend_;
   CompileMemory untuned_memory_;
   std::shared_ptr<Buckets> buckets_;
+  std::shared_ptr<SymbolicStages> symbolic_stages_;
   std::shared_ptr<const SizePlans> size_plans_;  // May be null.
   // Of the inputs' shapes that it was compiled for, which are never padded.
   std::optional<std::string> exact_shapes_;
   std::optional<std::string> tuned_key_;
+  std::set<std::string> tuned_buckets_;
+  bool has_met_question_ = false;  // Until then, no import with symbols is spent on fixed sizes.
+  int kernels_of_earlier_stages_ = 0;
   mutable ForkSafeMutex mutex_;
   RunOrder order_{backend_};
   std::shared_ptr<StagingBuffers> staging_ = std::make_shared<StagingBuffers>();
   PaddedRunner padded_runner_{backend_};
+  AwaitedStages awaited_stages_{backend_};
   CarriedState state_{*model_, options_.state, backend_};
   TraceCache traces_;
   size_t dropped_traces_ = 0;

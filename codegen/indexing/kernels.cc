@@ -128,15 +128,16 @@ IndexingKernel NonZeroKernel(const Node& node) {
                    .threads = kBlockThreads,
                    .scratch_bytes = blocks * ByteWidth(DType::kI64),
                    .finisher_blocks = blocks,
-                   .checks_indices = true,
+                   .checks_indices = !node.non_zero().pads,
                    .guards = {{Guard::Kind::kAligned, kVectorBytes, 0}}},
           .header = "non_zero",
           .body = problem + ".Count();\n",
           .finisher = absl::Substitute(R"(  const Index count = $0;
-$1.Write(count, fault, [&](Index number, Index position) {
+$1.Write(count, $3, [&](Index number, Index position) {
 $2  });
 )",
-                                       SizeText(count), problem, stores),
+                                       SizeText(count), problem, stores,
+                                       node.non_zero().pads ? "nullptr" : "fault"),
           .instructions = 20 * static_cast<double>(elements),
           .least_cycles = 40 * kBarrier};
 }

@@ -58,9 +58,10 @@ bool Bucket::CanPad() const {
 
 std::optional<RunSizes> Bucket::Fit(const SizeValues& sizes) const {
   if (!model_->Takes(sizes)) return std::nullopt;
+  const SizeValues all = model_->WithCounts(sizes);
   Ints values;
   values.reserve(layout_->dims.size());
-  for (const Dim& dim : layout_->dims) values.push_back(ValueAt(dim, sizes));
+  for (const Dim& dim : layout_->dims) values.push_back(ValueAt(dim, all));
   for (size_t i = 0; i < layout_->capacities.size(); ++i) {
     if (values[i] > layout_->capacities[i]) return std::nullopt;
   }

@@ -37,7 +37,8 @@ class Bucket {
   bool CanPad() const;
   const Ports& ports() const { return layout_->ports; }
   Graph PaddedGraph() const { return model_->Pad(box_).graph; }
-  // Nothing if a guard fails or an extent exceeds its capacity.
+  // Nothing if a guard fails or an extent exceeds its capacity. Counts that `sizes` lacks are taken
+  // at their bounds.
   std::optional<RunSizes> Fit(const SizeValues& sizes) const;
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "ir/sizes/counts.h"
 
 namespace opf {
 namespace {
@@ -10,13 +11,16 @@ namespace {
 // Of a bucket's largest run over its smallest.
 constexpr double kMostTimeRatio = 1.3;
 
-// 2 to 8, 9 to 32, 33 to 128, and so on.
+constexpr int64_t kFirstHigh = 8;
+
+// 2 to 8, 9 to 32, 33 to 128, and so on. A count's starts at 0.
 SizeBox RootBox(const SizeValues& sizes) {
   SizeBox box;
   for (const auto& [name, size] : sizes) {
-    int64_t high = 8;
+    int64_t high = kFirstHigh;
     while (high < size) high = CheckedMul(high, 4);
-    box.low[name] = high == 8 ? 2 : high / 4 + 1;
+    box.low[name] = high == kFirstHigh ? 2 : high / 4 + 1;
+    if (IsCount(name)) box.low[name] = 0;
     box.high[name] = high;
   }
   return box;
@@ -29,8 +33,10 @@ int64_t Middle(int64_t low, int64_t high) {
 
 }  // namespace
 
-const BucketTree::Leaf& BucketTree::Find(const SizeValues& sizes) {
-  const SizeBox whole = RootBox(sizes);
+const BucketTree::Leaf& BucketTree::Find(const SizeValues& sizes, const SizeValues& bounds) {
+  SizeValues highest = bounds;
+  highest.insert(sizes.begin(), sizes.end());
+  const SizeBox whole = RootBox(highest);
   auto root = roots_.find(whole.high);
   if (root == roots_.end()) {
     const ForkUnsafeScope scope;
@@ -61,12 +67,19 @@ std::unique_ptr<BucketTree::Cell> BucketTree::MakeCell(SizeBox whole) const {
     box.high[name] = std::min(box.high[name], range.most);
   }
   auto cell = std::make_unique<Cell>(std::move(whole), Leaf{box}, SizeToHalve(box));
-  if (cell->halved.empty() && box.low != box.high && model_->AffordsRepacking(box.high)) {
-    box.low.insert(fixed_.begin(), fixed_.end());
-    box.high.insert(fixed_.begin(), fixed_.end());
-    cell->leaf.bucket =
-        std::make_shared<Bucket>(absl::StrCat("#", name_, "/", box.ToString(), ";"), model_, box);
-  }
+  if (!cell->halved.empty()) return cell;
+  const auto varies = [&](const auto& low) {
+    return !IsCount(low.first) && low.second != box.high.at(low.first);
+  };
+  cell->leaf.costly_count = model_->FindCostlyCount(box.high);
+  if (std::ranges::any_of(box.low, varies) ? !model_->AffordsRepacking(box.high) : !is_stage_)
+    return cell;
+  box.high = model_->WithCounts(box.high);
+  for (const Count& count : model_->counts()) box.low[count.name] = 0;
+  box.low.insert(fixed_.begin(), fixed_.end());
+  box.high.insert(fixed_.begin(), fixed_.end());
+  cell->leaf.bucket =
+      std::make_shared<Bucket>(absl::StrCat("#", name_, "/", box.ToString(), ";"), model_, box);
   return cell;
 }
 
@@ -78,7 +91,7 @@ std::string BucketTree::SizeToHalve(const SizeBox& box) const {
   std::pair<double, double> best_gain;
   for (const auto& [name, low] : box.low) {
     const int64_t high = box.high.at(name);
-    if (low == high) continue;
+    if (low == high || (low == 0 && high <= kFirstHigh)) continue;
     SizeValues lowered = box.high;
     lowered[name] = low;
     const double saved_us = longest_us - model_->RunUs(lowered);

@@ -16,18 +16,21 @@ class BucketTree {
   struct Leaf {
     SizeBox box;
     std::shared_ptr<const Bucket> bucket;  // Null where each shape is better off with its own plan.
+    const Count* costly_count = nullptr;
   };
 
   // `name` tells it from the engine's other trees. The model was imported with the `fixed` sizes.
+  // A stage gets a bucket even for one shape.
   BucketTree(std::string name, SizeValues fixed, std::shared_ptr<const SymbolicModel> model,
-             std::map<std::string, DimRange> ranges)
+             std::map<std::string, DimRange> ranges, bool is_stage = false)
       : name_(std::move(name)),
         fixed_(std::move(fixed)),
         model_(std::move(model)),
-        ranges_(std::move(ranges)) {}
+        ranges_(std::move(ranges)),
+        is_stage_(is_stage) {}
 
-  // Each size is at least 2, and within its range.
-  const Leaf& Find(const SizeValues& sizes);
+  // Each size is at least 2, and within its range, unless it is a count with one of the `bounds`.
+  const Leaf& Find(const SizeValues& sizes, const SizeValues& bounds = {});
 
  private:
   struct Cell {
@@ -45,6 +48,7 @@ class BucketTree {
   SizeValues fixed_;
   std::shared_ptr<const SymbolicModel> model_;
   std::map<std::string, DimRange> ranges_;
+  bool is_stage_;
   std::map<SizeValues, std::unique_ptr<Cell>> roots_;  // By their highest sizes.
 };
 

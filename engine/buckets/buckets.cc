@@ -11,9 +11,6 @@
 namespace opf {
 namespace {
 
-// Sizes below this change what broadcasts and what is empty, so they are never symbols.
-constexpr int64_t kLeastFreeSize = 2;
-
 bool IsFreeName(const std::string& name, const Dim& dim) {
   return dim.symbol() != nullptr && *dim.symbol() == name;
 }
@@ -21,6 +18,21 @@ bool IsFreeName(const std::string& name, const Dim& dim) {
 Dim WithNames(const Dim& formula, const std::map<std::string, Dim>& names) {
   return *EvaluateFormula(formula.ToString(),
                           [&](const std::string& name) { return names.at(name); });
+}
+
+std::string KeyOf(const std::map<std::string, Dim>& naming, const std::vector<TensorView>& inputs) {
+  std::string key;
+  for (const TensorView& input : inputs) key += input.is_given() ? '+' : '-';
+  for (const auto& [name, dim] : naming) absl::StrAppend(&key, " ", dim);
+  return key;
+}
+
+SizeValues FreeSizes(const std::map<std::string, Dim>& naming, const SizeValues& sizes) {
+  SizeValues free;
+  for (const auto& [name, dim] : naming) {
+    if (IsFreeName(name, dim)) free[name] = sizes.at(name);
+  }
+  return free;
 }
 
 std::optional<Dim> FromKnown(int64_t size, const std::map<int64_t, Dim>& known) {
@@ -82,9 +94,10 @@ Buckets::Buckets(const SourceModel& model, Options options, const DeviceDescript
     if (std::ranges::includes(names, parts)) formulas_[name] = formula;
   }
   // Rules and passes of the caller's own see the model's nodes, and the sizes that it has.
-  is_enabled_ = !options_.exact_shapes && !names.empty() && options_.passes.user_rules.empty() &&
-                options_.extra_passes.empty() && std::ranges::all_of(declared_, &Type::has_shape) &&
-                std::ranges::includes(names, std::views::keys(options_.ranges));
+  may_pad_ = !options_.exact_shapes && options_.passes.user_rules.empty() &&
+             options_.extra_passes.empty() && std::ranges::all_of(declared_, &Type::has_shape) &&
+             std::ranges::includes(names, std::views::keys(options_.ranges));
+  is_enabled_ = may_pad_ && !names.empty();
 }
 
 std::optional<SizeValues> Buckets::ReadSizes(const std::vector<TensorView>& inputs) const {
@@ -130,22 +143,42 @@ Buckets::Naming Buckets::NameAsDeclared(const SizeValues& sizes,
   return naming;
 }
 
+Bindings Buckets::BindingsOf(const Naming& naming, const std::vector<TensorView>& inputs) const {
+  Bindings bindings = options_.pinned;
+  for (const auto& [name, dim] : naming) {
+    bindings.formulas[name] = dim;
+    if (dim.is_constant()) bindings.dims[name] = dim.constant();
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Port& port = model_.inputs()[i];
+    if (!inputs[i].is_given()) bindings.values[port.name] = port.default_value;
+  }
+  return bindings;
+}
+
+std::optional<Buckets::Start> Buckets::StartFor(const std::vector<TensorView>& inputs,
+                                                bool keeps_sizes) const try {
+  const std::optional<SizeValues> sizes = may_pad_ ? ReadSizes(inputs) : std::nullopt;
+  if (!sizes) return std::nullopt;
+  const Naming naming =
+      keeps_sizes ? Naming(sizes->begin(), sizes->end()) : NameAsDeclared(*sizes, inputs);
+  SizeValues free = FreeSizes(naming, *sizes);
+  if (free.empty() && !keeps_sizes) return std::nullopt;
+  return Start{KeyOf(naming, inputs), BindingsOf(naming, inputs), std::move(free)};
+} catch (const Error& error) {
+  if (error.code() == ErrorCode::kInternal) throw;
+  return std::nullopt;
+}
+
 BucketTree* Buckets::TreeFor(const Naming& naming, const std::vector<TensorView>& inputs) {
-  std::string key;
-  for (const TensorView& input : inputs) key += input.is_given() ? '+' : '-';
-  for (const auto& [name, dim] : naming) absl::StrAppend(&key, " ", dim);
+  const std::string key = KeyOf(naming, inputs);
   auto found = trees_.find(key);
   if (found == trees_.end()) {
     const ForkUnsafeScope scope;
-    Bindings bindings = options_.pinned;
+    const Bindings bindings = BindingsOf(naming, inputs);
     SizeValues fixed;
     for (const auto& [name, dim] : naming) {
-      bindings.formulas[name] = dim;
-      if (dim.is_constant()) fixed[name] = bindings.dims[name] = dim.constant();
-    }
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      const Port& port = model_.inputs()[i];
-      if (!inputs[i].is_given()) bindings.values[port.name] = port.default_value;
+      if (dim.is_constant()) fixed[name] = dim.constant();
     }
     std::optional<BucketTree> tree;
     const auto needs_equal_names = [](const SizeGuard& guard) {
@@ -171,10 +204,7 @@ Buckets::Located Buckets::Locate(const std::vector<TensorView>& inputs) {
   BucketTree* tree = TreeFor(naming, inputs);
   if (tree == nullptr) tree = TreeFor(naming = NamedByValue(naming, *sizes), inputs);
   if (tree == nullptr) return {};
-  Located located;
-  for (const auto& [name, dim] : naming) {
-    if (IsFreeName(name, dim)) located.free[name] = sizes->at(name);
-  }
+  Located located{.free = FreeSizes(naming, *sizes)};
   located.leaf = &tree->Find(located.free);
   return located;
 }

@@ -13,6 +13,8 @@
 namespace opf {
 
 inline constexpr int64_t kMostPlansOfRanges = 2048;
+// Sizes below this change what broadcasts and what is empty, so an input's are never symbols.
+inline constexpr int64_t kLeastFreeSize = 2;
 
 struct BucketedRun {
   std::shared_ptr<const Bucket> bucket;
@@ -32,6 +34,16 @@ class Buckets {
   // their own, which is also how wrong ones get their error.
   std::optional<BucketedRun> Find(const std::vector<TensorView>& inputs);
 
+  // How to import the model for these inputs, with their sizes as symbols or else as they are.
+  struct Start {
+    std::string key;
+    Bindings bindings;
+    SizeValues free;
+  };
+  // Nothing if the options forbid padding, or if the shapes are wrong.
+  std::optional<Start> StartFor(const std::vector<TensorView>& inputs, bool keeps_sizes) const;
+  const WorkRates& rates() const { return rates_; }
+
   // What covers the ranges of the options, or its first `most`.
   struct Cover {
     std::vector<std::shared_ptr<const Bucket>> buckets;
@@ -49,6 +61,7 @@ class Buckets {
 
   std::optional<SizeValues> ReadSizes(const std::vector<TensorView>& inputs) const;
   Naming NameAsDeclared(const SizeValues& sizes, const std::vector<TensorView>& inputs) const;
+  Bindings BindingsOf(const Naming& naming, const std::vector<TensorView>& inputs) const;
   BucketTree* TreeFor(const Naming& naming, const std::vector<TensorView>& inputs);
   Located Locate(const std::vector<TensorView>& inputs);
   // These add what covers the sizes, or the ranges from `range` on. They give the highest size of
@@ -62,6 +75,7 @@ class Buckets {
   WorkRates rates_;
   std::vector<Type> declared_;  // With what the options fix.
   std::map<std::string, Dim> formulas_;
+  bool may_pad_;
   bool is_enabled_;
   ForkSafeMutex mutex_;
   std::map<std::string, std::optional<BucketTree>> trees_;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "support/error.h"
-
 namespace opf {
 namespace {
 
@@ -33,7 +31,9 @@ PortBuffers PaddedRunner::Place(const Program& program, const Bucket& bucket,
   for (size_t i = 0; i < plan.output_types.size(); ++i) {
     const bool is_needed = IsPadded(source.outputs()[i], stored.outputs, i);
     const std::optional<int> kept = program.kept_inputs()[i];
-    const bool is_in_place = is_needed && kept && inputs[*kept] >= 0;
+    // An output that only begins with its input would not fit there.
+    const bool is_in_place = is_needed && kept && inputs[*kept] >= 0 &&
+                             plan.input_types[*kept].bytes() == plan.output_types[i].bytes();
     outputs.push_back(is_in_place ? inputs[*kept] : place(plan.output_types[i], is_needed));
   }
   auto* const block = static_cast<std::byte*>(memory_.Reserve(block_, bytes, stream));
@@ -47,6 +47,20 @@ PortBuffers PaddedRunner::Place(const Program& program, const Bucket& bucket,
 void PaddedRunner::Run(Program& program, const BucketedRun& run, std::vector<TensorView> inputs,
                        std::vector<TensorView> outputs, const StoredPorts& stored,
                        cudaStream_t stream) {
+  WithPaddedPorts(program, run, std::move(inputs), std::move(outputs), stored, stream,
+                  [&](const auto& from, const auto& to) { program.Run(from, to, stream); });
+}
+
+void PaddedRunner::WithPaddedInputs(const Program& program, const BucketedRun& run,
+                                    std::vector<TensorView> inputs, cudaStream_t stream,
+                                    absl::FunctionRef<void(const std::vector<TensorView>&)> use) {
+  WithPaddedPorts(program, run, std::move(inputs), {}, {}, stream,
+                  [&](const auto& padded, const auto& /*outputs*/) { use(padded); });
+}
+
+void PaddedRunner::WithPaddedPorts(const Program& program, const BucketedRun& run,
+                                   std::vector<TensorView> inputs, std::vector<TensorView> outputs,
+                                   const StoredPorts& stored, cudaStream_t stream, UsePorts use) {
   const Plan& plan = program.plan();
   const Graph& source = run.bucket->model().graph();
   // Beside a GPU, the host pads its own tensors, and the program copies those.
@@ -64,8 +78,7 @@ void PaddedRunner::Run(Program& program, const BucketedRun& run, std::vector<Ten
     std::vector<Repacking> here, on_host;
   } before, after;
   const auto redirect = [&](TensorView& view, const Type& type, void* place, bool is_input) {
-    if (view.on_device && !memory_.is_on_device())
-      throw InvalidInput(Quoted(view.name), " is in GPU memory, and the device is the CPU");
+    memory_.ExpectReachable(view);
     const bool is_here = view.on_device == memory_.is_on_device();
     Ints capacity = type.sizes();
     if (!is_here) place = on_host.emplace_back(type.dtype, capacity).mutable_data();
@@ -92,7 +105,7 @@ void PaddedRunner::Run(Program& program, const BucketedRun& run, std::vector<Ten
                     memory_.is_on_device()});
   std::ranges::for_each(before.on_host, RepackOnHost);
   memory_.Repack(before.here, stream, run.sizes.numbers, places.inputs.back());
-  program.Run(inputs, outputs, stream);
+  use(inputs, outputs);
   memory_.Repack(after.here, stream);
   std::ranges::for_each(after.on_host, RepackOnHost);
 }

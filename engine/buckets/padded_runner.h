@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "engine/buckets/buckets.h"
 #include "engine/buckets/port_memory.h"
 #include "engine/program.h"
@@ -22,10 +23,19 @@ class PaddedRunner {
   // One view for each of the model's ports.
   void Run(Program& program, const BucketedRun& run, std::vector<TensorView> inputs,
            std::vector<TensorView> outputs, const StoredPorts& stored, cudaStream_t stream);
+  // Calls `use` with the inputs as the plan takes them, in place of a run.
+  void WithPaddedInputs(const Program& program, const BucketedRun& run,
+                        std::vector<TensorView> inputs, cudaStream_t stream,
+                        absl::FunctionRef<void(const std::vector<TensorView>&)> use);
   // Runs on zeros, which loads and records all that a later run needs.
   void WarmUp(Program& program, const Bucket& bucket, cudaStream_t stream);
 
  private:
+  using UsePorts = absl::FunctionRef<void(const std::vector<TensorView>& inputs,
+                                          const std::vector<TensorView>& outputs)>;
+  void WithPaddedPorts(const Program& program, const BucketedRun& run,
+                       std::vector<TensorView> inputs, std::vector<TensorView> outputs,
+                       const StoredPorts& stored, cudaStream_t stream, UsePorts use);
   // The place of each port of a plan, and of the sizes, in `block_`.
   PortBuffers Place(const Program& program, const Bucket& bucket, const StoredPorts& stored,
                     cudaStream_t stream);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "support/error.h"
+
 namespace opf {
 
 void* PortMemory::Reserve(GrowingMemory& memory, int64_t bytes, cudaStream_t stream) const {
@@ -15,6 +17,16 @@ void* PortMemory::Reserve(GrowingMemory& memory, int64_t bytes, cudaStream_t str
     memory = {{tensor, tensor->mutable_data()}, tensor->bytes()};
   }
   return memory.block.get();
+}
+
+void PortMemory::ExpectReachable(const TensorView& view) const {
+  if (view.on_device && gpu_ == nullptr)
+    throw InvalidInput(Quoted(view.name), " is in GPU memory, and the device is the CPU");
+}
+
+void PortMemory::Copy(void* to, const void* from, int64_t bytes, cudaStream_t stream) const {
+  if (gpu_ != nullptr) return opf::Copy(to, from, bytes, stream);
+  std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
 }
 
 void PortMemory::Repack(std::span<const Repacking> repackings, cudaStream_t stream,

@@ -20,6 +20,25 @@ Dim CountMultiplications(const Node& node) {
   return Product(narrow->shape()) * Product(std::span(node.operands[1]->shape()).subspan(1));
 }
 
+void ForEachSize(const Node& node, const std::function<void(const Dim&)>& visit) {
+  for (const auto& result : node.results) std::ranges::for_each(result->shape(), visit);
+  ForEachField(node.attributes, [&]<class Field>(std::string_view, const Field& field) {
+    if constexpr (std::is_same_v<Field, Shape>) std::ranges::for_each(field, visit);
+  });
+}
+
+// Whether it is largest where its sizes are, and so never exceeds its capacity.
+bool Grows(const Dim& dim) {
+  const auto grows = [](const Dim::Factor& factor) {
+    return std::ranges::all_of(factor.operands, Grows) &&
+           (factor.kind != Dim::Factor::Kind::kFloorDiv || factor.operands[1].is_constant());
+  };
+  return dim.is_constant() ||
+         (dim.IsNonNegative() && std::ranges::all_of(dim.terms(), [&](const auto& term) {
+            return std::ranges::all_of(term.first, grows);
+          }));
+}
+
 bool HasIndicesIntoFreeSizes(const Graph& graph) {
   absl::flat_hash_set<const Node*> from_data;
   const auto is_data = [&](const Value* value) { return from_data.contains(value->producer); };
@@ -61,28 +80,51 @@ std::shared_ptr<const SymbolicModel> SymbolicModel::From(const SourceModel& mode
                                                          const Bindings& bindings,
                                                          const PassOptions& options,
                                                          const WorkRates& rates) try {
-  Graph graph = Import(model, bindings).graph;
-  if (std::ranges::count(graph.nodes(), Op::kOpaque, &Node::op) > 0) return nullptr;
-  PassContext context{options};
-  // It reads composites, of which the padded graph has none.
-  if (options.fuse) RunPasses({MergeLayersPass()}, graph, context);
-  std::vector<SizeGuard> guards = FindResizeGuards(graph);
-  OpenComposites(graph);
-  std::ranges::copy(FindSizeGuards(graph), std::back_inserter(guards));
-  return std::shared_ptr<const SymbolicModel>(
-      new SymbolicModel(std::move(graph), std::move(guards), rates));
+  return From(Import(model, bindings).graph, {}, /*is_last=*/true, options, rates);
 } catch (const Error& error) {
   // An import with the sizes themselves says what is wrong, if anything is.
   if (error.code() == ErrorCode::kInternal) throw;
   return nullptr;
 }
 
-SymbolicModel::SymbolicModel(Graph graph, std::vector<SizeGuard> guards, const WorkRates& rates)
+std::shared_ptr<const SymbolicModel> SymbolicModel::From(Graph graph, std::vector<Count> counts,
+                                                         bool is_last, const PassOptions& options,
+                                                         const WorkRates& rates) {
+  if (std::ranges::count(graph.nodes(), Op::kOpaque, &Node::op) > 0) return nullptr;
+  PassContext context{options};
+  // It reads composites, of which the padded graph has none.
+  if (options.fuse) RunPasses({MergeLayersPass()}, graph, context);
+  std::vector<SizeGuard> guards = FindCompositeGuards(graph);
+  OpenComposites(graph);
+  std::ranges::copy(FindSizeGuards(graph), std::back_inserter(guards));
+  const std::vector<Value*> values = graph.TakeOutputs(std::ssize(counts));
+  for (size_t i = 0; i < counts.size(); ++i) counts[i].value = values[i];
+  return std::shared_ptr<const SymbolicModel>(
+      new SymbolicModel(std::move(graph), std::move(guards), std::move(counts), is_last, rates));
+}
+
+SymbolicModel::SymbolicModel(Graph graph, std::vector<SizeGuard> guards, std::vector<Count> counts,
+                             bool is_last, const WorkRates& rates)
     : graph_(std::move(graph)),
       finite_(PlanFinitePadding(graph_)),
-      guards_(std::move(guards)),
+      counts_(std::move(counts)),
       has_indices_into_free_sizes_(HasIndicesIntoFreeSizes(graph_)),
       launch_us_(rates.launch_us) {
+  for (SizeGuard& guard : guards) {
+    const Shape dims = {guard.left, guard.right, guard.unless_zero};
+    for (const Dim& dim : dims) dim.CollectSymbols(symbols_);
+    const auto is_late = [this](const Dim& dim) { return DependsOnCounts(dim); };
+    (std::ranges::any_of(dims, is_late) ? count_guards_ : guards_).push_back(std::move(guard));
+  }
+  for (const Node& node : graph_.nodes())
+    ForEachSize(node, [&](const Dim& dim) { dim.CollectSymbols(symbols_); });
+  Shape names;
+  for (const Count& count : counts_) {
+    symbols_.erase(count.name);
+    names.push_back(Dim::Symbol(count.name));
+  }
+  gives_counts_ = !counts_.empty() && (!is_last || NeedsCountsOnHost());
+  if (gives_counts_) graph_.AddOutput(Builder(graph_).Dims(names, {std::ssize(names)}));
   run_.Add(1, kLaunchesOfRun * launch_us_);
   for (const Node& node : graph_.nodes()) AddWork(node, rates);
   for (const std::vector<Value*>& ports : {graph_.inputs(), graph_.outputs()}) {
@@ -95,9 +137,32 @@ SymbolicModel::SymbolicModel(Graph graph, std::vector<SizeGuard> guards, const W
   }
 }
 
+bool SymbolicModel::DependsOnCounts(const Dim& dim) const {
+  std::set<std::string> names;
+  if (!counts_.empty()) dim.CollectSymbols(names);
+  return std::ranges::any_of(counts_,
+                             [&](const Count& count) { return names.contains(count.name); });
+}
+
+bool SymbolicModel::NeedsCountsOnHost() const {
+  bool is_needed = !count_guards_.empty();
+  for (const Node& node : graph_.nodes()) {
+    for (const auto& result : node.results) {
+      const bool is_output = std::ranges::count(result->users, Op::kReturn, &Node::op) > 0;
+      for (const Dim& dim : result->shape())
+        is_needed |= DependsOnCounts(dim) && (is_output || !Grows(dim));
+    }
+  }
+  return is_needed;
+}
+
 // Elementwise work and views join these, or the ports.
 void SymbolicModel::AddWork(const Node& node, const WorkRates& rates) {
   const bool contracts = Info(node.op).kind == OpKind::kContraction;
+  if (Info(node.op).kind == OpKind::kIndexing) {
+    const Value* most = node.op == Op::kRoiAlign ? node.result() : node.operands[0];
+    run_.Add(Product(most->shape()), ByteWidth(DType::kI64) / rates.bytes_per_us);
+  }
   if (!contracts && !IsReduce(node.op)) return;
   for (const Value* operand : node.operands) {
     // A reduction mostly widens 16-bit numbers as it reads them.
@@ -111,13 +176,42 @@ void SymbolicModel::AddWork(const Node& node, const WorkRates& rates) {
            2 / (is_half ? rates.fp16_flops_per_us : rates.fp32_flops_per_us));
 }
 
+SizeValues SymbolicModel::WithCounts(SizeValues sizes) const {
+  for (const Count& count : counts_) sizes.try_emplace(count.name, ValueAt(count.bound, sizes));
+  return sizes;
+}
+
 bool SymbolicModel::Takes(const SizeValues& sizes) const {
-  return std::ranges::all_of(guards_, [&](const SizeGuard& guard) { return guard.HoldsAt(sizes); });
+  const auto holds = [&](const SizeGuard& guard) { return guard.HoldsAt(sizes); };
+  return std::ranges::all_of(guards_, holds) &&
+         (counts_.empty() || !sizes.contains(counts_.back().name) ||
+          std::ranges::all_of(count_guards_, holds));
+}
+
+const Count* SymbolicModel::FindCostlyCount(const SizeValues& sizes) const {
+  constexpr double kLaunchesOfWait = 20;
+  constexpr double kMostShare = 0.25;
+  constexpr int64_t kBoundOverTypical = 8;
+  const SizeValues bounds = WithCounts(sizes);
+  const double longest_us = run_.Us(bounds);
+  SizeValues typical = bounds;
+  const Count* costliest = nullptr;
+  double least_us = longest_us;
+  for (const Count& count : counts_) {
+    SizeValues lowered = bounds;
+    lowered[count.name] = typical[count.name] /= kBoundOverTypical;
+    if (run_.Us(lowered) < least_us)
+      std::tie(costliest, least_us) = std::pair(&count, run_.Us(lowered));
+  }
+  const double wasted_us = longest_us - run_.Us(typical);
+  return wasted_us > std::max(kLaunchesOfWait * launch_us_, kMostShare * longest_us) ? costliest
+                                                                                     : nullptr;
 }
 
 bool SymbolicModel::AffordsRepacking(const SizeValues& sizes) const {
   constexpr double kMostShare = 0.2;
-  return repacking_.Us(sizes) <= std::max(kLaunchesOfRun * launch_us_, kMostShare * RunUs(sizes));
+  return repacking_.Us(WithCounts(sizes)) <=
+         std::max(kLaunchesOfRun * launch_us_, kMostShare * RunUs(sizes));
 }
 
 }  // namespace opf

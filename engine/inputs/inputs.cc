@@ -67,22 +67,18 @@ class HostOracle {
     }
   }
 
-  std::vector<Tensor> operator()(const Question& question) {
+  Reply operator()(const Question& question) {
     StageGraph stage = cutter_.Cut(question);
     const Wiring& wiring = stage.wiring;
     PassContext context;
     RunPasses({LowerPass()}, stage.graph, context);
-    Hold(Evaluate(stage.graph, Read(wiring.inputs, stage.graph.inputs(), question), {}, run_seed_));
-    const std::vector<Tensor> asked = Read(wiring.asked, question.values, question);
-    return wiring.sizer ? Hold(wiring.sizer(asked)) : asked;
+    const std::vector<Tensor> outputs =
+        Evaluate(stage.graph, Read(wiring.inputs, stage.graph.inputs(), question), {}, run_seed_);
+    slots_.insert(slots_.end(), outputs.begin(), outputs.end());
+    return Read({*wiring.asked}, {question.value}, question)[0];
   }
 
  private:
-  std::vector<Tensor> Hold(std::vector<Tensor> tensors) {
-    slots_.insert(slots_.end(), tensors.begin(), tensors.end());
-    return tensors;
-  }
-
   std::vector<Tensor> Read(const Slots& slots, const std::vector<Value*>& values,
                            const Question& question) {
     std::vector<Tensor> tensors;
@@ -96,8 +92,8 @@ class HostOracle {
 
   // Any data can choose a branch or be searched, but random sizes would rarely fit.
   static Tensor MakeUp(const Value* input, uint64_t seed, const Question& question) {
-    const bool asks_sizes = question.sizer == nullptr && !question.counts &&
-                            question.values[0]->dtype() != DType::kBool;
+    const bool asks_sizes =
+        question.kind != Question::Kind::kCount && question.value->dtype() != DType::kBool;
     if (asks_sizes && input->type.rank() <= 1) {
       throw InvalidInput("input ", Quoted(input->name), " decides a shape, so it must be given",
                          IfCommandLine(absl::StrCat(", as with --input ", input->name, "=FILE")));

@@ -2,19 +2,22 @@
 
 #include "engine/engine.h"
 #include "runtime/kernel_launcher.h"
+#include "runtime/repack.h"
 
 namespace opf {
 namespace {
 
 // The graph of each stage, as imported. The CPU finds out which stages these inputs lead to.
 std::vector<Graph> ImportStages(const std::shared_ptr<const SourceModel>& model, Options options,
-                                const std::vector<TensorView>& inputs) {
+                                const std::vector<TensorView>& inputs, bool depends_on_data) {
   std::vector<Graph> stages;
   options.device = Options::Device::kCpu;
   options.after_pass = [&](std::string_view pass, const Graph& graph) {
     if (pass == "import") stages.push_back(graph.Copy());
   };
-  const Engine engine(model, std::move(options), inputs);
+  // As when the plan is loaded, and then first run.
+  Engine engine(model, std::move(options), depends_on_data ? std::vector<TensorView>() : inputs);
+  if (depends_on_data) engine.OutputTypes(inputs, nullptr);
   return stages;
 }
 
@@ -28,8 +31,9 @@ int CrossCompile(const std::shared_ptr<const SourceModel>& model, Options option
   KernelStore kernels(target.capability, options.progress, artifacts, /*has_gpu=*/false);
   // Such a model's stages are loaded by a run, after the engine was made.
   if (depends_on_data) kernels.Generalize();
+  if (depends_on_data) kernels.Load({&RepackKernel()});
   int count = 0;
-  for (Graph& stage : ImportStages(model, options, inputs)) {
+  for (Graph& stage : ImportStages(model, options, inputs, depends_on_data)) {
     const Plan plan = Compile(std::move(stage), options, target).plan;
     kernels.Load(plan.first_kernels());
     for (const Launch* launch : plan.launches()) count += launch->kernels();

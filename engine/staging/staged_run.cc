@@ -22,6 +22,19 @@ std::string ShapesKeyOf(const std::vector<TensorView>& inputs) {
   return key;
 }
 
+Tensor ReadSlot(const TensorView& slot, const Gpu* gpu, cudaStream_t stream) {
+  if (slot.on_device && gpu != nullptr) return Download(slot.data, slot.type(), stream);
+  // A reply may become a constant of a plan, which outlives the caller's memory.
+  return Tensor::CopyOf(slot.dtype, slot.sizes, slot.AsTensor().data());
+}
+
+std::vector<TensorView> SlotsAt(const std::vector<TensorView>& slots, const Slots& numbers) {
+  std::vector<TensorView> views;
+  views.reserve(numbers.size());
+  for (const size_t number : numbers) views.push_back(slots[number]);
+  return views;
+}
+
 StagedRun::StagedRun(const std::vector<TensorView>& inputs, const Backend& backend,
                      cudaStream_t stream)
     : gpu_(backend.gpu()), stream_(stream), slots_(inputs), key_(ShapesKeyOf(inputs)) {}
@@ -37,13 +50,6 @@ StagedRun::~StagedRun() {
   }
 }
 
-std::vector<TensorView> StagedRun::InputsOf(const Stage& stage) const {
-  std::vector<TensorView> views;
-  views.reserve(stage.wiring.inputs.size());
-  for (const size_t slot : stage.wiring.inputs) views.push_back(slots_[slot]);
-  return views;
-}
-
 void StagedRun::Hold(const Tensor& tensor, bool on_device) {
   slots_.push_back(TensorView::Of({"", held_.emplace_back(tensor)}));
   slots_.back().on_device = on_device;
@@ -54,7 +60,7 @@ void StagedRun::RunProgram(const Stage& stage) {
   for (const Type& type : types) {
     const bool on_device = gpu_ != nullptr && type.bytes() > 0 &&
                            held_on_gpu_ + type.bytes() <= kMostBytesHeldOnGpu &&
-                           std::ranges::count(stage.wiring.asked, slots_.size()) == 0;
+                           stage.wiring.asked != slots_.size();
     held_on_gpu_ += on_device ? type.bytes() : 0;
     Hold(on_device ? Tensor(type.dtype, type.sizes(),
                             gpu_->memory().Allocate(type.bytes(), "a value between stages"))
@@ -66,27 +72,12 @@ void StagedRun::RunProgram(const Stage& stage) {
   stage.program->Run(InputsOf(stage), {slots_.end() - std::ssize(types), slots_.end()}, stream_);
 }
 
-Tensor StagedRun::Read(size_t slot) const {
-  const TensorView& input = slots_[slot];
-  if (input.on_device && gpu_ != nullptr) return Download(input.data, input.type(), stream_);
-  // A reply may become a constant of a plan, which outlives the caller's memory.
-  return Tensor::CopyOf(input.dtype, input.sizes, input.AsTensor().data());
-}
-
 void StagedRun::Advance(std::shared_ptr<const Stage> stage) {
   if (gpu_ != nullptr) RefuseCapture(stream_, "data decides the model's shapes or branches");
   if (stage->program) RunProgram(*stage);
-  std::vector<Tensor> reply;
-  for (const size_t slot : stage->wiring.asked) reply.push_back(Read(slot));
-  if (stage->wiring.sizer) {
-    reply = stage->wiring.sizer(reply);
-    for (const Tensor& tensor : reply) Hold(tensor, /*on_device=*/false);
-  }
-  // Later stages read a sizer's results from their slots, so only the sizes are built into them.
-  for (const Tensor& tensor : reply) {
-    absl::StrAppend(&key_, ToString(tensor.sizes()), stage->wiring.sizer ? "" : tensor.view());
-  }
-  replies_.push_back(std::move(reply));
+  const Tensor& reply =
+      replies_.emplace_back(ReadSlot(slots_[*stage->wiring.asked], gpu_, stream_));
+  absl::StrAppend(&key_, ToString(reply.sizes()), reply.view());
   stages_.push_back(std::move(stage));
 }
 

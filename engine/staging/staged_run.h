@@ -20,6 +20,10 @@ using Stages = std::vector<std::shared_ptr<const Stage>>;
 // How the key of a run on these inputs begins.
 std::string ShapesKeyOf(const std::vector<TensorView>& inputs);
 
+// A copy in host memory. It waits for `stream` if the slot is on the GPU.
+Tensor ReadSlot(const TensorView& slot, const Gpu* gpu, cudaStream_t stream);
+std::vector<TensorView> SlotsAt(const std::vector<TensorView>& slots, const Slots& numbers);
+
 class StagedRun {
  public:
   // Takes one view for each input of the model. The backend's GPU must be current.
@@ -33,16 +37,17 @@ class StagedRun {
   const std::string& key() const { return key_; }
   cudaStream_t stream() const { return stream_; }
   const Stages& stages() const { return stages_; }
-  const std::vector<Tensor>& reply(size_t stage) const { return replies_[stage]; }
+  const Tensor& reply(size_t stage) const { return replies_[stage]; }
 
-  std::vector<TensorView> InputsOf(const Stage& stage) const;
+  std::vector<TensorView> InputsOf(const Stage& stage) const {
+    return SlotsAt(slots_, stage.wiring.inputs);
+  }
   // Runs a stage that ends in a question, and waits for it. Only what is asked goes to the host.
   void Advance(std::shared_ptr<const Stage> stage);
 
  private:
   void Hold(const Tensor& tensor, bool on_device);
   void RunProgram(const Stage& stage);
-  Tensor Read(size_t slot) const;
 
   Gpu* gpu_;
   cudaStream_t stream_;
@@ -51,7 +56,7 @@ class StagedRun {
   int64_t held_on_gpu_ = 0;   // In bytes.
   std::string key_;
   Stages stages_;
-  std::vector<std::vector<Tensor>> replies_;
+  std::vector<Tensor> replies_;
 };
 
 }  // namespace opf

@@ -2,10 +2,11 @@
 // asks a question, and the rest of the model is imported with the reply known.
 //
 // Tensors pass between stages in numbered slots: first the model's inputs, and then, for each
-// stage in turn, its outputs and the results of its sizer.
+// stage in turn, its outputs.
 #pragma once
 
-#include <functional>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -19,8 +20,7 @@ using Slots = std::vector<size_t>;
 // How a stage joins the others.
 struct Wiring {
   Slots inputs;
-  Slots asked;         // They hold the reply, or the sizer's operands.
-  HostFunction sizer;  // If there is one, its results are the reply.
+  std::optional<size_t> asked;  // It holds the reply. The last stage has none.
 };
 
 struct StageGraph {
@@ -32,14 +32,17 @@ struct StageGraph {
 class StageCutter {
  public:
   // What the question needs and no slot holds. It also gives out what later stages will read, so
-  // that they need not compute it again.
-  StageGraph Cut(const Question& question);
+  // that they need not compute it again. `counts` are its first outputs, and get no slots.
+  StageGraph Cut(const Question& question, const std::vector<Value*>& counts = {});
   // The last stage, which gives the model's outputs.
   StageGraph Finish(Graph graph);
+  // The same for an import with symbolic counts.
+  StageGraph Finish(const Graph& graph, std::span<Value* const> outputs,
+                    std::vector<Value*> counts);
 
  private:
   void Hold(const std::vector<Value*>& values);
-  std::vector<Value*> OutputsFor(const Question& question) const;
+  std::vector<Value*> OutputsFor(const Question& question, std::vector<Value*> roots) const;
   StageGraph StageFor(const std::vector<Value*>& outputs) const;
   ValueTest IsHeld() const;
 

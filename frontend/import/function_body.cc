@@ -62,7 +62,7 @@ int OpsetOf(const pb::FunctionProto& function, int fallback) {
     if (!op.has_input(i) || op.input(i)->constant() != nullptr) continue;
     const Value* operand = op.input(i);
     bool needed = false;
-    NodesBehind(question.values, [&](const Value* value) { return needed |= value == operand; });
+    NodesBehind({question.value}, [&](const Value* value) { return needed |= value == operand; });
     if (needed) throw OperandNeeded(i);
   }
   throw Unsupported("its function body needs a value that is not known");
@@ -84,9 +84,7 @@ Results LowerFunctionBody(OnnxOp& op, FloatTypes floats) {
   for (int i = 0; i < function->input_size(); ++i) {
     scope.Define(function->input(i), op.has_input(i) ? Item(op.input(i)) : Item());
   }
-  const Oracle oracle = [&](const Question& question) -> std::vector<Tensor> {
-    AskForOperand(op, question);
-  };
+  const Oracle oracle = [&](const Question& question) -> Reply { AskForOperand(op, question); };
   NodeImporter importer(op.builder(), {OpsetOf(*function, op.opset()), floats, kMaxIterations,
                                        oracle, /*primitives_only=*/true});
   try {

@@ -45,6 +45,7 @@ class Importer {
     for (const Port& output : model_.outputs()) {
       graph_.AddOutput(nodes_.Read(output.name, scope_).value);
     }
+    for (Value* count : nodes_.symbolic_counts()) graph_.AddOutput(count);
     graph_.EraseDeadNodes();
     return {std::move(graph_), nodes_.depends_on_data(), nodes_.nonzero_sizes()};
   }
@@ -72,7 +73,7 @@ class Importer {
             [this](const Question& question) { return Ask(question); }};
   }
 
-  std::vector<Tensor> Ask(Question question) {
+  Reply Ask(Question question) {
     if (last_readers_.empty()) FindLastReaders();
     question.is_read_later = [this, is_carried = question.is_read_later](const Value* value) {
       const auto last = last_readers_.find(value->name);
@@ -80,7 +81,7 @@ class Importer {
     };
     awaits_reply_ = true;
     try {
-      std::vector<Tensor> reply = oracle_(question);
+      Reply reply = oracle_(question);
       awaits_reply_ = false;
       return reply;
     } catch (const Error&) {
@@ -91,7 +92,7 @@ class Importer {
 
   static bool NeedsUnknownOperator(const Question& question) {
     const auto is_input = [](const Value* value) { return value->producer->op == Op::kInput; };
-    return std::ranges::any_of(NodesBehind(question.values, is_input), [](const Node* node) {
+    return std::ranges::any_of(NodesBehind({question.value}, is_input), [](const Node* node) {
       const Origin* spelling = node->spelling();
       return node->op == Op::kOpaque && spelling != nullptr && !IsKnownOperator(*spelling->proto);
     });

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <variant>
 
 #include "frontend/model/source_model.h"
 #include "ir/sizes/nonzero_sizes.h"
@@ -18,7 +19,8 @@ struct Bindings {
 };
 
 struct Imported {
-  // It has every input and output of the model, in order.
+  // It has every input and output of the model, in order. Behind those outputs come the counts
+  // that the oracle gave as symbols.
   Graph graph;
   // Whether the elements of an input decide a shape, a branch or the length of a loop.
   bool depends_on_data = false;
@@ -27,19 +29,26 @@ struct Imported {
 
 // What an import must know of the graph so far, before it can go on.
 struct Question {
+  enum class Kind {
+    kElements,
+    kSizes,  // Integers that may stay symbolic.
+    kCount,  // How many elements a search finds. Any data gives one that the model can take.
+  };
+
   const Graph& graph;
-  std::vector<Value*> values;
-  // A host node on `values`, whose results have no sizes yet. Null if it asks for `values` alone.
-  const Node* sizer = nullptr;
+  Value* value = nullptr;
+  Kind kind = Kind::kElements;
+  Dim bound;  // Of a count.
+  bool is_in_loop = false;
   // Whether nodes that are still to come read a value. A hint: it may be wrong either way.
   std::function<bool(const Value*)> is_read_later;
-  // It asks how many elements a search finds. Any data gives a count that the model can take.
-  bool counts = false;
 };
 
-// Computes the results of the question's sizer if it has one, else its values. Equal bindings and
-// equal replies always lead to the same next question.
-using Oracle = std::function<std::vector<Tensor>(const Question&)>;
+// The elements of the question's value. Sizes and counts may be given as symbols.
+using Reply = std::variant<Tensor, Shape>;
+
+// Equal bindings and equal replies always lead to the same next question.
+using Oracle = std::function<Reply(const Question&)>;
 
 enum class FloatTypes {
   kAsWritten,

@@ -11,6 +11,7 @@
 #include "frontend/model/upgrade_steps.h"
 #include "frontend/tensors/tensor_proto.h"
 #include "ir/eval/evaluator.h"
+#include "ir/sizes/counts.h"
 #include "support/interrupt.h"
 
 namespace opf {
@@ -78,22 +79,24 @@ Lowering FindLowering(const pb::NodeProto& proto, const ImportSettings& settings
 
 // An input of a body. The lowering sees constants and sizes themselves, so that it can read and
 // fold them.
-Value* AddOperand(Builder& builder, const Value* outer, Form form) {
+Value* AddOperand(Builder& builder, const Value* outer, Form form, bool for_file) {
   Graph& body = builder.graph();
   Value* input = body.AddInput(outer->type);
   const auto copy = [&](const Value* known) {
     return body.InsertCopy(body.return_node(), *known->producer, {}).result();
   };
   if (IsKnown(outer)) return copy(outer);
-  const Value* sizes = form == Form::kPrimitive ? nullptr : SizesBeforeInt32(outer);
-  if (sizes != nullptr) return Cast(builder.Wrap(copy(sizes)), DType::kI32);
+  const Value* sizes = form == Form::kPrimitive ? nullptr : SizesBeforeCast(outer);
+  // A float may round a size, and a file has no guard against that.
+  if (sizes != nullptr && !(for_file && IsFloat(outer->dtype())))
+    return Cast(builder.Wrap(copy(sizes)), outer->dtype());
   return input;
 }
 
 // One lowered node: a graph from the inputs that it gives to the outputs that it gives.
 Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Origins& origins,
-                  int opset, const std::vector<Value*>& inputs, const NarrowTypes& narrow_types,
-                  int64_t random_stream) {
+                  const ImportSettings& settings, const std::vector<Value*>& inputs,
+                  const NarrowTypes& narrow_types, int64_t random_stream) {
   Graph body;
   Builder builder(body, body.return_node(), origins);
   std::vector<Value*> local(inputs.size());
@@ -105,13 +108,13 @@ Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Or
     if (!IsComputable(outer->dtype())) {
       throw Unsupported("the type ", outer->dtype(), " is not supported");
     }
-    local[i] = AddOperand(builder, outer, lowering.form);
+    local[i] = AddOperand(builder, outer, lowering.form, settings.for_file);
     if (narrow == DType::kUnknown && IsFloat(outer->dtype())) narrow = outer->dtype();
     if (lowering.form == Form::kWidened) {
       local[i] = Convert(builder.Wrap(local[i]), Widened(outer->dtype()));
     }
   }
-  OnnxOp op(proto, opset, builder, std::move(local), narrow_types, random_stream);
+  OnnxOp op(proto, settings.opset, builder, std::move(local), narrow_types, random_stream);
   const Results results = lowering.lower(op);
   for (int i = 0; i < op.output_count(); ++i) {
     if (!op.has_output(i)) continue;
@@ -137,19 +140,6 @@ void ShareConstants(Graph& body, const std::vector<Value*>& operands) {
     }
   }
   body.EraseDeadNodes();
-}
-
-// A graph that is run again on other inputs must not write past the sizes that it was built for.
-HostFunction WithSizeCheck(HostFunction function, std::vector<Type> types) {
-  return [function = std::move(function), types = std::move(types)](const auto& operands) {
-    std::vector<Tensor> results = function(operands);
-    for (size_t i = 0; i < results.size(); ++i) {
-      if (results[i].type() == types[i]) continue;
-      throw Unsupported("it gave ", types[i], " and now gives ", results[i].type(),
-                        ": its result changes with rounding");
-    }
-    return results;
-  };
 }
 
 }  // namespace
@@ -225,7 +215,8 @@ Items NodeImporter::ImportNode(const OriginPtr& origin, Scope& scope) {
   if (rule == nullptr) {
     std::vector<Value*> operands;
     for (const Item& input : inputs) operands.push_back(input.tensor());
-    const std::vector<Value*> results = Lower(origin, std::move(operands));
+    std::vector<Value*> results = Lower(origin, std::move(operands));
+    for (Value*& result : results) result = WithFewCounts(result);
     if (standard && proto.op_type() == "Reshape") NoteReshape(inputs[1].value, results[0]->shape());
     return {results.begin(), results.end()};
   }
@@ -334,14 +325,14 @@ std::vector<Value*> NodeImporter::LowerWide(const OriginPtr& origin, std::vector
   const Lowering lowering = FindLowering(*origin->proto, settings_);
   for (;;) {
     try {
-      Graph body =
-          LowerToBody(lowering, *origin->proto, origins_, opset(), inputs, narrow, random_streams_);
+      Graph body = LowerToBody(lowering, *origin->proto, origins_, settings_, inputs, narrow,
+                               random_streams_);
       std::erase(inputs, nullptr);
       return Place(std::move(body), lowering.form, origin, std::move(inputs));
     } catch (const UnknownOperand& unknown) {
       Value*& operand = inputs[unknown.index()];
       if (operand->constant() != nullptr) throw;  // It is too large for the lowering to fold.
-      operand = Know(operand);
+      operand = unknown.takes_sizes() ? KnowSizes(operand) : Know(operand);
     }
   }
 }
@@ -400,53 +391,75 @@ bool NodeImporter::HaveInputSizesOnly(const std::vector<Value*>& values) const {
   return std::ranges::includes(input_symbols_, symbols);
 }
 
-std::vector<Tensor> NodeImporter::Ask(std::vector<Value*> values, const Node* sizer, bool counts) {
+Reply NodeImporter::Ask(Value* value, Question::Kind kind, const Dim& bound) {
   depends_on_data_ = true;
   if (!settings_.oracle) throw Unsupported("it needs a value that is known only as the model runs");
-  return settings_.oracle({builder_.graph(), std::move(values), sizer,
-                           [this](const Value* value) { return carried_.contains(value); },
-                           counts});
+  Reply reply = settings_.oracle({builder_.graph(), value, kind, bound, iterations_ > 0,
+                                  [this](const Value* read) { return carried_.contains(read); }});
+  if (const Shape* sizes = std::get_if<Shape>(&reply)) {
+    for (const Dim& size : *sizes) size.CollectSymbols(input_symbols_);
+  }
+  return reply;
 }
 
 Value* NodeImporter::Know(Value* value) {
   if (value->constant() != nullptr) return value;
   if (const auto found = known_.find(value); found != known_.end()) return found->second;
   const std::optional<Tensor> constant = EvaluateConstant(value);
-  return known_[value] = builder_.Constant(constant ? *constant : Ask({value}, nullptr)[0]);
+  return known_[value] = builder_.Constant(
+             constant ? *constant : std::get<Tensor>(Ask(value, Question::Kind::kElements)));
+}
+
+Value* NodeImporter::KnowSizes(Value* value) {
+  if (const auto found = sized_.find(value); found != sized_.end()) return found->second;
+  if (known_.contains(value) || EvaluateConstant(value)) return Know(value);
+  const Reply reply = Ask(value, Question::Kind::kSizes);
+  if (const Tensor* elements = std::get_if<Tensor>(&reply))
+    return known_[value] = builder_.Constant(*elements);
+  return sized_[value] =
+             Cast(builder_.Dims(std::get<Shape>(reply), value->type.sizes()), value->dtype());
+}
+
+Dim NodeImporter::AskForCount(Value* value, const Dim& bound) {
+  const Reply reply = Ask(value, Question::Kind::kCount, bound);
+  if (const Tensor* exact = std::get_if<Tensor>(&reply)) return exact->At<int64_t>(0);
+  symbolic_counts_.push_back(value);
+  return std::get<Shape>(reply).front();
+}
+
+// A size of many counts, as when a detector joins its classes, becomes a count of its own. Else
+// each of them would divide the buckets of what follows.
+Value* NodeImporter::WithFewCounts(Value* value) {
+  constexpr int64_t kMostCounts = 2;
+  for (int axis = 0; !symbolic_counts_.empty() && axis < value->type.rank(); ++axis) {
+    const Dim size = value->shape()[axis];
+    std::set<std::string> names;
+    size.CollectSymbols(names);
+    if (std::ranges::count_if(names, IsCount) <= kMostCounts) continue;
+    const auto [named, is_new] = joined_counts_.try_emplace(size.ToString());
+    if (is_new) {
+      ReadLater(value);
+      named->second = AskForCount(builder_.Size(size), size);
+    }
+    value = Slice(builder_.Wrap(value), axis, 0, named->second);
+  }
+  return value;
 }
 
 Value* NodeImporter::FindNonZero(Value* value) {
   if (const auto found = non_zero_.find(value); found != non_zero_.end()) return found->second;
   const Expr mask = Cast(builder_.Wrap(value), DType::kBool);
-  const auto type = [&](int64_t count) { return Type{DType::kI64, {mask.rank(), count}}; };
+  const auto type = [&](const Dim& count) { return Type{DType::kI64, {mask.rank(), count}}; };
   if (const std::optional<Tensor> known = EvaluateConstant(mask)) {
     const int64_t count = known->elements() - std::ranges::count(known->ToVector<int64_t>(), 0);
-    return builder_.Constant(EvaluatePrimitive(Op::kNonZero, {}, {*known}, type(count)));
+    return builder_.Constant(
+        EvaluatePrimitive(Op::kNonZero, attr::NonZero{}, {*known}, type(count)));
   }
   ReadLater(mask);
-  const Expr total = Reduce(Op::kReduceSum, Cast(mask, DType::kI64), Range(0, mask.rank()));
-  const auto count = Ask({total}, nullptr, /*counts=*/true)[0].At<int64_t>(0);
-  return non_zero_[value] = builder_.Emit(Op::kNonZero, {mask}, {}, type(count));
-}
-
-std::vector<Value*> NodeImporter::HostOfUnknownSizes(std::string name, std::vector<Value*> operands,
-                                                     size_t count, HostFunction function) {
-  std::vector<Tensor> constants;
-  for (Value* operand : operands) {
-    if (std::optional<Tensor> tensor = EvaluateConstant(operand)) constants.push_back(*tensor);
-  }
-  if (constants.size() == operands.size()) {
-    std::vector<Value*> results;
-    for (const Tensor& tensor : function(constants)) results.push_back(builder_.Constant(tensor));
-    return results;
-  }
-  Node& node = builder_.EmitNode(Op::kHost, operands, attr::Host{std::move(name), function},
-                                 std::vector(count, Type::Unranked(DType::kUnknown)));
-  const std::vector<Tensor> reply = Ask(std::move(operands), &node);
-  for (size_t i = 0; i < count; ++i) node.results[i]->type = reply[i].type();
-  std::get<attr::Host>(node.attributes).function =
-      WithSizeCheck(std::move(function), node.result_types());
-  return node.result_values();
+  const Expr total =
+      Reshape(Reduce(Op::kReduceSum, Cast(mask, DType::kI64), Range(0, mask.rank())), {});
+  const Dim count = AskForCount(total, Product(mask.shape()));
+  return non_zero_[value] = builder_.Emit(Op::kNonZero, {mask}, attr::NonZero{}, type(count));
 }
 
 void NodeImporter::CountIteration() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -74,6 +75,7 @@ class NodeImporter {
   Builder& builder() const { return builder_; }
   int opset() const { return settings_.opset; }
   bool depends_on_data() const { return depends_on_data_; }
+  const std::vector<Value*>& symbolic_counts() const { return symbolic_counts_; }
   const NonZeroSizes& nonzero_sizes() const { return nonzero_sizes_; }
 
   // What is imported from now on comes from this node of the main graph.
@@ -98,14 +100,11 @@ class NodeImporter {
   // Tells the oracle that nodes which are still to come read a value with no name.
   void ReadLater(const Value* value) { carried_.insert(value); }
 
-  // These three ask the oracle, unless constants give the answer.
+  // These two ask the oracle, unless constants give the answer.
   // A constant with the elements of `value`.
   Value* Know(Value* value);
   // [rank, count]: the coordinates of the elements that are not zero. Only the count is asked for.
   Value* FindNonZero(Value* value);
-  // The `count` results of a function whose operands' elements decide their sizes.
-  std::vector<Value*> HostOfUnknownSizes(std::string name, std::vector<Value*> operands,
-                                         size_t count, HostFunction function);
 
  private:
   std::vector<Value*> Lower(const OriginPtr& origin, std::vector<Value*> inputs);
@@ -116,17 +115,23 @@ class NodeImporter {
   void NoteReshape(const Value* target, const Shape& sizes);
   Value* SparseConstant(const pb::SparseTensorProto& sparse);
   bool HaveInputSizesOnly(const std::vector<Value*>& values) const;
-  std::vector<Tensor> Ask(std::vector<Value*> values, const Node* sizer, bool counts = false);
+  Reply Ask(Value* value, Question::Kind kind, const Dim& bound = 0);
+  Dim AskForCount(Value* value, const Dim& bound);
+  Value* WithFewCounts(Value* value);
+  // As Know, but it may give symbolic sizes.
+  Value* KnowSizes(Value* value);
 
   Builder& builder_;
   ImportSettings settings_;
   Origins origins_;
-  std::set<std::string> input_symbols_;
+  std::set<std::string> input_symbols_;  // And those that the oracle gave.
   NonZeroSizes nonzero_sizes_;
   int64_t iterations_ = 0;
   int64_t random_streams_ = 0;
   bool depends_on_data_ = false;
-  absl::flat_hash_map<const Value*, Value*> known_, widened_, non_zero_;
+  absl::flat_hash_map<const Value*, Value*> known_, sized_, widened_, non_zero_;
+  std::vector<Value*> symbolic_counts_;
+  std::map<std::string, Dim> joined_counts_;  // By the sum that each names.
   absl::flat_hash_map<std::shared_ptr<const void>, Value*> initializers_;  // Of subgraphs.
   absl::flat_hash_set<const Value*> carried_;  // Out of the current node's subgraphs.
 };

@@ -51,17 +51,21 @@ Tensor OnnxOp::InputTensor(int index) const {
   return *tensor;
 }
 
-const Value* SizesBeforeInt32(const Value* value) {
+const Value* SizesBeforeCast(const Value* value) {
   const Node& cast = *value->producer;
-  const bool narrows_sizes = value->dtype() == DType::kI32 && cast.op == Op::kCast &&
-                             cast.operands[0]->producer->op == Op::kDims;
+  const bool narrows_sizes = (value->dtype() == DType::kI32 || value->dtype() == DType::kF32) &&
+                             cast.op == Op::kCast && cast.operands[0]->producer->op == Op::kDims;
   return narrows_sizes ? cast.operands[0] : nullptr;
 }
 
 Shape OnnxOp::InputDims(int index) const {
-  const Value* wide = SizesBeforeInt32(input(index));
-  const std::optional<Shape> dims = KnownDims(wide != nullptr ? wide : input(index));
-  return dims ? *dims : ToShape(InputInts(index));
+  const Expr x = input(index);
+  const Value* wide = IsInteger(x.dtype()) ? SizesBeforeCast(x) : nullptr;
+  if (const std::optional<Shape> dims = KnownDims(wide != nullptr ? wide : x)) return *dims;
+  const bool takes_sizes = (x.dtype() == DType::kI64 || x.dtype() == DType::kI32) &&
+                           x->type.is_static() && x->type.elements() <= 2 * kMaxRank;
+  if (x->constant() == nullptr) throw UnknownOperand(index, takes_sizes);
+  return ToShape(InputInts(index));
 }
 
 Dim OnnxOp::InputDim(int index) const {

@@ -17,13 +17,17 @@ namespace opf {
 // A lowering needs the elements of an operand, which are not known.
 class UnknownOperand : public Error {
  public:
-  explicit UnknownOperand(int index)
+  explicit UnknownOperand(int index, bool takes_sizes = false)
       : Error(Unsupported("its input ", index, " must be known before the model runs")),
-        index_(index) {}
+        index_(index),
+        takes_sizes_(takes_sizes) {}
   int index() const { return index_; }
+  // Whether symbolic sizes would do.
+  bool takes_sizes() const { return takes_sizes_; }
 
  private:
   int index_;
+  bool takes_sizes_;
 };
 
 // The narrow types of a node's first input and first output, which a lowering sees in wide types.
@@ -31,8 +35,9 @@ struct NarrowTypes {
   std::optional<DType> data, result;
 };
 
-// The symbolic sizes that `value` is a cast of, or null. No operator takes one that would wrap.
-const Value* SizesBeforeInt32(const Value* value);
+// The symbolic sizes that `value` is a cast of, to int32 or fp32, or null. No operator takes one
+// that would wrap.
+const Value* SizesBeforeCast(const Value* value);
 
 class OnnxOp {
  public:

@@ -25,8 +25,9 @@ Expr GatherElements(OnnxOp& op) {
 Results TopKOp(OnnxOp& op) {
   const int64_t axis = op.Int("axis", -1);
   const Expr rows = MoveAxis(op.input(), axis, -1);
-  const int64_t k = op.has_input(1) ? op.InputDim(1).constant() : op.Int("k");
-  if (k < 0 || (rows.dim(-1).is_constant() && k > rows.dim(-1).constant())) {
+  const Dim k = op.has_input(1) ? op.InputDim(1) : op.Int("k");
+  const auto is_negative = [](const Dim& dim) { return dim.is_constant() && dim.constant() < 0; };
+  if (is_negative(k) || is_negative(rows.dim(-1) - k)) {
     throw InvalidInput("cannot take ", k, " of ", rows.dim(-1), " elements");
   }
   const Expr indices = MoveAxis(TopK(rows, k, op.Flag("largest", true)), -1, axis);

@@ -99,8 +99,8 @@ class Surveyor {
     }
   }
 
-  std::vector<Tensor> Stop(const Question& question) {
-    const Value& value = *question.values[0];
+  Reply Stop(const Question& question) {
+    const Value& value = *question.value;
     survey_.why_incomplete =
         absl::StrCat("the values of ",
                      value.name.empty() ? Describe(value.producer->origins) : Quoted(value.name),

@@ -155,7 +155,8 @@ Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<
                          sizes);
     case Op::kTake: return EvaluateTake(operands, std::get<attr::Take>(attributes).axis, sizes);
     case Op::kTopK: return EvaluateTopK(operands, std::get<attr::TopK>(attributes), sizes);
-    case Op::kNonZero: return EvaluateNonZero(operands[0], sizes[1]);
+    case Op::kNonZero:
+      return EvaluateNonZero(operands[0], std::get<attr::NonZero>(attributes), sizes[1]);
     case Op::kSuppress:
       return EvaluateSuppress(operands[0], operands[1], std::get<attr::Suppress>(attributes),
                               sizes);

@@ -20,7 +20,7 @@ Tensor EvaluateTake(const std::vector<Tensor>& operands, int64_t first_axis, con
 
 Tensor EvaluateTopK(const std::vector<Tensor>& operands, const attr::TopK& attributes,
                     const Ints& sizes);
-Tensor EvaluateNonZero(const Tensor& mask, int64_t count);
+Tensor EvaluateNonZero(const Tensor& mask, const attr::NonZero& attributes, int64_t count);
 Tensor EvaluateSuppress(const Tensor& boxes, const Tensor& scores, const attr::Suppress& rule,
                         const Ints& sizes);
 Tensor EvaluateRoiAlign(const std::vector<Tensor>& operands, const attr::RoiAlign& options,

@@ -28,6 +28,7 @@ Tensor EvaluateScatter(Op op, const Tensor& data, const Tensor& rows, const Tens
     std::vector<Lane> row(length);
     std::vector<Lane> update(length);
     for (int64_t i = 0; i < std::ssize(targets); ++i) {
+      if (targets[i] == kNoRow) continue;
       if (targets[i] < 0 || targets[i] >= count) {
         throw InvalidInput("the index ", targets[i], " is out of range for an axis of size ",
                            count);

@@ -1,45 +1,12 @@
-#include "ir/eval/selections.h"
-
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <map>
 
 #include "ir/eval/primitives.h"
 #include "support/error.h"
 
 namespace opf {
 namespace {
-
-// NaN comes last and equals itself, which makes the order total.
-struct SliceOrder {
-  template <class Lane>
-  bool operator()(const std::vector<Lane>& a, const std::vector<Lane>& b) const {
-    return std::ranges::lexicographical_compare(
-        a, b, [](Lane x, Lane y) { return x < y || (std::isnan(y) && !std::isnan(x)); });
-  }
-};
-
-// The positions of each distinct slice, in ascending order of the slices.
-template <class Lane>
-std::vector<Ints> GroupSlices(const Tensor& x, int64_t axis) {
-  const std::span<const int64_t> sizes = x.sizes();
-  const int64_t outer = Product(sizes.first(axis));
-  const int64_t inner = Product(sizes.subspan(axis + 1));
-  std::map<std::vector<Lane>, Ints, SliceOrder> positions;
-  std::vector<Lane> slice(outer * inner);
-  for (int64_t index = 0; index < sizes[axis]; ++index) {
-    for (int64_t row = 0; row < outer; ++row) {
-      x.Read<Lane>((row * sizes[axis] + index) * inner,
-                   std::span(slice).subspan(row * inner, inner));
-    }
-    positions[slice].push_back(index);
-  }
-  std::vector<Ints> groups;
-  groups.reserve(positions.size());
-  for (auto& entry : positions) groups.push_back(std::move(entry.second));
-  return groups;
-}
 
 // In fp32, as other runtimes compute, so that an overlap that equals the threshold stays equal.
 class Box {
@@ -88,13 +55,14 @@ Ints SelectInClass(std::span<const Box> boxes, std::span<const double> scores,
 
 }  // namespace
 
-Tensor EvaluateNonZero(const Tensor& mask, int64_t count) {
+Tensor EvaluateNonZero(const Tensor& mask, const attr::NonZero& attributes, int64_t count) {
   const std::vector<int64_t> elements = mask.ToVector<int64_t>();
   Ints found;
   for (int64_t i = 0; i < std::ssize(elements); ++i) {
     if (elements[i] != 0) found.push_back(i);
   }
   const int64_t rank = std::ssize(mask.sizes());
+  if (attributes.pads) found.resize(count);
   if (std::ssize(found) != count) {
     throw Unsupported("it found ", count, " elements and now finds ", found.size(),
                       ": its result changes with rounding");
@@ -107,21 +75,6 @@ Tensor EvaluateNonZero(const Tensor& mask, int64_t count) {
     }
   }
   return Tensor::Of(DType::kI64, {rank, count}, coordinates);
-}
-
-std::vector<Tensor> UniqueSlices(const Tensor& x, int64_t axis, bool sorted) {
-  std::vector<Ints> groups =
-      WithLane(x.dtype(), [&](auto lane) { return GroupSlices<decltype(lane)>(x, axis); });
-  if (!sorted) std::ranges::sort(groups);
-  Ints firsts;
-  Ints inverse(x.sizes()[axis]);
-  Ints counts;
-  for (const Ints& group : groups) {
-    for (const int64_t position : group) inverse[position] = std::ssize(firsts);
-    firsts.push_back(group[0]);
-    counts.push_back(std::ssize(group));
-  }
-  return {Tensor::Vector(firsts), Tensor::Vector(inverse), Tensor::Vector(counts)};
 }
 
 Tensor EvaluateSuppress(const Tensor& boxes, const Tensor& scores, const attr::Suppress& rule,

@@ -21,6 +21,7 @@ Attributes DefaultAttributes(Op op) {
     case Op::kPad: return attr::Pad{};
     case Op::kTake: return attr::Take{};
     case Op::kTopK: return attr::TopK{};
+    case Op::kNonZero: return attr::NonZero{};
     case Op::kSuppress: return attr::Suppress{};
     case Op::kRoiAlign: return attr::RoiAlign{};
     case Op::kConv:

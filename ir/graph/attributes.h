@@ -92,6 +92,11 @@ struct TopK {
   }
 };
 
+struct NonZero {
+  bool pads = false;  // Zeros follow what it finds. Else it is an error if the count is another.
+  static void Fields(auto& self, auto& visit) { visit("pads", self.pads); }
+};
+
 struct Suppress {
   bool centered = false;  // A box is its centre and size, not two corners.
   double iou_threshold = 1;
@@ -178,9 +183,9 @@ struct Opaque {
 
 using Attributes =
     std::variant<attr::None, attr::Constant, attr::Dims, attr::Transpose, attr::Slice, attr::Window,
-                 attr::Concat, attr::Pad, attr::Take, attr::TopK, attr::Suppress, attr::RoiAlign,
-                 attr::Reduce, attr::MatMul, attr::Conv, attr::Host, attr::Composite, attr::Fusion,
-                 attr::Opaque>;
+                 attr::Concat, attr::Pad, attr::Take, attr::TopK, attr::NonZero, attr::Suppress,
+                 attr::RoiAlign, attr::Reduce, attr::MatMul, attr::Conv, attr::Host,
+                 attr::Composite, attr::Fusion, attr::Opaque>;
 
 // The alternative that `op` takes, with nothing set.
 Attributes DefaultAttributes(Op op);

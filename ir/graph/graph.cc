@@ -112,6 +112,14 @@ void Graph::AddOutput(Value* value) {
   value->users.push_back(&return_node());
 }
 
+std::vector<Value*> Graph::TakeOutputs(int64_t count) {
+  std::vector<Value*>& all = return_node().operands;
+  const std::vector<Value*> taken(all.begin(), all.begin() + count);
+  all.erase(all.begin(), all.begin() + count);
+  for (Value* value : taken) DropUse(value, &return_node());
+  return taken;
+}
+
 Node& Graph::Insert(Node& before, Op op, std::vector<Value*> operands, Attributes attributes,
                     const std::vector<Type>& types, Origins origins) {
   const auto position = nodes_.emplace(before.position);

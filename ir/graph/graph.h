@@ -90,6 +90,7 @@ struct Node {
   const attr::Pad& pad() const { return std::get<attr::Pad>(attributes); }
   const attr::Take& take() const { return std::get<attr::Take>(attributes); }
   const attr::TopK& top_k() const { return std::get<attr::TopK>(attributes); }
+  const attr::NonZero& non_zero() const { return std::get<attr::NonZero>(attributes); }
   const attr::Suppress& suppress() const { return std::get<attr::Suppress>(attributes); }
   const attr::RoiAlign& roi_align() const { return std::get<attr::RoiAlign>(attributes); }
   const attr::Reduce& reduce() const { return std::get<attr::Reduce>(attributes); }
@@ -125,6 +126,8 @@ class Graph {
 
   Value* AddInput(Type type, std::string name = {});
   void AddOutput(Value* value);
+  // Returns the first `count` outputs, which are outputs no more. Their nodes stay.
+  std::vector<Value*> TakeOutputs(int64_t count);
 
   // Adds a node as given; Builder infers types and folds constants.
   Node& Insert(Node& before, Op op, std::vector<Value*> operands, Attributes attributes,

@@ -91,7 +91,7 @@ enum class Op {
 
   // The data decides where these read or write, and each has a kernel of its own.
   kTopK,     // (data[, candidates]) gives positions on the last axis. See attr::TopK.
-  kNonZero,  // (mask) gives [rank, count] coordinates. It is an error if the count is another.
+  kNonZero,  // (mask) gives [rank, count] coordinates. See attr::NonZero.
   // (boxes, scores, the positions of the scores from the best on) gives, for each batch and class,
   // the boxes that overlap no better one too much, and then -1.
   kSuppress,
@@ -165,6 +165,9 @@ inline bool IsReduce(Op op) { return Info(op).kind == OpKind::kReduce; }
 inline bool IsGemm(Op op) {
   return op == Op::kGemm || op == Op::kSplitFp16Gemm || op == Op::kSplitTf32Gemm;
 }
+
+// A scatter leaves out an update for this row.
+inline constexpr int kNoRow = -1;
 
 inline bool IsScatter(Op op) { return op >= Op::kScatter && op <= Op::kScatterMin; }
 

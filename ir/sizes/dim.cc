@@ -8,9 +8,10 @@
 namespace opf {
 namespace {
 
-// Products of sums grow exponentially, and no real shape comes near this.
-constexpr size_t kMaxTerms = 64;
-constexpr size_t kMaxFactorText = 4096;
+// Products of sums grow exponentially. The longest real sums have a count for each class of a
+// detector.
+constexpr size_t kMaxTerms = 256;
+constexpr size_t kMaxFactorText = 8192;
 
 int64_t Floor(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0); }
 

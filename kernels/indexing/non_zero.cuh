@@ -36,18 +36,14 @@ struct NonZero {
     InParallel(1, [&](int) { counts[blockIdx.x] = Sum(sums); });
   }
 
-  // Calls found(number, position) for the first `count`.
+  // Calls found(number, position) for the first `count`. Without `fault` there may be fewer, and
+  // the other numbers get position 0.
   template <class Found>
   void Write(Index count, i64* fault, Found found) const {
     __shared__ Index sums[kThreads];
     __shared__ u32 flags[kThreads];
     __shared__ Index after_round;
-    InParallel(kThreads, [&](int thread) {
-      Index sum = 0;
-      for (u32 block = thread; block < blockIdx.x; block += kThreads) sum += counts[block];
-      sums[thread] = sum;
-    });
-    Index before = Sum(sums);
+    Index before = SumOfBlocks(blockIdx.x, sums);
     const Index begin = Index(blockIdx.x) * span;
     for (Index first = begin; first < begin + span; first += kRound) {
       InParallel(kThreads, [&](int thread) { flags[thread] = FlagsAt(first + 32 * thread); });
@@ -61,7 +57,25 @@ struct NonZero {
       });
       before = after_round;
     }
-    if (begin + span >= elements && before != count) *fault = kOtherCountFault;
+    if (!fault) {
+      const Index blocks = (elements - 1) / span + 1, step = blocks * kThreads;
+      const Index first = SumOfBlocks(blocks, sums) + Index(blockIdx.x) * kThreads;
+      InParallel(kThreads, [&](int thread) {
+        for (Index number = first + thread; number < count; number += step) found(number, Index{0});
+      });
+    } else if (begin + span >= elements && before != count) {
+      *fault = kOtherCountFault;
+    }
+  }
+
+  // What the first `blocks` have counted.
+  Index SumOfBlocks(u32 blocks, Index* sums) const {
+    InParallel(kThreads, [&](int thread) {
+      Index sum = 0;
+      for (u32 block = thread; block < blocks; block += kThreads) sum += counts[block];
+      sums[thread] = sum;
+    });
+    return Sum(sums);
   }
 
   static Index Sum(const Index* sums) {

@@ -60,7 +60,9 @@ struct Suppress {
     Box* const own = kept_boxes + row * most;
     Index kept = 0;
     for (Index first = 0; first < count && kept < most; first += kChunk) {
-      if (score_of(number_at(first)) <= score_threshold) break;
+      // A model's own NaNs come before any box that is kept, so a later one is padding.
+      const f64 best = score_of(number_at(first));
+      if (best <= score_threshold || (best != best && kept > 0)) break;
       InParallel(kChunk, [&](int i) {
         numbers[i] = number_at(first + i < count ? first + i : first);
         const f64 score = score_of(numbers[i]);

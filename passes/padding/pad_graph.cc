@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "ir/eval/evaluator.h"
 #include "ir/graph/convolution.h"
+#include "passes/padding/padded_indexing.h"
 #include "passes/padding/padded_movement.h"
 #include "passes/rewrite/pattern.h"
 #include "support/error.h"
@@ -52,15 +53,13 @@ bool NormalizesRows(const Node& node, int64_t axis) {
                         powers, axis);
 }
 
-Error NeedsExactSizes(const Node& node) {
-  return Unsupported(Describe(node.origins), " needs exact sizes");
-}
-
 class Padder {
  public:
-  Padder(const Graph& source, const FinitePadding& finite, const SizeBox& box)
+  Padder(const Graph& source, const FinitePadding& finite, const SizeBox& box,
+         std::span<const Count> counts)
       : source_(source),
         finite_(finite),
+        counts_(counts),
         graph_(WithPaddedInputs(source, box)),
         builder_(graph_, box) {}
 
@@ -113,6 +112,9 @@ class Padder {
         if (extent.is_free()) extents_.emplace(extent.size.ToString(), extent.size);
       }
     }
+    for (const Count& count : counts_) {
+      if (count.value == value) builder_.DefineCount(count.name, x.value);
+    }
     if (x.value->name.empty()) x.value->name = value->name;
     if (finite_.zeroed.contains(value)) x = builder_.Zeroed(x, Range(0, x.rank()));
     values_[value] = std::move(x);
@@ -149,6 +151,8 @@ class Padder {
     if (IsElementwise(node.op)) return Elementwise(node, std::move(operands), shape);
     if (IsReduce(node.op)) return Reduction(node);
     if (IsConv(node.op)) return Convolution(node, std::move(operands), shape);
+    if (Info(node.op).kind == OpKind::kIndexing)
+      return PadIndexing(builder_, node, std::move(operands), shape);
     switch (node.op) {
       case Op::kDims: return SizesInRun(node);
       case Op::kIota: return PadIota(builder_, shape);
@@ -162,18 +166,8 @@ class Padder {
       case Op::kConcat: return PadConcat(builder_, node, std::move(operands), shape, grown_[&node]);
       case Op::kTake: return PadTake(builder_, node, std::move(operands), shape);
       case Op::kMatMul: return MatMul(node, std::move(operands), shape);
-      case Op::kTopK: return TopOfRows(node, operands[0], shape);
       default: throw NeedsExactSizes(node);
     }
-  }
-
-  Padded TopOfRows(const Node& node, const Padded& x, const Shape& shape) {
-    if (IsFree(x.axes.back()) || !shape.back().is_constant()) throw NeedsExactSizes(node);
-    Padded top{builder_.Emit(node.op, {x.value}, node.attributes,
-                             {DType::kI64, Capacities(builder_, shape)}),
-               x.AxesKeeping({})};
-    top.axes.back() = {{shape.back()}};
-    return top;
   }
 
   Padded SizesInRun(const Node& node) {
@@ -253,8 +247,10 @@ class Padder {
       const auto shifts = [&](const Node* user) {
         return user->op == Op::kSub && user->operands[0] == operand;
       };
+      // An empty row would give NaN in its padding.
       const bool starts_softmax = node.op == Op::kReduceMax && IsFloat(operand->dtype()) &&
-                                  axes.size() == 1 && std::ranges::any_of(operand->users, shifts);
+                                  axes.size() == 1 && std::ranges::any_of(operand->users, shifts) &&
+                                  !builder_.MayBeZero(SizeOf(x.axes[axes[0]]));
       if (!starts_softmax || !HasFill(x.axes[axes[0]], {Fill::kMinusInfinity})) {
         x = builder_.Masked(x, axes, builder_.Constant(ReduceIdentity(node.op, operand->dtype())),
                             starts_softmax ? Fill::kMinusInfinity : Fill::kUnknown);
@@ -331,6 +327,7 @@ class Padder {
 
   const Graph& source_;
   const FinitePadding& finite_;
+  std::span<const Count> counts_;
   Graph graph_;
   PaddingBuilder builder_;
   absl::flat_hash_map<const Value*, Padded> values_;
@@ -340,8 +337,9 @@ class Padder {
 
 }  // namespace
 
-PaddedGraph PadGraph(const Graph& graph, const FinitePadding& finite, const SizeBox& box) {
-  return Padder(graph, finite, box).Run();
+PaddedGraph PadGraph(const Graph& graph, const FinitePadding& finite, const SizeBox& box,
+                     std::span<const Count> counts) {
+  return Padder(graph, finite, box, counts).Run();
 }
 
 }  // namespace opf

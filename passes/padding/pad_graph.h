@@ -4,6 +4,8 @@
 // as any other graph does, and a run with new sizes changes nothing in its plan.
 #pragma once
 
+#include <span>
+#include <string>
 #include <vector>
 
 #include "ir/graph/graph.h"
@@ -30,7 +32,15 @@ struct PaddedGraph {
   std::vector<PaddedOutput> outputs;
 };
 
+// A count that a graph computes, and that stays on the device.
+struct Count {
+  std::string name;
+  Dim bound;
+  const Value* value = nullptr;
+};
+
 // `graph` has primitives only. Throws Unsupported if one cannot take padded operands.
-PaddedGraph PadGraph(const Graph& graph, const FinitePadding& finite, const SizeBox& box);
+PaddedGraph PadGraph(const Graph& graph, const FinitePadding& finite, const SizeBox& box,
+                     std::span<const Count> counts);
 
 }  // namespace opf

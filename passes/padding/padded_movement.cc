@@ -11,14 +11,18 @@ std::vector<AxisLayout> MovedAxes(const Padded& x) {
   return x.AxesKeeping({Fill::kZero, Fill::kFinite});
 }
 
-Expr Clamped(Expr index, Expr last) { return Apply(Op::kMin, Apply(Op::kMax, index, 0), last); }
-
 Expr PadAlong(Expr x, int64_t axis, int64_t before, int64_t total, Expr fill) {
   Shape leading(x.rank(), 0);
   Shape trailing = leading;
   leading[axis] = before;
   trailing[axis] = total - before - x.dim(axis);
   return Pad(x, leading, trailing, fill);
+}
+
+// `index` broadcasts to `axes`.
+Value* ZeroedWithin(PaddingBuilder& builder, Expr index, const std::vector<AxisLayout>& axes) {
+  const Padded x{index, Padded{.axes = axes}.AxesKeeping({})};
+  return builder.Zeroed(x, Range(0, x.rank())).value;
 }
 
 // A dense part of an axis of `total`, from `offset` on.
@@ -33,9 +37,9 @@ Placed Place(PaddingBuilder& builder, const Padded& part, int64_t axis, const Di
   const Expr position = builder.Positions(total);
   const Expr first = builder.SizeInRun(offset);
   const auto along = [&](Expr vector) { return AsAxis(vector, axis, x.rank()); };
-  if (x.dim(axis) == 1) return {x, along(Apply(Op::kEqual, position, first))};
+  if (SizeOf(part.axes[axis]) == 1) return {x, along(Apply(Op::kEqual, position, first))};
   const Expr end = builder.SizeInRun(offset + SizeOf(part.axes[axis]));
-  return {TakeAlong(x, axis, Clamped(position - first, builder.Size(x.dim(axis) - 1))),
+  return {builder.TakeAlong(x, axis, Clamped(position - first, builder.Size(x.dim(axis) - 1))),
           along(Apply(Op::kAnd, Apply(Op::kLessOrEqual, first, position),
                       Apply(Op::kLess, position, end)))};
 }
@@ -83,6 +87,33 @@ Padded ConcatAtFreeOffsets(PaddingBuilder& builder, const std::vector<Padded>& p
     offset = offset + SizeOf(part.axes[axis]);
   }
   return joined;
+}
+
+// The parts are joined with their padding, and each position then skips the padding before it.
+Padded ConcatThroughGaps(PaddingBuilder& builder, const std::vector<Padded>& parts, int64_t axis,
+                         std::vector<AxisLayout> axes) {
+  std::vector<Expr> values;
+  std::vector<Expr> each_size;
+  Shape capacities;
+  for (const Padded& part : parts) {
+    values.push_back(builder.Wrap(part.value));
+    each_size.push_back(Reshape(builder.SizeInRun(SizeOf(part.axes[axis])), {1}));
+    capacities.push_back(values.back().dim(axis));
+  }
+  const int64_t count = std::ssize(parts);
+  const Expr sizes = Concat(each_size, 0);
+  const auto sum_where = [&](Expr condition, Expr terms) {
+    return Reshape(Reduce(Op::kReduceSum, Where(condition, terms, builder.Size(0)), {1}),
+                   {condition.dim(0)});
+  };
+  const Expr ends =
+      sum_where(Apply(Op::kLessOrEqual, builder.Iota({count}), builder.Iota({count, 1})), sizes);
+  const Expr position = builder.Positions(SizeOf(axes[axis]));
+  const Expr skipped = sum_where(Apply(Op::kLessOrEqual, ends, AsAxis(position, 0, 2)),
+                                 builder.Dims(capacities, {count}) - sizes);
+  const Expr joined = Concat(values, axis);
+  const Expr index = Clamped(position + skipped, builder.Size(joined.dim(axis) - 1));
+  return {builder.TakeAlong(joined, axis, index), std::move(axes)};
 }
 
 }  // namespace
@@ -151,7 +182,7 @@ Padded PadSlice(PaddingBuilder& builder, const Node& node, Padded x, const Shape
     } else {
       const Expr index =
           builder.Positions(shape[axis]) * builder.Size(step) + builder.SizeInRun(start);
-      x.value = TakeAlong(whole, axis, Clamped(index, builder.Size(whole.dim(axis) - 1)));
+      x.value = builder.TakeAlong(whole, axis, Clamped(index, builder.Size(whole.dim(axis) - 1)));
     }
     x.axes[axis] = {{shape[axis]}};
   }
@@ -216,9 +247,13 @@ Padded PadConcat(PaddingBuilder& builder, const Node& node, std::vector<Padded> 
     axes.push_back(builder.Align(sharing, shape[i]));
   }
   const auto is_free = [&](const Padded& part) { return IsFree(part.axes[axis]); };
-  return std::any_of(parts.begin(), parts.end() - 1, is_free)
-             ? ConcatAtFreeOffsets(builder, parts, axis, std::move(axes), grown)
-             : ConcatAtFixedOffsets(builder, parts, axis, std::move(axes));
+  // Each part at a free offset costs every element a load.
+  constexpr size_t kMostPlacedParts = 4;
+  if (std::none_of(parts.begin(), parts.end() - 1, is_free))
+    return ConcatAtFixedOffsets(builder, parts, axis, std::move(axes));
+  return parts.size() > kMostPlacedParts && grown == nullptr
+             ? ConcatThroughGaps(builder, parts, axis, std::move(axes))
+             : ConcatAtFreeOffsets(builder, parts, axis, std::move(axes), grown);
 }
 
 Padded PadTake(PaddingBuilder& builder, const Node& node, std::vector<Padded> operands,
@@ -240,6 +275,9 @@ Padded PadTake(PaddingBuilder& builder, const Node& node, std::vector<Padded> op
           Apply(Op::kAnd, Apply(Op::kGreaterOrEqual, index, 0), Apply(Op::kLess, index, size));
       index = Where(fits, builder.StoredIndex(index, data.axes[first + i]),
                     builder.Size(data.value->shape()[first + i]));
+      // In an empty axis, the padding's index 0 would be an error too.
+      if (builder.MayBeZero(SizeOf(data.axes[first + i])))
+        index = builder.Wrap(ZeroedWithin(builder, index, taken.axes));
     }
     stored.push_back(index);
   }

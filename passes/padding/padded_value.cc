@@ -134,15 +134,45 @@ Dim PaddingBuilder::Simplify(const Dim& dim) {
   return known->second;
 }
 
+bool PaddingBuilder::IsOnDevice(const Dim& dim) const {
+  std::set<std::string> names;
+  if (!counts_.empty()) dim.CollectSymbols(names);
+  return std::ranges::any_of(names,
+                             [&](const std::string& name) { return counts_.contains(name); });
+}
+
+Expr PaddingBuilder::SizeFromHost(const Dim& dim) {
+  if (std::ssize(sizes_in_run_) == kMostSizesInRun)
+    throw Unsupported("it computes with more than ", kMostSizesInRun, " free sizes");
+  sizes_in_run_.push_back(dim);
+  return Reshape(Slice(Wrap(sizes_), 0, std::ssize(sizes_in_run_) - 1, 1), {});
+}
+
+Expr PaddingBuilder::ComputeSize(const Dim& dim) {
+  const auto compute = [&](const Dim::Factor& factor) {
+    if (factor.kind == Dim::Factor::Kind::kSymbol) {
+      const auto count = counts_.find(factor.text);
+      return count != counts_.end() ? Wrap(count->second) : SizeInRun(Dim::Symbol(factor.text));
+    }
+    const Expr a = SizeInRun(factor.operands[0]);
+    const Expr b = SizeInRun(factor.operands[1]);
+    // The division truncates, and Mod has the sign of the divisor.
+    return factor.kind == Dim::Factor::Kind::kMin ? Apply(Op::kMin, a, b)
+                                                  : (a - Apply(Op::kMod, a, b)) / b;
+  };
+  Expr sum = Size(dim.offset());
+  for (const auto& [factors, coefficient] : dim.terms()) {
+    Expr term = Size(coefficient);
+    for (const Dim::Factor& factor : factors) term = term * compute(factor);
+    sum = sum + term;
+  }
+  return sum;
+}
+
 Expr PaddingBuilder::SizeInRun(const Dim& dim) {
   if (dim.is_constant()) return Size(dim);
   Value*& scalar = scalars_[dim.ToString()];
-  if (scalar == nullptr) {
-    if (std::ssize(sizes_in_run_) == kMostSizesInRun)
-      throw Unsupported("it computes with more than ", kMostSizesInRun, " free sizes");
-    scalar = Reshape(Slice(Wrap(sizes_), 0, std::ssize(sizes_in_run_), 1), {});
-    sizes_in_run_.push_back(dim);
-  }
+  if (scalar == nullptr) scalar = IsOnDevice(dim) ? ComputeSize(dim) : SizeFromHost(dim);
   return Wrap(scalar);
 }
 
@@ -175,8 +205,10 @@ Expr PaddingBuilder::StoredIndex(Expr index, const AxisLayout& axis) {
     stored = stored ? *stored + digit : digit;
   };
   for (const Extent& extent : axis | std::views::drop(1) | std::views::reverse) {
-    const Expr outer = index / SizeInRun(extent.size);
-    add(index - outer * SizeInRun(extent.size));
+    Expr size = SizeInRun(extent.size);
+    if (MayBeZero(extent.size)) size = Apply(Op::kMax, size, 1);
+    const Expr outer = index / size;
+    add(index - outer * size);
     index = outer;
     stride *= Capacity(extent.size);
   }
@@ -252,8 +284,13 @@ Expr AsAxis(Expr vector, int64_t axis, int rank) {
   return Reshape(vector, shape);
 }
 
-Expr TakeAlong(Expr x, int64_t axis, Expr indices) {
-  return x.builder().Emit(Op::kTake, {x, indices}, attr::Take{.axis = axis, .in_range = true});
+Expr PaddingBuilder::TakeAlong(Expr x, int64_t axis, Expr indices) {
+  // A count may be 0, and its guards are checked only after the run.
+  if (std::ranges::any_of(std::views::keys(box_.high), IsCount))
+    indices = Clamped(indices, Size(x.dim(axis) - 1));
+  return Emit(Op::kTake, {x, indices}, attr::Take{.axis = axis, .in_range = true});
 }
+
+Expr Clamped(Expr index, Expr last) { return Apply(Op::kMin, Apply(Op::kMax, index, 0), last); }
 
 }  // namespace opf

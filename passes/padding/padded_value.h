@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "ir/graph/builder.h"
+#include "ir/sizes/counts.h"
 #include "ir/sizes/size_box.h"
+#include "support/error.h"
 
 namespace opf {
 
@@ -64,6 +66,9 @@ class PaddingBuilder : public Builder {
   Dim Simplify(const Dim& dim);
   int64_t Capacity(const Dim& dim) const { return ValueAt(dim, box_.high); }
   const SizeBox& box() const { return box_; }
+  bool MayBeZero(const Dim& dim) const { return HasCounts(dim) && !box_.IsNonNegative(dim - 1); }
+  // From now on, sizes take the count `name` from this i64 scalar.
+  void DefineCount(const std::string& name, Value* value) { counts_[name] = value; }
   // An i64 scalar.
   Expr SizeInRun(const Dim& dim);
 
@@ -71,6 +76,8 @@ class PaddingBuilder : public Builder {
   Expr Positions(const Dim& size) { return Iota({Capacity(size)}); }
   // Whether each stored position of `x` along `axis` holds an element. It broadcasts to `x`.
   Expr IsValid(const Padded& x, int64_t axis);
+  // x[..., indices, ...] for indices that are in range wherever the result holds an element.
+  Expr TakeAlong(Expr x, int64_t axis, Expr indices);
   // Where the element with this index is stored.
   Expr StoredIndex(Expr index, const AxisLayout& axis);
 
@@ -83,16 +90,23 @@ class PaddingBuilder : public Builder {
   Padded Reshaped(const Padded& x, const Shape& shape);
 
  private:
+  bool IsOnDevice(const Dim& dim) const;
+  Expr SizeFromHost(const Dim& dim);
+  Expr ComputeSize(const Dim& dim);
+
   const SizeBox& box_;
   Value* sizes_;
   Shape sizes_in_run_;
   std::map<std::string, Dim> simplified_;
-  std::map<std::string, Value*> scalars_, masks_;
+  std::map<std::string, Value*> scalars_, masks_, counts_;
 };
+
+inline Error NeedsExactSizes(const Node& node) {
+  return Unsupported(Describe(node.origins), " needs exact sizes");
+}
 
 // A vector as an axis of a value of this rank.
 Expr AsAxis(Expr vector, int64_t axis, int rank);
-// x[..., indices, ...] for indices that are all in range.
-Expr TakeAlong(Expr x, int64_t axis, Expr indices);
+Expr Clamped(Expr index, Expr last);
 
 }  // namespace opf

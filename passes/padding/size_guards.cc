@@ -7,6 +7,7 @@
 #include "frontend/import/spell.h"
 #include "ir/graph/convolution.h"
 #include "ir/graph/infer.h"
+#include "ir/sizes/counts.h"
 
 namespace opf {
 namespace {
@@ -18,7 +19,7 @@ class GuardFinder {
     for (const Node& node : graph.nodes()) {
       for (const auto& result : node.results) {
         for (const Dim& dim : result->shape()) {
-          if (!dim.is_constant()) AtLeast(dim, 2);
+          if (!dim.is_constant()) AtLeast(dim, HasCounts(dim) ? 0 : 1);
         }
       }
       if (node.results.size() == 1 && !node.operands.empty()) Check(node);
@@ -42,6 +43,15 @@ class GuardFinder {
     if (node.op == Op::kPad) PadFits(node.pad(), first, shape);
     if (node.op == Op::kConcat) PartsFit(node);
     if (node.op == Op::kMatMul) MatricesFit(node);
+    if (node.op == Op::kTopK) AtLeast(first.back(), shape.back());
+    if (node.op == Op::kSuppress) {
+      const Shape& scores = node.operands[1]->shape();
+      Match(first, {scores[0], scores[2], 4});
+    }
+    if (node.op == Op::kRoiAlign) {
+      Match(node.operands[1]->shape(), {shape[0], 4});
+      Match(node.operands[2]->shape(), {shape[0]});
+    }
     if (node.op == Op::kTake) {
       const int64_t axis = node.take().axis;
       const int64_t trailing = std::ssize(first) - axis - (std::ssize(node.operands) - 1);
@@ -61,13 +71,17 @@ class GuardFinder {
     }
   }
 
+  void Match(const Shape& a, const Shape& b) {
+    for (size_t axis = 0; axis < a.size(); ++axis) Equal(a[axis], b[axis]);
+  }
+
   void SliceFits(const attr::Slice& slice, const Shape& whole, const Shape& part) {
     for (size_t axis = 0; axis < whole.size(); ++axis) {
-      if (part[axis] == 0) continue;
       const Dim& start = slice.starts[axis];
+      if (part[axis] == 0) continue;
       for (const Dim& index : {start, start + (part[axis] - 1) * slice.steps[axis]}) {
-        AtLeast(index, 0);
-        AtLeast(whole[axis], index + 1);
+        AtLeast(index, 0, part[axis]);
+        AtLeast(whole[axis], index + 1, part[axis]);
       }
     }
   }
@@ -110,17 +124,50 @@ class GuardFinder {
   void Equal(const Dim& a, const Dim& b) {
     if (a != b) Add({a, b, SizeGuard::Relation::kEqual});
   }
-  void AtLeast(const Dim& a, const Dim& b) {
-    if (!(a - b).IsNonNegative()) Add({a, b});
+  void AtLeast(const Dim& a, const Dim& b, const Dim& unless_zero = 1) {
+    if (!HasCounts(unless_zero)) {
+      if (!(a - b).IsNonNegative()) Add({a, b});
+    } else if (!(a - b - unless_zero + 1).IsNonNegative() && !(a - b).IsNonNegative()) {
+      Add({.left = a, .right = b, .unless_zero = unless_zero});
+    }
   }
   void Add(const SizeGuard& guard) { guards_.emplace(guard.ToString(), guard); }
 
   std::map<std::string, SizeGuard> guards_;
 };
 
+// Resize copies an axis whose size stays, so it takes sizes that are spelled apart to differ. Its
+// modes have other formulas for a size of 1.
+void AddResizeGuards(const Node& resize, std::vector<SizeGuard>& guards) {
+  const Shape& from = resize.operands[0]->shape();
+  const Shape& to = resize.result()->shape();
+  for (size_t axis = 0; axis < from.size(); ++axis) {
+    if (!(to[axis] - from[axis]).is_constant())
+      guards.push_back({from[axis], to[axis], SizeGuard::Relation::kDifferent});
+    for (const Dim& size : {from[axis], to[axis]}) {
+      if (from[axis] != to[axis] && !size.is_constant()) guards.push_back({size, 2});
+    }
+  }
+}
+
+// Its body flattens the updates, and so would take any shape with as many elements.
+void AddScatterGuards(const Node& scatter, std::vector<SizeGuard>& guards) {
+  const Shape& indices = scatter.operands[1]->shape();
+  const Shape& updates = scatter.operands[2]->shape();
+  const size_t shared = indices.size() - (IsOnnx(scatter, "ScatterND") ? 1 : 0);
+  for (size_t axis = 0; axis < updates.size(); ++axis) {
+    const Dim expected = axis < shared
+                             ? indices[axis]
+                             : scatter.result()->shape().rbegin()[updates.size() - 1 - axis];
+    if (updates[axis] != expected)
+      guards.push_back({updates[axis], expected, SizeGuard::Relation::kEqual});
+  }
+}
+
 }  // namespace
 
 bool SizeGuard::HoldsAt(const SizeValues& sizes) const {
+  if (ValueAt(unless_zero, sizes) == 0) return true;
   const int64_t a = ValueAt(left, sizes);
   const int64_t b = ValueAt(right, sizes);
   return relation == Relation::kAtLeast ? a >= b : (a == b) == (relation == Relation::kEqual);
@@ -136,21 +183,22 @@ bool SizeGuard::HoldsThroughout(const SizeBox& box) const {
 
 std::string SizeGuard::ToString() const {
   constexpr std::array kSigns = {" >= ", " == ", " != "};
-  return absl::StrCat(left, kSigns.at(static_cast<size_t>(relation)), right);
+  return absl::StrCat(left, kSigns.at(static_cast<size_t>(relation)), right,
+                      unless_zero == 1 ? "" : absl::StrCat(" unless ", unless_zero, " == 0"));
 }
 
 std::vector<SizeGuard> FindSizeGuards(const Graph& graph) { return GuardFinder().Find(graph); }
 
-std::vector<SizeGuard> FindResizeGuards(const Graph& graph) {
+std::vector<SizeGuard> FindCompositeGuards(const Graph& graph) {
   std::vector<SizeGuard> guards;
   for (const Node& node : graph.nodes()) {
-    if (!IsOnnx(node, "Resize")) continue;
-    const Shape& from = node.operands[0]->shape();
-    const Shape& to = node.result()->shape();
-    for (size_t axis = 0; axis < from.size(); ++axis) {
-      if (!(to[axis] - from[axis]).is_constant())
-        guards.push_back({from[axis], to[axis], SizeGuard::Relation::kDifferent});
-    }
+    if (IsOnnx(node, "Resize") || IsOnnx(node, "Upsample")) AddResizeGuards(node, guards);
+    if (IsOnnx(node, "ScatterND") || IsOnnx(node, "ScatterElements") || IsOnnx(node, "Scatter"))
+      AddScatterGuards(node, guards);
+    // Its length is a size that was cast.
+    if (IsOnnx(node, "Range") && IsFloat(node.result()->dtype()) &&
+        !node.result()->type.is_static())
+      guards.push_back({1 << 24, node.result()->shape()[0]});
   }
   return guards;
 }

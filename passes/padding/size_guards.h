@@ -1,6 +1,6 @@
 // What a graph with symbolic sizes takes for granted: that sizes which meet are equal, that slices
-// and windows fit, and that no free size is 0 or 1. For other sizes, only an import with those
-// sizes knows the result, or the error.
+// and windows fit, and that no free size but a count is 0. For other sizes, only an import with
+// those sizes knows the result, or the error.
 #pragma once
 
 #include <string>
@@ -16,6 +16,7 @@ struct SizeGuard {
 
   Dim left, right;
   Relation relation = Relation::kAtLeast;
+  Dim unless_zero = 1;  // The size of a result, which reads nothing if it is empty.
 
   bool HoldsAt(const SizeValues& sizes) const;
   bool HoldsThroughout(const SizeBox& box) const;
@@ -25,8 +26,7 @@ struct SizeGuard {
 // `graph` has primitives only.
 std::vector<SizeGuard> FindSizeGuards(const Graph& graph);
 
-// Resize copies an axis whose size stays, so it takes sizes that are spelled apart to differ.
-// `graph` still has its composites.
-std::vector<SizeGuard> FindResizeGuards(const Graph& graph);
+// What lowerings take for granted. `graph` still has its composites.
+std::vector<SizeGuard> FindCompositeGuards(const Graph& graph);
 
 }  // namespace opf

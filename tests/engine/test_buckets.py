@@ -1,11 +1,13 @@
 """One plan serves a bucket of sizes, and its padding reaches no result."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
 
 import opfuse
+from counted import counted, counted_inputs
 from exports import tiny_model
 from graphs import parse
 from harness import assert_same_tensors, run_onnxruntime
@@ -13,7 +15,7 @@ from harness import assert_same_tensors, run_onnxruntime
 CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] last = {-1},
     int64[1] end = {9223372036854775807}, int64[1] back = {-3}, int64[2] pairs = {-1, 2},
     int64[2] rows = {2, -1}, int64[4] pads = {1, 2, 2, 1}, float fill = {7},
-    int64[1] far = {-999}, int64[2] image = {1, 1},
+    int64[1] far = {-999}, int64 down = {0}, int64[2] image = {1, 1},
     float[2,1,3,3] kernel = {1,2,3,4,5,6,7,8,9,-1,2,-3,4,-5,6,-7,8,-9},
     float[1,1,2,2] tile = {1,2,3,4}, int64[2] first_two = {0, 1}>"""
 IMAGE = "i = Unsqueeze(x, first_two)"
@@ -43,6 +45,13 @@ BODIES = {
     "convolved": f"{IMAGE} e = Exp(i) y = Conv <pads = [1, 0, 2, 2], strides = [2, 1]> (e, kernel)",
     "transposed": f"{IMAGE} e = Exp(i) y = ConvTranspose <strides = [2, 1]> (e, tile)",
     "max pool": f"{IMAGE} y = MaxPool <kernel_shape = [3, 2], pads = [1, 1, 1, 1]> (i)",
+    "running sum": "y = CumSum(x, down)",
+    "best of each column": "y, i = TopK <axis = 0> (x, one)",
+    "sorted": "s = Shape <start = 1> (x) y, i = TopK <largest = 0> (x, s)",
+    "scattered": "i = ArgMax <axis = 0> (x) u = ReduceSum(x, zero) y = ScatterElements(x, i, u)",
+    "rows added": "i = ArgMax <axis = 1> (x) z = Mul(i, zero)"
+    ' y = ScatterND <reduction = "add"> (x, z, x)',
+    "many joined": "e = Exp(x) y = Concat <axis = 1> (x, e, x, e, e, x)",
     "average pool": f"{IMAGE} e = Exp(i)"
     " y = AveragePool <kernel_shape = [3, 2], strides = [2, 2], pads = [1, 1, 1, 1]> (e)",
 }
@@ -71,6 +80,31 @@ def test_padding_reaches_no_result(device, body):
         assert_as_onnxruntime(engine, model, {"x": normal(*shape)})
         assert engine.describe()["bucket"] is not None
     assert engine.describe()["plans"] < 4
+
+
+@pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
+def test_the_padding_of_counts_reaches_no_result(device, body):
+    model = model_of(body)
+    padded, exact = (
+        opfuse.compile(counted(model), device=device, exact_shapes=on) for on in (False, True)
+    )
+    for shape in [(8, 8), (3, 5), (7, 3), (8, 4), (1, 4), (4, 1), (1, 1), (0, 4), (4, 0), (0, 0)]:
+        inputs = counted_inputs(model, {"x": normal(*shape)}, lambda _: 8)
+        try:
+            expected = exact.run(inputs)
+        except opfuse.Error as error:
+            assert min(shape) < 2
+            with pytest.raises(opfuse.Error, match=re.escape(str(error))):
+                padded.run(inputs)
+            continue
+        assert_same_tensors(padded.run(inputs), expected, 1e-4, 1e-4)
+        assert min(shape) < 2 or padded.describe()["plans"] == 1
+
+
+def test_an_output_that_begins_with_an_input_overwrites_no_other(device):
+    model = parse("""g (float[2,n] x) => (float[4,n] y, float[2,n] z) {
+        e = Exp(x)  y = Concat <axis = 0> (x, e)  z = Neg(x) }""")
+    assert_as_onnxruntime(opfuse.compile(model, device=device), model, {"x": normal(2, 30)})
 
 
 def test_sizes_of_0_and_1_are_no_symbols(device):

@@ -6,6 +6,7 @@ import onnx
 
 from c_api import LibraryError, Model
 from cases import REFUSALS, DiscardError, NotImplemented, run_on_copies
+from counted import counted, counted_inputs
 from graphs import count_operators, save
 from harness import assert_same_tensors, read_tensors, write_tensors
 
@@ -36,6 +37,8 @@ class Check:
         """Each by its name."""
         ways = {"run": self.run, "unfused": functools.partial(self.run, fuse=False)}
         ways["buckets"] = functools.partial(self.run, has_examples=False)
+        if self.can_be_counted():
+            ways["counts"] = self.run_counted
         ways["optimize"] = self.optimize
         if self.case.upgrade:
             ways["upgrade"] = functools.partial(self.optimize, opset=self.case.upgrade)
@@ -50,6 +53,23 @@ class Check:
         with Model(self.path, device=self.device, tune=False, **options) as model:
             model.run(self.folder, self.folder, has_examples)
         self.assert_right(read_tensors(self.folder, "output"))
+
+    def can_be_counted(self):
+        model = self.case.model
+        dims = [dim for port in model.graph.input for dim in port.type.tensor_type.shape.dim]
+        names = {dim.dim_param for dim in dims} - {""}
+        opset = max(entry.version for entry in model.opset_import if not entry.domain)
+        return opset >= 9 and names and all(name.isidentifier() for name in names)
+
+    def run_counted(self):
+        folder = self.folder / "counted"
+        folder.mkdir(exist_ok=True)
+        model = counted(self.case.model)
+        inputs = counted_inputs(self.case.model, self.case.inputs, lambda size: size + 3)
+        write_tensors(folder, {port.name: inputs[port.name] for port in model.graph.input})
+        with Model(save(model, folder), device=self.device, tune=False) as loaded:
+            loaded.run(folder, folder, False)
+        self.assert_right(read_tensors(folder, "output"))
 
     def optimize(self, **options):
         """The file is right and valid, and a second run leaves it alone."""

@@ -260,13 +260,14 @@ Cases Searches() {
     return test;
   };
   // Of every seventh element. With an input, it is not folded.
-  const auto find = [](std::string_view shape, int rank, int count, bool miscounts = false) {
+  const auto find = [](std::string_view shape, int rank, int count, bool miscounts = false,
+                       std::string_view options = "") {
     Case test = Of(Substitute("%x: bool[$0]", shape),
                    Substitute("%i = iota() : i64[$0] %seven = constant() values=[7] : i64[] "
                               "%r = mod(%i, %seven) %skips = cast(%r) : bool[$0] "
                               "%all = equal(%x, %x) %m = xor(%all, %skips) "
-                              "%y = nonzero(%m) : i64[$1,$2]",
-                              shape, rank, count));
+                              "%y = nonzero(%m) $3 : i64[$1,$2]",
+                              shape, rank, count, options));
     test.index_out_of_range = miscounts;
     return test;
   };
@@ -275,6 +276,8 @@ Cases Searches() {
           find("7,50,37", 3, 1850),
           find("70", 1, 9, true),
           find("70", 1, 11, true),
+          find("70", 1, 70, false, "pads"),
+          find("7,50,37", 3, 20000, false, "pads"),
           suppress("f32", 1, 1, "iou_threshold=0.5"),
           suppress("f32", 700, 700, "iou_threshold=0.4"),
           suppress("f16", 130, 70, "iou_threshold=0.7 drops_low_scores score_threshold=-0.1"),
