@@ -47,6 +47,18 @@ std::string HostStepsText(const Json& steps) {
   return text;
 }
 
+std::string LoopsText(const Json& loops) {
+  std::string text = loops.empty() ? "" : Heading("Loops");
+  for (const Json& loop : loops) {
+    const std::string trips =
+        loop["trips"].is_null() ? "until its condition fails" : loop["trips"].dump() + " times";
+    text += Wrapped(std::format("{} runs kernels {} to {} {}", Listed(loop["nodes"]),
+                                loop["first_kernel"].dump(), loop["last_kernel"].dump(), trips),
+                    2);
+  }
+  return text;
+}
+
 std::string RewritesByRuleText(const Json& rewrites) {
   std::string text = rewrites.empty() ? "" : Heading("Rewrites");
   for (const Group& group :
@@ -149,7 +161,7 @@ std::string ExplainText(const Json& report, Repeats repeats) {
   if (!report["kernels"].empty())
     text += Heading("Kernels") + KernelsText(report["kernels"], repeats);
   text += PreparedText(report["prepared"], repeats);
-  text += HostStepsText(report["host_steps"]);
+  text += LoopsText(report["loops"]) + HostStepsText(report["host_steps"]);
   if (!is_of_some_nodes) text += BucketsText(report, repeats);
   if (!report.value("in_no_kernel", Json::array()).empty()) {
     text += Heading("In no kernel: constant, rewritten away, or a view that costs nothing") +

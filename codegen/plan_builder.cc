@@ -46,8 +46,8 @@ std::optional<int> UpdatedInput(const Node& fusion) {
 
 // The ONNX nodes for which `node` does more than round or rearrange a value.
 void AddComputedBy(const Node& node, absl::flat_hash_set<const Origin*>& computed) {
-  if (node.op == Op::kFusion) {
-    for (const Node& inner : node.body()->nodes()) AddComputedBy(inner, computed);
+  if (node.inner_graph() != nullptr) {
+    for (const Node& inner : node.inner_graph()->nodes()) AddComputedBy(inner, computed);
   } else if (!node.operands.empty() && node.op != Op::kConvert && !IsView(node.op)) {
     for (const auto& origin : node.origins) computed.insert(origin.get());
   }
@@ -64,21 +64,26 @@ class PlanBuilder {
       Define(input, Buffer::Kind::kInput).port = static_cast<int>(plan_.input_types.size());
       plan_.input_types.push_back(input->type);
     }
-    for (const Node& node : graph_.nodes()) {
+    AddNodes(graph_);
+    for (const Value* output : graph_.outputs()) AddOutput(output);
+    return std::move(plan_);
+  }
+
+ private:
+  void AddNodes(const Graph& graph) {
+    for (const Node& node : graph.nodes()) {
       ThrowIfInterrupted();
       if (node.op == Op::kConstant)
         Define(node.result(), Buffer::Kind::kConstant).constant = *node.result()->constant();
       if (node.op == Op::kSeed) Define(node.result(), Buffer::Kind::kSeed);
       if (node.op == Op::kFusion) AddFusion(node);
       if (node.op == Op::kHost) AddHostStep(node);
+      if (node.op == Op::kLoop) AddLoop(node);
       if (node.op == Op::kConcat) AddPlacedConcat(node);
       if (node.op == Op::kSlice) AddPlacedSlice(node);
     }
-    for (const Value* output : graph_.outputs()) AddOutput(output);
-    return std::move(plan_);
   }
 
- private:
   Buffer& Define(const Value* value, Buffer::Kind kind) {
     buffer_of_[value] = static_cast<int>(plan_.buffers.size());
     return plan_.buffers.emplace_back(Buffer{.kind = kind,
@@ -103,6 +108,7 @@ class PlanBuilder {
     if (plan_.steps.empty() || !std::holds_alternative<Segment>(plan_.steps.back())) {
       plan_.steps.emplace_back(Segment{});
     }
+    launch.repeats = repeats_;
     std::get<Segment>(plan_.steps.back()).launches.push_back(std::move(launch));
   }
 
@@ -152,7 +158,9 @@ class PlanBuilder {
     Buffer::Place place{DefineResults(concat, Buffer::Kind::kTemporary)[0]};
     for (const Value* operand : concat.operands) {
       int part = buffer_of_.at(BeforeReshapes(operand));
-      if (plan_.buffers[part].kind != Buffer::Kind::kTemporary)
+      // The input of a loop's body is a temporary from outside.
+      if (plan_.buffers[part].kind != Buffer::Kind::kTemporary ||
+          BeforeReshapes(operand)->producer->op == Op::kInput)
         part = AddCopy(operand, concat.origins);
       plan_.buffers[part].kind = Buffer::Kind::kPart;
       plan_.buffers[part].place = place;
@@ -200,6 +208,52 @@ class PlanBuilder {
     plan_.steps.emplace_back(std::move(step));
   }
 
+  void AddEdge(LoopEdge edge) {
+    edge.outputs.push_back(edge.iteration);
+    if (edge.condition) edge.inputs.push_back(*edge.condition);
+    for (const LoopEdge::Copy& copy : edge.copies) {
+      edge.inputs.push_back(copy.from);
+    }
+    plan_.steps.emplace_back(std::move(edge));
+  }
+
+  // The state lies in the loop's results all along.
+  void AddLoop(const Node& node) {
+    const attr::Loop& loop = node.loop();
+    const Graph& body = *loop.body;
+    const std::vector<int> operands = BuffersOf(node.operands);
+    const std::vector<int> results = DefineResults(node, Buffer::Kind::kTemporary);
+    Define(body.inputs()[0], Buffer::Kind::kTemporary);
+    LoopEdge edge{.origins = node.origins,
+                  .trips = loop.trips,
+                  .iteration = buffer_of_.at(body.inputs()[0]),
+                  .condition = loop.has_condition ? std::optional(results[0]) : std::nullopt,
+                  .outputs = results};
+    for (int i = 0; i < std::ssize(operands); ++i) {
+      buffer_of_[body.inputs()[i + 1]] = i < loop.states ? results[i] : operands[i];
+      if (i < loop.states) edge.copies.push_back({operands[i], results[i]});
+    }
+    const int64_t start = std::ssize(plan_.steps);
+    AddEdge(edge);
+    const int64_t outer_repeats = std::exchange(repeats_, CheckedMul(repeats_, loop.known_trips()));
+    AddNodes(body);
+    edge.copies.clear();
+    for (int i = 0; i < std::ssize(results); ++i) {
+      const Value* output = body.outputs()[i];
+      int from = BuffersOf({body.outputs()[i]})[0];
+      if (from == results[i] || output->type.elements() == 0) continue;
+      // The copies run side by side, so none may read what the edge writes.
+      const int whole = plan_.PlaceOf(from).whole;
+      if (whole == edge.iteration || std::ranges::count(results, whole) > 0)
+        from = AddCopy(output, node.origins);
+      edge.copies.push_back({from, results[i], i >= loop.states});
+    }
+    repeats_ = outer_repeats;
+    edge.to_other_edge = start - std::ssize(plan_.steps);
+    std::get<LoopEdge>(plan_.steps[start]).to_other_edge = -edge.to_other_edge;
+    AddEdge(std::move(edge));
+  }
+
   // A value is written straight to the caller's buffer where it can be, and otherwise copied.
   void AddOutput(const Value* output) {
     int buffer = buffer_of_.at(BeforeReshapes(output));
@@ -217,6 +271,7 @@ class PlanBuilder {
   ByRegion<Launch>& emitted_;
   Plan plan_;
   int fusions_ = 0;
+  int64_t repeats_ = 1;
   absl::flat_hash_set<const Origin*> computed_;
   absl::flat_hash_map<const Value*, int> buffer_of_;
 };

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <numeric>
 
+#include "absl/container/flat_hash_map.h"
 #include "diagnostics/compile_log.h"
 #include "engine/program.h"
 #include "engine/tuning/tuner.h"
@@ -39,25 +40,39 @@ void MeasureOnGpu(const std::vector<TensorView>& inputs, bool tune, Gpu& gpu, Pr
   executable.Tune(ports, [](const Launch&, const Arguments&) { return nullptr; });
 }
 
+void ListFusions(const Graph& graph, std::vector<const Node*>& fusions) {
+  for (const Node& node : graph.nodes()) {
+    if (node.op == Op::kFusion) fusions.push_back(&node);
+    if (node.op == Op::kLoop) ListFusions(*node.loop().body, fusions);
+  }
+}
+
 void MeasureOnCpu(const Graph& fused, const std::vector<TensorView>& inputs, Profile& profile) {
   using Clock = std::chrono::steady_clock;
   std::vector<Tensor> tensors;
   tensors.reserve(inputs.size());
   for (const TensorView& input : inputs)
     tensors.push_back(input.is_given() ? input.AsTensor() : Tensor());
-  std::vector<double> fusions_us;
+  struct Total {
+    double us = 0, runs = 0;
+  };
+  absl::flat_hash_map<const Node*, Total> totals;
   Clock::time_point last = Clock::now();
-  Evaluate(fused, tensors, [&](const Node& node, const std::vector<Tensor>& /*results*/) {
-    const Clock::time_point start = std::exchange(last, Clock::now());
-    const double us = std::chrono::duration<double, std::micro>(last - start).count();
-    if (node.op == Op::kFusion) fusions_us.push_back(us);
-    if (node.op == Op::kHost) profile.run_us += us;
-  });
+  Evaluate(fused, tensors,
+           [&](const Node& node, const auto& /*operands*/, const auto& /*results*/) {
+             const Clock::time_point start = std::exchange(last, Clock::now());
+             const double us = std::chrono::duration<double, std::micro>(last - start).count();
+             totals[&node] = {totals[&node].us + us, totals[&node].runs + 1};
+             if (node.op == Op::kHost) profile.run_us += us;
+           });
+  std::vector<const Node*> fusions;
+  ListFusions(fused, fusions);
   for (const Launch* launch : profile.plan.launches()) {
     // The evaluator shares a tensor where a plan copies it.
-    const double us = launch->fusion ? fusions_us[*launch->fusion] : 0;
+    const Total total = launch->fusion ? totals[fusions[*launch->fusion]] : Total();
+    const double us = total.us / std::max(total.runs, 1.0);
     profile.times.push_back({us, us});
-    profile.run_us += us;
+    profile.run_us += total.us;
   }
 }
 

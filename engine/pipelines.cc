@@ -21,8 +21,21 @@ namespace {
 
 bool Convolves(const Graph& graph) {
   return std::ranges::any_of(graph.nodes(), [](const Node& node) {
-    return IsConv(node.op) || (node.body() != nullptr && Convolves(*node.body()));
+    return IsConv(node.op) || (node.inner_graph() != nullptr && Convolves(*node.inner_graph()));
   });
+}
+
+void CompileLoopBodies(const std::vector<Pass>& passes, Graph& graph, PassContext& context) {
+  for (Node& node : graph.nodes()) {
+    if (node.op != Op::kLoop) continue;
+    Graph body = node.loop().body->Copy();
+    // A pass drops those of its own remarks that no longer stand.
+    std::vector<Remark> remarks = std::exchange(context.remarks, {});
+    RunPasses(passes, body, context, {});
+    CompileLoopBodies(passes, body, context);
+    context.remarks.insert(context.remarks.begin(), remarks.begin(), remarks.end());
+    std::get<attr::Loop>(node.attributes).body = std::make_shared<Graph>(std::move(body));
+  }
 }
 
 }  // namespace
@@ -52,6 +65,7 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
                  PlaceConcatsPass(), PlaceSlicesPass()});
   if (options.after_pass) options.after_pass("import", graph);
   RunPasses(passes, graph, context, options.after_pass);
+  CompileLoopBodies(passes, graph, context);
   // An unfused plan is offered few of the rules.
   if (options.passes.fuse) CheckRuleNames(options.passes.switches, context.offered_rules);
   Plan plan = BuildPlan(graph, context.options, *memory.launches);
@@ -63,7 +77,7 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
 bool NarrowsToFp16(const Graph& graph, const Options& options) {
   return options.passes.precision == Precision::kFp16 &&
          std::ranges::any_of(graph.nodes(), [&](const Node& node) {
-           if (node.body() != nullptr) return NarrowsToFp16(*node.body(), options);
+           if (node.inner_graph() != nullptr) return NarrowsToFp16(*node.inner_graph(), options);
            return Info(node.op).kind == OpKind::kContraction &&
                   node.operands[0]->dtype() == DType::kF32;
          });

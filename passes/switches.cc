@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_split.h"
+#include "frontend/model/source_model.h"
 #include "support/error.h"
 #include "support/nearest_name.h"
 #include "support/option_spelling.h"
@@ -43,11 +44,14 @@ std::string Suggestion(const std::string& typed, const std::vector<std::string>&
 }
 
 void CheckNodeNames(const NodeNames& names, const Origins& nodes, std::string_view flag) {
+  if (names.patterns.empty()) return;
+  const std::vector<std::string> known = NamesWithSubgraphs(nodes);
   for (const std::string& pattern : names.patterns) {
-    if (NodeNames{{pattern}}.IncludesAny(nodes)) continue;
+    const auto matches = [&](const std::string& name) { return MatchesPattern(name, pattern); };
+    if (std::ranges::any_of(known, matches)) continue;
     throw InvalidInput(
         flag, ": the model has no node ", Quoted(pattern),
-        Suggestion(pattern, Names(nodes), "; " + SpellCommand("explain", "--all") + " names them"));
+        Suggestion(pattern, known, "; " + SpellCommand("explain", "--all") + " names them"));
   }
 }
 

@@ -6,6 +6,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "runtime/cuda/capture.h"
 #include "runtime/cuda/launch_range.h"
+#include "runtime/repack.h"
 #include "runtime/weights.h"
 #include "support/error.h"
 
@@ -46,6 +47,7 @@ Executable::Executable(Plan plan, Gpu& gpu)
       temporaries_(PlanMemory(plan_)),
       addresses_(plan_.buffers.size()) {
   gpu_.kernels().Load(plan_.first_kernels());
+  if (plan_.has_loops()) copier_ = gpu_.kernels().Find(RepackKernel());
   weights_ = LoadWeights(plan_, gpu_);
   for (size_t i = 0; i < weights_.size(); ++i) {
     if (weights_[i]) addresses_[i] = weights_[i]->memory.get();
@@ -173,13 +175,38 @@ Arguments Executable::ArgumentsInRun(const Segment& segment, const Launchers& la
 
 void Executable::Enqueue(const PortBuffers& ports, cudaStream_t stream) {
   Bind(ports, stream);
-  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+  const auto run = [&](size_t i) {
     if (const auto* segment = std::get_if<Segment>(&plan_.steps[i])) {
       RunSegment(*segment, segments_[i], stream);
     } else {
       RunHostStep(std::get<HostStep>(plan_.steps[i]), stream);
     }
+  };
+  WalkSteps(plan_, run,
+            [&](const LoopEdge& edge, int64_t done) { return Cross(edge, done, stream); });
+}
+
+bool Executable::Cross(const LoopEdge& edge, int64_t done, cudaStream_t stream) {
+  std::vector<Repacking> copies;
+  for (const LoopEdge::Copy& copy : edge.copies) {
+    const int64_t bytes = plan_.buffers[copy.from].bytes;
+    void* to =
+        static_cast<std::byte*>(addresses_[copy.to]) + (copy.stacks ? (done - 1) * bytes : 0);
+    if (bytes > kMostRepackedBytes) {
+      Copy(to, addresses_[copy.from], bytes, stream);
+    } else if (bytes > 0) {
+      copies.push_back({addresses_[copy.from], to, 1, {bytes}, {bytes}, {bytes}});
+    }
   }
+  EnqueueRepack(copier_, copies, {&done, 1}, addresses_[edge.iteration], stream);
+  return !edge.condition ||
+         Download(addresses_[*edge.condition], {DType::kBool, {}}, stream).At<int64_t>(0) != 0;
+}
+
+void Executable::RunOnce(const Step& step) {
+  if (const auto* host = std::get_if<HostStep>(&step)) return RunHostStep(*host, gpu_.stream());
+  const auto& edge = std::get<LoopEdge>(step);
+  Cross(edge, edge.is_end() ? 1 : 0, gpu_.stream());
 }
 
 void Executable::CheckIndices(cudaStream_t stream, bool waits) {
@@ -302,7 +329,7 @@ void Executable::Tune(const PortBuffers& ports, const Chooser& choose) {
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
     const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
     if (segment == nullptr) {
-      RunHostStep(std::get<HostStep>(plan_.steps[i]), gpu_.stream());
+      RunOnce(plan_.steps[i]);
       continue;
     }
     LoadedSegment& loaded = segments_[i];
@@ -346,10 +373,10 @@ std::function<std::vector<double>()> Executable::LaunchTimer(const PortBuffers& 
   // The graphs have the addresses of this block, even if the arena grows.
   return [this, timed, arena = gpu_.arena().block] {
     for (size_t i = 0; i < plan_.steps.size(); ++i) {
-      if (const auto* host = std::get_if<HostStep>(&plan_.steps[i])) {
-        RunHostStep(*host, gpu_.stream());
-      } else {
+      if (std::holds_alternative<Segment>(plan_.steps[i])) {
         (*timed)[i].graph.Launch(gpu_.stream());
+      } else {
+        RunOnce(plan_.steps[i]);
       }
     }
     Synchronize(gpu_.stream());

@@ -30,12 +30,24 @@ std::vector<Temporary> TemporariesOf(const Plan& plan) {
     }
     ++time;
   };
-  for (const Step& step : plan.steps) {
-    if (const auto* host = std::get_if<HostStep>(&step)) {
-      use(*host);
-    } else {
-      std::ranges::for_each(std::get<Segment>(step).launches, use);
+  Ints loop_starts;
+  const auto cross = [&](const LoopEdge& edge) {
+    if (!edge.is_end()) {
+      loop_starts.push_back(time);
+      return use(edge);
     }
+    // The next iteration reads again what was there at the start.
+    for (Temporary& own : all) {
+      if (own.first <= loop_starts.back() && own.last >= loop_starts.back()) own.last = time;
+    }
+    loop_starts.pop_back();
+    use(edge);
+  };
+  for (const Step& step : plan.steps) {
+    if (const auto* host = std::get_if<HostStep>(&step)) use(*host);
+    if (const auto* edge = std::get_if<LoopEdge>(&step)) cross(*edge);
+    if (const auto* segment = std::get_if<Segment>(&step))
+      std::ranges::for_each(segment->launches, use);
   }
   std::erase_if(all, [&](const Temporary& own) {
     return plan.buffers[own.buffer].kind != Buffer::Kind::kTemporary || own.first > own.last;

@@ -57,7 +57,9 @@ Plan RematerializeExpansions(Plan plan) {
   plan.preparation = std::move(once);
   // In a segment of their own, since a kernel reads what it takes for weights before the kernel in
   // front of it has ended.
-  plan.steps.insert(plan.steps.begin(), std::move(each_run));
+  std::vector<Step> steps = {std::move(each_run)};
+  std::ranges::move(plan.steps, std::back_inserter(steps));
+  plan.steps = std::move(steps);
   return plan;
 }
 

@@ -46,7 +46,8 @@ void VisitSharedTensors(const SourceModel& model, const Options& options, const 
   std::vector<Tensor> inputs;
   for (const TensorView& input : MatchPorts(model.inputs(), ViewsOf(sample), "input"))
     inputs.push_back(input.is_given() ? input.AsTensor() : Tensor());
-  const NodeObserver observe = [&](const Node& node, const std::vector<Tensor>& results) {
+  const NodeObserver observe = [&](const Node& node, const auto& /*operands*/,
+                                   const std::vector<Tensor>& results) {
     if (node.operands.empty()) return;
     for (size_t i = 0; i < results.size(); ++i) {
       std::string name = node.results[i]->name;

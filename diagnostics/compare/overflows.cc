@@ -17,7 +17,7 @@ bool IsMatMul(const Node& node) { return Info(node.op).kind == OpKind::kContract
 
 void AddFp16MatMuls(const Graph& graph, std::set<int>& positions) {
   for (const Node& node : graph.nodes()) {
-    if (node.body() != nullptr) AddFp16MatMuls(*node.body(), positions);
+    if (node.inner_graph() != nullptr) AddFp16MatMuls(*node.inner_graph(), positions);
     if (!IsMatMul(node) || node.operands[0]->dtype() != DType::kF16) continue;
     for (const auto& origin : node.origins) positions.insert(origin->position);
   }
@@ -115,9 +115,10 @@ std::vector<Overflow> FindOverflows(Graph imported, const Graph& compiled, const
     const Value* value = imported.inputs()[tensors.size()];
     check(value, tensors.emplace_back(input.is_given() ? input.AsTensor() : Tensor()));
   }
-  Evaluate(imported, tensors, [&](const Node& node, const std::vector<Tensor>& results) {
-    for (size_t i = 0; i < results.size(); ++i) check(node.results[i].get(), results[i]);
-  });
+  Evaluate(imported, tensors,
+           [&](const Node& node, const auto& /*operands*/, const std::vector<Tensor>& results) {
+             for (size_t i = 0; i < results.size(); ++i) check(node.results[i].get(), results[i]);
+           });
   return overflows;
 }
 

@@ -49,11 +49,12 @@ Json SummaryJson(const SourceModel& model, const Json& report) {
   Sum all;
   std::map<std::string, Sum> by_emitter;
   for (const Json& kernel : report["kernels"]) {
+    const auto repeats = kernel.value<int64_t>("repeats", 1);
     for (Sum* sum : {&all, &by_emitter[kernel["emitter"]]}) {
       ++sum->kernels;
-      sum->bytes += kernel["bytes"].get<int64_t>();
-      sum->flops += kernel["flops"].get<double>();
-      sum->us += kernel["predicted_us"].get<double>();
+      sum->bytes += repeats * kernel["bytes"].get<int64_t>();
+      sum->flops += static_cast<double>(repeats) * kernel["flops"].get<double>();
+      sum->us += static_cast<double>(repeats) * kernel["predicted_us"].get<double>();
     }
   }
   Json emitters = Json::object();
@@ -75,7 +76,7 @@ void KeepWhatTouches(const NodeNames& selected, const SourceModel& model, Json& 
   };
   std::set<std::string> computed;
   for (const std::string key :
-       {"kernels", "prepared", "host_steps", "rewrites", "fusions", "refused"}) {
+       {"kernels", "prepared", "host_steps", "loops", "rewrites", "fusions", "refused"}) {
     auto& entries = report[key].get_ref<Json::array_t&>();
     std::erase_if(entries, [&](const Json& entry) {
       return std::none_of(entry["nodes"].begin(), entry["nodes"].end(), is_selected);

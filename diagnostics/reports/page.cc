@@ -83,8 +83,11 @@ Json FlowJson(const Plan& plan) {
   for (const Step& step : plan.steps) {
     if (const auto* segment = std::get_if<Segment>(&step)) {
       for (const Launch& launch : segment->launches) add("kernels", launch);
+    } else if (const auto* host = std::get_if<HostStep>(&step)) {
+      add("host_steps", *host);
     } else {
-      add("host_steps", std::get<HostStep>(step));
+      for (const LoopEdge::Copy& copy : std::get<LoopEdge>(step).copies)
+        writers[copy.to].insert(writers[copy.from].begin(), writers[copy.from].end());
     }
   }
   return flow;

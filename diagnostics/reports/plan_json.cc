@@ -63,6 +63,7 @@ Json LaunchesJson(const std::vector<const Launch*>& launches, Details details) {
       if (details.sources) json["source"] = kernel->source;
     }
     json["detail"] = Describe(launch->candidates.front());
+    if (launch->repeats != 1) json["repeats"] = launch->repeats;
     json["bytes"] = launch->cost.bytes;
     json["flops"] = launch->cost.flops;
     json["estimated_us"] = json["predicted_us"] = launch->cost.time_us;
@@ -101,10 +102,24 @@ Json StepsJson(const Plan& plan, const DeviceDescription& device, Details detail
   for (const Launch& launch : plan.preparation) prepared.push_back(&launch);
   Json json = {{"kernels", LaunchesJson(plan.launches(), details)},
                {"prepared", LaunchesJson(prepared, details)},
-               {"host_steps", Json::array()}};
+               {"host_steps", Json::array()},
+               {"loops", Json::array()}};
   for (size_t i = 0; const double us : ForecastUs(plan, device))
     json["kernels"][i++]["predicted_us"] = us;
+  size_t launches = 0;
+  std::vector<size_t> open_loops;
   for (const Step& step : plan.steps) {
+    if (const auto* segment = std::get_if<Segment>(&step)) launches += segment->launches.size();
+    if (const auto* edge = std::get_if<LoopEdge>(&step); edge != nullptr && edge->is_end()) {
+      json["loops"][open_loops.back()]["last_kernel"] = launches;
+      open_loops.pop_back();
+    } else if (edge != nullptr) {
+      open_loops.push_back(json["loops"].size());
+      AddNodes(
+          edge->origins, details,
+          json["loops"].emplace_back(Json{{"trips", edge->condition ? Json() : Json(edge->trips)},
+                                          {"first_kernel", launches + 1}}));
+    }
     if (const auto* host = std::get_if<HostStep>(&step))
       AddNodes(host->origins, details, json["host_steps"].emplace_back(Json{{"name", host->name}}));
   }

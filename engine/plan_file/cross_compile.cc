@@ -31,11 +31,11 @@ int CrossCompile(const std::shared_ptr<const SourceModel>& model, Options option
   KernelStore kernels(target.capability, options.progress, artifacts, /*has_gpu=*/false);
   // Such a model's stages are loaded by a run, after the engine was made.
   if (depends_on_data) kernels.Generalize();
-  if (depends_on_data) kernels.Load({&RepackKernel()});
   int count = 0;
   for (Graph& stage : ImportStages(model, options, inputs, depends_on_data)) {
     const Plan plan = Compile(std::move(stage), options, target).plan;
     kernels.Load(plan.first_kernels());
+    if (depends_on_data || plan.has_loops()) kernels.Load({&RepackKernel()});
     for (const Launch* launch : plan.launches()) count += launch->kernels();
   }
   kernels.Generalize();

@@ -14,17 +14,15 @@ Compiled CompileForCpu(Graph graph, Options options, const DeviceDescription& ta
   // The CPU gains nothing by splitting fp32.
   if (options.passes.matmul_backend == MatMulBackend::kAuto)
     options.passes.matmul_backend = MatMulBackend::kLibrary;
-  const bool narrows = NarrowsToFp16(graph, options);
-  Compiled compiled = Compile(std::move(graph), options, target, memory);
-  if (narrows) AddFp16Outputs(compiled.graph);
-  return compiled;
+  return Compile(std::move(graph), options, target, memory);
 }
 
 }  // namespace
 
 CpuRunner::CpuRunner(Graph graph, Options options, const DeviceDescription& target,
                      const CompileMemory& memory)
-    : compiled_(CompileForCpu(std::move(graph), std::move(options), target, memory)) {}
+    : narrows_to_fp16_(NarrowsToFp16(graph, options)),
+      compiled_(CompileForCpu(std::move(graph), std::move(options), target, memory)) {}
 
 void CpuRunner::Run(const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
                     uint64_t seed) const {
@@ -32,9 +30,12 @@ void CpuRunner::Run(const std::vector<TensorView>& inputs, const std::vector<Ten
   tensors.reserve(inputs.size());
   for (const TensorView& input : inputs)
     tensors.push_back(input.is_given() ? input.AsTensor() : Tensor());
-  const std::vector<Tensor> results = Evaluate(compiled_.graph, tensors, {}, seed);
-  if (std::ranges::any_of(std::span(results).subspan(outputs.size()), HasFp16Infinity))
-    throw Fp16Overflow();
+  // The CPU finds an overflow by looking at every fp16 value in memory.
+  const NodeObserver check = [&](const Node& /*node*/, const auto& /*operands*/,
+                                 const auto& values) {
+    if (narrows_to_fp16_ && std::ranges::any_of(values, HasFp16Infinity)) throw Fp16Overflow();
+  };
+  const std::vector<Tensor> results = Evaluate(compiled_.graph, tensors, check, seed);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i].on_device)
       throw InvalidInput("output ", Quoted(outputs[i].name),

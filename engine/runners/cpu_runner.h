@@ -20,6 +20,7 @@ class CpuRunner {
            uint64_t seed) const;
 
  private:
+  bool narrows_to_fp16_;
   Compiled compiled_;
 };
 

@@ -10,8 +10,6 @@ namespace opf {
 // For the plan that repeats a run.
 Options InTf32(Options options);
 
-// The CPU finds an overflow by looking at every fp16 value in memory.
-void AddFp16Outputs(Graph& graph);
 bool HasFp16Infinity(const Tensor& tensor);
 
 }  // namespace opf

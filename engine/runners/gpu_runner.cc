@@ -31,6 +31,8 @@ void RefuseToCaptureTheHost(const Plan& plan, bool uses_host, cudaStream_t strea
   for (const Step& step : plan.steps) {
     if (const auto* host = std::get_if<HostStep>(&step))
       RefuseCapture(stream, absl::StrCat("the host computes ", Describe(host->origins)));
+    if (const auto* edge = std::get_if<LoopEdge>(&step); edge != nullptr && edge->condition)
+      RefuseCapture(stream, absl::StrCat("data decides when ", Describe(edge->origins), " ends"));
   }
 }
 

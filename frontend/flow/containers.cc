@@ -122,7 +122,7 @@ Items SplitToSequence(FlowNode& node) {
   int64_t first = 0;
   for (const int64_t end : SplitPoints(node, x.dim(axis).constant())) {
     parts.emplace_back(
-        drops_axis ? node.Pick(x, axis, first)
+        drops_axis ? node.Pick(x, axis, node.builder().Size(first))
                    : node.importer.Apply("Slice", {x, vector(first), vector(end), vector(axis)}));
     first = end;
   }

@@ -1,8 +1,10 @@
-// If becomes the branch that is taken, and a loop one copy of its body for each iteration.
+// If becomes the branch that is taken. A short loop becomes one copy of its body for each
+// iteration, and so does one that cannot be kept.
 #include <algorithm>
-#include <limits>
 
-#include "frontend/flow/flow.h"
+#include "frontend/flow/kept_loops.h"
+#include "frontend/lowerings/families.h"
+#include "ir/graph/subgraph.h"
 
 namespace opf {
 namespace {
@@ -82,14 +84,39 @@ Items InputsFrom(const FlowNode& node, int64_t first, int64_t last) {
   return items;
 }
 
+// Not so for one that follows from sizes, which a plan for those sizes knows.
+bool IsFromData(Value* value) {
+  return std::ranges::any_of(
+      NodesBehind({value}, [](const Value*) { return false; }), [](const Node* node) {
+        return node->op == Op::kInput || node->op == Op::kSeed || node->op == Op::kOpaque;
+      });
+}
+
 Items Loop(FlowNode& node) {
-  const int64_t limit =
-      node.has_input(0) ? node.Number(node.tensor(0)) : std::numeric_limits<int64_t>::max();
-  Value* yes = node.builder().Scalar(DType::kBool, 1);
-  Value* condition = node.has_input(1) ? node.tensor(1) : yes;
-  Iterations iterations(node, node.Subgraph("body"), InputsFrom(node, 2, std::ssize(node.inputs)),
-                        /*skipped=*/1);
-  for (int64_t i = 0; i < limit && node.Number(condition) != 0; ++i) {
+  Builder& builder = node.builder();
+  const pb::GraphProto& body = node.Subgraph("body");
+  const Items state = InputsFrom(node, 2, std::ssize(node.inputs));
+  Value* const first_condition =
+      node.has_input(1) ? node.tensor(1) : builder.Scalar(DType::kBool, 1);
+  Value* trips = node.has_input(0) ? node.tensor(0) : builder.Size(INT64_MAX);
+  const auto keep = [&] {
+    return KeepLoop(node, Reshape(node.importer.Sized(trips), {}), first_condition, state);
+  };
+  if (const std::optional<Items> kept = IsFromData(trips) ? keep() : std::nullopt) return *kept;
+  const int64_t limit = node.Number(trips = node.importer.Know(trips));
+  Value* condition = first_condition;
+  Iterations iterations(node, body, state, /*skipped=*/1);
+  bool has_tried = false;
+  for (int64_t i = 0; i < limit; ++i) {
+    // The copies so far are then dead. A huge limit says nothing about the length.
+    const bool is_long = limit > attr::Loop::kMostTrips
+                             ? !IsWorthUnrolling(node, body, i + 1)
+                             : i == 0 && !IsWorthUnrolling(node, body, limit);
+    if (!has_tried && (is_long || !NodeImporter::IsConstant(condition))) {
+      has_tried = true;
+      if (const std::optional<Items> kept = keep()) return *kept;
+    }
+    if (node.Number(condition) == 0) break;
     const Items next = iterations.Step(
         {Item(node.builder().Size(i)), Item(node.importer.Know(condition))}, /*after=*/{});
     // The standard has a loop with no condition input ignore its body's. But exporters write
@@ -128,20 +155,31 @@ Items ScanOnce(const FlowNode& node, const Items& inputs) {
   const Ints backward =
       OneForEach(node, node.importer.opset() < 9 ? "directions" : "scan_input_directions", count);
   const int64_t length = CommonLength(node, scanned, axes);
-  Iterations iterations(node, node.Subgraph("body"), Items(inputs.begin(), inputs.end() - count),
-                        /*skipped=*/0);
-  for (int64_t step = 0; step < length; ++step) {
-    Items slices;
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t index = backward[i] != 0 ? length - 1 - step : step;
-      slices.emplace_back(node.Pick(scanned[i].tensor(), axes[i], index));
-    }
-    iterations.Step({}, slices);
-  }
+  const Items state(inputs.begin(), inputs.end() - count);
+  Iterations iterations(node, node.Subgraph("body"), state, /*skipped=*/0);
   const size_t collected = iterations.collected_count();
-  return std::move(iterations)
-      .Finish(OneForEach(node, "scan_output_axes", collected),
-              OneForEach(node, "scan_output_directions", collected));
+  const Ints output_axes = OneForEach(node, "scan_output_axes", collected);
+  const Ints reversed = OneForEach(node, "scan_output_directions", collected);
+  const auto slices = [&](Expr step) {
+    Items parts;
+    for (int64_t i = 0; i < count; ++i) {
+      const Expr index = backward[i] != 0 ? node.builder().Size(length - 1) - step : step;
+      parts.emplace_back(node.Pick(scanned[i].tensor(), axes[i], index));
+    }
+    return parts;
+  };
+  std::optional<Items> kept;
+  if (!IsWorthUnrolling(node, node.Subgraph("body"), length))
+    kept = KeepScan(node, length, state, slices);
+  for (size_t i = 0; kept && i < collected; ++i) {
+    Value*& output = (*kept)[state.size() + i].value;
+    const Expr stack = node.builder().Wrap(output);
+    output = MoveAxis(reversed[i] != 0 ? Flip(stack, 0) : stack, 0, output_axes[i]);
+  }
+  if (kept) return *kept;
+  for (int64_t step = 0; step < length; ++step)
+    iterations.Step({}, slices(node.builder().Size(step)));
+  return std::move(iterations).Finish(output_axes, reversed);
 }
 
 // In opset 8 every input and output has a batch axis in front.
@@ -154,7 +192,8 @@ Items ScanBatches(const FlowNode& node) {
   for (int64_t sample = 0; sample < batch; ++sample) {
     node.importer.CountIteration();
     Items own;
-    for (const Item& input : inputs) own.emplace_back(node.Pick(input.tensor(), 0, sample));
+    for (const Item& input : inputs)
+      own.emplace_back(node.Pick(input.tensor(), 0, node.builder().Size(sample)));
     const Items results = ScanOnce(node, own);
     for (size_t i = 0; i < results.size(); ++i) columns[i].push_back(results[i]);
   }

@@ -16,8 +16,8 @@ const pb::GraphProto& FlowNode::Subgraph(std::string_view name) const {
   throw InvalidInput("its attribute ", Quoted(name), " is missing");
 }
 
-Value* FlowNode::Pick(Value* value, int64_t axis, int64_t index) const {
-  return importer.Apply("Gather", {value, builder().Size(index)}, importer.Sized(value).Axis(axis));
+Value* FlowNode::Pick(Value* value, int64_t axis, Value* index) const {
+  return importer.Apply("Gather", {value, index}, importer.Sized(value).Axis(axis));
 }
 
 Value* FlowNode::Stack(const Items& parts, int64_t axis) const {

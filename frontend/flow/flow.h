@@ -36,7 +36,7 @@ struct FlowNode {
   }
 
   // The element at `index` on `axis`, without that axis.
-  Value* Pick(Value* value, int64_t axis, int64_t index) const;
+  Value* Pick(Value* value, int64_t axis, Value* index) const;
   // Joins tensors along a new axis.
   Value* Stack(const Items& parts, int64_t axis) const;
 };

@@ -31,6 +31,7 @@ const LoweringTable& LoweringTable::Get() {
     AddRuntimeFusions(table);
     AddSampling(table);
     AddScans(table);
+    AddDeterminant(table);
     AddScatters(table);
     AddSignals(table);
     AddTraditionalMl(table);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
 #include "frontend/flow/flow.h"
 #include "frontend/import/function_body.h"
 #include "frontend/import/narrow_values.h"
@@ -34,8 +35,8 @@ bool IsCheap(const Node& node) {
   const auto is_small = [](const auto& value) {
     return value->type.is_static() && value->type.elements() <= kMaxConstantElements;
   };
-  return node.op != Op::kOpaque && std::ranges::all_of(node.results, is_small) &&
-         !HasSymbols(node.attributes) &&
+  return node.op != Op::kOpaque && node.op != Op::kLoop &&
+         std::ranges::all_of(node.results, is_small) && !HasSymbols(node.attributes) &&
          (node.body() == nullptr || std::ranges::all_of(node.body()->nodes(), IsCheap));
 }
 
@@ -232,12 +233,29 @@ Items NodeImporter::ImportNode(const OriginPtr& origin, Scope& scope) {
   return results;
 }
 
+OriginPtr NodeImporter::InnerOrigin(const pb::NodeProto& node,
+                                    const std::shared_ptr<const void>& owner) {
+  OriginPtr& origin = inner_origins_[&node];
+  if (origin == nullptr)
+    origin = MakeOrigin({owner, &node}, origins_.empty() ? 0 : origins_[0]->position);
+  return origin;
+}
+
 void NodeImporter::ImportNodes(const NodeList& nodes, const std::shared_ptr<const void>& owner,
                                Scope& scope) {
+  const Origins holders = origins_;
+  const absl::Cleanup restore = [&] {
+    if (is_for_plan()) builder_.set_origins(origins_ = holders);
+  };
   for (const pb::NodeProto& node : nodes) {
     ThrowIfInterrupted();
     CheckAgainstSchema(node, opset());
-    const OriginPtr origin = MakeOrigin({owner, &node}, 0);
+    const OriginPtr origin = InnerOrigin(node, owner);
+    if (is_for_plan()) {
+      origins_ = holders;
+      origins_.push_back(origin);
+      builder_.set_origins(origins_);
+    }
     try {
       Items results = ImportNode(origin, scope);
       auto result = results.begin();
@@ -392,6 +410,7 @@ bool NodeImporter::HaveInputSizesOnly(const std::vector<Value*>& values) const {
 }
 
 Reply NodeImporter::Ask(Value* value, Question::Kind kind, const Dim& bound) {
+  if (is_tracing_) throw CannotTrace();
   depends_on_data_ = true;
   if (!settings_.oracle) throw Unsupported("it needs a value that is known only as the model runs");
   Reply reply = settings_.oracle({builder_.graph(), value, kind, bound, iterations_ > 0,
@@ -460,6 +479,24 @@ Value* NodeImporter::FindNonZero(Value* value) {
       Reshape(Reduce(Op::kReduceSum, Cast(mask, DType::kI64), Range(0, mask.rank())), {});
   const Dim count = AskForCount(total, Product(mask.shape()));
   return non_zero_[value] = builder_.Emit(Op::kNonZero, {mask}, attr::NonZero{}, type(count));
+}
+
+bool NodeImporter::IsConstant(const Value* value) {
+  return value->constant() != nullptr || EvaluateConstant(value).has_value();
+}
+
+Items NodeImporter::TraceIteration(const std::function<Items()>& import) {
+  const absl::Cleanup restore = [this, was_tracing = std::exchange(is_tracing_, true),
+                                 iterations = std::exchange(iterations_, 0)] {
+    is_tracing_ = was_tracing;
+    iterations_ = iterations;
+  };
+  try {
+    return import();
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::kInternal) throw;
+    throw CannotTrace();
+  }
 }
 
 void NodeImporter::CountIteration() {

@@ -62,6 +62,9 @@ struct ImportSettings {
   bool for_file = false;         // `optimize` will write the graph.
 };
 
+// A loop's body cannot be imported once for all iterations. Unrolling it shows any real error.
+struct CannotTrace : std::exception {};
+
 // Whether some opset and some types let the operator of `node` run.
 bool IsKnownOperator(const pb::NodeProto& node);
 Error UnknownOperator(const pb::NodeProto& node);
@@ -91,6 +94,13 @@ class NodeImporter {
   // Throws when the loops of one node of the main graph have been unrolled too far.
   void CountIteration();
 
+  int64_t iterations() const { return iterations_; }
+  // Then the graph may have Loop nodes, and its nodes name those of subgraphs.
+  bool is_for_plan() const { return !settings_.for_file && !settings_.primitives_only; }
+  // Imports an iteration that stands for all. It throws CannotTrace in place of any error, and
+  // of asking the oracle.
+  Items TraceIteration(const std::function<Items()>& import);
+
   // Adds a standard operator with one output, in a form that `optimize` can write.
   Value* Apply(const std::string& op_type, const std::vector<Value*>& inputs,
                std::optional<int64_t> axis = {});
@@ -100,6 +110,9 @@ class NodeImporter {
   // Tells the oracle that nodes which are still to come read a value with no name.
   void ReadLater(const Value* value) { carried_.insert(value); }
 
+  static bool IsConstant(const Value* value);
+  // The size that the i64 scalar `value` gives.
+  Dim AskForCount(Value* value, const Dim& bound);
   // These two ask the oracle, unless constants give the answer.
   // A constant with the elements of `value`.
   Value* Know(Value* value);
@@ -112,11 +125,11 @@ class NodeImporter {
                                 const NarrowTypes& narrow);
   std::vector<Value*> Place(Graph body, Form form, const OriginPtr& origin,
                             std::vector<Value*> operands);
+  OriginPtr InnerOrigin(const pb::NodeProto& node, const std::shared_ptr<const void>& owner);
   void NoteReshape(const Value* target, const Shape& sizes);
   Value* SparseConstant(const pb::SparseTensorProto& sparse);
   bool HaveInputSizesOnly(const std::vector<Value*>& values) const;
   Reply Ask(Value* value, Question::Kind kind, const Dim& bound = 0);
-  Dim AskForCount(Value* value, const Dim& bound);
   Value* WithFewCounts(Value* value);
   // As Know, but it may give symbolic sizes.
   Value* KnowSizes(Value* value);
@@ -129,10 +142,12 @@ class NodeImporter {
   int64_t iterations_ = 0;
   int64_t random_streams_ = 0;
   bool depends_on_data_ = false;
+  bool is_tracing_ = false;
   absl::flat_hash_map<const Value*, Value*> known_, sized_, widened_, non_zero_;
   std::vector<Value*> symbolic_counts_;
   std::map<std::string, Dim> joined_counts_;  // By the sum that each names.
   absl::flat_hash_map<std::shared_ptr<const void>, Value*> initializers_;  // Of subgraphs.
+  absl::flat_hash_map<const pb::NodeProto*, OriginPtr> inner_origins_;
   absl::flat_hash_set<const Value*> carried_;  // Out of the current node's subgraphs.
 };
 

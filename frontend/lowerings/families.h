@@ -29,6 +29,7 @@ void AddRuntimeAttention(LoweringTable& table);
 void AddRuntimeFusions(LoweringTable& table);
 void AddSampling(LoweringTable& table);
 void AddScans(LoweringTable& table);
+void AddDeterminant(LoweringTable& table);
 void AddScatters(LoweringTable& table);
 void AddSignals(LoweringTable& table);
 void AddTraditionalMl(LoweringTable& table);
@@ -60,6 +61,8 @@ Expr ClampedIndex(Expr positions, const Dim& size);
 // These keep the reduced axes, with size 1.
 Expr Sum(Expr x, const Ints& axes);
 Expr Mean(Expr x, const Ints& axes);
+// The position of the first or the last extreme. NaN counts as one.
+Expr ArgExtreme(Expr x, int64_t axis, Op reduce, bool last);
 Expr Softmax(Expr x, const Ints& axes);
 Expr InverseRootMeanSquare(Expr x, const Ints& axes, double epsilon);
 Expr Standardize(Expr x, const Ints& axes, double epsilon);

@@ -1,7 +1,6 @@
 #include <cmath>
 
 #include "frontend/lowerings/families.h"
-#include "frontend/lowerings/host/steps.h"
 
 namespace opf {
 namespace {
@@ -13,15 +12,6 @@ Expr ScaleIntegers(OnnxOp& op, Expr product, double alpha, double beta) {
   Expr y = Cast(product, wide) * alpha;
   if (op.has_input(2)) y = y + Expand(Cast(op.input(2), wide) * beta, y.shape());
   return Cast(y, product.dtype());
-}
-
-Expr Det(OnnxOp& op) {
-  const Shape batch = DimsOf(op.input(), 0, op.input().rank() - 2);
-  const Expr x = op.input(0, Join(batch, Shape(2, op.input().dim(-1))));
-  const auto step = [](const std::vector<Tensor>& operands) {
-    return std::vector{Determinants(operands[0])};
-  };
-  return op.builder().Host("Det", {x}, {{x.dtype(), batch}}, step)[0];
 }
 
 }  // namespace
@@ -62,7 +52,6 @@ void AddMatMuls(LoweringTable& table) {
   table.Add("MatMul", Form::kPrimitive,
             [](OnnxOp& op) { return NumpyMatMul(op.input(0), op.input(1)); });
   table.Add("Gemm", Form::kPrimitive, Gemm);
-  table.Add("Det", Form::kComposite, Det);
 }
 
 }  // namespace opf

@@ -1,8 +1,9 @@
-// RNN, GRU and LSTM, unrolled over the sequence.
+// RNN, GRU and LSTM. A short sequence is unrolled, and a long one is a loop.
 #include <algorithm>
 #include <map>
 
 #include "frontend/lowerings/quantization.h"
+#include "ir/graph/loop.h"
 
 namespace opf {
 namespace {
@@ -238,16 +239,51 @@ class Recurrence {
     return cell;
   }
 
-  // Past the end of its sequence a sample keeps its state, and gives zeros.
-  Expr IfRunning(const Ints& group, int64_t step, Expr running, Expr ended) const {
-    if (!op_.has_input(4)) return running;
+  // Whether each sample is within its sequence, if the lengths are given.
+  std::optional<Expr> IsRunning(const Ints& group, Expr step) const {
+    if (!op_.has_input(4)) return std::nullopt;
+    const Expr times = StackEach(group, 0, [&](int64_t direction) {
+      return Reshape(RunsBackwards(direction) ? op_.builder().Size(x_.dim(0) - 1) - step : step,
+                     {1, 1});
+    });
     const Expr lengths = Unsqueeze(op_.input(4, {x_.dim(1)}), {1});
-    Ints times;
-    for (const int64_t direction : group)
-      times.push_back(RunsBackwards(direction) ? x_.dim(0).constant() - 1 - step : step);
-    const Expr time =
-        op_.builder().Constant(Tensor::Of(lengths.dtype(), {std::ssize(group), 1, 1}, times));
-    return Where(Apply(Op::kGreater, lengths, time), running, ended);
+    return Apply(Op::kGreater, lengths, Cast(times, lengths.dtype()));
+  }
+
+  // Returns the step's output. Past the end of its sequence a sample keeps its state, and gives
+  // zeros.
+  Expr TakeStep(const Cell& cell, const Ints& group, Expr step, Expr input, State& state) const {
+    const State next = kind_.step(cell, input, state);
+    const std::optional<Expr> is_running = IsRunning(group, step);
+    for (size_t i = 0; i < state.size(); ++i)
+      state[i] = is_running ? Where(*is_running, next[i], state[i]) : next[i];
+    return Convert(is_running ? Where(*is_running, next[0], x_.Literal(0)) : next[0],
+                   cell.recurrence.scale ? x_.dtype() : cell.recurrence.matrix.dtype());
+  }
+
+  // These two give the outputs of all steps, and leave the last state.
+  Expr Unroll(const Cell& cell, const Ints& group, Expr inputs, State& state) const {
+    std::vector<Expr> outputs;
+    for (const int64_t step : Range(0, inputs.dim(0).constant())) {
+      outputs.push_back(
+          TakeStep(cell, group, op_.builder().Size(step), Select(inputs, 0, step), state));
+    }
+    return outputs.empty() ? cell.Gate(inputs, 0) : Stack(outputs, 0);
+  }
+
+  Expr Repeat(const Cell& cell, const Ints& group, Expr inputs, State& state) const {
+    const int64_t length = inputs.dim(0).constant();
+    ExpectLoopToEnd(length - 1);
+    const LoopTracer tracer(op_.builder(), {state.begin(), state.end()});
+    for (size_t i = 0; i < state.size(); ++i) state[i] = tracer.state(i);
+    const Expr output =
+        TakeStep(cell, group, tracer.iteration(), Take(inputs, {tracer.iteration()}), state);
+    std::vector<Value*> outputs(state.begin(), state.end());
+    outputs.push_back(output);
+    const auto results = tracer.Finish(outputs, length, /*has_condition=*/false);
+    if (!results) throw Unsupported("a long sequence needs exact sizes");
+    state.assign(results->begin(), results->end() - 1);
+    return results->back();
   }
 
   // One matmul for all steps and directions: [sequence, batch, directions * gates * hidden].
@@ -271,33 +307,21 @@ class Recurrence {
     State state;
     for (int i = 0; i < kind_.states; ++i)
       state.push_back(StackEach(group, 0, [&](int64_t own) { return InitialState(5 + i, own); }));
-    const int64_t length = x_.dim(0).constant();
-    if (length > kMaxSteps) throw Unsupported("more than ", kMaxSteps, " steps are not supported");
+    const bool is_short = x_.dim(0).constant() <= kMostUnrolledSteps;
     const Expr inputs = StackEach(group, 1, [&](int64_t direction) {
       return Ordered(Slice(projected, -1, width_ * direction, width_), direction);
     });
-    std::vector<Expr> outputs;
-    for (int64_t step = 0; step < length; ++step) {
-      const State next = kind_.step(cell, Select(inputs, 0, step), state);
-      for (size_t i = 0; i < state.size(); ++i)
-        state[i] = IfRunning(group, step, next[i], state[i]);
-      outputs.push_back(
-          Convert(IfRunning(group, step, next[0], x_.Literal(0)),
-                  cell.recurrence.scale ? x_.dtype() : cell.recurrence.matrix.dtype()));
-    }
-    const Expr all = length == 0 ? cell.Gate(inputs, 0) : Stack(outputs, 0);
-    state.insert(state.begin(), Convert(StackEach(group, 1,
-                                                  [&](int64_t direction) {
-                                                    return Ordered(
-                                                        Select(all, 1, direction - group[0]),
-                                                        direction);
-                                                  }),
-                                        x_.dtype()));
+    const Expr all =
+        is_short ? Unroll(cell, group, inputs, state) : Repeat(cell, group, inputs, state);
+    const Expr in_time = StackEach(group, 1, [&](int64_t direction) {
+      return Ordered(Select(all, 1, direction - group[0]), direction);
+    });
+    state.insert(state.begin(), Convert(in_time, x_.dtype()));
     return state;
   }
 
-  // Each step adds some thirty nodes.
-  static constexpr int64_t kMaxSteps = 1 << 14;
+  // Each step adds some thirty nodes, and runs a few microseconds sooner than in a loop.
+  static constexpr int64_t kMostUnrolledSteps = 512;
 
   OnnxOp& op_;
   const CellKind& kind_;

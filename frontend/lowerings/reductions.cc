@@ -31,15 +31,6 @@ Expr LowerReduction(OnnxOp& op, Reduction reduce) {
   return op.Flag("keepdims", true) ? result : Squeeze(result, axes);
 }
 
-// The first or last position of the largest or smallest element. NaN counts as the extreme.
-Expr ArgExtreme(Expr x, int64_t axis, Op reduce, bool last) {
-  Expr is_extreme = Apply(Op::kEqual, x, Reduce(reduce, x, {axis}));
-  if (IsFloat(x.dtype())) is_extreme = Apply(Op::kOr, is_extreme, Apply(Op::kIsNaN, x));
-  const Expr never = x.builder().Size(last ? Dim(-1) : x.dim(axis));
-  return Reduce(last ? Op::kReduceMax : Op::kReduceMin,
-                Where(is_extreme, Positions(x, axis), never), {axis});
-}
-
 Expr LowerArgExtreme(OnnxOp& op, Op reduce) {
   const int64_t axis = op.Int("axis", 0);
   const Expr result = ArgExtreme(op.input(), axis, reduce, op.Flag("select_last_index"));
@@ -72,6 +63,14 @@ Expr Hardmax(OnnxOp& op) {
 }
 
 }  // namespace
+
+Expr ArgExtreme(Expr x, int64_t axis, Op reduce, bool last) {
+  Expr is_extreme = Apply(Op::kEqual, x, Reduce(reduce, x, {axis}));
+  if (IsFloat(x.dtype())) is_extreme = Apply(Op::kOr, is_extreme, Apply(Op::kIsNaN, x));
+  const Expr never = x.builder().Size(last ? Dim(-1) : x.dim(axis));
+  return Reduce(last ? Op::kReduceMax : Op::kReduceMin,
+                Where(is_extreme, Positions(x, axis), never), {axis});
+}
 
 Expr Sum(Expr x, const Ints& axes) { return Reduce(Op::kReduceSum, x, axes); }
 

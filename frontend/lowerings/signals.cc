@@ -1,39 +1,15 @@
-// Fourier transforms, as fp64 products with a table of sines and cosines, and their windows.
+// The operators of Fourier transforms, and their windows.
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 
 #include "frontend/lowerings/families.h"
+#include "frontend/lowerings/fourier.h"
 
 namespace opf {
 namespace {
 
-// The table grows with the square of the length.
-constexpr int64_t kMaxLength = 8192;
 constexpr double kTurn = 2 * std::numbers::pi;
-
-// Takes [..., samples, 1 or 2] to the first `count` of `length` frequencies: [..., count, 2].
-Expr Fourier(Expr x, int64_t length, int64_t count, bool inverse) {
-  if (length < 1) throw InvalidInput("its length is ", length, ", expected 1 or more");
-  if (length > kMaxLength) throw Unsupported("lengths above ", kMaxLength, " are not supported");
-  const int64_t parts = x.dim(-1).constant();
-  if (parts != 1 && parts != 2) throw InvalidInput(x->type, " is neither real nor complex");
-  Builder& builder = x.builder();
-  x = Slice(Cast(x, DType::kF64), -2, 0, Min(x.dim(-2), length));
-  const Expr steps =
-      Apply(Op::kMod, builder.Iota({x.dim(-2), 1}) * builder.Iota({count}), builder.Size(length));
-  const Expr angles =
-      Cast(steps, DType::kF64) * ((inverse ? kTurn : -kTurn) / static_cast<double>(length));
-  const Expr cos = Apply(Op::kCos, angles);
-  const Expr sin = Apply(Op::kSin, angles);
-  const Expr rotations = Stack({Stack({cos, sin}, 2), Stack({-sin, cos}, 2)}, 1);
-  const Dim depth = x.dim(-2) * x.dim(-1);
-  const Shape outer = DimsOf(x, 0, x.rank() - 2);
-  const Expr product = MatMul(Reshape(x, {Product(outer), depth}),
-                              Reshape(Slice(rotations, 1, 0, x.dim(-1)), {depth, 2 * count}));
-  const Expr y = Reshape(product, Join(outer, {count, 2}));
-  return inverse ? y / static_cast<double>(length) : y;
-}
 
 // The real signal of a one-sided spectrum, in which each frequency also stands for its mirror
 // image.

@@ -181,4 +181,14 @@ Type SourceModel::InferredType(const std::string& name) const {
   return found == inferred_types_->end() ? Type::Unranked(DType::kUnknown) : found->second;
 }
 
+std::vector<std::string> NamesWithSubgraphs(const Origins& nodes) {
+  std::vector<std::string> names = Names(nodes);
+  for (const auto& node : nodes) {
+    ForEachSubgraph(*node->proto, [&](const pb::GraphProto& graph) {
+      ForEachNode(graph, [&](const pb::NodeProto& inner) { names.push_back(DisplayName(inner)); });
+    });
+  }
+  return names;
+}
+
 }  // namespace opf

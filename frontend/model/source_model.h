@@ -78,4 +78,7 @@ class SourceModel {
   mutable std::optional<std::map<std::string, Type>> inferred_types_;
 };
 
+// The names of `nodes`, and of all nodes in their subgraphs.
+std::vector<std::string> NamesWithSubgraphs(const Origins& nodes);
+
 }  // namespace opf

@@ -20,10 +20,10 @@ bool HasStaticOperands(const Node& node) {
 }
 
 double FlopsOf(const Node& node) {
-  if (const Graph* body = node.body()) {
+  if (const Graph* body = node.inner_graph()) {
     double flops = 0;
     for (const Node& inner : body->nodes()) flops += FlopsOf(inner);
-    return flops;
+    return node.op == Op::kLoop ? flops * static_cast<double>(node.loop().known_trips()) : flops;
   }
   if (!HasStaticOperands(node)) return 0;
   if (IsConv(node.op)) return ConvShape::Of(node).flops();

@@ -3,7 +3,6 @@
 #include <bit>
 #include <limits>
 
-#include "absl/container/flat_hash_map.h"
 #include "ir/eval/evaluator.h"
 
 namespace opf {
@@ -44,24 +43,15 @@ class RunWatcher {
  public:
   RunWatcher(DType half, Measurements& measurements) : half_(half), measurements_(measurements) {}
 
-  void Hold(const Value* value, const Tensor& tensor) {
-    if (!value->users.empty()) live_[value] = {tensor, value->users.size()};
+  void Note(const Value* value, const Tensor& tensor) {
     const bool is_weight = value->constant() != nullptr && tensor.elements() > kMaxRoundedConstant;
     if (IsWatched(value) && !is_weight)
       measurements_[value->name].range.Include(ValueRange::Of(tensor));
   }
 
-  void After(const Node& node, const std::vector<Tensor>& results) {
-    std::vector<Tensor> operands;
-    operands.reserve(node.operands.size());
-    for (const Value* operand : node.operands) {
-      Live& live = live_.at(operand);
-      operands.push_back(live.tensor);
-      if (--live.uses_left == 0) live_.erase(operand);
-    }
-    for (size_t i = 0; i < results.size(); ++i) Hold(node.results[i].get(), results[i]);
-    // A host step may find other sizes in other operands.
-    if (IsView(node.op) || node.op == Op::kHost ||
+  void After(const Node& node, std::vector<Tensor> operands, const std::vector<Tensor>& results) {
+    for (size_t i = 0; i < results.size(); ++i) Note(node.results[i].get(), results[i]);
+    if (IsView(node.op) || node.op == Op::kHost || node.op == Op::kLoop ||
         std::ranges::none_of(node.result_values(), IsWatched) || !Round(node, operands))
       return;
     const std::vector<Tensor> rounded = EvaluateNode(node, operands);
@@ -72,11 +62,6 @@ class RunWatcher {
   }
 
  private:
-  struct Live {
-    Tensor tensor;
-    size_t uses_left;
-  };
-
   static bool IsWatched(const Value* value) {
     return value->dtype() == DType::kF32 && !value->name.empty();
   }
@@ -96,7 +81,6 @@ class RunWatcher {
 
   DType half_;
   Measurements& measurements_;
-  absl::flat_hash_map<const Value*, Live> live_;
 };
 
 }  // namespace
@@ -116,7 +100,7 @@ void Measure(const Graph& graph, const std::vector<Tensor>& inputs, DType half,
              Measurements& measurements) {
   RunWatcher watcher(half, measurements);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].has_value()) watcher.Hold(graph.inputs()[i], inputs[i]);
+    if (inputs[i].has_value()) watcher.Note(graph.inputs()[i], inputs[i]);
   }
   Evaluate(graph, inputs, std::bind_front(&RunWatcher::After, &watcher));
 }

@@ -4,6 +4,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "ir/eval/primitives.h"
+#include "ir/graph/loop.h"
 #include "support/error.h"
 #include "support/interrupt.h"
 
@@ -24,8 +25,36 @@ std::vector<Tensor> EvaluateWidened(const Node& node, const std::vector<Tensor>&
   return results;
 }
 
+std::vector<Tensor> EvaluateLoop(const Node& node, std::vector<Tensor> inputs,
+                                 const NodeObserver& after_node) {
+  const attr::Loop& loop = node.loop();
+  inputs.emplace(inputs.begin());
+  // A body around the loop may have widened them.
+  for (size_t i = 1; i < inputs.size(); ++i)
+    inputs[i] = inputs[i].As(node.operands[i - 1]->dtype());
+  std::vector<Tensor> stacks;
+  for (const auto& result : std::span(node.results).subspan(loop.states)) {
+    Tensor& stack = stacks.emplace_back(result->dtype(), result->type.sizes());
+    std::fill_n(stack.mutable_data(), stack.bytes(), std::byte{0});
+  }
+  for (int64_t i = 0; i < loop.trips && (!loop.has_condition || inputs[1].At<int64_t>(0) != 0);
+       ++i) {
+    ExpectLoopToEnd(i);
+    inputs[0] = Tensor::Vector({i}).Reshaped({});
+    const std::vector<Tensor> outputs = Evaluate(*loop.body, inputs, after_node);
+    std::copy_n(outputs.begin(), loop.states, inputs.begin() + 1);
+    for (size_t j = 0; j < stacks.size(); ++j) {
+      const Tensor& slice = outputs[loop.states + j];
+      std::copy_n(slice.data(), slice.bytes(), stacks[j].mutable_data() + i * slice.bytes());
+    }
+  }
+  stacks.insert(stacks.begin(), inputs.begin() + 1, inputs.begin() + 1 + loop.states);
+  return stacks;
+}
+
 std::vector<Tensor> ResultsOf(const Node& node, const std::vector<Tensor>& operands, bool widen,
-                              uint64_t seed) {
+                              const NodeObserver& after_node, uint64_t seed) {
+  if (node.op == Op::kLoop && !widen) return EvaluateLoop(node, operands, after_node);
   if (node.op == Op::kSeed) return {Tensor::Of<uint64_t>(DType::kU64, {}, {seed})};
   return widen ? EvaluateWidened(node, operands) : EvaluateNode(node, operands);
 }
@@ -52,8 +81,8 @@ std::vector<Tensor> Walk(const Graph& graph, const std::vector<Tensor>& inputs, 
     }
     if (node.op == Op::kInput || node.op == Op::kReturn) continue;
     try {
-      std::vector<Tensor> results = ResultsOf(node, operands, widen, seed);
-      if (after_node) after_node(node, results);
+      std::vector<Tensor> results = ResultsOf(node, operands, widen, after_node, seed);
+      if (after_node) after_node(node, operands, results);
       for (size_t i = 0; i < results.size(); ++i) {
         live[node.results[i].get()] = {std::move(results[i]), node.results[i]->users.size()};
       }
@@ -73,7 +102,7 @@ bool IsBounded(const Node& node, int64_t most_elements) {
     return value->type.is_static() && value->type.elements() <= most_elements;
   };
   const auto is_bounded = [&](const Node& inner) { return IsBounded(inner, most_elements); };
-  return node.op != Op::kOpaque && node.op != Op::kSeed &&
+  return node.op != Op::kOpaque && node.op != Op::kSeed && node.op != Op::kLoop &&
          std::ranges::all_of(node.results, is_small) && !HasSymbols(node.attributes) &&
          (node.body() == nullptr || std::ranges::all_of(node.body()->nodes(), is_bounded));
 }
@@ -115,6 +144,7 @@ std::vector<Tensor> Evaluate(const Graph& graph, const std::vector<Tensor>& inpu
 
 std::vector<Tensor> EvaluateNode(const Node& node, const std::vector<Tensor>& operands) {
   if (node.body() != nullptr) return Walk(*node.body(), operands, /*widen=*/true);
+  if (node.op == Op::kLoop) return EvaluateLoop(node, operands, {});
   if (node.op == Op::kHost) return node.host().function(operands);
   if (node.op == Op::kOpaque) throw Unsupported(node.opaque().reason);
   return {EvaluatePrimitive(node.op, node.attributes, operands, node.result()->type)};

@@ -9,7 +9,9 @@
 
 namespace opf {
 
-using NodeObserver = std::function<void(const Node&, const std::vector<Tensor>& results)>;
+// It also sees the nodes of a loop's body, in each iteration.
+using NodeObserver = std::function<void(const Node&, const std::vector<Tensor>& operands,
+                                        const std::vector<Tensor>& results)>;
 
 // Sizes must be static. Inside a body, 16-bit floats are held as fp32, as in a kernel.
 std::vector<Tensor> Evaluate(const Graph& graph, const std::vector<Tensor>& inputs,

@@ -27,6 +27,7 @@ Attributes DefaultAttributes(Op op) {
     case Op::kConv:
     case Op::kConvTranspose: return attr::Conv{};
     case Op::kHost: return attr::Host{};
+    case Op::kLoop: return attr::Loop{};
     case Op::kComposite: return attr::Composite{};
     case Op::kFusion: return attr::Fusion{};
     case Op::kOpaque: return attr::Opaque{};

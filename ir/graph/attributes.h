@@ -160,6 +160,28 @@ struct Host {
   static void Fields(auto& self, auto& visit) { visit("name", self.name); }
 };
 
+// Its operands are the first state, and then what else the body reads. The body takes the number of
+// the iteration in front of those. It gives the next state, and then values that the loop stacks.
+struct Loop {
+  // A loop that goes on after this many is taken to be endless.
+  static constexpr int64_t kMostTrips = 1 << 20;
+
+  int64_t trips = 0;
+  int64_t states = 0;
+  // It ends early when the first part of its state is false. The rest of a stack then holds
+  // anything.
+  bool has_condition = false;
+  std::shared_ptr<const Graph> body;
+
+  // What estimates count with.
+  int64_t known_trips() const { return has_condition ? 1 : trips; }
+  static void Fields(auto& self, auto& visit) {
+    visit("trips", self.trips);
+    visit("states", self.states);
+    visit("has_condition", self.has_condition);
+  }
+};
+
 struct Composite {
   std::string name;
   std::shared_ptr<const Graph> body;
@@ -184,7 +206,7 @@ struct Opaque {
 using Attributes =
     std::variant<attr::None, attr::Constant, attr::Dims, attr::Transpose, attr::Slice, attr::Window,
                  attr::Concat, attr::Pad, attr::Take, attr::TopK, attr::NonZero, attr::Suppress,
-                 attr::RoiAlign, attr::Reduce, attr::MatMul, attr::Conv, attr::Host,
+                 attr::RoiAlign, attr::Reduce, attr::MatMul, attr::Conv, attr::Host, attr::Loop,
                  attr::Composite, attr::Fusion, attr::Opaque>;
 
 // The alternative that `op` takes, with nothing set.

@@ -27,8 +27,8 @@ bool IsDead(const Node& node) {
 
 void Merge(Origins& into, const Origins& more) {
   for (const auto& origin : more) {
-    const auto place = std::ranges::lower_bound(into, origin->position, {}, &Origin::position);
-    if (place == into.end() || *place != origin) into.insert(place, origin);
+    const auto alike = std::ranges::equal_range(into, origin->position, {}, &Origin::position);
+    if (std::ranges::find(alike, origin) == alike.end()) into.insert(alike.end(), origin);
   }
 }
 

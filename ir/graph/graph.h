@@ -19,7 +19,7 @@ namespace opf {
 class Graph;
 struct Node;
 
-// A node of the imported file.
+// A node of the imported file. One in a subgraph has the position of the node that holds it.
 struct Origin {
   int position = 0;
   std::string name;
@@ -97,12 +97,15 @@ struct Node {
   const attr::MatMul& matmul() const { return std::get<attr::MatMul>(attributes); }
   const attr::Conv& conv() const { return std::get<attr::Conv>(attributes); }
   const attr::Host& host() const { return std::get<attr::Host>(attributes); }
+  const attr::Loop& loop() const { return std::get<attr::Loop>(attributes); }
   const attr::Composite& composite() const { return std::get<attr::Composite>(attributes); }
   const attr::Fusion& fusion() const { return std::get<attr::Fusion>(attributes); }
   const attr::Opaque& opaque() const { return std::get<attr::Opaque>(attributes); }
 
   // Null unless it is a composite or a fusion.
   const Graph* body() const;
+  // That, or a loop's body.
+  const Graph* inner_graph() const { return op == Op::kLoop ? loop().body.get() : body(); }
   // Null unless it is a composite or an opaque node that `optimize` writes as the file had it.
   const Origin* spelling() const;
 };

@@ -128,6 +128,7 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {kConv, "Conv", OpKind::kContraction},
     {kConvTranspose, "ConvTranspose", OpKind::kContraction},
     {kHost, "Host", OpKind::kOther},
+    {kLoop, "Loop", OpKind::kOther},
     {kComposite, "Composite", OpKind::kOther},
     {kFusion, "Fusion", OpKind::kOther},
     {kOpaque, "Opaque", OpKind::kOther},

@@ -124,6 +124,7 @@ enum class Op {
   kConvTranspose,
 
   kHost,       // Computed on the CPU by a function.
+  kLoop,       // A body that runs many times. See attr::Loop.
   kComposite,  // An ONNX operator kept by name, with a body of primitives.
   kFusion,     // A body that one kernel or library call computes.
   kOpaque,     // An ONNX operator that survives `optimize` but cannot run.

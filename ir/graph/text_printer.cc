@@ -51,8 +51,8 @@ class Printer {
     absl::StrAppend(&line, " = ", absl::AsciiStrToLower(Info(node.op).name), "(",
                     List(node.operands), ")", AttributesText(node), " : ",
                     absl::StrJoin(node.result_types(), ", "));
-    if (node.body() != nullptr) {
-      absl::StrAppend(&line, " ", Printer().Print(*node.body(), indent + "  "));
+    if (node.inner_graph() != nullptr) {
+      absl::StrAppend(&line, " ", Printer().Print(*node.inner_graph(), indent + "  "));
     }
     return line;
   }

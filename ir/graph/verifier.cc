@@ -27,6 +27,15 @@ void VerifyTypes(const Node& node) {
     ExpectTypes(node.operands, body.inputs(), "operand");
     ExpectTypes(node.result_values(), body.outputs(), "result");
     Verify(body);
+  } else if (node.op == Op::kLoop) {
+    const Graph& body = *node.loop().body;
+    const auto state = [&](const std::vector<Value*>& values) {
+      return std::vector(values.begin(), values.begin() + node.loop().states);
+    };
+    ExpectTypes(node.operands, {body.inputs().begin() + 1, body.inputs().end()}, "operand");
+    ExpectTypes(state(node.result_values()), state(body.outputs()), "result");
+    ExpectTypes(state(node.operands), state(body.outputs()), "state");
+    Verify(body);
   } else if (node.op != Op::kInput && Info(node.op).kind != OpKind::kOther) {
     const Type& stated = node.result()->type;
     const Type inferred = InferType(node.op, node.operands, node.attributes, stated);

@@ -3,6 +3,9 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "ir/graph/loop.h"
+#include "support/error.h"
+#include "support/interrupt.h"
 
 namespace opf {
 namespace {
@@ -78,6 +81,11 @@ std::vector<const KernelCall*> Plan::first_kernels() const {
   return kernels;
 }
 
+bool Plan::has_loops() const {
+  return std::ranges::any_of(
+      steps, [](const Step& step) { return std::holds_alternative<LoopEdge>(step); });
+}
+
 Buffer::Place Plan::PlaceOf(int buffer) const {
   Buffer::Place place{buffer};
   while (buffers[place.whole].kind == Buffer::Kind::kPart) {
@@ -85,6 +93,28 @@ Buffer::Place Plan::PlaceOf(int buffer) const {
     place.whole = buffers[place.whole].place.whole;
   }
   return place;
+}
+
+void WalkSteps(const Plan& plan, absl::FunctionRef<void(size_t step)> run,
+               absl::FunctionRef<bool(const LoopEdge&, int64_t done)> cross) {
+  Ints done;  // For each loop that the run is in.
+  for (int64_t step = 0; step < std::ssize(plan.steps); ++step) {
+    const auto* edge = std::get_if<LoopEdge>(&plan.steps[step]);
+    if (edge == nullptr) {
+      run(step);
+      continue;
+    }
+    ThrowIfInterrupted();
+    const int64_t count = edge->is_end() ? ++done.back() : done.emplace_back();
+    const bool goes_on = cross(*edge, count) && count < edge->trips;
+    if (goes_on == edge->is_end()) step += edge->to_other_edge;
+    if (!goes_on) done.pop_back();
+    try {
+      if (goes_on) ExpectLoopToEnd(count);
+    } catch (const Error& error) {
+      throw error.Within(Describe(edge->origins));
+    }
+  }
 }
 
 std::string ToString(const Guard& guard) {

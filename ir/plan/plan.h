@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "ir/graph/convolution.h"
 #include "ir/graph/graph.h"
 
@@ -168,6 +169,7 @@ struct Launch {
   std::optional<int> fusion;  // Which of the graph's fusions it computes. A copy has none.
   // Those of `origins` that another launch computes. This one only rounds or rearranges for them.
   Origins served;
+  int64_t repeats = 1;  // In one run. A loop that ends on a condition counts once.
 
   // The ONNX nodes that reports give it.
   Origins nodes() const;
@@ -189,7 +191,26 @@ struct HostStep {
   HostFunction function;
 };
 
-using Step = std::variant<Segment, HostStep>;
+// The start or the end of a loop's body, which is the steps between the two. Crossing either makes
+// its copies, and then leads into the body or behind the end.
+struct LoopEdge {
+  struct Copy {
+    int from = 0, to = 0;
+    bool stacks = false;  // Each iteration's goes behind the last's.
+  };
+
+  Origins origins;
+  int64_t trips = 0;
+  int64_t to_other_edge = 0;  // In steps. It is negative at the end.
+  int iteration = 0;          // The buffer that gets its number.
+  std::optional<int> condition;
+  std::vector<Copy> copies;
+  std::vector<int> inputs, outputs;
+
+  bool is_end() const { return to_other_edge < 0; }
+};
+
+using Step = std::variant<Segment, HostStep, LoopEdge>;
 
 struct Buffer {
   enum class Kind {
@@ -221,14 +242,20 @@ struct Plan {
   std::vector<Launch> preparation;  // Runs when the plan is loaded.
   std::vector<Step> steps;
 
-  // The launches of one run, in order.
+  // The launches of one run, in order, with each loop's body once.
   std::vector<const Launch*> launches() const;
   // Those that loading the plan compiles.
   std::vector<const KernelCall*> first_kernels() const;
+  bool has_loops() const;
   // In a buffer that is no part.
   Buffer::Place PlaceOf(int buffer) const;
 };
 
 std::string ToString(const Guard& guard);
+
+// Goes through one run. `run` gets the number of a segment or a host step. `cross` gets an edge and
+// how many iterations are done, and says whether the condition holds, if the loop has one.
+void WalkSteps(const Plan& plan, absl::FunctionRef<void(size_t step)> run,
+               absl::FunctionRef<bool(const LoopEdge&, int64_t done)> cross);
 
 }  // namespace opf

@@ -95,7 +95,7 @@ Clusters::Clusters(Graph& graph, Emitters emitters, const PassOptions& options) 
       return input->constant() != nullptr || (producer != nullptr && producer->from_constants);
     });
     // Without inputs it is cheaper to compute in place than to store.
-    if (cluster.kind == Cluster::Kind::kHost || region.inputs.empty())
+    if (cluster.kind == Cluster::Kind::kStep || region.inputs.empty())
       cluster.from_constants = false;
   }
 }
@@ -105,8 +105,8 @@ void Clusters::Seed(Graph& graph, Node& node, Emitters emitters, const PassOptio
   Cluster cluster{.kind = Cluster::Kind::kOpen,
                   .home = node.origins,
                   .anchor = FindAnchor(std::vector<const Node*>{&node}, emitters, options)};
-  if (node.op == Op::kHost) {
-    cluster.kind = Cluster::Kind::kHost;
+  if (node.op == Op::kHost || node.op == Op::kLoop) {
+    cluster.kind = Cluster::Kind::kStep;
   } else if (node.op == Op::kFusion) {
     cluster.kind = Cluster::Kind::kClosed;
     cluster.anchor = {*std::ranges::find(emitters, node.fusion().emitter, &Emitter::kind), &node};

@@ -13,8 +13,8 @@ struct Cluster {
   enum class Kind {
     kOpen,    // It may still grow.
     kClosed,  // A fusion that has chosen its neighbours early.
-    kHost,
-    kAlias,  // A Reshape, which shares its operand's buffer.
+    kStep,    // Of its own in the plan: a host step or a loop.
+    kAlias,   // A Reshape, which shares its operand's buffer.
   };
 
   Kind kind;

@@ -187,7 +187,9 @@ class Fuser {
   std::optional<Refusal> FixedObstacle(const Cluster& producer, const Cluster& consumer) const {
     using enum Cluster::Kind;
     using Why = Refusal::Kind;
-    if (producer.kind == kHost || consumer.kind == kHost) {
+    if (producer.kind == kStep || consumer.kind == kStep) {
+      if ((producer.kind == kStep ? producer : consumer).nodes[0]->op == Op::kLoop)
+        return Refusal{Why::kHost, "one of them is a loop, whose body has kernels of its own"};
       return Refusal{Why::kHost, "one of them runs on the host",
                      "the GPU waits for a host step; move it to the start or the end of the model"};
     }

@@ -19,7 +19,7 @@ bool StaysWithin(const Node& node, int64_t elements) {
            value->type.elements() <= elements;
   };
   const auto inner_fits = [&](const Node& inner) { return StaysWithin(inner, elements); };
-  return std::ranges::all_of(node.operands, fits) &&
+  return node.op != Op::kLoop && std::ranges::all_of(node.operands, fits) &&
          std::ranges::all_of(node.result_values(), fits) &&
          (node.body() == nullptr || std::ranges::all_of(node.body()->nodes(), inner_fits));
 }

@@ -11,7 +11,7 @@ from c_api import run
 from graphs import model_from_nodes, parse, save
 from harness import assert_same_tensors, normal, run_onnxruntime
 
-STEPS = 520
+STEPS = 510
 
 
 def assert_runs(model, inputs, device, folder):

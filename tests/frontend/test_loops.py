@@ -1,0 +1,113 @@
+"""Long loops, and those that data ends, compile their bodies once."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import opfuse
+from graphs import model_from_nodes, parse
+from harness import assert_same_tensors, normal, run_onnxruntime
+
+STEPS = 3000
+CONSTANTS = f"""<int64 many = {{{STEPS}}}, int64 some = {{40}}, bool yes = {{1}},
+    float half = {{0.5}}, float most = {{100}}, float[3,3] w = {{0,1,0, 0,0,1, 0.5,0.25,0}}>"""
+GROWING = """(int64 i, bool go, float[2,3] v) => (bool on, float[2,3] next{more}) {{
+    size = Abs(v)  next = Add(v, size)  seen = Neg(v)
+    peak = ReduceMax <keepdims = 0> (next)  on = Less(peak, most) }}"""
+LOOPS = {
+    "counted": """y, z = Loop(many, yes, x) <body = b (int64 i, bool go, float[2,3] v)
+        => (bool go, float[2,3] next, float[3] seen) {
+        zero = Constant <value_int = 0> ()
+        turned = MatMul(v, w)  step = Cast <to = 1> (i)  wave = Sin(step)
+        next = Sum(turned, wave, x)  seen = Gather(v, zero) }>""",
+    "swapping": """e = Exp(x)  y, z = Loop(many, "", x, e)
+        <body = b (int64 i, bool go, float[2,3] a, float[2,3] c)
+        => (bool go, float[2,3] c, float[2,3] next) { next = Cos(a) }>""",
+    "while": f"""y = Loop("", yes, x) <body = b {GROWING.format(more="")}>  z = Neg(y)""",
+    "while, with a stack": f"""y, z = Loop(some, yes, x)
+        <body = b {GROWING.format(more=", float[2,3] seen")}>""",
+    "as often as data says": """peak = ReduceMax <keepdims = 0> (x)  trips = Cast <to = 7> (peak)
+        y = Loop(trips, yes, x) <body = b (int64 i, bool go, float[2,3] v)
+        => (bool go, float[2,3] next) { next = Mul(v, half) }>  z = Neg(y)""",
+    "nested": f"""y, z = Loop(some, yes, x) <body = c (int64 j, bool more, float[2,3] u)
+        => (bool more, float[2,3] small, float[2,3] large) {{
+        large = Loop("", yes, u) <body = b {GROWING.format(more="")}>
+        ratio = Div(large, most)  small = Abs(ratio) }}>""",
+}
+
+
+def loop_model(name):
+    model = parse(f"g (float[2,3] x) => (float[] y, float[] z) {CONSTANTS} {{ {LOOPS[name]} }}")
+    for output in model.graph.output:
+        output.ClearField("type")
+    return model
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_one_plan_runs_a_loop_of_any_length(device, name):
+    model = loop_model(name)
+    engine = opfuse.compile(model, device=device)
+    for scale in (1, 0.01, 7, 300):
+        inputs = {"x": np.abs(normal(2, 3)) * np.float32(scale)}
+        assert_same_tensors(engine.run(inputs), run_onnxruntime(model, inputs), 1e-4, 1e-3)
+    assert engine.describe()["plans"] == 1
+    assert opfuse.explain(model)["loops"]
+
+
+def test_a_loop_that_never_starts_keeps_its_state(device):
+    x = -np.abs(normal(2, 3))
+    outputs = opfuse.compile(loop_model("as often as data says"), device=device).run(x)
+    np.testing.assert_array_equal(outputs["y"], x)
+
+
+def test_a_loop_whose_condition_never_fails_is_an_error():
+    with pytest.raises(opfuse.Error, match=r"\(Loop\).*more than 1048576 iterations"):
+        opfuse.compile(loop_model("while"), device="cpu").run(np.zeros((2, 3), np.float32))
+
+
+@pytest.mark.parametrize("backwards", [0, 1])
+def test_a_long_scan(device, backwards):
+    model = parse(f"""g (float[4,{STEPS}] x, float[4] z) => (float[4] last, float[4,{STEPS}] y) {{
+      last, y = Scan(z, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [-1],
+          scan_input_directions = [{backwards}], scan_output_directions = [{backwards}],
+          body = c (float[4] s, float[4] row)
+          => (float[4] t, float[4] seen) {{ t = Max(s, row)  seen = Add(t, row) }}>
+    }}""")
+    inputs = {"x": normal(4, STEPS), "z": normal(4)}
+    actual = opfuse.compile(model, device=device).run(inputs)
+    assert_same_tensors(actual, run_onnxruntime(model, inputs))
+    assert [loop["trips"] for loop in opfuse.explain(model)["loops"]] == [STEPS]
+
+
+@pytest.mark.parametrize(("operator", "gates"), [("LSTM", 4), ("GRU", 3)])
+def test_a_long_sequence_in_both_directions(device, operator, gates):
+    steps = 20000
+    inputs = {"x": normal(steps, 2, 4), "lengths": np.array([steps, 700], np.int32)}
+    weights = {"w": normal(2, 8 * gates, 4), "r": normal(2, 8 * gates, 8) / 8}
+    names = ["x", "w", "r", "", "lengths"]
+    node = helper.make_node(operator, names, ["y", "h"], hidden_size=8, direction="bidirectional")
+    model = model_from_nodes([node], inputs, weights)
+    actual = opfuse.compile(model, device=device).run(inputs)
+    assert_same_tensors(actual, run_onnxruntime(model, inputs), 1e-4, 1e-4)
+    assert len(opfuse.explain(model)["kernels"]) < 20
+
+
+def test_each_iteration_draws_its_own_numbers(device):
+    model = parse(f"""g (float[2] x) => (float[2] y, float[{STEPS},2] all) {CONSTANTS} {{
+      y, all = Loop(many, yes, x) <body = b (int64 i, bool go, float[2] v)
+          => (bool go, float[2] v, float[2] drawn) {{ drawn = RandomUniformLike(v) }}>
+    }}""")
+    drawn = opfuse.compile(model, device=device).run(normal(2))["all"]
+    assert len(np.unique(drawn)) > 1.99 * STEPS
+    assert abs(drawn.mean() - 0.5) < 0.02
+
+
+def test_reports_name_the_nodes_of_a_body(device):
+    model = loop_model("counted")
+    report = opfuse.explain(model, node="turned")
+    assert {kernel["repeats"] for kernel in report["kernels"]} == {STEPS}
+    assert all({"y", "turned"} <= set(kernel["nodes"]) for kernel in report["kernels"])
+    assert any(
+        "turned" in kernel["nodes"] for kernel in opfuse.profile(model, device=device)["kernels"]
+    )
+    assert opfuse.compare(model, device=device)["passed"]
