@@ -80,7 +80,7 @@ Lowering FindLowering(const pb::NodeProto& proto, const ImportSettings& settings
 
 // An input of a body. The lowering sees constants and sizes themselves, so that it can read and
 // fold them.
-Value* AddOperand(Builder& builder, const Value* outer, Form form, bool for_file) {
+Value* AddOperand(Builder& builder, const Value* outer, Form form) {
   Graph& body = builder.graph();
   Value* input = body.AddInput(outer->type);
   const auto copy = [&](const Value* known) {
@@ -88,16 +88,13 @@ Value* AddOperand(Builder& builder, const Value* outer, Form form, bool for_file
   };
   if (IsKnown(outer)) return copy(outer);
   const Value* sizes = form == Form::kPrimitive ? nullptr : SizesBeforeCast(outer);
-  // A float may round a size, and a file has no guard against that.
-  if (sizes != nullptr && !(for_file && IsFloat(outer->dtype())))
-    return Cast(builder.Wrap(copy(sizes)), outer->dtype());
+  if (sizes != nullptr) return Cast(builder.Wrap(copy(sizes)), outer->dtype());
   return input;
 }
 
-// One lowered node: a graph from the inputs that it gives to the outputs that it gives.
-Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Origins& origins,
-                  const ImportSettings& settings, const std::vector<Value*>& inputs,
-                  const NarrowTypes& narrow_types, int64_t random_stream) {
+LoweredNode LowerToBody(const Lowering& lowering, const pb::NodeProto& proto,
+                        const Origins& origins, int opset, const std::vector<Value*>& inputs,
+                        const NarrowTypes& narrow_types, int64_t random_stream) {
   Graph body;
   Builder builder(body, body.return_node(), origins);
   std::vector<Value*> local(inputs.size());
@@ -109,13 +106,13 @@ Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Or
     if (!IsComputable(outer->dtype())) {
       throw Unsupported("the type ", outer->dtype(), " is not supported");
     }
-    local[i] = AddOperand(builder, outer, lowering.form, settings.for_file);
+    local[i] = AddOperand(builder, outer, lowering.form);
     if (narrow == DType::kUnknown && IsFloat(outer->dtype())) narrow = outer->dtype();
     if (lowering.form == Form::kWidened) {
       local[i] = Convert(builder.Wrap(local[i]), Widened(outer->dtype()));
     }
   }
-  OnnxOp op(proto, settings.opset, builder, std::move(local), narrow_types, random_stream);
+  OnnxOp op(proto, opset, builder, std::move(local), narrow_types, random_stream);
   const Results results = lowering.lower(op);
   for (int i = 0; i < op.output_count(); ++i) {
     if (!op.has_output(i)) continue;
@@ -126,7 +123,7 @@ Graph LowerToBody(const Lowering& lowering, const pb::NodeProto& proto, const Or
     body.AddOutput(narrows ? Convert(results[i], narrow) : results[i]);
   }
   body.EraseDeadNodes();
-  return body;
+  return {std::move(body), op.assumptions()};
 }
 
 // Makes `body` read the operands themselves in place of its copies of them.
@@ -343,10 +340,10 @@ std::vector<Value*> NodeImporter::LowerWide(const OriginPtr& origin, std::vector
   const Lowering lowering = FindLowering(*origin->proto, settings_);
   for (;;) {
     try {
-      Graph body = LowerToBody(lowering, *origin->proto, origins_, settings_, inputs, narrow,
-                               random_streams_);
+      LoweredNode lowered =
+          LowerToBody(lowering, *origin->proto, origins_, opset(), inputs, narrow, random_streams_);
       std::erase(inputs, nullptr);
-      return Place(std::move(body), lowering.form, origin, std::move(inputs));
+      return Place(std::move(lowered), lowering.form, origin, std::move(inputs));
     } catch (const UnknownOperand& unknown) {
       Value*& operand = inputs[unknown.index()];
       if (operand->constant() != nullptr) throw;  // It is too large for the lowering to fold.
@@ -355,13 +352,15 @@ std::vector<Value*> NodeImporter::LowerWide(const OriginPtr& origin, std::vector
   }
 }
 
-std::vector<Value*> NodeImporter::Place(Graph body, Form form, const OriginPtr& origin,
+std::vector<Value*> NodeImporter::Place(LoweredNode lowered, Form form, const OriginPtr& origin,
                                         std::vector<Value*> operands) {
+  auto& [body, assumptions] = lowered;
+  if (!assumptions.empty() && !is_for_plan()) throw Unsupported("it needs exact sizes");
   // As a composite, it would be taken for a function of its operands, and be folded or merged.
   const bool draws = std::ranges::count(body.nodes(), Op::kSeed, &Node::op) > 0;
   if (draws && settings_.for_file) throw Unsupported("it draws random numbers");
   random_streams_ += draws ? 1 : 0;
-  const bool stays = IsQuantizer(origin->op_type);
+  const bool stays = IsQuantizer(origin->op_type) || !assumptions.empty();
   const bool trivial = !stays && std::ranges::all_of(body.outputs(), [](const Value* output) {
     return IsKnown(output) || output->producer->op == Op::kInput;
   });
@@ -381,7 +380,8 @@ std::vector<Value*> NodeImporter::Place(Graph body, Form form, const OriginPtr& 
   for (const Value* output : body.outputs()) types.push_back(output->type);
   attr::Composite attributes{.name = origin->op_type,
                              .body = std::make_shared<Graph>(std::move(body)),
-                             .spelling = origin};
+                             .spelling = origin,
+                             .assumptions = assumptions};
   const Node& node =
       builder_.EmitNode(Op::kComposite, std::move(operands), std::move(attributes), types);
   return stays ? node.result_values() : FoldIfSmall(builder_, node);

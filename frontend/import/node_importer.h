@@ -62,6 +62,11 @@ struct ImportSettings {
   bool for_file = false;         // `optimize` will write the graph.
 };
 
+struct LoweredNode {
+  Graph body;  // From the inputs that the node gives to the outputs that it gives.
+  Shape assumptions;
+};
+
 // A loop's body cannot be imported once for all iterations. Unrolling it shows any real error.
 struct CannotTrace : std::exception {};
 
@@ -123,7 +128,7 @@ class NodeImporter {
   std::vector<Value*> Lower(const OriginPtr& origin, std::vector<Value*> inputs);
   std::vector<Value*> LowerWide(const OriginPtr& origin, std::vector<Value*> inputs,
                                 const NarrowTypes& narrow);
-  std::vector<Value*> Place(Graph body, Form form, const OriginPtr& origin,
+  std::vector<Value*> Place(LoweredNode lowered, Form form, const OriginPtr& origin,
                             std::vector<Value*> operands);
   OriginPtr InnerOrigin(const pb::NodeProto& node, const std::shared_ptr<const void>& owner);
   void NoteReshape(const Value* target, const Shape& sizes);

@@ -76,6 +76,11 @@ Dim OnnxOp::InputDim(int index) const {
   return dims[0];
 }
 
+void OnnxOp::Assume(const Dim& size) {
+  if ((-1 - size).IsNonNegative()) throw Unsupported("it needs exact sizes");
+  assumptions_.push_back(size);
+}
+
 const pb::AttributeProto* OnnxOp::Find(std::string_view name) const {
   for (const pb::AttributeProto& attribute : proto_.attribute()) {
     if (attribute.name() == name) return &attribute;

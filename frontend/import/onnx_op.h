@@ -77,6 +77,10 @@ class OnnxOp {
   // For an input of one element.
   Dim InputDim(int index) const;
 
+  // Goes on as if `size` were not negative. A plan has a guard for that, and a file keeps the node.
+  void Assume(const Dim& size);
+  const Shape& assumptions() const { return assumptions_; }
+
   bool Has(std::string_view name) const { return Find(name) != nullptr; }
   int64_t Int(std::string_view name) const;
   int64_t Int(std::string_view name, int64_t fallback) const;
@@ -105,6 +109,7 @@ class OnnxOp {
   std::vector<Value*> inputs_;
   NarrowTypes narrow_;
   int64_t random_stream_;
+  Shape assumptions_;
 };
 
 }  // namespace opf

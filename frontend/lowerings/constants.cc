@@ -38,10 +38,13 @@ Expr ConstantOfShape(OnnxOp& op) {
 Dim RangeLength(OnnxOp& op) {
   if (IsFloat(op.input().dtype())) {
     const auto value = [&](int index) { return OnlyElement<double>(op.InputTensor(index)); };
-    // A guard keeps the size exact in fp32.
     const Value* sizes = SizesBeforeCast(op.input(1));
-    if (sizes != nullptr && value(0) == 0 && value(2) == 1)
-      return Max(Product(*KnownDims(sizes)), 0);
+    if (sizes != nullptr && value(0) == 0 && value(2) == 1) {
+      constexpr int64_t kLargestWholeFloat = 1 << 24;
+      const Dim limit = Product(*KnownDims(sizes));
+      op.Assume(kLargestWholeFloat - limit);
+      return Max(limit, 0);
+    }
     const DType dtype = Widened(op.input().dtype());
     const double length = std::ceil(RoundTo(dtype, RoundTo(dtype, value(1) - value(0)) / value(2)));
     if (!(length < 0x1p62)) throw InvalidInput("its length is not finite");

@@ -56,8 +56,16 @@ class CachePlace {
       : op_(op), added_(heads.query.dim(2)), start_(op.builder().Size(0)) {
     const Dim total = op.InputDim(6);
     const Dim past = op.has_input(3) ? op.InputOfRank(3, 4).dim(2) : 0;
-    // Sizes may stay free only where the cache grows by the new rows.
-    length_ = total == past + added_ ? total : FixedLength(total.constant(), past.constant());
+    if (total == past + added_) {
+      length_ = total;
+    } else if (total.is_constant()) {
+      length_ = FixedLength(total.constant(), past.constant());
+    } else {
+      // A cache whose size is given and whose use is not has a fixed capacity.
+      length_ = past.constant();
+      op.Assume(past - total);
+      if (total != added_) op.Assume(total - added_ - 1);
+    }
     // A prompt starts at 0, and `seqlens_k` then only says where its padding begins.
     is_prompt_ = total == added_;
     const Expr last = Cast(Reshape(op.input(5), {heads.query.dim(0), 1}), DType::kI64);

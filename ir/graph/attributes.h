@@ -186,6 +186,7 @@ struct Composite {
   std::string name;
   std::shared_ptr<const Graph> body;
   std::shared_ptr<const Origin> spelling;  // How `optimize` writes it.
+  Shape assumptions;                       // The body holds only if none of these is negative.
   static void Fields(auto& self, auto& visit) { visit("name", self.name); }
 };
 

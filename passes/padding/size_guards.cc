@@ -195,10 +195,8 @@ std::vector<SizeGuard> FindCompositeGuards(const Graph& graph) {
     if (IsOnnx(node, "Resize") || IsOnnx(node, "Upsample")) AddResizeGuards(node, guards);
     if (IsOnnx(node, "ScatterND") || IsOnnx(node, "ScatterElements") || IsOnnx(node, "Scatter"))
       AddScatterGuards(node, guards);
-    // Its length is a size that was cast.
-    if (IsOnnx(node, "Range") && IsFloat(node.result()->dtype()) &&
-        !node.result()->type.is_static())
-      guards.push_back({1 << 24, node.result()->shape()[0]});
+    for (const Dim& size : node.op == Op::kComposite ? node.composite().assumptions : Shape())
+      guards.push_back({size, 0});
   }
   return guards;
 }

@@ -183,6 +183,34 @@ def test_a_cache_of_fixed_capacity(device, op_type, names, results, tmp_path):
         outputs_of([node], inputs | {"used": np.array([8], np.int32)}, tmp_path, device, weights)
 
 
+@pytest.mark.parametrize("new", [1, 3])
+def test_a_grouped_cache_of_fixed_capacity_has_few_plans(device, new):
+    capacity, width = 32, (HEADS + 2 * SHARED) * SIZE
+    nodes = [
+        helper.make_node("Shape", ["mask"], ["length"], start=1),
+        helper.make_node("Cast", ["length"], ["total"], to=6),
+        contrib(
+            "GroupQueryAttention",
+            "qkv,,,past_key,past_value,last,total",
+            "y,key,value",
+            num_heads=HEADS,
+            kv_num_heads=SHARED,
+        ),
+    ]
+
+    def inputs_at(total):
+        key, value = normal(2, 1, SHARED, capacity, SIZE)
+        caches = {"past_key": key, "past_value": value, "last": np.array([total - 1], np.int32)}
+        return caches | {"qkv": normal(1, new, width), "mask": np.ones([1, total], np.int64)}
+
+    model = model_from_nodes(nodes, inputs_at(9))
+    model.graph.input[-1].type.tensor_type.shape.dim[1].dim_param = "used"
+    padded, exact = (opfuse.compile(model, device=device, exact_shapes=on) for on in (False, True))
+    for inputs in map(inputs_at, range(new, capacity + 1)):
+        assert_same_tensors(padded.run(inputs), exact.run(inputs))
+    assert padded.describe()["plans"] <= 4
+
+
 def nbits(**changes):
     return contrib("MatMulNBits", "x,w,scales", **{"K": 32, "N": 3, "block_size": 16} | changes)
 
