@@ -175,9 +175,7 @@ def run_chain(chain: chains.Chain, settings: Settings) -> list[Json]:
             except Exception as error:  # As above.
                 row["peer_failure"] = repr(error)[:400]
             row = run_opfuse(chain, precision, settings.models or Path(scratch), run) | row
-            results.record(settings.output, run, row)
-            print(results.line(row), flush=True)
-            rows.append(results.with_ratios(row))
+            rows.append(results.report(settings.output, run, row))
     del on_gpu
     peers.release_memory()
     return rows

@@ -99,11 +99,7 @@ def main() -> int:
             pool.submit(run_case, name, batch, precision, args.models or Path(scratch), run)
             for batch, precision, name in order
         ]
-        rows = []
-        for job in as_completed(jobs):
-            rows.append(results.with_ratios(job.result()))
-            results.record(args.output, run, job.result())
-            print(results.line(job.result()), flush=True)
+        rows = [results.report(args.output, run, job.result()) for job in as_completed(jobs)]
     print("", results.summary(rows), sep="\n")
     return int(any(map(results.is_failure, rows)))
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from locks import Lock
 
 MODELS = Path(__file__).resolve().parent.parent / "models"
-sys.path += [str(MODELS / "suite"), str(MODELS / "zoo")]
+sys.path += [str(MODELS / folder) for folder in ("suite", "zoo", "field")]
 
 PRECISIONS = ("fp32", "tf32", "fp16")
 L2_FLUSH_BYTES = 256 << 20

@@ -12,6 +12,7 @@ from locks import Lock
 Json = dict[str, Any]
 
 DEFAULT_PATH = Path(__file__).with_name("results.json")
+MOST_SLOWDOWN = 1.07  # Two runs differ by a few percent.
 RATIOS = ("to_peer", "to_floor", "to_unfused")
 HEADINGS = {"peer_us": "pytorch_us", "to_peer": "to_pytorch", "to_floor": "to_roofline"}
 COLUMNS = (
@@ -87,6 +88,18 @@ def record(path: Path, run: Json, row: Json) -> None:
         draft.replace(path)
 
 
+def report(path: Path, run: Json, row: Json) -> Json:
+    """Records and prints `row`. It says so if opfuse was faster in the row that it replaces."""
+    key = row["chain"], row["precision"]
+    earlier = [old for old in load(path)["rows"] if (old["chain"], old["precision"]) == key]
+    if earlier and earlier[0].get("time_us") and row.get("time_us"):
+        ratio = row["time_us"] / earlier[0]["time_us"]
+        row = row | ({"to_earlier": rounded(ratio)} if ratio > MOST_SLOWDOWN else {})
+    record(path, run, row)
+    print(line(row), flush=True)
+    return with_ratios(row)
+
+
 def _heading(name: str) -> str:
     return f"{HEADINGS.get(name, name):>7}"
 
@@ -103,6 +116,8 @@ def line(row: Json) -> str:
     row = with_ratios(row)
     notes = [row["verdict"]] if row["verdict"] != "passed" else []
     notes += [row[name] for name in ("reason", "peer_failure") if row.get(name)]
+    if "to_earlier" in row:
+        notes.append(f"SLOWER: {row['to_earlier']:.2f} times the stored time")
     if row["class"] != "plain":
         notes.append(row["class"])
     if "to_bias_relu" in row:
