@@ -98,7 +98,7 @@ class PortableAttention {
         if constexpr (kIsSplit) {
           // The factor is 1. If the assembler knew, it would pass `bits` and spend a move on each.
           high[i] = bits[i] & ~0x1fffU * gridDim.y;
-          low[i] = BitCast<u32>(value - BitCast<f32>(high[i]));
+          low[i] = BitCast<u32>((value - BitCast<f32>(high[i])) * kLowEnlargement);
         }
       }
     }
@@ -114,7 +114,9 @@ class PortableAttention {
     }
   }
 
-  static f32 Joined(f32 sum, f32 small) { return kIsSplit && isfinite(sum) ? sum + small : sum; }
+  static f32 Joined(f32 sum, f32 small) {
+    return kIsSplit && isfinite(sum) ? fma(small, 1 / kLowEnlargement, sum) : sum;
+  }
 
   static Fragment LoadSlice(const u8* rows, int slice) {
     const int lane = threadIdx.x % 32;

@@ -59,6 +59,9 @@ struct KeyRange {
   bool is_trusted;
 };
 
+// tf32 would drop the low part of a tiny fp32 number. Times this, it is still below the whole.
+inline constexpr f32 kLowEnlargement = 0x1p10f;
+
 // Masks hide a key by over twice this much.
 inline constexpr f32 kLargestTrustedLogit = 32000;
 

@@ -89,16 +89,17 @@ class Tf32Attention {
   // nearest, and no finite number becomes infinite.
   static f32 Enlarged(f32 value) { return __fmul_rz(value, 1 + 3.5e-4f); }
 
-  template <int kPanels, int kBytes>
+  template <bool kEnlargesLow, int kPanels, int kBytes>
   static void StoreParts(float4 whole, u8 (*parts)[kPanels][kBytes], int panel, int offset) {
     // No low part is less, and it takes the place of an infinity's NaN.
-    constexpr f32 kLeastLow = -0x1p118f;
+    constexpr f32 kLeastLow = kEnlargesLow ? -0x1.8p127f : -0x1p118f;
     const f32 values[] = {whole.x, whole.y, whole.z, whole.w};
     f32 high[4], low[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       high[i] = Enlarged(values[i]);
-      low[i] = fmaxf(values[i] - TruncateToTf32(high[i]), kLeastLow);
+      const f32 rest = values[i] - TruncateToTf32(high[i]);
+      low[i] = fmaxf(kEnlargesLow ? rest * kLowEnlargement : rest, kLeastLow);
     }
     *reinterpret_cast<float4*>(parts[0][panel] + offset) = {high[0], high[1], high[2], high[3]};
     if constexpr (kIsSplit)
@@ -129,7 +130,7 @@ class Tf32Attention {
       for (int pass = 0; pass < Tile::kKeys / 16; ++pass) {
 #pragma unroll
         for (int panel = 0; panel < kKeyPanels; ++panel)
-          StoreParts(vectors[pass][panel], stage, panel, offset + pass * 16 * kStepBytes);
+          StoreParts<false>(vectors[pass][panel], stage, panel, offset + pass * 16 * kStepBytes);
       }
     }
   };
@@ -162,8 +163,8 @@ class Tf32Attention {
       for (int pass = 0; pass < kPasses; ++pass) {
         if (Panel(pass) >= kValuePanels) break;
         const auto store = [&](int column, float4 keys) {
-          StoreParts(keys, stage, Down() / 8,
-                     offset + (Panel(pass) * kPanel + column * 8) * kStepBytes);
+          StoreParts<true>(keys, stage, Down() / 8,
+                           offset + (Panel(pass) * kPanel + column * 8) * kStepBytes);
         };
         const auto& [a, b, c, d] = squares[pass];
         store(0, {a.x, b.x, c.x, d.x});
@@ -212,9 +213,9 @@ class Tf32Attention {
   }
 
   // The first operand of kSlices instructions.
-  template <int kSlices>
+  template <int kSlices, bool kMeetsEnlargedLow = false>
   struct Fragments {
-    u32 high[kSlices][4], low[kSlices][4];
+    u32 high[kSlices][4], low[kSlices][4], shrunk[kSlices][4];
 
     void Set(int slice, int i, f32 value) {
       // It is about what tensor cores cut from a low part, and less than a last place.
@@ -224,6 +225,8 @@ class Tf32Attention {
       if constexpr (kIsSplit) {
         low[slice][i] = BitCast<u32>(fma(value, kLeastShare, value - TruncateToTf32(value)));
         asm volatile("" : "+r"(low[slice][i]));
+        shrunk[slice][i] = BitCast<u32>(kMeetsEnlargedLow ? value * (1 / kLowEnlargement) : value);
+        if constexpr (kMeetsEnlargedLow) asm volatile("" : "+r"(shrunk[slice][i]));
       }
     }
 
@@ -241,7 +244,7 @@ class Tf32Attention {
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
           Tile::Wgmma(sums, low[slice], at(0, slice), adds || slice > 0);
-          Tile::Wgmma(sums, high[slice], at(1, slice), true);
+          Tile::Wgmma(sums, (kMeetsEnlargedLow ? shrunk : high)[slice], at(1, slice), true);
         }
       }
 #pragma unroll
@@ -280,7 +283,7 @@ class Tf32Attention {
   }
 
   void AddValues(Slot<Tile::kStages> slot, const Scores& scores, Sums& sums) {
-    Fragments<Tile::kKeys / 8> weights;
+    Fragments<Tile::kKeys / 8, true> weights;
 #pragma unroll
     for (int i = 0; i < Tile::kKeys / 2; ++i) weights.Set(i / 4, i % 2 * 2 + i / 2 % 2, scores[i]);
 #pragma unroll

@@ -63,6 +63,23 @@ std::string LastKeyText(AttentionForm::LastKey last_key) {
   return {};
 }
 
+// From the weights %w to %o.
+std::string WeightedValuesText(AttentionForm::Values values) {
+  using enum AttentionForm::Values;
+  switch (values) {
+    case kOrdinary: return " %o = matmul(%w, %v_heads) ";
+    case kSomeInfinite:
+      return R"(%far = constant() values=[3] : T[] %inf = constant() values=[inf] : T[]
+          %is_far = greater(%v_heads, %far) %some = where(%is_far, %inf, %v_heads)
+          %o = matmul(%w, %some) )";
+    case kTiny:
+      return R"(%unit = constant() values=[1e-37] : T[] %size = abs(%v_heads)
+          %tiny = mul(%size, %unit) %sums = matmul(%w, %tiny) %positive = abs(%sums)
+          %o = div(%positive, %unit) )";
+  }
+  return {};
+}
+
 // From %NAME0 to %NAME_heads.
 std::string HeadsText(const AttentionForm& form, std::string_view name, std::string_view rows,
                       std::string_view size, int group) {
@@ -87,7 +104,8 @@ void AddLargeForms(const std::function<void(AttentionForm)>& add) {
     add({.batch = 1, .queries = 200, .keys = 300, .depth = depth, .mask = kCausal});
   for (const int depth : {20, 96, 128, 256})
     add({.dtype = "f32", .batch = 1, .queries = 70, .keys = 100, .depth = depth});
-  add({.dtype = "f32", .queries = 100, .keys = 200, .has_infinite_values = true});
+  for (const auto values : {AttentionForm::Values::kSomeInfinite, AttentionForm::Values::kTiny})
+    add({.dtype = "f32", .queries = 100, .keys = 200, .values = values});
   add({.dtype = "f32", .batch = 1, .queries = 130, .keys = 900, .mask = kCausal});
   add({.dtype = "f32", .queries = 200, .keys = 100, .mask = kCausal, .is_guarded = true});
   add({.dtype = "f32",
@@ -125,10 +143,7 @@ Case AttentionForm::ToCase() const {
                   is_guarded ? R"(%nan = isnan(%p) %nil = constant() values=[0] : f32[]
                                   %g = where(%nan, %nil, %p) %w = convert(%g) : T[])"
                              : "%w = convert(%p) : T[]",
-                  has_infinite_values ? R"(%far = constant() values=[3] : T[]
-                      %inf = constant() values=[inf] : T[] %is_far = greater(%v_heads, %far)
-                      %some = where(%is_far, %inf, %v_heads) %o = matmul(%w, %some) )"
-                                      : " %o = matmul(%w, %v_heads) ",
+                  WeightedValuesText(values),
                   splits_heads ? R"(%merged = transpose(%o) order=[0,2,1,3]
                                     %y = reshape(%merged) : T[BATCH,QUERIES,HEADS*WIDTH] return %y })"
                                : "return %o }");

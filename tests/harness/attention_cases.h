@@ -29,7 +29,9 @@ struct AttentionForm {
   // What the last key holds, which a causal mask hides from all queries but the last.
   enum class LastKey { kOrdinary, kHugeScore, kNaNKey, kNaNValue };
   LastKey last_key = LastKey::kOrdinary;
-  bool has_infinite_values = false;
+  // Tiny ones are about 1e-37, and the result is enlarged again.
+  enum class Values { kOrdinary, kSomeInfinite, kTiny };
+  Values values = Values::kOrdinary;
   // Heads are split from [batch, sequence, features], and merged again.
   bool splits_heads = true;
   PassOptions options;
