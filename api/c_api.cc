@@ -364,7 +364,7 @@ opfuse_error* opfuse_profile(const opfuse_model* model, const opfuse_options* op
   return ProduceReport(report, [&] {
     const PlanFile request = Request(model, options);
     return ProfileReport(*request.model, OptionsFor(request, input_count),
-                         Views(inputs, input_count), StoreOf(model->plan.artifacts));
+                         Views(inputs, input_count), StoreOf(request));
   });
 }
 

@@ -1,26 +1,33 @@
 """Requests of changing sizes in fp16, sent twice: text on bert_base, or pictures on resnet50.
 
 A time is the wall time of one request from Python, on GPU tensors, until its result is ready. It
-needs the package `opfuse`, and a GPU to itself for the figures of memory.
+needs the package `opfuse`, and a GPU to itself for the figures of memory. The kind `shapes` is text
+with every batch to 32 and every length to 512.
 """
 
 import argparse
+import gc
 import json
 import os
 import random
 import statistics
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
+import onnxruntime
 import torch
 from torch import Tensor
 
 import opfuse
 from results import Json
 
-CHECKED_SHAPES, TIMED_RUNS = 8, 15
+CHECKED_SHAPES, TIMED_RUNS = 12, 15
 # Plans may differ in their order of summing, which many layers in fp16 carry on.
 TOLERANCE = 1e-2
 
@@ -31,11 +38,12 @@ class Text:
     """Every request uses the start of its tensors, so that PyTorch allocates nothing meanwhile."""
 
     names, typical = ("batch", "seq"), (8, 128)
-    choices = ((1, 2, 4, 8, 16, 32), tuple(range(8, 257)))
+    choices: tuple[tuple[int, ...], ...] = ((1, 2, 4, 8, 16, 32), tuple(range(8, 257)))
     width, vocabulary = 768, 30522
 
     def __init__(self, path: Path) -> None:
         tokens = self.choices[0][-1] * self.choices[1][-1]
+        self.source: Path | bytes = path
         self.model = opfuse.Model(path)
         self.ids = torch.randint(self.vocabulary, (tokens,), device="cuda")
         self.mask = torch.ones_like(self.ids)
@@ -47,6 +55,10 @@ class Text:
         return inputs, self.output[:tokens].view(*sizes, self.width)
 
 
+class Shapes(Text):
+    choices = (tuple(range(1, 33)), tuple(range(8, 513)))
+
+
 class Pictures:
     names, typical = ("height", "width"), (512, 512)
     choices = (tuple(range(320, 801, 32)),) * 2
@@ -56,6 +68,7 @@ class Pictures:
         proto = onnx.load(path)
         batch, _, height, width = proto.graph.input[0].type.tensor_type.shape.dim
         batch.dim_value, (height.dim_param, width.dim_param) = 1, self.names
+        self.source: Path | bytes = proto.SerializeToString()
         self.model = opfuse.Model(proto)
         self.pixels = torch.randn(3 * self.choices[0][-1] ** 2, device="cuda").half()
         self.output = torch.empty(1, self.classes, dtype=torch.float16, device="cuda")
@@ -65,6 +78,7 @@ class Pictures:
 
 
 Traffic = Text | Pictures
+KINDS: dict[str, Callable[[Path], Traffic]] = {"text": Text, "shapes": Shapes, "pictures": Pictures}
 
 
 def serve(traffic: Traffic, engine: opfuse.Engine, sizes: Sizes) -> float:
@@ -91,19 +105,59 @@ def summary(times: list[float]) -> Json:
     return {f"{name}_ms": round(figure, 3) for name, figure in ms.items()}
 
 
-def against_fixed_plan(traffic: Traffic, engine: opfuse.Engine, sizes: Sizes) -> Json:
-    """The error and the time, against an untuned plan for these sizes alone."""
-    dims = dict(zip(traffic.names, sizes, strict=True))
-    output, results, times = traffic.tensors(sizes)[1], [], []
-    for each in (engine, opfuse.compile(traffic.model, device="cuda", dim=dims, tune=False)):
-        output.fill_(torch.nan)
-        times.append(statistics.median(serve(traffic, each, sizes) for _ in range(TIMED_RUNS)))
-        results.append(output.float())
-    error = float((results[0] - results[1]).norm() / results[1].norm())
-    return dims | {"error": error, "time_ratio": round(times[0] / times[1], 3)}
+def gpu_us(traffic: Traffic, engine: opfuse.Engine, sizes: Sizes) -> float:
+    """The GPU is kept busy while the host enqueues the run, which `engine` must not wait for."""
+    inputs, output = traffic.tensors(sizes)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(2_000_000)
+    start.record()
+    engine.run_into(inputs, output)
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end) * 1e3)
 
 
-def measure(traffic: Traffic, count: int, with_ranges: bool) -> Json:
+def against_fixed_plans(traffic: Traffic, ranges: Json | None, shapes: list[Sizes]) -> list[Json]:
+    """The error and the GPU time, against a tuned plan for each shape alone."""
+    compiled = partial(opfuse.compile, traffic.model, device="cuda", async_=True)
+    dims = [dict(zip(traffic.names, sizes, strict=True)) for sizes in shapes]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda dim: opfuse.explain(traffic.model, dim=dim, assemble=True), dims))
+    engine, rows = compiled(dim=ranges), []
+    for sizes, dim in zip(shapes, dims, strict=True):
+        output, results, times = traffic.tensors(sizes)[1], [], []
+        for each in (engine, compiled(dim=dim)):
+            output.fill_(torch.nan)
+            times.append(statistics.median(gpu_us(traffic, each, sizes) for _ in range(TIMED_RUNS)))
+            results.append(output.float())
+        error = float((results[0] - results[1]).norm() / results[1].norm())
+        ratio = round(times[0] / times[1], 3)
+        rows.append(dim | {"error": error, "fixed_us": round(times[1]), "time_ratio": ratio})
+    return rows
+
+
+def in_onnxruntime(traffic: Traffic, requests: list[Sizes]) -> Json:
+    """Its CUDA provider, with IOBinding and no CUDA graph."""
+    provider = ("CUDAExecutionProvider", {"cudnn_conv_algo_search": "HEURISTIC"})
+    session = onnxruntime.InferenceSession(traffic.source, providers=[provider])
+    session.disable_fallback()
+    binding, types = session.io_binding(), {torch.int64: np.int64, torch.float16: np.float16}
+
+    def request(sizes: Sizes) -> float:
+        inputs, output = traffic.tensors(sizes)
+        began = time.perf_counter()
+        for port, x in zip(session.get_inputs(), inputs, strict=True):
+            binding.bind_input(port.name, "cuda", 0, types[x.dtype], x.shape, x.data_ptr())
+        name = session.get_outputs()[0].name
+        binding.bind_output(name, "cuda", 0, np.float16, output.shape, output.data_ptr())
+        session.run_with_iobinding(binding)
+        return (time.perf_counter() - began) * 1e3
+
+    passes = {name: summary(list(map(request, requests))) for name in ("first_pass", "second_pass")}
+    return {"version": onnxruntime.__version__, "provider": session.get_providers()[0]} | passes
+
+
+def measure(traffic: Traffic, count: int, with_ranges: bool, with_peer: bool) -> Json:
     choose, (rows, columns) = random.Random(0), traffic.choices
     requests = [(choose.choice(rows), choose.choice(columns)) for _ in range(count)]
     ranges = {
@@ -115,6 +169,8 @@ def measure(traffic: Traffic, count: int, with_ranges: bool) -> Json:
     idle_mb, began = device_mb(), time.perf_counter()
     engine = opfuse.compile(traffic.model, device="cuda", dim=ranges if with_ranges else None)
     compile_s = time.perf_counter() - began
+    # A collection of PyTorch's many objects would count as the worst request.
+    gc.freeze()
     serve(traffic, engine, (rows[-1], columns[-1]))
     largest_mb, host_before_mb = device_mb() - idle_mb, host_mb()
     first, kernels = [], {engine.describe()["loaded_kernels"]}
@@ -138,24 +194,25 @@ def measure(traffic: Traffic, count: int, with_ranges: bool) -> Json:
         "device_mb_after_largest_shape": round(largest_mb),
         "device_mb_after_traffic": round(device_mb() - idle_mb),
         "host_mb_of_traffic": round(host_mb() - host_before_mb),
-        "checked": [
-            against_fixed_plan(traffic, engine, sizes) for sizes in requests[:CHECKED_SHAPES]
-        ],
+        "checked": against_fixed_plans(traffic, ranges, requests[:CHECKED_SHAPES])
+        if with_ranges
+        else against_fixed_plans(traffic, None, requests[:1]),
+        "onnxruntime": in_onnxruntime(traffic, requests) if with_peer else None,
     }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["text", "pictures"])
+    parser.add_argument("kind", choices=KINDS)
     parser.add_argument(
         "model", type=Path, help="the zoo's bert_base or resnet50, exported in fp16"
     )
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--ranges", action="store_true", help="compile with ranges for both sizes")
+    parser.add_argument("--onnxruntime", action="store_true", help="also time its CUDA provider")
     parser.add_argument("--output", type=Path, help="also write the figures as JSON")
     args = parser.parse_args()
-    traffic = Text(args.model) if args.kind == "text" else Pictures(args.model)
-    row = measure(traffic, args.requests, args.ranges)
+    row = measure(KINDS[args.kind](args.model), args.requests, args.ranges, args.onnxruntime)
     print(row)
     if args.output:
         args.output.write_text(json.dumps(row, indent=1) + "\n")

@@ -5,10 +5,10 @@
 namespace opf {
 
 Emitters AllEmitters() {
-  static const auto kAll =
-      std::to_array<const Emitter*>({&TheAttentionEmitter(), &TheConvEmitter(), &TheGemmEmitter(),
-                                     &TheCublasLtEmitter(), &TheCudnnEmitter(), &TheScanEmitter(),
-                                     &TheIndexingEmitter(), &TheRowEmitter(), &TheLoopEmitter()});
+  static const auto kAll = std::to_array<const Emitter*>(
+      {&TheAttentionEmitter(), &TheConvEmitter(), &TheMatVecEmitter(), &TheGemmEmitter(),
+       &TheCublasLtEmitter(), &TheCudnnEmitter(), &TheScanEmitter(), &TheIndexingEmitter(),
+       &TheRowEmitter(), &TheLoopEmitter()});
   return kAll;
 }
 

@@ -12,6 +12,7 @@ Emitters AllEmitters();
 
 const EarlyEmitter& TheAttentionEmitter();
 const EarlyEmitter& TheConvEmitter();
+const Emitter& TheMatVecEmitter();
 const Emitter& TheGemmEmitter();
 const Emitter& TheCublasLtEmitter();
 const Emitter& TheCudnnEmitter();

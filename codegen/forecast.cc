@@ -11,6 +11,9 @@ ChainedTime ChainedTimeOf(const Launch& launch, const DeviceDescription& device)
   // These fill a pipeline before they first multiply.
   if (launch.emitter == EmitterKind::kGemm) return rates.chained_gemm;
   if (launch.emitter == EmitterKind::kConv) return rates.chained_conv;
+  // Tensor cores read from dynamic shared memory.
+  if (launch.emitter == EmitterKind::kAttention && kernel->shared_bytes == 0)
+    return rates.chained_vector_attention;
   if (launch.emitter == EmitterKind::kAttention)
     return kernel->splits_fp32 ? rates.chained_split_attention : rates.chained_attention;
   // The others find much of what the kernel before them wrote in L2.

@@ -12,6 +12,7 @@
 #include "codegen/matmul/lowering.h"
 #include "codegen/matmul/sections.h"
 #include "codegen/matmul/siblings.h"
+#include "codegen/matvec/lowering.h"
 #include "codegen/quantized/quantized.h"
 #include "codegen/row/lowering.h"
 #include "codegen/scalar/integer_ranges.h"
@@ -96,6 +97,7 @@ void Legalize(Graph& graph, PassContext& context) {
                     {OuterProductRule()},
                     NarrowingRules(),
                     Required({ExpandBatchRule()}),
+                    {MatVecRule()},
                     GemmRules(),
                     Required({FitAddendRule()}),
                     Required(LongRowRules()),

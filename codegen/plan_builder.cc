@@ -17,9 +17,13 @@ Launch EmitLaunch(const Region& region, const PassOptions& options) {
   const OrRefusal<Estimate> estimate = AskEmitters(region, AllEmitters(), options);
   if (!estimate) throw InternalError("no emitter takes a fusion: ", estimate.refusal().reason);
   const Node* anchor = FindAnchor(region.nodes, AllEmitters(), options).node;
+  std::vector<Call> calls = estimate->emitter->Emit(region, anchor, options);
+  // A range has many plans to compile.
+  constexpr size_t kMostCandidatesOfRange = 3;
+  if (options.takes_sizes) calls.resize(std::min(calls.size(), kMostCandidatesOfRange));
   return {.emitter = estimate->emitter->kind(),
           .cost = estimate->cost,
-          .candidates = Candidates(estimate->emitter->Emit(region, anchor, options))};
+          .candidates = Candidates(std::move(calls))};
 }
 
 // For a cache of fixed size: the input of the graph that `fusion` alone reads, and only to give it
@@ -125,7 +129,10 @@ class PlanBuilder {
   Launch Emit(const Region& region) {
     const auto emit = [&] {
       PassOptions options = OptionsFor(region, options_);
-      options.tunes &= region.weights.size() < region.inputs.size();
+      const bool is_prepared = region.weights.size() == region.inputs.size();
+      options.tunes &= !is_prepared;
+      // Plans know equal weights by the source that prepares them.
+      options.takes_sizes &= !is_prepared;
       return EmitLaunch(region, options);
     };
     Launch launch = IsKeptInFp32(region, options_) ? emit() : emitted_.Find(region, emit);

@@ -3,9 +3,12 @@
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"
+#include "engine/plan_file/stored_plans.h"
+#include "engine/tuning/tuner.h"
 #include "runtime/cuda/capture.h"
 #include "support/error.h"
 #include "support/interrupt.h"
+#include "support/parallel.h"
 #include "support/progress.h"
 
 namespace opf {
@@ -38,6 +41,11 @@ void TuneAgain(Program& program, const std::vector<TensorView>& inputs, cudaStre
   if (IsCaptured(stream)) return program.Tune(ViewsOf(ZerosLike(inputs)));
   Synchronize(stream);
   program.Tune(inputs);
+}
+
+// Else a program needs its graph, in case a run overflows, and only kernels can be made ahead.
+bool TakesReadyPlans(const Options& options) {
+  return options.passes.precision != Precision::kFp16;
 }
 
 std::vector<NamedTensor> AllocateOnHost(const std::vector<Port>& ports,
@@ -88,7 +96,6 @@ Engine::Engine(std::shared_ptr<const SourceModel> model, Options options,
   CompileAhead(examples);
   if (backend_.gpu() == nullptr) return;
   if (options_.tune && traces_.latest() != nullptr) tuned_key_ = traces_.latest()->key;
-  backend_.gpu()->kernels().Generalize();
   PlanRanges();
 }
 
@@ -140,34 +147,62 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
 
 void Engine::PlanRanges() {
   Gpu& gpu = *backend_.gpu();
+  const bool keeps_plans = TakesReadyPlans(options_);
+  Options options = options_;
+  options.tune &= keeps_plans;
   auto plans =
-      std::make_shared<SizePlans>(*model_, options_, backend_.target(), *buckets_,
-                                  SizePlans::MostPlansFor(*model_, options_, gpu.artifacts()));
-  gpu.kernels().Load(plans->Kernels());
-  // Such a program needs its graph, in case a run overflows. The kernels stay loaded.
-  if (options_.passes.precision == Precision::kFp16) return;
+      std::make_shared<SizePlans>(*model_, options, backend_.target(), *buckets_, gpu.artifacts());
+  std::vector<const KernelCall*> kernels = plans->Kernels();
+  for (const SizePlan* planned : plans->to_load()) {
+    if (planned->is_tuned)
+      std::ranges::copy(KernelsToTune(planned->plan, gpu), std::back_inserter(kernels));
+  }
+  gpu.kernels().Load(kernels);
+  if (!keeps_plans) return;
   size_plans_ = std::move(plans);
   Trace* const compiled_for = exact_shapes_ ? traces_.FindStartingWith(*exact_shapes_) : nullptr;
-  Progress progress(options_.progress, "loading plans", std::ssize(size_plans_->buckets()));
-  for (const auto& bucket : size_plans_->buckets()) {
+  Progress progress(options_.progress, "loading plans", std::ssize(size_plans_->to_load()));
+  gpu.graphs().set_is_warming_up(true);
+  for (const SizePlan* planned : size_plans_->to_load()) {
     ThrowIfInterrupted();
-    WarmUp(*bucket);
+    WarmUp(*planned);
     if (compiled_for != nullptr) traces_.MarkAsUsed(*compiled_for);
     progress.Advance();
   }
+  gpu.graphs().set_is_warming_up(false);
 }
 
-void Engine::WarmUp(const Bucket& bucket) {
+void Engine::WarmUp(const SizePlan& planned) {
   Gpu& gpu = *backend_.gpu();
   const RunOrder::Turn turn(order_, gpu.stream());
   try {
-    padded_runner_.WarmUp(*TraceOf(bucket, gpu.stream()).stages[0]->program, bucket, gpu.stream());
+    if (const Bucket* bucket = planned.bucket.get()) {
+      padded_runner_.WarmUp(*TraceOf(*bucket, gpu.stream()).stages[0]->program, *bucket,
+                            gpu.stream());
+    } else if (const std::string key =
+                   ShapesKeyOf(ViewsWithoutData(*model_, planned.plan.input_types));
+               traces_.FindStartingWith(key) == nullptr) {
+      Keep({key, {Load(planned)}}, gpu.stream());
+    }
   } catch (const Error& error) {
     // Zeros may be no valid indices, and sizes that do not fit the GPU may never come together.
     if (error.code() == ErrorCode::kInternal) throw;
   }
   Synchronize(gpu.stream());
   gpu.ClearFault();
+}
+
+std::shared_ptr<Stage> Engine::Load(const SizePlan& planned, bool is_one_of_many) const {
+  const Ints ports = Range(0, std::ssize(model_->inputs()));
+  auto stage = std::make_shared<Stage>(Wiring{{ports.begin(), ports.end()}});
+  stage->program = std::make_unique<Program>(planned.plan, options_, backend_,
+                                             PlanSharing{staging_, is_one_of_many});
+  if (!planned.is_tuned) return stage;
+  const Bucket* bucket = planned.bucket.get();
+  const std::optional<RunSizes> largest =
+      bucket != nullptr ? bucket->Fit(bucket->box().high) : RunSizes{};
+  if (largest) stage->program->TuneOnMadeUpInputs(largest->numbers);
+  return stage;
 }
 
 bool Engine::FollowsTuned(const StagedRun& run) const {
@@ -181,13 +216,15 @@ Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run, bool
   // A context's first plan may stay its only one.
   const PlanSharing sharing{staging_, traces_.size() > 0 && !FollowsTuned(run)};
   const Bindings bindings = BindInputs(*model_, options_, inputs);
-  if (auto ready =
-          size_plans_ && !FollowsTuned(run) ? size_plans_->Find(*model_, bindings) : std::nullopt) {
-    const Ints ports = Range(0, std::ssize(inputs));
-    const auto stage = std::make_shared<Stage>(Wiring{{ports.begin(), ports.end()}});
-    stage->program = std::make_unique<Program>(std::move(*ready), options_, backend_, sharing);
-    return {run.key(), {stage}};
-  }
+  if (const SizePlan* ready =
+          size_plans_ && !FollowsTuned(run) ? size_plans_->Find(*model_, bindings) : nullptr)
+    return {run.key(), {Load(*ready)}};
+  std::optional<StoredPlans> stored;
+  if (backend_.gpu() != nullptr && !sharing.is_one_of_many && run.stages().empty())
+    stored.emplace(*model_, options_, backend_.target(), backend_.gpu()->artifacts());
+  const bool is_tuned = tune || FollowsTuned(run);
+  if (std::optional<Plan> plan = stored ? stored->Find(run.key(), is_tuned) : std::nullopt)
+    return {run.key(), {Load({nullptr, std::move(*plan), is_tuned}, /*is_one_of_many=*/false)}};
   const auto compile = [&](StageGraph part, bool computes) {
     const auto stage = std::make_shared<Stage>(std::move(part.wiring));
     if (!computes) return stage;
@@ -195,6 +232,7 @@ Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run, bool
       backend_.gpu()->artifacts().NoteTunedStage(backend_.name() + run.key());
     Options options = options_;
     options.tune = tune || FollowsTuned(run);
+    options.passes.takes_sizes = sharing.is_one_of_many;
     stage->program =
         std::make_unique<Program>(std::move(part.graph), options, backend_,
                                   options.tune ? CompileMemory() : untuned_memory_, sharing);
@@ -217,6 +255,7 @@ Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run, bool
   Graph graph = ImportBound(*model_, bindings, oracle);
   Trace trace{run.key(), run.stages()};
   trace.stages.push_back(compile(cutter.Finish(std::move(graph)), /*computes=*/true));
+  if (stored && questions == 0) stored->Keep(run.key(), is_tuned, trace.stages[0]->program->plan());
   return trace;
 }
 
@@ -231,17 +270,36 @@ Trace& Engine::RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& 
   return Keep(Record(inputs, run, tune), run.stream());
 }
 
+// A run that must wait for the compiler anyway has its idle cores work for later runs.
+void Engine::PlanSeenSizes(const Bucket& needed) {
+  constexpr int64_t kPlansOfCore = 4;
+  if (backend_.gpu() == nullptr) return;
+  std::map<std::string, SizePlan> plans = PlanBuckets(
+      buckets_->TakeUnplanned(needed, kPlansOfCore * CountCores()), options_, backend_.target());
+  if (plans.empty()) return;
+  std::vector<const KernelCall*> kernels;
+  for (const auto& [key, planned] : plans)
+    std::ranges::copy(planned.plan.first_kernels(), std::back_inserter(kernels));
+  const auto lock = backend_.gpu()->LockForLoading();
+  backend_.gpu()->kernels().Load(kernels);
+  if (TakesReadyPlans(options_)) planned_ahead_.merge(plans);
+}
+
 Trace& Engine::TraceOf(const Bucket& bucket, cudaStream_t stream) {
   if (Trace* known = traces_.FindStartingWith(bucket.key())) return *known;
   const ForkUnsafeScope scope;
+  if (const SizePlan* ready = size_plans_ ? size_plans_->Find(bucket) : nullptr)
+    return Keep({bucket.key(), {Load(*ready)}, bucket.box().ToString()}, stream);
+  PlanSeenSizes(bucket);
+  if (const auto ahead = planned_ahead_.extract(bucket.key()))
+    return Keep({bucket.key(), {Load(ahead.mapped())}, bucket.box().ToString()}, stream);
   Options options = options_;
   options.tune = false;
-  const PlanSharing sharing{staging_, /*is_one_of_many=*/true};
+  options.passes.takes_sizes = true;
   const auto stage = std::make_shared<Stage>();
-  std::optional<Plan> ready = size_plans_ ? size_plans_->Find(bucket) : std::nullopt;
-  stage->program = ready ? std::make_unique<Program>(std::move(*ready), options, backend_, sharing)
-                         : std::make_unique<Program>(bucket.PaddedGraph(), options, backend_,
-                                                     untuned_memory_, sharing);
+  stage->program =
+      std::make_unique<Program>(bucket.PaddedGraph(), options, backend_, untuned_memory_,
+                                PlanSharing{staging_, /*is_one_of_many=*/true});
   return Keep({bucket.key(), {stage}, bucket.box().ToString()}, stream);
 }
 

@@ -21,7 +21,7 @@ class Engine {
  public:
   // Compiles and tunes for the shapes of `examples` and of the options, if those fix every size.
   // Other shapes are padded to a bucket where they can be. Its plan, or else their own, is compiled
-  // when it first runs unless a range has it, and never tuned.
+  // and tuned now if a range has it. Else it is compiled when it first runs, and never tuned.
   Engine(std::shared_ptr<const SourceModel> model, Options options,
          const std::vector<TensorView>& examples,
          const std::shared_ptr<ArtifactStore>& artifacts = std::make_shared<ArtifactStore>());
@@ -44,6 +44,10 @@ class Engine {
   int CountPlans() const;
   // Of all plans so far. A shape that adds none has compiled nothing.
   int CountLoadedKernels() const;
+  // That came from a plan file as they were.
+  int stored_plans() const {
+    return backend_.gpu() == nullptr ? 0 : backend_.gpu()->artifacts().stored_plans();
+  }
 
   std::vector<Type> OutputTypes(const std::vector<TensorView>& inputs, cudaStream_t stream);
   // With the device buffers that these shapes had last time, it allocates nothing.
@@ -76,7 +80,8 @@ class Engine {
 
   void CompileAhead(const std::vector<TensorView>& examples);
   void PlanRanges();
-  void WarmUp(const Bucket& bucket);
+  void WarmUp(const SizePlan& planned);
+  std::shared_ptr<Stage> Load(const SizePlan& planned, bool is_one_of_many = true) const;
   // False unless this was a trace's last call.
   bool Repeat(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
               cudaStream_t stream);
@@ -105,6 +110,7 @@ class Engine {
       std::function<std::vector<NamedTensor>(const std::vector<Port>&, const std::vector<Type>&)>;
   std::vector<NamedTensor> FinishIntoNew(const LastStage& last, const Allocator& allocate,
                                          bool on_device, cudaStream_t stream);
+  void PlanSeenSizes(const Bucket& needed);
   Trace& TraceOf(const Bucket& bucket, cudaStream_t stream);
   Trace& Keep(Trace trace, cudaStream_t stream);
   Trace& RunToLastStage(const std::vector<TensorView>& inputs, StagedRun& run, bool tune);
@@ -132,6 +138,7 @@ class Engine {
   CarriedState state_{*model_, options_.state, backend_};
   TraceCache traces_;
   size_t dropped_traces_ = 0;
+  std::map<std::string, SizePlan> planned_ahead_;  // Of buckets that have yet to run.
 };
 
 }  // namespace opf

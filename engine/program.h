@@ -33,6 +33,7 @@ class Program {
 
   // The rest do nothing on the CPU, and use the backend's stream.
   void Tune(const std::vector<TensorView>& inputs);
+  void TuneOnMadeUpInputs(const Ints& sizes) { gpu_->TuneOnMadeUpInputs(sizes); }
 
   // For measuring, in program_benchmark.cc.
   void Poison();

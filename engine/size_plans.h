@@ -4,7 +4,6 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "engine/buckets/buckets.h"
@@ -13,33 +12,40 @@
 
 namespace opf {
 
+struct SizePlan {
+  std::shared_ptr<const Bucket> bucket;  // Null if it is for one shape.
+  Plan plan;
+  bool is_tuned = false;
+};
+
+// Untuned, on all cores, by their keys.
+std::map<std::string, SizePlan> PlanBuckets(
+    const std::vector<std::shared_ptr<const Bucket>>& buckets, Options options,
+    const DeviceDescription& device);
+
 class SizePlans {
  public:
-  // About as many as all cores plan in five seconds.
-  static int64_t MostPlansFor(const SourceModel& model, const Options& options,
-                              ArtifactStore& artifacts);
-
   // The buckets cover all ranges together. For sizes that have no bucket, each range is taken
   // alone, with the others at their typical sizes: every size if that is quick, else some from all
   // over it, whose kernels then serve those between.
   SizePlans(const SourceModel& model, Options options, const DeviceDescription& device,
-            Buckets& buckets, int64_t most_plans);
+            Buckets& buckets, ArtifactStore& artifacts);
 
-  // Of all its plans.
+  // Those that loading its plans needs.
   std::vector<const KernelCall*> Kernels() const;
-  // The longest run first.
-  const std::vector<std::shared_ptr<const Bucket>>& buckets() const { return buckets_; }
+  // Those of buckets and those that are tuned, the longest run first.
+  const std::vector<const SizePlan*>& to_load() const { return to_load_; }
 
-  // Nothing if the caller must compile it.
-  std::optional<Plan> Find(const Bucket& bucket) const;
-  std::optional<Plan> Find(const SourceModel& model, const Bindings& bindings) const;
+  // Null if the caller must compile it.
+  const SizePlan* Find(const Bucket& bucket) const { return Known(bucket.key()); }
+  const SizePlan* Find(const SourceModel& model, const Bindings& bindings) const;
   int64_t size() const { return std::ssize(plans_); }
 
  private:
-  std::optional<Plan> Known(const std::string& key) const;
+  const SizePlan* Known(const std::string& key) const;
 
-  std::vector<std::shared_ptr<const Bucket>> buckets_;
-  std::map<std::string, Plan> plans_;
+  std::map<std::string, SizePlan> plans_;
+  std::vector<const SizePlan*> to_load_;
 };
 
 }  // namespace opf

@@ -346,6 +346,18 @@ void Executable::Tune(const PortBuffers& ports, const Chooser& choose) {
   gpu_.ClearFault();
 }
 
+void Executable::Choose(
+    const std::function<std::shared_ptr<const Launcher>(const Launch&)>& choose) {
+  const absl::Cleanup finish = [&] { PlaceScratch(); };
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
+    segments_[i].binding.reset();
+    for (size_t j = 0; segment != nullptr && j < segment->launches.size(); ++j) {
+      if (auto chosen = choose(segment->launches[j])) segments_[i].launchers[j] = std::move(chosen);
+    }
+  }
+}
+
 std::function<std::vector<double>()> Executable::LaunchTimer(const PortBuffers& ports) {
   struct TimedSegment {
     CudaGraph graph;

@@ -45,6 +45,8 @@ class Executable {
   // another launcher to use from now on.
   using Chooser = std::function<std::shared_ptr<const Launcher>(const Launch&, const Arguments&)>;
   void Tune(const PortBuffers& ports, const Chooser& choose);
+  // The same without a run.
+  void Choose(const std::function<std::shared_ptr<const Launcher>(const Launch&)>& choose);
 
   // A function that runs the plan on the Gpu's stream, and gives the time of each launch.
   std::function<std::vector<double>()> LaunchTimer(const PortBuffers& ports);

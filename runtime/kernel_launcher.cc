@@ -34,12 +34,8 @@ cudaKernel_t FindKernel(cudaLibrary_t library, const std::string& name) {
 
 class KernelLauncher : public Launcher {
  public:
-  KernelLauncher(KernelCall call, std::shared_ptr<CUlib_st> library, Ints sizes,
-                 int exclusive_bytes)
-      : call_(std::move(call)),
-        library_(std::move(library)),
-        sizes_(std::move(sizes)),
-        exclusive_bytes_(exclusive_bytes) {
+  KernelLauncher(KernelCall call, std::shared_ptr<CUlib_st> library, int exclusive_bytes)
+      : call_(std::move(call)), library_(std::move(library)), exclusive_bytes_(exclusive_bytes) {
     if (call_.blocks > std::numeric_limits<int32_t>::max()) {
       throw Unsupported("the kernel ", call_.name, " needs ", call_.blocks,
                         " blocks, more than a GPU takes");
@@ -51,7 +47,6 @@ class KernelLauncher : public Launcher {
                                                   : call_.shared_bytes);
     }
     std::string().swap(call_.source);
-    std::vector<KernelCall::Size>().swap(call_.sizes);
   }
 
   void Enqueue(const Arguments& arguments, cudaStream_t stream) const override {
@@ -128,7 +123,7 @@ class KernelLauncher : public Launcher {
     for (void*& buffer : values.buffers) parameters.push_back(static_cast<void*>(&buffer));
     parameters.push_back(&extent);
     parameters.push_back(&values.ahead);
-    if (!sizes_.empty()) parameters.push_back(const_cast<int64_t*>(sizes_.data()));
+    if (!call_.sizes.empty()) parameters.push_back(const_cast<int64_t*>(call_.sizes.data()));
     if (scratch != nullptr) parameters.push_back(static_cast<void*>(&scratch));
     for (const TensorMap& map : call_.tensor_maps)
       parameters.push_back(&maps.emplace_back(Encode(map, values.buffers[map.argument])));
@@ -170,7 +165,6 @@ class KernelLauncher : public Launcher {
 
   KernelCall call_;
   std::shared_ptr<CUlib_st> library_;
-  Ints sizes_;
   int exclusive_bytes_;
   cudaKernel_t kernel_ = nullptr, finisher_ = nullptr;
   mutable DeviceMemory own_scratch_;
@@ -178,25 +172,11 @@ class KernelLauncher : public Launcher {
 
 }  // namespace
 
-KernelForm KernelStore::FormOf(const KernelCall& call) {
-  if (libraries_.contains(call.source)) return {call.source};
-  if (generalizes_) return families_.Generalize(call);
-  families_.Add(call);
-  return {call.source};
-}
-
 void KernelStore::Load(const std::vector<const KernelCall*>& calls) {
-  absl::flat_hash_set<const KernelCall*> seen;
-  absl::flat_hash_map<std::string_view, const KernelCall*> distinct;
-  for (const KernelCall* call : calls) {
-    if (!seen.insert(call).second) continue;
-    // A family's form is settled only once all its new members have joined it.
-    if (distinct.emplace(call->source, call).second) FormOf(*call);
-  }
   std::set<std::string> missing;
-  for (const auto& [source, call] : distinct) {
-    if (KernelForm form = FormOf(*call); !libraries_.contains(form.source))
-      missing.insert(std::move(form.source));
+  for (const KernelCall* call :
+       absl::flat_hash_set<const KernelCall*>(calls.begin(), calls.end())) {
+    if (!libraries_.contains(call->source)) missing.insert(call->source);
   }
   Compile({missing.begin(), missing.end()});
 }
@@ -226,9 +206,8 @@ cudaKernel_t KernelStore::Find(const KernelCall& call) {
 }
 
 std::shared_ptr<const Launcher> KernelStore::LauncherFor(const KernelCall& call) {
-  KernelForm form = FormOf(call);
-  if (!libraries_.contains(form.source)) Compile({form.source});
-  return std::make_shared<KernelLauncher>(call, libraries_.at(form.source), std::move(form.sizes),
+  if (!libraries_.contains(call.source)) Compile({call.source});
+  return std::make_shared<KernelLauncher>(call, libraries_.at(call.source),
                                           Architecture::Of(capability_).exclusive_shared_bytes);
 }
 

@@ -3,7 +3,6 @@
 #include "absl/container/flat_hash_map.h"
 #include "ir/plan/plan.h"
 #include "runtime/cache/artifacts.h"
-#include "runtime/kernel_families.h"
 #include "runtime/launcher.h"
 
 namespace opf {
@@ -24,19 +23,14 @@ class KernelStore {
   // For a kernel with parameters of its own.
   cudaKernel_t Find(const KernelCall& call);
 
-  // From now on a new kernel may take sizes as arguments, which is a little slower.
-  void Generalize() { generalizes_ = true; }
   int size() const { return static_cast<int>(libraries_.size()); }
 
  private:
-  KernelForm FormOf(const KernelCall& call);
   void Compile(const std::vector<std::string>& sources);
 
   int capability_;
   bool shows_progress_, has_gpu_;
   ArtifactStore& artifacts_;
-  bool generalizes_ = false;
-  KernelFamilies families_;
   absl::flat_hash_map<std::string, std::shared_ptr<CUlib_st>> libraries_;
 };
 

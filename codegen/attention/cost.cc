@@ -22,6 +22,24 @@ Cost AttentionCost(const Region& region, const AttentionSchedule& schedule,
   return cost;
 }
 
+double PredictFewQueriesUs(const AttentionSchedule& attention, const DeviceDescription& device) {
+  const Rates& rates = device.rates();
+  const int64_t head_elements =
+      attention.keys.rows * (attention.keys.columns + attention.values.columns);
+  const int64_t head_bytes = head_elements * ByteWidth(attention.dtype);
+  const double memory_us = device.MemoryUs(attention.heads * head_bytes);
+  if (attention.vector_blocks == 0) return rates.chained_attention.start_us + memory_us;
+  const auto heads_of_sm = static_cast<double>(CeilDiv(attention.heads * attention.vector_blocks,
+                                                       device.multiprocessors)) /
+                           attention.vector_blocks;
+  const double head_cycles = static_cast<double>(head_bytes) / rates.gemm.intake_bytes_per_cycle +
+                             static_cast<double>(head_elements * attention.queries.rows) /
+                                 rates.attention.vector_elements_per_cycle;
+  return rates.chained_vector_attention.start_us +
+         (attention.vector_blocks > 1 ? rates.attention.cluster_us : 0) +
+         std::max(memory_us, device.CyclesToUs(heads_of_sm * head_cycles));
+}
+
 double SavedBySkippingUs(const AttentionSizes& sizes, DType dtype, const PassOptions& options) {
   constexpr int64_t kTile = 128;
   const int64_t down = CeilDiv(sizes.queries, kTile);

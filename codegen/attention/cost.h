@@ -21,4 +21,7 @@ double PredictCycles(const AttentionSchedule& attention, const AttentionTiling& 
 double PredictTf32Cycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
                          bool is_split, const DeviceDescription& device);
 
+// Behind another kernel, and on tensor cores unless it has `vector_blocks`.
+double PredictFewQueriesUs(const AttentionSchedule& attention, const DeviceDescription& device);
+
 }  // namespace opf

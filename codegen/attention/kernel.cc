@@ -20,21 +20,22 @@ class AttentionWriter {
         options_(options),
         sms_(options.device.multiprocessors),
         parts_(tiling.parts),
-        may_split_(parts_ > 1 ||
-                   (HasFewQueries(attention) && attention.heads <= 3 * int64_t{sms_})),
-        is_split_(options.Splits(attention.dtype)),
+        may_split_(parts_ > 1 || (HasFewQueries(attention) && !tiling.uses_vectors() &&
+                                  attention.heads <= 3 * int64_t{sms_})),
+        is_split_(options.Splits(attention.dtype) && !tiling.uses_vectors()),
         writer_(region, options, attention.scores) {}
 
   KernelCall Write() && {
-    const bool tf32 = attention_.dtype == DType::kF32 && !is_split_;
+    const bool tf32 = attention_.dtype == DType::kF32 && !is_split_ && !tiling_.uses_vectors();
     const int64_t tasks = CountTasks(attention_, tiling_) * parts_;
     KernelCall call{
         .variant =
             absl::StrCat(is_split_ ? "fp32 as 3 x tf32, " : "", tf32 ? "tf32, " : "", Variant()),
         .extent = attention_.heads,
         .blocks = tiling_.wgmma() ? std::min<int64_t>(tasks, tiling_.is_light() ? 2 * sms_ : sms_)
-                                  : tasks,
+                                  : tasks * tiling_.cluster,
         .threads = tiling_.threads(),
+        .cluster = tiling_.cluster,
         .resident_blocks = tiling_.wgmma() ? (tiling_.is_light() ? 2 : 1) : 0,
         .shared_bytes = SharedBytes(attention_, tiling_, is_split_),
         .is_one_light_wave = tiling_.is_light() && tasks <= sms_,
@@ -57,7 +58,7 @@ class AttentionWriter {
           "$0  JoinParts<Tile>(problem, blockIdx.x * $1 + threadIdx.x, out0, locate);\n",
           start, KernelCall::kFinisherThreads);
     }
-    if (tiling_.wgmma()) writer_.LeaveWaitToBody();
+    if (tiling_.wgmma() || tiling_.uses_vectors()) writer_.LeaveWaitToBody();
     const std::string body = start + FunctionsSource() + RunSource();
     return writer_.Finish(std::move(call), EmitterKind::kAttention, body, TileSource(), finisher);
   }
@@ -75,6 +76,9 @@ class AttentionWriter {
   }
 
   std::string Variant() const {
+    if (tiling_.uses_vectors())
+      return absl::Substitute("no tensor cores, $0 blocks for $1 queries", tiling_.cluster,
+                              tiling_.rows);
     return absl::StrCat(tiling_.wgmma() ? "wgmma, " : "mma.sync, ", tiling_.rows, " queries by ",
                         tiling_.keys, " keys",
                         parts_ > 1 ? absl::StrCat(", in ", parts_, " parts") : "",
@@ -102,15 +106,18 @@ class AttentionWriter {
         std::clamp<int64_t>(options_.device.architecture().cached_bytes / head_bytes, 1,
                             INT32_MAX / 2 / (attention_.queries.rows * parts_));
     for (const int64_t size : {attention_.queries.rows, attention_.keys.rows, parts_, at_once})
-      absl::StrAppend(&source, ", int(", SizeText(size), ")");
+      absl::StrAppend(&source, ", int(", writer_.sizes().Size(size), ")");
     for (const HeadTensor* tensor : tensors())
-      absl::StrAppend(&source, ", int(", SizeText(PitchOf(*tensor)), ")");
+      absl::StrAppend(
+          &source, ", int(",
+          writer_.sizes().Stride(PitchOf(*tensor), absl::StrCat("pitch", tensor->argument)), ")");
     if (may_split_) source += ", reinterpret_cast<f32*>(scratch)";
     return absl::Substitute("$0};\n  const auto locate = [&](Index head, auto give) {\n$1  };\n",
                             source, writer_.Write(ScalarizeStarts(attention_), 4));
   }
 
   std::string FunctionsSource() {
+    const std::string range = writer_.Write(ScalarizeKeyRange(region_, attention_), 4);
     return absl::Substitute(
         R"(  const auto range_of = [&](Index head, Index row, auto give) {
 $0  };
@@ -119,8 +126,9 @@ $0  };
     const Index pair = Unsigned(first_key) / 2;
 $1  };
 )",
-        writer_.Write(ScalarizeKeyRange(region_, attention_), 4),
-        attention_.logits == nullptr ? "" : writer_.Write(ScalarizeLogits(region_, attention_), 4));
+        range,
+        attention_.logits == nullptr ? "    give(first * Tile::kScale, second * Tile::kScale);\n"
+                                     : writer_.Write(ScalarizeLogits(region_, attention_), 4));
   }
 
   std::string RunSource() const {
@@ -131,13 +139,15 @@ $1  };
     }
     return absl::Substitute(
         "  $0Attention<Tile>::Run(problem, {in$1, in$2, in$3, out0}, locate, range_of, logits);\n",
-        tiling_.wgmma() ? "Tf32" : "Portable", attention_.queries.argument,
-        attention_.keys.argument, attention_.values.argument);
+        tiling_.wgmma()          ? "Tf32"
+        : tiling_.uses_vectors() ? "Vector"
+                                 : "Portable",
+        attention_.queries.argument, attention_.keys.argument, attention_.values.argument);
   }
 
   std::string TileSource() const {
     constexpr std::array kZeroes = {"None", "BlindRows", "NaNRows"};
-    constexpr std::array kHeaders = {"portable", "hopper", "tf32"};
+    constexpr std::array kHeaders = {"portable", "hopper", "tf32", "vectors"};
     const DType dtype = attention_.dtype;
     std::string source = absl::Substitute(
         R"(#include "attention/$0.cuh"
@@ -160,6 +170,10 @@ struct Tile {
                               SharedBytes(attention_, tiling_, is_split_), may_split_,
                               attention_.key_range[0] != nullptr,
                               dtype == DType::kF16 && options_.precision != Precision::kFp16);
+    if (tiling_.uses_vectors()) {
+      absl::SubstituteAndAppend(&source, "  static constexpr int kThreads = $0, kCluster = $1;\n",
+                                tiling_.threads(), tiling_.cluster);
+    }
     if (!tiling_.wgmma()) return source + "};\n";
     if (!tiling_.uses_tma()) return source + Tf32Source() + "};\n";
     absl::SubstituteAndAppend(

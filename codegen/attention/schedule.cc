@@ -48,8 +48,8 @@ bool FollowStores(const Region& region, const Node& weighted_values, AttentionSc
 }
 
 // Heads with few queries that share their keys become one, so that the keys are read once.
-void JoinHeads(AttentionSchedule& schedule, DType result) {
-  for (int64_t count = kMostJoinedQueries / schedule.queries.rows; count > 1; --count) {
+void JoinHeads(AttentionSchedule& schedule, DType result, int64_t most_queries) {
+  for (int64_t count = most_queries / schedule.queries.rows; count > 1; --count) {
     if (schedule.heads % count != 0) continue;
     AttentionSchedule joined = schedule;
     joined.heads /= count;
@@ -63,6 +63,31 @@ void JoinHeads(AttentionSchedule& schedule, DType result) {
       return;
     }
   }
+}
+
+// The fastest way without tensor cores, if that beats them.
+std::optional<AttentionSchedule> WithVectors(const AttentionSchedule& alone, DType result,
+                                             const PassOptions& options) {
+  constexpr int64_t kMostQueries = 4;
+  constexpr int64_t kMostRowBytes = 512;
+  const int64_t row_bytes =
+      std::max(alone.keys.columns, alone.values.columns) * ByteWidth(alone.dtype);
+  if (row_bytes > kMostRowBytes || options.mma_sync) return std::nullopt;
+  std::optional<AttentionSchedule> best;
+  AttentionSchedule on_tensor_cores = alone;
+  JoinHeads(on_tensor_cores, result, kMostJoinedQueries);
+  double least_us = PredictFewQueriesUs(on_tensor_cores, options.device);
+  for (int64_t queries = alone.queries.rows; queries <= kMostQueries; ++queries) {
+    AttentionSchedule schedule = alone;
+    JoinHeads(schedule, result, queries);
+    const int most_blocks = options.device.architecture().has_clusters ? 8 : 1;
+    for (schedule.vector_blocks = 1; schedule.vector_blocks <= most_blocks;
+         schedule.vector_blocks *= 2) {
+      if (const double time_us = PredictFewQueriesUs(schedule, options.device); time_us < least_us)
+        std::tie(best, least_us) = std::pair(schedule, time_us);
+    }
+  }
+  return best;
 }
 
 Index FirstOfRow(const AttentionSchedule& schedule, ScalarProgram& program) {
@@ -119,7 +144,11 @@ OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassO
     schedule.key_range[i] = WithRole(region, kKeyRangeRoles[i]);
   if (WithRole(region, Role::kZeroesBlindRows) != nullptr) schedule.zeroes = Zeroes::kBlindRows;
   if (WithRole(region, Role::kZeroesNaNRows) != nullptr) schedule.zeroes = Zeroes::kNaNRows;
-  JoinHeads(schedule, region.outputs[0]->dtype());
+  if (auto with_vectors = WithVectors(schedule, region.outputs[0]->dtype(), options)) {
+    schedule = std::move(*with_vectors);
+  } else {
+    JoinHeads(schedule, region.outputs[0]->dtype(), kMostJoinedQueries);
+  }
   schedule.cost = AttentionCost(region, schedule, options);
   return schedule;
 }

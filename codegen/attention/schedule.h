@@ -15,6 +15,8 @@ namespace opf {
 
 inline constexpr int64_t kMaxHeadSize = 256;
 
+inline constexpr int kVectorAttentionThreads = 256;
+
 // A row's range of keys, at each of its logits. See KeyRange in kernels/attention/problem.cuh.
 inline constexpr std::array kKeyRangeRoles = {Role::kFirstKey, Role::kEndKey, Role::kIsPlainRange,
                                               Role::kIsTrustedRange};
@@ -41,6 +43,9 @@ struct AttentionSchedule {
   Value* scores = nullptr;
   const Value* logits = nullptr;            // Null if they are the scaled scores.
   std::array<const Value*, 4> key_range{};  // With the roles of kKeyRangeRoles.
+  // If set, it needs no tensor cores, and so many blocks share a head. See
+  // kernels/attention/vectors.cuh.
+  int vector_blocks = 0;
   Cost cost;
 };
 

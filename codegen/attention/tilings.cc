@@ -4,6 +4,7 @@
 
 #include "codegen/attention/cost.h"
 #include "codegen/matmul/tilings.h"
+#include "codegen/scalar/kernel_writer.h"
 
 namespace opf {
 namespace {
@@ -107,9 +108,24 @@ std::vector<AttentionTiling> Tf32AttentionTilings(const AttentionSchedule& atten
   return Fastest(std::move(tilings), 1.35, cycles);
 }
 
+// A thread loads as many pairs of keys at once as it has, and as its registers hold.
+AttentionTiling VectorAttentionTiling(const AttentionSchedule& attention) {
+  const int64_t row_bytes =
+      std::max(attention.keys.columns, attention.values.columns) * ByteWidth(attention.dtype);
+  const int64_t lanes = std::max<int64_t>(PowerOfTwoAtLeast(row_bytes / kVectorBytes), 4);
+  const int64_t at_once = 2 * int64_t{kVectorAttentionThreads} / lanes * attention.vector_blocks;
+  const int64_t pairs = std::min<int64_t>(PowerOfTwoAtLeast(CeilDiv(attention.keys.rows, at_once)),
+                                          attention.queries.rows <= 2 ? 4 : 2);
+  return {.loop = kVectors,
+          .rows = static_cast<int>(attention.queries.rows),
+          .keys = static_cast<int>(pairs * at_once),
+          .cluster = attention.vector_blocks};
+}
+
 }  // namespace
 
 int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tiling, bool is_split) {
+  if (tiling.uses_vectors()) return 0;
   const auto row_bytes = [&](const HeadTensor& tensor) {
     return static_cast<int>(RoundUp(tensor.columns * ByteWidth(attention.dtype), kStepBytes));
   };
@@ -127,6 +143,7 @@ std::vector<AttentionTiling> ChooseAttentionTilings(const Region& region,
                                                     const AttentionSchedule& attention,
                                                     const PassOptions& options) {
   constexpr int64_t kWidestTf32Head = 128;
+  if (attention.vector_blocks > 0) return {VectorAttentionTiling(attention)};
   // TMA counts a head's start in 31 bits.
   const auto is_in_reach = [](const Value* value) {
     return value->type.bytes() / kTileAlignment <= INT32_MAX;

@@ -9,17 +9,22 @@ namespace opf {
 
 // The headers of the main loops in kernels/ say what these mean.
 struct AttentionTiling {
-  enum class Loop { kPortable, kHopper, kTf32 };
+  enum class Loop { kPortable, kHopper, kTf32, kVectors };
 
   Loop loop;
   int rows, keys;
   int query_stages = 1, stages = 1, boxes = 0;
   int64_t parts = 1;
+  int cluster = 1;
 
-  bool wgmma() const { return loop != Loop::kPortable; }
+  bool wgmma() const { return loop == Loop::kHopper || loop == Loop::kTf32; }
   bool uses_tma() const { return loop == Loop::kHopper; }
   bool is_light() const { return uses_tma() && rows == 64; }
-  int threads() const { return rows * 2 + (!wgmma() ? 0 : is_light() ? 32 : 128); }
+  bool uses_vectors() const { return loop == Loop::kVectors; }
+  int threads() const {
+    if (uses_vectors()) return kVectorAttentionThreads;
+    return rows * 2 + (!wgmma() ? 0 : is_light() ? 32 : 128);
+  }
 };
 
 int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tiling, bool is_split);

@@ -22,7 +22,8 @@ class IndexingEmitter final : public Emitter {
     if (region.nodes.front() != anchor) return RefusePrologue();
     if (region.nodes.back() != anchor) return RefuseEpilogue();
     const DeviceDescription& device = options.device;
-    const IndexingKernel kernel = PlanIndexingKernel(region);
+    SizeArguments literals;
+    const IndexingKernel kernel = PlanIndexingKernel(region, literals);
     Cost cost =
         KernelCost(region, kernel.instructions, static_cast<double>(kernel.call.blocks), device);
     cost.time_us =
@@ -32,11 +33,11 @@ class IndexingEmitter final : public Emitter {
 
   std::vector<Call> Emit(const Region& region, const Node* /*anchor*/,
                          const PassOptions& options) const override {
-    IndexingKernel kernel = PlanIndexingKernel(region);
-    return {KernelWriter(region, options)
-                .Finish(std::move(kernel.call), kind(), kernel.body,
-                        absl::StrCat("#include \"indexing/", kernel.header, ".cuh\"\n"),
-                        kernel.finisher)};
+    KernelWriter writer(region, options);
+    IndexingKernel kernel = PlanIndexingKernel(region, writer.sizes());
+    return {writer.Finish(std::move(kernel.call), kind(), kernel.body,
+                          absl::StrCat("#include \"indexing/", kernel.header, ".cuh\"\n"),
+                          kernel.finisher)};
   }
 };
 

@@ -21,8 +21,9 @@ constexpr double kDependentLoad = 300;
 
 double Log2(int64_t count) { return std::bit_width(static_cast<uint64_t>(count)); }
 
-std::string SizeList(const Ints& sizes) {
-  return absl::StrJoin(sizes, ", ", [](std::string* out, int64_t size) { *out += SizeText(size); });
+std::string SizeList(const Ints& sizes, SizeArguments& arguments) {
+  return absl::StrJoin(sizes, ", ",
+                       [&](std::string* out, int64_t size) { *out += arguments.Size(size); });
 }
 
 std::string Fp64Text(double value) {
@@ -38,7 +39,7 @@ std::string OperandList(const Region& region, size_t count) {
   return absl::StrJoin(names, ", ");
 }
 
-IndexingKernel TopKKernel(const Region& region, const Node& node) {
+IndexingKernel TopKKernel(const Region& region, const Node& node, SizeArguments& arguments) {
   const attr::TopK& top = node.top_k();
   const Type& data = node.operands[0]->type;
   const int64_t length = data.sizes().back();
@@ -49,7 +50,7 @@ IndexingKernel TopKKernel(const Region& region, const Node& node) {
   const int64_t kept = top.run > 0 ? top.kept : width;
   const std::string problem =
       absl::Substitute("  TopK<$0, Index>{$1, out0, $2, $3}", data.dtype, OperandList(region, 2),
-                       top.largest, SizeList({length, count, width, run, kept}));
+                       top.largest, SizeList({length, count, width, run, kept}, arguments));
   const auto candidates = static_cast<double>(rows * count);
   if (top.merges) {
     return {.call = {.variant = "merges sorted runs",
@@ -74,7 +75,7 @@ IndexingKernel TopKKernel(const Region& region, const Node& node) {
           .least_cycles = kBarrier * levels * (Log2(room) - levels / 2)};
 }
 
-IndexingKernel ScatterKernel(const Region& region, const Node& node) {
+IndexingKernel ScatterKernel(const Region& region, const Node& node, SizeArguments& arguments) {
   const Type& type = node.result()->type;
   const Ints updates = node.operands[2]->type.sizes();
   const int lanes = updates[1] % 4 == 0 && 4 * ByteWidth(type.dtype) <= kVectorBytes ? 4 : 1;
@@ -96,14 +97,15 @@ IndexingKernel ScatterKernel(const Region& region, const Node& node) {
                           {Guard::Kind::kAligned, alignment,
                            static_cast<int>(region.inputs.size())}}},
       .header = "scatter",
-      .body = absl::Substitute("  Scatter<$0, Index>{$1, out0, extent, $2}.Run<$3, $4>($5);\n",
-                               type.dtype, OperandList(region, 4),
-                               SizeList({updates[1], updates[0]}), kThreads, lanes, combine),
+      .body =
+          absl::Substitute("  Scatter<$0, Index>{$1, out0, extent, $2}.Run<$3, $4>($5);\n",
+                           type.dtype, OperandList(region, 4),
+                           SizeList({updates[1], updates[0]}, arguments), kThreads, lanes, combine),
       .instructions = static_cast<double>(vectors) * (30 + 6 * steps),
       .least_cycles = is_sorted ? kDependentLoad * steps : 0};
 }
 
-IndexingKernel NonZeroKernel(const Node& node) {
+IndexingKernel NonZeroKernel(const Node& node, SizeArguments& arguments) {
   constexpr int kBlockThreads = KernelCall::kFinisherThreads;
   // Each block adds up the counts of all before it.
   constexpr int64_t kMostBlocks = 1024;
@@ -114,13 +116,13 @@ IndexingKernel NonZeroKernel(const Node& node) {
   const int64_t blocks = CeilDiv(elements, span);
   const std::string problem = absl::Substitute(
       "  NonZero<$0, Index>{in0, reinterpret_cast<Index*>(scratch), Index(wide_extent), $1}",
-      kBlockThreads, SizeText(span));
+      kBlockThreads, arguments.Size(span));
   std::string stores;
   const Ints strides = RowMajorStrides(sizes);
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
     absl::SubstituteAndAppend(&stores,
                               "    Store(out0 + $0 * count + number, i64{position / $1 % $2});\n",
-                              axis, SizeText(strides[axis]), SizeText(sizes[axis]));
+                              axis, arguments.Size(strides[axis]), arguments.Size(sizes[axis]));
   }
   return {.call = {.variant = "counts, and then writes",
                    .extent = elements,
@@ -136,13 +138,13 @@ IndexingKernel NonZeroKernel(const Node& node) {
 $1.Write(count, $3, [&](Index number, Index position) {
 $2  });
 )",
-                                       SizeText(count), problem, stores,
+                                       arguments.Size(count), problem, stores,
                                        node.non_zero().pads ? "nullptr" : "fault"),
           .instructions = 20 * static_cast<double>(elements),
           .least_cycles = 40 * kBarrier};
 }
 
-IndexingKernel SuppressKernel(const Region& region, const Node& node) {
+IndexingKernel SuppressKernel(const Region& region, const Node& node, SizeArguments& arguments) {
   const attr::Suppress& rule = node.suppress();
   const Ints sizes = node.result()->type.sizes();
   const int64_t count = node.operands[1]->type.sizes()[2];
@@ -160,13 +162,14 @@ IndexingKernel SuppressKernel(const Region& region, const Node& node) {
               "  Suppress<$0, $1, Index>{$2, out0, reinterpret_cast<Box*>(scratch), $3, $4,\n"
               "      $5, $6}.Run<$7>();\n",
               node.operands[0]->dtype(), node.operands[1]->dtype(), OperandList(region, 3),
-              SizeList({sizes[1], count, sizes[2]}), rule.centered, Fp64Text(rule.iou_threshold),
+              SizeList({sizes[1], count, sizes[2]}, arguments), rule.centered,
+              Fp64Text(rule.iou_threshold),
               Fp64Text(rule.drops_low_scores ? rule.score_threshold : std::nan("")), threads),
           .instructions = 8 * seen * static_cast<double>(selected),
           .least_cycles = kBarrier * seen};
 }
 
-IndexingKernel RoiAlignKernel(const Region& region, const Node& node) {
+IndexingKernel RoiAlignKernel(const Region& region, const Node& node, SizeArguments& arguments) {
   const attr::RoiAlign& options = node.roi_align();
   const Type& images = node.operands[0]->type;
   if (images.elements() == 0)
@@ -175,32 +178,32 @@ IndexingKernel RoiAlignKernel(const Region& region, const Node& node) {
   constexpr int64_t kMostSamples = attr::RoiAlign::kMostSamples;
   const int64_t samples = std::clamp<int64_t>(options.samples, 0, kMostSamples + 1);
   const auto usual_samples = static_cast<double>(samples > 0 ? samples * samples : 4);
-  return {
-      .call = {.variant = "a thread for each bin",
-               .extent = type.elements(),
-               .blocks = CeilDiv(type.elements(), kThreads),
-               .threads = kThreads,
-               .checks_indices = true},
-      .header = "roi_align",
-      .body = absl::Substitute(
-          "  RoiAlign<$0, $1, Index>{$2, out0, $3, $4,\n      $5, $6, $7}.Run<$8>(extent, "
-          "fault);\n",
-          type.dtype, node.operands[1]->dtype(), OperandList(region, 3), SizeList(images.sizes()),
-          SizeList({type.sizes()[2], type.sizes()[3], samples, kMostSamples}),
-          Fp64Text(options.scale), options.half_pixel, options.average, kThreads),
-      .instructions = static_cast<double>(type.elements()) * (200 + 100 * usual_samples)};
+  return {.call = {.variant = "a thread for each bin",
+                   .extent = type.elements(),
+                   .blocks = CeilDiv(type.elements(), kThreads),
+                   .threads = kThreads,
+                   .checks_indices = true},
+          .header = "roi_align",
+          .body = absl::Substitute(
+              "  RoiAlign<$0, $1, Index>{$2, out0, $3, $4,\n      $5, $6, $7}.Run<$8>(extent, "
+              "fault);\n",
+              type.dtype, node.operands[1]->dtype(), OperandList(region, 3),
+              SizeList(images.sizes(), arguments),
+              SizeList({type.sizes()[2], type.sizes()[3], samples, kMostSamples}, arguments),
+              Fp64Text(options.scale), options.half_pixel, options.average, kThreads),
+          .instructions = static_cast<double>(type.elements()) * (200 + 100 * usual_samples)};
 }
 
 }  // namespace
 
-IndexingKernel PlanIndexingKernel(const Region& region) {
+IndexingKernel PlanIndexingKernel(const Region& region, SizeArguments& arguments) {
   const Node& node = *region.nodes[0];
   switch (node.op) {
-    case Op::kTopK: return TopKKernel(region, node);
-    case Op::kNonZero: return NonZeroKernel(node);
-    case Op::kSuppress: return SuppressKernel(region, node);
-    case Op::kRoiAlign: return RoiAlignKernel(region, node);
-    default: return ScatterKernel(region, node);
+    case Op::kTopK: return TopKKernel(region, node, arguments);
+    case Op::kNonZero: return NonZeroKernel(node, arguments);
+    case Op::kSuppress: return SuppressKernel(region, node, arguments);
+    case Op::kRoiAlign: return RoiAlignKernel(region, node, arguments);
+    default: return ScatterKernel(region, node, arguments);
   }
 }
 

@@ -1,6 +1,7 @@
 // The launches of the ops whose data decides where they read or write. See kernels/indexing.
 #pragma once
 
+#include "codegen/scalar/size_arguments.h"
 #include "ir/plan/plan.h"
 #include "passes/fusion/region.h"
 
@@ -17,6 +18,6 @@ struct IndexingKernel {
 };
 
 // For a region of one indexing op, which is lowered.
-IndexingKernel PlanIndexingKernel(const Region& region);
+IndexingKernel PlanIndexingKernel(const Region& region, SizeArguments& arguments);
 
 }  // namespace opf

@@ -159,7 +159,8 @@ const Emitter& TheCublasLtEmitter() {
 }
 
 bool SuitsCublasLt(const Node& node, const PassOptions& options) {
-  if (node.op != Op::kMatMul || !IsFloat(node.result()->dtype())) return false;
+  if (node.op != Op::kMatMul || node.role == Role::kMatVec || !IsFloat(node.result()->dtype()))
+    return false;
   const MatMulShape shape = MeasureMatMul(node);
   return options.uses_libraries() &&
          std::max({shape.m.constant(), shape.n.constant(), shape.k.constant()}) <= kMaxExtent;

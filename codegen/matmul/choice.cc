@@ -4,6 +4,7 @@
 
 #include "codegen/library/cublaslt.h"
 #include "codegen/matmul/operands.h"
+#include "codegen/matvec/lowering.h"
 #include "ir/graph/infer.h"
 #include "ir/graph/walk.h"
 
@@ -82,7 +83,9 @@ bool IsGemmFaster(const Node& matmul, const PassOptions& options) {
 }  // namespace
 
 bool WantsGemm(const Node& matmul, const PassOptions& options) {
-  if (matmul.op != Op::kMatMul || matmul.result()->type.elements() == 0) return false;
+  if (matmul.op != Op::kMatMul || matmul.role == Role::kMatVec ||
+      matmul.result()->type.elements() == 0)
+    return false;
   const MatMulShape shape = MeasureMatMul(matmul);
   const DType dtype = matmul.operands[0]->dtype();
   const bool splits = !options.strict && (shape.m != 1 || options.uses_wgmma());
@@ -94,6 +97,10 @@ bool WantsGemm(const Node& matmul, const PassOptions& options) {
              kMaxGemmExtent &&
          shape.k.constant() <= kMaxGemmExtent &&
          options.PicksGenerated(matmul.origins, IsGemmFaster(matmul, options));
+}
+
+bool TakesGeneratedEpilogue(const Node& matmul, const PassOptions& options) {
+  return WantsMatVec(matmul, options) || WantsGemm(matmul, options);
 }
 
 bool IsStoredByGemm(const Value* value, const PassOptions& options) {

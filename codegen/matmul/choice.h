@@ -9,6 +9,7 @@ namespace opf {
 inline constexpr int64_t kLongestSplitTf32 = 8192;
 
 bool WantsGemm(const Node& matmul, const PassOptions& options);
+bool TakesGeneratedEpilogue(const Node& matmul, const PassOptions& options);
 // Whether `value` is likely to be the result of a GEMM's epilogue.
 bool IsStoredByGemm(const Value* value, const PassOptions& options);
 

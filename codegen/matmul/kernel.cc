@@ -20,16 +20,20 @@ int RowsOfA(const GemmSchedule& gemm, const GemmTiling& tiling) {
   return static_cast<int>(std::clamp<int64_t>(PowerOfTwoAtLeast(gemm.problem.m), 8, tiling.rows));
 }
 
-std::string WindowsSource(const TensorMap& a) {
-  if (!a.windows) return {};
+std::string WindowsSource(const TensorMap& a, SizeArguments& sizes) {
+  if (!a.windows) return "  const int window = 0;\n";
   const auto& [image, counts, taps, strides, dilations, pads] = *a.windows;
+  const std::string line = sizes.Quotient("row", counts[1]);
+  const std::string x = sizes.Remainder("row", counts[1]);
+  const std::string picture = sizes.Quotient("line", counts[0]);
+  const std::string y = sizes.Remainder("line", counts[0]);
   return absl::StrCat(
-      absl::Substitute(R"(  static WindowCorner Window(u32 row, u32 k) {
-    return {int(k % $0), int(row % $1 * $2) - $3, int(row / $1 % $4 * $5) - $6, int(row / $7),
+      absl::Substitute(R"(  const auto window = [&](u32 row, u32 k) -> WindowCorner {
+    const u32 line = $0;
+    return {int(k % $1), int($2 * $3) - $4, int($5 * $6) - $7, int($8),
 )",
-                       image[3], counts[1], strides[1], pads[1], counts[0], strides[0], pads[0],
-                       Product(counts)),
-      absl::Substitute("            u16(k / $0 % $1 * $2), u16(k / $0 / $1 * $3)};\n  }\n",
+                       line, image[3], x, strides[1], pads[1], y, strides[0], pads[0], picture),
+      absl::Substitute("            u16(k / $0 % $1 * $2), u16(k / $0 / $1 * $3)};\n  };\n",
                        image[3], taps[1], dilations[1], dilations[0]));
 }
 
@@ -79,17 +83,16 @@ $6)",
         "  static constexpr int kSumsPerResult = $2;\n  static constexpr bool kKeepsB = $4;\n",
         tiling.is_light, has_weights, gemm.problem.accumulators_per_result, tiling.stages_residual,
         tiling.kept_steps > 0);
-    source += WindowsSource(gemm.operands.maps[0]);
   }
   return source + "};\n";
 }
 
 // The extent is the batch, or the rows of a single matmul.
-std::string ProblemSource(const GemmSchedule& gemm) {
+std::string ProblemSource(const GemmSchedule& gemm, SizeArguments& sizes) {
   std::string source = absl::Substitute(
       "$0, $1, $2, $3, $4",
       gemm.problem.batch == 1 ? "1, int(extent)"
-                              : absl::StrCat("int(extent), int(", SizeText(gemm.problem.m), ")"),
+                              : absl::StrCat("int(extent), int(", sizes.Size(gemm.problem.m), ")"),
       gemm.problem.n, gemm.problem.steps(), gemm.operands.maps[0].matrices > 1,
       gemm.operands.maps[1].matrices > 1);
   if (gemm.problem.form == GemmForm::kSplitTf32) source += ", nullptr, nullptr";
@@ -114,7 +117,7 @@ std::string PrefetchSource(const Region& region, const GemmSchedule& gemm,
     absl::SubstituteAndAppend(&source, "        Prefetch$0<Tile>(in$1, problem, corner);\n",
                               elements == gemm.problem.n ? "Row" : "Tile", input);
   }
-  return source + "      }";
+  return source + "      }, window";
 }
 
 std::string TransformSource(const GemmSchedule& gemm, KernelWriter& writer) {
@@ -196,7 +199,7 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
   KernelWriter writer(region, options, gemm.sums, gemm.accumulators);
   if (tiling.wgmma) writer.LeaveWaitToBody();
   const MagnitudeBoundSource bound =
-      gemm.bounds_result ? WriteMagnitudeBound(1, call) : MagnitudeBoundSource{};
+      gemm.bounds_result ? WriteMagnitudeBound(1, call, writer.sizes()) : MagnitudeBoundSource{};
   std::string body = bound.start + TransformSource(gemm, writer);
   if (gemm.result && (tiling.boxes > 0 || tiling.is_light)) {
     body += BoxEpilogueSource(gemm, tiling, writer, call);
@@ -210,13 +213,15 @@ $2  };
 )",
         region.inputs.size(), gemm.problem.n, writer.Write(Watched(gemm, gemm.epilogue), 4));
   }
+  if (tiling.wgmma) body += WindowsSource(gemm.operands.maps[0], writer.sizes());
   absl::SubstituteAndAppend(&body, R"(  $0Gemm<Tile>::Run(
       {$1},
       {$2, $3},
       {$4, $5}, transform, epilogue$6);
 )",
-                            tiling.wgmma ? "Hopper" : "Portable", ProblemSource(gemm), operands[0],
-                            operands[1], operands.end()[-2], operands.back(),
+                            tiling.wgmma ? "Hopper" : "Portable",
+                            ProblemSource(gemm, writer.sizes()), operands[0], operands[1],
+                            operands.end()[-2], operands.back(),
                             tiling.wgmma ? PrefetchSource(region, gemm, tiling) : "");
   return writer.Finish(std::move(call), EmitterKind::kGemm, body + bound.end,
                        (gemm.bounds_result ? "#include \"row/partials.cuh\"\n" : "") +

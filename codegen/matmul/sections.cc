@@ -126,8 +126,8 @@ void Join(Graph& graph, const Node& matmul, const std::vector<Section>& sections
 void JoinSections(Graph& graph, PassContext& context) {
   std::vector<const Node*> matmuls;
   for (const Node& node : graph.nodes()) {
-    if (WantsGemm(node, context.options) && Widened(WholeOf(node)->dtype()) == DType::kF32 &&
-        !CutsOf(WholeOf(node)).empty())
+    if (TakesGeneratedEpilogue(node, context.options) &&
+        Widened(WholeOf(node)->dtype()) == DType::kF32 && !CutsOf(WholeOf(node)).empty())
       matmuls.push_back(&node);
   }
   for (const Node* matmul : matmuls) {

@@ -14,7 +14,7 @@ namespace {
 
 // Its weights are one constant matrix, and any addend a constant row.
 bool IsLinearLayer(const Node& node, const PassOptions& options) {
-  return WantsGemm(node, options) && node.operands[1]->type.rank() == 2 &&
+  return TakesGeneratedEpilogue(node, options) && node.operands[1]->type.rank() == 2 &&
          std::ranges::all_of(std::span(node.operands).subspan(1), &Value::constant) &&
          (node.operands.size() == 2 || IsBias(node.operands[2]->shape(), node.result()->shape()));
 }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "absl/strings/substitute.h"
+#include "codegen/row/column_dealer.h"
 #include "codegen/row/schedule.h"
 #include "codegen/scalar/kernel_writer.h"
 #include "codegen/scalar/scalarize.h"
@@ -25,53 +26,11 @@ struct RowTiling {
   bool operator==(const RowTiling&) const = default;
 };
 
-// The columns of each thread. Those past the end repeat the last ones, and are not valid.
-class ColumnDealer {
- public:
-  ColumnDealer(const RowTiling& tiling, ScalarProgram& program)
-      : threads_(tiling.threads * tiling.cluster), lanes_(tiling.lanes), program_(program) {}
-
-  std::vector<Column> Deal(int64_t length) {
-    const int64_t lanes = std::gcd(length, lanes_);
-    const int64_t vectors = length / lanes;
-    std::vector<Column> columns;
-    for (int64_t first = 0; first < vectors; first += threads_) {
-      Column vector{program_.Variable("lane", threads_, Varies::kPerColumn) + first};
-      if (const int64_t left = vectors - first; left < threads_) {
-        if (std::ranges::count(lefts_, left) == 0) lefts_.push_back(left);
-        const std::string name = LaneName(std::ranges::find(lefts_, left) - lefts_.begin());
-        vector = {program_.Variable(name, left, Varies::kPerColumn) + first,
-                  program_.MaskVariable("has_" + name, Varies::kPerColumn)};
-      }
-      for (int64_t lane = 0; lane < lanes; ++lane)
-        columns.push_back({vector.index * lanes + lane, vector.valid});
-    }
-    return columns;
-  }
-
-  std::string definitions() const {
-    std::string text;
-    for (int64_t i = 0; i < std::ssize(lefts_); ++i) {
-      absl::SubstituteAndAppend(
-          &text, "  const bool has_$0 = lane < $1;\n  const Index $0 = has_$0 ? lane : $2;\n",
-          LaneName(i), SizeText(lefts_[i]), SizeText(lefts_[i] - 1));
-    }
-    return text;
-  }
-
- private:
-  static std::string LaneName(int64_t number) { return absl::StrCat("last_lane", number); }
-
-  int64_t threads_, lanes_;
-  ScalarProgram& program_;
-  Ints lefts_;  // The threads that have a row's last vectors, for each length of row.
-};
-
 KernelCall RowKernel(const Region& region, const RowSchedule& schedule, const RowTiling& tiling,
                      const PassOptions& options) {
   const int64_t rows = schedule.maps.kept.extent();
   ScalarProgram program;
-  ColumnDealer dealer(tiling, program);
+  ColumnDealer dealer(tiling.threads * tiling.cluster, tiling.lanes, program);
   RowShare share{.maps = schedule.maps,
                  .row = program.Variable("row", rows, Varies::kWithExtent),
                  .leads = program.MaskVariable("(lane == 0)", Varies::kWithinBlock),
@@ -80,16 +39,16 @@ KernelCall RowKernel(const Region& region, const RowSchedule& schedule, const Ro
   ScalarizeRow(region, share, program);
 
   KernelWriter writer(region, options);
+  const std::string columns = dealer.Definitions(writer.sizes());
   // Spare threads repeat the last row, because every thread must reach the barriers.
-  const std::string body =
-      absl::Substitute(R"(  using Rows = RowLayout<$0, $1, $2, $3>;
+  const std::string body = absl::Substitute(R"(  using Rows = RowLayout<$0, $1, $2, $3>;
   Rows::Start();
   const bool has_row = Rows::Row<Index>() < extent;
   const Index row = has_row ? Rows::Row<Index>() : extent - 1;
   const Index lane = Rows::Lane();
 $4$5)",
-                       tiling.threads, tiling.rows, tiling.cluster, schedule.strided,
-                       dealer.definitions(), writer.Write(program, 2));
+                                            tiling.threads, tiling.rows, tiling.cluster,
+                                            schedule.strided, columns, writer.Write(program, 2));
   const int64_t vectors = CeilDiv(schedule.longest, tiling.threads * tiling.cluster * tiling.lanes);
   return writer.Finish(
       {.variant = absl::Substitute("$0 x $1 threads a row, $2 x $3 elements each", tiling.cluster,

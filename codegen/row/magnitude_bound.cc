@@ -37,19 +37,19 @@ class ScanEmitter final : public Emitter {
                                        int64_t{options.device.multiprocessors} * 4),
                     .threads = kThreads,
                     .guards = {{Guard::Kind::kAligned, kVectorBytes, 0}}};
-    const MagnitudeBoundSource bound = WriteMagnitudeBound(0, call);
-    const std::string body =
-        absl::Substitute("$0  bound.Scan(in0, wide_extent, blockIdx.x * $1 + threadIdx.x, $2);\n$3",
-                         bound.start, kThreads, SizeText(call.blocks * kThreads), bound.end);
-    return {KernelWriter(region, options)
-                .Finish(std::move(call), kind(), body, "#include \"row/partials.cuh\"\n",
-                        bound.finisher)};
+    KernelWriter writer(region, options);
+    const MagnitudeBoundSource bound = WriteMagnitudeBound(0, call, writer.sizes());
+    const std::string body = absl::Substitute(
+        "$0  bound.Scan(in0, wide_extent, blockIdx.x * $1 + threadIdx.x, $2);\n$3", bound.start,
+        kThreads, writer.sizes().Size(call.blocks * kThreads), bound.end);
+    return {writer.Finish(std::move(call), kind(), body, "#include \"row/partials.cuh\"\n",
+                          bound.finisher)};
   }
 };
 
 }  // namespace
 
-MagnitudeBoundSource WriteMagnitudeBound(size_t output, KernelCall& call) {
+MagnitudeBoundSource WriteMagnitudeBound(size_t output, KernelCall& call, SizeArguments& sizes) {
   const int64_t warps = call.threads / kWarp;
   call.scratch_bytes = call.blocks * warps * ByteWidth(DType::kF32);
   call.finisher_blocks = 1;
@@ -62,7 +62,7 @@ MagnitudeBoundSource WriteMagnitudeBound(size_t output, KernelCall& call) {
   const f32 bound = MagnitudeBound::Finish<Rows, 0, $0>(reinterpret_cast<MagnitudeBound*>(scratch), $1);
   if (Rows::Lane() == 0) Store(out$2, bound);
 )",
-                           KernelCall::kFinisherThreads, SizeText(call.blocks * warps), output)};
+                           KernelCall::kFinisherThreads, sizes.Size(call.blocks * warps), output)};
 }
 
 const Emitter& TheScanEmitter() {

@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "codegen/scalar/size_arguments.h"
 #include "ir/plan/plan.h"
 
 namespace opf {
@@ -15,6 +16,6 @@ struct MagnitudeBoundSource {
 };
 
 // Sets the scratch memory and the finisher's launch in `call`, whose geometry is set.
-MagnitudeBoundSource WriteMagnitudeBound(size_t output, KernelCall& call);
+MagnitudeBoundSource WriteMagnitudeBound(size_t output, KernelCall& call, SizeArguments& sizes);
 
 }  // namespace opf

@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "absl/strings/substitute.h"
 #include "support/error.h"
 
@@ -42,15 +40,14 @@ std::string KernelName(EmitterKind emitter, const Region& region) {
   return absl::StrJoin(parts, "_");
 }
 
-void TakeOutSizeMarks(KernelCall& call) {
-  bool is_size = false;
-  for (const std::string marked = std::exchange(call.source, {});
-       const std::string_view piece : absl::StrSplit(marked, kSizeMark)) {
-    if (int64_t value = 0; is_size && absl::SimpleAtoi(piece, &value))
-      call.sizes.push_back({call.source.size(), value});
-    call.source += piece;
-    is_size = !is_size;
+Ints FixedWidths(const Region& region, const Value* matmul) {
+  Ints widths;
+  if (matmul != nullptr) widths.push_back(matmul->shape().back().constant());
+  for (const Value* weight : region.weights) {
+    if (weight->type.rank() > 0) widths.push_back(weight->shape().back().constant());
   }
+  std::erase(widths, 0);
+  return widths;
 }
 
 Accuracy AccuracyOf(const PassOptions& options, const Value* matmul) {
@@ -67,8 +64,8 @@ KernelWriter::KernelWriter(const Region& region, const PassOptions& options, Val
                            const Value* matmul)
     : region_(region),
       as_read_(on_chip != nullptr ? region.WithInput(on_chip) : region),
-      accuracy_(AccuracyOf(options, matmul != nullptr ? matmul : on_chip)),
-      checks_fp16_range_(options.checks_fp16_range),
+      style_{AccuracyOf(options, matmul != nullptr ? matmul : on_chip), options.checks_fp16_range},
+      sizes_(options.takes_sizes, FixedWidths(region, matmul)),
       alignments_(region.inputs.size() + region.outputs.size(), 1) {}
 
 int KernelWriter::vector_lanes() const {
@@ -85,7 +82,7 @@ int KernelWriter::vector_lanes() const {
 
 std::string KernelWriter::Write(const ScalarProgram& program, int indent) {
   if (program.refusal()) throw InternalError("a fusion has no kernel: ", program.refusal()->reason);
-  Statements statements = WriteStatements(program, as_read_, accuracy_, checks_fp16_range_);
+  Statements statements = WriteStatements(program, as_read_, style_, sizes_);
   statements.alignments.erase(statements.alignments.begin() + std::ssize(region_.inputs),
                               statements.alignments.begin() + std::ssize(as_read_.inputs));
   std::ranges::transform(alignments_, statements.alignments, alignments_.begin(), std::ranges::max);
@@ -112,6 +109,9 @@ KernelCall KernelWriter::Finish(KernelCall call, EmitterKind emitter, const std:
   }
   parameters.emplace_back("i64 wide_extent");
   parameters.emplace_back("const Ahead ahead");
+  call.sizes = sizes_.values();
+  if (!call.sizes.empty())
+    parameters.push_back(absl::StrCat("const Vector<i64, ", call.sizes.size(), "> sizes"));
   if (call.scratch_bytes > 0) parameters.emplace_back("float4* scratch");
   for (size_t i = 0; i < call.tensor_maps.size(); ++i) {
     parameters.push_back(absl::StrCat("const __grid_constant__ TensorMap map", i));
@@ -129,6 +129,7 @@ KernelCall KernelWriter::Finish(KernelCall call, EmitterKind emitter, const std:
   call.source =
       absl::Substitute(R"(#include "common/launch.cuh"
 #include "common/math.cuh"
+#include "common/sizes.cuh"
 #include "row/rows.cuh"
 $5
 using Index = i$0;
@@ -147,7 +148,6 @@ $6$4}
         &call.source, "\nextern \"C\" __global__ void $0(\n    $1) {\n$3$2}\n",
         call.finisher_name(), absl::StrJoin(parameters, ",\n    "), finisher, kAwait);
   }
-  TakeOutSizeMarks(call);
   if (relies_on_extent_) {
     call.guards.push_back({Guard::Kind::kExtentAtMost, call.extent});
   } else if (narrow) {

@@ -42,14 +42,22 @@ class KernelWriter {
   // The body has work to do first, and then waits for the earlier kernels itself.
   void LeaveWaitToBody() { awaits_in_body_ = true; }
 
+  // Each program then waits by itself. See StatementStyle.
+  void LoadBeforeWaiting(int weights) {
+    awaits_in_body_ = true;
+    style_.early_weights = weights;
+  }
+  // For the body's own numbers.
+  SizeArguments& sizes() { return sizes_; }
+
   // How many elements of the widest large tensor fill a vector.
   int vector_lanes() const;
 
  private:
   const Region& region_;
   const Region as_read_;
-  Accuracy accuracy_;
-  bool checks_fp16_range_;
+  StatementStyle style_;
+  SizeArguments sizes_;
   std::vector<int> alignments_;  // In bytes, for each argument.
   bool awaits_in_body_ = false;
   bool checks_indices_ = false;

@@ -208,6 +208,8 @@ Scalar ScalarProgram::Truth(bool truth) {
 Scalar ScalarProgram::Below(const Index& index, int64_t bound) {
   if (bound <= 0 || IsWithin(index, bound)) return Truth(bound > 0);
   if (index.terms.empty()) return Truth(index.constant < bound);
+  const auto rises = [](const auto& term) { return term.second > 0; };
+  if (index.constant >= bound && std::ranges::all_of(index.terms, rises)) return Truth(false);
   if (const auto digits = SplitAtFactorOf(index, bound)) {
     return Below(digits->coarse, bound / digits->step);
   }

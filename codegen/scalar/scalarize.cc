@@ -500,6 +500,27 @@ void ScalarizeElements(const Region& region, const std::vector<Index>& positions
   }
 }
 
+void ScalarizeInGroup(const Region& region, const RowShare& share, const GroupStores& stores,
+                      ScalarProgram& program) {
+  const size_t columns = share.columns(share.maps.reduced.extent()).size();
+  Scalarizer scalarizer(region, &share, columns * stores.positions.size(), program);
+  for (const size_t i : stores.at_positions) {
+    const Permuted permuted = Permuted::Of(region, region.outputs[i]);
+    for (const Index& position : stores.positions) {
+      scalarizer.Store(i, permuted.source, position, permuted.Place(position, program),
+                       program.Both(share.has_row, share.leads));
+    }
+  }
+  for (const size_t i : stores.whole) {
+    for (int64_t first = 0; first < region.outputs[i]->type.elements(); first += stores.width) {
+      for (const auto& [column, valid] : share.columns(stores.width)) {
+        scalarizer.Store(i, region.outputs[i], column + first, column + first,
+                         program.Both(stores.stores_whole, valid));
+      }
+    }
+  }
+}
+
 void ScalarizeRow(const Region& region, const RowShare& share, ScalarProgram& program) {
   const int64_t rows = share.maps.kept.extent();
   const int64_t length = share.maps.reduced.extent();

@@ -66,6 +66,19 @@ struct RowShare {
 };
 void ScalarizeRow(const Region& region, const RowShare& share, ScalarProgram& program);
 
+// What the threads of a RowShare store together.
+struct GroupStores {
+  // They compute these outputs at each of the positions, and the leading thread stores them.
+  std::vector<size_t> at_positions;
+  std::vector<Index> positions;
+  // They store all of these, as rows of `width` that they share out, where `stores_whole` holds.
+  std::vector<size_t> whole;
+  int64_t width = 0;
+  Scalar stores_whole = kAlways;
+};
+void ScalarizeInGroup(const Region& region, const RowShare& share, const GroupStores& stores,
+                      ScalarProgram& program);
+
 // How many elements a reduction or a contraction combines into one, and zero for other nodes.
 int64_t ReductionLength(const Node& node);
 

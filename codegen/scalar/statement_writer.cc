@@ -13,11 +13,11 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-std::string LiteralText(const Instruction& literal) {
+std::string LiteralText(const Instruction& literal, SizeArguments& sizes) {
   if (literal.dtype == DType::kBool) return literal.number != 0 ? "true" : "false";
   if (!IsFloat(literal.dtype)) {
     if (std::abs(static_cast<double>(literal.number)) <= 1 << 30)
-      return absl::StrCat(literal.dtype, "(", SizeText(literal.number), ")");
+      return absl::StrCat(literal.dtype, "(", sizes.Offset(literal.number), ")");
     return absl::StrCat(literal.dtype, "(", static_cast<uint64_t>(literal.number), "ULL)");
   }
   const auto value = std::bit_cast<double>(literal.number);
@@ -46,16 +46,18 @@ bool HasFastForm(Op op, Accuracy needed) {
 
 class StatementWriter {
  public:
-  StatementWriter(const ScalarProgram& program, const Region& region, Accuracy accuracy,
-                  bool checks_fp16_range)
+  StatementWriter(const ScalarProgram& program, const Region& region, const StatementStyle& style,
+                  SizeArguments& sizes)
       : program_(program),
         region_(region),
-        accuracy_(accuracy),
-        checks_fp16_range_(checks_fp16_range),
+        accuracy_(style.accuracy),
+        checks_fp16_range_(style.checks_fp16_range),
+        early_weights_(style.early_weights),
+        sizes_(sizes),
         live_(program.Live()),
         texts_(program.size()),
         uses_(program.size()),
-        needed_(program.size(), accuracy == Accuracy::kStrict ? accuracy : Accuracy::kRounded),
+        needed_(program.size(), accuracy_ == Accuracy::kStrict ? accuracy_ : Accuracy::kRounded),
         vector_of_(program.size()) {
     result_.alignments.resize(region.inputs.size() + region.outputs.size(), 1);
     TraceUses();
@@ -63,6 +65,7 @@ class StatementWriter {
   }
 
   Statements Write() && {
+    if (early_weights_) WriteForLatency();
     int64_t largest = 0;
     for (const Value* input : region_.inputs) largest = std::max(largest, input->type.elements());
     for (Scalar first = 0, last = 0; first < program_.size(); first = last) {
@@ -84,6 +87,50 @@ class StatementWriter {
   }
 
  private:
+  void WriteForLatency() {
+    // For each instruction: whether it needs what a run writes, and how many reductions lead to it.
+    std::vector<bool> waits(program_.size());
+    std::vector<int> depths(program_.size());
+    std::map<std::tuple<int, Op, DType>, std::vector<Scalar>> reductions;
+    std::vector<Scalar> loads;
+    for (Scalar scalar = 0; scalar < program_.size(); ++scalar) {
+      const Instruction& own = program_[scalar];
+      if (!live_[scalar]) continue;
+      waits[scalar] = own.kind == Kind::kCheckedIndex ||
+                      (own.kind == Kind::kLoad && !region_.IsWeight(static_cast<int>(own.number)));
+      for (const Scalar used : own.dependencies()) {
+        waits[scalar] = waits[scalar] || waits[used];
+        depths[scalar] = std::max(depths[scalar], depths[used]);
+      }
+      if (own.kind == Kind::kRowReduce)
+        reductions[{depths[scalar]++, own.op, own.dtype}].push_back(scalar);
+      if (own.kind == Kind::kLoad && depths[scalar] == 0) loads.push_back(scalar);
+    }
+    for (const Scalar load : loads) {
+      if (!waits[load]) Text(load);
+    }
+    early_weights_.reset();
+    result_.lines.emplace_back("AwaitEarlierKernels();");
+    for (const Scalar load : loads) Text(load);
+    for (const auto& [key, together] : reductions) WriteReductions(together);
+  }
+
+  void WriteReductions(const std::vector<Scalar>& reductions) {
+    const Instruction& first = program_[reductions[0]];
+    std::vector<Scalar> values;
+    values.reserve(reductions.size());
+    for (const Scalar reduction : reductions) values.push_back(program_[reduction].operands[0]);
+    const std::string list = List(values);
+    const std::string totals = Define(
+        "auto",
+        absl::StrFormat(
+            "Rows::ReduceEach<%d>(Vector<%s, %d>{%s}, [](auto a, auto b) { return %s(a, b); })",
+            reductions_, Name(first.dtype), values.size(), list, Info(first.op).name));
+    reductions_ += static_cast<int>(values.size());
+    for (size_t i = 0; i < values.size(); ++i)
+      texts_[reductions[i]] = absl::StrCat(totals, "[", i, "]");
+  }
+
   // Other instructions are written where they are first used.
   void WriteEffect(Scalar scalar) {
     const Kind kind = program_[scalar].kind;
@@ -156,10 +203,11 @@ class StatementWriter {
   std::string IndexText(const Index& index) {
     std::vector<std::string> parts;
     for (const auto& [scalar, coefficient] : index.terms) {
-      parts.push_back(coefficient == 1 ? Text(scalar)
-                                       : absl::StrCat(Text(scalar), " * ", SizeText(coefficient)));
+      const std::string& term = Text(scalar);
+      parts.push_back(
+          coefficient == 1 ? term : absl::StrCat(term, " * ", sizes_.Stride(coefficient, term)));
     }
-    if (index.constant != 0 || parts.empty()) parts.push_back(SizeText(index.constant));
+    if (index.constant != 0 || parts.empty()) parts.push_back(sizes_.Offset(index.constant));
     return parts.size() == 1 ? parts[0] : absl::StrCat("(", absl::StrJoin(parts, " + "), ")");
   }
 
@@ -227,19 +275,20 @@ class StatementWriter {
     const Instruction& instruction = program_[scalar];
     switch (instruction.kind) {
       case Kind::kVariable: return instruction.name;
-      case Kind::kLiteral: return LiteralText(instruction);
+      case Kind::kLiteral: return LiteralText(instruction, sizes_);
       case Kind::kLoad: return EmitLoad(scalar);
       case Kind::kCompute: return Define(Name(Widened(instruction.dtype)), Call(scalar));
       case Kind::kFromIndex: return Define("i64", IndexText(instruction.index));
-      case Kind::kBelow:
-        return Define("bool", absl::StrCat(IndexText(instruction.index), " < ",
-                                           SizeText(instruction.number)));
+      case Kind::kBelow: {
+        const std::string index = IndexText(instruction.index);
+        return Define("bool", absl::StrCat(index, " < ", sizes_.Size(instruction.number, index)));
+      }
       case Kind::kCheckedIndex: return EmitCheckedIndex(instruction);
       case Kind::kRowReduce: return EmitRowReduce(instruction);
-      default:  // Unsigned division by a constant is the cheaper one.
-        return Define("Index", absl::StrCat("Unsigned(", IndexText(instruction.index), ")",
-                                            instruction.kind == Kind::kQuotient ? " / " : " % ",
-                                            SizeText(instruction.number)));
+      case Kind::kQuotient:
+        return Define("Index", sizes_.Quotient(IndexText(instruction.index), instruction.number));
+      default:
+        return Define("Index", sizes_.Remainder(IndexText(instruction.index), instruction.number));
     }
   }
 
@@ -248,8 +297,9 @@ class StatementWriter {
     const Scalar mask = program_[scalar].mask;
     std::string arguments = Address(lanes);
     if (mask != kAlways) absl::StrAppend(&arguments, ", ", Text(mask));
-    const std::string vector =
-        Define("auto", absl::StrCat("Load<", lanes.size(), ">(", arguments, ")"));
+    const std::string vector = Define(
+        "auto", absl::StrCat(program_[scalar].number == early_weights_ ? "LoadNow<" : "Load<",
+                             lanes.size(), ">(", arguments, ")"));
     for (size_t i = 0; i < lanes.size(); ++i) texts_[lanes[i]] = absl::StrCat(vector, "[", i, "]");
     return texts_[scalar];
   }
@@ -259,8 +309,9 @@ class StatementWriter {
     result_.checks_indices |= !is_trusted;
     const std::string& index = Text(check.operands[0]);
     const std::string mask = check.mask == kAlways ? "true" : Text(check.mask);
-    return Define("Index", absl::StrCat("CheckedIndex<Index>(", index, ", ", SizeText(check.number),
-                                        ", ", mask, is_trusted ? ", nullptr)" : ", fault)"));
+    return Define("Index", absl::StrCat("CheckedIndex<Index>(", index, ", ",
+                                        sizes_.Size(check.number, "axis"), ", ", mask,
+                                        is_trusted ? ", nullptr)" : ", fault)"));
   }
 
   std::string EmitRowReduce(const Instruction& reduce) {
@@ -311,6 +362,8 @@ class StatementWriter {
   const Region& region_;
   Accuracy accuracy_;
   bool checks_fp16_range_;
+  std::optional<int> early_weights_;  // Until the wait is written.
+  SizeArguments& sizes_;
   std::vector<bool> live_;
   std::vector<std::string> texts_;
   std::vector<int> uses_;
@@ -323,13 +376,9 @@ class StatementWriter {
 
 }  // namespace
 
-std::string SizeText(int64_t number) {
-  return absl::StrFormat("%c%d%c", kSizeMark, number, kSizeMark);
-}
-
-Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy,
-                           bool checks_fp16_range) {
-  return StatementWriter(program, region, accuracy, checks_fp16_range).Write();
+Statements WriteStatements(const ScalarProgram& program, const Region& region,
+                           const StatementStyle& style, SizeArguments& sizes) {
+  return StatementWriter(program, region, style, sizes).Write();
 }
 
 }  // namespace opf

@@ -1,10 +1,12 @@
 // One scalar program as C++ statements.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "codegen/scalar/scalar_program.h"
+#include "codegen/scalar/size_arguments.h"
 #include "passes/fusion/region.h"
 
 namespace opf {
@@ -25,13 +27,16 @@ enum class Accuracy {
   kStrict,  // And every op rounds by itself.
 };
 
-// An index that may follow from a size which the model leaves free. It stands between two marks,
-// which KernelWriter takes out.
-inline constexpr char kSizeMark = '\1';
-std::string SizeText(int64_t number);
+struct StatementStyle {
+  Accuracy accuracy = Accuracy::kLastBit;  // Of fp32 results.
+  bool checks_fp16_range = false;
+  // If set, the statements load weights, above all these, and then wait for the earlier kernels.
+  // They are ordered for latency: all other loads, and then independent reductions together.
+  std::optional<int> early_weights;
+};
 
-// Neighbouring loads and stores join into vectors. `accuracy` is that of fp32 results.
-Statements WriteStatements(const ScalarProgram& program, const Region& region, Accuracy accuracy,
-                           bool checks_fp16_range);
+// Neighbouring loads and stores join into vectors.
+Statements WriteStatements(const ScalarProgram& program, const Region& region,
+                           const StatementStyle& style, SizeArguments& sizes);
 
 }  // namespace opf

@@ -47,7 +47,8 @@ std::string EngineReport(const LoadedEngine& engine) {
   if (const std::optional<std::string> bucket = engine.LastBucket()) json["bucket"] = *bucket;
   if (const auto& differences = engine.differences()) {
     json["plan"] = {{"rebuilt", !differences->empty()},
-                    {"reason", absl::StrJoin(*differences, "; ")}};
+                    {"reason", absl::StrJoin(*differences, "; ")},
+                    {"stored_plans", engine.stored_plans()}};
   }
   return Dump(json);
 }

@@ -8,9 +8,6 @@
 namespace opf {
 namespace {
 
-// Of a bucket's largest run over its smallest.
-constexpr double kMostTimeRatio = 1.3;
-
 constexpr int64_t kFirstHigh = 8;
 
 // 2 to 8, 9 to 32, 33 to 128, and so on. A count's starts at 0.
@@ -33,30 +30,78 @@ int64_t Middle(int64_t low, int64_t high) {
 
 }  // namespace
 
-const BucketTree::Leaf& BucketTree::Find(const SizeValues& sizes, const SizeValues& bounds) {
+const BucketTree::Leaf& BucketTree::Find(const SizeValues& sizes, double time_ratio,
+                                         const SizeValues& bounds) {
+  if (std::exchange(time_ratio_, time_ratio) != time_ratio) roots_.clear();
+  for (const auto& [name, size] : sizes) {
+    int64_t& low = seen_.low.try_emplace(name, size).first->second;
+    int64_t& high = seen_.high[name];
+    low = std::min(low, size);
+    high = std::max(high, size);
+  }
   SizeValues highest = bounds;
   highest.insert(sizes.begin(), sizes.end());
-  const SizeBox whole = RootBox(highest);
+  Cell* cell = &RootOf(highest);
+  while (!cell->halved.empty()) {
+    const std::string& name = cell->halved;
+    cell = &HalfOf(*cell,
+                   sizes.at(name) > Middle(cell->whole.low.at(name), cell->whole.high.at(name)));
+  }
+  return cell->leaf;
+}
+
+BucketTree::Cell& BucketTree::RootOf(const SizeValues& sizes) {
+  const SizeBox whole = RootBox(sizes);
   auto root = roots_.find(whole.high);
   if (root == roots_.end()) {
     const ForkUnsafeScope scope;
     root = roots_.emplace(whole.high, MakeCell(whole)).first;
   }
-  Cell* cell = root->second.get();
-  while (!cell->halved.empty()) {
-    const std::string& name = cell->halved;
-    const int64_t middle = Middle(cell->whole.low.at(name), cell->whole.high.at(name));
-    const bool is_upper = sizes.at(name) > middle;
-    std::unique_ptr<Cell>& half = cell->halves[is_upper ? 1 : 0];
-    if (!half) {
-      const ForkUnsafeScope scope;
-      SizeBox box = cell->whole;
-      (is_upper ? box.low : box.high)[name] = is_upper ? middle + 1 : middle;
-      half = MakeCell(std::move(box));
-    }
-    cell = half.get();
+  return *root->second;
+}
+
+BucketTree::Cell& BucketTree::HalfOf(Cell& cell, bool is_upper) const {
+  std::unique_ptr<Cell>& half = cell.halves[is_upper ? 1 : 0];
+  if (half) return *half;
+  const ForkUnsafeScope scope;
+  const std::string& name = cell.halved;
+  const int64_t middle = Middle(cell.whole.low.at(name), cell.whole.high.at(name));
+  SizeBox box = cell.whole;
+  (is_upper ? box.low : box.high)[name] = is_upper ? middle + 1 : middle;
+  return *(half = MakeCell(std::move(box)));
+}
+
+std::vector<std::shared_ptr<const Bucket>> BucketTree::BucketsOfSeenSizes() {
+  constexpr size_t kMostCells = 2048;
+  if (seen_.low.empty()) return {};
+  SizeBox seen = seen_;
+  for (auto& [name, low] : seen.low) {
+    if (low == seen.high.at(name)) continue;
+    low = RootBox(seen_.low).low.at(name);
+    seen.high[name] = RootBox(seen_.high).high.at(name);
   }
-  return cell->leaf;
+  std::vector<SizeValues> corners = {seen.low};
+  for (const auto& [name, high] : seen.high) {
+    for (size_t i = 0; i < corners.size() && corners.size() < kMostCells; ++i) {
+      SizeValues next = corners[i];
+      next[name] = RootBox(next).high.at(name) + 1;
+      if (next[name] <= high) corners.push_back(std::move(next));
+    }
+  }
+  std::vector<Cell*> cells;
+  cells.reserve(corners.size());
+  for (const SizeValues& corner : corners) cells.push_back(&RootOf(corner));
+  std::vector<std::shared_ptr<const Bucket>> buckets;
+  for (size_t i = 0; i < std::min(cells.size(), kMostCells); ++i) {
+    Cell& cell = *cells[i];
+    if (cell.leaf.bucket) buckets.push_back(cell.leaf.bucket);
+    const std::string& name = cell.halved;
+    if (name.empty()) continue;
+    const int64_t middle = Middle(cell.whole.low.at(name), cell.whole.high.at(name));
+    if (seen.low.at(name) <= middle) cells.push_back(&HalfOf(cell, false));
+    if (seen.high.at(name) > middle) cells.push_back(&HalfOf(cell, true));
+  }
+  return buckets;
 }
 
 std::unique_ptr<BucketTree::Cell> BucketTree::MakeCell(SizeBox whole) const {
@@ -86,7 +131,7 @@ std::unique_ptr<BucketTree::Cell> BucketTree::MakeCell(SizeBox whole) const {
 std::string BucketTree::SizeToHalve(const SizeBox& box) const {
   const bool takes_highest = model_->Takes(box.high);
   const double longest_us = model_->RunUs(box.high);
-  if (takes_highest && longest_us <= kMostTimeRatio * model_->RunUs(box.low)) return "";
+  if (takes_highest && longest_us <= time_ratio_ * model_->RunUs(box.low)) return "";
   std::string best;
   std::pair<double, double> best_gain;
   for (const auto& [name, low] : box.low) {

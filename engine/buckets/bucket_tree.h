@@ -11,6 +11,8 @@
 
 namespace opf {
 
+inline constexpr double kUsualTimeRatio = 1.3;
+
 class BucketTree {
  public:
   struct Leaf {
@@ -30,7 +32,11 @@ class BucketTree {
         is_stage_(is_stage) {}
 
   // Each size is at least 2, and within its range, unless it is a count with one of the `bounds`.
-  const Leaf& Find(const SizeValues& sizes, const SizeValues& bounds = {});
+  // `time_ratio` bounds a bucket's largest run over its smallest.
+  const Leaf& Find(const SizeValues& sizes, double time_ratio, const SizeValues& bounds = {});
+  // The buckets between the smallest and the largest sizes that Find has had, or many of them. A
+  // size that has varied counts as the whole of its first boxes.
+  std::vector<std::shared_ptr<const Bucket>> BucketsOfSeenSizes();
 
  private:
   struct Cell {
@@ -41,6 +47,8 @@ class BucketTree {
   };
 
   std::unique_ptr<Cell> MakeCell(SizeBox whole) const;
+  Cell& HalfOf(Cell& cell, bool is_upper) const;
+  Cell& RootOf(const SizeValues& sizes);
   // Empty if the box is small enough.
   std::string SizeToHalve(const SizeBox& box) const;
 
@@ -49,6 +57,8 @@ class BucketTree {
   std::shared_ptr<const SymbolicModel> model_;
   std::map<std::string, DimRange> ranges_;
   bool is_stage_;
+  double time_ratio_ = 0;
+  SizeBox seen_;
   std::map<SizeValues, std::unique_ptr<Cell>> roots_;  // By their highest sizes.
 };
 

@@ -98,6 +98,20 @@ Buckets::Buckets(const SourceModel& model, Options options, const DeviceDescript
              options_.extra_passes.empty() && std::ranges::all_of(declared_, &Type::has_shape) &&
              std::ranges::includes(names, std::views::keys(options_.ranges));
   is_enabled_ = may_pad_ && !names.empty();
+  if (is_enabled_ && !is_cpu && names.size() == options_.ranges.size() + formulas_.size())
+    RefineWithinRanges();
+}
+
+// Their plans are made ahead, so no run waits for them, and less padding is worth more of them.
+void Buckets::RefineWithinRanges() {
+  const int64_t most = std::min<int64_t>(96, 100'000 / (std::ssize(model_.nodes()) + 1));
+  for (const double finer : {1.2, 1.15, 1.1}) {
+    const double coarser = std::exchange(time_ratio_, finer);
+    const Cover cover = CoverRanges(most + 1);
+    if (std::ssize(cover.buckets) + std::ssize(cover.single_shapes) <= most) continue;
+    time_ratio_ = coarser;
+    return;
+  }
 }
 
 std::optional<SizeValues> Buckets::ReadSizes(const std::vector<TensorView>& inputs) const {
@@ -205,7 +219,7 @@ Buckets::Located Buckets::Locate(const std::vector<TensorView>& inputs) {
   if (tree == nullptr) tree = TreeFor(naming = NamedByValue(naming, *sizes), inputs);
   if (tree == nullptr) return {};
   Located located{.free = FreeSizes(naming, *sizes)};
-  located.leaf = &tree->Find(located.free);
+  located.leaf = &tree->Find(located.free, time_ratio_);
   return located;
 }
 
@@ -219,6 +233,33 @@ std::optional<BucketedRun> Buckets::Find(const std::vector<TensorView>& inputs) 
   // A size overflows, or is divided by zero.
   if (error.code() == ErrorCode::kInternal) throw;
   return std::nullopt;
+}
+
+std::vector<std::shared_ptr<const Bucket>> Buckets::TakeUnplanned(const Bucket& needed,
+                                                                  int64_t most) try {
+  const std::scoped_lock lock(mutex_);
+  if (!options_.ranges.empty() || taken_.contains(&needed)) return {};
+  std::vector<std::shared_ptr<const Bucket>> buckets;
+  for (auto& [key, tree] : trees_) {
+    if (!tree) continue;
+    std::ranges::copy_if(tree->BucketsOfSeenSizes(), std::back_inserter(buckets),
+                         [&](const auto& bucket) { return !taken_.contains(bucket.get()); });
+  }
+  // The more shapes a bucket has, the sooner one comes.
+  std::ranges::stable_sort(buckets, std::greater<>(), [&](const auto& bucket) {
+    double shapes = bucket.get() == &needed ? HUGE_VAL : 1;
+    for (const auto& [name, low] : bucket->box().low)
+      shapes *= static_cast<double>(bucket->box().high.at(name) - low + 1);
+    return shapes;
+  });
+  buckets.resize(std::min(std::ssize(buckets), most));
+  for (const auto& bucket : buckets) taken_.insert(bucket.get());
+  taken_.insert(&needed);
+  return buckets;
+} catch (const Error& error) {
+  // Sizes that never came together overflow.
+  if (error.code() == ErrorCode::kInternal) throw;
+  return {};
 }
 
 Buckets::Cover Buckets::CoverRanges(int64_t most) {

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -50,6 +51,9 @@ class Buckets {
     std::vector<SizeValues> single_shapes;  // Of the sizes that have ranges.
   };
   Cover CoverRanges(int64_t most);
+  // `needed`, and up to `most` in all, from between the sizes that runs have had. It gives each
+  // once, and nothing if `needed` has had its turn. There are none where ranges were given.
+  std::vector<std::shared_ptr<const Bucket>> TakeUnplanned(const Bucket& needed, int64_t most);
 
  private:
   // Each size of the inputs as a constant, itself, or a formula of others.
@@ -59,6 +63,7 @@ class Buckets {
     SizeValues free;
   };
 
+  void RefineWithinRanges();
   std::optional<SizeValues> ReadSizes(const std::vector<TensorView>& inputs) const;
   Naming NameAsDeclared(const SizeValues& sizes, const std::vector<TensorView>& inputs) const;
   Bindings BindingsOf(const Naming& naming, const std::vector<TensorView>& inputs) const;
@@ -77,7 +82,9 @@ class Buckets {
   std::map<std::string, Dim> formulas_;
   bool may_pad_;
   bool is_enabled_;
+  double time_ratio_ = kUsualTimeRatio;  // See BucketTree::Find.
   ForkSafeMutex mutex_;
+  std::set<const Bucket*> taken_;
   std::map<std::string, std::optional<BucketTree>> trees_;
 };
 

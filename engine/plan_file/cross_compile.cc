@@ -1,6 +1,7 @@
 #include "engine/plan_file/cross_compile.h"
 
 #include "engine/engine.h"
+#include "engine/plan_file/stored_plans.h"
 #include "runtime/kernel_launcher.h"
 #include "runtime/repack.h"
 
@@ -29,19 +30,20 @@ int CrossCompile(const std::shared_ptr<const SourceModel>& model, Options option
   options.tune = false;
   const DeviceDescription target = DescribeTarget(options.target);
   KernelStore kernels(target.capability, options.progress, artifacts, /*has_gpu=*/false);
-  // Such a model's stages are loaded by a run, after the engine was made.
-  if (depends_on_data) kernels.Generalize();
   int count = 0;
   for (Graph& stage : ImportStages(model, options, inputs, depends_on_data)) {
     const Plan plan = Compile(std::move(stage), options, target).plan;
+    if (!depends_on_data) {
+      StoredPlans(*model, options, target, artifacts)
+          .Keep(ShapesKeyOf(MatchPorts(model->inputs(), inputs, "input")), /*is_tuned=*/false,
+                plan);
+    }
     kernels.Load(plan.first_kernels());
     if (depends_on_data || plan.has_loops()) kernels.Load({&RepackKernel()});
     for (const Launch* launch : plan.launches()) count += launch->kernels();
   }
-  kernels.Generalize();
   Buckets buckets(*model, options, target);
-  const SizePlans ranges(*model, options, target, buckets,
-                         SizePlans::MostPlansFor(*model, options, artifacts));
+  const SizePlans ranges(*model, options, target, buckets, artifacts);
   kernels.Load(ranges.Kernels());
   return count;
 }

@@ -140,6 +140,15 @@ void PlanFile::Define(std::string_view text) {
   definitions.emplace_back(text);
 }
 
+std::string PlanFile::SettingsText() const {
+  Json text = definitions;
+  for (const auto& setting : settings) {
+    if (!IsOfTheProcess(setting) && setting.first != "seed" && setting.first != "state")
+      text.push_back(Json::array({setting.first, setting.second}));
+  }
+  return Dump(text);
+}
+
 bool IsPlanFile(std::string_view bytes) {
   return !bytes.empty() && kPlanMagic.starts_with(bytes.substr(0, kPlanMagic.size()));
 }
@@ -159,7 +168,8 @@ PlanFile ReadPlanFile(const FileBytes& file) try {
     plan.examples.push_back(ReadExample(example, *plan.model, file.bytes));
   plan.artifacts = std::make_shared<const Artifacts>(
       ReadTable(manifest.at("kernels"), file.bytes), ReadTable(manifest.at("choices"), file.bytes),
-      manifest.at("made_with").get<Artifacts::Table>());
+      manifest.at("made_with").get<Artifacts::Table>(),
+      ReadTable(manifest.value("plans", Json::array()), file.bytes));
   return plan;
 } catch (const Json::exception& error) {
   throw CorruptPlan("its manifest is not valid: ", Quoted(error.what()));
@@ -175,7 +185,8 @@ int64_t WritePlanFile(const PlanFile& plan, const Path& path) {
                    {"options", Json::array()},
                    {"examples", Json::array()},
                    {"kernels", body.AddTable(plan.artifacts->kernels)},
-                   {"choices", body.AddTable(plan.artifacts->choices)}};
+                   {"choices", body.AddTable(plan.artifacts->choices)},
+                   {"plans", body.AddTable(plan.artifacts->plans)}};
   for (const std::string& text : plan.definitions)
     manifest["definitions"].push_back(body.Add({text}));
   if (plan.depends_on_data) manifest["depends_on_data"] = true;

@@ -33,6 +33,8 @@ struct PlanFile {
     return definitions.empty() ? *model : *undefined_model;
   }
   void Define(std::string_view text);
+  // All that a compiled plan depends on, besides the model and the device.
+  std::string SettingsText() const;
 };
 
 inline constexpr uint32_t kPlanFormat = 1;

@@ -50,7 +50,7 @@ bool DependsOnData(const SourceModel& model, const Options& options,
 int CompileForTarget(PlanFile& plan, const Options& options,
                      const std::vector<NamedTensor>& inputs) {
   const auto used = std::make_shared<Artifacts>();
-  const std::shared_ptr<ArtifactStore> store = StoreOf(plan.artifacts, used.get());
+  const std::shared_ptr<ArtifactStore> store = StoreOf(plan, used.get());
   store->Note(kTargetFact, options.target);
   const int kernels =
       CrossCompile(plan.model, options, ViewsOf(inputs), plan.depends_on_data, *store);
@@ -61,14 +61,14 @@ int CompileForTarget(PlanFile& plan, const Options& options,
 int CompileHere(PlanFile& plan, const Options& options, const std::vector<NamedTensor>& inputs) {
   const auto compile = [&](const std::vector<TensorView>& examples) {
     const auto used = std::make_shared<Artifacts>();
-    Engine engine(plan.model, options, examples, StoreOf(plan.artifacts, used.get()));
+    Engine engine(plan.model, options, examples, StoreOf(plan, used.get()));
     if (examples.size() < inputs.size()) engine.OutputTypes(ViewsOf(inputs), nullptr);
     plan.artifacts = used;
     return engine.CountKernels();
   };
   compile(ViewsOf(inputs));
   // This is what loading, and then a first run, will do. It has no use for the candidates that
-  // lost, and without them it may share a kernel between other sizes.
+  // lost.
   return compile(plan.depends_on_data ? std::vector<TensorView>() : ViewsOf(inputs));
 }
 
@@ -109,10 +109,9 @@ bool StandsInFor(const Backend& backend, const DeviceDescription& target) {
 
 }  // namespace
 
-std::shared_ptr<ArtifactStore> StoreOf(const std::shared_ptr<const Artifacts>& shipped,
-                                       Artifacts* used) {
-  auto store =
-      std::make_shared<ArtifactStore>(shipped ? shipped : std::make_shared<Artifacts>(), used);
+std::shared_ptr<ArtifactStore> StoreOf(const PlanFile& plan, Artifacts* used) {
+  auto store = std::make_shared<ArtifactStore>(
+      plan.artifacts ? plan.artifacts : std::make_shared<Artifacts>(), used, plan.SettingsText());
   store->Note("opfuse", OPFUSE_VERSION);
   return store;
 }
@@ -142,7 +141,7 @@ Options SizedOptionsOf(const PlanFile& plan) {
 
 LoadedEngine::LoadedEngine(const PlanFile& plan, const std::vector<TensorView>& examples)
     : LoadedEngine(plan, plan.examples.empty() ? examples : ViewsOf(InputsToLoadWith(plan)),
-                   StoreOf(plan.artifacts)) {}
+                   StoreOf(plan)) {}
 
 LoadedEngine::LoadedEngine(const PlanFile& plan, const std::vector<TensorView>& examples,
                            const std::shared_ptr<ArtifactStore>& store)

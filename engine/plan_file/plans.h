@@ -1,4 +1,4 @@
-// Making a plan, and using one. Loading repeats the compilation that made it, in which the kernels
+// Making a plan, and using one. Loading goes the way that making it did, but the plans, the kernels
 // and the tuner's choices now come from the file.
 #pragma once
 
@@ -12,9 +12,8 @@
 
 namespace opf {
 
-// Where a compilation finds what a plan brings. `shipped` may be null.
-std::shared_ptr<ArtifactStore> StoreOf(const std::shared_ptr<const Artifacts>& shipped,
-                                       Artifacts* used = nullptr);
+// Where a compilation finds what a plan brings, if it brings any.
+std::shared_ptr<ArtifactStore> StoreOf(const PlanFile& plan, Artifacts* used = nullptr);
 
 // The plan with the caller's settings after its own. If those give sizes, its examples no longer
 // hold.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/runners/fp16_overflow.h"
+#include "engine/tuning/made_up_inputs.h"
 #include "engine/tuning/tuner.h"
 #include "runtime/cuda/capture.h"
 #include "runtime/rematerialize.h"
@@ -98,7 +99,21 @@ void GpuRunner::Tune(const std::vector<TensorView>& inputs) {
   const PortBuffers ports = staging_->CopyIn(plan(), inputs, {}, gpu_->memory(), gpu_->stream());
   const auto lock = gpu_->LockForLoading();
   if (recompile_) RaceMatMuls(executable_, std::exchange(recompile_, {}), ports, *gpu_);
-  opf::Tune(*executable_, ports, *gpu_);
+  opf::Tune(*executable_, ports, *gpu_, gpu_->shows_progress());
+}
+
+void GpuRunner::TuneOnMadeUpInputs(const Ints& sizes) {
+  const auto lock = gpu_->LockForLoading();
+  if (TakeStoredChoices(*executable_, *gpu_)) return;
+  std::vector<NamedTensor> inputs;
+  for (const Type& type : plan().input_types) inputs.push_back({"", MadeUpInput(type)});
+  if (!sizes.empty()) inputs.back().tensor = Tensor::Vector(sizes);
+  gpu_->memory().WaitForRuns();
+  // Its runs may never need any, so they are not kept.
+  StagingBuffers staging;
+  opf::Tune(*executable_,
+            staging.CopyIn(plan(), ViewsOf(inputs), {}, gpu_->memory(), gpu_->stream()), *gpu_,
+            /*shows_progress=*/false);
 }
 
 }  // namespace opf

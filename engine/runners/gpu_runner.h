@@ -37,6 +37,8 @@ class GpuRunner {
   void RunInPlace(const PortBuffers& ports, cudaStream_t stream);
 
   void Tune(const std::vector<TensorView>& inputs);
+  // For a plan of a range. A bucket's plan takes `sizes` as its last input.
+  void TuneOnMadeUpInputs(const Ints& sizes);
 
   Executable& executable() { return *executable_; }
   StagingBuffers& staging() { return *staging_; }

@@ -165,7 +165,7 @@ std::optional<StageInRun> SymbolicStages::Locate(StageInRun run) try {
     if (stage == nullptr) return std::nullopt;
     const std::set<std::string>& symbols = stage->model->symbols();
     const BucketTree::Leaf& leaf =
-        stage->tree->Find(Among(run.sizes, symbols), Among(run.bounds, symbols));
+        stage->tree->Find(Among(run.sizes, symbols), kUsualTimeRatio, Among(run.bounds, symbols));
     if (leaf.costly_count != nullptr && 2 * run.route.replies.size() < kMostStages) {
       run.route.awaited.insert(leaf.costly_count->name);
       absl::StrAppend(&run.route.key, "!", leaf.costly_count->name);

@@ -32,7 +32,7 @@ struct Heat {
 std::set<int> MatMulsOf(const Launch& launch) {
   std::set<int> positions;
   if (launch.emitter != EmitterKind::kGemm && launch.emitter != EmitterKind::kConv &&
-      !IsLibrary(launch.emitter))
+      launch.emitter != EmitterKind::kMatVec && !IsLibrary(launch.emitter))
     return positions;
   for (const auto& origin : launch.origins) positions.insert(origin->position);
   return positions;
@@ -104,8 +104,8 @@ std::set<int> ParsePositions(std::string_view text) {
 std::set<int> Winners(Executable& predicted, Plan other, const PortBuffers& ports, Gpu& gpu) {
   try {
     Executable rival(std::move(other), gpu);
-    Tune(predicted, ports, gpu);
-    Tune(rival, ports, gpu);
+    Tune(predicted, ports, gpu, gpu.shows_progress());
+    Tune(rival, ports, gpu, gpu.shows_progress());
     if (!GiveTheSame(predicted, rival, ports, gpu)) return {};
     const auto times = Stopwatch(gpu.stream())
                            .MedianPartsUs({predicted.LaunchTimer(ports), rival.LaunchTimer(ports)},

@@ -6,6 +6,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "engine/tuning/judge.h"
 #include "runtime/cuda/timing.h"
 #include "support/error.h"
@@ -53,38 +54,48 @@ bool Agree(const std::vector<Tensor>& expected, const std::vector<Tensor>& actua
 
 class Tuner {
  public:
-  // Compiles the candidates of all launches together.
   Tuner(const Plan& plan, Gpu& gpu) : plan_(plan), gpu_(gpu) {
-    std::vector<const KernelCall*> kernels;
+    std::map<const Call*, std::string> common_keys;
     for (const Launch* launch : plan.launches()) {
       if (first_ == nullptr) first_ = launch;
       const bool is_generated = std::holds_alternative<KernelCall>(launch->candidates.front());
       if (launch->cost.time_us < kMinTunedUs) continue;
       if (is_generated && launch->candidates.size() == 1) continue;
-      const std::string& key = keys_[launch] =
-          TuningKey(*launch, gpu) + (IsShort(*launch) ? "short" : "");
+      // Equal layers share their candidates, whose sources are long.
+      std::string& common = common_keys[&launch->candidates.front()];
+      if (common.empty()) common = TuningKey(*launch, gpu);
+      const std::string& key = keys_[launch] = common + (IsShort(*launch) ? "short" : "");
       if (!choices_.contains(key)) choices_[key] = StoredChoice(key);
       for (size_t i = 0; is_generated && i < std::min(launch->candidates.size(), kMaxCandidates);
            ++i) {
         if (choices_[key].value_or(i) == i)
-          kernels.push_back(&std::get<KernelCall>(launch->candidates[i]));
+          kernels_.push_back(&std::get<KernelCall>(launch->candidates[i]));
       }
     }
-    gpu.kernels().Load(kernels);
   }
 
-  std::shared_ptr<const Launcher> Choose(const Launch& launch, const Arguments& arguments) {
+  const std::vector<const KernelCall*>& kernels() const { return kernels_; }
+  bool lacks_choices() const { return lacks_choices_; }
+
+  // Without arguments it times nothing.
+  std::shared_ptr<const Launcher> Choose(const Launch& launch, const Arguments* arguments) {
     if (!keys_.contains(&launch)) return nullptr;
     std::optional<size_t>& choice = choices_[keys_[&launch]];
     if (choice == 0) return nullptr;
     if (choice && *choice < launch.candidates.size() &&
         std::holds_alternative<KernelCall>(launch.candidates.front())) {
-      return gpu_.kernels().LauncherFor(std::get<KernelCall>(launch.candidates[*choice]));
+      // Equal layers share one, and so their partial sums.
+      std::shared_ptr<const Launcher>& launcher = launchers_[&launch.candidates[*choice]];
+      if (!launcher)
+        launcher = gpu_.kernels().LauncherFor(std::get<KernelCall>(launch.candidates[*choice]));
+      return launcher;
     }
     const Launchers launchers = gpu_.LaunchersFor(launch, kMaxCandidates);
     if (launchers.size() == 1) return nullptr;
     if (!choice || *choice >= launchers.size()) {
-      choice = Race(launch, launchers, arguments);
+      lacks_choices_ = arguments == nullptr;
+      if (lacks_choices_) return nullptr;
+      choice = Race(launch, launchers, *arguments);
       gpu_.artifacts().KeepChoice(keys_[&launch], absl::StrCat(*choice));
     }
     return launchers[*choice];
@@ -165,6 +176,9 @@ class Tuner {
   const Launch* first_ = nullptr;
   std::map<const Launch*, std::string> keys_;  // Of those that have a choice.
   std::map<std::string, std::optional<size_t>> choices_;
+  std::vector<const KernelCall*> kernels_;
+  std::map<const Call*, std::shared_ptr<const Launcher>> launchers_;
+  bool lacks_choices_ = false;
   std::optional<Stopwatch> stopwatch_;
 };
 
@@ -175,6 +189,7 @@ std::string TuningKey(const Launch& launch, const Gpu& gpu) {
   for (const Call& call : launch.candidates) {
     if (const auto* kernel = std::get_if<KernelCall>(&call)) {
       absl::StrAppend(&key, kernel->name, " ", kernel->extent, " ",
+                      absl::StrJoin(kernel->sizes, " "), " ",
                       std::hash<std::string>()(kernel->source), "\n");
     } else {
       const bool convolves = std::holds_alternative<ConvCall>(call);
@@ -203,13 +218,26 @@ bool GiveTheSame(Executable& a, Executable& b, const PortBuffers& ports, Gpu& gp
   return agree;
 }
 
-void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu) {
+void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu, bool shows_progress) {
   Tuner tuner(executable.plan(), gpu);
-  Progress progress(gpu.shows_progress(), "tuning", std::ssize(executable.plan().launches()));
+  gpu.kernels().Load(tuner.kernels());
+  Progress progress(shows_progress, "tuning", std::ssize(executable.plan().launches()));
   executable.Tune(ports, [&](const Launch& launch, const Arguments& arguments) {
     progress.Advance();
-    return tuner.Choose(launch, arguments);
+    return tuner.Choose(launch, &arguments);
   });
+}
+
+bool TakeStoredChoices(Executable& executable, Gpu& gpu) {
+  Tuner tuner(executable.plan(), gpu);
+  executable.Choose([&](const Launch& launch) {
+    return tuner.lacks_choices() ? nullptr : tuner.Choose(launch, nullptr);
+  });
+  return !tuner.lacks_choices();
+}
+
+std::vector<const KernelCall*> KernelsToTune(const Plan& plan, Gpu& gpu) {
+  return Tuner(plan, gpu).kernels();
 }
 
 }  // namespace opf

@@ -6,7 +6,11 @@
 namespace opf {
 
 // A candidate may win only if it agrees with the first. Choices are kept as artifacts.
-void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu);
+void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu, bool shows_progress);
+// The same without a run. False if a launch has candidates that were never timed.
+bool TakeStoredChoices(Executable& executable, Gpu& gpu);
+// Those that tuning the plan will load.
+std::vector<const KernelCall*> KernelsToTune(const Plan& plan, Gpu& gpu);
 
 // Everything that the times of a launch's candidates depend on.
 std::string TuningKey(const Launch& launch, const Gpu& gpu);

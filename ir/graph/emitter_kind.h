@@ -10,6 +10,7 @@ enum class EmitterKind {
   kRow,
   kScan,
   kIndexing,
+  kMatVec,
   kGemm,
   kConv,
   kAttention,
@@ -25,7 +26,7 @@ inline bool IsLibrary(EmitterKind kind) {
 inline std::string_view Name(EmitterKind kind) {
   using enum EmitterKind;
   if (kind == kLoop) return "loop";
-  if (kind == kRow || kind == kScan) return "row";
+  if (kind == kRow || kind == kScan || kind == kMatVec) return "row";
   if (kind == kIndexing) return "indexing";
   if (kind == kAttention) return "attention";
   return IsLibrary(kind) ? "library" : "tile";

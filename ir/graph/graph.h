@@ -42,6 +42,7 @@ enum class Role {
   kNone,
   kColumnSections,     // A Concat of [rows, columns] in fp32. See codegen/matmul/sections.h.
   kSquaredDeviations,  // A composite: the sum of squared distances from the mean.
+  kMatVec,             // A MatMul of a few rows. See codegen/matvec/lowering.h.
   // The nodes of attention. See codegen/attention/schedule.h.
   kInAttention,
   kScores,

@@ -51,19 +51,13 @@ struct TensorMap {
 enum class Fault : int64_t { kFp16Overflow = -1, kHugeBox = -2, kOtherCount = -3 };
 
 // Its parameters are the launch's inputs, its outputs, the extent, the weights to fetch ahead, its
-// scratch memory if it has any, its tensor maps, and a fault flag if it has one.
+// sizes and its scratch memory if it has any, its tensor maps, and a fault flag if it has one.
 struct KernelCall {
   static constexpr int kFinisherThreads = 128;
 
-  // A number in the source that may be an argument just as well.
-  struct Size {
-    size_t offset;
-    int64_t value;
-  };
-
   std::string name;
   std::string source;
-  std::vector<Size> sizes;
+  Ints sizes;           // One more parameter, unless it is empty.
   std::string variant;  // Tells the candidates of one launch apart.
   int64_t extent = 0;   // Elements, matrices, images or rows.
   int64_t blocks = 0;

@@ -60,6 +60,8 @@ struct AttentionRates {
   double tf32_task_cycles = 2000;
   double tf32_key_cycles = 16, split_key_cycles = 20;  // All but tensor cores.
   double join_cycles = 4000, joined_values_per_cycle = 400;
+  double vector_elements_per_cycle = 32;  // For one query, without tensor cores.
+  double cluster_us = 0.4;
 };
 
 // The time of a kernel behind another: a start in place of the launch, and a factor on the rest.
@@ -82,6 +84,7 @@ struct Rates {
   double heavy_start_cycles = 1000;
   ChainedTime chained_library = {3.5, 1}, chained_gemm = {1.3, 1}, chained_conv = {2.8, 1.2};
   ChainedTime chained_attention = {5.5, 1.05}, chained_split_attention = {5.5, 0.85};
+  ChainedTime chained_vector_attention = {2.2, 1};
   ChainedTime chained_cached = {1.3, 0.8}, chained_streaming = {1.3, 1};
   GemmRates gemm;
   ConvRates conv;

@@ -29,6 +29,18 @@ class Barrier {
                  : "memory");
   }
 
+  // Stores into the shared memory of a block of the cluster, and counts as 4 bytes there. Unlike a
+  // plain store before a cluster's barrier, it needs no fence.
+  void SendTo(int block_of_cluster, f32* place, f32 value) {
+    asm volatile(
+        "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, "
+        "%1, %2;"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [done]; }" ::
+            "r"(SharedAddress(place)),
+        "r"(address()), "r"(block_of_cluster), "f"(value)
+        : "memory");
+  }
+
   // Only the parity of `phase` counts, and phase -1 is over from the start.
   void Wait(u32 phase) {
     asm volatile(

@@ -144,6 +144,23 @@ inline Vector<T, kLanes> Load(const T* from, bool mask = true) {
   return BitCast<Vector<T, kLanes>>(mask ? *reinterpret_cast<const Bits*>(from) : Bits{});
 }
 
+// The assembler would move a plain load down to its use.
+template <int kLanes, class T>
+inline Vector<T, kLanes> LoadNow(const T* from, bool mask = true) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) * kLanes == 16) {
+    uint4 bits = {};
+    if (mask) {
+      asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+                   : "l"(from));
+    }
+    return BitCast<Vector<T, kLanes>>(bits);
+  }
+#endif
+  return Load<kLanes>(from, mask);
+}
+
 template <class T, class... Values>
 inline void Store(T* to, Values... values) {
   constexpr int kLanes = sizeof...(Values);

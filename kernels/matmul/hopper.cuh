@@ -9,7 +9,6 @@
 //   kHasWeights  No earlier kernel writes B.
 //   kKeepsB    Every lap of the ring would load the same B.
 //   kBoxes     See tma_epilogue.cuh. With 0, the sums leave in pairs or in pieces.
-//   Window     If A's rows are windows of an image, where a row and a place along K lie in it.
 //   Wgmma      The instruction for 64 rows of the tile.
 // With kGroups of 1, a block that is not light has two groups that take tiles in turn, so that
 // one's epilogue overlaps the other's loop.
@@ -31,10 +30,10 @@ template <class Tile>
 class HopperGemm {
  public:
   // `plain` describes the fp32 operands that halves came from. With tf32 parts, its `b` describes
-  // B's low parts.
-  template <class Transform, class Epilogue, class Prefetch>
+  // B's low parts. If A's rows are windows of an image, window(row, k) says where they lie in it.
+  template <class Transform, class Epilogue, class Prefetch, class Window>
   static void Run(const Problem& problem, OperandMaps maps, OperandMaps plain, Transform transform,
-                  Epilogue epilogue, Prefetch prefetch) {
+                  Epilogue epilogue, Prefetch prefetch, Window window) {
     extern __shared__ __align__(1024) u8 shared[];
     HopperGemm gemm(problem, plain.b, *reinterpret_cast<Memory*>(shared));
     if (threadIdx.x == kProducer) {
@@ -53,7 +52,7 @@ class HopperGemm {
     const int group = __shfl_sync(~0U, threadIdx.x / 128, 0);
     if (group == kConsumers) {
       if constexpr (!Tile::kIsLight) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-      if (threadIdx.x == kProducer) gemm.Produce(is_plain ? plain : maps, is_plain);
+      if (threadIdx.x == kProducer) gemm.Produce(is_plain ? plain : maps, is_plain, window);
       __syncwarp();
       // A block must outlive its partner's arrivals on its barriers.
       if constexpr (kCluster > 1) SyncCluster();
@@ -155,7 +154,8 @@ class HopperGemm {
     }
   }
 
-  void Produce(OperandMaps maps, bool is_plain) {
+  template <class Window>
+  void Produce(OperandMaps maps, bool is_plain, Window window) {
     const int step_elements = is_plain ? kStepBytes / 4 : kStepElements;
     Slot slot(0);
     for (u32 nth = 0; TileNumber(nth) < order_.count; ++nth) {
@@ -173,10 +173,10 @@ class HopperGemm {
         if (kSideBySide && step % kCluster != Rank()) continue;
         Barrier& full = memory_.ring.full[slot.stage];
         u8* stage = memory_.stages[slot.stage];
-        if constexpr (requires { Tile::Window; }) {
+        if constexpr (!kIsSame<Window, int>) {
           // With split-K, the batch holds the slices.
           const int before = corner.batch * problem_.steps * kStepElements;
-          LoadWindows(maps.a, Tile::Window(corner.row, before + k), stage, full, kSideBySide);
+          LoadWindows(maps.a, window(corner.row, before + k), stage, full, kSideBySide);
         } else {
           LoadBox(maps.a, k, corner.row, problem_.a_has_batch ? corner.batch : 0, stage, full,
                   CachePolicy(Tile::kStreamsA), kSideBySide);
@@ -275,9 +275,21 @@ class HopperGemm {
     auto& part = of_step[0];
 #pragma unroll
     for (f32& sum : sums) sum = 0;
+    constexpr bool kAhead = true;
+    u32 fetched[4][4];
+    const auto fetch = [&](Slot from) {
+      memory_.ring.full[from.stage].Wait(from.lap);
+#pragma unroll
+      for (int slice = 0; slice < 4; ++slice) {
+        LoadFragment(
+            memory_.stages[from.stage] + Swizzled(own_row + lane % 16, slice * 2 + lane / 16),
+            fetched[slice]);
+      }
+    };
+    if (kAhead) fetch(slot);
 #pragma unroll 1
     for (int left = problem_.steps; left-- > 0; ++slot) {
-      memory_.ring.full[slot.stage].Wait(slot.lap);
+      if (!kAhead) fetch(slot);
       const u8* stage = memory_.stages[slot.stage];
       const u64 b = Descriptor(SharedAddress(stage) + Tile::kRows * kStepBytes);
       const auto multiply = [&](const u32(&a)[4][4], int first_row_of_b, bool adds) {
@@ -289,11 +301,8 @@ class HopperGemm {
       };
       u32 high[4][4], low[4][4];
 #pragma unroll
-      for (int slice = 0; slice < 4; ++slice)
-        LoadFragment(stage + Swizzled(own_row + lane % 16, slice * 2 + lane / 16), high[slice]);
-#pragma unroll
       for (int i = 0; i < 16; ++i) {
-        high[i / 4][i % 4] = BitCast<u32>(BitCast<f32>(high[i / 4][i % 4]) * kTf32Enlargement);
+        high[i / 4][i % 4] = BitCast<u32>(BitCast<f32>(fetched[i / 4][i % 4]) * kTf32Enlargement);
         asm volatile("" : "+r"(high[i / 4][i % 4]));
       }
       FenceWgmma();
@@ -318,6 +327,10 @@ class HopperGemm {
       const bool is_plain =
           __any_sync(~0U, fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])) >=
                               input_limit_ * kTf32Enlargement);
+      if (Slot next = slot; kAhead && left > 0) {
+        ++next;
+        fetch(next);
+      }
       AwaitWgmma<0>();
       Pin(part);
       if (is_plain) {

@@ -27,21 +27,35 @@ struct RowLayout {
   // from 0, and so its own shared memory: one barrier is then enough.
   template <int kSite, class T, class Combine>
   static T Reduce(T value, Combine combine);
+
+  // The same for several values at once, which take the sites from kSite on. A row must lie along
+  // the threads of one block.
+  template <int kSite, class T, int kCount, class Combine>
+  static Vector<T, kCount> ReduceEach(Vector<T, kCount> values, Combine combine);
 };
 
 #ifdef __CUDA_ARCH__
 
-template <int kWidth, class T, class Combine>
-inline T ReduceInWarp(T value, Combine combine) {
+template <int kWidth, class T, int kCount, class Combine>
+inline void ReduceEachInWarp(T (&values)[kCount], Combine combine) {
 #pragma unroll
   for (int distance = 1; distance < kWidth; distance *= 2) {
-    if constexpr (sizeof(T) < 4) {
-      value = combine(value, static_cast<T>(__shfl_xor_sync(~0U, int{value}, distance)));
-    } else {
-      value = combine(value, __shfl_xor_sync(~0U, value, distance));
+#pragma unroll
+    for (T& value : values) {
+      if constexpr (sizeof(T) < 4) {
+        value = combine(value, static_cast<T>(__shfl_xor_sync(~0U, int{value}, distance)));
+      } else {
+        value = combine(value, __shfl_xor_sync(~0U, value, distance));
+      }
     }
   }
-  return value;
+}
+
+template <int kWidth, class T, class Combine>
+inline T ReduceInWarp(T value, Combine combine) {
+  T values[] = {value};
+  ReduceEachInWarp<kWidth>(values, combine);
+  return values[0];
 }
 
 template <int kCount, int kStride, class T, class Combine>
@@ -102,6 +116,27 @@ inline T RowLayout<kLanes, kRows, kBlocks, kStrided>::Reduce(T value, Combine co
       return ReduceArray<kCount, 1>(of_row, combine);
     }
   }
+}
+
+template <int kLanes, int kRows, int kBlocks, bool kStrided>
+template <int kSite, class T, int kCount, class Combine>
+inline Vector<T, kCount> RowLayout<kLanes, kRows, kBlocks, kStrided>::ReduceEach(
+    Vector<T, kCount> values, Combine combine) {
+  static_assert(kBlocks == 1 && !kStrided);
+  ReduceEachInWarp<(kLanes < 32 ? kLanes : 32)>(values.lanes, combine);
+  if constexpr (kLanes > 32) {
+    constexpr int kWarps = kLanes / 32;
+    __shared__ alignas(16) T partial[kCount][kRows * kWarps];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (threadIdx.x % 32 == 0) partial[i][threadIdx.x / 32] = values.lanes[i];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      values.lanes[i] = ReduceArray<kWarps, 1>(partial[i] + threadIdx.x / kLanes * kWarps, combine);
+  }
+  return values;
 }
 
 #endif

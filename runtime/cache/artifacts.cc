@@ -72,6 +72,19 @@ bool ArtifactStore::WasStageTuned(const std::string& run) {
   return Shipped(&Artifacts::choices, TunedStageKey(run)).has_value();
 }
 
+std::shared_ptr<const std::string> ArtifactStore::FindPlanPart(const std::string& key) {
+  const auto found = shipped_->plans.find(key);
+  if (found == shipped_->plans.end()) return nullptr;
+  KeepPlanPart(key, found->second);
+  return {shipped_, &found->second};
+}
+
+void ArtifactStore::KeepPlanPart(const std::string& key, std::string_view bytes) {
+  if (used_ == nullptr) return;
+  const std::scoped_lock lock(mutex_);
+  used_->plans.try_emplace(key, bytes);
+}
+
 void ArtifactStore::Note(const std::string& fact, const std::string& value) {
   const std::string shipped = Shipped(&Artifacts::facts, fact).value_or(value);
   Add(&Artifacts::facts, fact, value);

@@ -1,6 +1,8 @@
-// What takes NVRTC or a stopwatch to make. It comes from a plan file, else from the disk cache.
+// What takes the compiler or a stopwatch to make. It comes from a plan file, else from the disk
+// cache.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -17,16 +19,21 @@ struct Artifacts {
   Table kernels;  // Cubins, by KernelKey.
   Table choices;  // The tuner's.
   Table facts;    // The device and the versions that they were made with.
+  Table plans;    // And their parts. See engine/plan_file/stored_plans.h.
 };
 
 // One engine's way to them. Threads may share it.
 class ArtifactStore {
  public:
-  // All that is used is also added to `used`, if there is one.
+  // All that is used is also added to `used`, if there is one. `settings` spells what plans depend
+  // on besides the model.
   explicit ArtifactStore(
       std::shared_ptr<const Artifacts> shipped = std::make_shared<const Artifacts>(),
-      Artifacts* used = nullptr)
-      : shipped_(std::move(shipped)), used_(used) {}
+      Artifacts* used = nullptr, std::string settings = {})
+      : shipped_(std::move(shipped)), used_(used), settings_(std::move(settings)) {}
+
+  bool is_recording() const { return used_ != nullptr; }
+  const std::string& settings() const { return settings_; }
 
   std::string Kernel(const std::string& source, int capability);
   // Once found or kept, a choice stays, whatever becomes of the disk cache.
@@ -38,6 +45,12 @@ class ArtifactStore {
   // a digest of their runs' keys instead.
   void NoteTunedStage(const std::string& run);
   bool WasStageTuned(const std::string& run);
+  // Null unless it is shipped. These never come from the disk cache.
+  std::shared_ptr<const std::string> FindPlanPart(const std::string& key);
+  void KeepPlanPart(const std::string& key, std::string_view bytes);
+  void CountStoredPlan() { ++stored_plans_; }
+  // How many plans were taken as they were shipped.
+  int stored_plans() const { return stored_plans_; }
   void Note(const std::string& fact, const std::string& value);
 
   // In words: the facts that are not as shipped, and how much was needed that was not shipped.
@@ -51,6 +64,8 @@ class ArtifactStore {
   std::shared_ptr<const Artifacts> shipped_;
   mutable std::mutex mutex_;
   Artifacts* used_;
+  std::string settings_;
+  std::atomic<int> stored_plans_ = 0;
   std::vector<std::string> changed_facts_;
   Artifacts::Table new_choices_;
   int new_kernels_ = 0;

@@ -81,7 +81,12 @@ std::optional<size_t> ChooseExecutable(std::span<const ExecutableUse> pool, Grap
 std::optional<size_t> ChooseExecutableToDrop(std::span<const ExecutableUse> pool) {
   if (pool.size() <= kLeastExecutables || NodesCharged(pool) <= kMostExecutableNodes)
     return std::nullopt;
-  return std::ranges::min_element(pool, {}, &ExecutableUse::last_launch) - pool.begin();
+  absl::flat_hash_map<size_t, int> alike;
+  for (const ExecutableUse& use : pool) ++alike[use.shape.topology];
+  const auto worth = [&](const ExecutableUse& use) {
+    return std::pair(alike.at(use.shape.topology) == 1, use.last_launch);
+  };
+  return std::ranges::min_element(pool, {}, worth) - pool.begin();
 }
 
 std::vector<ExecutableUse> GraphPool::Uses() const {
@@ -127,7 +132,8 @@ void PooledGraph::SetKernel(cudaGraphNode_t node, const cudaKernelNodeParams& pa
 void PooledGraph::UpdateExecutable() {
   std::shared_ptr<GraphPool::Slot> slot = slot_;
   if (!HoldsSlot()) {
-    const std::optional<size_t> chosen = ChooseExecutable(pool_->Uses(), shape_, slot_ != nullptr);
+    const std::optional<size_t> chosen =
+        ChooseExecutable(pool_->Uses(), shape_, slot_ != nullptr || pool_->is_warming_up_);
     slot = chosen ? pool_->slots_[*chosen] : nullptr;
   }
   if (slot && TryToUpdate(slot->executable, recording_)) {

@@ -29,10 +29,14 @@ inline constexpr int64_t kMostExecutableNodes = 8192;
 // Which of `pool` a graph should take over. None if it should get a new one.
 std::optional<size_t> ChooseExecutable(std::span<const ExecutableUse> pool, GraphShape shape,
                                        bool has_run_before);
-// Which of `pool` should go, if it is too large.
+// Which of `pool` should go, if it is too large. The last of a topology stays longest.
 std::optional<size_t> ChooseExecutableToDrop(std::span<const ExecutableUse> pool);
 
 class GraphPool {
+ public:
+  // Meanwhile each graph counts as one that comes back, so that no later run makes an executable.
+  void set_is_warming_up(bool is_warming_up) { is_warming_up_ = is_warming_up; }
+
  private:
   friend class PooledGraph;
 
@@ -47,6 +51,7 @@ class GraphPool {
   std::shared_ptr<Slot> Add(const Recording& recording, GraphShape shape, int64_t serial);
 
   std::vector<std::shared_ptr<Slot>> slots_;
+  bool is_warming_up_ = false;
   int64_t clock_ = 0;  // For serials and launches.
 };
 

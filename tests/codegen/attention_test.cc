@@ -84,10 +84,18 @@ TEST(Attention, WithoutKeysItGivesZeros) {
 
 TEST(Attention, HeadsThatShareACacheReadItOnce) {
   const Plan plan =
-      CompileCase(AttentionForm{.heads = 8, .queries = 1, .keys = 4000, .group = 4}.ToCase()).plan;
+      CompileCase(AttentionForm{.heads = 8, .queries = 1, .keys = 90000, .group = 4}.ToCase()).plan;
   const KernelCall& call = *KernelsOf(plan.launches()).at(0);
   EXPECT_EQ(call.extent, 2 * 8 / 4);
   EXPECT_THAT(call.variant, HasSubstr("parts"));
+}
+
+TEST(Attention, AShortCacheIsOneKernelWithoutTensorCores) {
+  const Plan plan =
+      CompileCase(AttentionForm{.heads = 8, .queries = 1, .keys = 2000}.ToCase()).plan;
+  ASSERT_EQ(plan.launches().size(), 1);
+  EXPECT_EQ(plan.launches()[0]->kernels(), 1);
+  EXPECT_THAT(KernelsOf(plan.launches()).at(0)->variant, HasSubstr("no tensor cores"));
 }
 
 TEST(Attention, NearMissesSayWhy) {

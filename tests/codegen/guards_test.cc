@@ -3,7 +3,6 @@
 
 #include "absl/strings/substitute.h"
 #include "harness/kernel_cases.h"
-#include "runtime/kernel_families.h"
 
 namespace opf {
 namespace {
@@ -44,19 +43,32 @@ TEST(Guards, OtherExtentsShareTheKernel) {
 }
 
 TEST(Guards, MatMulsThatAreCutAlongKShareKernelsOverTheirRows) {
-  KernelFamilies families;
   std::set<std::string> sources;
   for (int rows = 97; rows <= 127; ++rows) {
     const Plan plan = PlanFor({Substitute("graph(%x: f16[$0,3072], %w: f16[768,3072]) { "
                                           "%y = matmul(%x, %w) transpose_b return %y }",
                                           rows),
                                Data::kRandom,
-                               {.matmul_backend = MatMulBackend::kGenerated}},
+                               {.matmul_backend = MatMulBackend::kGenerated, .takes_sizes = true}},
                               DescribeTarget("h100"));
     ASSERT_EQ(plan.launches().size(), 2);
-    sources.insert(families.Generalize(*KernelsOf(plan.launches()).at(0)).source);
+    sources.insert(KernelsOf(plan.launches()).at(0)->source);
   }
   EXPECT_LE(sources.size(), 4);
+}
+
+TEST(Guards, InnerSizesThatAreArgumentsShareTheKernel) {
+  const auto kernel = [](int inner, bool takes_sizes) {
+    return OnlyKernel(
+        {Substitute("graph(%x: f32[50,$0,64], %b: f32[$0,1]) { %y = add(%x, %b) return %y }",
+                    inner),
+         Data::kRandom,
+         {.takes_sizes = takes_sizes}});
+  };
+  EXPECT_EQ(kernel(23, true).source, kernel(71, true).source);
+  EXPECT_NE(kernel(23, true).sizes, kernel(71, true).sizes);
+  EXPECT_NE(kernel(23, false).source, kernel(71, false).source);
+  EXPECT_THAT(kernel(23, false).sizes, testing::IsEmpty());
 }
 
 TEST(Guards, NarrowIndicesStopShortOfOverflow) {

@@ -74,7 +74,10 @@ def test_a_plan_holds_the_model_and_its_options(device, model, tmp_path):
     (tmp_path / "data").unlink()
     for source in (plan, plan.read_bytes()):
         engine = opfuse.compile(source, device=device)
-        assert engine.describe()["plan"] == {"rebuilt": False, "reason": ""}
+        described = engine.describe()["plan"]
+        assert (described["rebuilt"], described["reason"]) == (False, "")
+        # The typical shape, batch 1, and a bucket for the rest.
+        assert described["stored_plans"] == (3 if device == "cuda" else 0)
         assert engine.describe()["kernels"] == report["kernels"] > 0
         for batch in (3, 1):
             assert_same_tensors(engine.run(normal(batch, 8)), expected(normal(batch, 8)))

@@ -113,6 +113,35 @@ void AddLargeForms(const std::function<void(AttentionForm)>& add) {
        .keys = 200,
        .depth = 128,
        .options = {.precision = Precision::kTf32}});
+  // So few queries need no tensor cores.
+  for (const Mask mask : {kNone, kWindow, kLowest, kRandom, kBias, kCapped}) {
+    const int odd = static_cast<int>(mask) % 2;
+    add({.batch = 1,
+         .heads = 9,
+         .queries = 1 + odd,
+         .keys = 700 + odd,
+         .depth = 64,
+         .group = 3,
+         .mask = mask,
+         .is_guarded = mask == kRandom});
+  }
+  add({.dtype = "bf16",
+       .batch = 2,
+       .heads = 32,
+       .queries = 1,
+       .keys = 300,
+       .depth = 128,
+       .group = 4});
+  add({.dtype = "f32",
+       .heads = 3,
+       .queries = 3,
+       .keys = 1500,
+       .depth = 80,
+       .width = 24,
+       .mask = kCausal});
+  add({.dtype = "f32", .queries = 1, .keys = 200, .values = AttentionForm::Values::kSomeInfinite});
+  for (const auto last_key : {AttentionForm::LastKey::kNaNKey, AttentionForm::LastKey::kNaNValue})
+    add({.queries = 2, .keys = 90, .depth = 256, .mask = kFp16Lowest, .last_key = last_key});
   // Several tasks for each block.
   for (const char* dtype : {"f16", "f32"}) {
     add({.dtype = dtype,

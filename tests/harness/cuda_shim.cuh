@@ -40,8 +40,10 @@ static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
 }
 
 #include "attention/portable.cuh"
+#include "attention/vectors.cuh"
 #include "common/launch.cuh"
 #include "common/math.cuh"
+#include "common/sizes.cuh"
 #include "conv/convolution.cuh"
 #include "matmul/portable.cuh"
 #include "row/partials.cuh"
@@ -87,6 +89,7 @@ void CheckedStore(T* to, Values... values) {
 }
 
 #define Load CheckedLoad
+#define LoadNow CheckedLoad
 #define Store CheckedStore
 
 template <int kLanes, int kRows, int kBlocks, bool kStrided>
@@ -113,6 +116,16 @@ T RowLayout<kLanes, kRows, kBlocks, kStrided>::Reduce(T value, Combine combine) 
   }
   __syncthreads();
   return values[0];
+}
+
+template <int kLanes, int kRows, int kBlocks, bool kStrided>
+template <int kSite, class T, int kCount, class Combine>
+Vector<T, kCount> RowLayout<kLanes, kRows, kBlocks, kStrided>::ReduceEach(Vector<T, kCount> values,
+                                                                          Combine combine) {
+  return Reduce<kSite>(values, [&](Vector<T, kCount> a, const Vector<T, kCount>& b) {
+    for (int i = 0; i < kCount; ++i) a.lanes[i] = combine(a.lanes[i], b.lanes[i]);
+    return a;
+  });
 }
 
 // Returns how many threads stopped at a barrier.
@@ -408,6 +421,9 @@ class PortableAttention {
     return Load<1>(row + column)[0];
   }
 };
+
+template <class Tile>
+using VectorAttention = PortableAttention<Tile>;
 
 template <class... Parameters>
 void CallKernel(void (*kernel)(Parameters...)) {

@@ -177,6 +177,8 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
   Ahead ahead;
   parameters.push_back(&extent);
   parameters.push_back(&ahead);
+  Ints sizes = call.sizes;
+  if (!sizes.empty()) parameters.push_back(sizes.data());
   if (call.scratch_bytes > 0) parameters.push_back(static_cast<void*>(&buffers.back().first));
   parameters.push_back(static_cast<void*>(&fault_address));
   HostLaunch launch{.parameters = parameters.data(),
@@ -190,7 +192,7 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
   const bool attends = call.name.starts_with("attention_");
   const bool has_phases = call.name.starts_with("indexing_");
   if (attends || has_phases || call.name.starts_with("tile_")) launch.threads = 1;
-  if (attends || absl::StrContains(call.source, "PortableGemm")) launch.blocks = 1;
+  if (attends || absl::StrContains(call.source, "PortableGemm")) launch.blocks = launch.cluster = 1;
   entries_.at(call.source)(&launch, false);
   launch.blocks = static_cast<unsigned>(call.finisher_blocks);
   launch.threads = has_phases ? 1 : KernelCall::kFinisherThreads;

@@ -4,9 +4,12 @@
 
 #include <cmath>
 
+#include <random>
+
 #include "absl/strings/substitute.h"
 #include "harness/attention_cases.h"
 #include "harness/conv_cases.h"
+#include "harness/matvec_cases.h"
 #include "harness/random_graph.h"
 #include "ir/graph/text.h"
 #include "support/error.h"
@@ -760,6 +763,21 @@ Case Softmax(std::string_view type, int axis) {
                        axis));
 }
 
+namespace {
+
+// A sample of each family.
+std::vector<Case> WithSizesAsArguments(std::initializer_list<std::vector<Case> (*)()> families) {
+  constexpr size_t kCasesPerFamily = 8;
+  std::vector<Case> cases;
+  for (const auto family : families)
+    std::ranges::sample(family(), std::back_inserter(cases), kCasesPerFamily,
+                        std::mt19937(cases.size()));
+  for (Case& test : cases) test.options.takes_sizes = true;
+  return cases;
+}
+
+}  // namespace
+
 std::vector<Family> SmallFamilies() {
   return {{"ElementwiseOps", ElementwiseOps},
           {"FastFunctions", FastFunctions},
@@ -784,6 +802,12 @@ std::vector<Family> SmallFamilies() {
           {"JoinedMatMuls", [] { return JoinedMatMuls(false); }},
           {"Recurrences", Recurrences},
           {"QuantizedLayers", QuantizedLayers},
+          {"MatVecs", [] { return MatVecCases(false); }},
+          {"SizesAsArguments",
+           [] {
+             return WithSizesAsArguments(
+                 {Loops, Views, Movement, Rows, Sorts, Searches, TileMatMuls, RandomGraphs});
+           }},
           {"RandomGraphs", RandomGraphs},
           {"BarelyTuned", BarelyTuned}};
 }
@@ -798,6 +822,13 @@ std::vector<Family> LargeFamilies() {
           {"TunedNetworks", [] { return Networks(true); }},
           {"TunedAttention", [] { return AttentionCases(true); }},
           {"TunedJoinedMatMuls", [] { return JoinedMatMuls(true); }},
+          {"TunedMatVecs", [] { return MatVecCases(true); }},
+          {"TunedSizesAsArguments",
+           [] {
+             return WithSizesAsArguments({TunedEpilogues, TileConvolutions<16, true>,
+                                          [] { return Networks(true); },
+                                          [] { return AttentionCases(true); }});
+           }},
           {"RepeatedConvolutions", RepeatedConvolutions}};
 }
 

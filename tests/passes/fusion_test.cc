@@ -169,8 +169,9 @@ TEST(Tiles, Fp32IsSplitWhereThatPaysAndIsAllowed) {
         .emitters;
   };
   EXPECT_THAT(emitters(4096, {}), ElementsAre("row", "tile", "tile"));
+  EXPECT_THAT(emitters(4, {}), ElementsAre("row", "row"));
   for (const auto& plain :
-       {emitters(4, {}), emitters(4096, {.strict = true}), emitters(4096, {.fuse = false}),
+       {emitters(5, {}), emitters(4096, {.strict = true}), emitters(4096, {.fuse = false}),
         emitters(4096, {.matmul_backend = MatMulBackend::kLibrary})}) {
     EXPECT_THAT(plain, ElementsAre("library", "library"));
   }

@@ -40,6 +40,12 @@ TEST(GraphPool, AGraphThatComesBackGetsItsOwnWhileThereIsRoom) {
   EXPECT_EQ(ChooseExecutableToDrop(full), full.size() - 1);
 }
 
+TEST(GraphPool, TheLastOfATopologyStaysLongest) {
+  auto full = PoolOfExecutables(kLeastExecutables + 2, 1000);
+  full.back().shape.topology = 7;
+  EXPECT_EQ(ChooseExecutableToDrop(full), full.size() - 2);
+}
+
 TEST(RunMemory, SizesThatCreepUpSeldomMoveItAndWasteLittle) {
   std::set<int64_t> sizes;
   for (int64_t bytes = 1 << 20; bytes <= 1 << 30; bytes += 99'991) {

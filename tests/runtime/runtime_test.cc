@@ -9,7 +9,6 @@
 #include "harness/scratch_folder.h"
 #include "runtime/cache/disk_cache.h"
 #include "runtime/cuda/nvrtc.h"
-#include "runtime/kernel_families.h"
 #include "runtime/launch_order.h"
 #include "runtime/memory_plan.h"
 
@@ -116,21 +115,6 @@ TEST(LaunchOrder, BranchesOnlyWhereThatSavesTime) {
   };
   EXPECT_THAT(second_waits(2), testing::ElementsAre(0));
   EXPECT_THAT(second_waits(20), testing::IsEmpty());
-}
-
-TEST(KernelFamilies, OnlySizesThatHaveDifferedBecomeArguments) {
-  const auto call = [](int first, int second) {
-    return KernelCall{.source = absl::StrCat("(const Ahead ahead) ", first, " + ", second),
-                      .sizes = {{20, first}, {25, second}}};
-  };
-  KernelFamilies families;
-  families.Add(call(10, 20));
-  const KernelForm second = families.Generalize(call(10, 21));
-  const KernelForm third = families.Generalize(call(10, 300));
-  EXPECT_THAT(second.source, testing::EndsWith("sizes) 10 + Index(sizes.lanes[0])"));
-  EXPECT_EQ(second.source, third.source);
-  EXPECT_EQ(third.sizes, Ints{300});
-  EXPECT_EQ(families.Generalize(call(11, 20)).sizes, (Ints{11, 20}));
 }
 
 class DiskCache : public testing::Test {

@@ -1,0 +1,110 @@
+// Each thread loads all its weights before the kernel in front has ended.
+#include <algorithm>
+#include <bit>
+
+#include "absl/strings/substitute.h"
+#include "codegen/matvec/schedule.h"
+#include "codegen/row/column_dealer.h"
+
+namespace opf {
+namespace {
+
+struct MatVecTiling {
+  int64_t threads;  // Of a group.
+  int64_t lanes;
+  int64_t dots;  // That a group should take, in one row.
+
+  int64_t groups() const { return std::max<int64_t>(128 / threads, 1); }  // In a block.
+  bool operator==(const MatVecTiling&) const = default;
+};
+
+// Those of a group. They never reach beyond a run of pairs.
+int64_t UnitsOf(const MatVecSection& section, const MatVecTiling& tiling) {
+  const int64_t run = section.pair_distance > 0 ? section.pair_distance : section.width;
+  int64_t units = std::max<int64_t>(tiling.dots / std::max<int64_t>(section.dots, 1), 1);
+  while (run % units != 0) --units;
+  return units;
+}
+
+KernelCall MatVecKernel(const Region& region, const MatVecSchedule& schedule,
+                        const MatVecTiling& tiling, PassOptions options) {
+  // The weights fix all its sizes.
+  options.takes_sizes = false;
+  KernelWriter writer(region, options, nullptr, schedule.matvec->result());
+  writer.LoadBeforeWaiting(region.InputIndex(schedule.matvec->operands[1]));
+  std::string body = absl::Substitute(R"(  using Rows = RowLayout<$0, $1, 1, false>;
+  Rows::Start();
+  const Index lane = Rows::Lane();
+  const bool is_first_group = Rows::Row<Index>() == 0;
+)",
+                                      tiling.threads, tiling.groups());
+  int64_t blocks = 0;
+  for (const MatVecSection& section : schedule.sections) {
+    const int64_t units = UnitsOf(section, tiling);
+    const int64_t groups = section.units() / units;
+    ScalarProgram program;
+    ColumnDealer dealer(tiling.threads, tiling.lanes, program);
+    ScalarizeGroup(
+        region, schedule, section, units, [&](int64_t length) { return dealer.Deal(length); },
+        program);
+    const int64_t first = std::exchange(blocks, blocks + CeilDiv(groups, tiling.groups()));
+    // Spare threads repeat the last group, because every thread must reach the barriers.
+    absl::SubstituteAndAppend(&body, R"(  if (blockIdx.x < $0) {
+    const bool has_group = Rows::Row<Index>() < $1;
+    const Index group = Min<Index>(Rows::Row<Index>() - $2, $3);
+$4$5    return;
+  }
+)",
+                              blocks, first * tiling.groups() + groups, first * tiling.groups(),
+                              groups - 1, dealer.Definitions(writer.sizes()),
+                              writer.Write(program, 4));
+  }
+  return writer.Finish({.variant = absl::Substitute("matrix-vector, $0 threads for $1 columns",
+                                                    tiling.threads, tiling.dots),
+                        .extent = schedule.rows,
+                        .blocks = blocks,
+                        .threads = static_cast<int>(tiling.threads * tiling.groups())},
+                       EmitterKind::kMatVec, body);
+}
+
+std::vector<MatVecTiling> ChooseMatVecTilings(const MatVecSchedule& schedule,
+                                              const DeviceDescription& device) {
+  // What a thread's registers hold, of the weights and of each row of the input.
+  constexpr int64_t kMostWeightVectors = 16;
+  constexpr int64_t kMostInputVectors = 4;
+  // With fewer, a multiprocessor would have idle schedulers.
+  constexpr int64_t kLeastThreadsOfSm = 128;
+  const Type& weights = schedule.matvec->operands[1]->type;
+  const int64_t lanes = kVectorBytes / ByteWidth(weights.dtype);
+  const int64_t vectors = schedule.k / lanes;
+  const int64_t wanted = CeilDiv(vectors * schedule.rows, kMostInputVectors);
+  const int64_t threads = std::min(
+      wanted <= kWarp ? std::min(PowerOfTwoAtLeast(vectors), kWarp) : RoundUp(wanted, kWarp),
+      RoundUp(vectors, kWarp));
+  // A block of 1,024 threads has 64 registers for each.
+  const int64_t room = std::min(kMostWeightVectors, 4096 / threads) / CeilDiv(vectors, threads);
+  const int64_t to_fill =
+      weights.sizes()[0] * threads / (kLeastThreadsOfSm * device.multiprocessors);
+  const auto dots = static_cast<int64_t>(
+      std::bit_floor<uint64_t>(std::max<int64_t>(std::min({room, to_fill, 8 / schedule.rows}), 1)));
+  std::vector<MatVecTiling> tilings = {{threads, lanes, dots}};
+  if (schedule.cost.bytes < kMinTunedBytes) return tilings;
+  if (dots > 1) tilings.push_back({threads, lanes, dots / 2});
+  if (threads >= kWarp && threads <= 256 && 2 * threads <= vectors)
+    tilings.push_back({2 * threads, lanes, 2 * dots});
+  return tilings;
+}
+
+}  // namespace
+
+std::vector<KernelCall> EmitMatVec(const Region& region, const MatVecSchedule& schedule,
+                                   const PassOptions& options) {
+  std::vector<KernelCall> candidates;
+  for (const MatVecTiling& tiling : ChooseMatVecTilings(schedule, options.device)) {
+    candidates.push_back(MatVecKernel(region, schedule, tiling, options));
+    if (!options.tunes) break;
+  }
+  return candidates;
+}
+
+}  // namespace opf

@@ -1,0 +1,166 @@
+#include "codegen/matvec/schedule.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+#include "codegen/scalar/roofline.h"
+
+namespace opf {
+namespace {
+
+constexpr int64_t kMostMatVecRows = 4;
+// What the 1,024 threads of a group hold, with 4 vectors each.
+constexpr int64_t kMostMatVecRowBytes = 64 << 10;
+constexpr int64_t kMostDots = 4;
+constexpr int64_t kLongestPairDistance = 128;
+
+std::vector<MatVecSection> FindSections(const Region& region, const MatVecSchedule& schedule) {
+  for (const Node* node : region.nodes) {
+    if (node->role != Role::kColumnSections ||
+        node->result()->shape() != Shape{schedule.rows, schedule.columns})
+      continue;
+    std::vector<MatVecSection> sections;
+    int64_t first = 0;
+    for (const Value* part : node->operands) {
+      const int64_t width = part->shape()[1].constant();
+      sections.push_back({std::exchange(first, first + width), width});
+    }
+    return sections;
+  }
+  return {{0, schedule.columns}};
+}
+
+// With one column standing for all that a thread has.
+ScalarProgram ScalarizeUnit(const Region& region, const MatVecSchedule& schedule,
+                            const MatVecSection& section) {
+  ScalarProgram program;
+  const auto one_column = [&](int64_t length) -> std::vector<Column> {
+    if (length > schedule.k) {
+      program.Refuse(Refusal::Kind::kTooLarge,
+                     absl::StrCat("its threads hold rows of ", schedule.k, ", not of ", length));
+    }
+    return {{program.Variable(absl::StrCat("c", length), length, Varies::kPerColumn)}};
+  };
+  ScalarizeGroup(region, schedule, section, 1, one_column, program);
+  return program;
+}
+
+// False if the outputs do not suit it.
+bool SortOutputs(const Region& region, MatVecSchedule& schedule) {
+  absl::flat_hash_set<const Node*> behind = {schedule.matvec};
+  const auto is_behind = [&](const Value* value) { return behind.contains(value->producer); };
+  for (const Node* node : region.nodes) {
+    if (std::ranges::any_of(node->operands, is_behind)) behind.insert(node);
+  }
+  for (size_t i = 0; i < region.outputs.size(); ++i) {
+    const bool is_result = is_behind(region.outputs[i]);
+    const int64_t elements = region.outputs[i]->type.elements();
+    if (is_result && schedule.results.empty()) schedule.columns = elements / schedule.rows;
+    if (elements != schedule.rows * (is_result ? schedule.columns : schedule.k)) return false;
+    (is_result ? schedule.results : schedule.others).push_back(i);
+  }
+  return schedule.columns <= schedule.matvec->result()->shape()[1].constant();
+}
+
+int64_t CountLoadsOf(int input, const ScalarProgram& program) {
+  const std::vector<bool> live = program.Live();
+  int64_t loads = 0;
+  for (Scalar scalar = 0; scalar < program.size(); ++scalar) {
+    const Instruction& load = program[scalar];
+    if (live[scalar] && load.kind == Instruction::Kind::kLoad && load.number == input) ++loads;
+  }
+  return loads;
+}
+
+}  // namespace
+
+bool SuitsMatVec(int64_t rows, int64_t columns, int64_t k, DType weights,
+                 const DeviceDescription& device) {
+  // Beyond this, the arithmetic for several rows would take longer than tensor cores do.
+  constexpr double kMostArithmeticUs = 0.25;
+  const int64_t row_bytes = k * ByteWidth(weights);
+  if (rows < 1 || rows > kMostMatVecRows || columns < 8 || k <= kMaxUnrolledReduction ||
+      row_bytes % kTileAlignment != 0 || row_bytes * rows > kMostMatVecRowBytes)
+    return false;
+  return static_cast<double>((rows - 1) * columns * k) <=
+         kMostArithmeticUs * device.instructions_per_us();
+}
+
+void ScalarizeGroup(const Region& region, const MatVecSchedule& schedule,
+                    const MatVecSection& section, int64_t units,
+                    std::function<std::vector<Column>(int64_t length)> columns,
+                    ScalarProgram& program) {
+  const int64_t distance = section.pair_distance;
+  Index first = program.Variable("group", section.units() / units, Varies::kWithinBlock) * units;
+  if (distance > 0)
+    first = program.Divide(first, distance) * (2 * distance) + program.Remainder(first, distance);
+  GroupStores stores{.at_positions = schedule.results};
+  if (section.first == 0) {
+    stores.whole = schedule.others;
+    stores.width = schedule.k;
+    stores.stores_whole = program.MaskVariable("is_first_group", Varies::kWithinBlock);
+  }
+  std::vector<Index>& positions = stores.positions;
+  for (int64_t row = 0; row < schedule.rows; ++row) {
+    for (int64_t unit = 0; unit < units; ++unit) {
+      positions.push_back(first + (row * schedule.columns + section.first + unit));
+      if (distance > 0) positions.push_back(positions.back() + distance);
+    }
+  }
+  ScalarizeInGroup(region,
+                   {.maps = SplitAxes({schedule.rows * schedule.columns, schedule.k}, {1}),
+                    .has_row = program.MaskVariable("has_group", Varies::kWithinBlock),
+                    .leads = program.MaskVariable("(lane == 0)", Varies::kWithinBlock),
+                    .columns = std::move(columns)},
+                   stores, program);
+}
+
+OrRefusal<MatVecSchedule> ScheduleMatVec(const Region& region, const Node& matvec,
+                                         const DeviceDescription& device) {
+  const int weights = region.InputIndex(matvec.operands[1]);
+  if (weights < 0) return Refusal{Refusal::Kind::kOperand, "it reads its weights from memory"};
+  const Ints sizes = matvec.result()->type.sizes();
+  MatVecSchedule schedule{&matvec, sizes[0], sizes[1], ReductionLength(matvec)};
+  if (!SortOutputs(region, schedule)) {
+    return Refusal{
+        Refusal::Kind::kShapes,
+        "a matrix-vector kernel stores only rows like its input's, and results of one size"};
+  }
+  double instructions = 0;
+  int64_t dots = 0;
+  for (MatVecSection section : FindSections(region, schedule)) {
+    ScalarProgram program = ScalarizeUnit(region, schedule, section);
+    if (program.refusal()) return *program.refusal();
+    section.dots = CountLoadsOf(weights, program);
+    const bool may_share = section.dots * schedule.columns > sizes[1];
+    for (int64_t distance = 1; may_share && distance <= kLongestPairDistance; ++distance) {
+      if (section.width % (2 * distance) != 0) continue;
+      MatVecSection paired{section.first, section.width, distance};
+      ScalarProgram shared = ScalarizeUnit(region, schedule, paired);
+      paired.dots = CountLoadsOf(weights, shared);
+      if (shared.refusal() || paired.dots * paired.units() >= section.dots * section.units())
+        continue;
+      section = paired;
+      program = std::move(shared);
+    }
+    if (section.dots > kMostDots) {
+      return Refusal{
+          Refusal::Kind::kEpilogue,
+          absl::StrCat("a matrix-vector kernel combines at most ", kMostDots, " columns")};
+    }
+    // Where the GPU is full, a group takes several units, which share the work on the input.
+    constexpr double kUsualUnits = 2;
+    const Work work = CountWork(program);
+    instructions += static_cast<double>(section.units()) / kUsualUnits *
+                    static_cast<double>(work.per_column * schedule.k + work.per_row * 32);
+    dots += section.dots * section.units();
+    schedule.sections.push_back(section);
+  }
+  schedule.cost = KernelCost(region, instructions, device.multiprocessors, device);
+  const int64_t again = std::max<int64_t>(dots - sizes[1], 0) * schedule.k;
+  schedule.cost.time_us += device.MemoryUs(again * ByteWidth(matvec.operands[1]->dtype()));
+  return schedule;
+}
+
+}  // namespace opf

@@ -1,0 +1,50 @@
+// What joins a matmul of a few rows. The kernels' results are checked with all others.
+#include <gmock/gmock.h>
+
+#include "harness/attention_cases.h"
+#include "harness/matvec_cases.h"
+
+namespace opf {
+namespace {
+
+std::vector<EmitterKind> EmittersOf(const Plan& plan) {
+  std::vector<EmitterKind> emitters;
+  for (const Launch* launch : plan.launches()) emitters.push_back(launch->emitter);
+  return emitters;
+}
+
+std::set<std::string> PreparingSources(const Plan& plan) {
+  std::set<std::string> sources;
+  for (const Launch& launch : plan.preparation)
+    sources.insert(std::get<KernelCall>(launch.candidates.front()).source);
+  return sources;
+}
+
+TEST(MatVecs, TakeANormAGateAndAResidual) {
+  for (const int rows : {1, 2}) {
+    EXPECT_THAT(EmittersOf(PlanFor(GatedLayer("f16", rows, 576, 1536), DescribeTarget("h100"))),
+                testing::ElementsAre(EmitterKind::kMatVec, EmitterKind::kMatVec));
+  }
+}
+
+TEST(MatVecs, LeaveManyRowsToTensorCores) {
+  EXPECT_THAT(EmittersOf(PlanFor(GatedLayer("f16", 5, 576, 1536), DescribeTarget("h100"))),
+              testing::Not(testing::Contains(EmitterKind::kMatVec)));
+}
+
+TEST(MatVecs, ShareTheirWeightsWithGemms) {
+  Case prompt = GatedLayer("f16", 200, 576, 1536);
+  prompt.options.takes_sizes = true;
+  EXPECT_EQ(PreparingSources(PlanFor(GatedLayer("f16", 1, 576, 1536), DescribeTarget("h100"))),
+            PreparingSources(PlanFor(prompt, DescribeTarget("h100"))));
+}
+
+TEST(MatVecs, ComputeEachDotProductOfARotaryEmbeddingOnce) {
+  const Plan plan = PlanFor(RotaryMatMuls("f16", 1, 64, false), DescribeTarget("h100"));
+  ASSERT_EQ(plan.launches()[0]->emitter, EmitterKind::kMatVec);
+  // Four rotated heads in pairs, and one that is not. A block has 16 groups.
+  EXPECT_EQ(KernelsOf(plan.launches())[0]->blocks, (4 * 32 + 64) / 16);
+}
+
+}  // namespace
+}  // namespace opf

@@ -1,0 +1,60 @@
+#include "harness/matvec_cases.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "harness/attention_cases.h"
+
+namespace opf {
+namespace {
+
+Case MatVecCase(std::string_view text, const std::string& dtype, int rows, int k, int columns) {
+  return {absl::StrReplaceAll(text, {{"T[", dtype + "["},
+                                     {"ROWS", absl::StrCat(rows)},
+                                     {"DEPTH", absl::StrCat(k)},
+                                     {"WIDTH", absl::StrCat(columns)},
+                                     {"HALF", absl::StrCat(columns / 2)}}),
+          Data::kRandom,
+          {.matmul_backend = MatMulBackend::kGenerated}};
+}
+
+constexpr std::string_view kLinear = R"(graph(%x: T[ROWS,DEPTH]) { %w = constant() : T[DEPTH,WIDTH]
+    %b = constant() : T[WIDTH] %p = matmul(%x, %w, %b) alpha=0.5 %y = relu(%p) return %y })";
+constexpr std::string_view kTransposed = R"(graph(%x: T[DEPTH,ROWS]) {
+    %w = constant() : T[WIDTH,DEPTH] %p = matmul(%x, %w) transpose_a transpose_b
+    %y = transpose(%p) order=[1,0] %z = neg(%p) return %y, %z })";
+constexpr std::string_view kPooled = R"(graph(%x: T[ROWS,DEPTH]) { %w = constant() : T[DEPTH,WIDTH]
+    %top = reducemax(%x) axes=[1] %d = sub(%x, %top) %e = exp(%d) %p = matmul(%e, %w)
+    %r = reshape(%p) : T[ROWS,HALF,2] %y = reducemax(%r) axes=[2] return %y })";
+constexpr std::string_view kSoftmaxBehind = R"(graph(%x: T[ROWS,DEPTH]) {
+    %w = constant() : T[DEPTH,WIDTH] %p = matmul(%x, %w) %t = tanh(%p) %e = exp(%t)
+    %sum = reducesum(%e) axes=[1] %y = div(%e, %sum) return %y })";
+
+}  // namespace
+
+Case GatedLayer(const std::string& dtype, int rows, int width, int hidden) {
+  return MatVecCase(R"(graph(%x: T[ROWS,DEPTH]) {
+      %gain = constant() : T[DEPTH] %wide = convert(%x) : f32[] %squares = mul(%wide, %wide)
+      %sum = reducesum(%squares) axes=[1] %root = sqrt(%sum) %unit = div(%wide, %root)
+      %narrow = convert(%unit) : T[] %n = mul(%narrow, %gain)
+      %gate = constant() : T[DEPTH,WIDTH] %up = constant() : T[DEPTH,WIDTH]
+      %g = matmul(%n, %gate) %u = matmul(%n, %up) %s = sigmoid(%g) %h = mul(%s, %u)
+      %down = constant() : T[WIDTH,DEPTH] %p = matmul(%h, %down) %y = add(%p, %x) return %y })",
+                    dtype, rows, width, hidden);
+}
+
+std::vector<Case> MatVecCases(bool large) {
+  if (large) {
+    return {GatedLayer("f16", 1, 576, 1536),           GatedLayer("bf16", 3, 576, 1536),
+            GatedLayer("f16", 1, 2048, 8192),          GatedLayer("f32", 1, 1024, 2816),
+            MatVecCase(kLinear, "f16", 1, 32768, 131), MatVecCase(kLinear, "f16", 4, 4104, 250),
+            MatVecCase(kLinear, "f32", 1, 768, 5003)};
+  }
+  return {GatedLayer("f16", 1, 72, 40),           GatedLayer("f32", 2, 132, 36),
+          MatVecCase(kLinear, "f16", 1, 40, 13),  MatVecCase(kLinear, "bf16", 4, 584, 9),
+          MatVecCase(kLinear, "f32", 1, 1100, 8), MatVecCase(kTransposed, "f16", 3, 48, 10),
+          MatVecCase(kPooled, "f32", 2, 300, 14), MatVecCase(kSoftmaxBehind, "f32", 1, 64, 40),
+          RotaryMatMuls("f16", 1, 64, false),     RotaryMatMuls("f32", 2, 24, false),
+          RotaryMatMuls("bf16", 1, 32, true)};
+}
+
+}  // namespace opf
