@@ -25,6 +25,7 @@ struct opfuse_report {
 
 struct opfuse_options {
   opf::Settings settings;
+  std::shared_ptr<const opf::DeviceAllocator> allocator;
 };
 
 struct opfuse_model {
@@ -151,6 +152,7 @@ Settings SettingsOf(const opfuse_options* options) {
 
 PlanFile Request(const opfuse_model* model, const opfuse_options* options) {
   PlanFile request = WithSettings(OPFUSE_ARGUMENT(model)->plan, SettingsOf(options));
+  if (options != nullptr) request.allocator = options->allocator;
   request.model = WithFetched(request.model, OptionsOf(request).fetched);
   return request;
 }
@@ -272,6 +274,20 @@ opfuse_error* opfuse_options_set(opfuse_options* options, const char* name, cons
     // A bad one fails here, not where the options are used.
     Options().Set(OPFUSE_ARGUMENT(name), OPFUSE_ARGUMENT(value));
     settings.emplace_back(name, value);
+  });
+}
+
+opfuse_error* opfuse_options_set_allocator(opfuse_options* options,
+                                           const opfuse_allocator* allocator) {
+  return Guarded([&] {
+    const opfuse_allocator given = *OPFUSE_ARGUMENT(allocator);
+    NonNull(given.allocate, "allocator->allocate");
+    NonNull(given.free, "allocator->free");
+    OPFUSE_ARGUMENT(options)->allocator = std::make_shared<DeviceAllocator>(
+        [given](int64_t bytes, cudaStream_t stream) {
+          return given.allocate(given.argument, bytes, stream);
+        },
+        [given](void* memory) { given.free(given.argument, memory); });
   });
 }
 
@@ -458,12 +474,43 @@ opfuse_error* opfuse_engine_run_into(opfuse_engine* engine, const opfuse_tensor*
   });
 }
 
+opfuse_error* opfuse_engine_run_placing(opfuse_engine* engine, const opfuse_tensor* inputs,
+                                        size_t input_count, opfuse_place_output place,
+                                        void* argument, void* stream) {
+  return GuardedRun([&] {
+    OPFUSE_ARGUMENT(place);
+    const auto ask = [&](size_t position, const Type& type) {
+      const std::string& name = engine->model().outputs()[position].name;
+      const Ints sizes = type.sizes();
+      opfuse_tensor output{name.c_str(),
+                           nullptr,
+                           sizes.data(),
+                           static_cast<int32_t>(sizes.size()),
+                           static_cast<int32_t>(type.dtype),
+                           OPFUSE_HOST};
+      if (place(argument, position, &output) != 0 || (output.data == nullptr && type.bytes() > 0))
+        throw InvalidInput("the caller has no place for output ", Quoted(name), ", ", type);
+      return TensorView{.name = name,
+                        .dtype = type.dtype,
+                        .sizes = sizes,
+                        .data = output.data,
+                        .on_device = output.memory == OPFUSE_DEVICE};
+    };
+    OPFUSE_ARGUMENT(engine)->RunPlacing(Views(inputs, input_count), ask,
+                                        static_cast<cudaStream_t>(stream));
+  });
+}
+
 opfuse_error* opfuse_engine_wait(opfuse_engine* engine) {
   return GuardedRun([&] { OPFUSE_ARGUMENT(engine)->Wait(); });
 }
 
 opfuse_error* opfuse_engine_reset_state(opfuse_engine* engine) {
   return GuardedRun([&] { OPFUSE_ARGUMENT(engine)->ResetState(); });
+}
+
+opfuse_error* opfuse_engine_release_memory(opfuse_engine* engine) {
+  return Guarded([&] { OPFUSE_ARGUMENT(engine)->ReleaseMemory(); });
 }
 
 void opfuse_engine_free(opfuse_engine* engine) {

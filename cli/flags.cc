@@ -106,8 +106,11 @@ CLI::App& AddCompilingCommand(CLI::App& app, Request& request, const std::string
           "Turn off loop, row, tile, attention or library", Takes::kMany);
   ForwardSwitch(command, request, "mma-sync",
                 "Generate matmuls and convolutions for sm_80, even on Hopper");
+  Forward(command, request, "mimic", "GPU", "Run the plan that another GPU would get");
   ForwardSwitch(command, request, "exact-shapes",
                 "Plan each shape alone, and pad none to a bucket");
+  Forward(command, request, "max-workspace-mb", "MB",
+          "The most GPU memory for intermediate values");
   ForwardSwitch(command, request, "no-tune", "Time nothing, and take the cost model's choices");
   return command;
 }

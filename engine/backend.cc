@@ -36,6 +36,7 @@ DeviceChoice ChooseDevice(const Options& options, const GpuList& list) {
 
 DeviceDescription ChooseTarget(const Options& options) {
   if (!options.target.empty()) return DescribeTarget(options.target);
+  if (!options.mimic.empty()) return DescribeTarget(options.mimic);
   const std::optional<int> ordinal = ChooseDevice(options).gpu;
   return ordinal ? FindGpus().gpus[*ordinal] : DescribeTarget("h100");
 }
@@ -45,8 +46,9 @@ Backend::Backend(const Options& options, const std::shared_ptr<ArtifactStore>& a
   NextSeed();
   if (const std::optional<int> ordinal = ChooseDevice(options).gpu) {
     const DeviceScope scope(*ordinal);
-    gpu_ = std::make_unique<Gpu>(*ordinal, options.progress, artifacts);
+    gpu_ = std::make_unique<Gpu>(*ordinal, options.progress, artifacts, options.memory);
     if (!options.target.empty()) gpu_->PlanAs(DescribeTarget(options.target));
+    if (!options.mimic.empty()) gpu_->Mimic(DescribeTarget(options.mimic));
   }
   target_ = gpu_ ? gpu_->description() : ChooseTarget(options);
   artifacts->Note("device", name());

@@ -500,6 +500,19 @@ void Engine::ResetState() {
   state_.Reset();
 }
 
+void Engine::ReleaseMemory() {
+  backend_.ExpectGpuNotLost();
+  const std::scoped_lock lock(mutex_);
+  const auto scope = backend_.Enter();
+  order_.Wait();
+  traces_ = TraceCache();
+  *staging_ = {};
+  padded_runner_.ReleaseMemory();
+  if (backend_.gpu() == nullptr) return;
+  FreeWhatDeadGraphsKept();
+  backend_.gpu()->ReleaseMemory();
+}
+
 bool Engine::Repeat(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
                     cudaStream_t stream) {
   backend_.ExpectGpuNotLost();
@@ -581,6 +594,19 @@ std::vector<NamedTensor> Engine::Run(const std::vector<TensorView>& inputs, cuda
     outputs = FinishIntoNew(last, AllocateOnHost, /*on_device=*/false, stream);
   });
   return outputs;
+}
+
+void Engine::RunPlacing(const std::vector<TensorView>& inputs, PlaceOutput place,
+                        cudaStream_t stream) {
+  // A run that is repeated for a better error asks only once.
+  std::vector<TensorView> outputs(model_->outputs().size());
+  WithProgram(inputs, stream, [&](const LastStage& last) {
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (!outputs[i].is_given() && !state_.Carries(i))
+        outputs[i] = place(i, last.output_types()[i]);
+    }
+    Finish(last, outputs, stream);
+  });
 }
 
 std::vector<NamedTensor> Engine::RunToDevice(const std::vector<TensorView>& inputs,

@@ -56,11 +56,16 @@ class Engine {
   std::vector<NamedTensor> Run(const std::vector<TensorView>& inputs, cudaStream_t stream);
   // As the last, but the tensors' data is in GPU memory.
   std::vector<NamedTensor> RunToDevice(const std::vector<TensorView>& inputs, cudaStream_t stream);
+  // `place` gets each output's position and type, and says where it goes.
+  using PlaceOutput = absl::FunctionRef<TensorView(size_t position, const Type& type)>;
+  void RunPlacing(const std::vector<TensorView>& inputs, PlaceOutput place, cudaStream_t stream);
   // For every run that has been enqueued. It reports a bad index that those did not wait for.
   void Wait();
   // With Options::state, a run may leave out carried inputs and outputs, and returns no carried
   // output. After this, the next one starts as the first did.
   void ResetState();
+  // Waits, and unloads every plan with its weights and memory. The state stays.
+  void ReleaseMemory();
 
  private:
   // The end of a run.

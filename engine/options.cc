@@ -94,6 +94,11 @@ void SetShape(Options& options, std::string_view value) {
   options.pinned.shapes[input] = sizes;
 }
 
+void SetMimic(Options& options, std::string_view value) {
+  DescribeTarget(value);
+  options.mimic = value;
+}
+
 void SetTarget(Options& options, std::string_view value) {
   DescribeTarget(value);
   options.target = value;
@@ -184,6 +189,11 @@ void AddState(Options& options, std::string_view value) {
   if (absl::StrContains(value, '=') || ParseFlag(value)) options.state.emplace_back(value);
 }
 
+void SetMaxWorkspace(Options& options, std::string_view value) {
+  constexpr int64_t kMostMb = int64_t{1} << 40;
+  options.memory.most_workspace_bytes = std::min(ParseCount(value), kMostMb) << 20;
+}
+
 using Setter = std::function<void(std::string_view value)>;
 
 std::map<std::string, Setter> SettersOf(Options& options) {
@@ -215,9 +225,11 @@ std::map<std::string, Setter> SettersOf(Options& options) {
       {"precision", [&](auto value) { passes.precision = Choose(value, kPrecisions); }},
       {"products", [&](auto value) { passes.matmul_backend = Choose(value, kMatMulBackends); }},
       {"target", with(SetTarget)},
+      {"mimic", with(SetMimic)},
       {"dim", with(SetDim)},
       {"shape", with(SetShape)},
       {"exact-shapes", flag(options.exact_shapes)},
+      {"max-workspace-mb", with(SetMaxWorkspace)},
       {"state", with(AddState)},
       {"opset",
        [&](auto value) {

@@ -9,6 +9,7 @@
 
 #include "frontend/import/importer.h"
 #include "passes/pass.h"
+#include "runtime/run_memory.h"
 
 namespace opf {
 
@@ -64,6 +65,7 @@ struct Options {
   Device device = Device::kAuto;
   int ordinal = 0;
   std::string target;  // Compile for this GPU instead of the one that is present.
+  std::string mimic;   // Run on the GPU that is present, but within this one's limits.
   PassOptions passes;
   bool tune = true;
   bool async =
@@ -73,6 +75,7 @@ struct Options {
   bool assemble = false;
   bool progress = false;  // Long work counts its steps on stderr.
   uint64_t seed = 0;
+  MemoryPolicy memory;
   Bindings pinned;
   std::map<std::string, DimRange> ranges;
   bool exact_shapes = false;  // Each shape gets a plan of its own, and none is padded to a bucket.

@@ -7,15 +7,19 @@
 
 namespace opf {
 
-Gpu::Shared::Shared(int ordinal, bool shows_progress, std::shared_ptr<ArtifactStore> artifacts)
+Gpu::Shared::Shared(int ordinal, bool shows_progress, std::shared_ptr<ArtifactStore> artifacts,
+                    MemoryPolicy memory)
     : ordinal(ordinal),
       shows_progress(shows_progress),
       description(FindGpus().gpus.at(ordinal)),
       artifacts(std::move(artifacts)),
+      memory(std::move(memory)),
       kernels(description.capability, shows_progress, *this->artifacts) {}
 
-Gpu::Gpu(int ordinal, bool shows_progress, std::shared_ptr<ArtifactStore> artifacts)
-    : Gpu(std::make_shared<Shared>(ordinal, shows_progress, std::move(artifacts))) {}
+Gpu::Gpu(int ordinal, bool shows_progress, std::shared_ptr<ArtifactStore> artifacts,
+         MemoryPolicy memory)
+    : Gpu(std::make_shared<Shared>(ordinal, shows_progress, std::move(artifacts),
+                                   std::move(memory))) {}
 
 Gpu::Gpu(std::shared_ptr<Shared> shared) : shared_(std::move(shared)), stream_(MakeStream()) {
   void* fault = nullptr;
@@ -41,18 +45,37 @@ void Gpu::PlanAs(const DeviceDescription& target) {
   own.clock_mhz = target.clock_mhz;
 }
 
+void Gpu::Mimic(DeviceDescription target) {
+  DeviceDescription& own = shared_->description;
+  const Architecture& has = own.architecture();
+  const Architecture& needs = target.architecture();
+  if (needs.has_mma > has.has_mma || needs.has_wgmma > has.has_wgmma ||
+      needs.has_clusters > has.has_clusters || needs.block_shared_bytes > has.block_shared_bytes)
+    throw Unsupported(own.name, " cannot run the kernels of ", target.name);
+  // Tuning results go by the name.
+  target.name = absl::StrCat(own.name, " as ", target.name);
+  target.cudnn_version = own.cudnn_version;
+  target.cache_bytes = own.cache_bytes;
+  own = std::move(target);
+}
+
 std::unique_ptr<Gpu> Gpu::NewContext() const { return std::unique_ptr<Gpu>(new Gpu(shared_)); }
+
+void Gpu::ReleaseMemory() {
+  arena_.Release();
+  graphs_.DropExecutables();
+  memory_.ReleaseFreed();
+}
 
 Launchers Gpu::LibraryLaunchers(const Call& call, int most) {
   if (const auto* conv = std::get_if<ConvCall>(&call)) {
     if (!cudnn_) artifacts().Note("cuDNN", absl::StrCat(Cudnn::Version()));
-    return (cudnn_ ? *cudnn_ : cudnn_.emplace()).Propose(*conv, most);
+    return (cudnn_ ? *cudnn_ : cudnn_.emplace()).Propose(*conv, most, workspace_);
   }
   const auto* matmul = std::get_if<CublasLtCall>(&call);
   if (matmul == nullptr) return {};
-  if (!workspace_) workspace_ = Allocate(kWorkspaceBytes, "cuBLASLt's workspace");
   if (!cublaslt_) artifacts().Note("cuBLASLt", absl::StrCat(CublasLt::Version()));
-  return (cublaslt_ ? *cublaslt_ : cublaslt_.emplace()).Propose(*matmul, most);
+  return (cublaslt_ ? *cublaslt_ : cublaslt_.emplace()).Propose(*matmul, most, workspace_);
 }
 
 Launchers Gpu::LaunchersFor(const Launch& launch, int most) {
@@ -74,7 +97,7 @@ Launchers Gpu::LaunchersFor(const Launch& launch, int most) {
 }
 
 Arguments Gpu::ArgumentsFor(std::vector<void*> buffers) const {
-  return {std::move(buffers), workspace_.get(), fault_.get()};
+  return {std::move(buffers), fault_.get()};
 }
 
 void Gpu::CheckFault(const Origins& suspects) {

@@ -32,12 +32,15 @@ struct Fp16Overflow : std::exception {};
 class Gpu {
  public:
   explicit Gpu(int ordinal, bool shows_progress = false,
-               std::shared_ptr<ArtifactStore> artifacts = std::make_shared<ArtifactStore>());
+               std::shared_ptr<ArtifactStore> artifacts = std::make_shared<ArtifactStore>(),
+               MemoryPolicy memory = {});
   ~Gpu();
 
   // If the target has this GPU's capability and SMs, costs take its rates, and so lead to the
   // kernels that were compiled for it elsewhere.
   void PlanAs(const DeviceDescription& target);
+  // Plans become those of `target`, though their kernels are compiled for this GPU.
+  void Mimic(DeviceDescription target);
   std::unique_ptr<Gpu> NewContext() const;
   // Where there are several contexts, keep this while loading or tuning a plan. Runs need none.
   std::unique_lock<std::mutex> LockForLoading() { return std::unique_lock(shared_->mutex); }
@@ -52,6 +55,8 @@ class Gpu {
   // For the temporaries and the partial sums of whichever plan runs.
   GrowingMemory& arena() { return arena_; }
   GraphPool& graphs() { return graphs_; }
+  // Once the runs are done and the plans have gone, gives the GPU back what those used.
+  void ReleaseMemory();
 
   // The ways to run a launch, the cost model's choice first.
   Launchers LaunchersFor(const Launch& launch, int most);
@@ -69,12 +74,14 @@ class Gpu {
 
  private:
   struct Shared {
-    Shared(int ordinal, bool shows_progress, std::shared_ptr<ArtifactStore> artifacts);
+    Shared(int ordinal, bool shows_progress, std::shared_ptr<ArtifactStore> artifacts,
+           MemoryPolicy memory);
 
     int ordinal;
     bool shows_progress;
     DeviceDescription description;
     std::shared_ptr<ArtifactStore> artifacts;
+    MemoryPolicy memory;
     std::mutex mutex;  // For all below, and for the fields of the weights.
     KernelStore kernels;
     absl::flat_hash_map<std::string, std::weak_ptr<Weight>> weights;
@@ -89,11 +96,11 @@ class Gpu {
   Stream stream_;
   std::optional<CublasLt> cublaslt_;
   std::optional<Cudnn> cudnn_;
-  DeviceMemory workspace_;
   std::unique_ptr<int64_t, Destroyer<cudaFreeHost>> fault_;
-  GrowingMemory arena_;
+  GrowingMemory arena_{.most_bytes = shared_->memory.most_workspace_bytes};
   GraphPool graphs_;
-  RunMemory memory_{stream_.get()};
+  RunMemory memory_{stream_.get(), shared_->memory.allocator};
+  LibraryWorkspace workspace_{memory_, shared_->memory.most_workspace_bytes};
 };
 
 }  // namespace opf

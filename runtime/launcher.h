@@ -18,7 +18,6 @@ struct Ahead {
 
 struct Arguments {
   std::vector<void*> buffers;  // The launch's inputs, then its outputs.
-  void* workspace = nullptr;   // Of kWorkspaceBytes, for the library.
   int64_t* fault = nullptr;
   // Of the launcher's scratch_bytes. Outside a run it may be null, and the launcher has its own.
   void* scratch = nullptr;
@@ -31,7 +30,6 @@ struct Arguments {
   bool reserves_sms = false;
 };
 
-inline constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;
 // What every buffer that a launcher sees is aligned to, at least.
 inline constexpr int64_t kBufferAlignment = 16;
 

@@ -5,6 +5,7 @@
 
 #include "runtime/cuda/capture.h"
 #include "support/error.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 
@@ -13,8 +14,10 @@ int64_t GrownSize(int64_t bytes) {
   return RoundUp(bytes, std::max<int64_t>(step, 512));
 }
 
-RunMemory::RunMemory(cudaStream_t own_stream)
-    : own_stream_(own_stream), last_run_(MakeEvent(cudaEventDisableTiming)) {}
+RunMemory::RunMemory(cudaStream_t own_stream, std::shared_ptr<const DeviceAllocator> allocator)
+    : own_stream_(own_stream),
+      pool_(std::move(allocator)),
+      last_run_(MakeEvent(cudaEventDisableTiming)) {}
 
 void* RunMemory::Reserve(GrowingMemory& memory, int64_t bytes, cudaStream_t stream,
                          absl::FunctionRef<std::string()> purpose) {
@@ -26,15 +29,21 @@ void* RunMemory::Reserve(GrowingMemory& memory, int64_t bytes, cudaStream_t stre
 
 void RunMemory::Grow(GrowingMemory& memory, int64_t bytes, cudaStream_t stream,
                      const std::string& purpose) {
+  if (bytes > memory.most_bytes) {
+    throw DeviceError(bytes, " bytes are needed for ", purpose, "; that is more than ",
+                      SpellOption("max-workspace-mb", absl::StrCat(memory.most_bytes >> 20)),
+                      " allows");
+  }
   if (memory.block) Retire(memory.block, stream);
-  memory = {};
+  memory.Release();
   const auto allocate = [&](int64_t size) {
     std::shared_ptr<void> block = Allocate(size, purpose);
     Synchronize(own_stream_);
-    memory = {std::move(block), size};
+    memory.block = std::move(block);
+    memory.bytes = size;
   };
   try {
-    allocate(GrownSize(bytes));
+    allocate(std::min(GrownSize(bytes), memory.most_bytes));
   } catch (const Error&) {
     // There may be room once the old memory has gone.
     for (; !retired_.empty(); retired_.pop_front())

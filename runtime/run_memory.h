@@ -3,11 +3,12 @@
 #pragma once
 
 #include <deque>
+#include <limits>
 #include <memory>
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "runtime/cuda/cuda.h"
+#include "runtime/cuda/memory_pool.h"
 
 namespace opf {
 
@@ -15,6 +16,16 @@ namespace opf {
 struct GrowingMemory {
   std::shared_ptr<void> block;
   int64_t bytes = 0;
+  int64_t most_bytes = std::numeric_limits<int64_t>::max();
+
+  void Release() { *this = {.most_bytes = most_bytes}; }
+};
+
+// What the caller decides about GPU memory.
+struct MemoryPolicy {
+  std::shared_ptr<const DeviceAllocator> allocator;  // May be null.
+  // Of a context's arena, and of cuDNN's workspace.
+  int64_t most_workspace_bytes = std::numeric_limits<int64_t>::max();
 };
 
 // A little more than `bytes`, so that sizes that creep up seldom move the memory.
@@ -24,7 +35,7 @@ int64_t GrownSize(int64_t bytes);
 class RunMemory {
  public:
   // It allocates on `own_stream`, which runs never wait for.
-  explicit RunMemory(cudaStream_t own_stream);
+  RunMemory(cudaStream_t own_stream, std::shared_ptr<const DeviceAllocator> allocator);
 
   // For use in the order of that stream. See MemoryPool.
   std::shared_ptr<void> Allocate(int64_t bytes, std::string_view purpose) const {
@@ -39,6 +50,7 @@ class RunMemory {
   // Keeps `used` until the work that is now on `stream` is done.
   void Retire(std::shared_ptr<const void> used, cudaStream_t stream);
   void FreeFinished();
+  void ReleaseFreed() const { pool_.ReleaseFreed(); }
 
   // Each run and each replay of a caller's graph records it when it ends.
   cudaEvent_t last_run() const { return last_run_.get(); }

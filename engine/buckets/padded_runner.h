@@ -29,6 +29,8 @@ class PaddedRunner {
                         absl::FunctionRef<void(const std::vector<TensorView>&)> use);
   // Runs on zeros, which loads and records all that a later run needs.
   void WarmUp(Program& program, const Bucket& bucket, cudaStream_t stream);
+  // No run may be in flight.
+  void ReleaseMemory() { block_.Release(); }
 
  private:
   using UsePorts = absl::FunctionRef<void(const std::vector<TensorView>& inputs,

@@ -141,9 +141,10 @@ void PlanFile::Define(std::string_view text) {
 }
 
 std::string PlanFile::SettingsText() const {
+  constexpr std::array kOfRunsAlone = {"seed", "state", "max-workspace-mb"};
   Json text = definitions;
   for (const auto& setting : settings) {
-    if (!IsOfTheProcess(setting) && setting.first != "seed" && setting.first != "state")
+    if (!IsOfTheProcess(setting) && std::ranges::count(kOfRunsAlone, setting.first) == 0)
       text.push_back(Json::array({setting.first, setting.second}));
   }
   return Dump(text);

@@ -9,6 +9,7 @@
 #include "frontend/model/source_model.h"
 #include "frontend/tensors/tensor_proto.h"
 #include "runtime/cache/artifacts.h"
+#include "runtime/cuda/memory_pool.h"
 
 namespace opf {
 
@@ -28,6 +29,8 @@ struct PlanFile {
   std::shared_ptr<const SourceModel> undefined_model;
   // Data chooses the stages, so they are loaded by the first run that reaches them.
   bool depends_on_data = false;
+  // The caller's, for engines. No file holds it.
+  std::shared_ptr<const DeviceAllocator> allocator;
 
   const SourceModel& model_as_loaded() const {
     return definitions.empty() ? *model : *undefined_model;

@@ -126,6 +126,7 @@ PlanFile WithSettings(PlanFile plan, const Settings& settings) {
 
 Options OptionsOf(const PlanFile& plan) {
   Options defaults;
+  defaults.memory.allocator = plan.allocator;
   if (const std::string* target = TargetOf(plan)) {
     defaults.Set("target", *target);
     defaults.tune = false;

@@ -122,20 +122,26 @@ std::set<int> Winners(Executable& predicted, Plan other, const PortBuffers& port
 
 void RaceMatMuls(std::optional<Executable>& executable, const Recompile& recompile,
                  const PortBuffers& ports, Gpu& gpu) {
+  // Elsewhere the cost model always picks the libraries, so the race alone can do better.
+  const bool trusts_costs = gpu.description().architecture().is_measured;
+  if (!gpu.description().architecture().has_mma) return;
   double whole_us = 0;
   for (const Launch* launch : executable->plan().launches()) whole_us += launch->cost.time_us;
   std::set<int> all;
   std::string key = "overruled\n";
   for (const Launch* launch : executable->plan().launches()) {
-    if (launch->cost.time_us < std::min(kLongRacedUs, kLeastRacedShare * whole_us)) continue;
+    if (trusts_costs && launch->cost.time_us < std::min(kLongRacedUs, kLeastRacedShare * whole_us))
+      continue;
     all.merge(MatMulsOf(*launch));
     absl::StrAppend(&key, TuningKey(*launch, gpu), absl::StrJoin(MatMulsOf(*launch), " "), "\n");
   }
   std::optional<std::string> known = all.empty() ? "" : gpu.artifacts().FindChoice(key);
   if (!known) {
-    const Plan opposite = recompile(all);
-    std::set<int> doubtful =
-        Within(MatchLaunches({&executable->plan(), &opposite}, {}), kClearLead);
+    std::set<int> doubtful = all;
+    if (trusts_costs) {
+      const Plan opposite = recompile(all);
+      doubtful = Within(MatchLaunches({&executable->plan(), &opposite}, {}), kClearLead);
+    }
     if (!doubtful.empty()) doubtful = Winners(*executable, recompile(doubtful), ports, gpu);
     gpu.artifacts().KeepChoice(key, known.emplace(absl::StrJoin(doubtful, " ")));
   }

@@ -96,13 +96,27 @@ OPFUSE_API void opfuse_report_free(opfuse_report* report);
  *   rules      rewrite rules as ONNX text, where the command line takes their file
  *   fetch      an inner tensor, which follows the model's own outputs; * stands for any text
  *   protect    a file, or a folder of inputs, that the caller has read and no output may replace
- *   state      INPUT=OUTPUT, or true for past_key_values.* and present.*; see
- * opfuse_engine_reset_state exact-shapes, strict, fuse, tune, mma-sync, functions, inline, source,
- * assemble, async, progress true or false; inline is the opposite of functions Wherever options are
- * taken, null means the defaults. */
+ *   state      INPUT=OUTPUT, or true for past_key_values.* and present.*
+ *   max-workspace-mb   the most that a context takes for intermediate values
+ *
+ * These are true or false: exact-shapes, strict, fuse, tune, mma-sync, source, assemble, async,
+ * progress, functions, and its opposite, inline. Wherever options are taken, null means the
+ * defaults. */
 OPFUSE_API opfuse_error* opfuse_options_create(opfuse_options** options);
 OPFUSE_API opfuse_error* opfuse_options_set(opfuse_options* options, const char* name,
                                             const char* value);
+/* A source of GPU memory for weights and for all that runs need. Any thread may call it, with the
+ * engine's GPU current for `allocate`, until the engine, its contexts and the graphs that captured
+ * them have gone. It must not call opfuse. */
+typedef struct opfuse_allocator {
+  /* Aligned to 256 bytes, for use in the order of `stream`. Null if there is no room. */
+  void* (*allocate)(void* argument, size_t bytes, void* stream);
+  /* No work uses the memory any more. */
+  void (*free)(void* argument, void* memory);
+  void* argument;
+} opfuse_allocator;
+OPFUSE_API opfuse_error* opfuse_options_set_allocator(opfuse_options* options,
+                                                      const opfuse_allocator* allocator);
 OPFUSE_API void opfuse_options_free(opfuse_options* options);
 
 /* These take an ONNX model or a plan file. A plan file holds executable code, so load only those
@@ -155,9 +169,9 @@ OPFUSE_API opfuse_error* opfuse_devices(opfuse_report** report);
 OPFUSE_API opfuse_error* opfuse_check_device(const opfuse_options* options, opfuse_error** warning);
 
 /* Compiles and tunes for the shapes that the model, the options and the optional example inputs
- * fix. Other shapes are compiled, but not tuned, when they first run. Examples for all inputs are
- * tuned on, once the GPU is idle, so they should hold typical values. The engine may outlive the
- * model and the options.
+ * fix, and for the options' ranges. Other shapes are compiled, but not tuned, when they first run.
+ * Examples for all inputs are tuned on, once the GPU is idle, so they should hold typical values.
+ * The engine may outlive the model and the options.
  *
  * A plan file brings its own options and examples, and with those nothing is compiled or tuned.
  * `options` come after its own, and `examples` count only if `options` give sizes. */
@@ -179,7 +193,7 @@ OPFUSE_API opfuse_error* opfuse_engine_new_context(const opfuse_engine* engine,
 OPFUSE_API opfuse_error* opfuse_engine_describe(const opfuse_engine* engine,
                                                 opfuse_report** report);
 
-/* In the next four, `stream` is a cudaStream_t, or null for the default stream. Device inputs are
+/* In the next five, `stream` is a cudaStream_t, or null for the default stream. Device inputs are
  * read in its order. If the stream is being captured, a run on GPU buffers joins the caller's
  * graph, which then keeps all that it needs of the engine. */
 
@@ -203,6 +217,14 @@ OPFUSE_API opfuse_error* opfuse_engine_run_to_device(opfuse_engine* engine,
 OPFUSE_API opfuse_error* opfuse_engine_run_into(opfuse_engine* engine, const opfuse_tensor* inputs,
                                                 size_t input_count, const opfuse_tensor* outputs,
                                                 size_t output_count, void* stream);
+/* The same, for a caller that allocates outputs once their shapes are known. `place` gets each
+ * output's name, type and shape, sets its `data` and `memory`, and returns 0, or else nonzero to
+ * fail the run. It must not call the engine. */
+typedef int (*opfuse_place_output)(void* argument, size_t position, opfuse_tensor* output);
+OPFUSE_API opfuse_error* opfuse_engine_run_placing(opfuse_engine* engine,
+                                                   const opfuse_tensor* inputs, size_t input_count,
+                                                   opfuse_place_output place, void* argument,
+                                                   void* stream);
 /* Waits for the engine's runs on all streams, and for replays of graphs that captured one. It fails
  * if one of them met an index out of range, and did not wait to report that. */
 OPFUSE_API opfuse_error* opfuse_engine_wait(opfuse_engine* engine);
@@ -210,6 +232,9 @@ OPFUSE_API opfuse_error* opfuse_engine_wait(opfuse_engine* engine);
  * of its next run. A run may leave both out, and returns no such output. This forgets them: the
  * next run starts from zeros, which are empty along each size that no other input has. */
 OPFUSE_API opfuse_error* opfuse_engine_reset_state(opfuse_engine* engine);
+/* Waits for the engine's runs, and frees its GPU memory, but for its state and its kernels' code.
+ * The weights go once no other context has a plan loaded. The next run loads all again. */
+OPFUSE_API opfuse_error* opfuse_engine_release_memory(opfuse_engine* engine);
 OPFUSE_API void opfuse_engine_free(opfuse_engine* engine);
 
 /* A list of named tensors that owns their memory. One in GPU memory can only be listed and freed.

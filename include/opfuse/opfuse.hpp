@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -239,11 +240,36 @@ class Engine {
                                                   views.data() + inputs.size(), outputs.size(),
                                                   stream));
   }
+  // `place(position, output)` sets the data and the memory of an opfuse_tensor, or throws.
+  template <class Place>
+  Result<> RunPlacing(const std::vector<Tensor>& inputs, const Place& place,
+                      void* stream = nullptr) const {
+    struct Placing {
+      const Place& place;
+      std::exception_ptr thrown;
+    } placing{place, nullptr};
+    const auto ask = [](void* argument, size_t position, opfuse_tensor* output) {
+      auto& own = *static_cast<Placing*>(argument);
+      try {
+        own.place(position, *output);
+      } catch (...) {
+        own.thrown = std::current_exception();
+      }
+      return own.thrown ? 1 : 0;
+    };
+    Result<> result = detail::Checked(opfuse_engine_run_placing(
+        handle_.get(), detail::CViews(inputs).data(), inputs.size(), ask, &placing, stream));
+    if (placing.thrown) std::rethrow_exception(placing.thrown);
+    return result;
+  }
   Result<Tensors> OutputShapes(const std::vector<Tensor>& inputs, void* stream = nullptr) const {
     return Call(opfuse_engine_output_shapes, inputs, stream);
   }
   Result<> Wait() const { return detail::Checked(opfuse_engine_wait(handle_.get())); }
   Result<> ResetState() const { return detail::Checked(opfuse_engine_reset_state(handle_.get())); }
+  Result<> ReleaseMemory() const {
+    return detail::Checked(opfuse_engine_release_memory(handle_.get()));
+  }
   Result<Report> Describe() const {
     return detail::MakeReport([&](auto out) { return opfuse_engine_describe(handle_.get(), out); });
   }
@@ -327,6 +353,16 @@ class Model {
                          const std::vector<Tensor>& examples = {}) const {
     return detail::Make<Engine>(opfuse_engine_free, [&](auto out) {
       return this->Call(opfuse_compile, options, examples, out);
+    });
+  }
+  Result<Engine> CompileWithAllocator(const opfuse_allocator& allocator,
+                                      const Options& options = {},
+                                      const std::vector<Tensor>& examples = {}) const {
+    return detail::Make<Engine>(opfuse_engine_free, [&](auto out) {
+      return detail::WithOptions(options, [&](auto set) {
+        if (opfuse_error* error = opfuse_options_set_allocator(set, &allocator)) return error;
+        return opfuse_compile(handle(), set, detail::CViews(examples).data(), examples.size(), out);
+      });
     });
   }
   Result<Report> WritePlan(const std::string& path, const Options& options = {},

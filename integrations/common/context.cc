@@ -17,17 +17,22 @@ std::optional<std::string> RebuildWarning(const Engine& engine) {
   return "opfuse rebuilt a plan: " + description["plan"].at("reason").get<std::string>();
 }
 
+CurrentGpu::CurrentGpu(int ordinal) : own_(ordinal) {
+  CheckCuda(cudaGetDevice(&callers_), "finding the current GPU");
+  CheckCuda(cudaSetDevice(ordinal), "choosing the GPU");
+}
+
+CurrentGpu::~CurrentGpu() {
+  if (callers_ != own_) cudaSetDevice(callers_);
+}
+
 Context::Context(Engine engine) : engine_(std::move(engine)) {
   const auto ordinal = nlohmann::json::parse(engine_.Describe().value()).at("ordinal");
   if (ordinal.is_null()) return;
-  int callers = 0;
-  CheckCuda(cudaGetDevice(&callers), "finding the current GPU");
-  CheckCuda(cudaSetDevice(ordinal.get<int>()), "choosing the GPU");
+  const CurrentGpu current(ordinal.get<int>());
   cudaStream_t stream = nullptr;
-  const cudaError_t status = cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+  CheckCuda(cudaStreamCreate(&stream), "creating a stream");
   stream_.reset(stream);
-  cudaSetDevice(callers);
-  CheckCuda(status, "creating a stream");
 }
 
 }  // namespace opfuse::plugin

@@ -18,9 +18,26 @@ void CheckCuda(cudaError_t status, const char* doing);
 // Set if the engine came from a plan file that did not serve as it was.
 std::optional<std::string> RebuildWarning(const Engine& engine);
 
+// Makes a GPU the thread's current one, and restores the caller's afterwards.
+class CurrentGpu {
+ public:
+  explicit CurrentGpu(int ordinal);
+  CurrentGpu(const CurrentGpu&) = delete;
+  CurrentGpu& operator=(const CurrentGpu&) = delete;
+  ~CurrentGpu();
+
+ private:
+  int callers_ = 0;
+  int own_;
+};
+
 class Context {
  public:
   explicit Context(Engine engine);
+
+  const Engine& engine() const { return engine_; }
+  // Its work follows that of the default stream, where a caller may be writing the inputs.
+  cudaStream_t stream() const { return stream_.get(); }
 
   // The outputs are in host memory.
   Tensors Run(const std::vector<Tensor>& inputs) const {

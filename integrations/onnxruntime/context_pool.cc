@@ -1,7 +1,5 @@
 #include "context_pool.h"
 
-#include <memory>
-
 namespace opfuse::provider {
 
 const Engine& ContextPool::Compile() {
@@ -9,10 +7,8 @@ const Engine& ContextPool::Compile() {
   return engine_.emplace(model_.Compile(options_).value());
 }
 
-Tensors ContextPool::Run(const std::vector<Tensor>& inputs) {
-  const auto give_back = [this](const plugin::Context* context) { GiveBack(context); };
-  const std::unique_ptr<const plugin::Context, decltype(give_back)> lent(Take(inputs), give_back);
-  return lent->Run(inputs);
+ContextPool::Loan ContextPool::Borrow(const std::vector<Tensor>& inputs) {
+  return {Take(inputs), [this](const plugin::Context* context) { GiveBack(context); }};
 }
 
 const plugin::Context* ContextPool::Take(const std::vector<Tensor>& examples) {

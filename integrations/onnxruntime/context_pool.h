@@ -3,6 +3,8 @@
 
 #include <condition_variable>
 #include <deque>
+#include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -19,7 +21,8 @@ class ContextPool {
 
   // Without this, the first run compiles and tunes, on its own inputs.
   const Engine& Compile();
-  Tensors Run(const std::vector<Tensor>& inputs);
+  using Loan = std::unique_ptr<const plugin::Context, std::function<void(const plugin::Context*)>>;
+  Loan Borrow(const std::vector<Tensor>& inputs);
 
  private:
   const plugin::Context* Take(const std::vector<Tensor>& examples);

@@ -1,6 +1,7 @@
 #include "session_settings.h"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 
 #include "common/settings.h"
@@ -9,13 +10,18 @@ namespace opfuse::provider {
 namespace {
 
 // ONNX Runtime keeps a provider's options among the session's, behind its name in lower case.
-constexpr std::string_view kOptionPrefix = "ep.opfuseexecutionprovider.";
+std::string OptionPrefixOf(std::string_view factory) {
+  std::string prefix = "ep." + std::string(factory) + ".";
+  std::ranges::transform(prefix, prefix.begin(), [](unsigned char c) { return std::tolower(c); });
+  return prefix;
+}
 
-size_t ParseContexts(const std::string& text) {
-  size_t count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (error == std::errc() && *end == '\0' && count > 0) return count;
-  throw Error(OPFUSE_INVALID_INPUT, "contexts '" + text + "': expected a whole number from 1");
+size_t ParseWholeNumber(const std::string& name, const std::string& text, size_t least) {
+  size_t number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error == std::errc() && *end == '\0' && number >= least) return number;
+  throw Error(OPFUSE_INVALID_INPUT,
+              name + " '" + text + "': expected a whole number from " + std::to_string(least));
 }
 
 std::string NameIn(const std::string& assignment) {
@@ -24,22 +30,37 @@ std::string NameIn(const std::string& assignment) {
 
 }  // namespace
 
-SessionSettings SessionSettings::Read(const OrtSessionOptions* session) {
+SessionSettings SessionSettings::Read(const OrtSessionOptions* session, std::string_view factory,
+                                      std::optional<int> memory_gpu) {
+  const std::string prefix = OptionPrefixOf(factory);
   OrtKeyValuePairs* entries = nullptr;
   Ort::ThrowOnError(Ort::GetApi().GetSessionOptionsConfigEntries(session, &entries));
-  SessionSettings settings;
+  SessionSettings settings{.memory_gpu = memory_gpu};
   for (const auto& [key, value] : Ort::KeyValuePairs(entries).GetKeyValuePairs()) {
     if (key == "ep.context_enable") settings.writes_ep_context = value == "1";
     if (key == "ep.context_embed_mode") settings.embeds_plans = value == "1";
     if (key == "ep.context_file_path") settings.ep_context_path = value;
-    if (!key.starts_with(kOptionPrefix)) continue;
-    if (const std::string name = key.substr(kOptionPrefix.size()); name == "contexts") {
-      settings.most_contexts = ParseContexts(value);
+    if (!key.starts_with(prefix)) continue;
+    if (const std::string name = key.substr(prefix.size()); name == "contexts") {
+      settings.most_contexts = ParseWholeNumber(name, value, 1);
+    } else if (name == "stream") {
+      settings.stream = std::bit_cast<cudaStream_t>(ParseWholeNumber(name, value, 0));
     } else {
       plugin::AddSetting(settings.options, name, value);
     }
   }
   return settings;
+}
+
+void SessionSettings::RunWhereTheMemoryIs() {
+  if (!memory_gpu) return;
+  const std::string own = "cuda:" + std::to_string(*memory_gpu);
+  for (const auto& [option, value] : options) {
+    if (option == "device" && value != "auto" && value != "cuda" && value != own)
+      throw Error(OPFUSE_INVALID_INPUT, "device '" + value + "': the tensors are on " + own);
+  }
+  options.emplace_back("device", own);
+  CheckDevice(options).value();
 }
 
 bool SessionSettings::Has(std::string_view option) const {

@@ -66,6 +66,10 @@ class Engine:
         """With the option `state`, makes the next run start as the first did."""
         self._engine.reset_state()
 
+    def release_memory(self) -> None:
+        """Waits, and frees the GPU memory of an idle engine. The next run loads it again."""
+        self._engine.release_memory()
+
     def wait(self) -> None:
         """Waits for all runs and replays, and raises for a bad index that those did not report."""
         self._engine.wait()

@@ -159,6 +159,8 @@ void BindEngine(nb::module_& module) {
           "wait", [](const Engine& engine) { engine.Wait().value(); }, kUnlocked)
       .def(
           "reset_state", [](const Engine& engine) { engine.ResetState().value(); }, kUnlocked)
+      .def(
+          "release_memory", [](const Engine& engine) { engine.ReleaseMemory().value(); }, kUnlocked)
       .def("output_shapes", OnStream<&Engine::OutputShapes>, kUnlocked)
       .def("run", OnStream<&Engine::Run>, kUnlocked)
       .def("run_to_device", OnStream<&Engine::RunToDevice>, kUnlocked)

@@ -11,16 +11,16 @@ std::shared_mutex& RecordingMutex() {
   return *kMutex;
 }
 
-void CheckAllocation(cudaError_t status, int64_t bytes, std::string_view purpose) {
-  Check(status, absl::StrCat("allocating ", bytes, " bytes of GPU memory for ", purpose));
-}
-
 }  // namespace
 
 void Check(cudaError_t status, std::string_view doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
   throw DeviceError(doing, " failed: ", cudaGetErrorString(status));
+}
+
+void CheckAllocation(cudaError_t status, int64_t bytes, std::string_view purpose) {
+  Check(status, absl::StrCat("allocating ", bytes, " bytes of GPU memory for ", purpose));
 }
 
 DeviceMemory Allocate(int64_t bytes, std::string_view purpose) {
@@ -65,21 +65,6 @@ Tensor Download(const void* from, const Type& type, cudaStream_t stream) {
   Copy(tensor.mutable_data(), from, tensor.bytes(), stream);
   Synchronize(stream);
   return tensor;
-}
-
-MemoryPool::MemoryPool()
-    : freeing_(MakeStream().release(), [](cudaStream_t stream) {
-        // CUDA's pool gives free memory back when a stream is waited for.
-        cudaStreamSynchronize(stream);
-        cudaStreamDestroy(stream);
-      }) {}
-
-std::shared_ptr<void> MemoryPool::Allocate(int64_t bytes, std::string_view purpose,
-                                           cudaStream_t stream) const {
-  if (bytes == 0) return nullptr;
-  void* memory = nullptr;
-  CheckAllocation(cudaMallocAsync(&memory, bytes, stream), bytes, purpose);
-  return {memory, [freeing = freeing_](void* block) { cudaFreeAsync(block, freeing.get()); }};
 }
 
 DeviceScope::DeviceScope(int ordinal) : current_(ordinal) {

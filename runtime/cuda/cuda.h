@@ -29,7 +29,9 @@ using Event = std::unique_ptr<CUevent_st, Destroyer<cudaEventDestroy>>;
 using Recording = std::unique_ptr<CUgraph_st, Destroyer<cudaGraphDestroy>>;
 using GraphExecutable = std::unique_ptr<CUgraphExec_st, Destroyer<cudaGraphExecDestroy>>;
 
-// Null for zero bytes. `purpose` completes "... bytes for".
+// `purpose` completes "... bytes for".
+void CheckAllocation(cudaError_t status, int64_t bytes, std::string_view purpose);
+// Null for zero bytes.
 DeviceMemory Allocate(int64_t bytes, std::string_view purpose);
 Stream MakeStream();
 Event MakeEvent(unsigned flags = cudaEventDefault);
@@ -41,23 +43,6 @@ void Copy(void* to, const void* from, int64_t bytes, cudaStream_t stream);
 void FillWithNaN(void* memory, int64_t bytes, cudaStream_t stream);
 void Synchronize(cudaStream_t stream);
 Tensor Download(const void* from, const Type& type, cudaStream_t stream);
-
-// Memory from CUDA's pool. Neither allocating nor freeing waits for the GPU, so an owner must keep
-// a block until the work that uses it is done.
-class MemoryPool {
- public:
-  MemoryPool();
-
-  // For use in the order of `stream`. Any thread may free it, also after the pool has gone.
-  std::shared_ptr<void> Allocate(int64_t bytes, std::string_view purpose,
-                                 cudaStream_t stream) const;
-  // Lets the GPU have the blocks that were freed.
-  void ReleaseFreed() const { Synchronize(freeing_.get()); }
-
- private:
-  // It has no other work, and unlike a context's stream it never records a graph.
-  std::shared_ptr<CUstream_st> freeing_;
-};
 
 // Makes a GPU the thread's current one, and restores the caller's afterwards. Meanwhile the thread
 // may allocate, and wait for streams of its own, even if the caller is capturing a CUDA graph.

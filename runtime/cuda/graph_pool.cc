@@ -89,6 +89,10 @@ std::optional<size_t> ChooseExecutableToDrop(std::span<const ExecutableUse> pool
   return std::ranges::min_element(pool, {}, worth) - pool.begin();
 }
 
+void GraphPool::DropExecutables() {
+  for (const auto& slot : std::exchange(slots_, {})) *slot = {};
+}
+
 std::vector<ExecutableUse> GraphPool::Uses() const {
   std::vector<ExecutableUse> uses;
   uses.reserve(slots_.size());

@@ -36,6 +36,7 @@ class GraphPool {
  public:
   // Meanwhile each graph counts as one that comes back, so that no later run makes an executable.
   void set_is_warming_up(bool is_warming_up) { is_warming_up_ = is_warming_up; }
+  void DropExecutables();
 
  private:
   friend class PooledGraph;

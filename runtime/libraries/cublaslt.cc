@@ -122,8 +122,11 @@ int64_t BatchPart(const CublasLtCall& call) {
 class CublasLtLauncher : public Launcher {
  public:
   CublasLtLauncher(std::shared_ptr<cublasLtContext> handle, const CublasLtCall& call,
-                   const cublasLtMatmulAlgo_t& algorithm)
-      : handle_(std::move(handle)), call_(call), algorithm_(algorithm) {}
+                   const cublasLtMatmulHeuristicResult_t& choice, LibraryWorkspace& workspace)
+      : handle_(std::move(handle)),
+        call_(call),
+        choice_(choice),
+        workspace_(workspace.Of(static_cast<int64_t>(choice.workspaceSize))) {}
 
   void Enqueue(const Arguments& arguments, cudaStream_t stream) const override {
     if (call_.operand_type == DType::kF64) return EnqueueAs<double>(arguments, stream);
@@ -153,16 +156,17 @@ class CublasLtLauncher : public Launcher {
           operand(call_.a), matrices.a.get(), &beta,
           at(adds_matrix ? addend : result, ResultLayout(call_), call_.result_type),
           matrices.result.get(), at(result, ResultLayout(call_), call_.result_type),
-          matrices.result.get(), &algorithm_, arguments.workspace, kWorkspaceBytes, stream));
+          matrices.result.get(), &choice_.algo, workspace_.get(), choice_.workspaceSize, stream));
     }
   }
 
   std::shared_ptr<cublasLtContext> handle_;
   CublasLtCall call_;
-  cublasLtMatmulAlgo_t algorithm_;
+  cublasLtMatmulHeuristicResult_t choice_;
+  std::shared_ptr<void> workspace_;
 };
 
-Owned<cublasLtMatmulPreferenceOpaque_t> Preferences() {
+Owned<cublasLtMatmulPreferenceOpaque_t> Preferences(uint64_t most_workspace_bytes) {
   cublasLtMatmulPreference_t preference = nullptr;
   CheckLt(LtApi().cublasLtMatmulPreferenceCreate(&preference));
   Owned<cublasLtMatmulPreferenceOpaque_t> owned(preference,
@@ -171,7 +175,7 @@ Owned<cublasLtMatmulPreferenceOpaque_t> Preferences() {
     CheckLt(
         LtApi().cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof(value)));
   };
-  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, most_workspace_bytes);
   // The other schemes hold partial sums in the result's type, or add them in no fixed order.
   set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   for (const auto attribute :
@@ -192,7 +196,8 @@ CublasLt::CublasLt() {
 
 int64_t CublasLt::Version() { return static_cast<int64_t>(LtApi().cublasLtGetVersion()); }
 
-Launchers CublasLt::Propose(const CublasLtCall& call, int most) const {
+Launchers CublasLt::Propose(const CublasLtCall& call, int most, LibraryWorkspace& workspace) const {
+  constexpr int64_t kMaxWorkspaceBytes = int64_t{32} << 20;
   // The heuristic reads only the alignment of the bias.
   const auto operation = DescribeOperation(call, std::bit_cast<const void*>(kBufferAlignment));
   const Matrices matrices(call, BatchPart(call));
@@ -200,13 +205,15 @@ Launchers CublasLt::Propose(const CublasLtCall& call, int most) const {
   int count = 0;
   const cublasStatus_t status = LtApi().cublasLtMatmulAlgoGetHeuristic(
       handle_.get(), operation.get(), matrices.b.get(), matrices.a.get(), matrices.result.get(),
-      matrices.result.get(), Preferences().get(), most, results.data(), &count);
+      matrices.result.get(),
+      Preferences(std::min(workspace.most_bytes(), kMaxWorkspaceBytes)).get(), most, results.data(),
+      &count);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
   CheckLt(status);
   Launchers launchers;
   for (int i = 0; i < count; ++i) {
     if (results[i].state != CUBLAS_STATUS_SUCCESS) continue;
-    launchers.push_back(std::make_shared<CublasLtLauncher>(handle_, call, results[i].algo));
+    launchers.push_back(std::make_shared<CublasLtLauncher>(handle_, call, results[i], workspace));
   }
   return launchers;
 }

@@ -2,6 +2,7 @@
 
 #include "ir/plan/plan.h"
 #include "runtime/launcher.h"
+#include "runtime/libraries/workspace.h"
 
 struct cublasLtContext;
 
@@ -14,7 +15,7 @@ class CublasLt {
 
   // One launcher for each algorithm that the library proposes, its favourite first. None is a
   // normal answer.
-  Launchers Propose(const CublasLtCall& call, int most) const;
+  Launchers Propose(const CublasLtCall& call, int most, LibraryWorkspace& workspace) const;
 
   static int64_t Version();
 

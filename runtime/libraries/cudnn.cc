@@ -120,10 +120,11 @@ std::shared_ptr<fe::graph::Graph> ConvGraph(const ConvCall& call, int64_t batch)
   return graph;
 }
 
-void DeselectUnfitEngines(fe::graph::Graph& graph, const ConvCall& call) {
+void DeselectUnfitEngines(fe::graph::Graph& graph, const ConvCall& call,
+                          int64_t most_workspace_bytes) {
   using enum fe::NumericalNote_t;
   constexpr int64_t kMaxWorkspaceBytes = int64_t{6} << 30;
-  graph.deselect_workspace_greater_than(kMaxWorkspaceBytes);
+  graph.deselect_workspace_greater_than(std::min(most_workspace_bytes, kMaxWorkspaceBytes));
   graph.deselect_numeric_notes(
       {NONDETERMINISTIC, DOWN_CONVERT_INPUTS, REDUCED_PRECISION_REDUCTION});
   // These lose precision and spread NaN.
@@ -144,14 +145,14 @@ struct DnnPlan {
 };
 
 // The first `most` plans for `batch` samples, in the order of the library's heuristic.
-std::vector<DnnPlan> BuildPlans(cudnnHandle_t handle, const ConvCall& call, int64_t batch,
-                                int most) {
+std::vector<DnnPlan> BuildPlans(cudnnHandle_t handle, const ConvCall& call, int64_t batch, int most,
+                                int64_t most_workspace_bytes) {
   const std::shared_ptr<fe::graph::Graph> graph = ConvGraph(call, batch);
   if (graph->validate().is_bad() || graph->build_operation_graph(handle).is_bad() ||
       graph->create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}).is_bad()) {
     return {};
   }
-  DeselectUnfitEngines(*graph, call);
+  DeselectUnfitEngines(*graph, call, most_workspace_bytes);
   std::vector<DnnPlan> plans;
   absl::flat_hash_set<std::string> names;  // The two modes list some engines alike.
   for (int64_t i = 0; i < graph->get_execution_plan_count() && std::ssize(plans) < most; ++i) {
@@ -214,34 +215,22 @@ int64_t Cudnn::Version() {
   }
 }
 
-std::shared_ptr<void> Cudnn::WorkspaceOf(int64_t bytes) {
-  if (bytes == 0) return nullptr;
-  std::shared_ptr<void> workspace = workspace_.lock();
-  if (!workspace || bytes > workspace_bytes_) {
-    // Many engines need nearly the same. With up to an eighth to spare, they share one.
-    const auto step =
-        static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(CeilDiv(bytes, 16))));
-    workspace_ = workspace = Allocate(RoundUp(bytes, step), "cuDNN's workspace");
-    workspace_bytes_ = RoundUp(bytes, step);
-  }
-  return workspace;
-}
-
-Launchers Cudnn::Propose(const ConvCall& call, int most) {
+Launchers Cudnn::Propose(const ConvCall& call, int most, LibraryWorkspace& workspace) const {
   const int64_t samples = SamplesPerPart(call.shape);
   // A shorter last part always runs on its own favourite.
   std::vector<DnnPlan> last_part;
   if (const int64_t rest = call.shape.batch % samples; rest > 0) {
-    last_part = BuildPlans(handle_.get(), call, rest, 1);
+    last_part = BuildPlans(handle_.get(), call, rest, 1, workspace.most_bytes());
     if (last_part.empty()) return {};
   }
   Launchers launchers;
-  for (const DnnPlan& plan : BuildPlans(handle_.get(), call, samples, most)) {
+  for (const DnnPlan& plan :
+       BuildPlans(handle_.get(), call, samples, most, workspace.most_bytes())) {
     std::vector<DnnPlan> parts(call.shape.batch / samples, plan);
     parts.insert(parts.end(), last_part.begin(), last_part.end());
     const int64_t bytes = std::max(parts.front().workspace_bytes(), parts.back().workspace_bytes());
     launchers.push_back(
-        std::make_shared<ConvLauncher>(handle_, call, std::move(parts), WorkspaceOf(bytes)));
+        std::make_shared<ConvLauncher>(handle_, call, std::move(parts), workspace.Of(bytes)));
   }
   return launchers;
 }

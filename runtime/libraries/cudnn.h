@@ -2,6 +2,7 @@
 
 #include "ir/plan/plan.h"
 #include "runtime/launcher.h"
+#include "runtime/libraries/workspace.h"
 
 struct cudnnContext;  // NOLINT(readability-identifier-naming)
 
@@ -14,17 +15,13 @@ class Cudnn {
 
   // One launcher for each of the first `most` fitting engines, in the order of the library's
   // heuristic. None is a normal answer.
-  Launchers Propose(const ConvCall& call, int most);
+  Launchers Propose(const ConvCall& call, int most, LibraryWorkspace& workspace) const;
 
   // Such as 91400, or 0 if cuDNN 9 is not installed or $OPFUSE_NO_CUDNN is set.
   static int64_t Version();
 
  private:
-  std::shared_ptr<void> WorkspaceOf(int64_t bytes);
-
   std::shared_ptr<cudnnContext> handle_;
-  std::weak_ptr<void> workspace_;  // The largest that a launcher holds.
-  int64_t workspace_bytes_ = 0;
 };
 
 }  // namespace opf

@@ -92,7 +92,7 @@ def assert_runs_as_written(plan, tmp_path, *flags):
     cache = tmp_path / "cache"
     environment = os.environ | {"OPFUSE_CACHE_DIR": str(cache)}
     report = command_line.json("run", plan, "--device", "cuda", *flags, env=environment)
-    assert report["plan"] == {"rebuilt": False, "reason": ""}
+    assert (report["plan"]["rebuilt"], report["plan"]["reason"]) == (False, "")
     assert not cache.exists()  # Any new kernel or choice would be in it.
     assert command_line.json("compare", plan, "--device", "cuda", *flags)["passed"]
 

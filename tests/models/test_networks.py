@@ -12,10 +12,10 @@ from test_zoo import NAMES, TEXT
 
 # On an H100. A lost fusion raises one.
 KERNELS = {
-    "resnet50": 29,
-    "mobilenet_v3_large": 77,
+    "resnet50": 28,
+    "mobilenet_v3_large": 76,
     "convnext_tiny": 11,
-    "vit_b_16": 17,
+    "vit_b_16": 16,
     "bert_base": 14,
     "gpt2": 13,
     "llama_135m": 11,

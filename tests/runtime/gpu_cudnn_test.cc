@@ -7,7 +7,7 @@
 
 #include "ir/eval/evaluator.h"
 #include "runtime/cuda/devices.h"
-#include "runtime/libraries/cudnn.h"
+#include "runtime/gpu.h"
 
 namespace opf {
 namespace {
@@ -43,11 +43,11 @@ class GpuCudnn : public testing::Test {
   void SetUp() override {
     if (FindGpus().gpus.empty()) GTEST_SKIP() << FindGpus().why_none;
     if (Cudnn::Version() == 0) GTEST_SKIP() << "cuDNN is not installed";
-    stream_ = MakeStream();
-    cudnn_.emplace();
+    gpu_.emplace(0);
+    workspace_.emplace(gpu_->memory(), MemoryPolicy().most_workspace_bytes);
   }
 
-  cudaStream_t stream() const { return stream_.get(); }
+  cudaStream_t stream() const { return gpu_->stream(); }
 
   DeviceMemory Upload(const Tensor& tensor) const {
     DeviceMemory memory = Allocate(tensor.bytes(), "a test");
@@ -57,7 +57,8 @@ class GpuCudnn : public testing::Test {
   }
 
   Launchers Propose(const ConvShape& shape, DType dtype, int most) {
-    return cudnn_->Propose({.shape = shape, .dtype = dtype, .weights_argument = 1}, most);
+    return Cudnn().Propose({.shape = shape, .dtype = dtype, .weights_argument = 1}, most,
+                           *workspace_);
   }
 
   // Each engine's first launch is in a CUDA graph, as in a run that is not tuned.
@@ -108,8 +109,8 @@ class GpuCudnn : public testing::Test {
   }
 
  private:
-  Stream stream_;
-  std::optional<Cudnn> cudnn_;
+  std::optional<Gpu> gpu_;
+  std::optional<LibraryWorkspace> workspace_;
 };
 
 TEST_F(GpuCudnn, IsExactInFp16) { ExpectExactEngines(DType::kF16); }
