@@ -43,8 +43,9 @@ extern "C" __attribute__((visibility("default"))) void* malloc(size_t bytes) noe
 namespace opfuse {
 namespace {
 
-constexpr int kThreads = 8;
-constexpr int kRuns = 100'000;
+constexpr int kThreads = 16;
+constexpr int kRuns = 1'000'000;
+constexpr int kRunsForEachBadOne = 100;
 using Clock = std::chrono::steady_clock;
 using Bytes = std::vector<std::byte>;
 using Memory = std::shared_ptr<void>;
@@ -93,6 +94,16 @@ class Request {
 
   Result<> Enqueue(const Engine& engine, cudaStream_t stream) const {
     return engine.RunInto(inputs_, outputs_, stream);
+  }
+
+  // Its first input has an axis too many.
+  bool IsRefusedIfSpoilt(const Engine& engine, cudaStream_t stream) const {
+    std::vector<Tensor> inputs = inputs_;
+    std::vector<int64_t> shape = inputs[0].shape();
+    shape.push_back(1);
+    inputs[0] = {inputs[0].name(), inputs[0].dtype(), inputs[0].data(), shape, OPFUSE_DEVICE};
+    const Result<> ran = engine.RunInto(inputs, outputs_, stream);
+    return !ran && ran.error().code() == OPFUSE_INVALID_INPUT;
   }
 
   bool GivesTheSameBits(const Engine& engine, cudaStream_t stream) {
@@ -169,8 +180,11 @@ bool Soak(const Engine& engine, std::vector<std::vector<Request>>& requests) {
       const auto stream = NewStream();
       // The first round loads the plans.
       for (const int runs : {kRuns / 100, kRuns}) {
-        for (int run = 0; run < runs / kThreads; ++run)
-          wrong += !own[run % own.size()].GivesTheSameBits(context, stream.get());
+        for (int run = 1; run <= runs / kThreads; ++run) {
+          Request& request = own[run % own.size()];
+          wrong += run % kRunsForEachBadOne == 0 ? !request.IsRefusedIfSpoilt(context, stream.get())
+                                                 : !request.GivesTheSameBits(context, stream.get());
+        }
         together.arrive_and_wait();
         together.arrive_and_wait();  // For the measurement.
       }
@@ -183,13 +197,13 @@ bool Soak(const Engine& engine, std::vector<std::vector<Request>>& requests) {
     together.arrive_and_wait();
   }
   threads.clear();
-  std::printf("%d threads, %d runs over %zu shapes: %.1f s, %d with other bits\n", kThreads, kRuns,
-              requests[0].size(), std::chrono::duration<double>(times[1] - times[0]).count(),
-              wrong.load());
+  std::printf("%d threads, %d runs over %zu shapes, 1%% of them invalid: %.1f s, %d wrong\n",
+              kThreads, kRuns, requests[0].size(),
+              std::chrono::duration<double>(times[1] - times[0]).count(), wrong.load());
   std::printf("host memory: %.1f MB, then %.1f\n", used[1].host, used[2].host);
   std::printf("device memory: %.1f MB, then %.1f; each context took %.1f\n", used[1].device,
               used[2].device, (used[1].device - used[0].device) / kThreads);
-  // A leak of 32 bytes a run would be more.
+  // A leak of 4 bytes a run would be more.
   return wrong == 0 && used[2].host - used[1].host < 3 && used[2].device <= used[1].device;
 }
 

@@ -39,6 +39,12 @@ int64_t MostScratchOfCandidates(const Plan& plan) {
   return most;
 }
 
+Recording BuildGraph(const Launchers& launchers, cudaStream_t stream,
+                     const std::function<void(GraphBuilder&)>& build) {
+  return GraphBuilder::Build(stream, std::ranges::any_of(launchers, &Launcher::needs_capture),
+                             build);
+}
+
 }  // namespace
 
 Executable::Executable(Plan plan, Gpu& gpu)
@@ -235,7 +241,8 @@ MemoryUse Executable::UseOf(const Launch& launch, const Launcher& launcher) cons
 }
 
 std::vector<Executable::RecordedLaunch> Executable::Record(const Segment& segment,
-                                                           const Launchers& launchers) const {
+                                                           const Launchers& launchers,
+                                                           GraphBuilder& graph) const {
   std::vector<size_t> needed;
   std::vector<MemoryUse> uses;
   for (size_t i = 0; i < segment.launches.size(); ++i) {
@@ -256,8 +263,7 @@ std::vector<Executable::RecordedLaunch> Executable::Record(const Segment& segmen
     // Two that reserve SMs would not fit side by side.
     arguments.reserves_sms = has_reserved = !has_reserved && launchers[index]->MayReserveSms();
     const LaunchRange range(segment.launches[index]);
-    GraphNodes ends = RecordAfter(std::move(before), gpu_.stream(),
-                                  [&] { launchers[index]->Enqueue(arguments, gpu_.stream()); });
+    GraphNodes ends = launchers[index]->AddTo(graph, before, arguments);
     recorded.push_back({index, std::move(arguments), std::move(ends)});
   }
   return recorded;
@@ -280,8 +286,9 @@ void Executable::RunSegment(const Segment& segment, LoadedSegment& loaded, cudaS
     // A failure leaves it with no binding.
     const bool can_update = std::exchange(loaded.binding, {}) && loaded.aliases == aliases_;
     if (!can_update || !UpdateAddresses(segment, loaded)) {
-      loaded.graph.Record(gpu_.stream(),
-                          [&] { loaded.recorded = Record(segment, loaded.launchers); });
+      loaded.graph.Replace(BuildGraph(loaded.launchers, gpu_.stream(), [&](GraphBuilder& graph) {
+        loaded.recorded = Record(segment, loaded.launchers, graph);
+      }));
       loaded.aliases = aliases_;
     }
     loaded.binding = bindings_;
@@ -360,7 +367,7 @@ void Executable::Choose(
 
 std::function<std::vector<double>()> Executable::LaunchTimer(const PortBuffers& ports) {
   struct TimedSegment {
-    CudaGraph graph;
+    GraphExecutable graph;
     std::vector<Event> marks;  // Around each launch.
   };
   Bind(ports, gpu_.stream());
@@ -368,25 +375,22 @@ std::function<std::vector<double>()> Executable::LaunchTimer(const PortBuffers& 
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
     const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
     if (segment == nullptr) continue;
-    const auto mark = [&] {
-      const Event& event = (*timed)[i].marks.emplace_back(MakeEvent());
-      Check(cudaEventRecordWithFlags(event.get(), gpu_.stream(), cudaEventRecordExternal),
-            "timing");
-    };
-    (*timed)[i].graph.Record(gpu_.stream(), [&] {
-      mark();
-      for (size_t j = 0; j < segment->launches.size(); ++j) {
-        const Launcher& launcher = *segments_[i].launchers[j];
-        launcher.Enqueue(ArgumentsOf(segment->launches[j], launcher), gpu_.stream());
-        mark();
+    const Launchers& launchers = segments_[i].launchers;
+    std::vector<Event>& marks = (*timed)[i].marks;
+    std::generate_n(std::back_inserter(marks), launchers.size() + 1, [] { return MakeEvent(); });
+    (*timed)[i].graph = Instantiate(BuildGraph(launchers, gpu_.stream(), [&](GraphBuilder& graph) {
+      GraphNodes ends = graph.AddEventRecord({}, marks[0].get());
+      for (size_t j = 0; j < launchers.size(); ++j) {
+        ends = launchers[j]->AddTo(graph, ends, ArgumentsOf(segment->launches[j], *launchers[j]));
+        ends = graph.AddEventRecord(ends, marks[j + 1].get());
       }
-    });
+    }));
   }
   // The graphs have the addresses of this block, even if the arena grows.
   return [this, timed, arena = gpu_.arena().block] {
     for (size_t i = 0; i < plan_.steps.size(); ++i) {
       if (std::holds_alternative<Segment>(plan_.steps[i])) {
-        (*timed)[i].graph.Launch(gpu_.stream());
+        LaunchGraph((*timed)[i].graph, gpu_.stream());
       } else {
         RunOnce(plan_.steps[i]);
       }

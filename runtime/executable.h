@@ -77,7 +77,8 @@ class Executable {
   Ahead WeightsOf(const Launch& launch) const;
   Arguments ArgumentsInRun(const Segment& segment, const Launchers& launchers, size_t index) const;
   MemoryUse UseOf(const Launch& launch, const Launcher& launcher) const;
-  std::vector<RecordedLaunch> Record(const Segment& segment, const Launchers& launchers) const;
+  std::vector<RecordedLaunch> Record(const Segment& segment, const Launchers& launchers,
+                                     GraphBuilder& graph) const;
   // False if the segment must be recorded again.
   bool UpdateAddresses(const Segment& segment, LoadedSegment& loaded) const;
   void RunSegment(const Segment& segment, LoadedSegment& loaded, cudaStream_t stream);

@@ -33,7 +33,7 @@ Gpu::~Gpu() {
   cudaStreamSynchronize(stream());
   memory_.FreeFinished();
   // The libraries wait for the whole GPU when their handles go.
-  const auto paused = PauseRecording();
+  const auto paused = PauseCaptures();
   cublaslt_.reset();
   cudnn_.reset();
 }

@@ -50,11 +50,22 @@ class KernelLauncher : public Launcher {
   }
 
   void Enqueue(const Arguments& arguments, cudaStream_t stream) const override {
-    WithParameters(arguments, [&](void** parameters) {
-      Start(kernel_, GeometryFor(arguments), arguments.uses_pdl, parameters, stream);
-      if (finisher_ != nullptr)
-        Start(finisher_, FinisherGeometry(), arguments.uses_pdl, parameters, stream);
+    ForEachStart(arguments, [&](cudaLaunchConfig_t config, cudaKernel_t kernel, void** parameters) {
+      config.stream = stream;
+      Check(cudaLaunchKernelExC(&config, kernel, parameters),
+            absl::StrCat("launching ", call_.name));
     });
+  }
+
+  bool needs_capture() const override { return false; }
+
+  GraphNodes AddTo(GraphBuilder& graph, const GraphNodes& before,
+                   const Arguments& arguments) const override {
+    GraphNodes ends = before;
+    ForEachStart(arguments, [&](cudaLaunchConfig_t config, cudaKernel_t kernel, void** parameters) {
+      ends = graph.AddKernel(ends, config, kernel, parameters);
+    });
+    return ends;
   }
 
   bool Update(const Arguments& arguments, const GraphNodes& last,
@@ -131,8 +142,18 @@ class KernelLauncher : public Launcher {
     use(parameters.data());
   }
 
-  void Start(cudaKernel_t kernel, const Geometry& geometry, bool uses_pdl, void** parameters,
-             cudaStream_t stream) const {
+  using Starter = absl::FunctionRef<void(cudaLaunchConfig_t, cudaKernel_t, void** parameters)>;
+
+  void ForEachStart(const Arguments& arguments, Starter start) const {
+    WithParameters(arguments, [&](void** parameters) {
+      Start(kernel_, GeometryFor(arguments), arguments.uses_pdl, parameters, start);
+      if (finisher_ != nullptr)
+        Start(finisher_, FinisherGeometry(), arguments.uses_pdl, parameters, start);
+    });
+  }
+
+  static void Start(cudaKernel_t kernel, const Geometry& geometry, bool uses_pdl, void** parameters,
+                    Starter start) {
     constexpr int64_t kMostThreadsOfShortKernel = 1 << 17;
     std::vector<cudaLaunchAttribute> attributes;
     const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
@@ -152,10 +173,9 @@ class KernelLauncher : public Launcher {
     const cudaLaunchConfig_t config{.gridDim = dim3(geometry.blocks),
                                     .blockDim = dim3(geometry.threads),
                                     .dynamicSmemBytes = static_cast<size_t>(geometry.shared_bytes),
-                                    .stream = stream,
                                     .attrs = attributes.data(),
                                     .numAttrs = static_cast<unsigned>(attributes.size())};
-    Check(cudaLaunchKernelExC(&config, kernel, parameters), absl::StrCat("launching ", call_.name));
+    start(config, kernel, parameters);
   }
 
   bool Holds(const Guard& guard, const Arguments& arguments) const {

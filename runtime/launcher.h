@@ -37,9 +37,14 @@ class Launcher {
  public:
   virtual ~Launcher() = default;
   virtual void Enqueue(const Arguments& arguments, cudaStream_t stream) const = 0;
+  virtual bool needs_capture() const { return true; }
+  virtual GraphNodes AddTo(GraphBuilder& graph, const GraphNodes& before,
+                           const Arguments& arguments) const {
+    return graph.AddCaptured(before, [&](cudaStream_t stream) { Enqueue(arguments, stream); });
+  }
   virtual bool MayReserveSms() const { return false; }
   virtual int64_t scratch_bytes() const { return 0; }
-  // Gives other addresses to the nodes that Enqueue recorded in `graph`, which end in `last`. False
+  // Gives other addresses to the nodes that it added to `graph`, which end in `last`. False
   // if they must be recorded again, as a library's must.
   virtual bool Update(const Arguments& /*arguments*/, const GraphNodes& /*last*/,
                       PooledGraph& /*graph*/) const {
@@ -48,5 +53,15 @@ class Launcher {
 };
 
 using Launchers = std::vector<std::shared_ptr<const Launcher>>;
+
+// A graph that launches it `times` over, one behind another.
+inline GraphExecutable GraphOf(const Launcher& launcher, const Arguments& arguments, int times,
+                               cudaStream_t stream) {
+  return Instantiate(
+      GraphBuilder::Build(stream, launcher.needs_capture(), [&](GraphBuilder& graph) {
+        GraphNodes ends;
+        for (int time = 0; time < times; ++time) ends = launcher.AddTo(graph, ends, arguments);
+      }));
+}
 
 }  // namespace opf

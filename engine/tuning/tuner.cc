@@ -121,15 +121,15 @@ class Tuner {
   std::vector<double> Time(const Launch& launch, const Launchers& launchers, Arguments arguments) {
     const int repeats = IsShort(launch) ? 8 : 1;
     arguments.uses_pdl = repeats > 1;
-    std::vector<CudaGraph> graphs(launchers.size());
+    std::vector<GraphExecutable> graphs(launchers.size());
     std::vector<std::function<void()>> contenders;
     for (size_t i = 0; i < launchers.size(); ++i) {
-      contenders.emplace_back([&, i] {
-        for (int run = 0; run < repeats; ++run) launchers[i]->Enqueue(arguments, gpu_.stream());
-      });
-      if (repeats == 1) continue;
-      graphs[i].Record(gpu_.stream(), contenders[i]);
-      contenders[i] = [&, i] { graphs[i].Launch(gpu_.stream()); };
+      if (repeats == 1) {
+        contenders.emplace_back([&, i] { launchers[i]->Enqueue(arguments, gpu_.stream()); });
+        continue;
+      }
+      graphs[i] = GraphOf(*launchers[i], arguments, repeats, gpu_.stream());
+      contenders.emplace_back([&, i] { LaunchGraph(graphs[i], gpu_.stream()); });
     }
     if (!stopwatch_) stopwatch_.emplace(gpu_.stream());
     std::vector<double> times = stopwatch_->MedianUs(

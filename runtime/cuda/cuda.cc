@@ -3,15 +3,6 @@
 #include "support/error.h"
 
 namespace opf {
-namespace {
-
-// Never destroyed, since a caller's static engine may go after it.
-std::shared_mutex& RecordingMutex() {
-  static auto* const kMutex = new std::shared_mutex;
-  return *kMutex;
-}
-
-}  // namespace
 
 void Check(cudaError_t status, std::string_view doing) {
   if (status == cudaSuccess) return;
@@ -76,52 +67,6 @@ DeviceScope::DeviceScope(int ordinal) : current_(ordinal) {
 DeviceScope::~DeviceScope() {
   cudaThreadExchangeStreamCaptureMode(&capture_mode_);
   if (previous_ != current_) cudaSetDevice(previous_);
-}
-
-GraphNodes RecordAfter(GraphNodes before, cudaStream_t stream,
-                       const std::function<void()>& enqueue) {
-  Check(cudaStreamUpdateCaptureDependencies(stream, before.data(), nullptr, before.size(),
-                                            cudaStreamSetCaptureDependencies),
-        "recording a CUDA graph");
-  enqueue();
-  cudaStreamCaptureStatus status{};
-  const cudaGraphNode_t* ends = nullptr;
-  const cudaGraphEdgeData* edges = nullptr;
-  size_t count = 0;
-  Check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &ends, &edges, &count),
-        "recording a CUDA graph");
-  return {ends, ends + count};
-}
-
-std::unique_lock<std::shared_mutex> PauseRecording() { return std::unique_lock(RecordingMutex()); }
-
-Recording RecordGraph(cudaStream_t stream, const std::function<void()>& enqueue) {
-  const std::shared_lock lock(RecordingMutex());
-  cudaGraph_t graph = nullptr;
-  Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "recording a CUDA graph");
-  try {
-    enqueue();
-  } catch (...) {
-    cudaStreamEndCapture(stream, &graph);
-    const Recording abandoned(graph);
-    throw;
-  }
-  Check(cudaStreamEndCapture(stream, &graph), "recording a CUDA graph");
-  return Recording(graph);
-}
-
-GraphExecutable Instantiate(const Recording& recording) {
-  cudaGraphExec_t executable = nullptr;
-  Check(cudaGraphInstantiate(&executable, recording.get()), "instantiating a CUDA graph");
-  return GraphExecutable(executable);
-}
-
-void CudaGraph::Record(cudaStream_t stream, const std::function<void()>& enqueue) {
-  executable_ = Instantiate(RecordGraph(stream, enqueue));
-}
-
-void CudaGraph::Launch(cudaStream_t stream) const {
-  Check(cudaGraphLaunch(executable_.get(), stream), "launching a CUDA graph");
 }
 
 }  // namespace opf

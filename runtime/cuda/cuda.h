@@ -3,10 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include <functional>
 #include <memory>
-#include <mutex>
-#include <shared_mutex>
 #include <string_view>
 
 #include "ir/tensor/tensor.h"
@@ -57,29 +54,6 @@ class DeviceScope {
   int previous_ = 0;
   int current_;
   cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
-};
-
-// While `stream` records a graph: makes what `enqueue` adds wait for `before` alone, and returns
-// the nodes in which that ends.
-using GraphNodes = std::vector<cudaGraphNode_t>;
-GraphNodes RecordAfter(GraphNodes before, cudaStream_t stream,
-                       const std::function<void()>& enqueue);
-
-// Waiting for a whole GPU is an error while any thread records a graph, so keep this meanwhile.
-std::unique_lock<std::shared_mutex> PauseRecording();
-
-// What `enqueue` puts on `stream`, as a graph.
-Recording RecordGraph(cudaStream_t stream, const std::function<void()>& enqueue);
-GraphExecutable Instantiate(const Recording& recording);
-
-// Work that was recorded once and is replayed with one launch.
-class CudaGraph {
- public:
-  void Record(cudaStream_t stream, const std::function<void()>& enqueue);
-  void Launch(cudaStream_t stream) const;
-
- private:
-  GraphExecutable executable_;
 };
 
 }  // namespace opf

@@ -113,8 +113,7 @@ std::shared_ptr<GraphPool::Slot> GraphPool::Add(const Recording& recording, Grap
   return added;
 }
 
-void PooledGraph::Record(cudaStream_t stream, const std::function<void()>& enqueue) {
-  Recording recording = RecordGraph(stream, enqueue);
+void PooledGraph::Replace(Recording recording) {
   const GraphShape shape = ShapeOfGraph(recording.get());
   const bool keeps_slot = HoldsSlot() && shape.topology == shape_.topology;
   recording_ = std::move(recording);
@@ -159,7 +158,7 @@ void PooledGraph::Launch(cudaStream_t stream) {
   if (IsCaptured(stream)) return AddToCapture(recording_.get(), stream);
   if (has_changed_ || !HoldsSlot()) UpdateExecutable();
   slot_->use.last_launch = ++pool_->clock_;
-  Check(cudaGraphLaunch(slot_->executable.get(), stream), "launching a CUDA graph");
+  LaunchGraph(slot_->executable, stream);
 }
 
 }  // namespace opf

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/cuda/cuda.h"
+#include "runtime/cuda/graph_builder.h"
 
 namespace opf {
 
@@ -61,8 +61,7 @@ class PooledGraph {
  public:
   explicit PooledGraph(GraphPool& pool) : pool_(&pool) {}
 
-  // Records what `enqueue` puts on `stream`, in place of what it had.
-  void Record(cudaStream_t stream, const std::function<void()>& enqueue);
+  void Replace(Recording recording);
   // Changes a recorded node for later launches.
   void SetKernel(cudaGraphNode_t node, const cudaKernelNodeParams& parameters);
   // On a stream that the caller captures, it becomes part of the caller's graph.

@@ -271,7 +271,7 @@ def test_loading_compiles_and_tunes_nothing(name, flags, tmp_path):
     for folder in (tmp_path / "first", tmp_path / "second"):
         environment = os.environ | {"OPFUSE_CACHE_DIR": str(cache)}
         report = command_line.json("run", plan, "--outputs", folder, env=environment)
-        assert report["plan"] == {"rebuilt": False, "reason": ""}
+        assert (report["plan"]["rebuilt"], report["plan"]["reason"]) == (False, "")
         results.append((folder / "output_0.pb").read_bytes())
     assert results[0] == results[1]
     command_line.json("profile", plan, env=environment)

@@ -221,3 +221,29 @@ def test_another_thread_loads_a_plan_during_a_capture():
     engine.wait()
     assert torch.equal(y, linear(x, w))
     assert torch.equal(twice, 2 * w)
+
+
+def test_another_thread_may_wait_for_the_device_while_graphs_are_built():
+    done, failures = threading.Event(), []
+
+    def wait_again_and_again():
+        while not done.is_set():
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError as error:
+                failures.append(error)
+                return
+
+    waiter = threading.Thread(target=wait_again_and_again)
+    waiter.start()
+    try:
+        w = numbers(64, 64)
+        engine = engine_of(LINEAR, numbers(256, 64), w, products="generated")
+        for rows in range(5, 2000, 37):
+            x, y = numbers(rows, 64), numbers(rows, 64)
+            engine.run_into([x, w], y)
+            assert torch.equal(y, linear(x, w))
+    finally:
+        done.set()
+        waiter.join()
+    assert not failures
