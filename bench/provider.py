@@ -69,7 +69,7 @@ def measure(name: str, batch: int, path: Path, peers: list[onnxruntime.Inference
         x.cuda().half() if x.is_floating_point() else x.cuda() for x in zoo.make_inputs(name, batch)
     ]
     engine = opfuse.compile(path, inputs, device="cuda")
-    output = torch.empty(engine.output_shapes(inputs)[0].shape, dtype=torch.float16, device="cuda")
+    output = torch.empty_like(torch.from_dlpack(next(iter(engine.run(inputs).values()))))
     ours = onnxruntime.InferenceSession(
         path, opfuse.onnxruntime.session_options(device="cuda"), enable_fallback=False
     )

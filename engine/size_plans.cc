@@ -43,6 +43,24 @@ std::string ShapesKey(const SourceModel& model, const Bindings& bindings) {
   return key;
 }
 
+std::optional<SizePlan> FindOrCompile(const PlanRequest& request, const Options& options,
+                                      const DeviceDescription& device, const CompileMemory& memory,
+                                      const StoredPlans* stored) try {
+  std::optional<Plan> plan =
+      stored != nullptr ? stored->Find(request.key, options.tune) : std::nullopt;
+  if (!plan) {
+    std::optional<Graph> graph = request.graph();
+    if (!graph) return std::nullopt;
+    plan = RematerializeExpansions(Compile(std::move(*graph), options, device, memory).plan);
+    if (stored != nullptr) stored->Keep(request.key, options.tune, *plan);
+  }
+  return SizePlan{request.bucket, std::move(*plan), options.tune};
+} catch (const Error& error) {
+  // A size that the model cannot take is an error only in a run that has it.
+  if (error.code() == ErrorCode::kInternal) throw;
+  return std::nullopt;
+}
+
 // The first `tuned` get candidates to choose from.
 std::map<std::string, SizePlan> CompileAll(const std::vector<PlanRequest>& requests, size_t tuned,
                                            const Options& options, const DeviceDescription& device,
@@ -58,19 +76,7 @@ std::map<std::string, SizePlan> CompileAll(const std::vector<PlanRequest>& reque
     for (size_t i = core; i < requests.size() && !has_failed; i += cores, progress.Advance()) {
       if (own.tune != (i < tuned)) memory = {};
       own.tune = i < tuned;
-      const PlanRequest& request = requests[i];
-      std::optional<Plan> plan =
-          stored != nullptr ? stored->Find(request.key, own.tune) : std::nullopt;
-      try {
-        if (std::optional<Graph> graph = plan ? std::nullopt : request.graph()) {
-          plan = RematerializeExpansions(Compile(std::move(*graph), own, device, memory).plan);
-          if (stored != nullptr) stored->Keep(request.key, own.tune, *plan);
-        }
-        if (plan) compiled[i] = {request.bucket, std::move(*plan), own.tune};
-      } catch (const Error& error) {
-        // A size that the model cannot take is an error only in a run that has it.
-        if (error.code() == ErrorCode::kInternal) throw;
-      }
+      compiled[i] = FindOrCompile(requests[i], own, device, memory, stored);
     }
     std::move(stop_the_others).Cancel();
   });

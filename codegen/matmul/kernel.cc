@@ -167,6 +167,22 @@ std::string TileVariant(const GemmSchedule& gemm, const GemmTiling& tiling) {
                       gemm.problem.form == GemmForm::kTf32 ? "tf32, " : "", tiling.ToString());
 }
 
+// Returns how the kernel's source names each.
+std::vector<std::string> AddOperands(const GemmSchedule& gemm, const GemmTiling& tiling,
+                                     KernelCall& call) {
+  std::vector<std::string> operands;
+  for (TensorMap map : gemm.operands.maps) {
+    const bool is_a =
+        operands.empty() || (gemm.problem.form == GemmForm::kSplitFp16 && operands.size() == 2);
+    map.box_rows = is_a ? RowsOfA(gemm, tiling) : tiling.columns;
+    map.rounds_to_tf32 = gemm.problem.form == GemmForm::kTf32;
+    if (tiling.wgmma) call.tensor_maps.push_back(map);
+    call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, map.argument});
+    operands.push_back(tiling.wgmma ? absl::StrCat("map", operands.size()) : MatrixSource(map));
+  }
+  return operands;
+}
+
 KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const GemmTiling& tiling,
                       const PassOptions& options) {
   const int64_t tiles = CountTiles(gemm.problem, tiling);
@@ -184,16 +200,7 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
                   .is_one_light_wave = tiling.is_light && tiles <= options.device.multiprocessors,
                   .tf32 = gemm.problem.form == GemmForm::kTf32,
                   .splits_fp32 = gemm.problem.is_split()};
-  std::vector<std::string> operands;
-  for (TensorMap map : gemm.operands.maps) {
-    const bool is_a =
-        operands.empty() || (gemm.problem.form == GemmForm::kSplitFp16 && operands.size() == 2);
-    map.box_rows = is_a ? RowsOfA(gemm, tiling) : tiling.columns;
-    map.rounds_to_tf32 = gemm.problem.form == GemmForm::kTf32;
-    if (tiling.wgmma) call.tensor_maps.push_back(map);
-    call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, map.argument});
-    operands.push_back(tiling.wgmma ? absl::StrCat("map", operands.size()) : MatrixSource(map));
-  }
+  const std::vector<std::string> operands = AddOperands(gemm, tiling, call);
   if (tiling.wgmma && gemm.problem.batch == 1 && RowsOfA(gemm, tiling) < tiling.rows)
     call.guards.push_back({Guard::Kind::kExtentAtMost, RowsOfA(gemm, tiling)});
   KernelWriter writer(region, options, gemm.sums, gemm.accumulators);

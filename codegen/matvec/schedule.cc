@@ -152,8 +152,9 @@ OrRefusal<MatVecSchedule> ScheduleMatVec(const Region& region, const Node& matve
     // Where the GPU is full, a group takes several units, which share the work on the input.
     constexpr double kUsualUnits = 2;
     const Work work = CountWork(program);
-    instructions += static_cast<double>(section.units()) / kUsualUnits *
-                    static_cast<double>(work.per_column * schedule.k + work.per_row * 32);
+    instructions +=
+        static_cast<double>(section.units()) / kUsualUnits *
+        static_cast<double>(work.per_column * schedule.k + int64_t{work.per_row} * kWarp);
     dots += section.dots * section.units();
     schedule.sections.push_back(section);
   }

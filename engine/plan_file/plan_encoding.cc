@@ -92,7 +92,7 @@ class PlanEncoder {
     return text.size() < kShortestPart ? Json(text) : Json::array({Part(text)});
   }
 
-  Json Encode(const Type& type) { return Json::array({type.dtype, type.sizes()}); }
+  static Json Encode(const Type& type) { return Json::array({type.dtype, type.sizes()}); }
 
   Json Encode(const Tensor& tensor) {
     if (!tensor.has_value()) return {};

@@ -13,7 +13,8 @@ class DataTransfer : public OrtDataTransferImpl {
     CanCopy = [](const OrtDataTransferImpl* self, const OrtMemoryDevice* from,
                  const OrtMemoryDevice* to) noexcept {
       const auto& own = *static_cast<const DataTransfer*>(self);
-      return (own.IsOwn(from) && (own.IsOwn(to) || IsHost(to))) || (IsHost(from) && own.IsOwn(to));
+      return (own.IsOwn(from) && (own.IsOwn(to) || own.IsHost(to))) ||
+             (own.IsHost(from) && own.IsOwn(to));
     };
     CopyTensors = [](OrtDataTransferImpl* self, const OrtValue** from, OrtValue** to,
                      OrtSyncStream** streams, size_t count) noexcept {
@@ -26,18 +27,16 @@ class DataTransfer : public OrtDataTransferImpl {
   }
 
  private:
-  static bool IsHost(const OrtMemoryDevice* device) {
-    return Ort::GetEpApi().MemoryDevice_GetDeviceType(device) == OrtMemoryInfoDeviceType_CPU ||
-           Ort::GetEpApi().MemoryDevice_GetMemoryType(device) ==
-               OrtDeviceMemoryType_HOST_ACCESSIBLE;
+  bool IsHost(const OrtMemoryDevice* device) const {
+    return api_.MemoryDevice_GetDeviceType(device) == OrtMemoryInfoDeviceType_CPU ||
+           api_.MemoryDevice_GetMemoryType(device) == OrtDeviceMemoryType_HOST_ACCESSIBLE;
   }
 
   bool IsOwn(const OrtMemoryDevice* device) const {
-    const OrtEpApi& api = Ort::GetEpApi();
-    const uint32_t vendor = api.MemoryDevice_GetVendorId(device);
-    return api.MemoryDevice_GetDeviceType(device) == OrtMemoryInfoDeviceType_GPU &&
+    const uint32_t vendor = api_.MemoryDevice_GetVendorId(device);
+    return api_.MemoryDevice_GetDeviceType(device) == OrtMemoryInfoDeviceType_GPU &&
            (vendor == kNvidia || vendor == kNoVendor) &&
-           std::cmp_equal(api.MemoryDevice_GetDeviceId(device), ordinal_);
+           std::cmp_equal(api_.MemoryDevice_GetDeviceId(device), ordinal_);
   }
 
   // It always waits: what reads the copy may be on the host, or on a context's own stream.
@@ -54,6 +53,7 @@ class DataTransfer : public OrtDataTransferImpl {
     plugin::CheckCuda(cudaStreamSynchronize(stream), kDoing);
   }
 
+  const OrtEpApi& api_ = Ort::GetEpApi();
   int ordinal_;
 };
 

@@ -61,8 +61,10 @@ class Factory : public OrtEpFactory {
     CreateAllocator = [](OrtEpFactory* self, const OrtMemoryInfo*, const OrtKeyValuePairs*,
                          OrtAllocator** allocator) noexcept {
       const Factory& own = Of(self);
-      return Guarded(
-          [&] { *allocator = own.gpu_ ? new GpuAllocator(own.memory_, *own.gpu_) : nullptr; });
+      return Guarded([&] {
+        *allocator =
+            own.gpu_ ? std::make_unique<GpuAllocator>(own.memory_, *own.gpu_).release() : nullptr;
+      });
     };
     ReleaseAllocator = [](OrtEpFactory*, OrtAllocator* allocator) noexcept {
       delete static_cast<GpuAllocator*>(allocator);

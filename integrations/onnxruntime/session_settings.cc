@@ -55,10 +55,12 @@ SessionSettings SessionSettings::Read(const OrtSessionOptions* session, std::str
 void SessionSettings::RunWhereTheMemoryIs() {
   if (!memory_gpu) return;
   const std::string own = "cuda:" + std::to_string(*memory_gpu);
-  for (const auto& [option, value] : options) {
-    if (option == "device" && value != "auto" && value != "cuda" && value != own)
-      throw Error(OPFUSE_INVALID_INPUT, "device '" + value + "': the tensors are on " + own);
-  }
+  const auto other = std::ranges::find_if(options, [&](const auto& entry) {
+    const auto& [option, value] = entry;
+    return option == "device" && value != "auto" && value != "cuda" && value != own;
+  });
+  if (other != options.end())
+    throw Error(OPFUSE_INVALID_INPUT, "device '" + other->second + "': the tensors are on " + own);
   options.emplace_back("device", own);
   CheckDevice(options).value();
 }
