@@ -508,6 +508,7 @@ void Engine::ReleaseMemory() {
   traces_ = TraceCache();
   *staging_ = {};
   padded_runner_.ReleaseMemory();
+  awaited_stages_.ReleaseMemory();
   if (backend_.gpu() == nullptr) return;
   FreeWhatDeadGraphsKept();
   backend_.gpu()->ReleaseMemory();

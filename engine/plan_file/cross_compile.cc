@@ -8,13 +8,22 @@
 namespace opf {
 namespace {
 
-// The graph of each stage, as imported. The CPU finds out which stages these inputs lead to.
-std::vector<Graph> ImportStages(const std::shared_ptr<const SourceModel>& model, Options options,
-                                const std::vector<TensorView>& inputs, bool depends_on_data) {
-  std::vector<Graph> stages;
+struct ImportedStage {
+  Graph graph;
+  bool takes_sizes = false;
+};
+
+// The CPU finds out which stages these inputs lead to.
+std::vector<ImportedStage> ImportStages(const std::shared_ptr<const SourceModel>& model,
+                                        Options options, const std::vector<TensorView>& inputs,
+                                        bool depends_on_data) {
+  std::vector<ImportedStage> stages;
   options.device = Options::Device::kCpu;
   options.after_pass = [&](std::string_view pass, const Graph& graph) {
-    if (pass == "import") stages.push_back(graph.Copy());
+    if (pass == "import") stages.push_back({graph.Copy()});
+  };
+  options.on_compiled = [&](const Compiled& /*compiled*/, const PassOptions& used) {
+    stages.back().takes_sizes = used.takes_sizes;
   };
   // As when the plan is loaded, and then first run.
   Engine engine(model, std::move(options), depends_on_data ? std::vector<TensorView>() : inputs);
@@ -31,8 +40,10 @@ int CrossCompile(const std::shared_ptr<const SourceModel>& model, Options option
   const DeviceDescription target = DescribeTarget(options.target);
   KernelStore kernels(target.capability, options.progress, artifacts, /*has_gpu=*/false);
   int count = 0;
-  for (Graph& stage : ImportStages(model, options, inputs, depends_on_data)) {
-    const Plan plan = Compile(std::move(stage), options, target).plan;
+  for (ImportedStage& stage : ImportStages(model, options, inputs, depends_on_data)) {
+    Options own = options;
+    own.passes.takes_sizes = stage.takes_sizes;
+    const Plan plan = Compile(std::move(stage.graph), own, target).plan;
     if (!depends_on_data) {
       StoredPlans(*model, options, target, artifacts)
           .Keep(ShapesKeyOf(MatchPorts(model->inputs(), inputs, "input")), /*is_tuned=*/false,

@@ -31,7 +31,7 @@ OPFUSE_FIELDS(CublasLtCall, batch, m, n, k, a, b, operand_type, result_type, tf3
               addend_argument, activation)
 OPFUSE_FIELDS(Cost, bytes, flops, time_us, arithmetic_us, least_arithmetic_us)
 OPFUSE_FIELDS(Launch, emitter, origins, cost, inputs, outputs, candidates, kept_input, is_copy,
-              fusion, served)
+              fusion, served, repeats)
 OPFUSE_FIELDS(Segment, launches)
 OPFUSE_FIELDS(Buffer::Place, whole, offset)
 OPFUSE_FIELDS(Buffer, kind, dtype, bytes, port, place, constant, origins)

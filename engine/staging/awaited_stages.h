@@ -2,7 +2,7 @@
 // whose addresses stay the same, until its next run.
 #pragma once
 
-#include <optional>
+#include <algorithm>
 #include <vector>
 
 #include "engine/buckets/padded_runner.h"
@@ -23,6 +23,8 @@ class AwaitedStages {
   // Returns them without their padding.
   std::vector<TensorView> Unpad(const StageInRun& run, cudaStream_t stream);
   void CopyTo(const std::vector<TensorView>& outputs, cudaStream_t stream);
+  // No run may be in flight.
+  void ReleaseMemory() { std::ranges::for_each(blocks_, &GrowingMemory::Release); }
 
  private:
   struct Output {

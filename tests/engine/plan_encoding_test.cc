@@ -57,8 +57,8 @@ TEST_F(PlanEncoding, KeepsKernelsCallsConstantsAndOrigins) {
   }
 }
 
-TEST_F(PlanEncoding, LeavesOutAPlanWithAHostStep) {
-  const Plan plan = PlanOf("g (float[9,9] x) => (float y) { y = Det(x) }", MatMulBackend::kAuto);
+TEST_F(PlanEncoding, LeavesOutAPlanWithALoop) {
+  const Plan plan = PlanOf("g (float[40,40] x) => (float y) { y = Det(x) }", MatMulBackend::kAuto);
   EXPECT_FALSE(EncodePlan(plan, *model));
 }
 
