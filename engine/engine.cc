@@ -223,7 +223,9 @@ Trace Engine::Record(const std::vector<TensorView>& inputs, StagedRun& run, bool
   if (backend_.gpu() != nullptr && !sharing.is_one_of_many && run.stages().empty())
     stored.emplace(*model_, options_, backend_.target(), backend_.gpu()->artifacts());
   const bool is_tuned = tune || FollowsTuned(run);
-  if (std::optional<Plan> plan = stored ? stored->Find(run.key(), is_tuned) : std::nullopt)
+  // A file that is being written also needs what compiling this again would, as `profile` does.
+  const bool looks = stored && !backend_.gpu()->artifacts().is_recording();
+  if (std::optional<Plan> plan = looks ? stored->Find(run.key(), is_tuned) : std::nullopt)
     return {run.key(), {Load({nullptr, std::move(*plan), is_tuned}, /*is_one_of_many=*/false)}};
   const auto compile = [&](StageGraph part, bool computes) {
     const auto stage = std::make_shared<Stage>(std::move(part.wiring));

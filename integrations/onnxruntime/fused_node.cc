@@ -19,13 +19,19 @@ size_t PositionOf(const std::string& name, const std::vector<std::string>& all) 
   throw Error(OPFUSE_INTERNAL_FAILURE, "a fused node has lost '" + name + "'");
 }
 
+// Also for a provider of GPU memory, ONNX Runtime leaves on the host what its CPU nodes give.
+opfuse_memory MemoryOf(const auto& value) {
+  const bool is_on_gpu = value.GetTensorMemoryInfo().GetDeviceType() == OrtMemoryInfoDeviceType_GPU;
+  return is_on_gpu ? OPFUSE_DEVICE : OPFUSE_HOST;
+}
+
 }  // namespace
 
 FusedNode::FusedNode(Model model, const SessionSettings& settings, Ort::ConstNode source,
                      Ort::ConstNode fused)
     : OrtNodeComputeInfo{.ort_version_supported = kApiVersion},
       contexts_(std::move(model), settings.OptionsFor(fused.GetInputs()), settings.most_contexts),
-      memory_(settings.memory_gpu ? OPFUSE_DEVICE : OPFUSE_HOST),
+      has_gpu_memory_(settings.memory_gpu.has_value()),
       callers_stream_(settings.stream) {
   const std::vector<std::string> inputs = NamesOf(fused.GetInputs());
   const std::vector<std::string> outputs = NamesOf(fused.GetOutputs());
@@ -52,14 +58,15 @@ void FusedNode::Run(const Ort::KernelContext& context) {
     const Ort::ConstValue value = context.GetInput(position);
     const Ort::TensorTypeAndShapeInfo type = value.GetTensorTypeAndShapeInfo();
     inputs.emplace_back("", static_cast<opfuse_dtype>(type.GetElementType()),
-                        value.GetTensorRawData(), type.GetShape(), memory_);
+                        value.GetTensorRawData(), type.GetShape(), MemoryOf(value));
   }
   std::vector<std::vector<int64_t>> unread;  // Of the widest type.
   const auto place = [&](size_t position, opfuse_tensor& output) {
     const std::span shape(output.shape, output.rank);
     if (const std::optional<size_t> own = output_positions_[position]) {
-      output.data = context.GetOutput(*own, shape.data(), shape.size()).GetTensorMutableRawData();
-      output.memory = memory_;
+      Ort::UnownedValue value = context.GetOutput(*own, shape.data(), shape.size());
+      output.data = value.GetTensorMutableRawData();
+      output.memory = MemoryOf(value);
       return;
     }
     const int64_t elements = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
@@ -67,7 +74,7 @@ void FusedNode::Run(const Ort::KernelContext& context) {
   };
   const ContextPool::Loan loan = contexts_.Borrow(inputs);
   // Beside the CUDA provider, ONNX Runtime has a stream, and waits for it where it must.
-  if (void* shared = memory_ == OPFUSE_DEVICE ? context.GetGPUComputeStream() : nullptr) {
+  if (void* shared = has_gpu_memory_ ? context.GetGPUComputeStream() : nullptr) {
     if (callers_stream_ && *callers_stream_ != shared) {
       throw Error(OPFUSE_INVALID_INPUT,
                   "beside the CUDA provider, give the stream as that one's user_compute_stream");

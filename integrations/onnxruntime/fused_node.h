@@ -22,7 +22,7 @@ class FusedNode : public OrtNodeComputeInfo {
   void Run(const Ort::KernelContext& context);
 
   ContextPool contexts_;
-  opfuse_memory memory_;
+  bool has_gpu_memory_;
   std::optional<cudaStream_t> callers_stream_;
   // Among the ports of the fused node, for each of the model's.
   std::vector<size_t> input_positions_;

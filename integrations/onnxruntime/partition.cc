@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "run_time_limits.h"
 #include "subgraph.h"
@@ -76,9 +77,38 @@ std::set<std::string> ReadByNestedGraphs(Ort::ConstGraph graph) {
   return names;
 }
 
+std::vector<std::string> PackedValuesOf(Ort::ConstNode node) {
+  std::vector<std::string> names;
+  for (const auto& values : {Present(node.GetInputs()), Present(node.GetOutputs())}) {
+    for (const Ort::ConstValueInfo& value : values) {
+      const Ort::ConstTypeInfo type = value.TypeInfo();
+      if (!value.IsConstantInitializer() && type != nullptr &&
+          type.GetONNXType() == ONNX_TYPE_TENSOR &&
+          type.GetTensorTypeAndShapeInfo().GetElementType() >= ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT4)
+        names.push_back(value.GetName());
+    }
+  }
+  return names;
+}
+
+using Reasons = std::vector<std::optional<std::string>>;
+
+// ONNX Runtime cannot copy these between the host and a GPU.
+void KeepPackedValuesOnOneSide(const std::vector<Ort::ConstNode>& nodes, Reasons& why_declined) {
+  std::set<std::string> on_host;
+  for (size_t known = SIZE_MAX; std::exchange(known, on_host.size()) != on_host.size();) {
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      const std::vector<std::string> names = PackedValuesOf(nodes[i]);
+      if (!why_declined[i] && std::ranges::find_first_of(names, on_host) != names.end())
+        why_declined[i] = "it shares a packed value with a node of ONNX Runtime";
+      if (why_declined[i]) on_host.insert(names.begin(), names.end());
+    }
+  }
+}
+
 }  // namespace
 
-std::vector<Group> Partition(Ort::ConstGraph graph, bool writes_ep_context,
+std::vector<Group> Partition(Ort::ConstGraph graph, const SessionSettings& settings,
                              const OnDeclined& on_declined) {
   // A node's wave counts how often a path to it passes from opfuse to ONNX Runtime.
   struct Source {
@@ -87,9 +117,15 @@ std::vector<Group> Partition(Ort::ConstGraph graph, bool writes_ep_context,
   };
   std::map<std::string, Source> sources;
   std::map<int, Group> by_wave;
-  const auto outer_values = writes_ep_context ? ReadByNestedGraphs(graph) : std::set<std::string>();
-  for (const Ort::ConstNode& node : graph.GetNodes()) {
-    const std::optional<std::string> why = WhyDeclined(node, graph, outer_values);
+  const auto outer_values =
+      settings.writes_ep_context ? ReadByNestedGraphs(graph) : std::set<std::string>();
+  const std::vector<Ort::ConstNode> nodes = graph.GetNodes();
+  Reasons why_declined;
+  for (const Ort::ConstNode& node : nodes)
+    why_declined.push_back(WhyDeclined(node, graph, outer_values));
+  if (settings.memory_gpu) KeepPackedValuesOnOneSide(nodes, why_declined);
+  for (size_t i = 0; const Ort::ConstNode& node : nodes) {
+    const std::optional<std::string>& why = why_declined[i++];
     Source own{0, !why};
     for (const auto& inputs : {Present(node.GetInputs()), node.GetImplicitInputs()}) {
       for (const Ort::ConstValueInfo& input : inputs) {

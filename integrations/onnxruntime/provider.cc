@@ -65,7 +65,7 @@ void Provider::Claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* support) cons
         "opfuse leaves " + node.GetOperatorType() + " '" + node.GetName() + "': " + why;
     ORT_CXX_LOG(logger_, ORT_LOGGING_LEVEL_INFO, message.c_str());
   };
-  for (const Group& group : Partition(graph, settings_.writes_ep_context, on_declined))
+  for (const Group& group : Partition(graph, settings_, on_declined))
     fuse(group, /*has_own_weights=*/true);
 }
 

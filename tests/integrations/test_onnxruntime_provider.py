@@ -41,12 +41,13 @@ class Session(onnxruntime.InferenceSession):
         return dict(zip(names, self.run(names, inputs), strict=True))
 
     def steps(self):
-        """Each node that has run: "opfuse", or the operator that ONNX Runtime kept."""
+        """Each node that has run: "opfuse", or the operator that ONNX Runtime kept. No copies."""
         events = json.loads(Path(self.end_profiling()).read_text())
         nodes = {e["name"]: e["args"] for e in events if "provider" in (e["args"] or {})}
         return sorted(
             "opfuse" if node["provider"] == opfuse.onnxruntime.PROVIDER else node["op_name"]
             for node in nodes.values()
+            if not node["op_name"].startswith("Memcpy")
         )
 
 
@@ -250,7 +251,9 @@ def test_packed_values_pass_between_the_runtimes(device, tmp_path):
     )
     session, inputs = Session(model, tmp_path, device=device), {"x": normal(5)}
     assert_same_tensors(session.outputs(inputs), run_onnxruntime(model, inputs))
-    assert session.steps() == ["Cast", "Cast", "opfuse", "opfuse"]
+    # It cannot copy them from a GPU.
+    quantizers = ["opfuse"] * 2 if device == "cpu" else ["DequantizeLinear", "QuantizeLinear"]
+    assert session.steps() == ["Cast", "Cast", *quantizers]
 
 
 PICK = model_of("g (float[n] x, int64[n] i) => (float[m] y) { y = Gather(x, i) }")
