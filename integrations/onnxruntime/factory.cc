@@ -19,10 +19,12 @@ std::optional<int> GpuIn(std::string_view name) {
   return error == std::errc() && end == name.end() ? std::optional(ordinal) : std::nullopt;
 }
 
-// As this build's Python package describes "cuda" memory, so that a bound tensor is not copied.
+// As Python's `bind_input` describes "cuda" memory, so that a bound tensor is not copied.
+// Before 1.30, only the GPU build names a vendor.
 uint32_t VendorOfCudaMemory() {
-  return std::ranges::count(Ort::GetAvailableProviders(), "CUDAExecutionProvider") > 0 ? kNvidia
-                                                                                       : kNoVendor;
+  const bool is_gpu_build =
+      std::ranges::count(Ort::GetAvailableProviders(), "CUDAExecutionProvider") > 0;
+  return is_gpu_build || minor_version >= 30 ? kNvidia : kNoVendor;
 }
 
 class Factory : public OrtEpFactory {
@@ -113,8 +115,9 @@ extern "C" OPFUSE_API OrtStatus* CreateEpFactories(const char* name, const OrtAp
   if (api == nullptr)
     return base->GetApi(1)->CreateStatus(ORT_FAIL, "opfuse needs ONNX Runtime 1.23 or later");
   Ort::InitApi(api);
-  opfuse::provider::is_version_1_23 =
-      std::string_view(base->GetVersionString()).starts_with("1.23.");
+  const std::string_view version = base->GetVersionString();
+  std::from_chars(version.begin() + version.find('.') + 1, version.end(),
+                  opfuse::provider::minor_version);
   *count = std::min<size_t>(room, 1);
   return opfuse::provider::Guarded([&] {
     if (*count > 0) *factories = new opfuse::provider::Factory(name);

@@ -50,7 +50,7 @@ void Provider::Warn(const std::string& message) const {
 void Provider::Claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* support) const {
   if (!claims_nodes_) return;
   // It gives the fused nodes of two graphs the same names, and then fails.
-  if (is_version_1_23 && (!fused_.empty() || ReadsOuterValues(graph))) return;
+  if (minor_version == 23 && (!fused_.empty() || ReadsOuterValues(graph))) return;
   // ONNX Runtime writes EPContext nodes only into the main graph.
   if (settings_.writes_ep_context && graph.GetParentNode() != nullptr) return;
   const auto fuse = [&](const Group& group, bool has_own_weights) {

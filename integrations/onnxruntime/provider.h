@@ -7,7 +7,7 @@
 
 namespace opfuse::provider {
 
-inline bool is_version_1_23 = false;  // Of ONNX Runtime.
+inline int minor_version = 0;  // Of ONNX Runtime 1.
 
 class Provider : public OrtEp {
  public:
