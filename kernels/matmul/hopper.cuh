@@ -275,7 +275,6 @@ class HopperGemm {
     auto& part = of_step[0];
 #pragma unroll
     for (f32& sum : sums) sum = 0;
-    constexpr bool kAhead = true;
     u32 fetched[4][4];
     const auto fetch = [&](Slot from) {
       memory_.ring.full[from.stage].Wait(from.lap);
@@ -286,10 +285,9 @@ class HopperGemm {
             fetched[slice]);
       }
     };
-    if (kAhead) fetch(slot);
+    fetch(slot);
 #pragma unroll 1
     for (int left = problem_.steps; left-- > 0; ++slot) {
-      if (!kAhead) fetch(slot);
       const u8* stage = memory_.stages[slot.stage];
       const u64 b = Descriptor(SharedAddress(stage) + Tile::kRows * kStepBytes);
       const auto multiply = [&](const u32(&a)[4][4], int first_row_of_b, bool adds) {
@@ -327,7 +325,7 @@ class HopperGemm {
       const bool is_plain =
           __any_sync(~0U, fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])) >=
                               input_limit_ * kTf32Enlargement);
-      if (Slot next = slot; kAhead && left > 0) {
+      if (Slot next = slot; left > 0) {
         ++next;
         fetch(next);
       }
