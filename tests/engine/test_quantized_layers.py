@@ -80,8 +80,12 @@ def test_a_mean_between_two_steps_rounds_as_the_graph_says(device):
     )
     assert "quantize-by-reciprocal" not in rules_of(model)
     x = integers("int8", 2, 64, 8, 8)
-    unfused = opfuse.compile(model, device=device, fuse=False).run([x])
-    np.testing.assert_array_equal(run(model, [x], device)["y"], unfused["y"])
+    unfused = opfuse.compile(model, device=device, fuse=False).run([x])["y"]
+    strict = opfuse.compile(model, device=device, strict=True).run([x])["y"]
+    np.testing.assert_array_equal(strict, unfused)
+    # A multiply-add may send an exact tie to its other neighbour, and may move nothing else.
+    exact = x.reshape(2, 64, 4, 2, 4, 2).mean(axis=(3, 5))
+    assert np.abs(run(model, [x], device)["y"] - exact).max() <= 0.5
 
 
 @pytest.mark.parametrize(("weight", "is_exact"), [(3, True), (127, False)])
