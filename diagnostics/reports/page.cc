@@ -51,20 +51,27 @@ Json ModelJson(const SourceModel& model, const Graph& imported) {
   return json;
 }
 
+using Writers = std::map<int, std::set<size_t>>;
+
+// A part that no step wrote is read from the buffer around it.
+int WrittenOrWhole(const Plan& plan, int buffer, Writers& writers) {
+  while (writers[buffer].empty() && plan.buffers[buffer].kind == Buffer::Kind::kPart)
+    buffer = plan.buffers[buffer].place.whole;
+  return buffer;
+}
+
 // The plan's kernels and host steps in their order, with the steps and the inputs that each reads
 // and the outputs that it writes.
 Json FlowJson(const Plan& plan) {
   Json flow = Json::array();
-  std::map<int, std::set<size_t>> writers;
+  Writers writers;
   std::map<std::string, size_t> counts;
   const auto add = [&](const std::string& list, const auto& step) {
     std::set<size_t> from;
     std::set<int> inputs;
     std::set<int> outputs;
     for (const int buffer : step.inputs) {
-      int read = buffer;
-      while (writers[read].empty() && plan.buffers[read].kind == Buffer::Kind::kPart)
-        read = plan.buffers[read].place.whole;
+      const int read = WrittenOrWhole(plan, buffer, writers);
       from.insert(writers[read].begin(), writers[read].end());
       if (plan.buffers[read].kind == Buffer::Kind::kInput) inputs.insert(plan.buffers[read].port);
     }

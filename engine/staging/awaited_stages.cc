@@ -75,6 +75,7 @@ void AwaitedStages::UnpadInto(std::vector<TensorView>& views, cudaStream_t strea
 
 std::vector<TensorView> AwaitedStages::Unpad(const StageInRun& run, cudaStream_t stream) {
   std::vector<TensorView> views;
+  views.reserve(run.bucketed.sizes.outputs.size());
   for (const Type& type : run.bucketed.sizes.outputs)
     views.push_back({.dtype = type.dtype, .sizes = type.sizes()});
   UnpadInto(views, stream);

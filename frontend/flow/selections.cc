@@ -58,7 +58,7 @@ SortedRows Sort(const FlowNode& node, Expr rows) {
 // One key for each slice along `axis`, in the slices' lexicographic order. Each round joins the
 // ranks of two neighbouring elements.
 Expr KeysOfSlices(const FlowNode& node, Expr x, int64_t axis) {
-  const Dim count = x.dim(axis);
+  const Dim& count = x.dim(axis);
   const Expr moved = MoveAxis(x.dtype() == DType::kBool ? Cast(x, DType::kI32) : x, axis, -1);
   int64_t width = Product(DimsOf(moved, 0, x.rank() - 1)).constant();
   if (width == 0) return Expand(node.builder().Size(0), {count});

@@ -63,7 +63,7 @@ Shape OnnxOp::InputDims(int index) const {
   const Value* wide = IsInteger(x.dtype()) ? SizesBeforeCast(x) : nullptr;
   if (const std::optional<Shape> dims = KnownDims(wide != nullptr ? wide : x)) return *dims;
   const bool takes_sizes = (x.dtype() == DType::kI64 || x.dtype() == DType::kI32) &&
-                           x->type.is_static() && x->type.elements() <= 2 * kMaxRank;
+                           x->type.is_static() && x->type.elements() <= int64_t{2} * kMaxRank;
   if (x->constant() == nullptr) throw UnknownOperand(index, takes_sizes);
   return ToShape(InputInts(index));
 }

@@ -43,7 +43,7 @@ Expr Transform(Expr x, int64_t length, double sign);
 // Sample a * inner + b goes to frequency c + outer * d.
 Expr ByFactors(Expr x, int64_t outer, int64_t inner, double sign) {
   Builder& builder = x.builder();
-  const Dim rows = x.dim(0);
+  const Dim& rows = x.dim(0);
   const auto swapped = [&](Expr y, int64_t first, int64_t second) {
     return Transpose(Reshape(y, {rows, first, second, y.dim(-1)}), {0, 2, 1, 3});
   };

@@ -154,11 +154,11 @@ void AddResizeGuards(const Node& resize, std::vector<SizeGuard>& guards) {
 void AddScatterGuards(const Node& scatter, std::vector<SizeGuard>& guards) {
   const Shape& indices = scatter.operands[1]->shape();
   const Shape& updates = scatter.operands[2]->shape();
+  const Shape& result = scatter.result()->shape();
   const size_t shared = indices.size() - (IsOnnx(scatter, "ScatterND") ? 1 : 0);
   for (size_t axis = 0; axis < updates.size(); ++axis) {
-    const Dim expected = axis < shared
-                             ? indices[axis]
-                             : scatter.result()->shape().rbegin()[updates.size() - 1 - axis];
+    const Dim& expected =
+        axis < shared ? indices[axis] : result[result.size() - updates.size() + axis];
     if (updates[axis] != expected)
       guards.push_back({updates[axis], expected, SizeGuard::Relation::kEqual});
   }
