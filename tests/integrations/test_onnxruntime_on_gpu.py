@@ -9,16 +9,10 @@ import torch
 from test_onnxruntime_provider import model_of
 
 import opfuse.onnxruntime
+from exact_linear import LINEAR, LONG, linear, numbers
 
 pytestmark = pytest.mark.gpu
 
-LONG = 100_000_000  # Cycles.
-# Small whole numbers make every result exact.
-LINEAR = """g (float[n,64] x, float[64,64] w) => (float[n,64] y) {
-    p = MatMul(x, w)
-    a = Abs(p)
-    y = MatMul(a, w)
-}"""
 # The CUDA provider has this operator, and opfuse does not.
 SPLIT_BY_A_SEQUENCE = """g (float[n,64] x, float[64,64] w) => (float[m,64] y) {
     p = MatMul(x, w)
@@ -27,14 +21,6 @@ SPLIT_BY_A_SEQUENCE = """g (float[n,64] x, float[64,64] w) => (float[m,64] y) {
     joined = ConcatFromSequence <axis = 0> (both)
     y = MatMul(joined, w)
 }"""
-
-
-def numbers(*shape):
-    return torch.randint(-3, 4, shape, device="cuda").float()
-
-
-def linear(x, w):
-    return ((x.double() @ w.double()).abs() @ w.double()).float()
 
 
 def session_of(options, text=LINEAR):

@@ -9,29 +9,14 @@ import pytest
 import torch
 
 import opfuse
+from exact_linear import LINEAR, LONG, linear, numbers
 
 pytestmark = pytest.mark.gpu
-
-LONG = 100_000_000  # Cycles.
-# Small whole numbers make every result exact. It has a temporary between two kernels.
-LINEAR = """g (float[n,64] x, float[64,64] w) => (float[n,64] y) {
-    p = MatMul(x, w)
-    a = Abs(p)
-    y = MatMul(a, w)
-}"""
 
 
 def engine_of(text, *examples, **options):
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {text}')
     return opfuse.compile(model, list(examples) or None, device="cuda", **options)
-
-
-def numbers(*shape):
-    return torch.randint(-3, 4, shape, device="cuda").float()
-
-
-def linear(x, w):
-    return ((x.double() @ w.double()).abs() @ w.double()).float()
 
 
 class Anonymous:
