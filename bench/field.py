@@ -58,8 +58,7 @@ def run_case(name: str, models: Path, provider: str | None) -> Json:
         row |= benchmark.peer_fields(times)
         # The exporter folds BatchNorm in fp16, so such a file is not quite the module.
         if any(isinstance(part, networks.BatchNorm) for part in module.modules()):
-            report = reports.compare(path)
-            row |= {"verdict": report["verdict"], "error": report["fused"]["error"]}
+            row |= reports.verdict_fields(path)
     except Exception as error:  # One failing case must not end the sweep.
         row |= {"verdict": "error", "reason": repr(error)[:400]}
     return row

@@ -68,8 +68,7 @@ def run_case(name: str, batch: int, precision: str, models: Path, run: Json) -> 
             torch.cuda.empty_cache()
         # The exporter folds BatchNorm in fp16, so such a file is not quite the module.
         if precision == "fp16" and folds_norms:
-            report = reports.compare(path, *flags)
-            row |= {"verdict": report["verdict"], "error": report["fused"]["error"]}
+            row |= reports.verdict_fields(path, *flags)
     except Exception as error:  # One failing case must not end the sweep.
         row |= {"verdict": "error", "reason": repr(error)[:400]}
     return row

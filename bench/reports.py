@@ -24,6 +24,12 @@ def compare(model: Path, *flags: str) -> dict[str, Any]:
     return report
 
 
+def verdict_fields(model: Path, *flags: str) -> dict[str, Any]:
+    """For a row of results: the file against its own fp64 result."""
+    report = compare(model, *flags)
+    return {"verdict": report["verdict"], "error": report["fused"]["error"]}
+
+
 def assemble(model: Path, *flags: str) -> str:
     """Explains the model, and compiles its kernels into the cache. That needs no GPU."""
     command = [str(OPFUSE), "explain", str(model), "--assemble", "--target", "h100", *flags]
