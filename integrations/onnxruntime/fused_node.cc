@@ -9,13 +9,9 @@
 namespace opfuse::provider {
 namespace {
 
-std::optional<size_t> FindName(const std::string& name, const std::vector<std::string>& all) {
-  const auto found = std::ranges::find(all, name);
-  return found == all.end() ? std::nullopt : std::optional(found - all.begin());
-}
-
 size_t PositionOf(const std::string& name, const std::vector<std::string>& all) {
-  if (const std::optional<size_t> position = FindName(name, all)) return *position;
+  if (const auto found = std::ranges::find(all, name); found != all.end())
+    return found - all.begin();
   throw Error(OPFUSE_INTERNAL_FAILURE, "a fused node has lost '" + name + "'");
 }
 
