@@ -114,9 +114,7 @@ class PortableAttention {
     }
   }
 
-  static f32 Joined(f32 sum, f32 small) {
-    return kIsSplit && isfinite(sum) ? fma(small, 1 / kLowEnlargement, sum) : sum;
-  }
+  static f32 Joined(f32 sum, f32 small) { return kIsSplit ? JoinProducts(sum, small) : sum; }
 
   static Fragment LoadSlice(const u8* rows, int slice) {
     const int lane = threadIdx.x % 32;

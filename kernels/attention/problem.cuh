@@ -62,6 +62,11 @@ struct KeyRange {
 // tf32 would drop the low part of a tiny fp32 number. Times this, it is still below the whole.
 inline constexpr f32 kLowEnlargement = 0x1p10f;
 
+// Adds the enlarged sum of the products with a low part. It is NaN beside an infinity.
+inline f32 JoinProducts(f32 large, f32 small) {
+  return isfinite(large) ? fma(small, 1 / kLowEnlargement, large) : large;
+}
+
 // Masks hide a key by over twice this much.
 inline constexpr f32 kLargestTrustedLogit = 32000;
 

@@ -3,8 +3,7 @@
 // It does so through its registers, because it rounds them, and tensor cores cannot read tf32
 // values transposed.
 //
-// fp32 is three products of high and low parts, the small ones first. The low part of a query or a
-// weight has its sign and is not zero, so that an infinite key or value stays infinite.
+// fp32 is three products of high and low parts, and the low parts of keys and values are enlarged.
 //
 // `Tile` also has:
 //   kStages        Of the ring.
@@ -89,17 +88,17 @@ class Tf32Attention {
   // nearest, and no finite number becomes infinite.
   static f32 Enlarged(f32 value) { return __fmul_rz(value, 1 + 3.5e-4f); }
 
-  template <bool kEnlargesLow, int kPanels, int kBytes>
+  template <int kPanels, int kBytes>
   static void StoreParts(float4 whole, u8 (*parts)[kPanels][kBytes], int panel, int offset) {
     // No low part is less, and it takes the place of an infinity's NaN.
-    constexpr f32 kLeastLow = kEnlargesLow ? -0x1.8p127f : -0x1p118f;
+    constexpr f32 kLeastLow = -0x1.8p127f;
     const f32 values[] = {whole.x, whole.y, whole.z, whole.w};
     f32 high[4], low[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       high[i] = Enlarged(values[i]);
       const f32 rest = values[i] - TruncateToTf32(high[i]);
-      low[i] = fmaxf(kEnlargesLow ? rest * kLowEnlargement : rest, kLeastLow);
+      low[i] = fmaxf(rest * kLowEnlargement, kLeastLow);
     }
     *reinterpret_cast<float4*>(parts[0][panel] + offset) = {high[0], high[1], high[2], high[3]};
     if constexpr (kIsSplit)
@@ -130,7 +129,7 @@ class Tf32Attention {
       for (int pass = 0; pass < Tile::kKeys / 16; ++pass) {
 #pragma unroll
         for (int panel = 0; panel < kKeyPanels; ++panel)
-          StoreParts<false>(vectors[pass][panel], stage, panel, offset + pass * 16 * kStepBytes);
+          StoreParts(vectors[pass][panel], stage, panel, offset + pass * 16 * kStepBytes);
       }
     }
   };
@@ -163,8 +162,8 @@ class Tf32Attention {
       for (int pass = 0; pass < kPasses; ++pass) {
         if (Panel(pass) >= kValuePanels) break;
         const auto store = [&](int column, float4 keys) {
-          StoreParts<true>(keys, stage, Down() / 8,
-                           offset + (Panel(pass) * kPanel + column * 8) * kStepBytes);
+          StoreParts(keys, stage, Down() / 8,
+                     offset + (Panel(pass) * kPanel + column * 8) * kStepBytes);
         };
         const auto& [a, b, c, d] = squares[pass];
         store(0, {a.x, b.x, c.x, d.x});
@@ -212,45 +211,88 @@ class Tf32Attention {
     CommitCopies();
   }
 
-  // The first operand of kSlices instructions.
-  template <int kSlices, bool kMeetsEnlargedLow = false>
-  struct Fragments {
+  static u32 Pinned(f32 value) {
+    u32 bits = BitCast<u32>(value);
+    asm volatile("" : "+r"(bits));
+    return bits;
+  }
+
+  // Gives the descriptor of a slice of one part. The operand begins `offset` bytes into each part.
+  template <int kPanels, int kBytes>
+  static auto SlicesOf(const u8 (*parts)[kPanels][kBytes], int offset) {
+    return [first = Descriptor(SharedAddress(parts) + offset)](int part, int slice) {
+      return first + ((part * kPanels + slice / 4) * kBytes + slice % 4 * kSliceBytes) / 16;
+    };
+  }
+
+  // A query or a key may be tiny or huge, so the small products have enlarged sums of their own.
+  template <int kSlices>
+  struct Queries {
+    u32 high[kSlices][4], low[kSlices][4];
+
+    void Set(int slice, int i, f32 value) {
+      high[slice][i] = Pinned(kIsSplit ? value : Enlarged(value));
+      if constexpr (kIsSplit)
+        low[slice][i] = Pinned((value - TruncateToTf32(value)) * kLowEnlargement);
+    }
+
+    void Multiply(auto keys, Scores& sums) const {
+      Scores small;
+      Pin(sums);
+      if constexpr (kIsSplit) Pin(small);
+      FenceWgmma();
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        if constexpr (kIsSplit) {
+          Tile::Wgmma(small, low[slice], keys(0, slice), slice > 0);
+          Tile::Wgmma(small, high[slice], keys(1, slice), true);
+        }
+        Tile::Wgmma(sums, high[slice], keys(0, slice), slice > 0);
+      }
+      CommitWgmma();
+      AwaitWgmma<0>();
+      Pin(sums);
+      if constexpr (kIsSplit) {
+        Pin(small);
+#pragma unroll
+        for (int i = 0; i < Tile::kKeys / 2; ++i) sums[i] = JoinProducts(sums[i], small[i]);
+      }
+    }
+  };
+
+  // A weight shrinks to meet an enlarged low part. Its own low part is not zero, so that an
+  // infinite value stays infinite.
+  struct Weights {
+    static constexpr int kSlices = Tile::kKeys / 8;
     u32 high[kSlices][4], low[kSlices][4], shrunk[kSlices][4];
 
     void Set(int slice, int i, f32 value) {
       // It is about what tensor cores cut from a low part, and less than a last place.
       constexpr f32 kLeastShare = 5.9e-8f;
-      high[slice][i] = BitCast<u32>(kIsSplit ? value : Enlarged(value));
-      asm volatile("" : "+r"(high[slice][i]));
+      high[slice][i] = Pinned(kIsSplit ? value : Enlarged(value));
       if constexpr (kIsSplit) {
-        low[slice][i] = BitCast<u32>(fma(value, kLeastShare, value - TruncateToTf32(value)));
-        asm volatile("" : "+r"(low[slice][i]));
-        shrunk[slice][i] = BitCast<u32>(kMeetsEnlargedLow ? value * (1 / kLowEnlargement) : value);
-        if constexpr (kMeetsEnlargedLow) asm volatile("" : "+r"(shrunk[slice][i]));
+        low[slice][i] = Pinned(fma(value, kLeastShare, value - TruncateToTf32(value)));
+        shrunk[slice][i] = Pinned(value * (1 / kLowEnlargement));
       }
     }
 
-    // The second operand begins `offset` bytes into each of `parts`.
-    template <int kPanels, int kBytes, int kCount>
-    void Multiply(const u8 (*parts)[kPanels][kBytes], int offset, f32 (&sums)[kCount],
-                  bool adds) const {
-      const u64 b = Descriptor(SharedAddress(parts) + offset);
-      const auto at = [&](int part, int slice) {
-        return b + ((part * kPanels + slice / 4) * kBytes + slice % 4 * kSliceBytes) / 16;
-      };
+    // In fp32 it replaces the sums, with the small products first. Otherwise it adds to them.
+    void Multiply(auto values, f32 (&sums)[Tile::kValueColumns / 2]) const {
       Pin(sums);
       FenceWgmma();
       if constexpr (kIsSplit) {
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
-          Tile::Wgmma(sums, low[slice], at(0, slice), adds || slice > 0);
-          Tile::Wgmma(sums, (kMeetsEnlargedLow ? shrunk : high)[slice], at(1, slice), true);
+          Tile::Wgmma(sums, low[slice], values(0, slice), slice > 0);
+          Tile::Wgmma(sums, shrunk[slice], values(1, slice), true);
         }
       }
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice)
-        Tile::Wgmma(sums, high[slice], at(0, slice), kIsSplit || adds || slice > 0);
+        Tile::Wgmma(sums, high[slice], values(0, slice), true);
       CommitWgmma();
+      AwaitWgmma<0>();
+      Pin(sums);
     }
   };
 
@@ -260,7 +302,7 @@ class Tf32Attention {
     constexpr int kLeft = CeilDiv(Tile::kDepth, 8) - kFirstSlice;
     constexpr int kSlices = kLeft < 8 ? kLeft : 8;
     const int lane = threadIdx.x % 32;
-    Fragments<kSlices> queries;
+    Queries<kSlices> queries;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       u32 bits[4];
@@ -272,10 +314,8 @@ class Tf32Attention {
     }
     if constexpr (kFirstSlice == 0) memory_.ring.full[slot.stage].Wait(slot.lap);
     Scores part;
-    queries.Multiply(memory_.keys[slot.stage], kFirstSlice / 4 * Tile::kKeys * kStepBytes, part,
-                     false);
-    AwaitWgmma<0>();
-    Pin(part);
+    queries.Multiply(SlicesOf(memory_.keys[slot.stage], kFirstSlice / 4 * Tile::kKeys * kStepBytes),
+                     part);
 #pragma unroll
     for (int i = 0; i < Tile::kKeys / 2; ++i)
       scores[i] = kFirstSlice == 0 ? part[i] : scores[i] + part[i];
@@ -283,17 +323,14 @@ class Tf32Attention {
   }
 
   void AddValues(Slot<Tile::kStages> slot, const Scores& scores, Sums& sums) {
-    Fragments<Tile::kKeys / 8, true> weights;
+    Weights weights;
 #pragma unroll
     for (int i = 0; i < Tile::kKeys / 2; ++i) weights.Set(i / 4, i % 2 * 2 + i / 2 % 2, scores[i]);
 #pragma unroll
     for (int run = 0; run < kValueRuns; ++run) {
       f32 part[Tile::kValueColumns / 2];
-      auto& target = kIsSplit ? part : sums[run];
-      weights.Multiply(memory_.values[slot.stage], run * Tile::kValueColumns * kStepBytes, target,
-                       !kIsSplit);
-      AwaitWgmma<0>();
-      Pin(target);
+      weights.Multiply(SlicesOf(memory_.values[slot.stage], run * Tile::kValueColumns * kStepBytes),
+                       kIsSplit ? part : sums[run]);
       if constexpr (kIsSplit) {
 #pragma unroll
         for (int i = 0; i < Tile::kValueColumns / 2; ++i) sums[run][i] += part[i];

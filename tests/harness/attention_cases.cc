@@ -40,10 +40,16 @@ std::string MaskText(Mask mask) {
 }
 
 // From the inputs to %q0, %k0 and %v0.
-std::string LastKeyText(AttentionForm::LastKey last_key) {
+std::string LastKeyText(AttentionForm::LastKey last_key, double imbalance) {
   using enum AttentionForm::LastKey;
   const auto same = [](std::string_view name) {
     return absl::Substitute("%$00 = convert(%$0) : T[] ", name);
+  };
+  // Abs keeps the factor from joining the scale of the scores.
+  const auto scaled = [](std::string_view name, double factor) {
+    return absl::Substitute(R"(%$0_factor = constant() values=[$1] : T[]
+        %$0_scaled = mul(%$0, %$0_factor) %$00 = abs(%$0_scaled) )",
+                            name, factor);
   };
   const auto replaced = [](std::string_view name, std::string_view value) {
     return absl::Substitute(
@@ -53,7 +59,9 @@ std::string LastKeyText(AttentionForm::LastKey last_key) {
         name, value);
   };
   switch (last_key) {
-    case kOrdinary: return same("q") + same("k") + same("v");
+    case kOrdinary:
+      return imbalance == 1 ? same("q") + same("k") + same("v")
+                            : scaled("q", imbalance) + scaled("k", 1 / imbalance) + same("v");
     case kHugeScore:
       return "%hundred = constant() values=[100] : T[] %q0 = max(%q, %hundred) " +
              replaced("k", "200") + same("v");
@@ -106,6 +114,8 @@ void AddLargeForms(const std::function<void(AttentionForm)>& add) {
     add({.dtype = "f32", .batch = 1, .queries = 70, .keys = 100, .depth = depth});
   for (const auto values : {AttentionForm::Values::kSomeInfinite, AttentionForm::Values::kTiny})
     add({.dtype = "f32", .queries = 100, .keys = 200, .values = values});
+  for (const double imbalance : {1e-37, 1e37})
+    add({.dtype = "f32", .queries = 100, .keys = 200, .imbalance = imbalance});
   add({.dtype = "f32", .batch = 1, .queries = 130, .keys = 900, .mask = kCausal});
   add({.dtype = "f32", .queries = 200, .keys = 100, .mask = kCausal, .is_guarded = true});
   add({.dtype = "f32",
@@ -160,7 +170,8 @@ Case AttentionForm::ToCase() const {
   std::string text = R"(graph(%q: T[BATCH,QUERIES,HEADS*DEPTH], %k: T[BATCH,KEYS,SHARED*DEPTH],
       %v: T[BATCH,KEYS,SHARED*WIDTH], %lengths: i64[BATCH,1,1,1],
       %keeps: bool[BATCH,1,QUERIES,KEYS], %bias: T[1,HEADS,QUERIES,KEYS]) { )";
-  absl::StrAppend(&text, LastKeyText(last_key), HeadsText(*this, "q", "QUERIES", "DEPTH", 1),
+  absl::StrAppend(&text, LastKeyText(last_key, imbalance),
+                  HeadsText(*this, "q", "QUERIES", "DEPTH", 1),
                   HeadsText(*this, "k", "KEYS", "DEPTH", group),
                   HeadsText(*this, "v", "KEYS", "WIDTH", group), R"(
       %scale = constant() values=[SCALE] : T[] %qs = mul(%q_heads, %scale)

@@ -32,6 +32,8 @@ struct AttentionForm {
   // Tiny ones are about 1e-37, and the result is enlarged again.
   enum class Values { kOrdinary, kSomeInfinite, kTiny };
   Values values = Values::kOrdinary;
+  // Queries are multiplied by this, and keys by its reciprocal.
+  double imbalance = 1;
   // Heads are split from [batch, sequence, features], and merged again.
   bool splits_heads = true;
   PassOptions options;
