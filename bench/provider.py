@@ -30,7 +30,7 @@ from results import Json
 # isort: split
 import zoo  # Importing models puts its folder on the path.
 
-WARM_UP, ROUNDS = 3, 25
+WARM_UP, ROUNDS = 1, 15
 TOLERANCE = 2e-2  # Between two runtimes that both round to fp16.
 TYPES = {torch.int64: np.int64, torch.float16: np.float16}
 
@@ -55,13 +55,16 @@ def bound(session: onnxruntime.InferenceSession, inputs: list[Tensor], output: T
     return partial(session.run_with_iobinding, binding)
 
 
-def median_us(call: Call) -> float:
-    times = []
-    for _ in range(WARM_UP + ROUNDS):
+def medians_us(calls: dict[str, Call]) -> Json:
+    """The sides take turns, since the host's speed drifts and bounds small batches."""
+    times: dict[str, list[float]] = {side: [] for side in calls}
+    for _, (side, call) in product(range(ROUNDS), calls.items()):
+        for _ in range(WARM_UP):
+            call()
         began = time.perf_counter()
         call()
-        times.append((time.perf_counter() - began) * 1e6)
-    return round(statistics.median(times[WARM_UP:]), 1)
+        times[side].append((time.perf_counter() - began) * 1e6)
+    return {f"{side}_us": round(statistics.median(each), 1) for side, each in times.items()}
 
 
 def measure(name: str, batch: int, path: Path, peers: list[onnxruntime.InferenceSession]) -> Json:
@@ -84,12 +87,12 @@ def measure(name: str, batch: int, path: Path, peers: list[onnxruntime.Inference
         "library": alone,
         "provider": bound(ours, inputs, output),
     }
-    row: Json = {"model": name, "batch": batch}
+    row: Json = {"model": name, "batch": batch} | medians_us(calls)
     results = []
-    for side, call in calls.items():
+    for call in calls.values():
         output.fill_(torch.nan)
         torch.cuda.synchronize()
-        row[f"{side}_us"] = median_us(call)
+        call()
         results.append(output.float())
     errors = torch.stack([(x - results[0]).norm() / results[0].norm() for x in results])
     return row | {"error": float(errors.max())}

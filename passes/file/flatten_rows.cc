@@ -58,6 +58,18 @@ bool IsRowOperand(const Node& node, size_t index) {
   return node.op == Op::kMatMul ? index == 0 : !IsSameForAllRows(node.operands[index]);
 }
 
+// A residual sum that is only normalized, by the operator or by its formula.
+bool IsSkipBeforeNorm(const Node* node) {
+  if (node->op != Op::kAdd || std::ranges::any_of(node->operands, IsSameForAllRows)) return false;
+  const auto& users = node->result()->users;
+  const auto reduces = [](const Node* user) {
+    return IsOnnx(*user, "LayerNormalization") || IsOnnx(*user, "ReduceMean");
+  };
+  return std::ranges::any_of(users, reduces) && std::ranges::all_of(users, [&](const Node* user) {
+           return reduces(user) || user->op == Op::kSub;
+         });
+}
+
 // Nodes that pass rows to each other, in the graph's order.
 class RowGroup {
  public:
@@ -85,6 +97,10 @@ class RowGroup {
         std::ranges::count(nodes_[0]->result()->shape(), false, &Dim::is_constant) > 1;
     return needs_sizes ? saved - kNodesForSizes : saved;
   }
+
+  // ONNX Runtime makes one kernel of a bias, a residual and a norm, but not for matrices. Any
+  // transformer ends with one such norm, and BERT's kind has them throughout.
+  bool IsPostNorm() const { return std::ranges::count_if(nodes_, IsSkipBeforeNorm) > 1; }
 
   Origins origins() const {
     Origins all;
@@ -210,7 +226,8 @@ bool FlattenRows(Graph& graph, PassContext& context) {
   if (std::ranges::any_of(graph.nodes(), marks_encoder)) return false;
   std::vector<RowGroup> groups = FindRowGroups(graph, context.options.opset);
   std::erase_if(groups, [&](const RowGroup& group) {
-    return group.CountSavedNodes() <= 0 || !context.Decide(kName, group.origins());
+    return group.IsPostNorm() || group.CountSavedNodes() <= 0 ||
+           !context.Decide(kName, group.origins());
   });
   for (const RowGroup& group : groups) group.Flatten(graph, context.options.opset);
   graph.EraseDeadNodes();

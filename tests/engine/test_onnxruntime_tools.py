@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnxruntime.quantization import CalibrationDataReader, quantize_dynamic, quantize_static
 from onnxruntime.transformers.optimizer import optimize_model
@@ -138,3 +139,33 @@ def test_the_bert_optimizer_finds_every_fusion(opfuse, opset, tmp_path):
     expected = {"EmbedLayerNormalization": 1, "Attention": 1, "BiasGelu": 1}
     assert bert_fusions(source) == expected | {"SkipLayerNormalization": 2}
     assert bert_fusions(optimize(opfuse, source, tmp_path)) == bert_fusions(source)
+
+
+def runtime_fusions(path, folder):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(folder / "session.onnx")
+    onnxruntime.InferenceSession(path, options)
+    return count_operators(onnx.load(options.optimized_model_filepath))
+
+
+@pytest.mark.parametrize("opset", [14, 17])
+def test_a_session_still_fuses_residuals_into_norms(opfuse, opset, tmp_path):
+    inputs = ["x", *(f"n{layer}" for layer in range(7))]
+    outputs = [*inputs[1:], "y"]
+    weights = [
+        f"float[16, 16] W{y}_l, float[16] B{y}_l, float[16] V{y}, float[16] B{y}" for y in outputs
+    ]
+    layers = [
+        f"{linear(x, f'{y}_l')}  {y}_sum = Add({y}_l, {x})  {layer_norm(f'{y}_sum', y, opset)}"
+        for x, y in zip(inputs, outputs, strict=True)
+    ]
+    model = parse(
+        f"""graph (float[b, s, 16] x, {", ".join(weights)}) => (float[b, s, 16] y)
+        <float two = {{2}}, float epsilon = {{1e-12}}> {{ {"  ".join(layers)} }}""",
+        opset,
+    )
+    with_weights(model)
+    source = save(model, tmp_path)
+    for path in (source, optimize(opfuse, source, tmp_path)):
+        assert runtime_fusions(path, tmp_path)["SkipLayerNormalization"] == len(layers)
