@@ -96,9 +96,9 @@ void CarriedState::AddSizes(std::vector<TensorView>& inputs) {
     slot.is_lent =
         !inputs[slot.input].is_given() && (slot.sizes || !port.default_value.has_value());
     if (!slot.is_lent) continue;
-    inputs[slot.input] = {port.name, port.type.dtype,
-                          slot.sizes ? *slot.sizes : FirstSizes(port, inputs), nullptr,
-                          memory_.is_on_device()};
+    inputs[slot.input] = {.dtype = port.type.dtype,
+                          .sizes = slot.sizes ? *slot.sizes : FirstSizes(port, inputs),
+                          .on_device = memory_.is_on_device()};
   }
 }
 
@@ -110,7 +110,8 @@ void CarriedState::AddData(std::vector<TensorView>& inputs, const Bucket::Ports*
   for (Slot& slot : slots_) {
     if (!slot.is_lent) continue;
     TensorView& view = inputs[slot.input];
-    if (padded != nullptr) view.sizes = padded->inputs[slot.input].sizes();
+    if (padded != nullptr)
+      std::ranges::transform(padded->inputs[slot.input].shape, view.sizes.begin(), &Dim::constant);
     view.data = slot.current.block.get();
     if (slot.sizes && slot.extents == view.sizes &&
         (slot.has_zero_padding || slot.extents == *slot.sizes))
@@ -147,7 +148,7 @@ std::vector<TensorView> CarriedState::Receive(std::vector<TensorView> outputs,
     } else {
       data = memory_.Reserve(slot.spare, type.bytes(), stream);
     }
-    outputs[slot.output] = {model_.outputs()[slot.output].name, type.dtype, slot.next_extents, data,
+    outputs[slot.output] = {"", type.dtype, slot.next_extents, data,
                             memory_.is_on_device()};
   }
   return outputs;

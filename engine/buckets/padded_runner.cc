@@ -5,8 +5,14 @@
 namespace opf {
 namespace {
 
-bool IsPadded(const Value* port, const std::vector<bool>& stored, size_t number) {
-  return !port->type.is_static() && (number >= stored.size() || !stored[number]);
+bool IsStored(const std::vector<bool>& stored, size_t number) {
+  return number < stored.size() && stored[number];
+}
+
+// Copying it takes less time than giving a CUDA graph its address.
+bool IsSmall(const Type& type) {
+  constexpr int64_t kMostBytes = 256 << 10;
+  return BitWidth(type.dtype) % 8 == 0 && type.bytes() > 0 && type.bytes() <= kMostBytes;
 }
 
 }  // namespace
@@ -21,15 +27,18 @@ PortBuffers PaddedRunner::Place(const Program& program, const Bucket& bucket,
   const auto place = [&](const Type& type, bool is_needed) {
     return is_needed ? std::exchange(bytes, bytes + RoundUp(type.bytes(), kAlignment)) : -1;
   };
+  const auto is_copied = [&](const Value* port) {
+    return !port->type.is_static() || (memory_.is_on_device() && IsSmall(port->type));
+  };
   Ints inputs;
   for (size_t i = 0; i < plan.input_types.size(); ++i) {
     const bool is_needed =
-        i == source.inputs().size() || IsPadded(source.inputs()[i], stored.inputs, i);
+        i == source.inputs().size() || (!IsStored(stored.inputs, i) && is_copied(source.inputs()[i]));
     inputs.push_back(place(plan.input_types[i], is_needed));
   }
   Ints outputs;
   for (size_t i = 0; i < plan.output_types.size(); ++i) {
-    const bool is_needed = IsPadded(source.outputs()[i], stored.outputs, i);
+    const bool is_needed = !IsStored(stored.outputs, i) && is_copied(source.outputs()[i]);
     const std::optional<int> kept = program.kept_inputs()[i];
     // An output that only begins with its input would not fit there.
     const bool is_in_place = is_needed && kept && inputs[*kept] >= 0 &&
@@ -67,7 +76,7 @@ void PaddedRunner::WithPaddedPorts(const Program& program, const BucketedRun& ru
   const auto placed_elsewhere = [&](const std::vector<TensorView>& views, std::vector<bool> ports) {
     ports.resize(views.size());
     for (size_t i = 0; i < views.size(); ++i)
-      ports[i] = ports[i] || views[i].on_device != memory_.is_on_device();
+      ports[i] = ports[i] || !views[i].is_given() || views[i].on_device != memory_.is_on_device();
     return ports;
   };
   const PortBuffers places = Place(
@@ -90,12 +99,15 @@ void PaddedRunner::WithPaddedPorts(const Program& program, const BucketedRun& ru
     view.data = place;
     view.sizes = std::move(capacity);
   };
+  const auto is_copied = [](const Value* port, bool is_stored, const void* place) {
+    return place != nullptr || (!is_stored && !port->type.is_static());
+  };
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (IsPadded(source.inputs()[i], stored.inputs, i))
+    if (is_copied(source.inputs()[i], IsStored(stored.inputs, i), places.inputs[i]))
       redirect(inputs[i], plan.input_types[i], places.inputs[i], true);
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (IsPadded(source.outputs()[i], stored.outputs, i))
+    if (is_copied(source.outputs()[i], IsStored(stored.outputs, i), places.outputs[i]))
       redirect(outputs[i], plan.output_types[i], places.outputs[i], false);
   }
   inputs.push_back({"sizes",

@@ -1,5 +1,5 @@
-// Runs a bucket's plan on a caller's dense tensors. Those with free sizes pass through buffers of
-// the context, whose addresses stay the same, so the plan's CUDA graph never changes.
+// Runs a bucket's plan on a caller's dense tensors. Small ones, and those with free sizes, pass
+// through buffers of the context, whose addresses stay the same, so the CUDA graph seldom changes.
 #pragma once
 
 #include <vector>
