@@ -104,8 +104,11 @@ Buckets::Buckets(const SourceModel& model, Options options, const DeviceDescript
 
 // Their plans are made ahead, so no run waits for them, and less padding is worth more of them.
 void Buckets::RefineWithinRanges() {
-  const int64_t most = std::min<int64_t>(96, 100'000 / (std::ssize(model_.nodes()) + 1));
-  for (const double finer : {1.2, 1.15, 1.1}) {
+  // Each step gains less, so it may leave fewer buckets.
+  for (const auto& [finer, buckets] : {std::pair(1.25, 320), {1.2, 192}, {1.15, 96}, {1.1, 96}}) {
+    constexpr int64_t kNodesOfUsualModel = 1000;
+    const int64_t most =
+        buckets * kNodesOfUsualModel / std::max(std::ssize(model_.nodes()), kNodesOfUsualModel);
     const double coarser = std::exchange(time_ratio_, finer);
     const Cover cover = CoverRanges(most + 1);
     if (std::ssize(cover.buckets) + std::ssize(cover.single_shapes) <= most) continue;
