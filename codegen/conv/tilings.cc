@@ -197,8 +197,14 @@ bool FitRound(const ConvProblem& problem, int64_t held, int64_t room,
   tiling.shared_bytes =
       RoundUp(std::max(staged, patch + tiling.stages * stage), 16) + kBarrierBytes;
   const int64_t sums = Volume(tiling.bricks) / tiling.groups * tiling.phases * tiling.columns / 2;
-  return tiling.shared_bytes <= room &&
-         ShareGather(problem, held == layout.blocks ? 0 : sums,
+  if (tiling.shared_bytes > room) return false;
+  // compute-sanitizer takes wgmma's strided operand for this many contiguous bytes.
+  constexpr int64_t kOperandBytes = 2048;
+  if (tiling.wgmma) {
+    tiling.shared_bytes = std::clamp(RoundUp(patch + tiling.stages * stage + kOperandBytes, 16),
+                                     tiling.shared_bytes, room / 16 * 16);
+  }
+  return ShareGather(problem, held == layout.blocks ? 0 : sums,
                      architecture.registers / tiling.resident_blocks, tiling);
 }
 
