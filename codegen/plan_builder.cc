@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "codegen/emitters.h"
+#include "codegen/recurrent/schedule.h"
 #include "ir/graph/walk.h"
 #include "passes/layout/placed_slices.h"
 #include "support/error.h"
@@ -82,7 +83,8 @@ class PlanBuilder {
       if (node.op == Op::kSeed) Define(node.result(), Buffer::Kind::kSeed);
       if (node.op == Op::kFusion) AddFusion(node);
       if (node.op == Op::kHost) AddHostStep(node);
-      if (node.op == Op::kLoop) AddLoop(node);
+      if (node.op == Op::kLoop)
+        node.role == Role::kRecurrence ? AddRecurrence(node) : AddLoop(node);
       if (node.op == Op::kConcat) AddPlacedConcat(node);
       if (node.op == Op::kSlice) AddPlacedSlice(node);
     }
@@ -180,13 +182,28 @@ class PlanBuilder {
     Define(slice.result(), Buffer::Kind::kPart).place = place;
   }
 
+  bool HoldsWeights(int buffer) const {
+    const Buffer::Kind kind = plan_.buffers[buffer].kind;
+    return kind == Buffer::Kind::kConstant || kind == Buffer::Kind::kPrepared;
+  }
+
+  void AddRecurrence(const Node& loop) {
+    const std::vector<int> inputs = BuffersOf(loop.operands);
+    std::vector<bool> is_weight;
+    is_weight.reserve(inputs.size());
+    for (const int input : inputs) is_weight.push_back(HoldsWeights(input));
+    Launch launch = EmitRecurrence(loop, is_weight, options_);
+    launch.fusion = fusions_++;
+    launch.inputs = inputs;
+    launch.outputs = DefineResults(loop, Buffer::Kind::kTemporary);
+    AddToSegment(std::move(launch));
+  }
+
   void AddFusion(const Node& node) {
     const std::vector<int> inputs = BuffersOf(node.operands);
     Region region = Region::OfBody(*node.body());
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const Buffer::Kind kind = plan_.buffers[inputs[i]].kind;
-      if (kind == Buffer::Kind::kConstant || kind == Buffer::Kind::kPrepared)
-        region.weights.push_back(region.inputs[i]);
+      if (HoldsWeights(inputs[i])) region.weights.push_back(region.inputs[i]);
     }
     const bool prepared = region.weights.size() == inputs.size();
     // A run that overflows is repeated, from the same inputs.

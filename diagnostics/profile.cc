@@ -42,7 +42,7 @@ void MeasureOnGpu(const std::vector<TensorView>& inputs, bool tune, Gpu& gpu, Pr
 
 void ListFusions(const Graph& graph, std::vector<const Node*>& fusions) {
   for (const Node& node : graph.nodes()) {
-    if (node.op == Op::kFusion) fusions.push_back(&node);
+    if (node.op == Op::kFusion || node.role == Role::kRecurrence) fusions.push_back(&node);
     if (node.op == Op::kLoop) ListFusions(*node.loop().body, fusions);
   }
 }

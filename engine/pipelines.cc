@@ -6,6 +6,7 @@
 #include "codegen/legalize.h"
 #include "codegen/plan_builder.h"
 #include "codegen/quantized/quantized.h"
+#include "codegen/recurrent/lowering.h"
 #include "frontend/import/runnable.h"
 #include "passes/layout/placed_concats.h"
 #include "passes/layout/placed_slices.h"
@@ -27,7 +28,7 @@ bool Convolves(const Graph& graph) {
 
 void CompileLoopBodies(const std::vector<Pass>& passes, Graph& graph, PassContext& context) {
   for (Node& node : graph.nodes()) {
-    if (node.op != Op::kLoop) continue;
+    if (node.op != Op::kLoop || node.role == Role::kRecurrence) continue;
     Graph body = node.loop().body->Copy();
     // A pass drops those of its own remarks that no longer stand.
     std::vector<Remark> remarks = std::exchange(context.remarks, {});
@@ -54,9 +55,10 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
   context.options.device = device;
   if (!device.cudnn_version && Convolves(graph))
     context.options.device.cudnn_version = Cudnn::Version();
-  std::vector<Pass> passes = {LowerPass(), options.passes.fuse ? SimplifyPass() : FoldPass()};
+  std::vector<Pass> passes = {LowerPass(), RecurrencesPass(),
+                              options.passes.fuse ? SimplifyPass() : FoldPass()};
   if (options.passes.fuse) {
-    passes.insert(passes.begin() + 1, QuantizedLayersPass());
+    passes.insert(passes.begin() + 2, QuantizedLayersPass());
     passes.insert(passes.begin(), {UserRulesPass(), MergeLayersPass()});
     passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
   }

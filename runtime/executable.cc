@@ -6,7 +6,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "runtime/cuda/capture.h"
 #include "runtime/cuda/launch_range.h"
-#include "runtime/repack.h"
+#include "runtime/loop_edge.h"
 #include "runtime/weights.h"
 #include "support/error.h"
 
@@ -39,6 +39,14 @@ int64_t MostScratchOfCandidates(const Plan& plan) {
   return most;
 }
 
+template <class Kind>
+bool BodyHas(const Plan& plan, size_t start) {
+  const int64_t steps = std::get<LoopEdge>(plan.steps[start]).to_other_edge - 1;
+  const auto body = std::span(plan.steps).subspan(start + 1, steps);
+  return std::ranges::any_of(body,
+                             [](const Step& step) { return std::holds_alternative<Kind>(step); });
+}
+
 Recording BuildGraph(const Launchers& launchers, cudaStream_t stream,
                      const std::function<void(GraphBuilder&)>& build) {
   return GraphBuilder::Build(stream, std::ranges::any_of(launchers, &Launcher::needs_capture),
@@ -53,7 +61,7 @@ Executable::Executable(Plan plan, Gpu& gpu)
       temporaries_(PlanMemory(plan_)),
       addresses_(plan_.buffers.size()) {
   gpu_.kernels().Load(plan_.first_kernels());
-  if (plan_.has_loops()) copier_ = gpu_.kernels().Find(RepackKernel());
+  if (plan_.has_loops()) edge_kernel_ = gpu_.kernels().Find(LoopEdgeKernel());
   weights_ = LoadWeights(plan_, gpu_);
   for (size_t i = 0; i < weights_.size(); ++i) {
     if (weights_[i]) addresses_[i] = weights_[i]->memory.get();
@@ -65,6 +73,11 @@ Executable::Executable(Plan plan, Gpu& gpu)
   absl::flat_hash_map<const KernelCall*, std::shared_ptr<const Launcher>> launchers;
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
     segments_.push_back({.graph = PooledGraph(gpu_.graphs())});
+    const auto* edge = std::get_if<LoopEdge>(&plan_.steps[i]);
+    if (edge != nullptr && edge->trips > attr::Loop::kMostTrips) {
+      has_checks_ = true;
+      Merge(index_readers_, edge->origins);
+    }
     const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
     if (segment == nullptr) continue;
     for (const Launch& launch : segment->launches) {
@@ -188,31 +201,68 @@ void Executable::Enqueue(const PortBuffers& ports, cudaStream_t stream) {
       RunHostStep(std::get<HostStep>(plan_.steps[i]), stream);
     }
   };
-  WalkSteps(plan_, run,
-            [&](const LoopEdge& edge, int64_t done) { return Cross(edge, done, stream); });
+  WalkSteps(plan_, run, [&](size_t i) {
+    const auto& edge = std::get<LoopEdge>(plan_.steps[i]);
+    // A graph with conditional nodes cannot become part of the caller's.
+    if (edge.is_end() || BodyHas<HostStep>(plan_, i) || IsCaptured(stream))
+      return Cross(edge, stream);
+    RunLoop(i, stream);
+    return false;
+  });
 }
 
-bool Executable::Cross(const LoopEdge& edge, int64_t done, cudaStream_t stream) {
-  std::vector<Repacking> copies;
-  for (const LoopEdge::Copy& copy : edge.copies) {
-    const int64_t bytes = plan_.buffers[copy.from].bytes;
-    void* to =
-        static_cast<std::byte*>(addresses_[copy.to]) + (copy.stacks ? (done - 1) * bytes : 0);
-    if (bytes > kMostRepackedBytes) {
-      Copy(to, addresses_[copy.from], bytes, stream);
-    } else if (bytes > 0) {
-      copies.push_back({addresses_[copy.from], to, 1, {bytes}, {bytes}, {bytes}});
+GraphNodes Executable::RecordLoop(size_t start, GraphBuilder& graph, GraphNodes before) const {
+  const size_t end = start + std::get<LoopEdge>(plan_.steps[start]).to_other_edge;
+  const LoopControl control{graph.NewHandle(), gpu_.ArgumentsFor({}).fault,
+                            BodyHas<LoopEdge>(plan_, start)};
+  const auto cross = [&](size_t step, GraphBuilder& into, GraphNodes& ends) {
+    CrossEdge(plan_, std::get<LoopEdge>(plan_.steps[step]), addresses_, control,
+              [&](const cudaLaunchConfig_t& config, void** parameters) {
+                ends = into.AddKernel(ends, config, edge_kernel_, parameters);
+              });
+  };
+  cross(start, graph, before);
+  return graph.AddWhile(before, control.handle, [&](GraphBuilder& body) {
+    GraphNodes ends;
+    for (size_t i = start + 1; i < end; ++i) {
+      if (const auto* inner = std::get_if<LoopEdge>(&plan_.steps[i])) {
+        ends = RecordLoop(i, body, ends);
+        i += inner->to_other_edge;
+        continue;
+      }
+      const Launchers& launchers = segments_[i].launchers;
+      ends = body.AddChild(ends, BuildGraph(launchers, gpu_.stream(), [&](GraphBuilder& own) {
+                             Record(std::get<Segment>(plan_.steps[i]), launchers, own);
+                           }));
     }
+    cross(end, body, ends);
+  });
+}
+
+void Executable::RunLoop(size_t start, cudaStream_t stream) {
+  LoadedSegment& loaded = segments_[start];
+  if (loaded.binding != bindings_) {
+    loaded.graph.Replace(
+        GraphBuilder::Build(gpu_.stream(), /*captures=*/false,
+                            [&](GraphBuilder& graph) { RecordLoop(start, graph, {}); }));
+    loaded.binding = bindings_;
   }
-  EnqueueRepack(copier_, copies, {&done, 1}, addresses_[edge.iteration], stream);
+  loaded.graph.Launch(stream);
+}
+
+bool Executable::Cross(const LoopEdge& edge, cudaStream_t stream) {
+  CrossEdge(
+      plan_, edge, addresses_, std::nullopt, [&](cudaLaunchConfig_t config, void** parameters) {
+        config.stream = stream;
+        Check(cudaLaunchKernelExC(&config, edge_kernel_, parameters), "moving a loop's state");
+      });
   return !edge.condition ||
          Download(addresses_[*edge.condition], {DType::kBool, {}}, stream).At<int64_t>(0) != 0;
 }
 
 void Executable::RunOnce(const Step& step) {
   if (const auto* host = std::get_if<HostStep>(&step)) return RunHostStep(*host, gpu_.stream());
-  const auto& edge = std::get<LoopEdge>(step);
-  Cross(edge, edge.is_end() ? 1 : 0, gpu_.stream());
+  Cross(std::get<LoopEdge>(step), gpu_.stream());
 }
 
 void Executable::CheckIndices(cudaStream_t stream, bool waits) {

@@ -32,7 +32,7 @@ class Executable {
   void set_seed(uint64_t seed) { seed_ = seed; }
 
   // `stream` must lie behind the context's earlier runs, which use the same arena. It is waited for
-  // only if the plan has host steps, or loops with a condition.
+  // only if the plan has host steps.
   void Enqueue(const PortBuffers& ports, cudaStream_t stream);
   // If kernels read at computed indices, throws if one was out of range. Without waiting for
   // them, it finds only those of earlier runs.
@@ -82,8 +82,11 @@ class Executable {
   // False if the segment must be recorded again.
   bool UpdateAddresses(const Segment& segment, LoadedSegment& loaded) const;
   void RunSegment(const Segment& segment, LoadedSegment& loaded, cudaStream_t stream);
-  // Returns whether the loop's condition holds, for which it waits.
-  bool Cross(const LoopEdge& edge, int64_t done, cudaStream_t stream);
+  // These two take the step at which a loop starts, with no host step before its end.
+  GraphNodes RecordLoop(size_t start, GraphBuilder& graph, GraphNodes before) const;
+  void RunLoop(size_t start, cudaStream_t stream);
+  // Where the host leads a loop. Returns whether its condition holds, for which it waits.
+  bool Cross(const LoopEdge& edge, cudaStream_t stream);
   // For a step that is no segment, in a pass that takes each loop's body once.
   void RunOnce(const Step& step);
   void RunHostStep(const HostStep& step, cudaStream_t stream);
@@ -101,7 +104,7 @@ class Executable {
   Aliases aliases_;
   int64_t bindings_ = 0;
   std::vector<LoadedSegment> segments_;  // For each step.
-  cudaKernel_t copier_ = nullptr;        // Null unless the plan has loops.
+  cudaKernel_t edge_kernel_ = nullptr;   // Null unless the plan has loops.
   uint64_t seed_ = 0;
   std::shared_ptr<void> seed_on_gpu_;  // Null unless the plan draws random numbers.
   bool has_checks_ = false;

@@ -107,6 +107,8 @@ void Gpu::CheckFault(const Origins& suspects) {
     if (fault == Fault::kFp16Overflow) throw Fp16Overflow();
     const std::string who = suspects.empty() ? "an earlier run" : Describe(suspects);
     if (fault == Fault::kHugeBox) throw InvalidInput(who, ": a box is too large to sample");
+    if (fault == Fault::kEndlessLoop)
+      throw Unsupported(who, ": it takes more than ", attr::Loop::kMostTrips, " iterations");
     if (fault == Fault::kOtherCount)
       throw Unsupported(who, ": how many elements are found changes with rounding");
     throw InvalidInput(who, ": an index is out of range for an axis of size ", extent);

@@ -25,6 +25,7 @@ bool IsCheapToRepeat(const Value* value) {
   // An epilogue does it once.
   if (FollowsMatMul(value)) return false;
   if (node.op == Op::kConvert) return true;
+  if (node.op == Op::kConcat) return IsGatheredInParts(value);
   const bool is_cheap = node.op == Op::kPad || (IsElementwise(node.op) && Info(node.op).cost == 1);
   return is_cheap && value->users.size() == 1 && node.operands[0]->type.elements() > 0;
 }

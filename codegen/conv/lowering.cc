@@ -131,16 +131,21 @@ bool IsPointwise(const ConvShape& shape) {
          shape.pads == Ints(shape.pads.size());
 }
 
-// The two kernels differ only where a row of channels ends within a GEMM's step: TMA takes as long
-// for a part of one as for all, and the convolution's gather does not.
+// The two kernels differ only where a row of channels ends within a GEMM's step, as TMA takes as
+// long for a part of one as for all, or behind a Concat, which only a gather reads in parts.
 bool IsPointwiseFasterAsConv(const Node& conv, const PassOptions& options) {
   const ConvShape shape = ConvShape::Of(conv);
   const DType dtype = options.Narrowed(conv.operands[0]->dtype());
-  if (!IsHalf(dtype) || shape.wide_channels * ByteWidth(dtype) % kStepBytes == 0) return false;
+  const Value* image = conv.operands[0];
+  const bool reads_parts = image->producer->op == Op::kConcat &&
+                           image->producer->concat().axis == 1 && IsGatheredInParts(image);
+  if (!IsHalf(dtype) || (!reads_parts && shape.wide_channels * ByteWidth(dtype) % kStepBytes == 0))
+    return false;
+  const double copy_us = reads_parts ? options.device.StreamingUs(2 * image->type.bytes()) : 0;
   const std::optional<double> conv_us = ChannelsLastConvUs(conv, options);
   const GemmProblem gemm = GemmProblem::Bare(GemmForm::k16Bit, 1, shape.batch * Product(shape.wide),
                                              shape.narrow_channels, shape.wide_channels);
-  return conv_us && *conv_us < PredictGemmUs(gemm, options);
+  return conv_us && *conv_us < PredictGemmUs(gemm, options) + copy_us;
 }
 
 }  // namespace

@@ -33,8 +33,14 @@ std::optional<Refusal> DescribeLoads(const Region& region, const Value* image,
     largest = region.inputs[load.number]->type.elements();
     problem.image_input = largest == image->type.elements() ? static_cast<int>(load.number) : -1;
     problem.loaded_bytes = ByteWidth(load.dtype);
+    // A part of a Concat may take a remainder of the channel.
     problem.loads_channels_last =
-        channels > 1 && std::ranges::count(load.index.terms, channel.terms[0]) > 0;
+        channels > 1 && std::ranges::any_of(load.index.terms, [&](const auto& term) {
+          const Instruction& index = program[term.first];
+          return term == channel.terms[0] ||
+                 (term.second == 1 && index.kind == Instruction::Kind::kRemainder &&
+                  index.index == channel);
+        });
   }
   return program.refusal();
 }
@@ -109,6 +115,18 @@ OrRefusal<ConvSchedule> ScheduleConv(const Region& region, const Node& conv,
       region, device.matmul_flops_per_us(layout.dtype, true) / (layout.is_split ? 3 : 1), device);
   cost.time_us = device.rates().launch_us + std::max(cost.time_us, schedule.tilings[0].time_us);
   return schedule;
+}
+
+bool IsGatheredInParts(const Value* concat) {
+  constexpr size_t kMostParts = 8;
+  const Node& node = *concat->producer;
+  const int64_t axis = node.concat().axis;
+  const auto is_whole_vectors = [&](const Value* part) {
+    const Ints sizes = part->type.sizes();
+    return Product(sizes) > 0 && sizes[axis] * ByteWidth(part->dtype()) % kTileAlignment == 0;
+  };
+  return node.operands.size() <= kMostParts && concat->users.size() == 1 &&
+         std::ranges::all_of(node.operands, is_whole_vectors);
 }
 
 Refusal NoTileFits() {

@@ -26,6 +26,9 @@ OrRefusal<ConvProblem> DescribeConvProblem(const Region& region, const Node& con
                                            const PassOptions& options);
 OrRefusal<ConvSchedule> ScheduleConv(const Region& region, const Node& conv,
                                      const PassOptions& options);
+// Whether a gather can choose an address among the parts of a Concat, and load whole vectors.
+bool IsGatheredInParts(const Value* concat);
+
 Refusal NoTileFits();
 
 }  // namespace opf

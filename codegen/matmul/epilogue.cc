@@ -17,12 +17,6 @@ int64_t SharedLength(const Region& region, int64_t subtiles, int64_t subtile) {
   return subtile;
 }
 
-Scalar Held(std::string_view array, int64_t number, ScalarProgram& program) {
-  return program.Add({.kind = Instruction::Kind::kVariable,
-                      .dtype = DType::kF32,
-                      .name = absl::StrCat(array, "[", number, "]")});
-}
-
 }  // namespace
 
 ScalarProgram ScalarizeSubtiles(const GemmSchedule& schedule) {
@@ -87,14 +81,14 @@ ScalarProgram ScalarizePair(const GemmSchedule& schedule, std::optional<int> sta
     const int64_t at = further.constant;
     if (!further.terms.empty() || at < 0 || at % 8 > 1 || at / 8 >= schedule.problem.n / columns)
       return program.Refuse(Refusal::Kind::kOtherThread, "it reads another thread's sums");
-    return Held("own", at / 8 * 4 + at % 8, program);
+    return program.Held("own", at / 8 * 4 + at % 8);
   };
   OnChip on_chip{schedule.sums, read};
-  if (staged_input) on_chip.staged = region.inputs[*staged_input];
-  on_chip.read_staged = [&](const Index& position) {
+  if (staged_input) on_chip.staged = {region.inputs[*staged_input]};
+  on_chip.read_staged = [&](size_t /*which*/, const Index& position) {
     if (position != first && position != first + 1)
       return program.Refuse(Refusal::Kind::kOtherThread, "it reads beyond its pair");
-    return Held("staged", position == first ? 0 : 1, program);
+    return program.Held("staged", position == first ? 0 : 1);
   };
   program.HandOver(
       "give", result->dtype(),
@@ -128,7 +122,7 @@ std::vector<FragmentTransform> ScalarizeTransforms(const GemmSchedule& schedule)
       const auto found = std::ranges::find(held, position);
       if (found == held.end())
         return program.Refuse(Refusal::Kind::kOtherThread, "it reads another thread's sums");
-      return Held("own", found - held.begin(), program);
+      return program.Held("own", found - held.begin());
     };
     program.HandOver(
         "give", section->dtype(),

@@ -47,6 +47,7 @@ class KernelWriter {
     awaits_in_body_ = true;
     style_.early_weights = weights;
   }
+  void LoadFirst() { style_.loads_first = true; }
   // For the body's own numbers.
   SizeArguments& sizes() { return sizes_; }
 

@@ -4,6 +4,8 @@
 #include <bit>
 #include <numeric>
 
+#include "absl/strings/str_cat.h"
+
 namespace opf {
 namespace {
 
@@ -93,6 +95,12 @@ Scalar ScalarProgram::MaskVariable(std::string name, Varies varies) {
               .dtype = DType::kBool,
               .name = std::move(name),
               .per_column = varies == Varies::kPerColumn});
+}
+
+Scalar ScalarProgram::Held(std::string_view array, int64_t number) {
+  return Add({.kind = Kind::kVariable,
+              .dtype = DType::kF32,
+              .name = absl::StrCat(array, "[", number, "]")});
 }
 
 int64_t ScalarProgram::Lowest(const Index& index) const { return -Highest(index * -1); }

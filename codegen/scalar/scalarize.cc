@@ -53,7 +53,9 @@ class Scalarizer {
     if (program_.refusal()) return program_.Refuse({}, {}, value->dtype());
     if (IsLiteral(value)) return program_.Literal(*value->constant());
     if (value == on_chip_.value) return on_chip_.read(position);
-    if (value == on_chip_.staged) return on_chip_.read_staged(position);
+    if (const auto staged = std::ranges::find(on_chip_.staged, value);
+        staged != on_chip_.staged.end())
+      return on_chip_.read_staged(staged - on_chip_.staged.begin(), position);
     if (value->type.elements() == 1) {
       position = {};
       mask = kAlways;

@@ -34,9 +34,9 @@ struct OnChip {
   const Value* value = nullptr;
   std::function<Scalar(const Index& position)> read;
   int64_t longest_reduction = kMaxUnrolledReduction;  // That one thread may do alone.
-  // An input that the kernel has already loaded.
-  const Value* staged = nullptr;
-  std::function<Scalar(const Index& position)> read_staged;
+  // Inputs that the kernel has already loaded.
+  std::vector<const Value*> staged;
+  std::function<Scalar(size_t which, const Index& position)> read_staged;
 };
 
 std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Element>& elements,

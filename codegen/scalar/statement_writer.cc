@@ -52,16 +52,20 @@ class StatementWriter {
         region_(region),
         accuracy_(style.accuracy),
         checks_fp16_range_(style.checks_fp16_range),
+        loads_first_(style.loads_first),
+        waits_in_program_(style.early_weights.has_value()),
         early_weights_(style.early_weights),
         sizes_(sizes),
         live_(program.Live()),
         texts_(program.size()),
         uses_(program.size()),
         needed_(program.size(), accuracy_ == Accuracy::kStrict ? accuracy_ : Accuracy::kRounded),
-        vector_of_(program.size()) {
+        vector_of_(program.size()),
+        is_chosen_(program.size()) {
     result_.alignments.resize(region.inputs.size() + region.outputs.size(), 1);
     TraceUses();
     JoinAccesses();
+    FindChosenLoads();
   }
 
   Statements Write() && {
@@ -73,9 +77,10 @@ class StatementWriter {
       ++last;
       // Large loads go first between two reductions, so that they are in flight together.
       for (Scalar scalar = first; scalar < last; ++scalar) {
-        const Instruction& load = program_[scalar];
-        if (live_[scalar] && load.kind == Kind::kLoad &&
-            region_.inputs[load.number]->type.elements() * 4 > largest) {
+        if (!live_[scalar] || is_chosen_[scalar]) continue;
+        const Instruction& load = program_[ChosenLoad(scalar).value_or(scalar)];
+        if (load.kind == Kind::kLoad &&
+            (loads_first_ || region_.inputs[load.number]->type.elements() * 4 > largest)) {
           Text(scalar);
         }
       }
@@ -252,7 +257,8 @@ class StatementWriter {
     const std::string list =
         absl::StrJoin(call.operands, ", ", [&](std::string* out, Scalar value) {
           std::string text = Text(value);
-          if (program_[value].kind == Kind::kLoad && program_[value].dtype == call.dtype)
+          const Instruction& load = program_[ChosenLoad(value).value_or(value)];
+          if (load.kind == Kind::kLoad && load.dtype == call.dtype)
             text.insert(text.find('['), ".lanes");
           *out += text;
         });
@@ -277,7 +283,10 @@ class StatementWriter {
       case Kind::kVariable: return instruction.name;
       case Kind::kLiteral: return LiteralText(instruction, sizes_);
       case Kind::kLoad: return EmitLoad(scalar);
-      case Kind::kCompute: return Define(Name(Widened(instruction.dtype)), Call(scalar));
+      case Kind::kCompute:
+        if (const std::optional<Scalar> load = ChosenLoad(scalar))
+          return EmitChosenLoad(scalar, *load);
+        return Define(Name(Widened(instruction.dtype)), Call(scalar));
       case Kind::kFromIndex: return Define("i64", IndexText(instruction.index));
       case Kind::kBelow: {
         const std::string index = IndexText(instruction.index);
@@ -302,6 +311,75 @@ class StatementWriter {
                              lanes.size(), ">(", arguments, ")"));
     for (size_t i = 0; i < lanes.size(); ++i) texts_[lanes[i]] = absl::StrCat(vector, "[", i, "]");
     return texts_[scalar];
+  }
+
+  bool IsZero(Scalar scalar) const {
+    return program_[scalar].kind == Kind::kLiteral && program_[scalar].number == 0;
+  }
+
+  bool FollowsFromPosition(Scalar condition) const {
+    const Instruction& own = program_[condition];
+    if (own.kind != Kind::kCompute) return own.kind == Kind::kBelow || own.kind == Kind::kVariable;
+    return (own.op == Op::kAnd || own.op == Op::kNot) &&
+           std::ranges::all_of(own.operands, [&](Scalar x) { return FollowsFromPosition(x); });
+  }
+
+  // A choice between masked loads, as a Concat makes, is one load from a chosen address. This gives
+  // the first of them, if all are lanes of like vectors that nothing else reads.
+  std::optional<Scalar> ChosenLoad(Scalar scalar) const {
+    const Instruction& own = program_[scalar];
+    if (own.kind == Kind::kLoad) return own.mask != kAlways ? std::optional(scalar) : std::nullopt;
+    // Weights are loaded before the wait, and the rest behind it.
+    if (waits_in_program_ || own.kind != Kind::kCompute || own.op != Op::kWhere ||
+        uses_[own.operands[1]] > 1 || !FollowsFromPosition(own.operands[0]))
+      return std::nullopt;
+    const std::optional<Scalar> first = ChosenLoad(own.operands[1]);
+    if (!first || IsZero(own.operands[2])) return first;
+    const auto other = uses_[own.operands[2]] == 1 ? ChosenLoad(own.operands[2]) : std::nullopt;
+    const auto form = [&](Scalar load) {
+      return std::tuple(program_[load].dtype, vector_of_[load].size(), LaneOf(load));
+    };
+    return other && form(*first) == form(*other) ? first : std::nullopt;
+  }
+
+  // An outermost choice then stands for them among the loads that go first.
+  void FindChosenLoads() {
+    for (Scalar scalar = 0; scalar < program_.size(); ++scalar) {
+      const Instruction& choice = program_[scalar];
+      if (live_[scalar] && choice.kind == Kind::kCompute && ChosenLoad(scalar))
+        is_chosen_[choice.operands[1]] = is_chosen_[choice.operands[2]] = true;
+    }
+  }
+
+  int64_t LaneOf(Scalar load) const {
+    return std::ranges::find(vector_of_[load], load) - vector_of_[load].begin();
+  }
+
+  struct Source {
+    std::string address, mask;
+  };
+
+  Source SourceOf(Scalar scalar) {
+    const Instruction& own = program_[scalar];
+    if (own.kind == Kind::kLoad) return {Address(vector_of_[scalar]), Text(own.mask)};
+    const std::string& condition = Text(own.operands[0]);
+    const Source first = SourceOf(own.operands[1]);
+    if (IsZero(own.operands[2]))
+      return {first.address, absl::StrCat("(", condition, " && ", first.mask, ")")};
+    const Source other = SourceOf(own.operands[2]);
+    const auto choose = [&](const std::string& a, const std::string& b) {
+      return absl::StrCat("(", condition, " ? ", a, " : ", b, ")");
+    };
+    return {choose(first.address, other.address), choose(first.mask, other.mask)};
+  }
+
+  std::string EmitChosenLoad(Scalar scalar, Scalar first) {
+    const auto [address, mask] = SourceOf(scalar);
+    const std::string load =
+        absl::StrCat("Load<", vector_of_[first].size(), ">(", address, ", ", mask, ")");
+    std::string& vector = chosen_loads_[load];
+    if (vector.empty()) vector = Define("auto", load);
+    return absl::StrCat(vector, "[", LaneOf(first), "]");
   }
 
   std::string EmitCheckedIndex(const Instruction& check) {
@@ -362,6 +440,7 @@ class StatementWriter {
   const Region& region_;
   Accuracy accuracy_;
   bool checks_fp16_range_;
+  bool loads_first_, waits_in_program_;
   std::optional<int> early_weights_;  // Until the wait is written.
   SizeArguments& sizes_;
   std::vector<bool> live_;
@@ -369,6 +448,8 @@ class StatementWriter {
   std::vector<int> uses_;
   std::vector<Accuracy> needed_;
   std::vector<std::vector<Scalar>> vector_of_;
+  std::vector<bool> is_chosen_;  // Of a load that is only one of a choice.
+  std::map<std::string, std::string> chosen_loads_;
   int definitions_ = 0;
   int reductions_ = 0;
   Statements result_;

@@ -3,6 +3,7 @@
 #include "engine/engine.h"
 #include "engine/plan_file/stored_plans.h"
 #include "runtime/kernel_launcher.h"
+#include "runtime/loop_edge.h"
 #include "runtime/repack.h"
 
 namespace opf {
@@ -50,7 +51,8 @@ int CrossCompile(const std::shared_ptr<const SourceModel>& model, Options option
                 plan);
     }
     kernels.Load(plan.first_kernels());
-    if (depends_on_data || plan.has_loops()) kernels.Load({&RepackKernel()});
+    if (depends_on_data) kernels.Load({&RepackKernel()});
+    if (plan.has_loops()) kernels.Load({&LoopEdgeKernel()});
     for (const Launch* launch : plan.launches()) count += launch->kernels();
   }
   Buckets buckets(*model, options, target);

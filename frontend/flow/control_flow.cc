@@ -1,5 +1,5 @@
-// If becomes the branch that is taken. A short loop becomes one copy of its body for each
-// iteration, and so does one that cannot be kept.
+// What is not kept: an If becomes the branch that is taken, and a loop one copy of its body for
+// each iteration.
 #include <algorithm>
 
 #include "frontend/flow/kept_loops.h"
@@ -8,11 +8,6 @@
 
 namespace opf {
 namespace {
-
-Items If(FlowNode& node) {
-  const bool taken = node.Number(node.tensor(0)) != 0;
-  return node.Call(node.Subgraph(taken ? "then_branch" : "else_branch"), {});
-}
 
 // The state that a loop's body carries on, and the outputs that it collects.
 class Iterations {
@@ -90,6 +85,14 @@ bool IsFromData(Value* value) {
       NodesBehind({value}, [](const Value*) { return false; }), [](const Node* node) {
         return node->op == Op::kInput || node->op == Op::kSeed || node->op == Op::kOpaque;
       });
+}
+
+Items If(FlowNode& node) {
+  Value* condition = node.tensor(0);
+  if (const auto kept = IsFromData(condition) ? KeepBranches(node, condition) : std::nullopt)
+    return *kept;
+  const bool taken = node.Number(condition) != 0;
+  return node.Call(node.Subgraph(taken ? "then_branch" : "else_branch"), {});
 }
 
 Items Loop(FlowNode& node) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "frontend/lowerings/families.h"
 #include "ir/graph/loop.h"
 
 namespace opf {
@@ -35,6 +36,14 @@ bool HasRoomForStacks(std::span<Value* const> slices, int64_t trips) {
   return std::ranges::all_of(slices, [&](const Value* slice) {
     return slice->type.is_static() && trips <= attr::Loop::kMostTrips &&
            slice->type.bytes() <= kMostSpareBytes / trips;
+  });
+}
+
+// A branch may read one in a way that is an error only if it is taken.
+bool HasEmptyValue(const Graph& body) {
+  return std::ranges::any_of(body.nodes(), [](const Node& node) {
+    return node.op != Op::kConstant &&
+           std::ranges::any_of(node.results, [](const auto& x) { return x->type.elements() == 0; });
   });
 }
 
@@ -91,6 +100,32 @@ std::optional<Items> KeepLoop(const FlowNode& node, Value* limit, Value* conditi
     for (Expr& stack : std::span(*results).subspan(first.size())) stack = Slice(stack, 0, 0, count);
   }
   return ItemsOf(std::span(*results).subspan(2));
+} catch (const CannotTrace&) {
+  return std::nullopt;
+}
+
+std::optional<Items> KeepBranches(const FlowNode& node, Value* condition) try {
+  if (!node.importer.is_for_plan() || !condition->type.is_static() ||
+      condition->type.elements() != 1 || condition->dtype() != DType::kBool)
+    return std::nullopt;
+  const Expr holds = Reshape(node.builder().Wrap(condition), {});
+  const auto keep = [&](std::string_view branch, Expr is_taken) {
+    const LoopTracer tracer(node.builder(), {is_taken});
+    std::vector<Value*> outputs = TensorsOf(
+        node.importer.TraceIteration([&] { return node.Call(node.Subgraph(branch), {}); }));
+    outputs.insert(outputs.begin(), tracer.state(0));
+    const auto results = tracer.Finish(outputs, 1, /*has_condition=*/true);
+    if (!results || HasEmptyValue(*results->front()->producer->loop().body)) throw CannotTrace();
+    return std::vector(results->begin() + 1, results->end());
+  };
+  const std::vector<Expr> if_true = keep("then_branch", holds);
+  const std::vector<Expr> if_false = keep("else_branch", Apply(Op::kNot, holds));
+  if (!std::ranges::equal(if_true, if_false, [](Expr a, Expr b) { return a->type == b->type; }))
+    return std::nullopt;
+  Items items;
+  for (size_t i = 0; i < if_true.size(); ++i)
+    items.emplace_back(Select(Where(holds, if_true[i], if_false[i]), 0, 0));
+  return items;
 } catch (const CannotTrace&) {
   return std::nullopt;
 }

@@ -1,4 +1,4 @@
-// A Loop or a Scan as one Loop node, whose body is compiled once.
+// A Loop, a Scan or an If as Loop nodes, whose bodies are compiled once.
 #pragma once
 
 #include <functional>
@@ -20,5 +20,7 @@ std::optional<Items> KeepLoop(const FlowNode& node, Value* limit, Value* conditi
 // `slices` gives an iteration's scanned inputs. The outputs are stacked on their first axes.
 std::optional<Items> KeepScan(const FlowNode& node, int64_t length, const Items& state,
                               const std::function<Items(Expr iteration)>& slices);
+// Each branch of an If is a loop of one iteration or none. Both must give the same fixed types.
+std::optional<Items> KeepBranches(const FlowNode& node, Value* condition);
 
 }  // namespace opf

@@ -1,4 +1,4 @@
-// RNN, GRU and LSTM. A short sequence is unrolled, and a long one is a loop.
+// RNN, GRU and LSTM. A short sequence is unrolled. Any other is a loop, which a plan may unroll.
 #include <algorithm>
 #include <map>
 
@@ -276,8 +276,9 @@ class Recurrence {
     ExpectLoopToEnd(length - 1);
     const LoopTracer tracer(op_.builder(), {state.begin(), state.end()});
     for (size_t i = 0; i < state.size(); ++i) state[i] = tracer.state(i);
-    const Expr output =
-        TakeStep(cell, group, tracer.iteration(), Take(inputs, {tracer.iteration()}), state);
+    const Expr input =
+        op_.builder().Emit(Op::kTake, {inputs, tracer.iteration()}, attr::Take{.in_range = true});
+    const Expr output = TakeStep(cell, group, tracer.iteration(), input, state);
     std::vector<Value*> outputs(state.begin(), state.end());
     outputs.push_back(output);
     const auto results = tracer.Finish(outputs, length, /*has_condition=*/false);
@@ -307,7 +308,9 @@ class Recurrence {
     State state;
     for (int i = 0; i < kind_.states; ++i)
       state.push_back(StackEach(group, 0, [&](int64_t own) { return InitialState(5 + i, own); }));
-    const bool is_short = x_.dim(0).constant() <= kMostUnrolledSteps;
+    // A loop needs exact sizes.
+    const bool is_short =
+        x_.dim(0).constant() <= (x_->type.is_static() ? kFewSteps : kMostUnrolledSteps);
     const Expr inputs = StackEach(group, 1, [&](int64_t direction) {
       return Ordered(Slice(projected, -1, width_ * direction, width_), direction);
     });
@@ -320,8 +323,7 @@ class Recurrence {
     return state;
   }
 
-  // Each step adds some thirty nodes, and runs a few microseconds sooner than in a loop.
-  static constexpr int64_t kMostUnrolledSteps = 512;
+  static constexpr int64_t kFewSteps = 4;
 
   OnnxOp& op_;
   const CellKind& kind_;

@@ -7,6 +7,7 @@
 #include "frontend/model/normalize.h"
 #include "ir/graph/convolution.h"
 #include "ir/graph/infer.h"
+#include "ir/graph/subgraph.h"
 
 namespace opf {
 namespace {
@@ -115,7 +116,15 @@ class Surveyor {
     for (const Value* input : graph.inputs()) {
       if (!outline_.weight_inputs.contains(input->name)) activations.insert(input);
     }
+    // An unfinished graph still has the nodes of traced bodies, which nothing in the model reads.
+    std::vector<Value*> named = graph.outputs();
     for (const Node& node : graph.nodes()) {
+      if (!is_finished && node.origins.size() > 1) continue;
+      std::ranges::copy_if(node.result_values(), std::back_inserter(named),
+                           [&](const Value* value) { return is_finished || !value->name.empty(); });
+    }
+    for (const Node* live : NodesBehind(named, [](const Value*) { return false; })) {
+      const Node& node = *live;
       if (node.op == Op::kOpaque) NoteOpaque(node, is_finished);
       if (std::ranges::none_of(node.operands,
                                [&](const Value* operand) { return activations.contains(operand); }))

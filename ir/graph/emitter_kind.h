@@ -16,6 +16,7 @@ enum class EmitterKind {
   kAttention,
   kCublasLt,
   kCudnn,
+  kRecurrent,
 };
 
 inline bool IsLibrary(EmitterKind kind) {
@@ -28,6 +29,7 @@ inline std::string_view Name(EmitterKind kind) {
   if (kind == kLoop) return "loop";
   if (kind == kRow || kind == kScan || kind == kMatVec) return "row";
   if (kind == kIndexing) return "indexing";
+  if (kind == kRecurrent) return "recurrent";
   if (kind == kAttention) return "attention";
   return IsLibrary(kind) ? "library" : "tile";
 }

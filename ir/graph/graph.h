@@ -43,6 +43,7 @@ enum class Role {
   kColumnSections,     // A Concat of [rows, columns] in fp32. See codegen/matmul/sections.h.
   kSquaredDeviations,  // A composite: the sum of squared distances from the mean.
   kMatVec,             // A MatMul of a few rows. See codegen/matvec/lowering.h.
+  kRecurrence,         // A Loop that is one kernel. See codegen/recurrent/schedule.h.
   // The nodes of attention. See codegen/attention/schedule.h.
   kInAttention,
   kScores,

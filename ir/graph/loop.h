@@ -8,6 +8,9 @@
 
 namespace opf {
 
+// Each step of a recurrence adds some thirty nodes.
+inline constexpr int64_t kMostUnrolledSteps = 512;
+
 class LoopTracer {
  public:
   LoopTracer(Builder& builder, std::vector<Value*> first_state);

@@ -96,7 +96,7 @@ Buffer::Place Plan::PlaceOf(int buffer) const {
 }
 
 void WalkSteps(const Plan& plan, absl::FunctionRef<void(size_t step)> run,
-               absl::FunctionRef<bool(const LoopEdge&, int64_t done)> cross) {
+               absl::FunctionRef<bool(size_t step)> cross) {
   Ints done;  // For each loop that the run is in.
   for (int64_t step = 0; step < std::ssize(plan.steps); ++step) {
     const auto* edge = std::get_if<LoopEdge>(&plan.steps[step]);
@@ -106,7 +106,7 @@ void WalkSteps(const Plan& plan, absl::FunctionRef<void(size_t step)> run,
     }
     ThrowIfInterrupted();
     const int64_t count = edge->is_end() ? ++done.back() : done.emplace_back();
-    const bool goes_on = cross(*edge, count) && count < edge->trips;
+    const bool goes_on = cross(step) && count < edge->trips;
     if (goes_on == edge->is_end()) step += edge->to_other_edge;
     if (!goes_on) done.pop_back();
     try {

@@ -48,7 +48,12 @@ struct TensorMap {
 
 // What a kernel leaves in its fault flag, unless that is the size of an axis that an index missed.
 // kernels/ has the same numbers.
-enum class Fault : int64_t { kFp16Overflow = -1, kHugeBox = -2, kOtherCount = -3 };
+enum class Fault : int64_t {
+  kFp16Overflow = -1,
+  kHugeBox = -2,
+  kOtherCount = -3,
+  kEndlessLoop = -4
+};
 
 // Its parameters are the launch's inputs, its outputs, the extent, the weights to fetch ahead, its
 // sizes and its scratch memory if it has any, its tensor maps, and a fault flag if it has one.
@@ -247,9 +252,9 @@ struct Plan {
 
 std::string ToString(const Guard& guard);
 
-// Goes through one run. `run` gets the number of a segment or a host step. `cross` gets an edge and
-// how many iterations are done, and says whether the condition holds, if the loop has one.
+// Goes through one run. `run` gets the number of a segment or a host step. `cross` gets that of an
+// edge, and says whether the condition holds, if the loop has one.
 void WalkSteps(const Plan& plan, absl::FunctionRef<void(size_t step)> run,
-               absl::FunctionRef<bool(const LoopEdge&, int64_t done)> cross);
+               absl::FunctionRef<bool(size_t step)> cross);
 
 }  // namespace opf

@@ -41,6 +41,18 @@ class Barrier {
         : "memory");
   }
 
+  void SendTo(int block_of_cluster, float4* place, float4 values) {
+    asm volatile(
+        "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, "
+        "%1, %2;"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, "
+        "%6},"
+        "  [done]; }" ::"r"(SharedAddress(place)),
+        "r"(address()), "r"(block_of_cluster), "f"(values.x), "f"(values.y), "f"(values.z),
+        "f"(values.w)
+        : "memory");
+  }
+
   // Only the parity of `phase` counts, and phase -1 is over from the start.
   void Wait(u32 phase) {
     asm volatile(

@@ -103,6 +103,31 @@ GraphNodes GraphBuilder::AddEventRecord(const GraphNodes& before, cudaEvent_t ev
   return {node};
 }
 
+GraphNodes GraphBuilder::AddChild(const GraphNodes& before, const Recording& child) {
+  cudaGraphNode_t node = nullptr;
+  Check(cudaGraphAddChildGraphNode(&node, graph_, before.data(), before.size(), child.get()),
+        kBuilding);
+  return {node};
+}
+
+cudaGraphConditionalHandle GraphBuilder::NewHandle() {
+  cudaGraphConditionalHandle handle = 0;
+  Check(cudaGraphConditionalHandleCreate(&handle, graph_), kBuilding);
+  return handle;
+}
+
+GraphNodes GraphBuilder::AddWhile(const GraphNodes& before, cudaGraphConditionalHandle handle,
+                                  const std::function<void(GraphBuilder&)>& build_body) {
+  cudaGraphNodeParams parameters{.type = cudaGraphNodeTypeConditional};
+  parameters.conditional = {.handle = handle, .type = cudaGraphCondTypeWhile, .size = 1};
+  cudaGraphNode_t node = nullptr;
+  Check(cudaGraphAddNode(&node, graph_, before.data(), nullptr, before.size(), &parameters),
+        kBuilding);
+  GraphBuilder body(stream_, parameters.conditional.phGraph_out[0]);
+  build_body(body);
+  return {node};
+}
+
 GraphNodes GraphBuilder::AddCaptured(GraphNodes before,
                                      const std::function<void(cudaStream_t)>& enqueue) {
   Check(cudaStreamUpdateCaptureDependencies(stream_, before.data(), nullptr, before.size(),

@@ -23,6 +23,12 @@ class GraphBuilder {
   GraphNodes AddKernel(const GraphNodes& before, const cudaLaunchConfig_t& config,
                        cudaKernel_t kernel, void** parameters);
   GraphNodes AddEventRecord(const GraphNodes& before, cudaEvent_t event);
+  // These three only if it does not capture. Kernels set the handle to say whether the loop goes
+  // on.
+  GraphNodes AddChild(const GraphNodes& before, const Recording& child);
+  cudaGraphConditionalHandle NewHandle();
+  GraphNodes AddWhile(const GraphNodes& before, cudaGraphConditionalHandle handle,
+                      const std::function<void(GraphBuilder&)>& build_body);
   // Only if it captures.
   GraphNodes AddCaptured(GraphNodes before, const std::function<void(cudaStream_t)>& enqueue);
 

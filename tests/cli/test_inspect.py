@@ -121,9 +121,9 @@ def test_a_known_operator_on_a_type_that_does_not_run_is_listed(opfuse, tmp_path
 
 
 def test_counting_stops_where_data_decides(opfuse, tmp_path):
-    text = f"""g (float[2, {WIDTH}] x, bool c) => (float[2, {WIDTH}] y) {{ p = MatMul(x, w)
+    text = f"""g (float[2, {WIDTH}] x, bool c) => (float[n, m] y) {{ p = MatMul(x, w)
         [choose] y = If(c) <then_branch = t () => (float[2, {WIDTH}] u) {{ u = MatMul(p, own) }},
-                            else_branch = e () => (float[2, {WIDTH}] v) {{ v = Relu(p) }}> }}"""
+            else_branch = e () => (float[{WIDTH}, 2] v) {{ v = Transpose(p) }}> }}"""
     model = onnx.load(with_weights(tmp_path / "model.onnx", text, {"w": (WIDTH, WIDTH)}))
     own = numpy_helper.from_array(np.ones((WIDTH, WIDTH), np.float32), "own")
     model.graph.node[1].attribute[0].g.initializer.append(own)

@@ -36,7 +36,8 @@ class ArenaRun {
     const auto run = [&](size_t step) {
       for (const Launch& launch : std::get<Segment>(plan_.steps[step]).launches) Execute(launch);
     };
-    WalkSteps(plan_, run, [&](const LoopEdge& edge, int64_t done) { return Cross(edge, done); });
+    WalkSteps(plan_, run,
+              [&](size_t step) { return Cross(std::get<LoopEdge>(plan_.steps[step])); });
     std::vector<Tensor> outputs(plan_.output_types.size());
     for (int i = 0; i < std::ssize(offsets_); ++i) {
       const Buffer& buffer = plan_.buffers[i];
@@ -68,7 +69,10 @@ class ArenaRun {
   }
 
   // The number first, and the copies one by one, so that any which reads another's target shows.
-  bool Cross(const LoopEdge& edge, int64_t done) {
+  bool Cross(const LoopEdge& edge) {
+    int64_t done = 0;
+    std::memcpy(&done, At(edge.iteration), sizeof(done));
+    done = edge.is_end() ? done + 1 : 0;
     std::memcpy(At(edge.iteration), &done, sizeof(done));
     for (const LoopEdge::Copy& copy : edge.copies) {
       const int64_t bytes = plan_.buffers[copy.from].bytes;

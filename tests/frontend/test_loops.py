@@ -60,9 +60,9 @@ def test_a_loop_that_never_starts_keeps_its_state(device):
     np.testing.assert_array_equal(outputs["y"], x)
 
 
-def test_a_loop_whose_condition_never_fails_is_an_error():
+def test_a_loop_whose_condition_never_fails_is_an_error(device):
     with pytest.raises(opfuse.Error, match=r"\(Loop\).*more than 1048576 iterations"):
-        opfuse.compile(loop_model("while"), device="cpu").run(np.zeros((2, 3), np.float32))
+        opfuse.compile(loop_model("while"), device=device).run(np.zeros((2, 3), np.float32))
 
 
 @pytest.mark.parametrize("backwards", [0, 1])
@@ -90,6 +90,38 @@ def test_a_long_sequence_in_both_directions(device, operator, gates):
     actual = opfuse.compile(model, device=device).run(inputs)
     assert_same_tensors(actual, run_onnxruntime(model, inputs), 1e-4, 1e-4)
     assert len(opfuse.explain(model)["kernels"]) < 20
+
+
+@pytest.mark.parametrize("name", ["counted", "while"])
+def test_a_loop_follows_its_tensors_to_new_addresses(device, name):
+    torch = pytest.importorskip("torch")
+    model = loop_model(name)
+    engine = opfuse.compile(model, device=device)
+    inputs = [torch.full((2, 3), 0.5 + i, device=device) for i in range(4)]
+    results = [engine.run(x) for x in inputs]
+    for x, result in zip(inputs, results, strict=True):
+        expected = run_onnxruntime(model, {"x": x.cpu().numpy()})
+        actual = {port: torch.from_dlpack(y).cpu().numpy() for port, y in result.items()}
+        assert_same_tensors(actual, expected, 1e-4, 1e-3)
+
+
+BRANCHES = """g (float[4,8] x, int64[2] i) => (float[4,8] y, float z) <float zero = {0}> {
+    total = ReduceSum <keepdims = 0> (x)  positive = Greater(total, zero)
+    y, z = If(positive) <
+        then_branch = a () => (float[4,8] s, float n) { s = Softmax(x)  n = Neg(total) },
+        else_branch = b () => (float[4,8] e, float least) {
+            e = Exp(x)  rows = Gather(x, i)  least = ReduceMin <keepdims = 0> (rows) }> }"""
+
+
+def test_one_plan_has_both_branches(device):
+    model = parse(BRANCHES)
+    engine = opfuse.compile(model, device=device)
+    for sign, last in [(1, 3), (-1, 2), (1, 99), (-1, 0)]:
+        inputs = {"x": sign * np.abs(normal(4, 8)), "i": np.array([1, last])}
+        assert_same_tensors(engine.run(inputs), run_onnxruntime(model, inputs))
+    assert engine.describe()["plans"] == 1
+    with pytest.raises(opfuse.Error, match="out of range"):
+        engine.run(inputs | {"i": np.array([1, 99])})
 
 
 def test_each_iteration_draws_its_own_numbers(device):

@@ -211,6 +211,20 @@ std::vector<Case> Networks(bool large) {
                                  .mma_sync = !large},
                      .condition = 3});
   }
+  // Gathers read the parts of each Concat.
+  constexpr std::string_view kDense = R"(graph(%x: $0[2,$1,$2,16], %skip: $0[2,$1,$2,8]) {
+    %image = transpose(%x) order=[0,3,1,2] %other = transpose(%skip) order=[0,3,1,2]
+    %u = constant() : $0[24,16,3,3] %v = constant() : $0[16,48,3,3] %w = constant() : $0[8,32,1,1]
+    %a = conv(%image, %u) pads=[1,1] strides=[1,1] dilations=[1,1] : $0[2,24,$1,$2]
+    %first = tanh(%a) %three = concat(%image, %first, %other) axis=1
+    %b = conv(%three, %v) pads=[1,1] strides=[1,1] dilations=[1,1] : $0[2,16,$1,$2]
+    %two = concat(%b, %image) axis=1
+    %y = conv(%two, %w) pads=[0,0] strides=[1,1] dilations=[1,1] : $0[2,8,$1,$2] return %y })";
+  for (const char* dtype : {"f16", "f32"}) {
+    cases.push_back({.graph = absl::Substitute(kDense, dtype, large ? 61 : 5, large ? 70 : 6),
+                     .options = {.matmul_backend = MatMulBackend::kGenerated, .mma_sync = !large},
+                     .condition = 3});
+  }
   if (large) cases.insert(cases.end(), {SequenceConvolution("f16"), SequenceConvolution("f32")});
   return cases;
 }
