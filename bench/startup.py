@@ -1,4 +1,4 @@
-"""How long a model takes to its first result, and a running one to a new sequence length."""
+"""How long a model or a ranged plan takes to its first result, and an engine to a new length."""
 
 import argparse
 import json
@@ -37,6 +37,22 @@ def first_result(name: str, dtype: str, batch: int, folder: Path) -> Json:
             subprocess.run(command, env=environment, capture_output=True, check=True)
             row[key] = round(time.monotonic() - began, 2)
     return row
+
+
+def from_ranged_plan(folder: Path) -> Json:
+    """Seconds of a whole `opfuse run` with an empty cache: the median of three."""
+    with tempfile.TemporaryDirectory() as scratch:
+        plan, ranges = f"{scratch}/bert.plan", ("--dim=batch=1:8:32", "--dim=seq=8:128:256")
+        path = models.exported("bert_base", "fp16", folder)
+        subprocess.run([OPFUSE, "compile", path, "-o", plan, *ranges], check=True)
+        command = [str(OPFUSE), "run", plan, "--shape=input_ids=5,100"]
+        environment = os.environ | {"OPFUSE_CACHE_DIR": f"{scratch}/cache"}
+        times = []
+        for _ in range(3):
+            began = time.monotonic()
+            subprocess.run(command, env=environment, capture_output=True, check=True)
+            times.append(time.monotonic() - began)
+    return {"first_result_s": round(statistics.median(times), 2)}
 
 
 @torch.no_grad()
@@ -89,6 +105,8 @@ def main() -> None:
     args = parser.parse_args()
     report: Json = {"first_result": []}
     with Lock("gpu"):
+        report["ranged_plan"] = from_ranged_plan(args.models)
+        print(report["ranged_plan"], flush=True)
         report["new_lengths"] = new_lengths(args.models)
         report["in_range"] = new_lengths(args.models, dim=[f"seq=1:128:{LONGEST}", "batch=1"])
         print(report["new_lengths"], report["in_range"], sep="\n", flush=True)

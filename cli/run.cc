@@ -29,7 +29,9 @@ Json Run(const Request& request) {
   for (size_t i = given; i < inputs.size(); ++i) {
     Tell("input '" + inputs[i].name() + "' is not given, so it is random");
   }
-  const Engine engine = model.Compile(request.options, inputs.views()).value();
+  Options options = request.options;
+  options.emplace_back("warm-up", "false");
+  const Engine engine = model.Compile(options, inputs.views()).value();
   const Tensors outputs = engine.Run(inputs.views()).value();
   if (!request.outputs_folder.empty())
     outputs.WriteOutputs(model, request.options, request.outputs_folder, request.format).value();

@@ -152,6 +152,10 @@ void Engine::PlanRanges() {
   options.tune &= keeps_plans;
   auto plans =
       std::make_shared<SizePlans>(*model_, options, backend_.target(), *buckets_, gpu.artifacts());
+  if (keeps_plans && !options_.warm_up) {
+    size_plans_ = std::move(plans);
+    return;
+  }
   std::vector<const KernelCall*> kernels = plans->Kernels();
   for (const SizePlan* planned : plans->to_load()) {
     if (planned->is_tuned)

@@ -249,6 +249,7 @@ std::map<std::string, Setter> SettersOf(Options& options) {
       {"source", flag(options.with_source)},
       {"assemble", flag(options.assemble)},
       {"async", flag(options.async)},
+      {"warm-up", flag(options.warm_up)},
       {"progress", flag(options.progress)},
       {"disable-rule", [&](auto value) { switches.disabled_rules.insert(NonEmpty(value)); }},
       {"disable-emitter", with(DisableEmitter)},

@@ -70,6 +70,7 @@ struct Options {
   bool tune = true;
   bool async =
       false;  // A run on GPU buffers does not wait for its checks. A later run reports them.
+  bool warm_up = true;           // Otherwise each plan of a range is loaded when it first runs.
   bool inline_functions = true;  // Otherwise an optimized file has a function for each fusion.
   bool with_source = false;
   bool assemble = false;

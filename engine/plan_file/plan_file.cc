@@ -77,8 +77,8 @@ class PlanBody {
 // These are up to the process that loads a plan. Above all, a plan names no file to read or write.
 bool IsOfTheProcess(const Settings::value_type& setting) {
   constexpr auto kNames = std::to_array<std::string_view>(
-      {"device", "target", "async", "progress", "protect", "report", "trace", "reproducer",
-       "expected", "expect", "against", "tolerance"});
+      {"device", "target", "async", "warm-up", "progress", "protect", "report", "trace",
+       "reproducer", "expected", "expect", "against", "tolerance"});
   return std::ranges::count(kNames, setting.first) > 0;
 }
 

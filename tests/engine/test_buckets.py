@@ -10,7 +10,7 @@ import opfuse
 from counted import counted, counted_inputs
 from exports import tiny_model
 from graphs import parse
-from harness import assert_same_tensors, run_onnxruntime
+from harness import assert_same_tensors, normal, run_onnxruntime
 
 CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] last = {-1},
     int64[1] end = {9223372036854775807}, int64[1] back = {-3}, int64[2] pairs = {-1, 2},
@@ -216,3 +216,14 @@ def test_a_transformer_is_padded_and_keeps_its_kernels(device, name, exporter):
         assert (engine.describe()["bucket"] is None) == exact
         kernels.append(engine.describe()["kernels"])
     assert kernels[0] <= kernels[1] + 3
+
+
+@pytest.mark.gpu
+def test_without_a_warm_up_a_bucket_loads_when_it_first_runs(tmp_path):
+    model = parse("g (float[n,64] x) => (float[n,64] y) { y = Softmax(x) }")
+    opfuse.write_plan(model, tmp_path / "plan", device="cuda", dim={"n": (1, 8, 4096)})
+    warm, cold = (opfuse.compile(tmp_path / "plan", warm_up=on) for on in (True, False))
+    assert cold.describe()["plans"] == 1 < warm.describe()["plans"]
+    x = normal(777, 64)
+    np.testing.assert_array_equal(cold.run(x)["y"], warm.run(x)["y"])
+    assert not cold.describe()["plan"]["rebuilt"]
