@@ -65,7 +65,14 @@ void CheckPort(const Config& entry, const Tensors& ports, const std::string& rol
 
 void CompleteConfig(Config& config, const Model& model) {
   const bool batches = Batches(config);
-  if (config["input"].empty()) config["input"] = DescribePorts(model.Inputs().value(), batches);
+  if (config["input"].empty()) {
+    config["input"] = DescribePorts(model.Inputs().value(), batches);
+    // Else the server ends a batch at the first request of another length.
+    for (Config& input : config["input"]) {
+      if (batches && std::ranges::count(input.at("dims").get<Sizes>(), -1) > 0)
+        input["allow_ragged_batch"] = true;
+    }
+  }
   if (config["output"].empty()) config["output"] = DescribePorts(model.Outputs().value(), batches);
   if (batches && !config.contains("dynamic_batching") && !config.contains("sequence_batching"))
     config["dynamic_batching"] = Config::object();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <memory>
 
 #include "errors.h"
 
@@ -73,8 +74,6 @@ void Instance::Execute(std::span<api::Request* const> handles) {
     Serve({first, end});
     first = end;
   }
-  for (api::Request* handle : handles)
-    LogIfFailed(TRITONBACKEND_RequestRelease(handle, api::kReleaseAll));
 }
 
 // A batch that fails is halved, until its bad requests fail alone.
@@ -82,9 +81,10 @@ void Instance::Serve(Batch batch) try {
   Times times{.start = NowNs()};
   const std::vector<Tensor> inputs = JoinInputs(batch);
   times.run_start = NowNs();
-  const Tensors outputs = context_.Run(inputs);
+  const auto outputs = std::make_shared<const Tensors>(context_.Run(inputs));
   times.run_end = NowNs();
-  Answer(batch, outputs.views(), times);
+  responder_.Add([this, own = std::vector(batch.begin(), batch.end()), outputs,
+                  views = outputs->views(), times] { Answer(own, views, times); });
 } catch (const std::exception& error) {
   if (batch.size() == 1) return Fail(batch[0].handle, error);
   Serve(batch.first(batch.size() / 2));
@@ -107,7 +107,6 @@ std::vector<Tensor> Instance::JoinInputs(Batch batch) {
   return inputs;
 }
 
-// Once it has answered a request, it throws nothing.
 void Instance::Answer(Batch batch, const std::vector<Tensor>& outputs, const Times& times) {
   const int64_t total = model_.batches() ? CountRows(batch) : 1;
   int64_t first = 0;
@@ -122,6 +121,7 @@ void Instance::Answer(Batch batch, const std::vector<Tensor>& outputs, const Tim
       request.Respond(own);
       LogIfFailed(TRITONBACKEND_ModelInstanceReportStatistics(
           handle_, request.handle, true, times.start, times.run_start, times.run_end, NowNs()));
+      LogIfFailed(TRITONBACKEND_RequestRelease(request.handle, api::kReleaseAll));
     } catch (const std::exception& error) {
       Fail(request.handle, error);
     }
@@ -136,6 +136,7 @@ void Instance::Fail(api::Request* request, const std::exception& error) {
   const uint64_t now = NowNs();
   LogIfFailed(
       TRITONBACKEND_ModelInstanceReportStatistics(handle_, request, false, now, now, now, now));
+  LogIfFailed(TRITONBACKEND_RequestRelease(request, api::kReleaseAll));
 }
 
 }  // namespace opfuse::triton

@@ -6,6 +6,7 @@
 
 #include "common/context.h"
 #include "request.h"
+#include "responder.h"
 #include "served_model.h"
 
 namespace opfuse::triton {
@@ -14,7 +15,7 @@ class Instance {
  public:
   Instance(api::Instance* handle, ServedModel& model);
 
-  // Answers and releases each one.
+  // Each one is answered and released, perhaps after this returns.
   void Execute(std::span<api::Request* const> handles);
 
  private:
@@ -32,6 +33,7 @@ class Instance {
   const ServedModel& model_;
   plugin::Context context_;
   std::vector<std::vector<std::byte>> joined_;  // For each input. They keep their memory.
+  Responder responder_;
 };
 
 }  // namespace opfuse::triton

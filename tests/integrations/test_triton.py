@@ -201,6 +201,7 @@ def test_the_config_completes_itself_but_batches_only_if_asked(client):
     config = client.get_model_config("completed").config
     assert ports_of(config) == {"ids": [-1], "scale": [1], "y": [-1], "size": [1]}
     assert config.HasField("dynamic_batching")
+    assert [port.allow_ragged_batch for port in config.input] == [True, False]
     config = client.get_model_config("columns").config
     assert ports_of(config) == {"x": [-1, 3], "scale": [1], "y": [-1, 3], "sum": [1], "at": [2, -1]}
     assert (config.max_batch_size, config.HasField("dynamic_batching")) == (0, False)
