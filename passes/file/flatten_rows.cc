@@ -98,9 +98,16 @@ class RowGroup {
     return needs_sizes ? saved - kNodesForSizes : saved;
   }
 
-  // ONNX Runtime makes one kernel of a bias, a residual and a norm, but not for matrices. Any
+  // ONNX Runtime on a GPU joins a bias to the GELU or the norm behind it, which beats its Gemm,
+  // unless all sizes are fixed. It joins a residual to a norm, but not for matrices. Any
   // transformer ends with one such norm, and BERT's kind has them throughout.
-  bool IsPostNorm() const { return std::ranges::count_if(nodes_, IsSkipBeforeNorm) > 1; }
+  bool WouldSlowRuntimes() const {
+    const auto takes_bias = [](const Node* node) {
+      return node->op == Op::kMatMul && IsGivenAddend(node->result());
+    };
+    return (!nodes_[0]->result()->type.is_static() && std::ranges::any_of(nodes_, takes_bias)) ||
+           std::ranges::count_if(nodes_, IsSkipBeforeNorm) > 1;
+  }
 
   Origins origins() const {
     Origins all;
@@ -226,7 +233,7 @@ bool FlattenRows(Graph& graph, PassContext& context) {
   if (std::ranges::any_of(graph.nodes(), marks_encoder)) return false;
   std::vector<RowGroup> groups = FindRowGroups(graph, context.options.opset);
   std::erase_if(groups, [&](const RowGroup& group) {
-    return group.IsPostNorm() || group.CountSavedNodes() <= 0 ||
+    return group.WouldSlowRuntimes() || group.CountSavedNodes() <= 0 ||
            !context.Decide(kName, group.origins());
   });
   for (const RowGroup& group : groups) group.Flatten(graph, context.options.opset);

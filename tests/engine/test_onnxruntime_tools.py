@@ -150,7 +150,8 @@ def runtime_fusions(path, folder):
 
 
 @pytest.mark.parametrize("opset", [14, 17])
-def test_a_session_still_fuses_residuals_into_norms(opfuse, opset, tmp_path):
+@pytest.mark.parametrize("sizes", ["b, s", "2, 5"])
+def test_a_session_still_fuses_residuals_into_norms(opfuse, opset, sizes, tmp_path):
     inputs = ["x", *(f"n{layer}" for layer in range(7))]
     outputs = [*inputs[1:], "y"]
     weights = [
@@ -161,7 +162,7 @@ def test_a_session_still_fuses_residuals_into_norms(opfuse, opset, tmp_path):
         for x, y in zip(inputs, outputs, strict=True)
     ]
     model = parse(
-        f"""graph (float[b, s, 16] x, {", ".join(weights)}) => (float[b, s, 16] y)
+        f"""graph (float[{sizes}, 16] x, {", ".join(weights)}) => (float[{sizes}, 16] y)
         <float two = {{2}}, float epsilon = {{1e-12}}> {{ {"  ".join(layers)} }}""",
         opset,
     )
@@ -169,3 +170,14 @@ def test_a_session_still_fuses_residuals_into_norms(opfuse, opset, tmp_path):
     source = save(model, tmp_path)
     for path in (source, optimize(opfuse, source, tmp_path)):
         assert runtime_fusions(path, tmp_path)["SkipLayerNormalization"] == len(layers)
+
+
+def test_a_session_still_fuses_biases_into_gelus(opfuse, tmp_path):
+    weights = ", ".join(f"float[16, 16] W{name}, float[16] B{name}" for name in "acy")
+    text = f"""graph (float[n, 5, 16] x, {weights}) => (float[n, 5, 16] y) {{
+        {linear("x", "a")}  b = Gelu(a)  {linear("b", "c")}  d = Gelu(c)  {linear("d", "y")} }}"""
+    model = parse(text, 20)
+    with_weights(model)
+    source = save(model, tmp_path)
+    for path in (source, optimize(opfuse, source, tmp_path)):
+        assert runtime_fusions(path, tmp_path)["BiasGelu"] == 2

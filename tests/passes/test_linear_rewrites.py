@@ -230,7 +230,7 @@ VIEWS = {
         {"Softmax": 1},
     ),
     "flatten-rows": (
-        """(float[n,4,6] x, float[6,6] W, float[6] B) => (float[n,4,6] y) {
+        """(float[3,4,6] x, float[6,6] W, float[6] B) => (float[3,4,6] y) {
             a = MatMul(x, W) b = Add(a, B) c = Relu(b) d = MatMul(c, W) e = Add(d, B)
             f = Relu(e) h = MatMul(f, W) y = Add(h, B) }""",
         {"Reshape": 2, "Gemm": 3, "Relu": 2},
