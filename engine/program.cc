@@ -53,8 +53,8 @@ Program& Program::Tf32Program() {
 }
 
 std::optional<PortBuffers> Program::Run(const std::vector<TensorView>& inputs,
-                                        const std::vector<TensorView>& outputs,
-                                        cudaStream_t stream) {
+                                        const std::vector<TensorView>& outputs, cudaStream_t stream,
+                                        absl::FunctionRef<void()> before_waiting) {
   const auto run_in_tf32 = [&] {
     Tf32Program().Run(inputs, outputs, stream);
     return std::nullopt;
@@ -64,7 +64,7 @@ std::optional<PortBuffers> Program::Run(const std::vector<TensorView>& inputs,
   try {
     if (gpu_) {
       gpu_->executable().set_seed(backend_->seed());
-      return gpu_->Run(inputs, outputs, kept_inputs_, stream);
+      return gpu_->Run(inputs, outputs, kept_inputs_, stream, before_waiting);
     }
     cpu_->Run(inputs, outputs, backend_->seed());
     return std::nullopt;

@@ -24,8 +24,9 @@ class Program {
   void AddFootprint(Footprint& footprint) const;
 
   // See GpuRunner::Run.
-  std::optional<PortBuffers> Run(const std::vector<TensorView>& inputs,
-                                 const std::vector<TensorView>& outputs, cudaStream_t stream);
+  std::optional<PortBuffers> Run(
+      const std::vector<TensorView>& inputs, const std::vector<TensorView>& outputs,
+      cudaStream_t stream, absl::FunctionRef<void()> before_waiting = [] {});
   std::vector<Tensor> Run(const std::vector<TensorView>& inputs, cudaStream_t stream);
   // Runs again on the buffers that Run gave, and allocates nothing. If it gives false, Run must do
   // the work.

@@ -242,12 +242,14 @@ GraphNodes Executable::RecordLoop(size_t start, GraphBuilder& graph, GraphNodes 
 void Executable::RunLoop(size_t start, cudaStream_t stream) {
   LoadedSegment& loaded = segments_[start];
   if (loaded.binding != bindings_) {
-    loaded.graph.Replace(
+    loaded.binding.reset();
+    const Recording recording =
         GraphBuilder::Build(gpu_.stream(), /*captures=*/false,
-                            [&](GraphBuilder& graph) { RecordLoop(start, graph, {}); }));
+                            [&](GraphBuilder& graph) { RecordLoop(start, graph, {}); });
+    if (!loaded.loop || !TryToUpdate(loaded.loop, recording)) loaded.loop = Instantiate(recording);
     loaded.binding = bindings_;
   }
-  loaded.graph.Launch(stream);
+  LaunchGraph(loaded.loop, stream);
 }
 
 bool Executable::Cross(const LoopEdge& edge, cudaStream_t stream) {

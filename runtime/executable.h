@@ -64,6 +64,7 @@ class Executable {
   struct LoadedSegment {
     Launchers launchers;
     PooledGraph graph;
+    GraphExecutable loop;  // At its start. CUDA makes only one of a graph with conditional nodes.
     std::vector<RecordedLaunch> recorded;
     std::optional<int64_t> binding;  // Whose addresses the graph has.
     Aliases aliases;

@@ -1,6 +1,7 @@
 #include "engine/buckets/padded_runner.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace opf {
 namespace {
@@ -13,6 +14,15 @@ bool IsStored(const std::vector<bool>& stored, size_t number) {
 bool IsSmall(const Type& type) {
   constexpr int64_t kMostBytes = 256 << 10;
   return BitWidth(type.dtype) % 8 == 0 && type.bytes() > 0 && type.bytes() <= kMostBytes;
+}
+
+bool Overlap(const std::vector<Repacking>& copies, const std::vector<MemoryUse::Range>& ranges) {
+  return std::ranges::any_of(copies, [&](const Repacking& copy) {
+    const auto begin = std::bit_cast<intptr_t>(copy.to);
+    const intptr_t end = begin + Product(copy.to_extents) * copy.element_bytes;
+    return std::ranges::any_of(
+        ranges, [&](MemoryUse::Range range) { return range.begin < end && begin < range.end; });
+  });
 }
 
 }  // namespace
@@ -32,8 +42,8 @@ PortBuffers PaddedRunner::Place(const Program& program, const Bucket& bucket,
   };
   Ints inputs;
   for (size_t i = 0; i < plan.input_types.size(); ++i) {
-    const bool is_needed =
-        i == source.inputs().size() || (!IsStored(stored.inputs, i) && is_copied(source.inputs()[i]));
+    const bool is_needed = i == source.inputs().size() ||
+                           (!IsStored(stored.inputs, i) && is_copied(source.inputs()[i]));
     inputs.push_back(place(plan.input_types[i], is_needed));
   }
   Ints outputs;
@@ -57,14 +67,19 @@ void PaddedRunner::Run(Program& program, const BucketedRun& run, std::vector<Ten
                        std::vector<TensorView> outputs, const StoredPorts& stored,
                        cudaStream_t stream) {
   WithPaddedPorts(program, run, std::move(inputs), std::move(outputs), stored, stream,
-                  [&](const auto& from, const auto& to) { program.Run(from, to, stream); });
+                  [&](const auto& from, const auto& to, auto unpad) {
+                    return program.Run(from, to, stream, unpad).has_value();
+                  });
 }
 
 void PaddedRunner::WithPaddedInputs(const Program& program, const BucketedRun& run,
                                     std::vector<TensorView> inputs, cudaStream_t stream,
                                     absl::FunctionRef<void(const std::vector<TensorView>&)> use) {
   WithPaddedPorts(program, run, std::move(inputs), {}, {}, stream,
-                  [&](const auto& padded, const auto& /*outputs*/) { use(padded); });
+                  [&](const auto& padded, const auto& /*outputs*/, auto /*unpad*/) {
+                    use(padded);
+                    return false;
+                  });
 }
 
 void PaddedRunner::WithPaddedPorts(const Program& program, const BucketedRun& run,
@@ -82,6 +97,10 @@ void PaddedRunner::WithPaddedPorts(const Program& program, const BucketedRun& ru
   const PortBuffers places = Place(
       program, *run.bucket,
       {placed_elsewhere(inputs, stored.inputs), placed_elsewhere(outputs, stored.outputs)}, stream);
+  std::vector<MemoryUse::Range> callers_inputs;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!IsStored(stored.inputs, i)) callers_inputs.push_back(RangeOf(inputs[i]));
+  }
   std::vector<Tensor> on_host;
   struct {
     std::vector<Repacking> here, on_host;
@@ -117,8 +136,13 @@ void PaddedRunner::WithPaddedPorts(const Program& program, const BucketedRun& ru
                     memory_.is_on_device()});
   std::ranges::for_each(before.on_host, RepackOnHost);
   memory_.Repack(before.here, stream, run.sizes.numbers, places.inputs.back());
-  use(inputs, outputs);
-  memory_.Repack(after.here, stream);
+  // A run that fails its checks is repeated from the caller's inputs.
+  const bool spares_inputs = !Overlap(after.here, callers_inputs);
+  const auto unpad = [&] { memory_.Repack(after.here, stream); };
+  const bool is_final = use(inputs, outputs, [&] {
+    if (spares_inputs) unpad();
+  });
+  if (!is_final || !spares_inputs) unpad();
   std::ranges::for_each(after.on_host, RepackOnHost);
 }
 

@@ -33,8 +33,10 @@ class PaddedRunner {
   void ReleaseMemory() { block_.Release(); }
 
  private:
-  using UsePorts = absl::FunctionRef<void(const std::vector<TensorView>& inputs,
-                                          const std::vector<TensorView>& outputs)>;
+  // It may call `unpad` once the outputs are enqueued, and says whether those are final.
+  using UsePorts = absl::FunctionRef<bool(const std::vector<TensorView>& inputs,
+                                          const std::vector<TensorView>& outputs,
+                                          absl::FunctionRef<void()> unpad)>;
   void WithPaddedPorts(const Program& program, const BucketedRun& run,
                        std::vector<TensorView> inputs, std::vector<TensorView> outputs,
                        const StoredPorts& stored, cudaStream_t stream, UsePorts use);

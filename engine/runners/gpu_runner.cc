@@ -71,20 +71,22 @@ GpuRunner::GpuRunner(Planned planned, const Options& options, Gpu& gpu, const Pl
 
 std::optional<PortBuffers> GpuRunner::Run(const std::vector<TensorView>& inputs,
                                           const std::vector<TensorView>& outputs,
-                                          const KeptInputs& kept, cudaStream_t stream) {
+                                          const KeptInputs& kept, cudaStream_t stream,
+                                          absl::FunctionRef<void()> before_waiting) {
   const bool uses_host =
       std::ranges::any_of(inputs, IsOnHost) || std::ranges::any_of(outputs, IsOnHost);
   const bool is_captured = IsCaptured(stream);
   if (is_captured) RefuseToCaptureTheHost(plan(), uses_host, stream);
   PortBuffers ports = staging_->CopyIn(plan(), inputs, outputs, gpu_->memory(), stream, kept);
   executable_->Enqueue(ports, stream);
+  const bool is_in_place = !uses_host &&
+                           std::ranges::equal(ports.inputs, inputs, {}, {}, &TensorView::data) &&
+                           std::ranges::equal(ports.outputs, outputs, {}, {}, &TensorView::data);
+  if (is_in_place) before_waiting();
   if (!is_captured) executable_->CheckIndices(stream, uses_host || waits_for_checks_);
+  if (is_in_place) return ports;
   StagingBuffers::CopyOut(ports, outputs, stream);
   if (uses_host) Synchronize(stream);
-  if (!uses_host && std::ranges::equal(ports.inputs, inputs, {}, {}, &TensorView::data) &&
-      std::ranges::equal(ports.outputs, outputs, {}, {}, &TensorView::data)) {
-    return ports;
-  }
   return std::nullopt;
 }
 

@@ -29,10 +29,10 @@ class GpuRunner {
 
   // Waits for the GPU only if a host buffer takes part, or if the plan has something to check. An
   // Fp16Overflow leaves the inputs untouched. It gives the buffers if they were all the caller's
-  // own, with nothing to copy.
+  // own, with nothing to copy. It then also calls `before_waiting`, behind the plan's work.
   std::optional<PortBuffers> Run(const std::vector<TensorView>& inputs,
                                  const std::vector<TensorView>& outputs, const KeptInputs& kept,
-                                 cudaStream_t stream);
+                                 cudaStream_t stream, absl::FunctionRef<void()> before_waiting);
   // Runs on such buffers again, and allocates nothing. The stream must not be captured.
   void RunInPlace(const PortBuffers& ports, cudaStream_t stream);
 

@@ -15,11 +15,6 @@ bool IsUsableInPlace(const TensorView& view) {
   return view.on_device && std::bit_cast<intptr_t>(view.data) % kBufferAlignment == 0;
 }
 
-MemoryUse::Range RangeOf(const TensorView& view) {
-  const auto begin = std::bit_cast<intptr_t>(view.data);
-  return {begin, view.is_given() ? begin + BytesOf(view) : begin};
-}
-
 bool ClashesWithAnInput(std::optional<int> kept, MemoryUse::Range output,
                         const std::vector<MemoryUse::Range>& inputs) {
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -30,6 +25,11 @@ bool ClashesWithAnInput(std::optional<int> kept, MemoryUse::Range output,
 }
 
 }  // namespace
+
+MemoryUse::Range RangeOf(const TensorView& view) {
+  const auto begin = std::bit_cast<intptr_t>(view.data);
+  return {begin, view.is_given() ? begin + BytesOf(view) : begin};
+}
 
 KeptInputs FindKeptInputs(const Plan& plan) {
   KeptInputs kept(plan.output_types.size());

@@ -15,6 +15,8 @@ namespace opf {
 using KeptInputs = std::vector<std::optional<int>>;
 KeptInputs FindKeptInputs(const Plan& plan);
 
+MemoryUse::Range RangeOf(const TensorView& view);
+
 class StagingBuffers {
  public:
   // The addresses to run on, with the inputs copied there. Outputs that are left out are staged.

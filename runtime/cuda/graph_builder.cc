@@ -152,6 +152,13 @@ GraphExecutable Instantiate(const Recording& recording) {
   return GraphExecutable(executable);
 }
 
+bool TryToUpdate(const GraphExecutable& executable, const Recording& recording) {
+  cudaGraphExecUpdateResultInfo outcome{};
+  if (cudaGraphExecUpdate(executable.get(), recording.get(), &outcome) == cudaSuccess) return true;
+  cudaGetLastError();
+  return false;
+}
+
 void LaunchGraph(const GraphExecutable& executable, cudaStream_t stream) {
   Check(cudaGraphLaunch(executable.get(), stream), "launching a CUDA graph");
 }

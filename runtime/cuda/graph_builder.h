@@ -43,6 +43,7 @@ class GraphBuilder {
 std::unique_lock<std::shared_mutex> PauseCaptures();
 
 GraphExecutable Instantiate(const Recording& recording);
+bool TryToUpdate(const GraphExecutable& executable, const Recording& recording);
 void LaunchGraph(const GraphExecutable& executable, cudaStream_t stream);
 
 }  // namespace opf

@@ -57,13 +57,6 @@ GraphShape ShapeOfGraph(cudaGraph_t graph) {
   return shape;
 }
 
-bool TryToUpdate(const GraphExecutable& executable, const Recording& recording) {
-  cudaGraphExecUpdateResultInfo outcome{};
-  if (cudaGraphExecUpdate(executable.get(), recording.get(), &outcome) == cudaSuccess) return true;
-  cudaGetLastError();
-  return false;
-}
-
 }  // namespace
 
 std::optional<size_t> ChooseExecutable(std::span<const ExecutableUse> pool, GraphShape shape,

@@ -10,7 +10,7 @@ import opfuse
 from counted import counted, counted_inputs
 from exports import tiny_model
 from graphs import parse
-from harness import assert_same_tensors, normal, run_onnxruntime
+from harness import assert_same_tensors, run_onnxruntime
 
 CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] last = {-1},
     int64[1] end = {9223372036854775807}, int64[1] back = {-3}, int64[2] pairs = {-1, 2},

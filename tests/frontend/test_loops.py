@@ -14,6 +14,10 @@ CONSTANTS = f"""<int64 many = {{{STEPS}}}, int64 some = {{40}}, bool yes = {{1}}
 GROWING = """(int64 i, bool go, float[2,3] v) => (bool on, float[2,3] next{more}) {{
     size = Abs(v)  next = Add(v, size)  seen = Neg(v)
     peak = ReduceMax <keepdims = 0> (next)  on = Less(peak, most) }}"""
+NESTED = """y, z = Loop({trips}, yes, x) <body = c (int64 j, bool more, float[2,3] u)
+    => (bool more, float[2,3] small, float[2,3] large) {{
+    large = Loop("", yes, u) <body = b {inner}>
+    ratio = Div(large, most)  small = Abs(ratio) }}>"""
 LOOPS = {
     "counted": """y, z = Loop(many, yes, x) <body = b (int64 i, bool go, float[2,3] v)
         => (bool go, float[2,3] next, float[3] seen) {
@@ -29,10 +33,8 @@ LOOPS = {
     "as often as data says": """peak = ReduceMax <keepdims = 0> (x)  trips = Cast <to = 7> (peak)
         y = Loop(trips, yes, x) <body = b (int64 i, bool go, float[2,3] v)
         => (bool go, float[2,3] next) { next = Mul(v, half) }>  z = Neg(y)""",
-    "nested": f"""y, z = Loop(some, yes, x) <body = c (int64 j, bool more, float[2,3] u)
-        => (bool more, float[2,3] small, float[2,3] large) {{
-        large = Loop("", yes, u) <body = b {GROWING.format(more="")}>
-        ratio = Div(large, most)  small = Abs(ratio) }}>""",
+    "nested": NESTED.format(trips="some", inner=GROWING.format(more="")),
+    "nested, and both kept": NESTED.format(trips="many", inner=GROWING.format(more="")),
 }
 
 
