@@ -1,4 +1,4 @@
-"""Published files and single operators, against an ONNX Runtime provider.
+"""Published files and single operators, against an ONNX Runtime provider and PyTorch.
 
 A time is the mean wall time of a request from Python, on device tensors, until its result is ready.
 Each list of requests is sent twice. It needs the package `opfuse`.
@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
+import torchvision
 from torch import Tensor
 
 import opfuse
@@ -36,6 +37,24 @@ TOP_K = """g (float[{0},{1}] x) => (float[{0},{2}] y, int64[{0},{2}] i)
 SUPPRESSION = """g (float[1,10000,4] boxes, float[1,1,10000] scores) => (int64[n,3] y)
     <int64[1] most = {300}, float[1] overlap = {0.5}> {
     y = NonMaxSuppression <center_point_box = 1> (boxes, scores, most, overlap) }"""
+
+
+def suppress(boxes: Tensor, scores: Tensor) -> Tensor:
+    corners = torchvision.ops.box_convert(boxes[0], "cxcywh", "xyxy")
+    kept: Tensor = torchvision.ops.nms(corners, scores[0, 0], 0.5)
+    return kept[:300]
+
+
+IN_PYTORCH: dict[str, Callable[..., object]] = {
+    "top_100_of_1x1000000": lambda x: x.topk(100),
+    "top_50_of_64x128000": lambda x: x.topk(50),
+    "nms_of_10000": suppress,
+}
+
+
+def in_pytorch(name: str, request: Request, device: str) -> None:
+    IN_PYTORCH[name](**request)
+    torch.get_device_module(device).synchronize()
 
 
 def operator_cases(folder: Path, count: int) -> Iterator[Case]:
@@ -92,6 +111,8 @@ def measure(case: Case, provider: str, device: str) -> Json:
         "opfuse_ms": [partial(engine.run, request) for request in requests],
         "peer_ms": [partial(run_bound, peer, request) for request in requests],
     }
+    if name in IN_PYTORCH:
+        sides["pytorch_ms"] = [partial(in_pytorch, name, request, device) for request in requests]
     row: Json = {"case": name} | {
         side: [mean_ms(calls), mean_ms(calls)] for side, calls in sides.items()
     }

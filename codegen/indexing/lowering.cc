@@ -1,6 +1,7 @@
 #include "codegen/indexing/lowering.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "codegen/indexing/kernels.h"
 #include "ir/eval/evaluator.h"
@@ -100,6 +101,54 @@ Replacement SortUpdates(Rewriter& r) {
   return r.WithOperands({r.operand(0), rows, r.operand(2), order});
 }
 
+// The best element of each chunk on the last axis, which is dropped. NaN counts as the largest.
+Expr BestOfChunks(Expr chunks, bool largest) {
+  const Ints last = {chunks.rank() - 1};
+  Expr best = Reduce(largest ? Op::kReduceMax : Op::kReduceMin, chunks, last);
+  if (!largest && IsFloat(chunks.dtype())) {
+    const Expr is_nan = Apply(Op::kIsNaN, chunks);
+    const Expr least =
+        Reduce(Op::kReduceMin, Where(is_nan, chunks.Literal(HUGE_VAL), chunks), last);
+    const Expr all_nan = Reduce(Op::kReduceMin, Cast(is_nan, DType::kI32), last);
+    best = Where(Cast(all_nan, DType::kBool), chunks.Literal(NAN), least);
+  }
+  return Reshape(best, {best.dim(0), best.dim(1)});
+}
+
+// The k best elements lie in the k chunks with the best leaders, so only those are sorted. That
+// takes more launches, and pays where sorting all would keep the GPU busy.
+Replacement TopKOfLeaders(Rewriter& r) {
+  constexpr int64_t kLeastElements = int64_t{1} << 21;
+  constexpr int64_t kLeastChunk = 8;
+  constexpr int64_t kMostChunk = 128;
+  const Type& type = r.operand(0)->type;
+  const int64_t k = r.root().dim(-1).constant();
+  const int64_t length = type.sizes().back();
+  if (!r.options().fuse || r.node().top_k().run > 0 || k == 0 || type.elements() < kLeastElements ||
+      length > INT32_MAX)
+    return {};
+  int64_t chunk = kMostChunk;
+  while (chunk > 1 &&
+         ((k + 1) * chunk > LongestSortedRun(type.dtype) || k * chunk > 2 * length / chunk))
+    chunk /= 2;
+  if (chunk < kLeastChunk) return {};
+  const bool largest = r.node().top_k().largest;
+  const int64_t rows = type.elements() / length;
+  const int64_t chunks = length / chunk;
+  const Expr data = Reshape(r.operand(0), {rows, length});
+  const Expr leaders =
+      BestOfChunks(Reshape(Slice(data, 1, 0, chunks * chunk), {rows, chunks, chunk}), largest);
+  const Expr firsts = Reshape(TopK(leaders, k, largest), {rows, k, 1}) * static_cast<double>(chunk);
+  Expr candidates = Reshape(firsts + r.Iota({chunk}), {rows, k * chunk});
+  if (const int64_t rest = length % chunk; rest > 0) {
+    const Expr tail = r.Iota({rest}) + static_cast<double>(chunks * chunk);
+    candidates = Concat({candidates, Expand(tail, {rows, rest})}, 1);
+  }
+  const attr::TopK among{.largest = largest, .run = candidates.dim(1).constant(), .kept = k};
+  return Reshape(r.Emit(Op::kTopK, {data, candidates}, among, {DType::kI64, {rows, k}}),
+                 r.root().shape());
+}
+
 // A row that does not fit on chip is sorted in runs. The best of those are then sorted again if
 // they are few, and else merged pair by pair.
 Replacement SplitTopK(Rewriter& r) {
@@ -134,6 +183,7 @@ void LowerIndexing(Graph& graph, PassContext& context) {
       FoldConstantsRule(),
       {"scatter-into-place", kScatters, ScatterIntoPlace},
       {.name = "sort-updates", .roots = kScatters, .apply = SortUpdates, .is_required = true},
+      {"top-k-of-leaders", {Op::kTopK}, TopKOfLeaders},
       {.name = "split-top-k", .roots = {Op::kTopK}, .apply = SplitTopK, .is_required = true}};
   Rewrite(graph, kRules, context);
 }

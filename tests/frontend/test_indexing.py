@@ -9,6 +9,7 @@ from onnx import helper
 from c_api import INVALID_INPUT, LibraryError, run
 from graphs import model_from_nodes, parse, save
 from harness import assert_same_tensors, normal, run_onnxruntime, write_tensors
+from opfuse import compile as compile_model
 
 RANDOM = np.random.default_rng(0)
 
@@ -144,3 +145,19 @@ def test_resize_fuses_and_is_not_checked(mode, opfuse, tmp_path):
     source = json.dumps(plan)
     assert "i64* fault" not in source
     assert ("const i64*" in source) == (mode == "linear")  # Only that reads a table.
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_a_few_of_very_many(opfuse, device, dtype, largest, tmp_path):
+    x = np.random.default_rng(0).integers(-3000, 3000, (20, 110_003)).astype(dtype)
+    x[0], x[1, -2:] = 7, [-9999, 9999]
+    if dtype == np.float32:
+        x[2, ::5], x[3, 40:], x[3, 70_000:70_020] = np.nan, np.nan, np.inf
+    node = helper.make_node("TopK", ["x", "k"], ["y", "i"], largest=largest)
+    model = model_from_nodes([node], {"x": x}, {"k": np.array([50])})
+    assert "top-k-of-leaders" in str(explain(opfuse, model, {}, tmp_path))
+    # NaN is the largest, and of equal elements the first wins.
+    keys = np.nan_to_num(x.astype(np.float64), nan=2e9, posinf=1e9)
+    expected = np.argsort(-keys if largest else keys, axis=1, kind="stable")[:, :50]
+    np.testing.assert_array_equal(compile_model(model, device=device).run(x)["i"], expected)
