@@ -349,7 +349,9 @@ void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t str
   const bool keeps_sizes = exact_shapes_ && *exact_shapes_ == ShapesKeyOf(matched);
   if (!keeps_sizes) bucketed = buckets_->Find(matched);
   if (!bucketed) {
-    if (keeps_sizes ||
+    const bool is_planned =
+        size_plans_ && size_plans_->Find(*model_, BindInputs(*model_, options_, matched)) != nullptr;
+    if (keeps_sizes || is_planned ||
         !RunInSymbolicStages(matched, /*keeps_sizes=*/false, turn, stream, use, tune))
       RunWithFixedSizes(matched, turn, stream, use, tune);
     return;

@@ -114,8 +114,9 @@ AttentionTiling VectorAttentionTiling(const AttentionSchedule& attention) {
       std::max(attention.keys.columns, attention.values.columns) * ByteWidth(attention.dtype);
   const int64_t lanes = std::max<int64_t>(PowerOfTwoAtLeast(row_bytes / kVectorBytes), 4);
   const int64_t at_once = 2 * int64_t{kVectorAttentionThreads} / lanes * attention.vector_blocks;
-  const int64_t pairs = std::min<int64_t>(PowerOfTwoAtLeast(CeilDiv(attention.keys.rows, at_once)),
-                                          attention.queries.rows <= 2 ? 4 : 2);
+  // A cache of 2,048 and one new key must not take a second pass.
+  const int64_t all = CeilDiv(attention.keys.rows, at_once);
+  const int64_t pairs = CeilDiv(all, CeilDiv(all, attention.queries.rows <= 2 ? 5 : 2));
   return {.loop = kVectors,
           .rows = static_cast<int>(attention.queries.rows),
           .keys = static_cast<int>(pairs * at_once),

@@ -77,12 +77,8 @@ Buckets::Buckets(const SourceModel& model, Options options, const DeviceDescript
       rates_(is_cpu ? WorkRates::OfCpu() : WorkRates::OfGpu(device, options_.passes.precision)),
       declared_(BindInputTypes(model_, options_.pinned)) {
   options_.passes.device = device;
-  if (!options_.state.empty()) {
-    // State stays in the padded layout, where an exact plan would have to copy it too.
-    rates_.repacked_bytes_per_us = HUGE_VAL;
-    // A growing cache meets each bucket once, and stays there for hundreds of runs.
-    time_ratio_ = 1.1;
-  }
+  // State stays in the padded layout, where an exact plan would have to copy it too.
+  if (!options_.state.empty()) rates_.repacked_bytes_per_us = HUGE_VAL;
   std::set<std::string> names;
   for (const Type& type : declared_) {
     for (const Dim& dim : type.shape) dim.CollectSymbols(names);
@@ -113,7 +109,7 @@ void Buckets::RefineWithinRanges() {
     constexpr int64_t kNodesOfUsualModel = 1000;
     const int64_t most =
         buckets * kNodesOfUsualModel / std::max(std::ssize(model_.nodes()), kNodesOfUsualModel);
-    const double coarser = std::exchange(time_ratio_, std::min(finer, time_ratio_));
+    const double coarser = std::exchange(time_ratio_, finer);
     const Cover cover = CoverRanges(most + 1);
     if (std::ssize(cover.buckets) + std::ssize(cover.single_shapes) <= most) continue;
     time_ratio_ = coarser;
