@@ -70,6 +70,12 @@ bool IsSkipBeforeNorm(const Node* node) {
          });
 }
 
+// The operator, or the residual sum in front of it.
+bool IsInSkipNorm(const Node& node) {
+  if (IsOnnx(node, "LayerNormalization")) return IsSkipBeforeNorm(node.operands[0]->producer);
+  return IsSkipBeforeNorm(&node) && IsOnnx(*node.result()->users[0], "LayerNormalization");
+}
+
 // Nodes that pass rows to each other, in the graph's order.
 class RowGroup {
  public:
@@ -190,8 +196,10 @@ std::vector<RowGroup> FindRowGroups(Graph& graph, int opset) {
     return number;
   };
   absl::flat_hash_map<const Value*, size_t> first_readers;
+  const auto is_skip = [](const Node& node) { return IsSkipBeforeNorm(&node); };
+  const bool is_post_norm = std::ranges::count_if(graph.nodes(), is_skip) > 1;
   for (Node& node : graph.nodes()) {
-    if (!WorksOnRows(node)) continue;
+    if (!WorksOnRows(node) || (is_post_norm && IsInSkipNorm(node))) continue;
     const Shape& shape = node.result()->shape();
     if (!HasInputSizes(graph, shape) || !ReshapesEmptyTensors(AsMatrix(shape), shape, opset))
       continue;

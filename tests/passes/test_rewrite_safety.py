@@ -200,12 +200,15 @@ def test_padding_stays_where_an_empty_image_has_a_result(opfuse, tmp_path):
 @pytest.mark.parametrize(("opset", "flattens"), [(13, False), (14, True)])
 def test_rows_are_flattened_only_if_empty_ones_come_back(opfuse, tmp_path, opset, flattens):
     layers = " ".join(
-        f"m{i} = MatMul(x{i}, w) a{i} = Add(m{i}, b) x{i + 1} = Tanh(a{i})" for i in range(7)
+        f"r{i} = Reshape(x{i}, rows) a{i} = Gemm(r{i}, w, b) s{i} = Reshape(a{i}, whole) "
+        f"x{i + 1} = Add(s{i}, x{i})"
+        for i in range(7)
     )
-    text = f"g (float[n,s,4] x0) => (float[n,s,4] x7) {{ {layers} }}"
+    text = f"""g (float[n,s,4] x0) => (float[n,s,4] x7) <int64[2] rows = {{-1, 4}}> {{
+        whole = Shape(x0) {layers} }}"""
     constants = {"w": uniform(-1, 1, 4, 4), "b": uniform(-1, 1, 4)}
-    operators = check(opfuse, tmp_path, text, {"x0": uniform(0, 1, 2, 0, 4)}, constants, opset)
-    assert ("Gemm" in operators) == flattens
+    operators = check(opfuse, tmp_path, text, {"x0": uniform(0, 1, 0, 2, 4)}, constants, opset)
+    assert (operators["Reshape"] <= 2) == flattens
 
 
 @pytest.mark.parametrize("width", [4, 40])
