@@ -41,12 +41,6 @@ std::string PreparedText(const Json& prepared, Repeats repeats) {
                     : Wrapped(Counted(prepared.size(), "kernel") + ", which --all lists", 2));
 }
 
-std::string HostStepsText(const Json& steps) {
-  std::string text = steps.empty() ? "" : Heading("Run on the host");
-  for (const Json& step : steps) text += Wrapped(Listed(step["nodes"]), 2);
-  return text;
-}
-
 std::string LoopsText(const Json& loops) {
   std::string text = loops.empty() ? "" : Heading("Loops");
   for (const Json& loop : loops) {
@@ -90,11 +84,10 @@ std::string PlanSummaryText(const Json& report) {
                           report["target"].get<std::string>(), Time(summary["predicted_us"])),
               0);
   text += Wrapped(
-      std::format(
-          "From {}, with {} and {}. A run moves {}, does {} and keeps {} of intermediate values.",
-          Counted(summary["nodes"], "node"), Counted(summary["rewrites"], "rewrite"),
-          Counted(summary["host_steps"], "host step"), Bytes(summary["bytes"]),
-          Scaled(summary["flops"], "FLOP"), Bytes(report["arena_bytes"])),
+      std::format("From {}, with {}. A run moves {}, does {} and keeps {} of intermediate values.",
+                  Counted(summary["nodes"], "node"), Counted(summary["rewrites"], "rewrite"),
+                  Bytes(summary["bytes"]), Scaled(summary["flops"], "FLOP"),
+                  Bytes(report["arena_bytes"])),
       0);
   Json shares = Json::array();
   for (const auto& [emitter, part] : summary["emitters"].items()) {
@@ -161,7 +154,7 @@ std::string ExplainText(const Json& report, Repeats repeats) {
   if (!report["kernels"].empty())
     text += Heading("Kernels") + KernelsText(report["kernels"], repeats);
   text += PreparedText(report["prepared"], repeats);
-  text += LoopsText(report["loops"]) + HostStepsText(report["host_steps"]);
+  text += LoopsText(report["loops"]);
   if (!is_of_some_nodes) text += BucketsText(report, repeats);
   if (!report.value("in_no_kernel", Json::array()).empty()) {
     text += Heading("In no kernel: constant, rewritten away, or a view that costs nothing") +

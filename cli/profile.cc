@@ -59,8 +59,6 @@ std::string ProfileText(const Json& report, Repeats repeats) {
                     "No GPU is in use: these are the times of the reference evaluator on each "
                     "kernel's body. They say nothing of a GPU's, and have no peak rates.",
                     0);
-  if (const size_t steps = report["host_steps"].size(); steps > 0)
-    text += std::format("That time includes {}.\n", Counted(steps, "host step"));
   text +=
       Heading(std::format("{:>5} {:>6} {:>11} {:>6} {:>6} {:>7}{}  kernel", "#", "count", "time",
                           "share", "GB/s", "TFLOP/s", has_ceilings ? " x ideal  bound     " : ""));

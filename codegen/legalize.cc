@@ -33,7 +33,7 @@ namespace {
 // After this no kernel has an empty result, and only Concat and Take an empty operand.
 Replacement RemoveEmpty(Rewriter& r) {
   const Node& node = r.node();
-  if (node.op == Op::kConstant || node.op == Op::kHost || node.op == Op::kLoop) return {};
+  if (node.op == Op::kConstant || node.op == Op::kBitCast || node.op == Op::kLoop) return {};
   const Type& type = r.root()->type;
   if (type.elements() == 0) return r.Constant(Tensor(type.dtype, type.sizes()));
   if (IsConv(node.op) &&

@@ -7,6 +7,7 @@
 #include "codegen/emitters.h"
 #include "codegen/recurrent/schedule.h"
 #include "ir/graph/walk.h"
+#include "ir/tensor/narrow.h"
 #include "passes/layout/placed_slices.h"
 #include "support/error.h"
 #include "support/interrupt.h"
@@ -82,7 +83,10 @@ class PlanBuilder {
         Define(node.result(), Buffer::Kind::kConstant).constant = *node.result()->constant();
       if (node.op == Op::kSeed) Define(node.result(), Buffer::Kind::kSeed);
       if (node.op == Op::kFusion) AddFusion(node);
-      if (node.op == Op::kHost) AddHostStep(node);
+      if (node.op == Op::kBitCast) {
+        const int shared = BuffersOf(node.operands)[0];
+        buffer_of_[node.result()] = shared;
+      }
       if (node.op == Op::kLoop)
         node.role == Role::kRecurrence ? AddRecurrence(node) : AddLoop(node);
       if (node.op == Op::kConcat) AddPlacedConcat(node);
@@ -144,10 +148,12 @@ class PlanBuilder {
 
   // Returns the copy's buffer, which is a temporary.
   int AddCopy(const Value* value, Origins origins) {
-    if (!IsComputable(value->dtype()))
+    const bool is_narrow = IsNarrow(value->dtype());
+    if (!is_narrow && !IsComputable(value->dtype()))
       throw Unsupported("the type ", value->dtype(), " is not supported");
     Graph identity;
-    identity.AddOutput(identity.AddInput(value->type));
+    identity.AddOutput(
+        identity.AddInput(is_narrow ? Type{DType::kU8, {value->type.bytes()}} : value->type));
     Launch copy = Emit(Region::OfBody(identity));
     const int buffer = static_cast<int>(plan_.buffers.size());
     copy.origins = std::move(origins);
@@ -156,7 +162,7 @@ class PlanBuilder {
     copy.kept_input = 0;
     copy.is_copy = true;
     plan_.buffers.push_back({.kind = Buffer::Kind::kTemporary,
-                             .dtype = value->dtype(),
+                             .dtype = identity.outputs()[0]->dtype(),
                              .bytes = value->type.bytes(),
                              .origins = copy.origins});
     AddToSegment(std::move(copy));
@@ -220,16 +226,6 @@ class PlanBuilder {
     } else {
       AddToSegment(std::move(launch));
     }
-  }
-
-  void AddHostStep(const Node& node) {
-    HostStep step{.name = node.host().name,
-                  .origins = node.origins,
-                  .inputs = BuffersOf(node.operands),
-                  .outputs = DefineResults(node, Buffer::Kind::kTemporary),
-                  .function = node.host().function};
-    for (const Value* operand : node.operands) step.input_types.push_back(operand->type);
-    plan_.steps.emplace_back(std::move(step));
   }
 
   void AddEdge(LoopEdge edge) {

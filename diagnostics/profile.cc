@@ -63,7 +63,6 @@ void MeasureOnCpu(const Graph& fused, const std::vector<TensorView>& inputs, Pro
              const Clock::time_point start = std::exchange(last, Clock::now());
              const double us = std::chrono::duration<double, std::micro>(last - start).count();
              totals[&node] = {totals[&node].us + us, totals[&node].runs + 1};
-             if (node.op == Op::kHost) profile.run_us += us;
            });
   std::vector<const Node*> fusions;
   ListFusions(fused, fusions);

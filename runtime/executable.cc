@@ -39,12 +39,11 @@ int64_t MostScratchOfCandidates(const Plan& plan) {
   return most;
 }
 
-template <class Kind>
-bool BodyHas(const Plan& plan, size_t start) {
+bool HoldsLoops(const Plan& plan, size_t start) {
   const int64_t steps = std::get<LoopEdge>(plan.steps[start]).to_other_edge - 1;
-  const auto body = std::span(plan.steps).subspan(start + 1, steps);
-  return std::ranges::any_of(body,
-                             [](const Step& step) { return std::holds_alternative<Kind>(step); });
+  return std::ranges::any_of(std::span(plan.steps).subspan(start + 1, steps), [](const Step& step) {
+    return std::holds_alternative<LoopEdge>(step);
+  });
 }
 
 Recording BuildGraph(const Launchers& launchers, cudaStream_t stream,
@@ -194,27 +193,20 @@ Arguments Executable::ArgumentsInRun(const Segment& segment, const Launchers& la
 
 void Executable::Enqueue(const PortBuffers& ports, cudaStream_t stream) {
   Bind(ports, stream);
-  const auto run = [&](size_t i) {
-    if (const auto* segment = std::get_if<Segment>(&plan_.steps[i])) {
-      RunSegment(*segment, segments_[i], stream);
-    } else {
-      RunHostStep(std::get<HostStep>(plan_.steps[i]), stream);
-    }
-  };
-  WalkSteps(plan_, run, [&](size_t i) {
-    const auto& edge = std::get<LoopEdge>(plan_.steps[i]);
-    // A graph with conditional nodes cannot become part of the caller's.
-    if (edge.is_end() || BodyHas<HostStep>(plan_, i) || IsCaptured(stream))
-      return Cross(edge, stream);
-    RunLoop(i, stream);
-    return false;
-  });
+  WalkSteps(
+      plan_, [&](size_t i) { RunSegment(std::get<Segment>(plan_.steps[i]), segments_[i], stream); },
+      [&](size_t i) {
+        // A graph with conditional nodes cannot become part of the caller's.
+        const bool is_captured = IsCaptured(stream);
+        is_captured ? Cross(plan_.steps[i], stream) : RunLoop(i, stream);
+        return is_captured;
+      });
 }
 
 GraphNodes Executable::RecordLoop(size_t start, GraphBuilder& graph, GraphNodes before) const {
   const size_t end = start + std::get<LoopEdge>(plan_.steps[start]).to_other_edge;
   const LoopControl control{graph.NewHandle(), gpu_.ArgumentsFor({}).fault,
-                            BodyHas<LoopEdge>(plan_, start)};
+                            HoldsLoops(plan_, start)};
   const auto cross = [&](size_t step, GraphBuilder& into, GraphNodes& ends) {
     CrossEdge(plan_, std::get<LoopEdge>(plan_.steps[step]), addresses_, control,
               [&](const cudaLaunchConfig_t& config, void** parameters) {
@@ -252,19 +244,13 @@ void Executable::RunLoop(size_t start, cudaStream_t stream) {
   LaunchGraph(loaded.loop, stream);
 }
 
-bool Executable::Cross(const LoopEdge& edge, cudaStream_t stream) {
-  CrossEdge(
-      plan_, edge, addresses_, std::nullopt, [&](cudaLaunchConfig_t config, void** parameters) {
-        config.stream = stream;
-        Check(cudaLaunchKernelExC(&config, edge_kernel_, parameters), "moving a loop's state");
-      });
-  return !edge.condition ||
-         Download(addresses_[*edge.condition], {DType::kBool, {}}, stream).At<int64_t>(0) != 0;
-}
-
-void Executable::RunOnce(const Step& step) {
-  if (const auto* host = std::get_if<HostStep>(&step)) return RunHostStep(*host, gpu_.stream());
-  Cross(std::get<LoopEdge>(step), gpu_.stream());
+void Executable::Cross(const Step& edge, cudaStream_t stream) {
+  CrossEdge(plan_, std::get<LoopEdge>(edge), addresses_, std::nullopt,
+            [&](cudaLaunchConfig_t config, void** parameters) {
+              config.stream = stream;
+              Check(cudaLaunchKernelExC(&config, edge_kernel_, parameters),
+                    "moving a loop's state");
+            });
 }
 
 void Executable::CheckIndices(cudaStream_t stream, bool waits) {
@@ -348,23 +334,6 @@ void Executable::RunSegment(const Segment& segment, LoadedSegment& loaded, cudaS
   loaded.graph.Launch(stream);
 }
 
-void Executable::RunHostStep(const HostStep& step, cudaStream_t stream) {
-  std::vector<Tensor> operands;
-  operands.reserve(step.inputs.size());
-  for (size_t i = 0; i < step.inputs.size(); ++i) {
-    operands.push_back(Download(addresses_[step.inputs[i]], step.input_types[i], stream));
-  }
-  try {
-    const std::vector<Tensor> results = step.function(operands);
-    for (size_t i = 0; i < results.size(); ++i) {
-      Copy(addresses_[step.outputs[i]], results[i].data(), results[i].bytes(), stream);
-    }
-    Synchronize(stream);
-  } catch (const Error& error) {
-    throw error.Within(Describe(step.origins));
-  }
-}
-
 void Executable::Poison(const PortBuffers& ports) {
   Bind(ports, gpu_.stream());
   for (size_t i = 0; i < addresses_.size(); ++i) {
@@ -388,7 +357,7 @@ void Executable::Tune(const PortBuffers& ports, const Chooser& choose) {
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
     const auto* segment = std::get_if<Segment>(&plan_.steps[i]);
     if (segment == nullptr) {
-      RunOnce(plan_.steps[i]);
+      Cross(plan_.steps[i], gpu_.stream());
       continue;
     }
     LoadedSegment& loaded = segments_[i];
@@ -444,7 +413,7 @@ std::function<std::vector<double>()> Executable::LaunchTimer(const PortBuffers& 
       if (std::holds_alternative<Segment>(plan_.steps[i])) {
         LaunchGraph((*timed)[i].graph, gpu_.stream());
       } else {
-        RunOnce(plan_.steps[i]);
+        Cross(plan_.steps[i], gpu_.stream());
       }
     }
     Synchronize(gpu_.stream());

@@ -31,8 +31,7 @@ class Executable {
   // Of the random numbers of the runs that are enqueued from now on.
   void set_seed(uint64_t seed) { seed_ = seed; }
 
-  // `stream` must lie behind the context's earlier runs, which use the same arena. It is waited for
-  // only if the plan has host steps.
+  // `stream` must lie behind the context's earlier runs, which use the same arena.
   void Enqueue(const PortBuffers& ports, cudaStream_t stream);
   // If kernels read at computed indices, throws if one was out of range. Without waiting for
   // them, it finds only those of earlier runs.
@@ -83,14 +82,11 @@ class Executable {
   // False if the segment must be recorded again.
   bool UpdateAddresses(const Segment& segment, LoadedSegment& loaded) const;
   void RunSegment(const Segment& segment, LoadedSegment& loaded, cudaStream_t stream);
-  // These two take the step at which a loop starts, with no host step before its end.
+  // These two take the step at which a loop starts.
   GraphNodes RecordLoop(size_t start, GraphBuilder& graph, GraphNodes before) const;
   void RunLoop(size_t start, cudaStream_t stream);
-  // Where the host leads a loop. Returns whether its condition holds, for which it waits.
-  bool Cross(const LoopEdge& edge, cudaStream_t stream);
-  // For a step that is no segment, in a pass that takes each loop's body once.
-  void RunOnce(const Step& step);
-  void RunHostStep(const HostStep& step, cudaStream_t stream);
+  // Where the host leads a loop: in a caller's graph, and in a pass that takes each body once.
+  void Cross(const Step& edge, cudaStream_t stream);
 
   Plan plan_;
   Gpu& gpu_;

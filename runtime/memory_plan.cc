@@ -44,7 +44,6 @@ std::vector<Temporary> TemporariesOf(const Plan& plan) {
     use(edge);
   };
   for (const Step& step : plan.steps) {
-    if (const auto* host = std::get_if<HostStep>(&step)) use(*host);
     if (const auto* edge = std::get_if<LoopEdge>(&step)) cross(*edge);
     if (const auto* segment = std::get_if<Segment>(&step))
       std::ranges::for_each(segment->launches, use);

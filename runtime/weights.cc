@@ -63,7 +63,6 @@ class WeightLoader {
     };
     for (const Launch* launch : plan_.launches()) add(launch->inputs);
     for (const Step& step : plan_.steps) {
-      if (const auto* host = std::get_if<HostStep>(&step)) add(host->inputs);
       if (const auto* edge = std::get_if<LoopEdge>(&step)) add(edge->inputs);
     }
     return buffers;

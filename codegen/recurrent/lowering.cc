@@ -134,8 +134,9 @@ bool IsWorthUnrolling(const attr::Loop& loop) {
   constexpr int64_t kMostNodes = 64 * kMostUnrolledSteps;
   const std::list<Node>& nodes = loop.body->nodes();
   return loop.trips <= kMostUnrolledSteps && loop.trips * std::ssize(nodes) <= kMostNodes &&
-         std::ranges::none_of(
-             nodes, [](const Node& node) { return node.op == Op::kLoop || node.op == Op::kHost; });
+         std::ranges::none_of(nodes, [](const Node& node) {
+           return node.op == Op::kLoop || node.op == Op::kBitCast;
+         });
 }
 
 bool TakesOneKernel(const Node& loop, PassContext& context) {

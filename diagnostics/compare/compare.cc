@@ -19,8 +19,6 @@ Comparison::Side Summarize(const Plan& plan) {
     side.bytes += launch->cost.bytes;
     side.flops += launch->cost.flops;
   }
-  for (const Step& step : plan.steps)
-    side.host_steps += std::holds_alternative<HostStep>(step) ? 1 : 0;
   return side;
 }
 

@@ -17,7 +17,6 @@ struct Comparison {
   struct Side {
     std::optional<double> time_us;  // On a GPU.
     int kernels = 0;
-    int host_steps = 0;
     int64_t bytes = 0;
     double flops = 0;
     double error = 0;  // Of the worst output.

@@ -97,7 +97,7 @@ function rooflinePlot(select) {
   const { tflop_per_s: plain, memory_tb_per_s: slope } = data.ceilings;
   // Split fp32 takes three products on tensor cores for each one of the model.
   const split = { "3×fp16": plain.fp16 / 3, "3×tf32": plain.tf32 / 3 };
-  const rates = kernels.some((kernel) => kernel.splits_fp32) ? { ...plain, ...split } : plain;
+  const rates = steps.some((kernel) => kernel.splits_fp32) ? { ...plain, ...split } : plain;
   const ceilings = hasCeilings ? Object.entries(rates).map(([name, top]) => ({ name, top, slope })) : [];
   return logPlot({ points, ceilings, xTitle: "operations for each byte", yTitle: "TFLOP/s" }, select);
 }

@@ -38,8 +38,7 @@ function remarksOn(subjects, select) {
 
 function stepFacts(step, select) {
   const title = html("h3", { class: `name ${step.emitter}` }, step.title);
-  if (!step.isKernel) return [title, facts({ "Runs on": "the host", Nodes: links(step.nodes, select) })];
-  const alike = kernels.filter(({ like }) => like === step.like).length;
+  const alike = steps.filter(({ like }) => like === step.like).length;
   return [
     title,
     step.beats_datasheet &&
@@ -59,7 +58,7 @@ function stepFacts(step, select) {
 }
 
 function sourceSection(step) {
-  return step?.isKernel && sourceOf(step) &&
+  return step && sourceOf(step) &&
     html("details", { open: "" }, html("summary", {}, "Source"), html("pre", {}, sourceOf(step)));
 }
 

@@ -170,7 +170,7 @@ class GraphView {
       "g", { class: `group ${step.emitter}`, onclick: () => this.#select(step, this) },
       svg("title", {}, step.title),
       frameOf(group),
-      svg("text", { x: x - width / 2 + 4, y: y - height / 2 + 10 }, String(step.number ?? "host")),
+      svg("text", { x: x - width / 2 + 4, y: y - height / 2 + 10 }, String(step.number)),
     );
   }
 

@@ -51,7 +51,7 @@ function graphAfter() {
   const items = steps.map((step) => ({
     id: step.id,
     label: step.title,
-    note: [counted(step.nodes.length, "node"), step.isKernel ? timeText(step.us) : "on the host"]
+    note: [counted(step.nodes.length, "node"), timeText(step.us)]
       .join(", "),
     classes: `step ${step.emitter}`,
     from: step.from.map((order) => steps[order].id),

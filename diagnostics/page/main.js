@@ -41,7 +41,7 @@ function find(event) {
 
 function summary() {
   const { device = data.target, verdict } = data.report;
-  const change = `${counted(nodes.length, "node")} became ${counted(kernels.length, "kernel")}`;
+  const change = `${counted(nodes.length, "node")} became ${counted(steps.length, "kernel")}`;
   return [
     `opfuse ${data.command} on ${device}: ${change}`,
     isMeasured && `, which take ${timeText(data.report.time_us)}`,

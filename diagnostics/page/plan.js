@@ -1,5 +1,4 @@
-// The report's data, with each node, step and remark linked to the others. A step is a kernel or a
-// host step.
+// The report's data, with each node, step and remark linked to the others. A step is a kernel.
 
 const data = JSON.parse(byId("data").textContent);
 const isMeasured = data.command === "profile";
@@ -11,19 +10,17 @@ const nodes = data.model.nodes.map((node, position) => ({
 const nodesOf = (entry) => entry.positions.map((position) => nodes[position]);
 
 const steps = data.flow.map((flow, order) => {
-  const own = data[flow.list][flow.index];
-  const isKernel = flow.list === "kernels";
-  const measured = isMeasured && isKernel ? data.report.kernels[flow.index] : {};
+  const own = data.kernels[order];
+  const measured = isMeasured ? data.report.kernels[order] : {};
   return {
-    emitter: "host", ...measured, ...own, ...flow,
-    id: `s${order}`, order, isKernel, nodes: nodesOf(own),
-    title: isKernel ? `${own.number} ${own.name}` : own.name,
+    ...measured, ...own, ...flow,
+    id: `s${order}`, order, nodes: nodesOf(own),
+    title: `${own.number} ${own.name}`,
     us: measured.time_us ?? own.predicted_us,
   };
 });
-const kernels = steps.filter((step) => step.isKernel);
-const sourceOf = (kernel) => kernels[kernel.like - 1].source;
-const totalUs = kernels.reduce((sum, kernel) => sum + kernel.us, 0);
+const sourceOf = (kernel) => steps[kernel.like - 1].source;
+const totalUs = steps.reduce((sum, kernel) => sum + kernel.us, 0);
 
 for (const step of steps) for (const node of step.nodes) node.steps.push(step);
 for (const list of ["rewrites", "refused"]) {
@@ -37,7 +34,7 @@ for (const node of nodes) {
 }
 
 // The kernels that play one part in repeated layers, the slowest part first.
-const parts = [...Map.groupBy(kernels, (kernel) => kernel.like).values()]
+const parts = [...Map.groupBy(steps, (kernel) => kernel.like).values()]
   .map((alike) => ({ alike, us: alike.reduce((sum, kernel) => sum + kernel.us, 0) }))
   .sort((a, b) => b.us - a.us);
 

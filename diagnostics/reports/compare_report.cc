@@ -8,7 +8,7 @@ namespace {
 Json SideJson(const Comparison::Side& side) {
   return {{"time_us", OrNull(side.time_us)},
           {"kernels", side.kernels},
-          {"host_steps", side.host_steps},
+          {"host_steps", 0},
           {"bytes", side.bytes},
           {"flops", side.flops},
           {"error", side.error}};

@@ -60,13 +60,12 @@ int WrittenOrWhole(const Plan& plan, int buffer, Writers& writers) {
   return buffer;
 }
 
-// The plan's kernels and host steps in their order, with the steps and the inputs that each reads
+// The plan's kernels in their order, with the kernels and the inputs that each reads
 // and the outputs that it writes.
 Json FlowJson(const Plan& plan) {
   Json flow = Json::array();
   Writers writers;
-  std::map<std::string, size_t> counts;
-  const auto add = [&](const std::string& list, const auto& step) {
+  const auto add = [&](const Launch& step) {
     std::set<size_t> from;
     std::set<int> inputs;
     std::set<int> outputs;
@@ -81,17 +80,11 @@ Json FlowJson(const Plan& plan) {
       if (plan.buffers[whole].kind == Buffer::Kind::kOutput)
         outputs.insert(plan.buffers[whole].port);
     }
-    flow.push_back({{"list", list},
-                    {"index", counts[list]++},
-                    {"from", from},
-                    {"inputs", inputs},
-                    {"outputs", outputs}});
+    flow.push_back({{"from", from}, {"inputs", inputs}, {"outputs", outputs}});
   };
   for (const Step& step : plan.steps) {
     if (const auto* segment = std::get_if<Segment>(&step)) {
-      for (const Launch& launch : segment->launches) add("kernels", launch);
-    } else if (const auto* host = std::get_if<HostStep>(&step)) {
-      add("host_steps", *host);
+      for (const Launch& launch : segment->launches) add(launch);
     } else {
       for (const LoopEdge::Copy& copy : std::get<LoopEdge>(step).copies)
         writers[copy.to].insert(writers[copy.from].begin(), writers[copy.from].end());

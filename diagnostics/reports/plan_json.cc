@@ -120,8 +120,6 @@ Json StepsJson(const Plan& plan, const DeviceDescription& device, Details detail
           json["loops"].emplace_back(Json{{"trips", edge->condition ? Json() : Json(edge->trips)},
                                           {"first_kernel", launches + 1}}));
     }
-    if (const auto* host = std::get_if<HostStep>(&step))
-      AddNodes(host->origins, details, json["host_steps"].emplace_back(Json{{"name", host->name}}));
   }
   return json;
 }

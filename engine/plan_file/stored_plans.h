@@ -17,7 +17,7 @@ class StoredPlans {
               ArtifactStore& artifacts);
 
   std::optional<Plan> Find(const std::string& key, bool is_tuned) const;
-  // It does nothing unless a plan file is being written. It leaves out a plan with host steps, with
+  // It does nothing unless a plan file is being written. It leaves out a plan with loops, with
   // calls of cuDNN, whose version decides them, or with large weights that the model lacks.
   void Keep(const std::string& key, bool is_tuned, const Plan& plan) const;
 

@@ -30,8 +30,6 @@ bool IsOnHost(const TensorView& view) { return view.is_given() && !view.on_devic
 void RefuseToCaptureTheHost(const Plan& plan, bool uses_host, cudaStream_t stream) {
   if (uses_host) RefuseCapture(stream, "an input or an output is in host memory");
   for (const Step& step : plan.steps) {
-    if (const auto* host = std::get_if<HostStep>(&step))
-      RefuseCapture(stream, absl::StrCat("the host computes ", Describe(host->origins)));
     if (const auto* edge = std::get_if<LoopEdge>(&step); edge != nullptr && edge->condition)
       RefuseCapture(stream, absl::StrCat("data decides when ", Describe(edge->origins), " ends"));
   }

@@ -1,6 +1,8 @@
 #include "frontend/import/narrow_values.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numbers>
 #include <set>
 
 #include "frontend/model/proto.h"
@@ -8,13 +10,6 @@
 
 namespace opf {
 namespace {
-
-Expr CastOnHost(Expr x, DType dtype) {
-  const auto step = [dtype](const std::vector<Tensor>& operands) {
-    return std::vector{operands[0].As(dtype)};
-  };
-  return x.builder().Host("Cast", {x}, {{dtype, x.shape()}}, step)[0];
-}
 
 Tensor BytesOfTensor(const Tensor& tensor) {
   const std::shared_ptr<const void> data(std::make_shared<Tensor>(tensor), tensor.data());
@@ -31,6 +26,34 @@ Expr DecodeCodes(Expr codes, const NarrowFormat& format) {
   for (unsigned code = 0; code < values.size(); ++code) values[code] = format.Decode(code);
   const Tensor table = Tensor::Of(format.wide_type(), {std::ssize(values)}, values);
   return Take(codes.builder().Constant(table), {codes});
+}
+
+Expr Log2(Expr power) { return Apply(Op::kRound, Apply(Op::kLog, power) * std::numbers::log2e); }
+
+// `x` holds only values of the format.
+Expr EncodeValues(Expr x, const NarrowFormat& format) {
+  using enum NarrowFormat::Kind;
+  const double top_bit = 1 << (format.bits - 1);
+  if (!format.is_float()) return Apply(Op::kBitwiseAnd, Cast(x, DType::kU8), 2 * top_bit - 1);
+  const Expr magnitude = Apply(Op::kAbs, x);
+  const Expr binade = Apply(Op::kMax, Apply(Op::kBinade, magnitude), format.smallest_normal());
+  const Expr exponent = Log2(binade) - std::log2(format.smallest_normal());
+  Expr code = format.kind == kPowerOfTwo
+                  ? exponent
+                  : (exponent + magnitude / binade) * std::exp2(format.mantissa_bits);
+  code = Where(Apply(Op::kGreater, magnitude, format.highest()), x.Literal(format.Encode(HUGE_VAL)),
+               code);
+  if (format.kind != kPowerOfTwo) {
+    const Expr sign = format.kind == kUnsignedZero
+                          ? x
+                          : Where(Apply(Op::kEqual, x, 0), Apply(Op::kReciprocal, x), x);
+    code = Where(Apply(Op::kLess, sign, 0), code + top_bit, code);
+  }
+  return Cast(Where(Apply(Op::kIsNaN, x), x.Literal(format.Encode(NAN)), code), DType::kU8);
+}
+
+Dim BytesOf(const Shape& shape, const NarrowFormat& format) {
+  return FloorDiv(Product(shape) * format.bits + 7, 8);
 }
 
 }  // namespace
@@ -74,15 +97,28 @@ std::optional<NarrowTypes> FindNarrowTypes(const pb::NodeProto& proto,
 Expr WidenNarrow(Expr x) {
   const NarrowFormat* format = NarrowFormatOf(x.dtype());
   if (format == nullptr || !x->type.has_shape) return x;
-  // No other host step gives a narrow type than the one that packs it.
-  if (x->producer->op == Op::kHost) return x.builder().Wrap(x->producer->operands[0]);
-  const Tensor* packed = x->constant();
-  if (packed == nullptr) return CastOnHost(x, format->wide_type());
-  const Expr codes = UnpackBits(x.builder().Constant(BytesOfTensor(*packed)), format->bits);
-  return DecodeCodes(Reshape(Slice(codes, 0, 0, packed->elements()), x.shape()), *format);
+  const Expr bytes = x->constant() != nullptr
+                         ? x.builder().Constant(BytesOfTensor(*x->constant()))
+                         : BitCast(x, {DType::kU8, {BytesOf(x.shape(), *format)}});
+  const Expr codes = Slice(UnpackBits(bytes, format->bits), 0, 0, Product(x.shape()));
+  return DecodeCodes(Reshape(codes, x.shape()), *format);
 }
 
-Expr PackNarrow(Expr wide, DType dtype) { return CastOnHost(wide, dtype); }
+Expr PackNarrow(Expr wide, DType dtype) {
+  const NarrowFormat& format = *NarrowFormatOf(dtype);
+  const int64_t per_byte = 8 / format.bits;
+  const Dim count = Product(wide.shape());
+  const Dim bytes = BytesOf(wide.shape(), format);
+  Expr codes = Reshape(EncodeValues(Convert(wide, format.wide_type()), format), {count});
+  codes = Reshape(Pad(codes, {0}, {bytes * per_byte - count}, codes.Literal(0)), {bytes, per_byte});
+  Expr packed = Slice(codes, 1, 0, 1);
+  for (int64_t i = 1; i < per_byte; ++i) {
+    packed =
+        Apply(Op::kBitwiseOr, packed,
+              Apply(Op::kShiftLeft, Slice(codes, 1, i, 1), static_cast<double>(i * format.bits)));
+  }
+  return BitCast(packed, {dtype, wide.shape()});
+}
 
 Expr UnpackBits(Expr bytes, int64_t bits) {
   if (bits == 8) return bytes;

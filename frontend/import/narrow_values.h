@@ -16,8 +16,8 @@ std::optional<NarrowTypes> FindNarrowTypes(const opfuse_onnx::NodeProto& proto,
 
 // A constant stays packed, as bytes that primitives decode.
 Expr WidenNarrow(Expr x);
-// The elements of `wide` are values of `dtype`. A host step packs them, which is dead unless the
-// model gives them out.
+// The elements of `wide` are values of `dtype`. Packing them is dead unless the model gives them
+// out.
 Expr PackNarrow(Expr wide, DType dtype);
 
 // Splits each byte into codes of `bits` bits, from its low bits up. The last axis grows.

@@ -328,10 +328,13 @@ std::vector<Value*> NodeImporter::Lower(const OriginPtr& origin, std::vector<Val
   if (!narrow) return LowerWide(origin, std::move(inputs), {});
   if (settings_.for_file) throw Unsupported("it has a type of 8-bit floats, or of fewer bits");
   for (Value*& input : inputs) {
-    if (input != nullptr) input = WidenNarrow(builder_.Wrap(input));
+    if (input == nullptr) continue;
+    input = unpacked_.contains(input) ? unpacked_.at(input) : WidenNarrow(builder_.Wrap(input));
   }
   std::vector<Value*> results = LowerWide(origin, std::move(inputs), *narrow);
-  if (narrow->result) results.at(0) = PackNarrow(builder_.Wrap(results.at(0)), *narrow->result);
+  if (!narrow->result) return results;
+  Value* wide = results.at(0);
+  unpacked_[results[0] = PackNarrow(builder_.Wrap(wide), *narrow->result)] = wide;
   return results;
 }
 

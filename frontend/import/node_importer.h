@@ -148,7 +148,7 @@ class NodeImporter {
   int64_t random_streams_ = 0;
   bool depends_on_data_ = false;
   bool is_tracing_ = false;
-  absl::flat_hash_map<const Value*, Value*> known_, sized_, widened_, non_zero_;
+  absl::flat_hash_map<const Value*, Value*> known_, sized_, widened_, unpacked_, non_zero_;
   std::vector<Value*> symbolic_counts_;
   std::map<std::string, Dim> joined_counts_;  // By the sum that each names.
   absl::flat_hash_map<std::shared_ptr<const void>, Value*> initializers_;  // Of subgraphs.

@@ -73,15 +73,12 @@ Expr CastTo(OnnxOp& op, DType dtype) {
   return narrow ? CastToNarrow(op, op.input(), *narrow) : Cast(op.input(), dtype);
 }
 
-Expr BitCast(OnnxOp& op) {
+Expr LowerBitCast(OnnxOp& op) {
   const DType from = op.input().dtype();
   const auto to = static_cast<DType>(op.Int("to"));
   if (!IsComputable(to)) throw Unsupported("the type ", to, " is not supported");
   if (BitWidth(from) != BitWidth(to)) throw InvalidInput(from, " and ", to, " differ in width");
-  const auto step = [from, to](const std::vector<Tensor>& operands) {
-    return std::vector{Tensor::CopyOf(to, operands[0].sizes(), operands[0].As(from).data())};
-  };
-  return op.builder().Host("BitCast", {op.input()}, {{to, op.input().shape()}}, step)[0];
+  return BitCast(op.input(), {to, op.input().shape()});
 }
 
 }  // namespace
@@ -102,7 +99,7 @@ void AddArithmetic(LoweringTable& table) {
             [](OnnxOp& op) { return CastTo(op, static_cast<DType>(op.Int("to"))); });
   table.Add("CastLike", Form::kPrimitive,
             [](OnnxOp& op) { return CastTo(op, op.input(1).dtype()); });
-  table.Add("BitCast", Form::kComposite, BitCast);
+  table.Add("BitCast", Form::kComposite, LowerBitCast);
   table.Add("Max", Form::kComposite, [](OnnxOp& op) { return Accumulate(Op::kMax, op.inputs()); });
   table.Add("Min", Form::kComposite, [](OnnxOp& op) { return Accumulate(Op::kMin, op.inputs()); });
   table.Add("Sum", Form::kWidened, [](OnnxOp& op) { return Accumulate(Op::kAdd, op.inputs()); });

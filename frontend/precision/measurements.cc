@@ -51,7 +51,7 @@ class RunWatcher {
 
   void After(const Node& node, std::vector<Tensor> operands, const std::vector<Tensor>& results) {
     for (size_t i = 0; i < results.size(); ++i) Note(node.results[i].get(), results[i]);
-    if (IsView(node.op) || node.op == Op::kHost || node.op == Op::kLoop ||
+    if (IsView(node.op) || node.op == Op::kBitCast || node.op == Op::kLoop ||
         std::ranges::none_of(node.result_values(), IsWatched) || !Round(node, operands))
       return;
     const std::vector<Tensor> rounded = EvaluateNode(node, operands);

@@ -212,7 +212,7 @@ OPFUSE_API opfuse_error* opfuse_engine_run_to_device(opfuse_engine* engine,
                                                      size_t input_count, void* stream,
                                                      opfuse_tensors** outputs);
 /* Runs into the caller's buffers. If all buffers are on the GPU it returns once the work is
- * enqueued, unless the model has host steps or reads at indices that must be checked. With the
+ * enqueued, unless the model waits for a size or reads at indices that must be checked. With the
  * buffers that these shapes had last time, it allocates nothing. */
 OPFUSE_API opfuse_error* opfuse_engine_run_into(opfuse_engine* engine, const opfuse_tensor* inputs,
                                                 size_t input_count, const opfuse_tensor* outputs,

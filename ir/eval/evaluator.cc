@@ -145,7 +145,11 @@ std::vector<Tensor> Evaluate(const Graph& graph, const std::vector<Tensor>& inpu
 std::vector<Tensor> EvaluateNode(const Node& node, const std::vector<Tensor>& operands) {
   if (node.body() != nullptr) return Walk(*node.body(), operands, /*widen=*/true);
   if (node.op == Op::kLoop) return EvaluateLoop(node, operands, {});
-  if (node.op == Op::kHost) return node.host().function(operands);
+  if (node.op == Op::kBitCast) {
+    const Type& type = node.result()->type;
+    return {
+        Tensor::CopyOf(type.dtype, type.sizes(), operands[0].As(node.operands[0]->dtype()).data())};
+  }
   if (node.op == Op::kOpaque) throw Unsupported(node.opaque().reason);
   return {EvaluatePrimitive(node.op, node.attributes, operands, node.result()->type)};
 }

@@ -26,7 +26,6 @@ Attributes DefaultAttributes(Op op) {
     case Op::kRoiAlign: return attr::RoiAlign{};
     case Op::kConv:
     case Op::kConvTranspose: return attr::Conv{};
-    case Op::kHost: return attr::Host{};
     case Op::kLoop: return attr::Loop{};
     case Op::kComposite: return attr::Composite{};
     case Op::kFusion: return attr::Fusion{};

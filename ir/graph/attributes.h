@@ -1,7 +1,6 @@
 // What each operator knows besides its operands.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <string>
 #include <variant>
@@ -15,8 +14,6 @@ namespace opf {
 
 class Graph;
 struct Origin;
-
-using HostFunction = std::function<std::vector<Tensor>(const std::vector<Tensor>&)>;
 
 // `Fields` names those that the text form shows and that tell two nodes of an op apart.
 namespace attr {
@@ -154,12 +151,6 @@ struct Conv {
   }
 };
 
-struct Host {
-  std::string name;
-  HostFunction function;
-  static void Fields(auto& self, auto& visit) { visit("name", self.name); }
-};
-
 // Its operands are the first state, and then what else the body reads. The body takes the number of
 // the iteration in front of those. It gives the next state, and then values that the loop stacks.
 struct Loop {
@@ -207,7 +198,7 @@ struct Opaque {
 using Attributes =
     std::variant<attr::None, attr::Constant, attr::Dims, attr::Transpose, attr::Slice, attr::Window,
                  attr::Concat, attr::Pad, attr::Take, attr::TopK, attr::NonZero, attr::Suppress,
-                 attr::RoiAlign, attr::Reduce, attr::MatMul, attr::Conv, attr::Host, attr::Loop,
+                 attr::RoiAlign, attr::Reduce, attr::MatMul, attr::Conv, attr::Loop,
                  attr::Composite, attr::Fusion, attr::Opaque>;
 
 // The alternative that `op` takes, with nothing set.

@@ -85,18 +85,10 @@ Expr Builder::Dims(const Shape& values, const Ints& sizes) {
 
 Expr Builder::Iota(const Shape& shape) { return Emit(Op::kIota, {}, {}, {DType::kI64, shape}); }
 
-std::vector<Expr> Builder::Host(std::string name, std::vector<Value*> operands,
-                                const std::vector<Type>& types, HostFunction function) {
-  std::vector<Expr> results;
-  const auto tensors = SmallConstants(operands);
-  if (tensors && std::ranges::all_of(types, IsSmall)) {
-    for (Tensor& tensor : function(*tensors)) results.push_back(Constant(std::move(tensor)));
-    return results;
-  }
-  const Node& node = EmitNode(Op::kHost, std::move(operands),
-                              attr::Host{std::move(name), std::move(function)}, types);
-  for (Value* value : node.result_values()) results.push_back(Wrap(value));
-  return results;
+Expr BitCast(Expr x, const Type& type) {
+  if (const Tensor* known = x->constant())
+    return x.builder().Constant(Tensor::CopyOf(type.dtype, type.sizes(), known->data()));
+  return x.builder().Wrap(x.builder().EmitNode(Op::kBitCast, {x}, {}, {type}).result());
 }
 
 std::optional<Shape> KnownDims(const Value* value) {

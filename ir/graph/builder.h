@@ -68,10 +68,6 @@ class Builder {
   Expr Dims(const Shape& values, const Ints& sizes);
   Expr Size(const Dim& value) { return Dims({value}, {}); }
   Expr Iota(const Shape& shape);
-  // Runs `function` on the CPU: now if the operands are small constants, else as a step of the
-  // plan.
-  std::vector<Expr> Host(std::string name, std::vector<Value*> operands,
-                         const std::vector<Type>& types, HostFunction function);
 
  private:
   Graph& graph_;
@@ -109,6 +105,8 @@ Expr Slice(Expr x, int64_t axis, const Dim& first, const Dim& count, int64_t ste
 Expr Pad(Expr x, const Shape& before, const Shape& after, Expr fill);
 Expr Reduce(Op op, Expr x, Ints axes);
 
+// `type` has as many bytes.
+Expr BitCast(Expr x, const Type& type);
 Expr Concat(const std::vector<Expr>& parts, int64_t axis);
 Expr Take(Expr data, const std::vector<Expr>& indices, int64_t axis = 0);
 // The positions of the `k` best elements of the last axis.

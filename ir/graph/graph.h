@@ -98,7 +98,6 @@ struct Node {
   const attr::Reduce& reduce() const { return std::get<attr::Reduce>(attributes); }
   const attr::MatMul& matmul() const { return std::get<attr::MatMul>(attributes); }
   const attr::Conv& conv() const { return std::get<attr::Conv>(attributes); }
-  const attr::Host& host() const { return std::get<attr::Host>(attributes); }
   const attr::Loop& loop() const { return std::get<attr::Loop>(attributes); }
   const attr::Composite& composite() const { return std::get<attr::Composite>(attributes); }
   const attr::Fusion& fusion() const { return std::get<attr::Fusion>(attributes); }

@@ -127,7 +127,7 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {kSplitTf32Gemm, "SplitTf32Gemm", OpKind::kContraction},
     {kConv, "Conv", OpKind::kContraction},
     {kConvTranspose, "ConvTranspose", OpKind::kContraction},
-    {kHost, "Host", OpKind::kOther},
+    {kBitCast, "BitCast", OpKind::kOther},
     {kLoop, "Loop", OpKind::kOther},
     {kComposite, "Composite", OpKind::kOther},
     {kFusion, "Fusion", OpKind::kOther},

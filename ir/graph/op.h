@@ -123,7 +123,7 @@ enum class Op {
   kConv,
   kConvTranspose,
 
-  kHost,       // Computed on the CPU by a function.
+  kBitCast,    // The same bytes as another type. It shares their buffer, and joins no kernel.
   kLoop,       // A body that runs many times. See attr::Loop.
   kComposite,  // An ONNX operator kept by name, with a body of primitives.
   kFusion,     // A body that one kernel or library call computes.

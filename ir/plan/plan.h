@@ -182,14 +182,6 @@ struct Segment {
   std::vector<Launch> launches;
 };
 
-struct HostStep {
-  std::string name;
-  Origins origins;
-  std::vector<int> inputs, outputs;
-  std::vector<Type> input_types;
-  HostFunction function;
-};
-
 // The start or the end of a loop's body, which is the steps between the two. Crossing either makes
 // its copies, and then leads into the body or behind the end.
 struct LoopEdge {
@@ -209,7 +201,7 @@ struct LoopEdge {
   bool is_end() const { return to_other_edge < 0; }
 };
 
-using Step = std::variant<Segment, HostStep, LoopEdge>;
+using Step = std::variant<Segment, LoopEdge>;
 
 struct Buffer {
   enum class Kind {
@@ -252,7 +244,7 @@ struct Plan {
 
 std::string ToString(const Guard& guard);
 
-// Goes through one run. `run` gets the number of a segment or a host step. `cross` gets that of an
+// Goes through one run. `run` gets the number of a segment. `cross` gets that of an
 // edge, and says whether the condition holds, if the loop has one.
 void WalkSteps(const Plan& plan, absl::FunctionRef<void(size_t step)> run,
                absl::FunctionRef<bool(size_t step)> cross);

@@ -14,7 +14,7 @@ constexpr size_t kMaxGroupNodes = 64;
 bool IsFusible(const Node& node) {
   if (node.op == Op::kComposite) {
     return std::ranges::none_of(node.body()->nodes(), [](const Node& inner) {
-      return inner.op == Op::kHost || Info(inner.op).kind == OpKind::kContraction;
+      return inner.op == Op::kBitCast || Info(inner.op).kind == OpKind::kContraction;
     });
   }
   return IsElementwise(node.op) || IsView(node.op);

@@ -105,7 +105,7 @@ void Clusters::Seed(Graph& graph, Node& node, Emitters emitters, const PassOptio
   Cluster cluster{.kind = Cluster::Kind::kOpen,
                   .home = node.origins,
                   .anchor = FindAnchor(std::vector<const Node*>{&node}, emitters, options)};
-  if (node.op == Op::kHost || node.op == Op::kLoop) {
+  if (node.op == Op::kBitCast || node.op == Op::kLoop) {
     cluster.kind = Cluster::Kind::kStep;
   } else if (node.op == Op::kFusion) {
     cluster.kind = Cluster::Kind::kClosed;

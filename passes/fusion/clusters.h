@@ -13,7 +13,7 @@ struct Cluster {
   enum class Kind {
     kOpen,    // It may still grow.
     kClosed,  // A fusion that has chosen its neighbours early.
-    kStep,    // Of its own in the plan: a host step or a loop.
+    kStep,    // Of its own in the plan: a BitCast or a loop.
     kAlias,   // A Reshape, which shares its operand's buffer.
   };
 

@@ -189,9 +189,8 @@ class Fuser {
     using Why = Refusal::Kind;
     if (producer.kind == kStep || consumer.kind == kStep) {
       if ((producer.kind == kStep ? producer : consumer).nodes[0]->op == Op::kLoop)
-        return Refusal{Why::kHost, "one of them is a loop, whose body has kernels of its own"};
-      return Refusal{Why::kHost, "one of them runs on the host",
-                     "the GPU waits for a host step; move it to the start or the end of the model"};
+        return Refusal{Why::kStep, "one of them is a loop, whose body has kernels of its own"};
+      return Refusal{Why::kStep, "a BitCast reads its bytes from memory"};
     }
     if (producer.home != consumer.home) {
       Origins homes = producer.home;

@@ -12,7 +12,8 @@ namespace opf {
 
 using KnownEstimates = ByRegion<OrRefusal<Estimate>>;
 
-// Makes each launch a fusion node. What stays outside is constants, host ops and free reshapes.
+// Makes each launch a fusion node. What stays outside is constants, loops, BitCasts and free
+// reshapes.
 Pass FusePass(Emitters emitters, std::shared_ptr<KnownEstimates> known);
 
 }  // namespace opf

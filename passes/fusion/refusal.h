@@ -18,7 +18,7 @@ struct Refusal {
     kTooLarge,      // For registers, shared memory or a kernel's parameters.
     kRepeatedWork,  // Loads or arithmetic would multiply.
     // What the fuser finds by itself.
-    kHost,
+    kStep,
     kSwitchedOff,
     kCycle,
     kStoredView,

@@ -52,16 +52,16 @@ def test_a_file_that_cannot_be_written_is_named(opfuse, model, flag, tmp_path):
     assert "absent" in opfuse("profile", model, flag, tmp_path / "absent" / "f", status=2).stderr
 
 
-def test_a_plan_with_no_kernel_or_with_a_host_step_is_profiled(opfuse, device, tmp_path):
+def test_a_plan_with_no_kernel_or_with_a_bit_cast_is_profiled(opfuse, device, tmp_path):
     empty = parse("g (float[0, 4] x) => (float[0, 4] y) { y = Relu(x) }")
     assert opfuse.json("profile", save(empty, tmp_path), "--device", device)["kernels"] == []
-    hosted = parse(
+    cast = parse(
         """g (float[3] x) => (int32[3] y) {
         a = Abs(x)  [bits] d = BitCast <to = 6> (a)  y = Neg(d) }""",
         opset=26,
     )
-    report = opfuse.json("profile", save(hosted, tmp_path), "--device", device)
-    assert [step["nodes"] for step in report["host_steps"]] == [["bits"]]
+    report = opfuse.json("profile", save(cast, tmp_path), "--device", device)
+    assert report["host_steps"] == []
     assert [kernel["operators"] for kernel in report["kernels"]] == [["Abs"], ["Neg"]]
 
 

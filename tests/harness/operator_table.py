@@ -6,7 +6,6 @@ from pathlib import Path
 
 import onnx
 
-from c_api import Model
 from harness import ROOT
 from node_cases import (
     CORRECTED,
@@ -25,13 +24,8 @@ MARK = "<!-- The rest of this page is written by tests/harness/operator_table.py
 
 
 def measure(case):
-    """Whether the case passes, and whether its plan for a GPU has a host step."""
     with tempfile.TemporaryDirectory() as folder:
-        path = write_case(case, Path(folder) / "case")
-        if not passes(case, path, "cpu"):
-            return False, False
-        with Model(path, target="h100") as model:
-            return True, bool(model.explain(path.parent)["host_steps"])
+        return passes(case, write_case(case, Path(folder) / "case"), "cpu")
 
 
 def table(*rows):
@@ -40,8 +34,8 @@ def table(*rows):
 
 
 def summary(results):
-    passed, hosted = map(sum, zip(*results.values(), strict=True))
-    failed = [case for case in all_cases() if not results[case.name][0]]
+    passed = sum(results.values())
+    failed = [case for case in all_cases() if not results[case.name]]
     refused = Counter(filter(None, map(why_refused, failed)))
     noisy = [f"`{name_of(case)}`" for case in failed if name_of(case) in NOISY]
     rows = [(count, f"Refused: {why}") for why, count in refused.most_common()]
@@ -57,8 +51,7 @@ def summary(results):
     rows.append((len(noisy), f"{why} ({', '.join(noisy)})"))
     return (
         f"Of the {len(results):,} node tests of onnx {onnx.__version__}, **{passed:,} pass** on "
-        f"the CPU device. For a GPU, {hosted} of those have a host step. The others:\n\n"
-        + table(("Tests", "Why they do not pass"), *rows)
+        "the CPU device. The others:\n\n" + table(("Tests", "Why they do not pass"), *rows)
     )
 
 
@@ -70,10 +63,9 @@ def operators(results):
             by_operator[nodes[0].op_type].append(results[case.name])
     rows = []
     for name, outcomes in sorted(by_operator.items()):
-        passed, hosted = map(sum, zip(*outcomes, strict=True))
-        rows.append((name, f"{passed} of {len(outcomes)}", "yes" if hosted else ""))
+        rows.append((name, f"{sum(outcomes)} of {len(outcomes)}"))
     return "These are the tests that hold one node of the standard domain.\n\n" + table(
-        ("Operator", "Tests that pass", "Host step"), *rows
+        ("Operator", "Tests that pass"), *rows
     )
 
 

@@ -34,7 +34,7 @@ struct Lifetime {
   int first, last;
 };
 
-// Launches and host steps on random earlier buffers. Some results are never read.
+// Launches on random earlier buffers. Some results are never read.
 Plan RandomPlan(std::mt19937& random, std::vector<Lifetime>& lifetimes) {
   Plan plan;
   for (int time = 0; time < 30; ++time) {
@@ -48,11 +48,7 @@ Plan RandomPlan(std::mt19937& random, std::vector<Lifetime>& lifetimes) {
       output = AddTemporary(plan, static_cast<int64_t>(random() % 5000));
       lifetimes.push_back({time, time});
     }
-    if (random() % 5 == 0) {
-      plan.steps.emplace_back(HostStep{.inputs = inputs, .outputs = outputs});
-    } else {
-      plan.steps.emplace_back(Segment{{Launch{.inputs = inputs, .outputs = outputs}}});
-    }
+    plan.steps.emplace_back(Segment{{Launch{.inputs = inputs, .outputs = outputs}}});
   }
   return plan;
 }
