@@ -148,8 +148,7 @@ std::vector<TensorView> CarriedState::Receive(std::vector<TensorView> outputs,
     } else {
       data = memory_.Reserve(slot.spare, type.bytes(), stream);
     }
-    outputs[slot.output] = {"", type.dtype, slot.next_extents, data,
-                            memory_.is_on_device()};
+    outputs[slot.output] = {"", type.dtype, slot.next_extents, data, memory_.is_on_device()};
   }
   return outputs;
 }

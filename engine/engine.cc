@@ -142,7 +142,8 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
     inputs = ViewsOf(completed);
   }
   exact_shapes_ = ShapesKeyOf(MatchPorts(model_->inputs(), inputs, "input"));
-  WithProgram(inputs, nullptr, [](const LastStage&) {}, options_.tune);
+  WithProgram(
+      inputs, nullptr, [](const LastStage&) {}, options_.tune);
 }
 
 void Engine::PlanRanges() {
@@ -350,7 +351,8 @@ void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t str
   if (!keeps_sizes) bucketed = buckets_->Find(matched);
   if (!bucketed) {
     const bool is_planned =
-        size_plans_ && size_plans_->Find(*model_, BindInputs(*model_, options_, matched)) != nullptr;
+        size_plans_ &&
+        size_plans_->Find(*model_, BindInputs(*model_, options_, matched)) != nullptr;
     if (keeps_sizes || is_planned ||
         !RunInSymbolicStages(matched, /*keeps_sizes=*/false, turn, stream, use, tune))
       RunWithFixedSizes(matched, turn, stream, use, tune);

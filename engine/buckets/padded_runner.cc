@@ -16,6 +16,16 @@ bool IsSmall(const Type& type) {
   return BitWidth(type.dtype) % 8 == 0 && type.bytes() > 0 && type.bytes() <= kMostBytes;
 }
 
+// Of those that are not stored.
+std::vector<MemoryUse::Range> RangesOf(const std::vector<TensorView>& views,
+                                       const std::vector<bool>& stored) {
+  std::vector<MemoryUse::Range> ranges;
+  for (size_t i = 0; i < views.size(); ++i) {
+    if (!IsStored(stored, i)) ranges.push_back(RangeOf(views[i]));
+  }
+  return ranges;
+}
+
 bool Overlap(const std::vector<Repacking>& copies, const std::vector<MemoryUse::Range>& ranges) {
   return std::ranges::any_of(copies, [&](const Repacking& copy) {
     const auto begin = std::bit_cast<intptr_t>(copy.to);
@@ -97,10 +107,7 @@ void PaddedRunner::WithPaddedPorts(const Program& program, const BucketedRun& ru
   const PortBuffers places = Place(
       program, *run.bucket,
       {placed_elsewhere(inputs, stored.inputs), placed_elsewhere(outputs, stored.outputs)}, stream);
-  std::vector<MemoryUse::Range> callers_inputs;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (!IsStored(stored.inputs, i)) callers_inputs.push_back(RangeOf(inputs[i]));
-  }
+  const std::vector<MemoryUse::Range> callers_inputs = RangesOf(inputs, stored.inputs);
   std::vector<Tensor> on_host;
   struct {
     std::vector<Repacking> here, on_host;
