@@ -142,8 +142,7 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
     inputs = ViewsOf(completed);
   }
   exact_shapes_ = ShapesKeyOf(MatchPorts(model_->inputs(), inputs, "input"));
-  WithProgram(
-      inputs, nullptr, [](const LastStage&) {}, options_.tune);
+  WithProgram(inputs, nullptr, [](const LastStage&) {}, options_.tune);
 }
 
 void Engine::PlanRanges() {
