@@ -12,11 +12,12 @@
 namespace opf {
 namespace {
 
-// Its weights are one constant matrix, and any addend a constant row.
+// Its weights are one matrix that constants give, and any addend a constant row.
 bool IsLinearLayer(const Node& node, const PassOptions& options) {
   return TakesGeneratedEpilogue(node, options) && node.operands[1]->type.rank() == 2 &&
-         std::ranges::all_of(std::span(node.operands).subspan(1), &Value::constant) &&
-         (node.operands.size() == 2 || IsBias(node.operands[2]->shape(), node.result()->shape()));
+         IsWeight(node.operands[1]) &&
+         (node.operands.size() == 2 || (node.operands[2]->constant() != nullptr &&
+                                        IsBias(node.operands[2]->shape(), node.result()->shape())));
 }
 
 bool AreAlike(const Node& a, const Node& b) {
@@ -72,7 +73,7 @@ Expr Joined(Builder& builder, const std::vector<Node*>& layers,
   bool has_bias = false;
   bool has_one_alpha = true;
   for (const Node* layer : layers) {
-    weights.push_back(builder.Constant(*layer->operands[1]->constant()));
+    weights.push_back(builder.Wrap(layer->operands[1]));
     biases.push_back(BiasOf(builder, *layer));
     alphas.push_back(
         Expand(builder.Scalar(DType::kF32, layer->matmul().alpha), biases.back().shape()));
@@ -164,6 +165,7 @@ void JoinSiblings(Graph& graph, PassContext& context) {
     }
     if (rearranged.size() > 1) PutSideBySide(graph, rearranged, context);
   }
+  graph.Sort();
   graph.EraseDeadNodes();
 }
 

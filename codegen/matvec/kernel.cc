@@ -1,6 +1,7 @@
 // Each thread loads all its weights before the kernel in front has ended.
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "absl/strings/substitute.h"
 #include "codegen/matvec/schedule.h"
@@ -67,8 +68,34 @@ $4$5    return;
                        EmitterKind::kMatVec, body);
 }
 
+// A thread holds one run of each row of the input, and decodes that run of several columns. Long
+// runs save loads, and short ones leave more threads to hide the decoding.
+std::vector<MatVecTiling> ChoosePackedTilings(const MatVecSchedule& schedule,
+                                              const DeviceDescription& device) {
+  constexpr int64_t kMostThreads = 512;
+  constexpr int64_t kLeastThreadsOfSm = 256;
+  const Type& words = schedule.matvec->operands[1]->type;
+  const int64_t per_word = schedule.k / words.sizes()[1];
+  const bool is_large = schedule.cost.bytes >= kMinTunedBytes;
+  const int64_t lanes = std::gcd(schedule.k, is_large && schedule.rows == 1 ? 4 * per_word : 8);
+  const int64_t runs = schedule.k / lanes;
+  const int64_t threads = runs <= kWarp
+                              ? PowerOfTwoAtLeast(runs)
+                              : RoundUp(CeilDiv(runs, CeilDiv(runs, kMostThreads)), kWarp);
+  const int64_t to_fill = words.sizes()[0] * threads / (kLeastThreadsOfSm * device.multiprocessors);
+  const int64_t room = 8 / (schedule.rows * CeilDiv(runs, threads));
+  const auto dots =
+      static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(std::min(room, to_fill), 1)));
+  std::vector<MatVecTiling> tilings = {{threads, lanes, dots}};
+  if (is_large && dots > 1) tilings.push_back({threads, lanes, dots / 2});
+  if (is_large && threads % (2 * kWarp) == 0 && runs == threads)
+    tilings.push_back({threads / 2, lanes, std::max<int64_t>(dots / 2, 1)});
+  return tilings;
+}
+
 std::vector<MatVecTiling> ChooseMatVecTilings(const MatVecSchedule& schedule,
                                               const DeviceDescription& device) {
+  if (schedule.matvec->op == Op::kPackedMatMul) return ChoosePackedTilings(schedule, device);
   // What a thread's registers hold, of the weights and of each row of the input.
   constexpr int64_t kMostWeightVectors = 16;
   constexpr int64_t kMostInputVectors = 4;

@@ -1,6 +1,7 @@
 #include "codegen/matvec/lowering.h"
 
 #include "codegen/matvec/schedule.h"
+#include "codegen/quantized/packed_weights.h"
 #include "ir/graph/infer.h"
 #include "ir/graph/walk.h"
 
@@ -14,9 +15,14 @@ Replacement MatMulAsMatVec(Rewriter& r) {
   const Expr a = node.matmul().transpose_a ? SwapLastAxes(r.operand(0)) : r.operand(0);
   const Expr b = Reshape(r.operand(1), {r.operand(1).dim(-2), r.operand(1).dim(-1)});
   const Dim rows = Product(shape.batch) * shape.m;
-  Node& product = r.EmitNode(
-      Op::kMatMul, {Reshape(a, {rows, shape.k}), node.matmul().transpose_b ? b : SwapLastAxes(b)},
-      attr::MatMul{.transpose_b = true}, {{DType::kF32, {rows, shape.n}}});
+  const Expr input = Reshape(a, {rows, shape.k});
+  const Expr weights = node.matmul().transpose_b ? b : SwapLastAxes(b);
+  const std::optional<PackedWeights> packed = PackWeights(weights);
+  const std::vector<Type> type = {{DType::kF32, {rows, shape.n}}};
+  Node& product =
+      packed ? r.EmitNode(Op::kPackedMatMul,
+                          {input, packed->words, packed->scales, packed->zero_points}, {}, type)
+             : r.EmitNode(Op::kMatMul, {input, weights}, attr::MatMul{.transpose_b = true}, type);
   product.role = Role::kMatVec;
   Expr sums = Reshape(r.Wrap(product.result()), r.root().shape());
   if (node.matmul().alpha != 1) sums = sums * node.matmul().alpha;

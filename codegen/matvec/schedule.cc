@@ -159,8 +159,8 @@ OrRefusal<MatVecSchedule> ScheduleMatVec(const Region& region, const Node& matve
     schedule.sections.push_back(section);
   }
   schedule.cost = KernelCost(region, instructions, device.multiprocessors, device);
-  const int64_t again = std::max<int64_t>(dots - sizes[1], 0) * schedule.k;
-  schedule.cost.time_us += device.MemoryUs(again * ByteWidth(matvec.operands[1]->dtype()));
+  const int64_t again = std::max<int64_t>(dots - sizes[1], 0);
+  schedule.cost.time_us += device.MemoryUs(again * matvec.operands[1]->type.bytes() / sizes[1]);
   return schedule;
 }
 

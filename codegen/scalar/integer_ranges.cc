@@ -66,6 +66,13 @@ class IntervalFinder {
       case Op::kCast:
         if (IsFloat(node.operands[0]->dtype()) || !operand(0).is_exact()) return std::nullopt;
         return operand(0);
+      case Op::kBitwiseAnd:
+        return operand(1).low >= 0 ? std::optional(Interval{0, operand(1).high}) : std::nullopt;
+      case Op::kBitwiseXor: {
+        const Interval both = hull(0);
+        if (both.low < 0) return std::nullopt;
+        return Interval{0, std::exp2(std::ceil(std::log2(both.high + 1))) - 1};
+      }
       case Op::kMax:
       case Op::kMin:
       case Op::kAdd:
@@ -98,8 +105,13 @@ class IntervalFinder {
 
 }  // namespace
 
-double LargestInteger(const Value* value) {
+std::pair<double, double> RangeOfIntegers(const Value* value) {
   const auto [low, high] = IntervalFinder().Of(value);
+  return {low, high};
+}
+
+double LargestInteger(const Value* value) {
+  const auto [low, high] = RangeOfIntegers(value);
   return std::max(-low, high);
 }
 

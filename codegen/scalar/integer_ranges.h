@@ -5,6 +5,8 @@
 
 namespace opf {
 
+// Bounds on its least and its largest element.
+std::pair<double, double> RangeOfIntegers(const Value* value);
 // A bound on the magnitude of its elements.
 double LargestInteger(const Value* value);
 

@@ -124,8 +124,10 @@ KernelCall KernelWriter::Finish(KernelCall call, EmitterKind emitter, const std:
   call.name = KernelName(emitter, region_);
   std::string bounds = absl::StrCat(call.threads);
   if (call.resident_blocks > 0) absl::StrAppend(&bounds, ", ", call.resident_blocks);
-  const bool draws = std::ranges::count(region_.nodes, Op::kPhilox, &Node::op) > 0;
-  const std::string headers = (draws ? "#include \"scalar/philox.cuh\"\n" : "") + preamble;
+  const auto has = [&](Op op) { return std::ranges::count(region_.nodes, op, &Node::op) > 0; };
+  const std::string headers =
+      absl::StrCat(has(Op::kPhilox) ? "#include \"scalar/philox.cuh\"\n" : "",
+                   has(Op::kPackedMatMul) ? "#include \"scalar/packed.cuh\"\n" : "", preamble);
   call.source =
       absl::Substitute(R"(#include "common/launch.cuh"
 #include "common/math.cuh"

@@ -15,6 +15,7 @@ int InstructionCost(const Instruction& instruction) {
     case Kind::kVariable:
     case Kind::kLiteral: return 0;
     case Kind::kCompute: return Info(instruction.op).cost;
+    case Kind::kCall: return 2;
     case Kind::kRowReduce: return 20;
     case Kind::kCheckedIndex: return 4;
     default: return 1;  // A vector's lanes share their loads, stores and index arithmetic.
@@ -90,7 +91,7 @@ Cost Traffic(const Region& region, double matmul_rate, const DeviceDescription& 
   cost.time_us = device.MemoryUs(cost.bytes);
   for (const Node* node : region.nodes) {
     if (IsConv(node->op)) cost.flops += ConvShape::Of(*node).flops();
-    if (node->op != Op::kMatMul && !IsGemm(node->op)) continue;
+    if (Info(node->op).kind != OpKind::kContraction || IsConv(node->op)) continue;
     cost.flops += 2 * static_cast<double>(ReductionLength(*node)) *
                   static_cast<double>(node->result()->type.elements());
   }

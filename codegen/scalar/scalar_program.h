@@ -51,6 +51,7 @@ struct Instruction {
     kLiteral,    // The bits of a double, or an integer, in `number`.
     kLoad,       // From input `number` at `index`.
     kCompute,    // op(operands)
+    kCall,       // name(operands), which is a cheap function of the kernel's headers.
     kRowReduce,  // Combines operands[0] over the threads of the row with `op`.
     // These give nothing.
     kStore,     // operands[0] to output `number` at `index`.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "ir/eval/evaluator.h"
 #include "ir/graph/convolution.h"
 #include "ir/graph/infer.h"
@@ -98,6 +99,7 @@ class Scalarizer {
       case Op::kPad: return Pad(node, position, mask);
       case Op::kTake: return Take(node, position, mask);
       case Op::kMatMul: return MatMul(node, position, mask);
+      case Op::kPackedMatMul: return PackedMatMul(node, position, mask);
       case Op::kConv:
       case Op::kConvTranspose: return Conv(node, position, mask);
       default: throw InternalError(Info(node.op).name, " cannot be part of a kernel");
@@ -333,6 +335,31 @@ class Scalarizer {
                             {sum, Broadcasted(node.operands[2], sizes, position, mask)});
   }
 
+  Scalar PackedMatMul(const Node& node, const Index& position, Scalar mask) {
+    const int64_t k = ReductionLength(node);
+    const int64_t columns = node.result()->type.sizes()[1];
+    const Index row = program_.Divide(position, columns);
+    const Index column = program_.Remainder(position, columns);
+    const int64_t per_word = k / node.operands[1]->type.sizes()[1];
+    const std::string decode =
+        absl::StrCat("DecodeWeight<", 32 / per_word, ", ", IsHalf(node.operands[0]->dtype()), ">");
+    return Fold(node, Op::kReduceSum, position, mask, [&](const Index& step) {
+      const auto of_run = [&](const Value* runs) {
+        const int64_t count = std::max<int64_t>(runs->type.elements() / columns, 1);
+        return Element(runs, column * count + program_.Divide(step, k / count), mask);
+      };
+      const Scalar weight =
+          program_.Add({.kind = Kind::kCall,
+                        .dtype = DType::kF32,
+                        .operands = {of_run(node.operands[1]),
+                                     program_.FromIndex(program_.Remainder(step, per_word)),
+                                     of_run(node.operands[2]), of_run(node.operands[3])},
+                        .name = decode});
+      return program_.Compute(Op::kMul, DType::kF32,
+                              {Element(node.operands[0], row * k + step, mask), weight});
+    });
+  }
+
   // The index that an output position and a tap read on one axis, and whether there is one.
   std::pair<Index, Scalar> ConvSource(const ConvShape& conv, size_t axis, const Index& position,
                                       const Index& tap) {
@@ -480,6 +507,7 @@ std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Elem
 
 int64_t ReductionLength(const Node& node) {
   if (node.op == Op::kMatMul || IsGemm(node.op)) return MeasureMatMul(node).k.constant();
+  if (node.op == Op::kPackedMatMul) return node.operands[0]->shape()[1].constant();
   if (IsConv(node.op)) {
     const ConvShape conv = ConvShape::Of(node);
     return conv.input_channels() * Product(conv.kernel);

@@ -287,6 +287,9 @@ class StatementWriter {
         if (const std::optional<Scalar> load = ChosenLoad(scalar))
           return EmitChosenLoad(scalar, *load);
         return Define(Name(Widened(instruction.dtype)), Call(scalar));
+      case Kind::kCall:
+        return Define(Name(instruction.dtype),
+                      absl::StrCat(instruction.name, "(", List(instruction.operands), ")"));
       case Kind::kFromIndex: return Define("i64", IndexText(instruction.index));
       case Kind::kBelow: {
         const std::string index = IndexText(instruction.index);

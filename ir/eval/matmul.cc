@@ -66,4 +66,22 @@ Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const attr::MatMul& a
   return result.As(type.dtype);
 }
 
+Tensor EvaluatePackedMatMul(const std::vector<Tensor>& operands, const Type& type) {
+  const Ints sizes = {operands[1].sizes()[0], operands[0].sizes()[1]};
+  const Ints words = operands[1].ToVector<int64_t>();
+  const std::vector<double> scales = operands[2].ToVector<double>();
+  const std::vector<double> zero_points = operands[3].ToVector<double>();
+  std::vector<double> weights(Product(sizes));
+  const size_t per_word = weights.size() / words.size();
+  const size_t bits = 32 / per_word;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const auto code =
+        static_cast<double>(words[i / per_word] >> (i % per_word * bits) & ((1 << bits) - 1));
+    weights[i] = (code - zero_points[i / (weights.size() / zero_points.size())]) *
+                 scales[i / (weights.size() / scales.size())];
+  }
+  return EvaluateMatMul({operands[0].As(DType::kF32), Tensor::Of(DType::kF32, sizes, weights)},
+                        {.transpose_b = true}, type);
+}
+
 }  // namespace opf

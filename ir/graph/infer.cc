@@ -302,6 +302,9 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
       ExpectCount(operands, 2, 6);
       return InferMatMul({operands[0], operands[1]}, std::get<attr::MatMul>(attributes),
                          DType::kF32);
+    case Op::kPackedMatMul:
+      ExpectCount(operands, 4, 4);
+      return {DType::kF32, {operands[0]->shape().at(0), operands[1]->shape().at(0)}};
     case Op::kMagnitudeBound: ExpectCount(operands, 1, 1); return {DType::kF32, {}};
     default: throw InternalError(Info(op).name, " is not a primitive");
   }

@@ -125,6 +125,7 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {kGemm, "Gemm", OpKind::kContraction},
     {kSplitFp16Gemm, "SplitFp16Gemm", OpKind::kContraction},
     {kSplitTf32Gemm, "SplitTf32Gemm", OpKind::kContraction},
+    {kPackedMatMul, "PackedMatMul", OpKind::kContraction},
     {kConv, "Conv", OpKind::kContraction},
     {kConvTranspose, "ConvTranspose", OpKind::kContraction},
     {kBitCast, "BitCast", OpKind::kOther},

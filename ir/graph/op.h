@@ -117,6 +117,10 @@ enum class Op {
   kGemm,           // (a, b)
   kSplitFp16Gemm,  // (a, b, a's halves, b's halves, a's units, b's units)
   kSplitTf32Gemm,  // (a, b, b's low parts, range), where b is to be multiplied by range[0].
+  // (a, words, scales, zero points) is a @ transpose((codes - zero points) * scales) in fp32. Each
+  // row
+  // of u32 words packs k codes from the low bits up. The other two are scalars, or [n, blocks].
+  kPackedMatMul,
   // (image, weights), channels first, with no bias. See ConvShape. Further operands follow from the
   // weights, and are what tensor cores read; the result is then fp32. See
   // codegen/conv/patch_layout.h.

@@ -41,7 +41,7 @@ Walked WalkUsers(const Value* value, int steps, Visitor visit) {
 }
 
 bool IsWeight(const Value* value) {
-  constexpr int kMostSteps = 12;
+  constexpr int kMostSteps = 20;
   return WalkProducers(value, kMostSteps,
                        [](const Node& node) {
                          if (node.op == Op::kInput || node.op == Op::kDims || node.op == Op::kSeed)

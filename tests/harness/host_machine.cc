@@ -110,7 +110,7 @@ void RunConv(const ConvCall& call, const std::vector<GuardedBytes*>& arguments) 
 void HostMachine::Load(const std::vector<const Launch*>& launches) {
   std::string source =
       "#include \"cuda_shim.cuh\"\n#include \"indexing_shim.cuh\"\n#include "
-      "\"scalar/philox.cuh\"\n";
+      "\"scalar/philox.cuh\"\n#include \"scalar/packed.cuh\"\n";
   std::vector<std::string> added;
   for (const KernelCall* call : KernelsOf(launches)) {
     if (!IsPlainCpp(*call) || !entries_.emplace(call->source, nullptr).second) continue;

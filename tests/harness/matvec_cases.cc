@@ -29,6 +29,23 @@ constexpr std::string_view kSoftmaxBehind = R"(graph(%x: T[ROWS,DEPTH]) {
     %w = constant() : T[DEPTH,WIDTH] %p = matmul(%x, %w) %t = tanh(%p) %e = exp(%t)
     %sum = reducesum(%e) axes=[1] %y = div(%e, %sum) return %y })";
 
+// Codes of 4 bits, with a scale and a zero point for each 32.
+Case PackedLayer(const std::string& dtype, int rows, int k, int columns) {
+  const std::string text = absl::StrReplaceAll(
+      R"(graph(%x: T[ROWS,DEPTH]) {
+      %bytes = constant() : u8[WIDTH,DEPTH] %mask = constant() values=[15] : u8[]
+      %codes = bitwiseand(%bytes, %mask) %wide = cast(%codes) : f32[]
+      %points = constant() : u8[WIDTH,BLOCKS,1] %low = bitwiseand(%points, %mask)
+      %spread = expand(%low) : u8[WIDTH,BLOCKS,32] %flat = reshape(%spread) : u8[WIDTH,DEPTH]
+      %zeros = cast(%flat) : f32[] %steps = sub(%wide, %zeros)
+      %units = constant() : T[WIDTH,BLOCKS,1] %each = expand(%units) : T[WIDTH,BLOCKS,32]
+      %all = reshape(%each) : T[WIDTH,DEPTH] %scales = cast(%all) : f32[]
+      %real = mul(%steps, %scales) %w = convert(%real) : T[]
+      %p = matmul(%x, %w) transpose_b %y = relu(%p) return %y })",
+      {{"BLOCKS", absl::StrCat(k / 32)}});
+  return MatVecCase(text, dtype, rows, k, columns);
+}
+
 }  // namespace
 
 Case GatedLayer(const std::string& dtype, int rows, int width, int hidden) {
@@ -47,14 +64,16 @@ std::vector<Case> MatVecCases(bool large) {
     return {GatedLayer("f16", 1, 576, 1536),           GatedLayer("bf16", 3, 576, 1536),
             GatedLayer("f16", 1, 2048, 8192),          GatedLayer("f32", 1, 1024, 2816),
             MatVecCase(kLinear, "f16", 1, 32768, 131), MatVecCase(kLinear, "f16", 4, 4104, 250),
-            MatVecCase(kLinear, "f32", 1, 768, 5003)};
+            MatVecCase(kLinear, "f32", 1, 768, 5003),  PackedLayer("f16", 1, 4096, 2304),
+            PackedLayer("f32", 2, 1056, 500)};
   }
   return {GatedLayer("f16", 1, 72, 40),           GatedLayer("f32", 2, 132, 36),
           MatVecCase(kLinear, "f16", 1, 40, 13),  MatVecCase(kLinear, "bf16", 4, 584, 9),
           MatVecCase(kLinear, "f32", 1, 1100, 8), MatVecCase(kTransposed, "f16", 3, 48, 10),
           MatVecCase(kPooled, "f32", 2, 300, 14), MatVecCase(kSoftmaxBehind, "f32", 1, 64, 40),
           RotaryMatMuls("f16", 1, 64, false),     RotaryMatMuls("f32", 2, 24, false),
-          RotaryMatMuls("bf16", 1, 32, true)};
+          RotaryMatMuls("bf16", 1, 32, true),     PackedLayer("f16", 1, 576, 130),
+          PackedLayer("f32", 3, 288, 250)};
 }
 
 }  // namespace opf
