@@ -1,4 +1,4 @@
-"""Token by token with a decoder as Optimum exports it in fp16, such as SmolLM2.
+"""Token by token with an fp16 decoder from Optimum or ONNX Runtime GenAI, such as SmolLM2.
 
 A time is the wall time of one token from Python, on GPU tensors, until its logits are ready. It
 needs the package `opfuse`.
@@ -36,14 +36,16 @@ class Decoder:
             self.vocabulary, (1, LONGEST), generator=torch.manual_seed(0)
         ).cuda()
         self.mask, self.positions = torch.ones_like(self.ids), torch.arange(LONGEST)[None].cuda()
+        self.names = {port.name for port in model.inputs}
         self.caches = [port for port in model.inputs if port.name.startswith("past_key_values")]
 
     def inputs(self, past: int, total: int) -> dict[str, Tensor]:
-        return {
+        tensors = {
             "input_ids": self.ids[:, past:total].clone(),
             "attention_mask": self.mask[:, :total],
             "position_ids": self.positions[:, past:total].clone(),
         }
+        return {name: x for name, x in tensors.items() if name in self.names}
 
     def cache(self, prefix: str, length: int) -> dict[str, Tensor]:
         return {
