@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <span>
 
-#include "runtime/cuda/green_stream.h"
 #include "support/error.h"
 
 namespace opf {
@@ -51,8 +50,6 @@ Recording GraphBuilder::Build(cudaStream_t stream, bool captures,
   cudaGraph_t graph = nullptr;
   if (!captures) Check(cudaGraphCreate(&graph, 0), kBuilding);
   Recording recording(graph);
-  const Stream green = captures ? MakeGreenStream() : nullptr;
-  if (green) stream = green.get();
   GraphBuilder builder(stream, graph);
   if (!captures) build(builder);
   for (int attempt = 1; !recording; ++attempt)

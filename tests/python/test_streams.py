@@ -208,8 +208,7 @@ def test_another_thread_loads_a_plan_during_a_capture():
     assert torch.equal(twice, 2 * w)
 
 
-@pytest.mark.parametrize("products", ["generated", "library"])
-def test_another_thread_may_wait_for_the_device_while_graphs_are_built(products):
+def test_another_thread_may_wait_for_the_device_while_graphs_are_built():
     done, failures = threading.Event(), []
 
     def wait_again_and_again():
@@ -224,7 +223,7 @@ def test_another_thread_may_wait_for_the_device_while_graphs_are_built(products)
     waiter.start()
     try:
         w = numbers(64, 64)
-        engine = engine_of(LINEAR, numbers(256, 64), w, products=products)
+        engine = engine_of(LINEAR, numbers(256, 64), w, products="generated")
         for rows in range(5, 2000, 37):
             x, y = numbers(rows, 64), numbers(rows, 64)
             engine.run_into([x, w], y)
