@@ -36,7 +36,7 @@ def test_a_long_sequence(operator, gates, tmp_path):
     ("operator", "gates", "attributes"),
     [("LSTM", 4, {}), ("GRU", 3, {"linear_before_reset": 1}), ("RNN", 1, {})],
 )
-def test_a_step_of_both_directions_is_one_kernel(
+def test_an_unrolled_step_of_both_directions_is_one_kernel(
     opfuse, device, operator, gates, attributes, dtype, tmp_path
 ):
     steps, width = 40, 64 * gates
@@ -52,10 +52,13 @@ def test_a_step_of_both_directions_is_one_kernel(
 
     model, inputs = in_type(dtype)
     path = save(model, tmp_path)
-    kernels = opfuse.json("explain", path, "--target", "h100", "--source")["kernels"]
-    assert len(kernels) <= steps + 8
+    rule = "persistent-recurrence"
+    flags = ["--target", "h100", "--source", "--disable-rule", rule]
+    kernels = opfuse.json("explain", path, *flags)["kernels"]
+    assert steps <= len(kernels) <= steps + 8
     assert len({kernel["source"] for kernel in kernels}) <= 10
-    actual = run(path, inputs, device=device, products="generated", tune=False)["y"]
+    options = {"products": "generated", "tune": False, "disable-rule": rule}
+    actual = run(path, inputs, device=device, **options)["y"]
     expected = run_onnxruntime(*in_type("float32"))["y"]
     np.testing.assert_allclose(actual, expected, atol=3e-3 if dtype == "float16" else 2e-5)
 
