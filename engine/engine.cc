@@ -350,7 +350,7 @@ void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t str
   if (!keeps_sizes) bucketed = buckets_->Find(matched);
   if (!bucketed) {
     const bool is_planned =
-        size_plans_ &&
+        !keeps_sizes && size_plans_ &&
         size_plans_->Find(*model_, BindInputs(*model_, options_, matched)) != nullptr;
     if (keeps_sizes || is_planned ||
         !RunInSymbolicStages(matched, /*keeps_sizes=*/false, turn, stream, use, tune))
