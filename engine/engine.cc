@@ -129,7 +129,6 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
   std::vector<NamedTensor> completed;
   if (are_whole && std::ranges::any_of(examples, &TensorView::on_device)) {
     // Any stream may still be writing them.
-    const auto paused = PauseCaptures();
     Check(cudaDeviceSynchronize(), "waiting for the example inputs");
   } else if (!are_whole) {
     std::erase_if(inputs, std::mem_fn(&TensorView::on_device));

@@ -46,12 +46,6 @@ bool HoldsLoops(const Plan& plan, size_t start) {
   });
 }
 
-Recording BuildGraph(const Launchers& launchers, cudaStream_t stream,
-                     const std::function<void(GraphBuilder&)>& build) {
-  return GraphBuilder::Build(stream, std::ranges::any_of(launchers, &Launcher::needs_capture),
-                             build);
-}
-
 }  // namespace
 
 Executable::Executable(Plan plan, Gpu& gpu)
@@ -223,7 +217,7 @@ GraphNodes Executable::RecordLoop(size_t start, GraphBuilder& graph, GraphNodes 
         continue;
       }
       const Launchers& launchers = segments_[i].launchers;
-      ends = body.AddChild(ends, BuildGraph(launchers, gpu_.stream(), [&](GraphBuilder& own) {
+      ends = body.AddChild(ends, GraphBuilder::Build([&](GraphBuilder& own) {
                              Record(std::get<Segment>(plan_.steps[i]), launchers, own);
                            }));
     }
@@ -236,8 +230,7 @@ void Executable::RunLoop(size_t start, cudaStream_t stream) {
   if (loaded.binding != bindings_) {
     loaded.binding.reset();
     const Recording recording =
-        GraphBuilder::Build(gpu_.stream(), /*captures=*/false,
-                            [&](GraphBuilder& graph) { RecordLoop(start, graph, {}); });
+        GraphBuilder::Build([&](GraphBuilder& graph) { RecordLoop(start, graph, {}); });
     if (!loaded.loop || !TryToUpdate(loaded.loop, recording)) loaded.loop = Instantiate(recording);
     loaded.binding = bindings_;
   }
@@ -324,7 +317,7 @@ void Executable::RunSegment(const Segment& segment, LoadedSegment& loaded, cudaS
     // A failure leaves it with no binding.
     const bool can_update = std::exchange(loaded.binding, {}) && loaded.aliases == aliases_;
     if (!can_update || !UpdateAddresses(segment, loaded)) {
-      loaded.graph.Replace(BuildGraph(loaded.launchers, gpu_.stream(), [&](GraphBuilder& graph) {
+      loaded.graph.Replace(GraphBuilder::Build([&](GraphBuilder& graph) {
         loaded.recorded = Record(segment, loaded.launchers, graph);
       }));
       loaded.aliases = aliases_;
@@ -399,7 +392,7 @@ std::function<std::vector<double>()> Executable::LaunchTimer(const PortBuffers& 
     const Launchers& launchers = segments_[i].launchers;
     std::vector<Event>& marks = (*timed)[i].marks;
     std::generate_n(std::back_inserter(marks), launchers.size() + 1, [] { return MakeEvent(); });
-    (*timed)[i].graph = Instantiate(BuildGraph(launchers, gpu_.stream(), [&](GraphBuilder& graph) {
+    (*timed)[i].graph = Instantiate(GraphBuilder::Build([&](GraphBuilder& graph) {
       GraphNodes ends = graph.AddEventRecord({}, marks[0].get());
       for (size_t j = 0; j < launchers.size(); ++j) {
         ends = launchers[j]->AddTo(graph, ends, ArgumentsOf(segment->launches[j], *launchers[j]));

@@ -32,10 +32,6 @@ Gpu::~Gpu() {
   // Freeing the arena does not wait.
   cudaStreamSynchronize(stream());
   memory_.FreeFinished();
-  // The libraries wait for the whole GPU when their handles go.
-  const auto paused = PauseCaptures();
-  cublaslt_.reset();
-  cudnn_.reset();
 }
 
 void Gpu::PlanAs(const DeviceDescription& target) {

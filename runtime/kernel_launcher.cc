@@ -57,8 +57,6 @@ class KernelLauncher : public Launcher {
     });
   }
 
-  bool needs_capture() const override { return false; }
-
   GraphNodes AddTo(GraphBuilder& graph, const GraphNodes& before,
                    const Arguments& arguments) const override {
     GraphNodes ends = before;

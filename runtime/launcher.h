@@ -37,7 +37,6 @@ class Launcher {
  public:
   virtual ~Launcher() = default;
   virtual void Enqueue(const Arguments& arguments, cudaStream_t stream) const = 0;
-  virtual bool needs_capture() const { return true; }
   virtual GraphNodes AddTo(GraphBuilder& graph, const GraphNodes& before,
                            const Arguments& arguments) const {
     return graph.AddCaptured(before, [&](cudaStream_t stream) { Enqueue(arguments, stream); });
@@ -55,13 +54,11 @@ class Launcher {
 using Launchers = std::vector<std::shared_ptr<const Launcher>>;
 
 // A graph that launches it `times` over, one behind another.
-inline GraphExecutable GraphOf(const Launcher& launcher, const Arguments& arguments, int times,
-                               cudaStream_t stream) {
-  return Instantiate(
-      GraphBuilder::Build(stream, launcher.needs_capture(), [&](GraphBuilder& graph) {
-        GraphNodes ends;
-        for (int time = 0; time < times; ++time) ends = launcher.AddTo(graph, ends, arguments);
-      }));
+inline GraphExecutable GraphOf(const Launcher& launcher, const Arguments& arguments, int times) {
+  return Instantiate(GraphBuilder::Build([&](GraphBuilder& graph) {
+    GraphNodes ends;
+    for (int time = 0; time < times; ++time) ends = launcher.AddTo(graph, ends, arguments);
+  }));
 }
 
 }  // namespace opf

@@ -128,7 +128,7 @@ class Tuner {
         contenders.emplace_back([&, i] { launchers[i]->Enqueue(arguments, gpu_.stream()); });
         continue;
       }
-      graphs[i] = GraphOf(*launchers[i], arguments, repeats, gpu_.stream());
+      graphs[i] = GraphOf(*launchers[i], arguments, repeats);
       contenders.emplace_back([&, i] { LaunchGraph(graphs[i], gpu_.stream()); });
     }
     if (!stopwatch_) stopwatch_.emplace(gpu_.stream());

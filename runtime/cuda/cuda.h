@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <string_view>
+#include <vector>
 
 #include "ir/tensor/tensor.h"
 
@@ -24,6 +25,7 @@ using DeviceMemory = std::unique_ptr<void, Destroyer<cudaFree>>;
 using Stream = std::unique_ptr<CUstream_st, Destroyer<cudaStreamDestroy>>;
 using Event = std::unique_ptr<CUevent_st, Destroyer<cudaEventDestroy>>;
 using Recording = std::unique_ptr<CUgraph_st, Destroyer<cudaGraphDestroy>>;
+using GraphNodes = std::vector<cudaGraphNode_t>;
 using GraphExecutable = std::unique_ptr<CUgraphExec_st, Destroyer<cudaGraphExecDestroy>>;
 
 // `purpose` completes "... bytes for".

@@ -2,20 +2,11 @@
 
 #include <array>
 
-#include "runtime/cuda/cuda.h"
+#include "runtime/cuda/driver.h"
 #include "support/error.h"
 
 namespace opf {
 namespace {
-
-template <class Function>
-Function* FindInDriver(const char* name) {
-  void* function = nullptr;
-  Check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
-        "looking for TMA in the driver");
-  if (function == nullptr) throw DeviceError("the driver has no ", name);
-  return reinterpret_cast<Function*>(function);
-}
 
 CUtensorMapDataType DataTypeOf(const TensorMap& map) {
   if (IsHalf(map.dtype)) return CU_TENSOR_MAP_DATA_TYPE_UINT16;

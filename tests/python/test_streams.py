@@ -208,7 +208,8 @@ def test_another_thread_loads_a_plan_during_a_capture():
     assert torch.equal(twice, 2 * w)
 
 
-def test_another_thread_may_wait_for_the_device_while_graphs_are_built():
+@pytest.mark.parametrize("products", ["generated", "library"])
+def test_another_thread_may_wait_for_the_device_while_graphs_are_built(products):
     done, failures = threading.Event(), []
 
     def wait_again_and_again():
@@ -223,7 +224,7 @@ def test_another_thread_may_wait_for_the_device_while_graphs_are_built():
     waiter.start()
     try:
         w = numbers(64, 64)
-        engine = engine_of(LINEAR, numbers(256, 64), w, products="generated")
+        engine = engine_of(LINEAR, numbers(256, 64), w, products=products)
         for rows in range(5, 2000, 37):
             x, y = numbers(rows, 64), numbers(rows, 64)
             engine.run_into([x, w], y)

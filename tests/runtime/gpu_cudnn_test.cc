@@ -86,7 +86,7 @@ class GpuCudnn : public testing::Test {
     EXPECT_FALSE(launchers.empty());
     for (size_t i = 0; i < launchers.size(); ++i) {
       FillWithNaN(memory[2].get(), expected.bytes(), stream());
-      LaunchGraph(GraphOf(*launchers[i], arguments, 1, stream()), stream());
+      LaunchGraph(GraphOf(*launchers[i], arguments, 1), stream());
       const Tensor actual = Download(memory[2].get(), expected.type(), stream());
       EXPECT_EQ(actual.ToVector<double>(), expected.ToVector<double>()) << "engine " << i;
     }
