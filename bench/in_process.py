@@ -21,7 +21,15 @@ from reports import OPFUSE
 
 # Those of docs/precision.md.
 TOLERANCES = {"fp32": 2e-6, "tf32": 5e-4, "fp16": 1e-3}
-DTYPES = {torch.float32: 1, torch.int64: 7, torch.float16: 10}
+DTYPES = {
+    torch.float32: 1,
+    torch.uint8: 2,
+    torch.int8: 3,
+    torch.int32: 6,
+    torch.int64: 7,
+    torch.float16: 10,
+    torch.float8_e4m3fn: 17,
+}
 
 
 class CTensor(ctypes.Structure):
@@ -82,7 +90,8 @@ class Engine(ExitStack):
         )
         first = library().opfuse_tensors_data(shapes).contents
         dtype = next(dtype for dtype, code in DTYPES.items() if code == first.dtype)
-        return torch.full(first.shape[: first.rank], math.nan, dtype=dtype, device="cuda")
+        poison = math.nan if dtype.is_floating_point else -1
+        return torch.full(first.shape[: first.rank], poison, dtype=dtype, device="cuda")
 
     def runner(self, inputs: Sequence[Tensor], *outputs: Tensor) -> Callable[[], None]:
         """A function that enqueues one run on the default stream."""

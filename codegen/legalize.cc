@@ -97,7 +97,7 @@ void Legalize(Graph& graph, PassContext& context) {
                     {OuterProductRule()},
                     NarrowingRules(),
                     Required({ExpandBatchRule()}),
-                    {MatVecRule()},
+                    {MatVecRule(), PackedWeightsRule()},
                     GemmRules(),
                     Required({FitAddendRule()}),
                     Required(LongRowRules()),
@@ -116,7 +116,9 @@ void Legalize(Graph& graph, PassContext& context) {
   }
   Rewrite(graph, kRules, context);
   // GEMMs that share an operand split it once.
-  if (context.options.fuse) MergeDuplicates(graph, context);
+  if (!context.options.fuse) return;
+  MergeDuplicates(graph, context);
+  CopyDequantizers(graph);
 }
 
 }  // namespace

@@ -135,7 +135,7 @@ class PlanBuilder {
   Launch Emit(const Region& region) {
     const auto emit = [&] {
       PassOptions options = OptionsFor(region, options_);
-      const bool is_prepared = region.weights.size() == region.inputs.size();
+      const bool is_prepared = region.RunsOnce();
       options.tunes &= !is_prepared;
       // Plans know equal weights by the source that prepares them.
       options.takes_sizes &= !is_prepared;
@@ -211,7 +211,7 @@ class PlanBuilder {
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (HoldsWeights(inputs[i])) region.weights.push_back(region.inputs[i]);
     }
-    const bool prepared = region.weights.size() == inputs.size();
+    const bool prepared = region.RunsOnce();
     // A run that overflows is repeated, from the same inputs.
     if (!options_.checks_fp16_range) region.updated_input = UpdatedInput(node);
     Launch launch = Emit(region);

@@ -65,8 +65,8 @@ void CheckRuleNames(const Switches& switches, const std::set<std::string>& offer
   std::vector<std::string> known(offered_rules.begin(), offered_rules.end());
   for (const std::string_view name :
        {kFuseRule, kAttention, kChannelsLast, kConvolveTwice, kHoistTotals, kJoinMatMuls,
-        kJoinSections, kMergeDuplicates, kPairGatedMatMuls, kPersistentRecurrence, kReadInPlace,
-        kStepsAsHalves, kStoreIntoPlace}) {
+        kJoinSections, kMergeDuplicates, kPairGatedMatMuls, kPersistentRecurrence,
+        kRangeInQuantizer, kReadInPlace, kStoreIntoPlace}) {
     known.emplace_back(name);
   }
   for (const std::string& rule : switches.disabled_rules) {

@@ -39,7 +39,12 @@ class ConvEmitter final : public EarlyEmitter {
 
   std::vector<const Node*> TakePrologue(Graph& graph, Node& conv,
                                         const PassOptions& options) const override {
-    return CopyPrologue(graph, conv, 0, IsCheapToRepeat, options);
+    // No earlier value takes fewer bytes than a quantized one.
+    const auto is_taken = [](const Value* value) {
+      return IsCheapToRepeat(value) &&
+             !(IsByte(value->dtype()) && value->producer->op == Op::kCast);
+    };
+    return CopyPrologue(graph, conv, 0, is_taken, options);
   }
 
   EpilogueWeigher WeighEpilogues(const Node& conv, const PassOptions& options) const override {

@@ -125,12 +125,6 @@ Replacement PatchesAsMatMul(Rewriter& r) {
   return Reshape(Transpose(sums, {0, 2, 1}), r.root().shape());
 }
 
-bool IsPointwise(const ConvShape& shape) {
-  return !shape.transposed && shape.groups == 1 && Product(shape.kernel) == 1 &&
-         Product(shape.strides) == 1 && shape.wide == shape.narrow &&
-         shape.pads == Ints(shape.pads.size());
-}
-
 // The two kernels differ only where a row of channels ends within a GEMM's step, as TMA takes as
 // long for a part of one as for all, or behind a Concat, which only a gather reads in parts.
 bool IsPointwiseFasterAsConv(const Node& conv, const PassOptions& options) {

@@ -35,6 +35,8 @@ std::optional<MatrixLayout> LayoutThrough(const Node& matmul, int side, int view
     const int64_t pitch = extents[outer] == 1 ? extents[inner] : strides[outer];
     if ((extents[inner] == 1 || strides[inner] == 1) && pitch >= extents[inner] &&
         pitch <= kMaxExtent) {
+      // Its 8-bit kernels read both operands along K, in aligned rows.
+      if (HasByteOperands(matmul) && (inner != 2 - side || pitch % kFastAlignment != 0)) continue;
       return MatrixLayout{.offset = found->offset,
                           .batch_stride = strides[0],
                           .pitch = pitch,
@@ -61,7 +63,7 @@ CublasLtCall DescribeMatMul(const Region& region, const Node& matmul,
                             const std::array<MatrixLayout, 2>& operands,
                             const PassOptions& options) {
   const MatMulShape shape = MeasureMatMul(matmul);
-  const DType operand_type = matmul.operands[0]->dtype();
+  const DType operand_type = matmul.matmul().e4m3 ? DType::kF8E4M3 : matmul.operands[0]->dtype();
   CublasLtCall call{.batch = Product(shape.batch).constant(),
                     .m = shape.m.constant(),
                     .n = shape.n.constant(),
@@ -132,7 +134,8 @@ class CublasLtEmitter final : public Emitter {
   OrRefusal<CublasLtCall> Describe(const Region& region, const Node& matmul,
                                    const PassOptions& options) const {
     const Node& last = *region.nodes.back();
-    const bool activates = IsLibraryActivation(last) && last.operands[0] == matmul.result() &&
+    const bool activates = !HasByteOperands(matmul) && IsLibraryActivation(last) &&
+                           last.operands[0] == matmul.result() &&
                            matmul.result()->users.size() == 1;
     if (&last != &matmul && !activates) return RefuseEpilogue();
     std::array<MatrixLayout, 2> operands;
@@ -158,8 +161,17 @@ const Emitter& TheCublasLtEmitter() {
   return kEmitter;
 }
 
+bool AreBytesForCublasLt(const Node& matmul) {
+  const MatMulShape shape = MeasureMatMul(matmul);
+  return (matmul.matmul().e4m3 || IsSigned(matmul.operands[0]->dtype())) &&
+         !matmul.matmul().transpose_a && matmul.matmul().transpose_b &&
+         matmul.operands.size() == 2 && shape.k.constant() % kFastAlignment == 0 &&
+         shape.n.constant() % kFastAlignment == 0;
+}
+
 bool SuitsCublasLt(const Node& node, const PassOptions& options) {
-  if (node.op != Op::kMatMul || node.role == Role::kMatVec || !IsFloat(node.result()->dtype()))
+  if (node.op != Op::kMatMul || node.role == Role::kMatVec ||
+      !(HasByteOperands(node) ? AreBytesForCublasLt(node) : IsFloat(node.result()->dtype())))
     return false;
   const MatMulShape shape = MeasureMatMul(node);
   return options.uses_libraries() &&

@@ -82,21 +82,26 @@ bool IsGemmFaster(const Node& matmul, const PassOptions& options) {
 
 }  // namespace
 
+bool FitsGemm(const Node& matmul) {
+  const MatMulShape shape = MeasureMatMul(matmul);
+  // Less would leave most of each instruction idle.
+  return matmul.result()->type.elements() > 0 && shape.k.constant() >= 16 &&
+         shape.n.constant() >= 8 &&
+         Product(shape.batch).constant() * std::max(shape.m.constant(), shape.n.constant()) <=
+             kMaxGemmExtent &&
+         shape.k.constant() <= kMaxGemmExtent;
+}
+
 bool WantsGemm(const Node& matmul, const PassOptions& options) {
-  if (matmul.op != Op::kMatMul || matmul.role == Role::kMatVec ||
-      matmul.result()->type.elements() == 0)
-    return false;
+  if (matmul.op != Op::kMatMul || matmul.role == Role::kMatVec || !FitsGemm(matmul)) return false;
+  if (HasByteOperands(matmul))
+    return options.PicksGenerated(matmul.origins) || !SuitsCublasLt(matmul, options);
   const MatMulShape shape = MeasureMatMul(matmul);
   const DType dtype = matmul.operands[0]->dtype();
   const bool splits = !options.strict && (shape.m != 1 || options.uses_wgmma());
   if (dtype == DType::kF32 ? options.precision != Precision::kTf32 && !splits : !IsHalf(dtype))
     return false;
-  // Less would leave most of each instruction idle.
-  return shape.k.constant() >= 16 && shape.n.constant() >= 8 &&
-         Product(shape.batch).constant() * std::max(shape.m.constant(), shape.n.constant()) <=
-             kMaxGemmExtent &&
-         shape.k.constant() <= kMaxGemmExtent &&
-         options.PicksGenerated(matmul.origins, IsGemmFaster(matmul, options));
+  return options.PicksGenerated(matmul.origins, IsGemmFaster(matmul, options));
 }
 
 bool TakesGeneratedEpilogue(const Node& matmul, const PassOptions& options) {
@@ -120,6 +125,7 @@ GemmChoice ChooseGemm(const Node& matmul, const Value* a, const PassOptions& opt
   const auto in_form = [&](GemmForm form) {
     return GemmChoice{form, ChooseSplitK(ProblemOf(matmul, form), around, options)};
   };
+  if (HasByteOperands(matmul)) return in_form(matmul.matmul().e4m3 ? kFp8 : kInt8);
   const DType dtype = options.Narrowed(matmul.operands[0]->dtype());
   if (!options.Splits(dtype)) return in_form(IsHalf(dtype) ? k16Bit : kTf32);
   if (ReadsWindows(a, options)) return in_form(kSplitTf32);

@@ -8,6 +8,8 @@ namespace opf {
 // Along K, because the small sums of three tf32 products truncate all the way.
 inline constexpr int64_t kLongestSplitTf32 = 8192;
 
+// By its sizes alone.
+bool FitsGemm(const Node& matmul);
 bool WantsGemm(const Node& matmul, const PassOptions& options);
 bool TakesGeneratedEpilogue(const Node& matmul, const PassOptions& options);
 // Whether `value` is likely to be the result of a GEMM's epilogue.

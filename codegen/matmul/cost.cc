@@ -71,7 +71,7 @@ double ExposedEpilogueUs(const GemmProblem& problem, const DeviceDescription& de
 }
 
 int64_t OperandAndResultBytes(const GemmProblem& problem, bool has_low_b) {
-  const int64_t width = kStepBytes / problem.step_elements();
+  const int64_t width = ElementBytes(problem.form);
   return problem.batch * problem.m * (problem.k * width + problem.n * problem.result_width) +
          (problem.has_one_b ? 1 : problem.batch) * problem.n * problem.k * width *
              (has_low_b ? 2 : 1);
@@ -113,9 +113,8 @@ double PredictCycles(const GemmProblem& problem, const GemmTiling& tiling,
 }
 
 double PeakFlopsPerUs(GemmForm form, const DeviceDescription& device) {
-  const int steps_per_16_bit_step = form == GemmForm::k16Bit ? 1 : 2;
-  return device.matmul_flops_per_us(DType::kF16, false) * InstructionsPerStep(GemmForm::k16Bit) /
-         (InstructionsPerStep(form) * steps_per_16_bit_step);
+  const auto time_of = [](GemmForm any) { return InstructionsPerStep(any) * ElementBytes(any); };
+  return device.matmul_flops_per_us(DType::kF16, false) * time_of(GemmForm::k16Bit) / time_of(form);
 }
 
 double GemmRooflineUs(const GemmProblem& problem, double memory_us,
@@ -140,7 +139,7 @@ double PredictGemmUs(const GemmProblem& problem, const PassOptions& options) {
 
 SplitK ChooseSplitK(const GemmProblem& problem, RowKernelsAround around,
                     const PassOptions& options) {
-  constexpr int64_t kGrain = 64;
+  const int64_t grain = std::max<int64_t>(64, problem.step_elements());
   const DeviceDescription& device = options.device;
   const GemmRates& rates = device.rates().gemm;
   const double memory_us =
@@ -148,10 +147,10 @@ SplitK ChooseSplitK(const GemmProblem& problem, RowKernelsAround around,
   SplitK best{1, PredictGemmUs(problem, memory_us, options)};
   // All slices must fit one wave.
   const int64_t tiles =
-      CeilDiv(problem.m, 128) * CeilDiv(problem.n, problem.is_split() ? 128 : 256);
+      CeilDiv(problem.m, 128) * CeilDiv(problem.n, problem.promotes() ? 128 : 256);
   const int64_t most = problem.batch > 1 ? 1 : device.multiprocessors / tiles;
-  for (int64_t slices = 2; slices <= std::min(most, problem.k / kGrain); ++slices) {
-    if (problem.k % (slices * kGrain) != 0) continue;
+  for (int64_t slices = 2; slices <= std::min(most, problem.k / grain); ++slices) {
+    if (problem.k % (slices * grain) != 0) continue;
     const GemmProblem sliced =
         GemmProblem::Bare(problem.form, slices, problem.m, problem.n, problem.k / slices);
     // A thread loads its slices one after another.

@@ -9,7 +9,7 @@ class GemmEmitter final : public Emitter {
   EmitterKind kind() const override { return EmitterKind::kGemm; }
   bool HasAnchors() const override { return true; }
   bool IsAnchor(const Node& node, const PassOptions& /*options*/) const override {
-    return IsGemm(node.op);
+    return IsGemm(node.op) || (node.op == Op::kPackedMatMul && node.role != Role::kMatVec);
   }
   bool MayHold(const Node& other_anchor) const override {
     return other_anchor.op == Op::kMagnitudeBound;

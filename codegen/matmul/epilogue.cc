@@ -81,14 +81,16 @@ ScalarProgram ScalarizePair(const GemmSchedule& schedule, std::optional<int> sta
     const int64_t at = further.constant;
     if (!further.terms.empty() || at < 0 || at % 8 > 1 || at / 8 >= schedule.problem.n / columns)
       return program.Refuse(Refusal::Kind::kOtherThread, "it reads another thread's sums");
-    return program.Held("own", at / 8 * 4 + at % 8);
+    return program.Held("own", at / 8 * 4 + at % 8, schedule.sums->dtype());
   };
   OnChip on_chip{schedule.sums, read};
   if (staged_input) on_chip.staged = {region.inputs[*staged_input]};
   on_chip.read_staged = [&](size_t /*which*/, const Index& position) {
     if (position != first && position != first + 1)
       return program.Refuse(Refusal::Kind::kOtherThread, "it reads beyond its pair");
-    return program.Held("staged", position == first ? 0 : 1);
+    const Scalar held = program.Held("staged", position == first ? 0 : 1, result->dtype());
+    const DType dtype = on_chip.staged[0]->dtype();
+    return dtype == result->dtype() ? held : program.Compute(Op::kCast, dtype, {held});
   };
   program.HandOver(
       "give", result->dtype(),

@@ -22,7 +22,8 @@ bool FitsTma(const TensorMap::Windows& windows, DType dtype) {
   return fits;
 }
 
-// A sequence is an image of one row.
+}  // namespace
+
 ConvShape AsPlanar(const Node& conv) {
   ConvShape shape = ConvShape::Of(conv);
   if (shape.kernel.size() != 1) return shape;
@@ -32,7 +33,21 @@ ConvShape AsPlanar(const Node& conv) {
   return shape;
 }
 
-}  // namespace
+bool IsPointwise(const ConvShape& shape) {
+  return !shape.transposed && shape.groups == 1 && Product(shape.kernel) == 1 &&
+         Product(shape.strides) == 1 && shape.wide == shape.narrow &&
+         shape.pads == Ints(shape.pads.size());
+}
+
+bool FitsWindowMatrix(const ConvShape& shape, DType dtype) {
+  return FitsTma({{shape.batch, shape.wide[0], shape.wide[1], shape.wide_channels},
+                  shape.narrow,
+                  shape.kernel,
+                  shape.strides,
+                  shape.dilations,
+                  shape.pads},
+                 dtype);
+}
 
 bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
   // With fewer, loading every input once for each tap takes longer than multiplying it.
@@ -58,22 +73,10 @@ bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
   } else if (!is_small && shape.narrow_channels < kLeastOutputChannels) {
     return false;
   }
-  return FitsTma({{shape.batch, shape.wide[0], shape.wide[1], shape.wide_channels},
-                  shape.narrow,
-                  shape.kernel,
-                  shape.strides,
-                  shape.dilations,
-                  shape.pads},
-                 dtype);
+  return FitsWindowMatrix(shape, dtype);
 }
 
-Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options) {
-  const ConvShape shape = AsPlanar(conv);
-  const DType dtype = options.Narrowed(image.dtype());
-  Shape matrix = conv.result()->shape();
-  matrix.erase(matrix.begin() + 1);
-  image = Reshape(Convert(image, dtype),
-                  {shape.batch, shape.wide[0], shape.wide[1], shape.wide_channels});
+Expr WindowRows(Expr image, const ConvShape& shape) {
   Shape before(4, 0);
   Shape after(4, 0);
   std::vector<WindowAxis> axes;
@@ -84,15 +87,30 @@ Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options) {
     axes.push_back({axis + 1, shape.narrow[axis], shape.kernel[axis], shape.strides[axis],
                     shape.dilations[axis]});
   }
-  const int64_t k = Product(shape.kernel) * shape.wide_channels;
+  return Reshape(
+      Transpose(Window(Pad(image, before, after, image.Literal(0)), axes), kTapsBeforeChannels),
+      {shape.batch, shape.narrow[0], shape.narrow[1], Product(shape.kernel) * shape.wide_channels});
+}
+
+Expr FilterRows(Expr filters) {
+  return Reshape(Transpose(filters, {0, 2, 3, 1}),
+                 {filters.dim(0), filters.dim(1) * filters.dim(2) * filters.dim(3)});
+}
+
+Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options) {
+  const ConvShape shape = AsPlanar(conv);
+  const DType dtype = options.Narrowed(image.dtype());
   const Expr windows =
-      Transpose(Window(Pad(image, before, after, image.Literal(0)), axes), kTapsBeforeChannels);
+      WindowRows(Reshape(Convert(image, dtype),
+                         {shape.batch, shape.wide[0], shape.wide[1], shape.wide_channels}),
+                 shape);
   const Expr filters =
       Reshape(Convert(image.builder().Wrap(conv.operands[1]), dtype),
               {shape.narrow_channels, shape.wide_channels, shape.kernel[0], shape.kernel[1]});
-  const Expr weights = Reshape(Transpose(filters, {0, 2, 3, 1}), {shape.narrow_channels, k});
-  matrix.emplace_back(k);
-  return image.builder().Emit(Op::kMatMul, {Reshape(windows, matrix), weights},
+  Shape matrix = conv.result()->shape();
+  matrix.erase(matrix.begin() + 1);
+  matrix.push_back(windows.dim(-1));
+  return image.builder().Emit(Op::kMatMul, {Reshape(windows, matrix), FilterRows(filters)},
                               attr::MatMul{.transpose_b = true}, {conv.result()->dtype()});
 }
 

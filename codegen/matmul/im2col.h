@@ -10,6 +10,15 @@
 
 namespace opf {
 
+// A sequence is an image of one row.
+ConvShape AsPlanar(const Node& conv);
+bool IsPointwise(const ConvShape& shape);
+// Whether TMA can load the windows of a planar convolution.
+bool FitsWindowMatrix(const ConvShape& shape, DType dtype);
+// The two operands, with K last. `image` has its channels last, and `filters` are as in ONNX.
+Expr WindowRows(Expr image, const ConvShape& shape);
+Expr FilterRows(Expr filters);
+
 // Whether `conv` can be such a matmul, and is faster as one than from patches.
 bool SuitsWindowMatrix(const Node& conv, const PassOptions& options);
 // `image` and the result have their channels last.

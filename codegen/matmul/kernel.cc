@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <ranges>
 #include <set>
 
 #include "absl/strings/substitute.h"
 #include "codegen/matmul/cost.h"
 #include "codegen/matmul/epilogue.h"
+#include "codegen/matmul/epilogue_source.h"
 #include "codegen/matmul/tensor_cores.h"
 #include "codegen/row/magnitude_bound.h"
 #include "codegen/scalar/kernel_writer.h"
@@ -39,8 +39,15 @@ std::string WindowsSource(const TensorMap& a, SizeArguments& sizes) {
 
 std::string_view OperandsOf(const GemmSchedule& gemm) {
   if (gemm.problem.form == GemmForm::kSplitTf32) return "Tf32Parts";
+  if (gemm.problem.form == GemmForm::kFp8) return "E4m3";
   return gemm.problem.form == GemmForm::kSplitFp16 ? "Split"
                                                    : OperandsName(gemm.operands.maps[0].dtype);
+}
+
+std::string WgmmaOf(const GemmSchedule& gemm, const GemmTiling& tiling) {
+  const DType dtype = gemm.operands.maps[0].dtype;
+  if (gemm.problem.form == GemmForm::kSplitTf32) return RegisterWgmmaSource(dtype, tiling.columns);
+  return WgmmaSource(gemm.problem.form == GemmForm::kFp8 ? DType::kF8E4M3 : dtype, tiling.columns);
 }
 
 std::string TileSource(const GemmSchedule& gemm, const GemmTiling& tiling, bool is_one_wave,
@@ -51,11 +58,9 @@ std::string TileSource(const GemmSchedule& gemm, const GemmTiling& tiling, bool 
 struct Tile {
   static constexpr Operands kOperands = Operands::k$1;
   static constexpr int kRows = $2, kColumns = $3, kGroups = $4, kStages = $5, kSharedBytes = $6;
-  static constexpr int kSubtile = $7, kLanes = $8, kTransformWidth = $9;
-)",
+$7)",
       tiling.wgmma ? "hopper" : "portable", OperandsOf(gemm), tiling.rows, tiling.columns,
-      tiling.groups, tiling.stages(), tiling.shared_bytes(), gemm.subtile, gemm.lanes,
-      gemm.transform_width);
+      tiling.groups, tiling.stages(), tiling.shared_bytes(), SubtileMembersSource(gemm));
   if (tiling.wgmma) {
     constexpr std::array kPairings = {"None", "Stacked", "SideBySide"};
     const int rows_at_once =
@@ -72,17 +77,17 @@ $6)",
         is_one_wave || (gemm.problem.m <= rows_at_once &&
                         gemm.operands.maps[1].matrices == gemm.problem.batch),
         gemm.problem.n % columns_at_once != 0, gemm.result ? gemm.result->dtype : DType::kF32,
-        (gemm.problem.form == GemmForm::kSplitTf32 ? RegisterWgmmaSource : WgmmaSource)(
-            gemm.operands.maps[0].dtype, tiling.columns),
+        WgmmaOf(gemm, tiling),
         !gemm.operands.maps[0].windows &&
             (is_one_wave || (gemm.problem.n <= columns_at_once &&
                              gemm.operands.maps[0].matrices == gemm.problem.batch)));
     absl::SubstituteAndAppend(
         &source,
         "  static constexpr bool kIsLight = $0, kHasWeights = $1, kStagesResidual = $3;\n"
-        "  static constexpr int kSumsPerResult = $2;\n  static constexpr bool kKeepsB = $4;\n",
+        "  static constexpr int kSumsPerResult = $2;\n  static constexpr bool kKeepsB = $4, "
+        "kPromotes = $5;\n",
         tiling.is_light, has_weights, gemm.problem.accumulators_per_result, tiling.stages_residual,
-        tiling.kept_steps > 0);
+        tiling.kept_steps > 0, gemm.problem.promotes());
   }
   return source + "};\n";
 }
@@ -120,28 +125,6 @@ std::string PrefetchSource(const Region& region, const GemmSchedule& gemm,
   return source + "      }, window";
 }
 
-std::string TransformSource(const GemmSchedule& gemm, KernelWriter& writer) {
-  if (gemm.transform_width == 0) return "  const int transform = 0;\n";
-  std::string source = R"(  const auto transform = [&](f32* own, Index row, Index run, Index quad) {
-    const auto give = [&](auto... values) { Assign(own, values...); };
-)";
-  for (const auto& [first_run, program] : ScalarizeTransforms(gemm) | std::views::reverse) {
-    absl::SubstituteAndAppend(&source,
-                              "    if (run >= $0) {\n      run -= $0;\n$1      return;\n    }\n",
-                              first_run, writer.Write(program, 6));
-  }
-  return source + "  };\n";
-}
-
-// Also hands all that `program` stores to the bound, if there is one.
-ScalarProgram Watched(const GemmSchedule& gemm, ScalarProgram program) {
-  for (Scalar scalar = 0, size = program.size(); gemm.bounds_result && scalar < size; ++scalar) {
-    if (const Instruction result = program[scalar]; result.is_result())
-      program.HandOver("bound", DType::kF32, {result.operands.begin(), result.operands.end()});
-  }
-  return program;
-}
-
 // Adds the tensor maps and guards that the epilogue needs to `call`.
 std::string BoxEpilogueSource(const GemmSchedule& gemm, const GemmTiling& tiling,
                               KernelWriter& writer, KernelCall& call) {
@@ -154,7 +137,7 @@ std::string BoxEpilogueSource(const GemmSchedule& gemm, const GemmTiling& tiling
   };
   const std::string result = target(gemm.result->argument);
   return absl::Substitute(R"(  const BoxEpilogue epilogue{$0, $1,
-      [&](const f32* own, const f32* staged, Index row, Index pair, auto give) {
+      [&](const auto* own, const auto* staged, Index row, Index pair, auto give) {
 $2  }};
 )",
                           result, staged ? target(*staged) : result,
@@ -162,9 +145,9 @@ $2  }};
 }
 
 std::string TileVariant(const GemmSchedule& gemm, const GemmTiling& tiling) {
-  return absl::StrCat(gemm.problem.form == GemmForm::kSplitFp16 ? "fp32 as 3 x fp16, " : "",
-                      gemm.problem.form == GemmForm::kSplitTf32 ? "fp32 as 3 x tf32, " : "",
-                      gemm.problem.form == GemmForm::kTf32 ? "tf32, " : "", tiling.ToString());
+  constexpr std::array kForms = {
+      "int8, ", "fp8, ", "", "tf32, ", "fp32 as 3 x fp16, ", "fp32 as 3 x tf32, "};
+  return kForms[static_cast<int>(gemm.problem.form)] + tiling.ToString();
 }
 
 // Returns how the kernel's source names each.
@@ -211,14 +194,7 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
   if (gemm.result && (tiling.boxes > 0 || tiling.is_light)) {
     body += BoxEpilogueSource(gemm, tiling, writer, call);
   } else {
-    // The epilogue reads the sums at their positions in the whole matmul.
-    body += absl::Substitute(
-        R"(  const auto epilogue = [&](const f32* sums, Index row, Index subtile, Index lane, bool in_range) {
-    using Rows = RowLayout<Tile::kLanes, 1, 1, false>;
-    const f32* in$0 = sums - (row * $1 + subtile * Tile::kSubtile);
-$2  };
-)",
-        region.inputs.size(), gemm.problem.n, writer.Write(Watched(gemm, gemm.epilogue), 4));
+    body += SubtileEpilogueSource(gemm, writer);
   }
   if (tiling.wgmma) body += WindowsSource(gemm.operands.maps[0], writer.sizes());
   absl::SubstituteAndAppend(&body, R"(  $0Gemm<Tile>::Run(
@@ -241,6 +217,7 @@ $2  };
 
 std::vector<KernelCall> EmitGemm(const Region& region, const GemmSchedule& schedule,
                                  const PassOptions& options) {
+  if (schedule.problem.is_packed()) return EmitPackedGemm(region, schedule, options);
   const DeviceDescription& device = options.device;
   std::vector<GemmTiling> tilings = ChooseGemmTilings(schedule.problem, options);
   // Kernels with little work differ little, and a model has many to compile.

@@ -10,4 +10,7 @@ namespace opf {
 std::vector<KernelCall> EmitGemm(const Region& region, const GemmSchedule& schedule,
                                  const PassOptions& options);
 
+std::vector<KernelCall> EmitPackedGemm(const Region& region, const GemmSchedule& schedule,
+                                       const PassOptions& options);
+
 }  // namespace opf

@@ -23,7 +23,7 @@ Expr Multiply(Expr a, Expr b, GemmForm form) {
   if (form == GemmForm::kSplitTf32) return SplitTf32Gemm(a, b);
   const int64_t multiple = kTileAlignment / ByteWidth(a.dtype());
   return a.builder().Emit(Op::kGemm, {PadToMultiple(a, multiple), PadToMultiple(b, multiple)},
-                          attr::MatMul{.transpose_b = true});
+                          attr::MatMul{.transpose_b = true, .e4m3 = form == GemmForm::kFp8});
 }
 
 Replacement MatMulAsGemm(Rewriter& r) {
@@ -41,10 +41,7 @@ Replacement MatMulAsGemm(Rewriter& r) {
   };
   Expr sums = Multiply(cut(a), cut(b), form);
   if (slices > 1) sums = Reduce(Op::kReduceSum, sums, {0});
-  sums = Reshape(sums, r.root().shape());
-  if (node.matmul().alpha != 1) sums = sums * node.matmul().alpha;
-  if (node.operands.size() == 3) sums = sums + Convert(r.operand(2), DType::kF32);
-  return Convert(sums, r.root().dtype());
+  return ScaledAndBiased(r, sums);
 }
 
 // The GEMM that `value` follows from, element by element, and is the only use of.
@@ -83,6 +80,14 @@ Replacement ReduceInTiles(Rewriter& r) {
 }
 
 }  // namespace
+
+Expr ScaledAndBiased(Rewriter& r, Expr sums) {
+  const Node& node = r.node();
+  sums = Reshape(sums, r.root().shape());
+  if (node.matmul().alpha != 1) sums = sums * node.matmul().alpha;
+  if (node.operands.size() == 3) sums = sums + Convert(r.operand(2), sums.dtype());
+  return Convert(sums, r.root().dtype());
+}
 
 std::vector<Rule> GemmRules() {
   return {{"product-as-tiles", {Op::kMatMul}, MatMulAsGemm},

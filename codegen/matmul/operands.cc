@@ -33,7 +33,9 @@ Ints MatrixOperands(const Node& gemm) {
 
 std::optional<WindowMatrix> WindowsOf(const Node& gemm, int64_t operand,
                                       const PassOptions& options) {
-  if (operand != 0 || gemm.op == Op::kSplitFp16Gemm || !options.uses_wgmma()) return std::nullopt;
+  if (operand != 0 || gemm.op == Op::kSplitFp16Gemm || gemm.op == Op::kPackedMatMul ||
+      !options.uses_wgmma())
+    return std::nullopt;
   return AsWindowMatrix(gemm.operands[0]);
 }
 
@@ -82,6 +84,7 @@ std::optional<GemmOperands> MapOperands(const Region& region, const Node& gemm,
     operands.maps.push_back(*map);
   }
   for (const Value* scaling : std::span(gemm.operands).subspan(operands.maps.size())) {
+    if (gemm.op == Op::kPackedMatMul && IsLiteral(scaling)) continue;
     if (operands.scalings.emplace_back(region.InputIndex(scaling)) < 0) return std::nullopt;
   }
   return operands;

@@ -20,7 +20,8 @@ struct GemmOperands {
   // A and B as tensor cores read them, and then the fp32 operands that halves came from, or B's low
   // parts.
   std::vector<TensorMap> maps;
-  std::vector<int> scalings;  // The arguments that hold the units of halves, or a Tf32Range.
+  std::vector<int> scalings;  // The arguments that hold the units of halves, a Tf32Range, or scales
+                              // and zero points.
 };
 // None if the region computes one of them.
 std::optional<GemmOperands> MapOperands(const Region& region, const Node& gemm,

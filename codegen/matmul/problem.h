@@ -10,8 +10,15 @@ namespace opf {
 // The bytes of each operand's rows in one step along K.
 inline constexpr int64_t kStepBytes = 128;
 
-// How tensor cores get the operands. The last two are fp32: see split_fp32.h.
-enum class GemmForm { k16Bit, kTf32, kSplitFp16, kSplitTf32 };
+// The encoding in which tensor cores get the operands. The split ones are fp32: see split_fp32.h.
+// The packed ones are fp16 rows by weights of 4 or 8 bits.
+enum class GemmForm { kInt8, kFp8, k16Bit, kTf32, kSplitFp16, kSplitTf32, kPacked4, kPacked8 };
+
+// What an element of A takes in a stage.
+inline int ElementBytes(GemmForm form) {
+  if (form == GemmForm::kInt8 || form == GemmForm::kFp8) return 1;
+  return form == GemmForm::k16Bit || form >= GemmForm::kPacked4 ? 2 : 4;
+}
 
 struct GemmProblem {
   // With no epilogue but a store.
@@ -22,7 +29,7 @@ struct GemmProblem {
             .n = n,
             .k = k,
             .has_one_b = batch == 1,
-            .result_width = form == GemmForm::k16Bit && batch == 1 ? 2 : 4};
+            .result_width = ElementBytes(form) <= 2 && batch == 1 ? 2 : 4};
   }
 
   GemmForm form = GemmForm::k16Bit;
@@ -36,7 +43,17 @@ struct GemmProblem {
   bool has_residual = false;  // An input like the result, which TMA can load.
 
   bool is_split() const { return form == GemmForm::kSplitFp16 || form == GemmForm::kSplitTf32; }
-  int64_t step_elements() const { return kStepBytes / (form == GemmForm::k16Bit ? 2 : 4); }
+  // Its sums move from the tensor cores to other registers, and so take twice as many.
+  // A result of 8 bits does not show what a short fp8 sum loses without that.
+  bool promotes() const {
+    constexpr int64_t kShortSum = 1024;
+    return is_split() || (form == GemmForm::kFp8 && (result_width != 1 || k > kShortSum));
+  }
+  bool is_packed() const { return form >= GemmForm::kPacked4; }
+  int64_t step_elements() const {
+    if (is_packed()) return form == GemmForm::kPacked4 ? 2 * kStepBytes : kStepBytes;
+    return kStepBytes / ElementBytes(form);
+  }
   int64_t steps() const { return CeilDiv(k, step_elements()); }
 };
 

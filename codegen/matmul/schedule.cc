@@ -6,7 +6,9 @@
 #include "absl/strings/str_cat.h"
 #include "codegen/matmul/cost.h"
 #include "codegen/matmul/epilogue.h"
+#include "codegen/matmul/packed_tilings.h"
 #include "codegen/scalar/roofline.h"
+#include "ir/graph/infer.h"
 
 namespace opf {
 namespace {
@@ -26,9 +28,11 @@ std::optional<TensorMap> MapResult(const GemmSchedule& schedule) {
   const Type& type = region.outputs[0]->type;
   const int64_t columns = type.elements() / (schedule.problem.batch * schedule.problem.m);
   const bool is_gated = 2 * type.elements() == schedule.sums->type.elements() && columns % 8 == 0;
+  const bool is_boxed =
+      Widened(type.dtype) == DType::kF32 || IsByte(type.dtype) || type.dtype == DType::kI32;
   if (region.outputs.size() != 1 ||
-      (type.elements() != schedule.sums->type.elements() && !is_gated) ||
-      Widened(type.dtype) != DType::kF32 || columns * ByteWidth(type.dtype) % kTileAlignment != 0) {
+      (type.elements() != schedule.sums->type.elements() && !is_gated) || !is_boxed ||
+      columns * ByteWidth(type.dtype) % kTileAlignment != 0) {
     return std::nullopt;
   }
   if (ScalarizePair(schedule).refusal()) return std::nullopt;
@@ -47,7 +51,9 @@ std::optional<int> FindResidual(const GemmSchedule& schedule) {
   const Type& result = region.outputs[0]->type;
   for (int input = 0; input < std::ssize(region.inputs); ++input) {
     const Type& type = region.inputs[input]->type;
-    if (type.dtype == result.dtype && type.elements() == result.elements() &&
+    const bool is_alike =
+        type.dtype == result.dtype || (IsByte(type.dtype) && IsByte(result.dtype));
+    if (is_alike && type.elements() == result.elements() &&
         std::ranges::count(schedule.operands.maps, input, &TensorMap::argument) == 0 &&
         !ScalarizePair(schedule, input).refusal()) {
       return input;
@@ -71,7 +77,7 @@ std::optional<Refusal> FindTransform(GemmSchedule& schedule) {
     return node->role == Role::kColumnSections &&
            node->result()->shape() == Shape{problem.m, problem.n};
   });
-  if (found == region.nodes.end() || problem.batch != 1 ||
+  if (found == region.nodes.end() || problem.batch != 1 || problem.form == GemmForm::kInt8 ||
       !LeadsOnlyTo(region, *schedule.accumulators->producer, **found)) {
     return std::nullopt;
   }
@@ -118,8 +124,12 @@ bool TakeOutBound(GemmSchedule& schedule) {
 }
 
 GemmForm FormOf(const Node& gemm) {
+  if (gemm.op == Op::kPackedMatMul)
+    return CodeBits(gemm.operands[1], gemm.operands[0]->shape().back()) == 4 ? GemmForm::kPacked4
+                                                                             : GemmForm::kPacked8;
   if (gemm.op == Op::kSplitFp16Gemm) return GemmForm::kSplitFp16;
   if (gemm.op == Op::kSplitTf32Gemm) return GemmForm::kSplitTf32;
+  if (HasByteOperands(gemm)) return gemm.matmul().e4m3 ? GemmForm::kFp8 : GemmForm::kInt8;
   return IsHalf(gemm.operands[0]->dtype()) ? GemmForm::k16Bit : GemmForm::kTf32;
 }
 
@@ -147,6 +157,11 @@ Cost GemmCost(const GemmSchedule& schedule, const PassOptions& options) {
       std::max(cost.arithmetic_us,
                static_cast<double>(problem.instructions * schedule.sums->type.elements()) /
                    device.instructions_per_us());
+  if (problem.is_packed()) {
+    cost.time_us = device.rates().launch_us +
+                   std::max(cost.time_us, ChoosePackedTilings(problem, device).front().time_us);
+    return cost;
+  }
   cost.time_us = device.rates().launch_us + PredictGemmUs(problem, cost.time_us, options) +
                  (schedule.bounds_result ? device.rates().gemm.extra_kernel_us : 0);
   return cost;
@@ -169,10 +184,11 @@ OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
                         .accumulators = gemm.result(),
                         .sums = gemm.result(),
                         .operands = std::move(*operands)};
-  if (!TakeOutBound(schedule)) return GemmEpilogueRefusal("a GEMM bounds only its one result");
+  if (!TakeOutBound(schedule) || (schedule.bounds_result && schedule.problem.is_packed()))
+    return GemmEpilogueRefusal("a GEMM bounds only its one result");
   if (std::optional<Refusal> refusal = FindTransform(schedule)) return *refusal;
   if (std::optional<Refusal> refusal = FindSubtile(schedule)) return *refusal;
-  schedule.result = MapResult(schedule);
+  if (!schedule.problem.is_packed()) schedule.result = MapResult(schedule);
   if (schedule.result) schedule.residual = FindResidual(schedule);
   DescribeEpilogue(schedule);
   schedule.cost = GemmCost(schedule, options);

@@ -126,7 +126,8 @@ void Join(Graph& graph, const Node& matmul, const std::vector<Section>& sections
 void JoinSections(Graph& graph, PassContext& context) {
   std::vector<const Node*> matmuls;
   for (const Node& node : graph.nodes()) {
-    if (TakesGeneratedEpilogue(node, context.options) &&
+    // Sections replace sums in their registers, which must hold floats.
+    if (TakesGeneratedEpilogue(node, context.options) && IsFloat(node.result()->dtype()) &&
         Widened(WholeOf(node)->dtype()) == DType::kF32 && !CutsOf(WholeOf(node)).empty())
       matmuls.push_back(&node);
   }

@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "codegen/matmul/choice.h"
+#include "codegen/matmul/like_epilogues.h"
 #include "ir/graph/builder.h"
 #include "ir/graph/infer.h"
 #include "ir/graph/walk.h"
@@ -122,8 +123,7 @@ void PutSideBySide(Graph& graph, const std::vector<Node*>& layers, PassContext& 
 }
 
 // It has no epilogue to lose, and the next one's columns would start on a whole vector.
-bool IsOnlyRearranged(const Node& layer) {
-  const Value* result = layer.result();
+bool IsOnlyRearranged(const Value* result) {
   const auto rearranges = [](const Node* user) {
     const bool is_free = user->op == Op::kConvert ||
                          (user->op == Op::kMul && std::ranges::any_of(user->operands, IsLiteral));
@@ -132,6 +132,25 @@ bool IsOnlyRearranged(const Node& layer) {
   };
   return result->shape().back().constant() % 8 == 0 &&
          std::ranges::all_of(result->users, rearranges);
+}
+
+// Convolutions stay apart, since their readers need whole images.
+void JoinQuantized(Graph& graph, const std::vector<Node*>& layers, PassContext& context) {
+  const auto is_like_first = [&](const Node* layer) {
+    return layer->result()->type == layers[0]->result()->type;
+  };
+  if (layers.size() < 2 || layers[0]->result()->type.rank() > 3 ||
+      !std::ranges::all_of(layers, is_like_first))
+    return;
+  const LikeEpilogues epilogues(layers);
+  if (!std::ranges::all_of(epilogues.results(), IsOnlyRearranged) ||
+      !context.Decide(step::kJoinMatMuls, epilogues.origins()))
+    return;
+  Builder builder(graph, *layers[0], epilogues.origins());
+  const Expr all = epilogues.Apply(Joined(builder, layers, Concat));
+  const Dim width = layers[0]->result()->shape().back();
+  for (int i = 0; i < std::ssize(layers); ++i)
+    Graph::ReplaceUses(epilogues.ends()[i], Slice(all, -1, width * i, width));
 }
 
 }  // namespace
@@ -154,12 +173,16 @@ void JoinSiblings(Graph& graph, PassContext& context) {
     families[family_of.at(node.operands[0])].push_back(&node);
   }
   for (const std::vector<Node*>& family : families) {
+    if (HasByteOperands(*family[0])) {
+      JoinQuantized(graph, family, context);
+      continue;
+    }
     std::vector<Node*> rearranged;
     for (size_t i = 0; i < family.size(); ++i) {
       if (i + 1 < family.size() && Meet(*family[i], *family[i + 1])) {
         Pair(graph, {family[i], family[i + 1]}, context);
         ++i;
-      } else if (IsOnlyRearranged(*family[i])) {
+      } else if (IsOnlyRearranged(family[i]->result())) {
         rearranged.push_back(family[i]);
       }
     }

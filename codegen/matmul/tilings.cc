@@ -28,7 +28,12 @@ GemmTiling WithBoxes(GemmTiling tiling, const GemmProblem& problem, int multipro
   constexpr int kEnoughStages = 5;
   const int64_t row_bytes = tiling.columns / problem.accumulators_per_result * problem.result_width;
   const int per_thread = tiling.rows * tiling.columns / (128 * tiling.groups);
-  if (row_bytes < kStepBytes || per_thread * problem.instructions > 2 * kMaxUnrolledInstructions)
+  // Bytes would leave in pieces at the cost of a word each.
+  const int most_instructions = (problem.result_width == 1 ? 4 : 2) * kMaxUnrolledInstructions;
+  // A last box that overlaps would compute many columns of bytes twice.
+  const bool overlaps_much = problem.result_width == 1 && row_bytes % kStepBytes != 0;
+  if (row_bytes < kStepBytes || overlaps_much ||
+      per_thread * problem.instructions > most_instructions)
     return tiling;
   if (tiling.is_light && tiling.columns <= 64 && CountTiles(problem, tiling) <= multiprocessors)
     return tiling;
@@ -83,10 +88,10 @@ std::vector<GemmTiling> WidestTilings(const GemmProblem& problem, const DeviceDe
   if (has_low_b)
     return {heavy(128, 160, 2), heavy(128, 128, 2), heavy(128, 96, 2), light(64, 64),
             light(128, 32)};
-  if (problem.is_split()) return {heavy(128, 192, 2), heavy(128, 128, 2), light(64, 96)};
+  if (problem.promotes()) return {heavy(128, 192, 2), heavy(128, 128, 2), light(64, 96)};
   std::vector<GemmTiling> widest = {heavy(128, 256, 2), heavy(256, 128, 2), heavy(128, 128, 1),
                                     heavy(64, 256, 1),  light(64, 128),     light(128, 64)};
-  if (WithBoxes(widest[0], problem, device.multiprocessors).boxes > 0)
+  if (problem.result_width != 1 && WithBoxes(widest[0], problem, device.multiprocessors).boxes > 0)
     widest.insert(widest.end(), {heavy(128, 192, 1), heavy(256, 192, 2)});
   return widest;
 }

@@ -1,5 +1,6 @@
 #include "codegen/matvec/lowering.h"
 
+#include "codegen/matmul/lowering.h"
 #include "codegen/matvec/schedule.h"
 #include "codegen/quantized/packed_weights.h"
 #include "ir/graph/infer.h"
@@ -24,10 +25,7 @@ Replacement MatMulAsMatVec(Rewriter& r) {
                           {input, packed->words, packed->scales, packed->zero_points}, {}, type)
              : r.EmitNode(Op::kMatMul, {input, weights}, attr::MatMul{.transpose_b = true}, type);
   product.role = Role::kMatVec;
-  Expr sums = Reshape(r.Wrap(product.result()), r.root().shape());
-  if (node.matmul().alpha != 1) sums = sums * node.matmul().alpha;
-  if (node.operands.size() == 3) sums = sums + Convert(r.operand(2), DType::kF32);
-  return Convert(sums, r.root().dtype());
+  return ScaledAndBiased(r, r.Wrap(product.result()));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "codegen/conv/schedule.h"
 #include "codegen/matmul/split_fp32.h"
+#include "codegen/quantized/byte_products.h"
 #include "codegen/quantized/quantized.h"
 #include "codegen/scalar/integer_ranges.h"
 #include "ir/graph/convolution.h"
@@ -26,10 +27,14 @@ Expr SlicedAlongK(Expr x, int64_t slices, int64_t length) {
 
 Expr WithKLast(Expr x, bool is_last) { return is_last ? x : SwapLastAxes(x); }
 
-Replacement IntegersAsHalves(Rewriter& r) {
+Replacement MultiplyIntegers(Rewriter& r) {
   const Node& node = r.node();
   const DType dtype = r.root().dtype();
-  if (dtype != DType::kI32 || node.matmul().alpha != 1 || r.root()->type.elements() == 0) return {};
+  if (r.operand(0).dtype() != DType::kI32 || node.matmul().alpha != 1 ||
+      r.root()->type.elements() == 0)
+    return {};
+  if (const auto sums = MultiplyAsBytes(node, r.operand(0), r.operand(1), r.options()))
+    return node.operands.size() == 3 ? *sums + r.operand(2) : *sums;
   const int64_t k = MeasureMatMul(node).k.constant();
   if (k < 16 || r.root().dim(-1).constant() < 8) return {};
   const double most_a = std::max(LargestInteger(r.operand(0)), 1.0);
@@ -56,11 +61,13 @@ Replacement IntegersAsHalves(Rewriter& r) {
 }
 
 // Where one sum could be too large, each slice of the input channels has a convolution.
-Replacement ConvolveAsHalves(Rewriter& r) {
+Replacement ConvolveIntegers(Rewriter& r) {
   const Node& node = r.node();
   if (r.root().dtype() != DType::kI32 || r.root()->type.elements() == 0 ||
       r.operand(0)->type.elements() == 0)
     return {};
+  if (const auto sums = MultiplyAsBytes(node, r.operand(0), r.operand(1), r.options()))
+    return *sums;
   const ConvShape shape = ConvShape::Of(node);
   const double most_x = std::max(LargestInteger(r.operand(0)), 1.0);
   const double most_weight = std::max(LargestInteger(r.operand(1)), 1.0);
@@ -89,8 +96,8 @@ Replacement ConvolveAsHalves(Rewriter& r) {
 
 }  // namespace
 
-Rule IntegerConvRule() { return {"integers-as-halves", {Op::kConv}, ConvolveAsHalves}; }
+Rule IntegerConvRule() { return {"integer-product", {Op::kConv}, ConvolveIntegers}; }
 
-Rule IntegerMatMulRule() { return {"integers-as-halves", {Op::kMatMul}, IntegersAsHalves}; }
+Rule IntegerMatMulRule() { return {"integer-product", {Op::kMatMul}, MultiplyIntegers}; }
 
 }  // namespace opf

@@ -5,6 +5,7 @@
 
 #include "codegen/scalar/integer_ranges.h"
 #include "codegen/scalar/scalarize.h"
+#include "ir/graph/infer.h"
 #include "ir/graph/walk.h"
 
 namespace opf {
@@ -61,6 +62,10 @@ std::optional<Planes> PlanesOfProduct(Expr steps, Expr scales, const Shape& shap
   const Expr zero = has_zero ? builder.Wrap(steps->producer->operands[1]) : steps.Literal(0);
   Planes::Format format{bits, StoredType(zero), StoredType(scales)};
   if (IsLiteral(zero)) format.common_zero = zero->constant()->At<double>(0) + offset;
+  if (const Value* source = BeforeMoves(zero); IsInteger(source->dtype())) {
+    const auto [least, most] = RangeOfIntegers(source);
+    if (least + offset >= 0 && most + offset < std::exp2(bits)) format.zero_type = DType::kU8;
+  }
   // The sum must stay exact.
   if (is_signed && IsFloat(BeforeMoves(zero)->dtype())) format.zero_type = DType::kF32;
   return Planes{Cast(Cast(codes, DType::kI32) + offset, DType::kU8), Expand(zero + offset, shape),
@@ -72,7 +77,7 @@ std::optional<Planes> PlanesOf(Expr weights, int moves) {
   const Node& node = *weights->producer;
   const auto operand = [&](size_t i) { return builder.Wrap(node.operands[i]); };
   if (moves == 0) return std::nullopt;
-  if (node.op == Op::kConvert) return PlanesOf(operand(0), moves - 1);
+  if (IsConversion(node) && IsFloat(weights.dtype())) return PlanesOf(operand(0), moves - 1);
   if (node.op == Op::kMul) {
     const std::optional<Planes> planes = PlanesOfProduct(operand(0), operand(1), weights.shape());
     return planes ? planes : PlanesOfProduct(operand(1), operand(0), weights.shape());
@@ -132,8 +137,9 @@ std::optional<PackedWeights> PackWeights(Expr weights) {
   };
   Builder& builder = weights.builder();
   const int64_t per_word = kWordBits / bits;
-  const Expr lanes = builder.Constant(Tensor::Of(DType::kU32, {per_word}, Range(0, per_word)));
-  const Expr shifts = lanes * static_cast<double>(bits);
+  Ints lanes = Range(0, per_word);
+  for (int64_t& lane : lanes) lane = CodeShift(lane, bits);
+  const Expr shifts = builder.Constant(Tensor::Of(DType::kU32, {per_word}, lanes));
   const Expr codes =
       Reshape(Cast(planes->codes, DType::kU32), {weights.dim(0), k / per_word, per_word});
   const Expr words = Reduce(Op::kReduceSum, Apply(Op::kShiftLeft, codes, shifts), {2});

@@ -1,4 +1,5 @@
-// Quantized layers on fp16 tensor cores. fp16 holds every 8-bit integer, and fp32 their sums.
+// Quantized layers multiply their steps, on 8-bit tensor cores where a GEMM suits them, and
+// otherwise on those for fp16. Integer sums are exact either way.
 #pragma once
 
 #include "passes/rewrite/rewriter.h"
@@ -16,11 +17,24 @@ Rule ScalesAfterProductRule();
 Rule IntegerMatMulRule();
 Rule IntegerConvRule();
 
+// With no more between them than a quantizer's own scale and zero point.
+bool LeadsToQuantizer(const Value* value);
 // Quantizing with the scale that a value was dequantized with gives its integers back.
 Rule SameScaleRule();
+Rule QuantizeUnroundedRule();
 Rule QuantizeByReciprocalRule();
-// Quantized values pass from layer to layer as fp16, and never become an integer type.
-void KeepStepsAsHalves(Graph& graph, PassContext& context);
+// A ReLU between two like quantizers moves in front of the first, and the second goes.
+Rule QuantizeOnceRule();
+// Where a product reads bytes with their zero point taken off, all else reads those bytes too.
+void ShareCenteredBytes(Graph& graph);
+
+// Each reader widens the bytes by itself, so that the fuser stores no floats of them.
+void CopyDequantizers(Graph& graph);
+
+void FinishRangesInQuantizers(Graph& graph, PassContext& context);
+
+// Only the packed form of 4-bit and 8-bit weights stays in memory.
+Rule PackedWeightsRule();
 
 // It must see the quantizers before constants are folded.
 Pass QuantizedLayersPass();

@@ -6,7 +6,9 @@
 #include "codegen/quantized/quantized.h"
 #include "codegen/scalar/integer_ranges.h"
 #include "codegen/scalar/scalarize.h"
+#include "frontend/lowerings/quantization.h"
 #include "ir/eval/evaluator.h"
+#include "ir/graph/walk.h"
 #include "passes/linear/constant_checks.h"
 #include "passes/rewrite/pattern.h"
 
@@ -46,7 +48,8 @@ Replacement SameScale(Rewriter& r) {
     r.Absorb(node->result());
     steps = r.Emit(node->op, std::move(operands), node->attributes, node->result()->type);
   }
-  return steps;
+  // They are whole. A quantizer that rounds is one instruction all the same, and any other is not.
+  return Apply(Op::kRound, r.Wrap(steps));
 }
 
 // A bound on the magnitude of its elements, which is finite only if none can be infinite or NaN.
@@ -76,80 +79,118 @@ double Bound(const Value* value, int depth = kMostDepth) {
   return std::isfinite(RoundTo(value->dtype(), 2 * bound)) ? bound : HUGE_VAL;
 }
 
-// Only where Bound holds, behind layers and sums of other quantized values. A model's input or a
-// pool's mean often lies exactly between two steps.
-Replacement ByReciprocal(Rewriter& r) {
-  Value* x = nullptr;
-  double scale = 0;
-  if (r.root().dtype() != DType::kF32 ||
-      !Is(Op::kRound, Is(Op::kDiv, Any(x), Number(scale)))(r.root()) || x->type != r.root()->type ||
-      !IsOrdinaryScale(scale) || x->producer->op == Op::kCast || !std::isfinite(Bound(r.root())))
+bool FollowsCurve(const Value* x) {
+  constexpr int kMostSteps = 10;
+  return WalkProducers(x, kMostSteps, [](const Node& node) {
+           if (node.op == Op::kErf || node.op == Op::kTanh || node.op == Op::kSigmoid ||
+               node.op == Op::kGeluTanh || node.op == Op::kSqrt || node.op == Op::kExp)
+             return Visit::kFound;
+           return FollowIf(IsElementwise(node.op) && IsFloat(node.result()->dtype()));
+         }).found != nullptr;
+}
+
+// A model's input or a pool's mean often lies exactly between two steps. What follows from a layer,
+// a sum of other quantized values or a curve seldom does.
+bool MayLieOnTies(const Value* x) {
+  return !FollowsCurve(x) && (x->producer->op == Op::kCast || !std::isfinite(Bound(x)));
+}
+
+// In a 16-bit model, behind a curve whose own result is not rounded inside a kernel either.
+Replacement QuantizeUnrounded(Rewriter& r) {
+  Value* quotient = nullptr;
+  if (r.root().dtype() != DType::kF32 || !IsHalf(r.operand(0).dtype()) ||
+      !Is(Op::kCast, Is(Op::kCast, From(Op::kDiv, quotient)))(r.root()) ||
+      quotient->type != r.root()->type || r.root()->users.size() != 1 ||
+      !LeadsToQuantizer(r.root()) || !FollowsCurve(quotient))
     return {};
-  return Apply(Op::kRound, r.Wrap(x) * (1 / scale));
+  return quotient;
 }
 
-bool IsWhole(const Value* value) {
-  const Node& node = *value->producer;
-  double number = 0;
-  if (Number(number)(node.result())) return number == std::round(number);
-  if (node.op == Op::kRound || IsInteger(value->dtype())) return true;
-  const bool keeps_whole = IsView(node.op) || node.op == Op::kRelu || node.op == Op::kCast ||
-                           node.op == Op::kConvert || node.op == Op::kAdd || node.op == Op::kSub ||
-                           node.op == Op::kMin || node.op == Op::kMax;
-  return keeps_whole && std::ranges::all_of(node.operands, IsWhole);
+Replacement ByReciprocal(Rewriter& r) {
+  double scale = 0;
+  const Expr x = r.operand(0);
+  if (r.root().dtype() != DType::kF32 || !Number(scale)(r.operand(1)) ||
+      x->type != r.root()->type || !IsOrdinaryScale(scale) || r.root()->users.size() != 1)
+    return {};
+  // Rounding the quotient to 16 bits hides the difference.
+  const Node& user = *r.root()->users[0];
+  const bool is_rounded = user.op == Op::kCast && IsHalf(user.result()->dtype());
+  if (!LeadsToQuantizer(r.root()) || (!is_rounded && MayLieOnTies(x))) return {};
+  return x * (1 / scale);
 }
 
-// For float(int32(quantized) - zero point): the clamped floats that were quantized, if those are
-// the same numbers.
-Value* StepsBehind(Value* value, double& zero_point) {
-  Value* quantized = nullptr;
-  const auto widened = Is(Op::kCast, From(Op::kCast, quantized));
-  if (!IsFloat(value->dtype()) ||
-      !(Is(Op::kCast, Is(Op::kSub, widened, Number(zero_point)))(value) ||
-        Is(Op::kCast, widened)(value)))
-    return nullptr;
-  const DType dtype = quantized->dtype();
-  if (value->producer->operands[0]->dtype() != DType::kI32 || !IsInteger(dtype) ||
-      ByteWidth(dtype) != 1 || quantized->shape() != value->shape() || std::abs(zero_point) > 255)
-    return nullptr;
-  const auto limit = [&](Op reduce) {
-    return Exactly(ReduceIdentity(reduce, dtype).At<double>(0));
-  };
-  Value* clamped = quantized->producer->operands[0];
-  Value* steps = nullptr;
-  const bool are_same = clamped->dtype() == DType::kF32 &&
-                        Is(Op::kMin, Is(Op::kMax, Any(steps), limit(Op::kReduceMax)),
-                           limit(Op::kReduceMin))(clamped) &&
-                        std::isfinite(Bound(steps)) && IsWhole(steps);
-  return are_same ? clamped : nullptr;
+// Matches the bytes that saturate `steps` + `zero_point`.
+bool IsQuantized(Value* bytes, Value*& steps, double& zero_point) {
+  const double lowest = IsSigned(bytes->dtype()) ? -128 : 0;
+  Value* sum = nullptr;
+  if (!IsByte(bytes->dtype()) ||
+      !Is(Op::kCast,
+          Is(Op::kMin, Is(Op::kMax, Any(sum), Exactly(lowest)), Exactly(lowest + 255)))(bytes))
+    return false;
+  return Is(Op::kAdd, Any(steps), Number(zero_point))(sum) && steps->dtype() == DType::kF32 &&
+         steps->type == sum->type;
+}
+
+Replacement QuantizeOnce(Rewriter& r) {
+  Value *outer = nullptr, *bytes = nullptr, *inner = nullptr;
+  double zero_point = 0, inner_zero_point = 0;
+  if (!IsQuantized(r.root(), outer, zero_point)) return {};
+  if (outer->producer->op != Op::kRound) return {};
+  outer = outer->producer->operands[0];
+  const bool has_relu = outer->producer->op == Op::kRelu;
+  const auto centered = Is(Op::kCast, Is(Op::kSub, Is(Op::kCast, Any(bytes)), Exactly(zero_point)));
+  if (!centered(has_relu ? outer->producer->operands[0] : outer) || bytes->type != r.root()->type)
+    return {};
+  if (!has_relu) return bytes;
+  // A NaN becomes the byte 0, which the ReLU would raise to a positive zero point.
+  if (!IsQuantized(bytes, inner, inner_zero_point) || inner_zero_point != zero_point ||
+      inner->producer->op != Op::kRound || (zero_point > 0 && !std::isfinite(Bound(inner))))
+    return {};
+  r.Absorb(bytes);
+  r.Absorb(outer);
+  const Expr steps = Apply(Op::kRound, Apply(Op::kRelu, r.Wrap(inner->producer->operands[0])));
+  return Saturate(steps + zero_point, bytes->dtype());
 }
 
 }  // namespace
 
+bool LeadsToQuantizer(const Value* value) {
+  constexpr int kMostSteps = 6;
+  return WalkUsers(value, kMostSteps, [](const Node& node) {
+           if (node.op == Op::kRound || node.op == Op::kToE4m3) return Visit::kFound;
+           const bool has_constant =
+               node.operands.size() == 2 && node.operands[1]->constant() != nullptr;
+           return FollowIf(node.op == Op::kCast || node.op == Op::kConvert || node.op == Op::kDiv ||
+                           (node.op == Op::kAdd && has_constant));
+         }).found != nullptr;
+}
+
+Rule QuantizeUnroundedRule() {
+  return {"quantize-unrounded", {Op::kCast}, QuantizeUnrounded, Numerics::kReorders};
+}
+
 Rule SameScaleRule() { return {"same-scale", {Op::kRound}, SameScale}; }
 
 Rule QuantizeByReciprocalRule() {
-  return {"quantize-by-reciprocal", {Op::kRound}, ByReciprocal, Numerics::kReorders};
+  return {"quantize-by-reciprocal", {Op::kDiv}, ByReciprocal, Numerics::kReorders};
 }
 
-void KeepStepsAsHalves(Graph& graph, PassContext& context) {
-  std::vector<Node*> casts;
-  for (Node& node : graph.nodes()) {
-    if (node.op == Op::kCast) casts.push_back(&node);
+Rule QuantizeOnceRule() { return {"quantize-once", {Op::kCast}, QuantizeOnce}; }
+
+void ShareCenteredBytes(Graph& graph) {
+  for (Node& narrowing : graph.nodes()) {
+    if (narrowing.op != Op::kCast || !IsByte(narrowing.result()->dtype())) continue;
+    Value* centered = narrowing.operands[0];
+    if (centered->producer->op != Op::kSub || centered->dtype() != DType::kI32 ||
+        centered->users.size() == 1 || !FitsIn(centered, narrowing.result()->dtype()))
+      continue;
+    const std::vector<Node*> users = centered->users;
+    for (Node* user : users) {
+      if (user->op != Op::kCast || IsByte(user->result()->dtype())) continue;
+      Graph::SetOperand(*user, 0, narrowing.result());
+    }
   }
-  // From the last, since the integers before one are what bounds it.
-  for (Node* cast : casts | std::views::reverse) {
-    double zero_point = 0;
-    Value* steps = StepsBehind(cast->result(), zero_point);
-    if (steps == nullptr || !context.Decide(step::kStepsAsHalves, cast->origins)) continue;
-    Builder builder(graph, *cast, cast->origins);
-    const Expr centered = zero_point == 0 ? builder.Wrap(steps) : builder.Wrap(steps) - zero_point;
-    const Expr halves = Convert(centered, DType::kF16);
-    const DType dtype = cast->result()->dtype();
-    Graph::ReplaceUses(cast->result(),
-                       dtype == DType::kF32 ? Convert(halves, dtype) : Cast(halves, dtype));
-  }
-  graph.EraseDeadNodes();
+  graph.Sort();
 }
 
 }  // namespace opf

@@ -115,6 +115,10 @@ double LargestInteger(const Value* value) {
   return std::max(-low, high);
 }
 
+bool FitsIn(const Value* value, DType dtype) {
+  return IntervalFinder().Of(value).IsWithin(Interval::Of(dtype));
+}
+
 void MarkIndicesInRange(Graph& graph) {
   IntervalFinder finder;
   for (Node& node : graph.nodes()) {

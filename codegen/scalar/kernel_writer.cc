@@ -73,6 +73,7 @@ int KernelWriter::vector_lanes() const {
   arguments.insert(arguments.end(), region_.outputs.begin(), region_.outputs.end());
   int64_t most_bytes = 0;
   for (const Value* value : arguments) most_bytes = std::max(most_bytes, value->type.bytes());
+  if (region_.Unpacks()) return kVectorBytes / 2;  // The codes of a word.
   int width = 2;  // More than 8 lanes would only lengthen the code.
   for (const Value* value : arguments) {
     if (value->type.bytes() * 4 >= most_bytes) width = std::max(width, ByteWidth(value->dtype()));
@@ -125,9 +126,10 @@ KernelCall KernelWriter::Finish(KernelCall call, EmitterKind emitter, const std:
   std::string bounds = absl::StrCat(call.threads);
   if (call.resident_blocks > 0) absl::StrAppend(&bounds, ", ", call.resident_blocks);
   const auto has = [&](Op op) { return std::ranges::count(region_.nodes, op, &Node::op) > 0; };
-  const std::string headers =
-      absl::StrCat(has(Op::kPhilox) ? "#include \"scalar/philox.cuh\"\n" : "",
-                   has(Op::kPackedMatMul) ? "#include \"scalar/packed.cuh\"\n" : "", preamble);
+  const std::string headers = absl::StrCat(
+      has(Op::kPhilox) ? "#include \"scalar/philox.cuh\"\n" : "",
+      has(Op::kPackedMatMul) || has(Op::kUnpack) ? "#include \"scalar/packed.cuh\"\n" : "",
+      preamble);
   call.source =
       absl::Substitute(R"(#include "common/launch.cuh"
 #include "common/math.cuh"

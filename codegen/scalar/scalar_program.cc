@@ -97,9 +97,9 @@ Scalar ScalarProgram::MaskVariable(std::string name, Varies varies) {
               .per_column = varies == Varies::kPerColumn});
 }
 
-Scalar ScalarProgram::Held(std::string_view array, int64_t number) {
+Scalar ScalarProgram::Held(std::string_view array, int64_t number, DType dtype) {
   return Add({.kind = Kind::kVariable,
-              .dtype = DType::kF32,
+              .dtype = Widened(dtype),
               .name = absl::StrCat(array, "[", number, "]")});
 }
 

@@ -96,8 +96,8 @@ class ScalarProgram {
   // A variable in [0, count).
   Index Variable(std::string name, int64_t count, Varies varies);
   Scalar MaskVariable(std::string name, Varies varies);
-  // An element of the emitter's array of fp32 values.
-  Scalar Held(std::string_view array, int64_t number);
+  // An element of the emitter's array.
+  Scalar Held(std::string_view array, int64_t number, DType dtype = DType::kF32);
 
   // The dividend must not be negative wherever the result is used.
   Index Divide(const Index& index, int64_t divisor);

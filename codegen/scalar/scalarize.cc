@@ -99,6 +99,7 @@ class Scalarizer {
       case Op::kPad: return Pad(node, position, mask);
       case Op::kTake: return Take(node, position, mask);
       case Op::kMatMul: return MatMul(node, position, mask);
+      case Op::kUnpack: return Unpack(node, position, mask);
       case Op::kPackedMatMul: return PackedMatMul(node, position, mask);
       case Op::kConv:
       case Op::kConvTranspose: return Conv(node, position, mask);
@@ -320,7 +321,10 @@ class Scalarizer {
       map.axes.push_back({sizes.end()[-2], side == 0 ? free_stride : 0});
       map.axes.push_back({sizes.back(), side == 0 ? 0 : free_stride});
       const Index start = program_.Apply(map.Coalesced(), position);
-      return Element(node.operands[side], start + step * (k_is_last ? 1 : own.back()), mask);
+      const Scalar stored =
+          Element(node.operands[side], start + step * (k_is_last ? 1 : own.back()), mask);
+      if (!HasByteOperands(node)) return stored;
+      return program_.Compute(node.matmul().e4m3 ? Op::kFromE4m3 : Op::kCast, type.dtype, {stored});
     };
     Scalar sum = Fold(node, Op::kReduceSum, position, mask, [&](const Index& step) {
       return program_.Compute(Op::kMul, type.dtype, {factor(0, step), factor(1, step)});
@@ -335,26 +339,37 @@ class Scalarizer {
                             {sum, Broadcasted(node.operands[2], sizes, position, mask)});
   }
 
+  // The weight at `step` of a row. `packed` are the words, the scales and the zero points.
+  Scalar Unpacked(std::span<Value* const> packed, int64_t k, const Index& row, const Index& step,
+                  bool is_rounded, Scalar mask) {
+    const int64_t rows = packed[0]->type.sizes().end()[-2];
+    const int64_t bits = CodeBits(packed[0], k);
+    const auto of_run = [&](const Value* runs) {
+      const int64_t count = std::max<int64_t>(runs->type.elements() / rows, 1);
+      return Element(runs, row * count + program_.Divide(step, k / count), mask);
+    };
+    return program_.Add(
+        {.kind = Kind::kCall,
+         .dtype = DType::kF32,
+         .operands = {of_run(packed[0]), program_.FromIndex(program_.Remainder(step, 32 / bits)),
+                      of_run(packed[1]), of_run(packed[2])},
+         .name = absl::StrCat("DecodeWeight<", bits, ", ", is_rounded, ">")});
+  }
+
+  Scalar Unpack(const Node& node, const Index& position, Scalar mask) {
+    const int64_t k = node.result()->type.sizes().back();
+    return Unpacked(node.operands, k, program_.Divide(position, k), program_.Remainder(position, k),
+                    /*is_rounded=*/false, mask);
+  }
+
   Scalar PackedMatMul(const Node& node, const Index& position, Scalar mask) {
     const int64_t k = ReductionLength(node);
-    const int64_t columns = node.result()->type.sizes()[1];
+    const int64_t columns = node.result()->type.sizes().back();
     const Index row = program_.Divide(position, columns);
     const Index column = program_.Remainder(position, columns);
-    const int64_t per_word = k / node.operands[1]->type.sizes()[1];
-    const std::string decode =
-        absl::StrCat("DecodeWeight<", 32 / per_word, ", ", IsHalf(node.operands[0]->dtype()), ">");
     return Fold(node, Op::kReduceSum, position, mask, [&](const Index& step) {
-      const auto of_run = [&](const Value* runs) {
-        const int64_t count = std::max<int64_t>(runs->type.elements() / columns, 1);
-        return Element(runs, column * count + program_.Divide(step, k / count), mask);
-      };
-      const Scalar weight =
-          program_.Add({.kind = Kind::kCall,
-                        .dtype = DType::kF32,
-                        .operands = {of_run(node.operands[1]),
-                                     program_.FromIndex(program_.Remainder(step, per_word)),
-                                     of_run(node.operands[2]), of_run(node.operands[3])},
-                        .name = decode});
+      const Scalar weight = Unpacked(std::span(node.operands).subspan(1), k, column, step,
+                                     IsHalf(node.operands[0]->dtype()), mask);
       return program_.Compute(Op::kMul, DType::kF32,
                               {Element(node.operands[0], row * k + step, mask), weight});
     });
@@ -507,7 +522,7 @@ std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Elem
 
 int64_t ReductionLength(const Node& node) {
   if (node.op == Op::kMatMul || IsGemm(node.op)) return MeasureMatMul(node).k.constant();
-  if (node.op == Op::kPackedMatMul) return node.operands[0]->shape()[1].constant();
+  if (node.op == Op::kPackedMatMul) return node.operands[0]->shape().back().constant();
   if (IsConv(node.op)) {
     const ConvShape conv = ConvShape::Of(node);
     return conv.input_channels() * Product(conv.kernel);

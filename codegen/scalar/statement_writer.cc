@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "codegen/scalar/byte_results.h"
 
 namespace opf {
 namespace {
@@ -34,7 +35,7 @@ bool IsDiscontinuous(const Instruction& instruction) {
   const Op op = instruction.op;
   if (instruction.kind != Kind::kCompute) return false;
   return Info(op).predicate || op == Op::kFloor || op == Op::kCeil || op == Op::kRound ||
-         op == Op::kFMod || (op == Op::kCast && !IsFloat(instruction.dtype));
+         op == Op::kFMod || op == Op::kToE4m3 || (op == Op::kCast && !IsFloat(instruction.dtype));
 }
 
 bool HasFastForm(Op op, Accuracy needed) {
@@ -61,7 +62,8 @@ class StatementWriter {
         uses_(program.size()),
         needed_(program.size(), accuracy_ == Accuracy::kStrict ? accuracy_ : Accuracy::kRounded),
         vector_of_(program.size()),
-        is_chosen_(program.size()) {
+        is_chosen_(program.size()),
+        is_quantized_(program.size()) {
     result_.alignments.resize(region.inputs.size() + region.outputs.size(), 1);
     TraceUses();
     JoinAccesses();
@@ -153,13 +155,24 @@ class StatementWriter {
            rounded.operands[0] == difference.operands[0];
   }
 
+  // Behind a matmul, whose scales are rounded anyway, fast functions will do for 8 bits. Only the
+  // quantizer's own division stays exact.
+  bool IsQuantizerInput(Scalar scalar) const {
+    return accuracy_ <= Accuracy::kFewUlps && is_quantized_[scalar];
+  }
+
   void TraceUses() {
+    for (Scalar scalar = 0; scalar < program_.size(); ++scalar) {
+      if (const std::optional<ByteRounding> rounding = AsByteRounding(program_, scalar))
+        is_quantized_[rounding->operand] = true;
+    }
     for (Scalar scalar = program_.size(); scalar-- > 0;) {
       if (!live_[scalar]) continue;
       const Instruction& instruction = program_[scalar];
       Accuracy needed = needed_[scalar];
       if (IsDiscontinuous(instruction)) needed = std::max(needed, Accuracy::kLastBit);
       if (instruction.is_result() && !IsHalf(instruction.dtype)) needed = accuracy_;
+      if (IsQuantizerInput(scalar)) needed = Accuracy::kRounded;
       if (IsRoundingError(instruction)) needed = std::max(needed, accuracy_);
       for (const Scalar used : instruction.dependencies()) {
         ++uses_[used];
@@ -237,12 +250,32 @@ class StatementWriter {
     result_.lines.push_back(absl::StrCat(condition, "CheckFp16Range(fault, ", list, ");"));
   }
 
+  std::string OperandText(const ByteRounding& rounding) {
+    const std::string x = Text(rounding.operand);
+    return rounding.zero_point ? absl::StrCat("RoundSmall(", x, ") + ", Text(*rounding.zero_point))
+                               : x;
+  }
+
+  void RoundInPairs(std::span<const Scalar> values) {
+    for (size_t i = 0; i + 1 < values.size(); i += 2) {
+      const std::optional<ByteRounding> low = AsByteRounding(program_, values[i]);
+      const std::optional<ByteRounding> high = AsByteRounding(program_, values[i + 1]);
+      if (!low || !high || low->function != high->function || !texts_[values[i]].empty()) continue;
+      const std::string first = OperandText(*low);
+      const std::string pair =
+          Define("auto", absl::StrCat(low->function, "(", first, ", ", OperandText(*high), ")"));
+      for (const size_t lane : {0, 1})
+        texts_[values[i + lane]] = absl::StrCat(pair, "[", lane, "]");
+    }
+  }
+
   void WriteStore(Scalar scalar) {
     const std::vector<Scalar>& lanes = vector_of_[scalar];
     if (scalar != std::ranges::max(lanes)) return;
     std::vector<Scalar> values;
     values.reserve(lanes.size());
     for (const Scalar lane : lanes) values.push_back(program_[lane].operands[0]);
+    RoundInPairs(values);
     const std::string list = List(values);
     const Scalar mask = program_[scalar].mask;
     const std::string condition = mask == kAlways ? "" : absl::StrCat("if (", Text(mask), ") ");
@@ -253,6 +286,7 @@ class StatementWriter {
 
   // A value that was loaded in the type that is wanted keeps its bits.
   void WriteHandOver(const Instruction& call) {
+    RoundInPairs(call.operands);
     CheckRange(call.dtype, "", {call.operands.begin(), call.operands.end()});
     const std::string list =
         absl::StrJoin(call.operands, ", ", [&](std::string* out, Scalar value) {
@@ -426,6 +460,14 @@ class StatementWriter {
       const Instruction& gate = program_[call.operands[0]];
       return absl::StrCat("Fast", Info(gate.op).name, "PlusOne(", List(gate.operands), ")");
     }
+    if (const std::optional<ByteRounding> rounding = AsByteRounding(program_, scalar)) {
+      const std::string x = Define("f32", OperandText(*rounding));
+      return absl::StrCat(rounding->function, "(", x, ", ", x, ")[0]");
+    }
+    // Every float type holds every byte.
+    if (call.op == Op::kCast && Widened(call.dtype) == DType::kF32 &&
+        IsByte(program_[call.operands[0]].dtype))
+      return absl::StrCat("ByteToFloat(", List(call.operands), ")");
     if (call.op == Op::kCast)
       return absl::StrCat("Cast<", call.dtype, ">(", List(call.operands), ")");
     if (call.op == Op::kAdd &&
@@ -452,6 +494,7 @@ class StatementWriter {
   std::vector<Accuracy> needed_;
   std::vector<std::vector<Scalar>> vector_of_;
   std::vector<bool> is_chosen_;  // Of a load that is only one of a choice.
+  std::vector<bool> is_quantized_;
   std::map<std::string, std::string> chosen_loads_;
   int definitions_ = 0;
   int reductions_ = 0;

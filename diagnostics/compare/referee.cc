@@ -14,6 +14,11 @@ constexpr int64_t kMinPooledValues = 256;
 constexpr int64_t kMaxSeeds = 32;
 constexpr int kNoiseDirections = 3;
 
+bool QuantizesToE4m3(const Node& node) {
+  return node.op == Op::kToE4m3 ||
+         (node.op == Op::kComposite && std::ranges::any_of(node.body()->nodes(), QuantizesToE4m3));
+}
+
 }  // namespace
 
 DType NarrowestFloat(const Graph& graph) {
@@ -22,9 +27,10 @@ DType NarrowestFloat(const Graph& graph) {
     // A model that only stores or casts to a type still computes in the wider one.
     if (node.op == Op::kCast || node.operands.empty()) continue;
     for (const Value* result : node.result_values()) {
-      if (Tolerance(result->dtype(), Precision::kModel) > Tolerance(narrowest, Precision::kModel)) {
-        narrowest = result->dtype();
-      }
+      // Tensor cores keep little more of a sum of fp8 products than fp16 does.
+      const DType dtype = QuantizesToE4m3(node) ? DType::kF16 : result->dtype();
+      if (Tolerance(dtype, Precision::kModel) > Tolerance(narrowest, Precision::kModel))
+        narrowest = dtype;
     }
   }
   return narrowest;

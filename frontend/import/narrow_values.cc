@@ -22,6 +22,7 @@ Expr DecodeCodes(Expr codes, const NarrowFormat& format) {
     const double sign = -format.lowest();
     return Cast(Apply(Op::kBitwiseXor, codes, sign), DType::kI8) - sign;
   }
+  if (&format == &E4m3()) return Apply(Op::kFromE4m3, codes);
   std::vector<double> values(size_t{1} << format.bits);
   for (unsigned code = 0; code < values.size(); ++code) values[code] = format.Decode(code);
   const Tensor table = Tensor::Of(format.wide_type(), {std::ssize(values)}, values);
@@ -35,6 +36,7 @@ Expr EncodeValues(Expr x, const NarrowFormat& format) {
   using enum NarrowFormat::Kind;
   const double top_bit = 1 << (format.bits - 1);
   if (!format.is_float()) return Apply(Op::kBitwiseAnd, Cast(x, DType::kU8), 2 * top_bit - 1);
+  if (&format == &E4m3()) return Apply(Op::kToE4m3, x);
   const Expr magnitude = Apply(Op::kAbs, x);
   const Expr binade = Apply(Op::kMax, Apply(Op::kBinade, magnitude), format.smallest_normal());
   const Expr exponent = Log2(binade) - std::log2(format.smallest_normal());

@@ -106,7 +106,11 @@ LoweredNode LowerToBody(const Lowering& lowering, const pb::NodeProto& proto,
     if (!IsComputable(outer->dtype())) {
       throw Unsupported("the type ", outer->dtype(), " is not supported");
     }
-    local[i] = AddOperand(builder, outer, lowering.form);
+    // Even small weights must reach their layer as bytes.
+    const bool is_quantized_weight = i == 0 && proto.op_type() == "DequantizeLinear" &&
+                                     IsByte(outer->dtype()) && outer->type.rank() >= 2;
+    local[i] = is_quantized_weight ? body.AddInput(outer->type)
+                                   : AddOperand(builder, outer, lowering.form);
     if (narrow == DType::kUnknown && IsFloat(outer->dtype())) narrow = outer->dtype();
     if (lowering.form == Form::kWidened) {
       local[i] = Convert(builder.Wrap(local[i]), Widened(outer->dtype()));

@@ -38,6 +38,8 @@ Expr RoundToPowerOfTwo(OnnxOp& op, Expr x, const NarrowFormat& format) {
 
 Expr RoundMantissa(OnnxOp& op, Expr x, const NarrowFormat& format) {
   const bool saturates = format.kind == FormatKind::kFinite || op.Flag("saturate", true);
+  if (saturates && &format == &E4m3() && x.dtype() == DType::kF32)
+    return Apply(Op::kFromE4m3, Apply(Op::kToE4m3, x));
   const double limit = format.highest() * (saturates ? 1 : 2);
   x = Clamp(x, -limit, limit);
   const Expr unit = Apply(Op::kMax, Apply(Op::kBinade, x), format.smallest_normal()) *

@@ -6,6 +6,7 @@
 
 #include "ir/eval/evaluator.h"
 #include "ir/eval/primitives.h"
+#include "ir/tensor/narrow.h"
 #include "support/error.h"
 
 namespace opf {
@@ -66,6 +67,12 @@ RealFunction FunctionOf(Op op) {
     case Op::kCeil: return std::ceil;
     case Op::kRound: return std::nearbyint;
     case Op::kBinade: return Binade;
+    case Op::kToE4m3:
+      return [](double x) -> double {
+        return E4m3().Encode(std::isnan(x) ? x : std::clamp(x, E4m3().lowest(), E4m3().highest()));
+      };
+    case Op::kFromE4m3:
+      return [](double code) { return E4m3().Decode(static_cast<unsigned>(code)); };
     case Op::kAbs: return std::fabs;
     default: throw InternalError(Info(op).name, " has no float form");
   }
@@ -205,7 +212,7 @@ Tensor EvaluateElementwise(Op op, const std::vector<Tensor>& operands, const Typ
   for (const Tensor& operand : operands) {
     full.push_back(operand.elements() == 1 ? operand : BroadcastTo(operand, result.sizes()));
   }
-  const DType dtype = operands.back().dtype();
+  const DType dtype = op == Op::kFromE4m3 ? type.dtype : operands.back().dtype();
   WithLane(dtype, [&]<class Lane>(Lane) {
     Blocks<Lane> blocks;
     for (int64_t first = 0; first < count; first += kLaneBlock) {

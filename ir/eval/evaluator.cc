@@ -205,6 +205,7 @@ Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<
       const Tensor b = EvaluateElementwise(Op::kMul, {operands[1], unit}, operands[1].type());
       return EvaluateMatMul({operands[0], b}, std::get<attr::MatMul>(attributes), type);
     }
+    case Op::kUnpack: return EvaluateUnpack(operands, type);
     case Op::kPackedMatMul: return EvaluatePackedMatMul(operands, type);
     case Op::kMagnitudeBound: {
       double bound = 0;

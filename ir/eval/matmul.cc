@@ -52,7 +52,11 @@ Tensor Multiply(const Tensor& a, const Tensor& b, const attr::MatMul& attributes
 Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const attr::MatMul& attributes,
                       const Type& type) {
   Tensor result = WithMatMulScalar(type.dtype, [&]<class Scalar>(Scalar, DType wide) {
-    return Multiply<Scalar>(operands[0].As(wide), operands[1].As(wide), attributes, type.sizes());
+    const auto widened = [&](const Tensor& x) {
+      if (!attributes.e4m3) return x.As(wide);
+      return EvaluateElementwise(Op::kFromE4m3, {x}, {DType::kF32, ToShape(x.sizes())}).As(wide);
+    };
+    return Multiply<Scalar>(widened(operands[0]), widened(operands[1]), attributes, type.sizes());
   });
   const DType wide = result.dtype();
   const Type wide_type{wide, type.shape};
@@ -66,22 +70,27 @@ Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const attr::MatMul& a
   return result.As(type.dtype);
 }
 
-Tensor EvaluatePackedMatMul(const std::vector<Tensor>& operands, const Type& type) {
-  const Ints sizes = {operands[1].sizes()[0], operands[0].sizes()[1]};
-  const Ints words = operands[1].ToVector<int64_t>();
-  const std::vector<double> scales = operands[2].ToVector<double>();
-  const std::vector<double> zero_points = operands[3].ToVector<double>();
-  std::vector<double> weights(Product(sizes));
-  const size_t per_word = weights.size() / words.size();
-  const size_t bits = 32 / per_word;
-  for (size_t i = 0; i < weights.size(); ++i) {
-    const auto code =
-        static_cast<double>(words[i / per_word] >> (i % per_word * bits) & ((1 << bits) - 1));
-    weights[i] = (code - zero_points[i / (weights.size() / zero_points.size())]) *
-                 scales[i / (weights.size() / scales.size())];
+Tensor EvaluateUnpack(std::span<const Tensor> operands, const Type& type) {
+  const Ints words = operands[0].ToVector<int64_t>();
+  const std::vector<double> scales = operands[1].ToVector<double>();
+  const std::vector<double> zero_points = operands[2].ToVector<double>();
+  std::vector<double> weights(type.elements());
+  const int64_t per_word = std::ssize(weights) / std::ssize(words);
+  const int64_t bits = 32 / per_word;
+  for (int64_t i = 0; i < std::ssize(weights); ++i) {
+    const auto code = static_cast<double>(words[i / per_word] >> CodeShift(i % per_word, bits) &
+                                          ((1 << bits) - 1));
+    weights[i] = (code - zero_points[i / (std::ssize(weights) / std::ssize(zero_points))]) *
+                 scales[i / (std::ssize(weights) / std::ssize(scales))];
   }
-  return EvaluateMatMul({operands[0].As(DType::kF32), Tensor::Of(DType::kF32, sizes, weights)},
-                        {.transpose_b = true}, type);
+  return Tensor::Of(type.dtype, type.sizes(), weights);
+}
+
+Tensor EvaluatePackedMatMul(const std::vector<Tensor>& operands, const Type& type) {
+  const Type weights{DType::kF32, {type.shape.back(), operands[0].sizes().back()}};
+  return EvaluateMatMul(
+      {operands[0].As(DType::kF32), EvaluateUnpack(std::span(operands).subspan(1), weights)},
+      {.transpose_b = true}, type);
 }
 
 }  // namespace opf

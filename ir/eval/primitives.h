@@ -23,6 +23,7 @@ Tensor EvaluateTopK(const std::vector<Tensor>& operands, const attr::TopK& attri
 Tensor EvaluateNonZero(const Tensor& mask, const attr::NonZero& attributes, int64_t count);
 Tensor EvaluateSuppress(const Tensor& boxes, const Tensor& scores, const attr::Suppress& rule,
                         const Ints& sizes);
+Tensor EvaluateUnpack(std::span<const Tensor> operands, const Type& type);
 Tensor EvaluatePackedMatMul(const std::vector<Tensor>& operands, const Type& type);
 Tensor EvaluateRoiAlign(const std::vector<Tensor>& operands, const attr::RoiAlign& options,
                         const Ints& sizes);

@@ -133,10 +133,12 @@ struct MatMul {
   double alpha = 1;
   bool transpose_a = false;
   bool transpose_b = false;
+  bool e4m3 = false;  // Its u8 operands are codes of float8e4m3fn.
   static void Fields(auto& self, auto& visit) {
     visit("alpha", self.alpha);
     visit("transpose_a", self.transpose_a);
     visit("transpose_b", self.transpose_b);
+    visit("e4m3", self.e4m3);
   }
 };
 

@@ -69,6 +69,10 @@ Type InferElementwise(const OpInfo& info, const Operands& operands, DType declar
     type.shape = Broadcast(type.shape, operands[i]->shape());
   }
   if (info.predicate) type.dtype = DType::kBool;
+  if (info.op == Op::kToE4m3 || info.op == Op::kFromE4m3) {
+    ExpectDType(operands, 0, info.op == Op::kToE4m3 ? DType::kF32 : DType::kU8);
+    type.dtype = info.op == Op::kToE4m3 ? DType::kU8 : DType::kF32;
+  }
   if (info.op == Op::kCast || info.op == Op::kConvert) type.dtype = declared;
   return type;
 }
@@ -215,7 +219,8 @@ Type InferReduce(Type type, const Ints& axes) {
 
 Type InferMatMul(const Operands& operands, const attr::MatMul& attributes, DType declared) {
   ExpectCount(operands, 2, 3);
-  ExpectDType(operands, 1, operands[0]->dtype());
+  const bool sums_bytes = IsByte(operands[0]->dtype()) && declared == DType::kI32;
+  ExpectDType(operands, 1, sums_bytes ? DType::kI8 : operands[0]->dtype());
   MatMulShape matmul = MeasureMatMul(operands[0]->shape(), operands[1]->shape(), attributes);
   Type type{declared == DType::kUnknown ? operands[0]->dtype() : declared, matmul.batch};
   type.shape.insert(type.shape.end(), {matmul.m, matmul.n});
@@ -298,13 +303,19 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
       return InferMatMul(operands, std::get<attr::MatMul>(attributes), declared.dtype);
     case Op::kGemm:
     case Op::kSplitFp16Gemm:
-    case Op::kSplitTf32Gemm:
+    case Op::kSplitTf32Gemm: {
       ExpectCount(operands, 2, 6);
-      return InferMatMul({operands[0], operands[1]}, std::get<attr::MatMul>(attributes),
-                         DType::kF32);
-    case Op::kPackedMatMul:
+      const auto& matmul = std::get<attr::MatMul>(attributes);
+      const bool is_exact = IsByte(operands[0]->dtype()) && !matmul.e4m3;
+      return InferMatMul({operands[0], operands[1]}, matmul, is_exact ? DType::kI32 : DType::kF32);
+    }
+    case Op::kUnpack: ExpectCount(operands, 3, 3); return declared;
+    case Op::kPackedMatMul: {
       ExpectCount(operands, 4, 4);
-      return {DType::kF32, {operands[0]->shape().at(0), operands[1]->shape().at(0)}};
+      Shape shape = operands[0]->shape();
+      shape.back() = operands[1]->shape().end()[-2];
+      return {DType::kF32, shape};
+    }
     case Op::kMagnitudeBound: ExpectCount(operands, 1, 1); return {DType::kF32, {}};
     default: throw InternalError(Info(op).name, " is not a primitive");
   }
@@ -334,6 +345,10 @@ Type InferType(Op op, const Operands& operands, const Attributes& attributes,
   }
   if (type.is_static()) ByteSize(type.dtype, type.sizes());  // Throws if it overflows.
   return type;
+}
+
+bool HasByteOperands(const Node& matmul) {
+  return IsByte(matmul.operands[0]->dtype()) && !IsByte(matmul.result()->dtype());
 }
 
 bool IsBias(const Shape& addend, const Shape& shape) {

@@ -74,8 +74,10 @@ enum class Op {
   kShiftRight,
   kPhilox,  // (counter, key) gives random bits.
   kWhere,
-  kCast,     // Always rounds.
-  kConvert,  // Changes the float type that is stored; inside a fusion it need not round.
+  kToE4m3,    // fp32 to the u8 code of a float8e4m3fn. It saturates.
+  kFromE4m3,  // And back.
+  kCast,      // Always rounds.
+  kConvert,   // Changes the float type that is stored; inside a fusion it need not round.
 
   // Views: each result element is one operand element, found by an IndexMap.
   kReshape,
@@ -111,16 +113,17 @@ enum class Op {
   kReduceMin,
   kMagnitudeBound,  // One fp32 number that no magnitude of the operand exceeds, or NaN if any is.
 
-  kMatMul,  // (a, b[, addend]) is alpha * a @ b + addend, with broadcast batch axes.
-  // The GEMMs are a @ transpose(b) in fp32 on tensor cores, for [batch or 1, m, k] and
+  // (a, b[, addend]) is alpha * a @ b + addend, with broadcast batch axes. See HasByteOperands.
+  kMatMul,
+  // The GEMMs are a @ transpose(b) in fp32 or int32 on tensor cores, for [batch or 1, m, k] and
   // [batch or 1, n, k] with aligned rows. See codegen/matmul/split_fp32.h for the split ones.
   kGemm,           // (a, b)
   kSplitFp16Gemm,  // (a, b, a's halves, b's halves, a's units, b's units)
   kSplitTf32Gemm,  // (a, b, b's low parts, range), where b is to be multiplied by range[0].
-  // (a, words, scales, zero points) is a @ transpose((codes - zero points) * scales) in fp32. Each
-  // row
-  // of u32 words packs k codes from the low bits up. The other two are scalars, or [n, blocks].
-  kPackedMatMul,
+  // (words, scales, zero points) is (codes - zero points) * scales, in every run. Each row of u32
+  // words packs k codes, in the order of CodeShift. The other two are scalars, or [n, blocks].
+  kUnpack,
+  kPackedMatMul,  // (a, words, scales, zero points) is a @ transpose(that) in fp32.
   // (image, weights), channels first, with no bias. See ConvShape. Further operands follow from the
   // weights, and are what tensor cores read; the result is then fp32. See
   // codegen/conv/patch_layout.h.

@@ -44,7 +44,8 @@ bool IsWeight(const Value* value) {
   constexpr int kMostSteps = 20;
   return WalkProducers(value, kMostSteps,
                        [](const Node& node) {
-                         if (node.op == Op::kInput || node.op == Op::kDims || node.op == Op::kSeed)
+                         if (node.op == Op::kInput || node.op == Op::kDims ||
+                             node.op == Op::kSeed || node.op == Op::kUnpack)
                            return Visit::kFound;
                          return FollowIf(!node.operands.empty());
                        })
@@ -55,7 +56,8 @@ absl::flat_hash_set<const Node*> FindVaryingNodes(const Graph& graph) {
   absl::flat_hash_set<const Node*> varying;
   const auto varies = [&](const Value* value) { return varying.contains(value->producer); };
   for (const Node& node : graph.nodes()) {
-    if (node.op == Op::kInput || node.op == Op::kSeed || std::ranges::any_of(node.operands, varies))
+    if (node.op == Op::kInput || node.op == Op::kSeed || node.op == Op::kUnpack ||
+        std::ranges::any_of(node.operands, varies))
       varying.insert(&node);
   }
   return varying;

@@ -18,6 +18,7 @@ double DeviceDescription::MemoryUs(int64_t bytes) const {
 double DeviceDescription::matmul_flops_per_us(DType operands, bool tf32) const {
   const double half = architecture().tensor_flops_per_cycle * clock_mhz * multiprocessors;
   if (IsHalf(operands)) return half;
+  if (ByteWidth(operands) == 1) return 2 * half;
   return operands == DType::kF32 && tf32 ? half / 2 : 2 * instructions_per_us();
 }
 

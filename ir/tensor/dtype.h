@@ -24,6 +24,7 @@ enum class DType : int {
   kU32 = 12,
   kU64 = 13,
   kBF16 = 16,
+  kF8E4M3 = 17,
 };
 
 std::string_view Name(DType type);
@@ -44,6 +45,7 @@ inline bool IsUnsigned(DType type) {
   return type == DType::kU8 || type == DType::kU16 || type == DType::kU32 || type == DType::kU64;
 }
 inline bool IsInteger(DType type) { return IsSigned(type) || IsUnsigned(type); }
+inline bool IsByte(DType type) { return type == DType::kI8 || type == DType::kU8; }
 inline bool IsComputable(DType type) {
   return IsFloat(type) || IsInteger(type) || type == DType::kBool;
 }

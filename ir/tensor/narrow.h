@@ -39,6 +39,8 @@ struct NarrowFormat {
 
 // Null for any other type.
 const NarrowFormat* NarrowFormatOf(DType type);
+// Of float8e4m3fn, which tensor cores multiply.
+inline const NarrowFormat& E4m3() { return *NarrowFormatOf(DType::kF8E4M3); }
 inline bool IsNarrow(DType type) { return NarrowFormatOf(type) != nullptr; }
 
 }  // namespace opf

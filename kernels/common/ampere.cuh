@@ -64,3 +64,23 @@ inline void Mma(const u32 (&a)[4], const u32 (&b)[4], f32* sums) {
 }
 
 #undef OPFUSE_MMA
+
+#define OPFUSE_MMA(type)                                                        \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." type                             \
+      ".s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])              \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[half]), "r"(b[half + 2]))
+
+template <Operands kOperands>
+inline void Mma(const u32 (&a)[4], const u32 (&b)[4], i32* sums) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half, sums += 4) {
+    if constexpr (kOperands == Operands::kI8) {
+      OPFUSE_MMA("s8");
+    } else {
+      OPFUSE_MMA("u8");
+    }
+  }
+}
+
+#undef OPFUSE_MMA

@@ -199,6 +199,12 @@ inline void Pin(f32 (&sums)[kCount]) {
   for (f32& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
+template <int kCount>
+inline void Pin(i32 (&sums)[kCount]) {
+#pragma unroll
+  for (i32& sum : sums) asm volatile("" : "+r"(sum)::"memory");
+}
+
 inline void FenceWgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void CommitWgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

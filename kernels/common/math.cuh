@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/storage.cuh"
+#include "scalar/bytes.cuh"
 
 template <class T>
 inline constexpr bool kIsSigned = T(-1) < T(0);

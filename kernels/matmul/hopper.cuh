@@ -8,6 +8,7 @@
 //   kIsLight   Two blocks fit a multiprocessor, so one can start beside the kernel before it.
 //   kHasWeights  No earlier kernel writes B.
 //   kKeepsB    Every lap of the ring would load the same B.
+//   kPromotes  The sums move to other registers every few steps.
 //   kBoxes     See tma_epilogue.cuh. With 0, the sums leave in pairs or in pieces.
 //   Wgmma      The instruction for 64 rows of the tile.
 // With kGroups of 1, a block that is not light has two groups that take tiles in turn, so that
@@ -72,8 +73,7 @@ class HopperGemm {
   static constexpr int kProducer = 128 * kConsumers;
   static constexpr bool kIsSplit = Tile::kOperands == Operands::kSplit;
   static constexpr bool kHasParts = Tile::kOperands == Operands::kTf32Parts;
-  static constexpr int kStepElements =
-      kStepBytes / (kHasParts || Tile::kOperands == Operands::kTf32 ? 4 : 2);
+  static constexpr int kStepElements = kStepBytes / ElementBytes(Tile::kOperands);
   // Their weights are loaded before the earlier kernels end. Only those say whether a split
   // matmul's halves will do.
   static constexpr int kEarlySteps = Tile::kHasWeights && !kIsSplit ? Tile::kStages : 0;
@@ -232,19 +232,20 @@ class HopperGemm {
   }
 
   template <class Issued>
-  void MultiplySplit(int first_row, bool is_plain, Slot slot, Sums<Tile>& sums, Issued issued) {
+  void MultiplyInRuns(int first_row, bool is_plain, Slot slot, Sums<Tile>& sums, Issued issued) {
     ForEachSum<Tile>([&](int block, int i) { sums[block][i] = 0; });
     // The groups are out of step, so that one multiplies while the other adds.
-    int steps = first_row == 0 ? kStepsPerPromotion : kStepsPerPromotion / 2;
+    constexpr int kRun = kStepsPerPromotion<Tile>;
+    int steps = first_row == 0 ? kRun : CeilDiv(kRun, 2);
     const auto promote = [&](const auto& multiply) {
       Sums<Tile> part = {};
 #pragma unroll 1
-      for (int left = problem_.steps; left > 0; left -= steps, steps = kStepsPerPromotion) {
+      for (int left = problem_.steps; left > 0; left -= steps, steps = kRun) {
         multiply(min(steps, left), left, part);
         ForEachSum<Tile>([&](int block, int i) { sums[block][i] += part[block][i]; });
       }
     };
-    if (!is_plain) {
+    if (!kIsSplit || !is_plain) {
       promote([&](int count, int left, Sums<Tile>& part) {
         MultiplyStages(first_row, count, slot, part, [&](int own) { issued(left - count + own); });
       });
@@ -349,7 +350,7 @@ class HopperGemm {
   template <class Transform, class Epilogue, class Prefetch>
   void Consume(int group, bool is_plain, Transform transform, Epilogue epilogue,
                Prefetch prefetch) {
-    static_assert(!((kIsSplit || kHasParts) && kTakesTurns), "a group's registers hold no more");
+    static_assert(!(Tile::kPromotes && kTakesTurns), "a group's registers hold no more");
     const int first_row = kTakesTurns ? 0 : group * kBlocks<Tile> * 64;
     u8* own = memory_.of_warps[threadIdx.x / 32];
     Barrier& residual = memory_.residual[threadIdx.x / 32];
@@ -369,9 +370,9 @@ class HopperGemm {
         }
         if (kTakesTurns && left == 0 && threadIdx.x % 32 == 0) memory_.turn[1 - group].Arrive();
       };
-      if constexpr (kIsSplit) {
-        MultiplySplit(first_row, is_plain, slot, sums, issued);
-        if (!is_plain) Unscale<Tile>(problem_, corner, sums);
+      if constexpr (Tile::kPromotes && !kHasParts) {
+        MultiplyInRuns(first_row, is_plain, slot, sums, issued);
+        if (kIsSplit && !is_plain) Unscale<Tile>(problem_, corner, sums);
       } else if constexpr (kHasParts) {
         static_assert(kBlocks<Tile> == 1);
         MultiplyParts(first_row, slot, sums[0], issued);
@@ -386,7 +387,7 @@ class HopperGemm {
       } else if constexpr (requires { epilogue.result; }) {
         StorePairs<Tile>(problem_, corner, sums, epilogue);
       } else {
-        Finish<Tile>(problem_, corner, sums, reinterpret_cast<f32*>(own), epilogue);
+        Finish<Tile>(problem_, corner, sums, reinterpret_cast<Sum<Tile>*>(own), epilogue);
       }
     }
     if constexpr (Tile::kBoxes > 0) AwaitBoxes<0>();

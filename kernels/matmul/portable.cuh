@@ -22,18 +22,20 @@ class PortableGemm {
     const PortableGemm gemm{problem, is_plain ? plain : operands, corner, shared};
 
     Sums<Tile> sums = {};
-    if (is_plain) {
-      gemm.Accumulate(first_row, sums, [](const u8* a, const u8* b, Sums<Tile>& part) {
-        MultiplyPlainly<Tile>(a, b, part);
-      });
-    } else {
-      gemm.Accumulate(first_row, sums, MultiplyStage);
-    }
     corner.row += first_row;
-    if (kIsSplit && !is_plain) Unscale<Tile>(problem, corner, sums);
+    if (!is_plain) gemm.Accumulate(first_row, sums, MultiplyStage);
+    if constexpr (kIsSplit) {
+      if (is_plain) {
+        gemm.Accumulate(first_row, sums, [](const u8* a, const u8* b, Sums<Tile>& part) {
+          MultiplyPlainly<Tile>(a, b, part);
+        });
+      } else {
+        Unscale<Tile>(problem, corner, sums);
+      }
+    }
     TransformFragments<Tile>(problem, corner, sums, transform);
     __syncthreads();
-    Finish<Tile>(problem, corner, sums, reinterpret_cast<f32*>(shared + warp * kPieceBytes),
+    Finish<Tile>(problem, corner, sums, reinterpret_cast<Sum<Tile>*>(shared + warp * kPieceBytes),
                  epilogue);
   }
 
@@ -72,7 +74,7 @@ class PortableGemm {
       const u8* stage = Stage(step);
       multiply(stage + first_row * kStepBytes, stage + Tile::kRows * kStepBytes,
                kIsSplit ? part : sums);
-      if (kIsSplit && ((step + 1) % kStepsPerPromotion == 0 || step + 1 == problem_.steps)) {
+      if (kIsSplit && ((step + 1) % kStepsPerPromotion<Tile> == 0 || step + 1 == problem_.steps)) {
         ForEachSum<Tile>([&](int block, int i) {
           sums[block][i] += part[block][i];
           part[block][i] = 0;

@@ -4,6 +4,9 @@
 #include "common/storage.cuh"
 
 enum class Operands {
+  kI8,
+  kU8,  // B stays signed.
+  kE4m3,
   kF16,
   kBf16,
   kTf32,
@@ -12,6 +15,22 @@ enum class Operands {
   // Enlarged fp32, of which tensor cores read the upper bits. B's low parts are a third operand.
   kTf32Parts,
 };
+
+inline constexpr int ElementBytes(Operands operands) {
+  if (operands <= Operands::kE4m3) return 1;
+  return operands == Operands::kTf32 || operands == Operands::kTf32Parts ? 4 : 2;
+}
+
+template <bool kIsExact>
+struct Accumulator {
+  using Type = f32;
+};
+template <>
+struct Accumulator<true> {
+  using Type = i32;
+};
+template <class Tile>
+using Sum = typename Accumulator<Tile::kOperands <= Operands::kU8>::Type;
 
 // Both operands have K along their rows. One step along K takes this much of each row.
 inline constexpr int kStepBytes = 128;

@@ -15,7 +15,9 @@
 // One instruction takes this much of each row.
 inline constexpr int kSliceBytes = 32;
 // Tensor cores truncate as they add, so fp32 sums move to ordinary registers this often.
-inline constexpr int kStepsPerPromotion = 4;
+// Of fp8 products they keep only 14 bits.
+template <class Tile>
+inline constexpr int kStepsPerPromotion = Tile::kOperands == Operands::kE4m3 ? 1 : 4;
 
 template <class Tile>
 inline constexpr int kBlocks = Tile::kRows / Tile::kGroups / 64;
@@ -27,7 +29,7 @@ inline constexpr int kStageBytes = (Tile::kRows + kRowsOfB<Tile>)*kStepBytes;
 // A warp has 16 rows of each block of 64. Of every 8 columns, a thread has columns 2q and 2q + 1 in
 // rows g and g + 8, where its lane is 4g + q.
 template <class Tile>
-using Sums = f32[kBlocks<Tile>][Tile::kColumns / 2];
+using Sums = Sum<Tile>[kBlocks<Tile>][Tile::kColumns / 2];
 
 struct Corner {
   int batch, row, column;
@@ -213,10 +215,10 @@ inline constexpr int kPiecePitch = kPieceColumns + 8;
 inline constexpr int kPieceBytes = kPieceRows * kPiecePitch * sizeof(f32);
 
 template <class Tile>
-inline void StagePiece(const Sums<Tile>& sums, int wanted, f32* piece) {
+inline void StagePiece(const Sums<Tile>& sums, int wanted, Sum<Tile>* piece) {
   constexpr int kAcross = CeilDiv(Tile::kColumns, kPieceColumns);
   const int lane = threadIdx.x % 32;
-  auto* pairs = reinterpret_cast<float2*>(piece + lane / 4 * kPiecePitch) + lane % 4;
+  auto* pairs = reinterpret_cast<uint2*>(piece + lane / 4 * kPiecePitch) + lane % 4;
 #pragma unroll
   for (int number = 0; number < kBlocks<Tile> * kAcross * 2; ++number) {
     if (number != wanted) continue;
@@ -224,7 +226,8 @@ inline void StagePiece(const Sums<Tile>& sums, int wanted, f32* piece) {
     for (int j = 0; j < kPieceColumns / 8; ++j) {
       const int i = (number / 2 % kAcross * kPieceColumns / 8 + j) * 4 + number % 2 * 2;
       const auto& block = sums[number / 2 / kAcross];
-      if (i < Tile::kColumns / 2) pairs[j * 4] = {block[i], block[i + 1]};
+      if (i < Tile::kColumns / 2)
+        pairs[j * 4] = {BitCast<u32>(block[i]), BitCast<u32>(block[i + 1])};
     }
   }
 }
@@ -233,7 +236,7 @@ inline void StagePiece(const Sums<Tile>& sums, int wanted, f32* piece) {
 // and the subtile along the row. Threads beyond the result get its last row or subtile, because
 // they must still take part in the epilogue's shuffles.
 template <class Tile, class Epilogue>
-inline void Finish(const Problem& problem, Corner corner, const Sums<Tile>& sums, f32* piece,
+inline void Finish(const Problem& problem, Corner corner, const Sums<Tile>& sums, Sum<Tile>* piece,
                    Epilogue epilogue) {
   constexpr int kAcross = CeilDiv(Tile::kColumns, kPieceColumns);
   constexpr int kPasses = kPieceRows * kPieceColumns / Tile::kSubtile * Tile::kLanes / 32;

@@ -17,6 +17,9 @@ inline constexpr int kBoxBytes = 16 * kStepBytes;
 template <class Tile>
 inline constexpr int kResultColumns = Tile::kColumns / Tile::kSumsPerResult;
 
+template <class T>
+using Held = decltype(Widen(T{}));
+
 // compute(the thread's sums from this pair's on, the residual's pair, row, pair of columns, give)
 // calls give(first, second). `Target` is a tensor map, or for pairs a pointer.
 template <class Target, class Compute>
@@ -32,13 +35,14 @@ BoxEpilogue(const Target&, const Target&, Compute) -> BoxEpilogue<Target, Comput
 // in the tile on. Threads beyond the result compute its last row or pair.
 template <class Tile, int kCount, class Epilogue>
 inline void ComputePairs(const Problem& problem, Corner corner, const Sums<Tile>& sums, int block,
-                         int left, const Epilogue& epilogue, f32 (&values)[kCount]) {
+                         int left, const Epilogue& epilogue,
+                         Held<typename Tile::Result> (&values)[kCount]) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {
     const int row = min(corner.row + block * 64 + i / 2 % 2 * 8 + lane / 4, problem.m - 1);
     const int pair = (corner.column / Tile::kSumsPerResult + left) / 2 + i / 4 * 4 + lane % 4;
-    const f32* own = sums[block] + (left / 2 + i / 4 * 4) * Tile::kSumsPerResult + i % 4;
+    const Sum<Tile>* own = sums[block] + (left / 2 + i / 4 * 4) * Tile::kSumsPerResult + i % 4;
     epilogue.compute(own, values + i, corner.batch * problem.m + row,
                      Tile::kIsRagged ? min(pair, problem.n / Tile::kSumsPerResult / 2 - 1) : pair,
                      [&](auto first, auto second) {
@@ -55,7 +59,7 @@ inline void StorePairs(const Problem& problem, Corner corner, const Sums<Tile>& 
   const int columns = problem.n / Tile::kSumsPerResult;
 #pragma unroll
   for (int block = 0; block < kBlocks<Tile>; ++block) {
-    f32 values[kResultColumns<Tile> / 2];
+    Held<typename Tile::Result> values[kResultColumns<Tile> / 2];
     ComputePairs<Tile>(problem, corner, sums, block, 0, epilogue, values);
 #pragma unroll
     for (int i = 0; i < kResultColumns<Tile> / 2; i += 2) {
@@ -68,9 +72,17 @@ inline void StorePairs(const Problem& problem, Corner corner, const Sums<Tile>& 
   }
 }
 
+// The byte at which a thread's values `i` and `i + 1` lie.
+template <class T>
+inline int PairInBox(int i) {
+  const u32 lane = threadIdx.x % 32;
+  const u32 byte = (i / 4 * 8 + lane % 4 * 2) * sizeof(T);
+  return Swizzled(i / 2 % 2 * 8 + lane / 4, byte / 16) + byte % 16;
+}
+
 // `values` lie as sums do.
 template <class T, int kCount>
-inline void FillBox(const f32 (&values)[kCount], u8* box) {
+inline void FillBox(const Held<T> (&values)[kCount], u8* box) {
   const int lane = threadIdx.x % 32;
   if constexpr (kIsHalf<T>) {
 #pragma unroll
@@ -83,15 +95,13 @@ inline void FillBox(const f32 (&values)[kCount], u8* box) {
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      u8* vector = box + Swizzled(i / 2 % 2 * 8 + lane / 4, i / 4 * 2 + lane % 4 / 2);
-      reinterpret_cast<float2*>(vector)[lane % 2] = {values[i], values[i + 1]};
-    }
+    for (int i = 0; i < kCount; i += 2)
+      Store(reinterpret_cast<T*>(box + PairInBox<T>(i)), values[i], values[i + 1]);
   }
 }
 
 template <class T, int kCount>
-inline void ReadBox(const u8* box, f32 (&values)[kCount]) {
+inline void ReadBox(const u8* box, Held<T> (&values)[kCount]) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < kCount; i += kIsHalf<T> ? 8 : 2) {
@@ -101,16 +111,16 @@ inline void ReadBox(const u8* box, f32 (&values)[kCount]) {
 #pragma unroll
       for (int j = 0; j < 8; ++j) values[i + j] = BitCast<Vector<T, 2>>(pairs[j / 2])[j % 2];
     } else {
-      const u8* vector = box + Swizzled(i / 2 % 2 * 8 + lane / 4, i / 4 * 2 + lane % 4 / 2);
-      const float2 pair = reinterpret_cast<const float2*>(vector)[lane % 2];
-      Assign(values + i, pair.x, pair.y);
+      const Vector<T, 2> pair = Load<2>(reinterpret_cast<const T*>(box + PairInBox<T>(i)));
+      values[i] = pair[0];
+      values[i + 1] = pair[1];
     }
   }
 }
 
 // Through the next of the warp's `boxes`.
 template <class T, int kBoxes, int kCount>
-inline void SendBox(const f32 (&values)[kCount], u8* boxes, u32& stored, const TensorMap& map,
+inline void SendBox(const Held<T> (&values)[kCount], u8* boxes, u32& stored, const TensorMap& map,
                     Corner to) {
   u8* box = boxes + stored++ % kBoxes * kBoxBytes;
   AwaitBoxes<kBoxes - 1>();
@@ -164,7 +174,7 @@ inline void StoreBoxes(const Problem& problem, Corner corner, const Sums<Tile>& 
   using Result = typename Tile::Result;
   if constexpr (Tile::kStagesResidual) stored = 0;
   ForEachBox<Tile>(corner, [&](int number, int block, int left, Corner to) {
-    f32 values[kBoxWidth<Tile> / 2];
+    Held<Result> values[kBoxWidth<Tile> / 2];
     if constexpr (Tile::kStagesResidual) ReadBox<Result>(boxes + number * kBoxBytes, values);
     ComputePairs<Tile>(problem, corner, sums, block, left, epilogue, values);
     SendBox<Result, Tile::kBoxes>(values, boxes, stored, epilogue.result, to);

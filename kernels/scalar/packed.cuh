@@ -14,8 +14,9 @@ inline f32 BasedCode(u32 word, int lane) {
   base *= gridDim.y;  // It is 1. If the assembler knew, it would spend a move on each selector.
 #endif
   if constexpr (kBits == 8) return BitCast<f32>(__byte_perm(word, base, 0x7404 + lane * 0x10));
-  const u32 bytes = (lane % 2 == 0 ? word : word >> 4) & 0x0f0f0f0f;
-  return BitCast<f32>(__byte_perm(bytes, base, 0x7044 + lane / 2 * 0x100));
+  // From the low bits up, a word has the codes 0, 2, 4, 6, 1, 3, 5 and 7.
+  const u32 bytes = (lane / 2 % 2 == 0 ? word : word >> 4) & 0x0f0f0f0f;
+  return BitCast<f32>(__byte_perm(bytes, base, 0x7044 + (lane / 4 + lane % 2 * 2) * 0x100));
 }
 
 // With `kIsRounded`, it need be no better than a 16-bit number.

@@ -95,7 +95,7 @@ Clusters::Clusters(Graph& graph, Emitters emitters, const PassOptions& options) 
       return input->constant() != nullptr || (producer != nullptr && producer->from_constants);
     });
     // Without inputs it is cheaper to compute in place than to store.
-    if (cluster.kind == Cluster::Kind::kStep || region.inputs.empty())
+    if (cluster.kind == Cluster::Kind::kStep || region.inputs.empty() || region.Unpacks())
       cluster.from_constants = false;
   }
 }

@@ -53,6 +53,8 @@ int Region::InputIndex(const Value* value) const {
 
 bool Region::IsWeight(int input) const { return std::ranges::count(weights, inputs[input]) > 0; }
 
+bool Region::Unpacks() const { return std::ranges::count(nodes, Op::kUnpack, &Node::op) > 0; }
+
 int64_t Region::stored_bytes() const {
   int64_t bytes = 0;
   for (const Value* output : outputs) bytes += output->type.bytes();

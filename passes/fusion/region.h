@@ -28,6 +28,9 @@ struct Region {
   int InputIndex(const Value* value) const;  // -1 if it is no input.
   bool IsWeight(int input) const;
   Origins origins() const;
+  // Then it runs every time, even on weights alone, so that only their packed form stays.
+  bool Unpacks() const;
+  bool RunsOnce() const { return weights.size() == inputs.size() && !Unpacks(); }
   int64_t stored_bytes() const;
 };
 

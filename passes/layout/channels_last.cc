@@ -7,6 +7,8 @@
 #include "absl/container/flat_hash_set.h"
 #include "ir/graph/builder.h"
 #include "ir/graph/convolution.h"
+#include "ir/graph/infer.h"
+#include "ir/graph/walk.h"
 
 namespace opf {
 namespace {
@@ -49,6 +51,13 @@ bool IsTranspose(const Node& node, Ints (*order)(int64_t, int64_t)) {
   if (node.op != Op::kTranspose) return false;
   const int64_t rank = std::ssize(node.transpose().order);
   return rank >= 3 && node.transpose().order == order(rank, rank);
+}
+
+// Such a convolution is a matmul from the start, and ends in a Transpose.
+bool IsByteConvolution(const Node& node) {
+  if (!IsTranspose(node, ToFirst)) return false;
+  const Node& source = *BeforeReshapes(node.operands[0])->producer;
+  return source.op == Op::kMatMul && HasByteOperands(source);
 }
 
 // As in `x.flatten(2).transpose(1, 2)`, between a backbone and a transformer.
@@ -96,7 +105,9 @@ class LayoutChanger {
     for (Node& node : graph_.nodes()) {
       if (node.results.size() != 1 || node.result()->type.elements() == 0) continue;
       Builder builder(graph_, node, node.origins);
-      if (IsTranspose(node, ToFirst) && wanted_.contains(node.result())) {
+      if (IsTranspose(node, ToFirst) &&
+          (wanted_.contains(node.result()) ||
+           (IsByteConvolution(node) && indifferent_.contains(node.result())))) {
         twins_[node.result()] = {node.operands[0], node.result()->type.rank()};
       } else if (const std::optional<Twin> twin =
                      IsConv(node.op) ? Convolve(builder, node) : Follow(builder, node)) {
@@ -177,7 +188,9 @@ Ints ToLast(int64_t image_rank, int64_t rank) {
 }
 
 bool PutChannelsLast(Graph& graph, PassContext& context, const ChooseMatMul& choose_matmul) {
-  const auto convolves = [](const Node& node) { return IsConv(node.op); };
+  const auto convolves = [](const Node& node) {
+    return IsConv(node.op) || IsByteConvolution(node);
+  };
   return std::ranges::any_of(graph.nodes(), convolves) &&
          LayoutChanger(graph, context, choose_matmul).Run();
 }

@@ -54,7 +54,7 @@ bool IsWorthFolding(const Node& node, const PassOptions& options) {
 
 Replacement Fold(Rewriter& rewriter, FoldingTest is_worth_it) {
   const Node& node = rewriter.node();
-  if (node.operands.empty() || node.op == Op::kOpaque ||
+  if (node.operands.empty() || node.op == Op::kOpaque || node.op == Op::kUnpack ||
       !std::ranges::all_of(node.operands, &Value::constant) ||
       !is_worth_it(node, rewriter.options())) {
     return {};

@@ -15,7 +15,8 @@ using namespace pattern;
 
 // In a file, only Gemm has alpha and an addend, and it takes two float matrices.
 bool TakesEpilogue(const Value* matmul, const PassOptions& options) {
-  return IsFloat(matmul->dtype()) && (!options.portable || matmul->type.rank() == 2);
+  return IsFloat(matmul->producer->operands[0]->dtype()) &&
+         (!options.portable || matmul->type.rank() == 2);
 }
 
 Value* AddendOf(const Value* matmul) {
@@ -147,7 +148,7 @@ Replacement AddIntoMatMul(Rewriter& r) {
 }
 
 Replacement TransposeIntoMatMul(Rewriter& r) {
-  if (r.root().rank() != 2 || !IsFloat(r.root().dtype())) return {};
+  if (r.root().rank() != 2 || !IsFloat(r.operand(0).dtype())) return {};
   std::vector<Value*> operands = r.node().operands;
   attr::MatMul attributes = r.node().matmul();
   for (const int side : {0, 1}) {

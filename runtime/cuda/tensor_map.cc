@@ -9,6 +9,8 @@ namespace opf {
 namespace {
 
 CUtensorMapDataType DataTypeOf(const TensorMap& map) {
+  if (IsByte(map.dtype)) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  if (map.dtype == DType::kI32) return CU_TENSOR_MAP_DATA_TYPE_INT32;
   if (IsHalf(map.dtype)) return CU_TENSOR_MAP_DATA_TYPE_UINT16;
   return map.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
 }

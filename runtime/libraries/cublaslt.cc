@@ -52,6 +52,9 @@ cudaDataType_t LtType(DType dtype) {
     case DType::kF16: return CUDA_R_16F;
     case DType::kBF16: return CUDA_R_16BF;
     case DType::kF64: return CUDA_R_64F;
+    case DType::kI8: return CUDA_R_8I;
+    case DType::kI32: return CUDA_R_32I;
+    case DType::kF8E4M3: return CUDA_R_8F_E4M3;
     default: return CUDA_R_32F;
   }
 }
@@ -70,9 +73,9 @@ cublasLtEpilogue_t Epilogue(const CublasLtCall& call) {
 Owned<cublasLtMatmulDescOpaque_t> DescribeOperation(const CublasLtCall& call, const void* addend) {
   cublasComputeType_t compute = call.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
   if (call.operand_type == DType::kF64) compute = CUBLAS_COMPUTE_64F;
+  if (call.operand_type == DType::kI8) compute = CUBLAS_COMPUTE_32I;
   cublasLtMatmulDesc_t operation = nullptr;
-  CheckLt(
-      LtApi().cublasLtMatmulDescCreate(&operation, compute, LtType(Widened(call.operand_type))));
+  CheckLt(LtApi().cublasLtMatmulDescCreate(&operation, compute, LtType(Widened(call.result_type))));
   Owned<cublasLtMatmulDescOpaque_t> owned(operation, LtApi().cublasLtMatmulDescDestroy);
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
     CheckLt(LtApi().cublasLtMatmulDescSetAttribute(operation, attribute, static_cast<void*>(&value),
@@ -130,6 +133,7 @@ class CublasLtLauncher : public Launcher {
 
   void Enqueue(const Arguments& arguments, cudaStream_t stream) const override {
     if (call_.operand_type == DType::kF64) return EnqueueAs<double>(arguments, stream);
+    if (call_.operand_type == DType::kI8) return EnqueueAs<int32_t>(arguments, stream);
     EnqueueAs<float>(arguments, stream);
   }
 

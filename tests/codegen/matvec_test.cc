@@ -3,6 +3,7 @@
 
 #include "harness/attention_cases.h"
 #include "harness/matvec_cases.h"
+#include "harness/quantized_cases.h"
 
 namespace opf {
 namespace {
@@ -37,6 +38,14 @@ TEST(MatVecs, ShareTheirWeightsWithGemms) {
   prompt.options.takes_sizes = true;
   EXPECT_EQ(PreparingSources(PlanFor(GatedLayer("f16", 1, 576, 1536), DescribeTarget("h100"))),
             PreparingSources(PlanFor(prompt, DescribeTarget("h100"))));
+}
+
+TEST(MatVecs, ShareTheirPackedWeightsWithGemmsOfAnySize) {
+  const auto sources = [](int rows) {
+    return PreparingSources(PlanFor(PackedLayer("f16", rows, 1024, 2048), DescribeTarget("h100")));
+  };
+  EXPECT_EQ(sources(1), sources(16));
+  EXPECT_EQ(sources(1), sources(8192));
 }
 
 TEST(MatVecs, ComputeEachDotProductOfARotaryEmbeddingOnce) {

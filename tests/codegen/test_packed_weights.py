@@ -78,3 +78,37 @@ def test_weights_stay_packed(device, name, rows):
     assert bits <= kernel["bytes"] * 8 / (DEPTH * WIDTH) < 2 * bits
     actual = opfuse.compile(model, device=device, products="generated").run(inputs)
     assert_same_tensors(actual, run_onnxruntime(model, inputs), 1e-4, 1e-4)
+
+
+def in_fp16(name, rows):
+    (nodes, weights), _ = LAYERS[name]
+    halves = {
+        key: x.astype(np.float16) if x.dtype == np.float32 else x for key, x in weights.items()
+    }
+    inputs = {"x": normal(rows, DEPTH).astype(np.float16)}
+    wide = {key: x.astype(np.float32) if x.dtype == np.float16 else x for key, x in halves.items()}
+    wide_inputs = {"x": inputs["x"].astype(np.float32)}
+    expected = run_onnxruntime(model_from_nodes(nodes, wide_inputs, wide), wide_inputs)["y"]
+    return model_from_nodes(nodes, inputs, halves), inputs, expected
+
+
+PACKED_IN_GEMMS = ["4 bits", "4 bits with zero points", "8 bits", "a gated pair", "signed bytes"]
+
+
+@pytest.mark.parametrize("rows", [5, 16, 23, 150])
+@pytest.mark.parametrize("name", PACKED_IN_GEMMS)
+def test_more_rows_decode_into_tensor_cores(device, name, rows):
+    model, inputs, expected = in_fp16(name, rows)
+    (kernel,) = opfuse.explain(model, target="h100")["kernels"]
+    assert "-bit weights" in kernel["detail"]
+    actual = opfuse.compile(model, device=device, products="generated").run(inputs)["y"]
+    np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=2e-3 * expected.std())
+
+
+@pytest.mark.parametrize("name", PACKED_IN_GEMMS)
+def test_for_a_library_each_run_unpacks_them(device, name):
+    model, inputs, expected = in_fp16(name, 40)
+    kernels = opfuse.explain(model, target="h100", products="library")["kernels"]
+    assert "unpack" in kernels[0]["name"]
+    actual = opfuse.compile(model, device=device, products="library").run(inputs)["y"]
+    np.testing.assert_allclose(actual, expected, rtol=4e-3, atol=4e-3 * expected.std())

@@ -10,7 +10,7 @@ from harness import run_onnxruntime
 
 RANGES = {"int8": (-128, 127), "uint8": (0, 255)}
 # Scales that are powers of two make every float exact, so no value may move by a step.
-BLOCK = """g (float[2,{channels},6,7] x) => (float[2,16,3,3] y, float[2,{channels},6,7] sum) {{
+BLOCK = """g (float[2,{channels},6,8] x) => (float[2,16,3,3] y, float[2,{channels},6,8] sum) {{
     xq = QuantizeLinear(x, fine, zero)  xf = DequantizeLinear(xq, fine, zero)
     wf = DequantizeLinear <axis = 0> (w, scales, zeros)
     c = Conv <pads = [1, 1, 1, 1]> (xf, wf, bias)
@@ -46,8 +46,10 @@ def run(model, inputs, device):
     return opfuse.compile(model, device=device, products="generated", tune=False).run(inputs)
 
 
-@pytest.mark.parametrize(("dtype", "zero"), [("int8", 0), ("int8", -7), ("uint8", 131)])
-@pytest.mark.parametrize("channels", [40, 128])
+@pytest.mark.parametrize(
+    ("dtype", "zero"), [("int8", 0), ("int8", -7), ("int8", -128), ("uint8", 0), ("uint8", 131)]
+)
+@pytest.mark.parametrize("channels", [40, 64, 128])
 def test_a_block_of_quantizers(device, channels, dtype, zero):
     model = with_constants(
         BLOCK.format(channels=channels),
@@ -60,8 +62,8 @@ def test_a_block_of_quantizers(device, channels, dtype, zero):
         bias=np.arange(channels, dtype=np.float32) / 4,
         v=integers("int8", 16, channels, 1, 1),
     )
-    assert rules_of(model) >= {"scales-after-product", "same-scale", "steps-as-halves"}
-    x = np.random.default_rng(0).normal(size=(2, channels, 6, 7)).astype(np.float32)
+    assert rules_of(model) >= {"scales-after-product", "same-scale", "quantize-once"}
+    x = np.random.default_rng(0).normal(size=(2, channels, 6, 8)).astype(np.float32)
     x[0, 0, 0, :2] = np.inf, -1e30
     outputs, expected = run(model, [x], device), run_onnxruntime(model, {"x": x})
     for name, values in expected.items():
@@ -89,7 +91,7 @@ def test_a_mean_between_two_steps_rounds_as_the_graph_says(device):
 
 
 @pytest.mark.parametrize(("weight", "is_exact"), [(3, True), (127, False)])
-def test_sums_that_fp32_might_not_hold_keep_their_floats(device, weight, is_exact):
+def test_without_int8_tensor_cores_sums_must_fit_fp32(device, weight, is_exact):
     model = with_constants(
         """g (uint8[4,4096] x) => (float[4,16] y) {
             xf = DequantizeLinear(x, scale)  wf = DequantizeLinear <axis = 1> (w, scales)
@@ -98,7 +100,8 @@ def test_sums_that_fp32_might_not_hold_keep_their_floats(device, weight, is_exac
         scales=np.linspace(1, 2, 16, dtype=np.float32),
         w=np.full((4096, 16), weight, np.int8),
     )
-    assert ("scales-after-product" in rules_of(model)) == is_exact
+    rewrites = opfuse.explain(model, target="t4")["rewrites"]
+    assert ("scales-after-product" in {rewrite["rule"] for rewrite in rewrites}) == is_exact
     y = run(model, [np.full((4, 4096), 255, np.uint8)], device)["y"]
     exact = 4096 * 255 * weight * 0.3 * np.linspace(1, 2, 16)
     np.testing.assert_allclose(y, np.tile(exact, (4, 1)), rtol=2e-5)
@@ -115,7 +118,7 @@ def test_an_integer_convolution_is_exact(device, channels, groups):
         w=weights,
         zero=np.uint8(2),
     )
-    assert "integers-as-halves" in rules_of(model)
+    assert "integer-product" in rules_of(model)
     np.testing.assert_array_equal(
         run(model, [x], device)["y"], run_onnxruntime(model, {"x": x})["y"]
     )

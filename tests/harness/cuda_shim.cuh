@@ -45,6 +45,7 @@ static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
 #include "common/math.cuh"
 #include "common/sizes.cuh"
 #include "conv/convolution.cuh"
+#include "matmul/packed.cuh"
 #include "matmul/portable.cuh"
 #include "row/partials.cuh"
 #include "row/rows.cuh"
@@ -155,53 +156,82 @@ static void RunGrid(HostLaunch* grid, void (*thread)()) {
   }
 }
 
+template <class Tile>
+Sum<Tile> Transformed(int row, int column, auto sum, auto transform) {
+  if constexpr (Tile::kTransformWidth == 0) {
+    return sum(row, column);
+  } else {
+    const int run = column / Tile::kTransformWidth;
+    const int pair = column % 8 / 2;
+    f32 own[Tile::kTransformWidth / 4];
+    for (int i = 0; i < Tile::kTransformWidth / 4; ++i)
+      own[i] = sum(row, run * Tile::kTransformWidth + i / 2 * 8 + pair * 2 + i % 2);
+    transform(own, row, run, pair);
+    return own[column % Tile::kTransformWidth / 8 * 2 + column % 2];
+  }
+}
+
 // In place of a main loop: one thread calls this, and it runs each subtile as a block of its own.
+template <class Tile, class Epilogue>
+void RunSubtiles(const Problem& problem, auto sum, auto transform, const Epilogue& epilogue) {
+  static const Epilogue* finish;
+  static int row, subtile;
+  static auto* const sums = reinterpret_cast<Sum<Tile>*>(subtile_sums);
+  finish = &epilogue;
+  HostLaunch* outer = launch;
+  HostLaunch one = *outer;
+  one.threads = Tile::kLanes;
+  for (row = 0; row < problem.batch * problem.m; ++row) {
+    for (subtile = 0; subtile < problem.n / Tile::kSubtile; ++subtile) {
+      for (int i = 0; i < Tile::kSubtile; ++i)
+        sums[i] = Transformed<Tile>(row, subtile * Tile::kSubtile + i, sum, transform);
+      RunGrid(&one, [] { (*finish)(sums, row, subtile, threadIdx.x, true); });
+    }
+  }
+  if (one.violation != nullptr) outer->violation = one.violation;
+}
+
+template <class Tile>
+class PackedGemm {
+ public:
+  static void Run(const Problem& problem, OperandMatrices operands, const f16* scales, auto zeros,
+                  auto transform, auto epilogue) {
+    constexpr int kPerWord = 32 / Tile::kBits;
+    const auto sum = [&](int row, int column) {
+      const auto* a = reinterpret_cast<const f16*>(operands.a.data + row * operands.a.pitch);
+      const auto* words = reinterpret_cast<const u32*>(operands.b.data + column * operands.b.pitch);
+      f64 total = 0;
+      for (int k = 0; k < operands.a.row_bytes / 2; ++k) {
+        const int block = column * Tile::kBlocksInRow + k / Tile::kBlock;
+        const f32 weight =
+            DecodeWeight<Tile::kBits, false>(Load<1>(words + k / kPerWord)[0], k % kPerWord,
+                                             Load<1>(scales + block)[0], zeros[block]);
+        total += f64{Load<1>(a + k)[0]} * Cast<f16>(weight);
+      }
+      return total;
+    };
+    RunSubtiles<Tile>(problem, sum, transform, epilogue);
+  }
+};
+
 template <class Tile>
 class PortableGemm {
  public:
-  template <class Transform, class Epilogue>
   static void Run(const Problem& problem, OperandMatrices operands, OperandMatrices plain,
-                  Transform transform, Epilogue epilogue) {
+                  auto transform, auto epilogue) {
     bool is_plain = false;
     for (int row = 0; kIsSplit && row < problem.m * (problem.a_has_batch ? problem.batch : 1);
          ++row)
       is_plain |= isnan(problem.a_units[row]);
-    static const Epilogue* finish;
-    static int row, subtile;
-    finish = &epilogue;
-    HostLaunch* outer = launch;
-    HostLaunch one = *outer;
-    one.threads = Tile::kLanes;
-    for (row = 0; row < problem.batch * problem.m; ++row) {
-      for (subtile = 0; subtile < problem.n / Tile::kSubtile; ++subtile) {
-        const auto sum = [&](int column) {
-          return Sum(problem, is_plain ? plain : operands, is_plain, row / problem.m,
-                     row % problem.m, column);
-        };
-        for (int i = 0; i < Tile::kSubtile; ++i)
-          subtile_sums[i] = Transformed(row, subtile * Tile::kSubtile + i, sum, transform);
-        RunGrid(&one, [] { (*finish)(subtile_sums, row, subtile, threadIdx.x, true); });
-      }
-    }
-    if (one.violation != nullptr) outer->violation = one.violation;
+    const auto sum = [&](int row, int column) {
+      return SumAt(problem, is_plain ? plain : operands, is_plain, row / problem.m, row % problem.m,
+                   column);
+    };
+    RunSubtiles<Tile>(problem, sum, transform, epilogue);
   }
 
  private:
   static constexpr bool kIsSplit = Tile::kOperands == Operands::kSplit;
-
-  static f32 Transformed(int row, int column, auto sum, auto transform) {
-    if constexpr (Tile::kTransformWidth == 0) {
-      return sum(column);
-    } else {
-      const int run = column / Tile::kTransformWidth;
-      const int pair = column % 8 / 2;
-      f32 own[Tile::kTransformWidth / 4];
-      for (int i = 0; i < Tile::kTransformWidth / 4; ++i)
-        own[i] = sum(run * Tile::kTransformWidth + i / 2 * 8 + pair * 2 + i % 2);
-      transform(own, row, run, pair);
-      return own[column % Tile::kTransformWidth / 8 * 2 + column % 2];
-    }
-  }
 
   template <class T>
   static f64 Dot(const u8* a, const u8* b, int bytes, int a_flip = 0, int b_flip = 0) {
@@ -214,14 +244,20 @@ class PortableGemm {
     return sum;
   }
 
-  static f32 Sum(const Problem& problem, OperandMatrices operands, bool is_plain, int batch,
-                 int row, int column) {
+  static Sum<Tile> SumAt(const Problem& problem, OperandMatrices operands, bool is_plain, int batch,
+                         int row, int column) {
     const u8* a = operands.a.data + batch * operands.a.batch_stride + row * operands.a.pitch;
     const u8* b = operands.b.data + batch * operands.b.batch_stride + column * operands.b.pitch;
     const int bytes = operands.a.row_bytes;
     if (!MayAccess(a + bytes - 16, 16, 0, launch->inputs) ||
         !MayAccess(b + bytes - 16, 16, 0, launch->inputs)) {
-      return NAN;
+      return 0;
+    }
+    if constexpr (kIsSame<Sum<Tile>, i32>) {
+      u32 total = 0;
+      for (int k = 0; k < bytes; ++k)
+        total += (Tile::kOperands == Operands::kI8 ? i8(a[k]) : a[k]) * i8(b[k]);
+      return total;
     }
     if (is_plain || Tile::kOperands == Operands::kTf32) return Dot<f32>(a, b, bytes);
     if (Tile::kOperands == Operands::kBf16) return Dot<bf16>(a, b, bytes);

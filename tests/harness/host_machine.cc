@@ -192,7 +192,7 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
   const bool attends = call.name.starts_with("attention_");
   const bool has_phases = call.name.starts_with("indexing_");
   if (attends || has_phases || call.name.starts_with("tile_")) launch.threads = 1;
-  if (attends || absl::StrContains(call.source, "PortableGemm")) launch.blocks = launch.cluster = 1;
+  if (attends || absl::StrContains(call.source, "Gemm<Tile>")) launch.blocks = launch.cluster = 1;
   entries_.at(call.source)(&launch, false);
   launch.blocks = static_cast<unsigned>(call.finisher_blocks);
   launch.threads = has_phases ? 1 : KernelCall::kFinisherThreads;

@@ -10,6 +10,7 @@
 #include "harness/attention_cases.h"
 #include "harness/conv_cases.h"
 #include "harness/matvec_cases.h"
+#include "harness/quantized_cases.h"
 #include "harness/random_graph.h"
 #include "ir/graph/text.h"
 #include "support/error.h"
@@ -803,6 +804,7 @@ std::vector<Family> SmallFamilies() {
           {"Recurrences", Recurrences},
           {"QuantizedLayers", QuantizedLayers},
           {"MatVecs", [] { return MatVecCases(false); }},
+          {"Quantized", [] { return QuantizedCases(false); }},
           {"SizesAsArguments",
            [] {
              return WithSizesAsArguments(
@@ -823,6 +825,7 @@ std::vector<Family> LargeFamilies() {
           {"TunedAttention", [] { return AttentionCases(true); }},
           {"TunedJoinedMatMuls", [] { return JoinedMatMuls(true); }},
           {"TunedMatVecs", [] { return MatVecCases(true); }},
+          {"TunedQuantized", [] { return QuantizedCases(true); }},
           {"TunedSizesAsArguments",
            [] {
              return WithSizesAsArguments({TunedEpilogues, TileConvolutions<16, true>,

@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "harness/attention_cases.h"
+#include "harness/quantized_cases.h"
 
 namespace opf {
 namespace {
@@ -28,23 +29,6 @@ constexpr std::string_view kPooled = R"(graph(%x: T[ROWS,DEPTH]) { %w = constant
 constexpr std::string_view kSoftmaxBehind = R"(graph(%x: T[ROWS,DEPTH]) {
     %w = constant() : T[DEPTH,WIDTH] %p = matmul(%x, %w) %t = tanh(%p) %e = exp(%t)
     %sum = reducesum(%e) axes=[1] %y = div(%e, %sum) return %y })";
-
-// Codes of 4 bits, with a scale and a zero point for each 32.
-Case PackedLayer(const std::string& dtype, int rows, int k, int columns) {
-  const std::string text = absl::StrReplaceAll(
-      R"(graph(%x: T[ROWS,DEPTH]) {
-      %bytes = constant() : u8[WIDTH,DEPTH] %mask = constant() values=[15] : u8[]
-      %codes = bitwiseand(%bytes, %mask) %wide = cast(%codes) : f32[]
-      %points = constant() : u8[WIDTH,BLOCKS,1] %low = bitwiseand(%points, %mask)
-      %spread = expand(%low) : u8[WIDTH,BLOCKS,32] %flat = reshape(%spread) : u8[WIDTH,DEPTH]
-      %zeros = cast(%flat) : f32[] %steps = sub(%wide, %zeros)
-      %units = constant() : T[WIDTH,BLOCKS,1] %each = expand(%units) : T[WIDTH,BLOCKS,32]
-      %all = reshape(%each) : T[WIDTH,DEPTH] %scales = cast(%all) : f32[]
-      %real = mul(%steps, %scales) %w = convert(%real) : T[]
-      %p = matmul(%x, %w) transpose_b %y = relu(%p) return %y })",
-      {{"BLOCKS", absl::StrCat(k / 32)}});
-  return MatVecCase(text, dtype, rows, k, columns);
-}
 
 }  // namespace
 
