@@ -70,7 +70,8 @@ Type InferElementwise(const OpInfo& info, const Operands& operands, DType declar
   }
   if (info.predicate) type.dtype = DType::kBool;
   if (info.op == Op::kToE4m3 || info.op == Op::kFromE4m3) {
-    ExpectDType(operands, 0, info.op == Op::kToE4m3 ? DType::kF32 : DType::kU8);
+    if (type.dtype != (info.op == Op::kToE4m3 ? DType::kF32 : DType::kU8))
+      throw Unsupported(info.name, " does not take ", type.dtype);
     type.dtype = info.op == Op::kToE4m3 ? DType::kU8 : DType::kF32;
   }
   if (info.op == Op::kCast || info.op == Op::kConvert) type.dtype = declared;
