@@ -92,18 +92,20 @@ class WeightLoader {
   }
 
   void Run(const Launch& launch) {
+    // A weight gets its memory only once that is filled, so a failure leaves nothing half made.
+    // The results come first in the pool, so that the inputs leave no hole in front of them.
+    std::vector<std::shared_ptr<void>> results;
+    results.reserve(launch.outputs.size());
+    for (const int output : launch.outputs) {
+      results.push_back(
+          gpu_.memory().Allocate(plan_.buffers[output].bytes, Describe(launch.origins)));
+    }
     std::vector<void*> addresses;
     for (const int input : launch.inputs) {
       UploadIfMissing(input);
       addresses.push_back(weights_[input]->memory.get());
     }
-    // A weight gets its memory only once that is filled, so a failure leaves nothing half made.
-    std::vector<std::shared_ptr<void>> results;
-    for (const int output : launch.outputs) {
-      results.push_back(
-          gpu_.memory().Allocate(plan_.buffers[output].bytes, Describe(launch.origins)));
-      addresses.push_back(results.back().get());
-    }
+    for (const std::shared_ptr<void>& result : results) addresses.push_back(result.get());
     // A library has one workspace, which a run may still be using.
     if (!std::holds_alternative<KernelCall>(launch.candidates.front())) gpu_.memory().WaitForRuns();
     const Launchers launchers = gpu_.LaunchersFor(launch, 1);
