@@ -44,9 +44,12 @@ Heads ReadGroupedHeads(OnnxOp& op) {
     const Shape shape = {query.dim(0), query.dim(2), query.dim(3) * shared};
     return {query, SplitHeads(op.input(1, shape), shared), SplitHeads(op.input(2, shape), shared)};
   }
-  const Expr all = SplitHeads(op.input(), (Dim(shared) * 2 + count).constant());
-  return {Slice(all, 1, 0, count), Slice(all, 1, count, shared),
-          Slice(all, 1, count + shared, shared)};
+  // As columns, which the matmul in front can rotate in its epilogue.
+  const Dim size = SplitHeads(op.input(), (Dim(shared) * 2 + count).constant()).dim(3);
+  const auto heads = [&](int64_t first, int64_t taken) {
+    return SplitHeads(Slice(op.input(), 2, size * first, size * taken), taken);
+  };
+  return {heads(0, count), heads(count, shared), heads(count + shared, shared)};
 }
 
 // Where the new rows go in a cache. It grows to `total_sequence_length`, unless it is longer.
