@@ -88,6 +88,24 @@ CublasLtCall DescribeMatMul(const Region& region, const Node& matmul,
   return call;
 }
 
+// Too thin for tensor cores, and so small that the library's launch is all of its time. As plain
+// arithmetic it also fuses with its neighbours.
+bool IsFasterAsPlainKernel(const Node& matmul, const PassOptions& options) {
+  // A row kernel is slow on many short sums, and fast on a few long ones.
+  constexpr double kMostInShortSums = 1 << 18, kMostInFewColumns = 1 << 22;
+  constexpr int64_t kLongestThinSum = 4096;
+  if (options.matmul_backend != MatMulBackend::kAuto || !options.fuse || HasByteOperands(matmul) ||
+      matmul.result()->dtype() == DType::kF64)
+    return false;
+  const MatMulShape shape = MeasureMatMul(matmul);
+  const int64_t k = shape.k.constant();
+  const double products =
+      static_cast<double>(matmul.result()->type.elements()) * static_cast<double>(k);
+  if (k < 16) return products <= kMostInShortSums;
+  return shape.n.constant() < 8 && k <= kLongestThinSum && !matmul.matmul().transpose_a &&
+         products <= kMostInFewColumns;
+}
+
 class CublasLtEmitter final : public Emitter {
  public:
   EmitterKind kind() const override { return EmitterKind::kCublasLt; }
@@ -174,7 +192,7 @@ bool SuitsCublasLt(const Node& node, const PassOptions& options) {
       !(HasByteOperands(node) ? AreBytesForCublasLt(node) : IsFloat(node.result()->dtype())))
     return false;
   const MatMulShape shape = MeasureMatMul(node);
-  return options.uses_libraries() &&
+  return options.uses_libraries() && !IsFasterAsPlainKernel(node, options) &&
          std::max({shape.m.constant(), shape.n.constant(), shape.k.constant()}) <= kMaxExtent;
 }
 

@@ -173,6 +173,8 @@ OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
                                      const PassOptions& options) {
   std::optional<GemmOperands> operands = MapOperands(region, gemm, options);
   if (!operands) return GemmReadsFromMemory();
+  if (std::ranges::count(region.nodes, Op::kMatMul, &Node::op) > 0)
+    return GemmEpilogueRefusal("a GEMM's epilogue has too few threads for another matmul");
   const Ints sizes = gemm.result()->type.sizes();
   GemmSchedule schedule{.problem = {.form = FormOf(gemm),
                                     .batch = sizes[0],
