@@ -98,15 +98,25 @@ class AttentionWriter {
             .box_rows = &tensor == &attention_.queries ? tiling_.rows : key_rows};
   }
 
+  std::string FilledKeysSource() {
+    const std::string capacity = writer_.sizes().Size(attention_.keys.rows);
+    return absl::Substitute(", FilledKeys($0, [&](auto give) {\n$1  })", capacity,
+                            writer_.Write(ScalarizeFilledKeys(region_, attention_), 4));
+  }
+
   std::string ProblemSource() {
     const int64_t head_bytes = attention_.keys.rows * ByteWidth(attention_.dtype) *
                                (attention_.keys.columns + attention_.values.columns);
+    const auto size = [&](int64_t number) {
+      return absl::StrCat(", int(", writer_.sizes().Size(number), ")");
+    };
     std::string source = "  const AttentionProblem problem = {int(extent)";
+    source += size(attention_.queries.rows);
+    source += attention_.filled_keys == nullptr ? size(attention_.keys.rows) : FilledKeysSource();
     const int64_t at_once =
         std::clamp<int64_t>(options_.device.architecture().cached_bytes / head_bytes, 1,
                             INT32_MAX / 2 / (attention_.queries.rows * parts_));
-    for (const int64_t size : {attention_.queries.rows, attention_.keys.rows, parts_, at_once})
-      absl::StrAppend(&source, ", int(", writer_.sizes().Size(size), ")");
+    for (const int64_t number : {parts_, at_once}) source += size(number);
     for (const HeadTensor* tensor : tensors())
       absl::StrAppend(
           &source, ", int(",

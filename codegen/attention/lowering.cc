@@ -229,6 +229,10 @@ class AttentionLowering {
     if (may_be_plain && masked_.masks.empty()) return scores;
     Value* scaled = masked_.scale ? masked_.unmasked : match_.scores->result();
     copies_[scaled] = Retyped(Viewed(Op::kReshape, scores, scaled->shape()), scaled->dtype());
+    if (Value* filled = FilledKeys(match_)) {
+      Value* own = Viewed(Op::kReshape, Copied(filled), filled->shape(), Role::kFilledKeys);
+      copies_[filled] = own;
+    }
     const Shape& shape = masked_.shape;
     Expr logits = Viewed(Op::kReshape, Retyped(builder_.Wrap(Copied(match_.logits)), DType::kF32),
                          shape, Role::kLogits);

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "ir/graph/walk.h"
 #include "passes/rewrite/pattern.h"
 
 namespace opf {
@@ -62,6 +63,20 @@ MaskedScores PeelMasks(const AttentionMatch& match) {
   }
   masked.scale = ScaleOfScores(masked.unmasked, match);
   return masked;
+}
+
+Value* FilledKeys(const AttentionMatch& match) {
+  const Node& choice = *Unrounded(match.logits)->producer;
+  if (choice.role != Role::kHidesPadding) return nullptr;
+  const Value* condition = choice.operands[0];
+  const Node& comparison = *BeforeReshapes(condition)->producer;
+  const bool counts_keys = comparison.op == Op::kLess &&
+                           BeforeReshapes(comparison.operands[0])->producer->op == Op::kIota &&
+                           condition->shape().back() == condition->type.elements() &&
+                           comparison.operands[1]->type.elements() == 1;
+  return counts_keys && BeforeViews(comparison.operands[1])->producer->op == Op::kInput
+             ? comparison.operands[1]
+             : nullptr;
 }
 
 KeyRanges ComputeKeyRanges(Builder& builder, const MaskedScores& masked) {

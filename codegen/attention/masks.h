@@ -28,6 +28,9 @@ struct MaskedScores {
 };
 MaskedScores PeelMasks(const AttentionMatch& match);
 
+// The scalar that says how many keys are no padding of a bucket, if the run starts with it.
+Value* FilledKeys(const AttentionMatch& match);
+
 // The first key that the masks do not hide, the end of those, and whether the masks leave all
 // between as they are. Each broadcasts to the shape of the masks.
 using KeyRanges = std::array<Value*, 3>;

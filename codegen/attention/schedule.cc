@@ -133,7 +133,8 @@ OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassO
                              .dtype = first.operands[0]->dtype(),
                              .scale = first.matmul().alpha,
                              .scores = scores,
-                             .logits = WithRole(region, Role::kLogits)};
+                             .logits = WithRole(region, Role::kLogits),
+                             .filled_keys = WithRole(region, Role::kFilledKeys)};
   schedule.result = {.argument = static_cast<int>(region.inputs.size()),
                      .rows = schedule.queries.rows,
                      .columns = schedule.values.columns};
@@ -151,6 +152,13 @@ OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassO
   }
   schedule.cost = AttentionCost(region, schedule, options);
   return schedule;
+}
+
+ScalarProgram ScalarizeFilledKeys(const Region& region, const AttentionSchedule& schedule) {
+  ScalarProgram program;
+  program.HandOver("give", DType::kI32,
+                   ScalarizeValues(region, {{schedule.filled_keys, {}}}, program));
+  return program;
 }
 
 ScalarProgram ScalarizeStarts(const AttentionSchedule& schedule) {

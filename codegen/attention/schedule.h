@@ -43,6 +43,7 @@ struct AttentionSchedule {
   Value* scores = nullptr;
   const Value* logits = nullptr;            // Null if they are the scaled scores.
   std::array<const Value*, 4> key_range{};  // With the roles of kKeyRangeRoles.
+  const Value* filled_keys = nullptr;       // If set, the keys from this number on are never read.
   // If set, it needs no tensor cores, and so many blocks share a head. See
   // kernels/attention/vectors.cuh.
   int vector_blocks = 0;
@@ -53,6 +54,8 @@ struct AttentionSchedule {
 // make.
 OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassOptions& options);
 
+// It gives the number of keys to read. No kernel writes what it reads, so it need not wait.
+ScalarProgram ScalarizeFilledKeys(const Region& region, const AttentionSchedule& schedule);
 // The bodies of the three functions of kernels/attention/problem.cuh.
 ScalarProgram ScalarizeStarts(const AttentionSchedule& schedule);
 ScalarProgram ScalarizeKeyRange(const Region& region, const AttentionSchedule& schedule);

@@ -44,10 +44,12 @@ enum class Role {
   kSquaredDeviations,  // A composite: the sum of squared distances from the mean.
   kMatVec,             // A MatMul of a few rows. See codegen/matvec/lowering.h.
   kRecurrence,         // A Loop that is one kernel. See codegen/recurrent/schedule.h.
+  kHidesPadding,       // A Where that keeps a bucket's padding out of a softmax.
   // The nodes of attention. See codegen/attention/schedule.h.
   kInAttention,
   kScores,
   kLogits,
+  kFilledKeys,
   kFirstKey,
   kEndKey,
   kIsPlainRange,

@@ -31,6 +31,14 @@ struct AttentionProblem {
   f32* partials;
 };
 
+// In a bucket, the keys that are no padding. count(give) calls give(their number).
+template <class Count>
+inline int FilledKeys(i64 capacity, Count count) {
+  i64 keys;
+  count([&](i64 filled) { keys = Min(Max(filled, i64{1}), capacity); });
+  return keys;
+}
+
 template <class Tile>
 struct AttentionTensors {
   const typename Tile::Operand *queries, *keys, *values;

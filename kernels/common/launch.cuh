@@ -1,5 +1,5 @@
 // From sm_90 on, a kernel starts while the one before it still runs. Until it has called
-// AwaitEarlierKernels, it may read weights, and touch no other global memory.
+// AwaitEarlierKernels, it may read weights and a bucket's sizes, and touch no other global memory.
 #pragma once
 
 #include "common/storage.cuh"

@@ -254,6 +254,8 @@ class Padder {
       if (!starts_softmax || !HasFill(x.axes[axes[0]], {Fill::kMinusInfinity})) {
         x = builder_.Masked(x, axes, builder_.Constant(ReduceIdentity(node.op, operand->dtype())),
                             starts_softmax ? Fill::kMinusInfinity : Fill::kUnknown);
+        if (starts_softmax && x.value->producer->op == Op::kWhere)
+          x.value->producer->role = Role::kHidesPadding;
       }
       if (starts_softmax) values_[operand] = x;
     } else if (axes.size() > 1 || !HasFill(x.axes[axes[0]], {Fill::kZeroUnlessNaN})) {
