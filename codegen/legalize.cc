@@ -20,6 +20,7 @@
 #include "ir/graph/convolution.h"
 #include "ir/graph/infer.h"
 #include "passes/fusion/early_fusion.h"
+#include "passes/fusion/slice_update.h"
 #include "passes/layout/channels_last.h"
 #include "passes/layout/wide_concats.h"
 #include "passes/rewrite/lower.h"
@@ -115,10 +116,11 @@ void Legalize(Graph& graph, PassContext& context) {
     FuseEarly(graph, context, TheAttentionEmitter());
   }
   Rewrite(graph, kRules, context);
-  // GEMMs that share an operand split it once.
   if (!context.options.fuse) return;
+  // GEMMs that share an operand split it once.
   MergeDuplicates(graph, context);
   CopyDequantizers(graph);
+  UnshareUpdatedPositions(graph);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "codegen/recurrent/schedule.h"
 #include "ir/graph/walk.h"
 #include "ir/tensor/narrow.h"
+#include "passes/fusion/slice_update.h"
 #include "passes/layout/placed_slices.h"
 #include "support/error.h"
 #include "support/interrupt.h"
@@ -29,13 +30,16 @@ Launch EmitLaunch(const Region& region, const PassOptions& options) {
 }
 
 // For a cache of fixed size: the input of the graph that `fusion` alone reads, and only to give it
-// out again with some elements replaced.
-std::optional<int> UpdatedInput(const Node& fusion) {
+// out again as this result, with some elements replaced.
+std::optional<int> UpdatedInput(const Node& fusion, const Region& region, size_t result) {
   const Graph& body = *fusion.body();
-  const Node& choice = *body.outputs()[0]->producer;
-  if (fusion.fusion().emitter != EmitterKind::kLoop || fusion.results.size() != 1 ||
-      choice.op != Op::kWhere ||
-      std::ranges::count(fusion.result()->users, Op::kReturn, &Node::op) != 1) {
+  const Node& choice = *body.outputs()[result]->producer;
+  const EmitterKind emitter = fusion.fusion().emitter;
+  const bool may_share_address = emitter == EmitterKind::kMatVec
+                                     ? AsSliceUpdate(region, choice.result()).has_value()
+                                     : emitter == EmitterKind::kLoop && fusion.results.size() == 1;
+  if (!may_share_address || choice.op != Op::kWhere ||
+      std::ranges::count(fusion.results[result]->users, Op::kReturn, &Node::op) != 1) {
     return std::nullopt;
   }
   for (int i = 0; i < std::ssize(fusion.operands); ++i) {
@@ -159,7 +163,7 @@ class PlanBuilder {
     copy.origins = std::move(origins);
     copy.inputs = {buffer_of_.at(BeforeReshapes(value))};
     copy.outputs = {buffer};
-    copy.kept_input = 0;
+    copy.kept_inputs = {0};
     copy.is_copy = true;
     plan_.buffers.push_back({.kind = Buffer::Kind::kTemporary,
                              .dtype = identity.outputs()[0]->dtype(),
@@ -212,12 +216,15 @@ class PlanBuilder {
       if (HoldsWeights(inputs[i])) region.weights.push_back(region.inputs[i]);
     }
     const bool prepared = region.RunsOnce();
+    std::vector<std::optional<int>> kept(node.results.size());
     // A run that overflows is repeated, from the same inputs.
-    if (!options_.checks_fp16_range) region.updated_input = UpdatedInput(node);
+    for (size_t i = 0; i < kept.size() && !options_.checks_fp16_range; ++i)
+      kept[i] = UpdatedInput(node, region, i);
+    if (node.fusion().emitter == EmitterKind::kLoop) region.updated_input = kept[0];
     Launch launch = Emit(region);
     launch.fusion = fusions_++;
     launch.served = ServedBy(node);
-    launch.kept_input = region.updated_input;
+    launch.kept_inputs = std::move(kept);
     launch.inputs = inputs;
     launch.outputs =
         DefineResults(node, prepared ? Buffer::Kind::kPrepared : Buffer::Kind::kTemporary);

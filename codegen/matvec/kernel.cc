@@ -27,9 +27,31 @@ int64_t UnitsOf(const MatVecSection& section, const MatVecTiling& tiling) {
   return units;
 }
 
+// Unless the output has its input's address, all threads first copy the slices that stay.
+std::string KeptSlicesSource(const Region& region, const MatVecUpdate& update, int64_t threads,
+                             int64_t blocks, KernelWriter& writer) {
+  const SliceUpdate& slice = update.slice;
+  const int64_t lanes = std::gcd(slice.inner, kVectorBytes / ByteWidth(slice.kept->dtype()));
+  const std::string length = UpdatedLengthName(update.output);
+  ScalarProgram program;
+  ScalarizeKeptSlices(region, update.output, lanes, program);
+  return absl::Substitute(R"(  const i64 $0 = $1;
+  if (in$2 != out$3) {
+#pragma unroll 1
+    for (Index piece = blockIdx.x * $4 + threadIdx.x; piece < $0 * $5; piece += $6) {
+      const i64 slice = Unsigned(piece) / $7 % Unsigned($0);
+$8    }
+  }
+)",
+                          length, writer.sizes().Argument(slice.length, length),
+                          region.InputIndex(slice.kept), update.output, threads,
+                          slice.part->type.elements() / lanes, blocks * threads,
+                          slice.inner / lanes, writer.Write(program, 6));
+}
+
 KernelCall MatVecKernel(const Region& region, const MatVecSchedule& schedule,
                         const MatVecTiling& tiling, PassOptions options) {
-  // The weights fix all its sizes.
+  // The weights fix all its sizes but a cache's.
   options.takes_sizes = false;
   KernelWriter writer(region, options, nullptr, schedule.matvec->result());
   writer.LoadBeforeWaiting(region.InputIndex(schedule.matvec->operands[1]));
@@ -60,11 +82,14 @@ $4$5    return;
                               groups - 1, dealer.Definitions(writer.sizes()),
                               writer.Write(program, 4));
   }
+  const int64_t threads = tiling.threads * tiling.groups();
+  for (const MatVecUpdate& update : schedule.updates)
+    body.insert(0, KeptSlicesSource(region, update, threads, blocks, writer));
   return writer.Finish({.variant = absl::Substitute("matrix-vector, $0 threads for $1 columns",
                                                     tiling.threads, tiling.dots),
                         .extent = schedule.rows,
                         .blocks = blocks,
-                        .threads = static_cast<int>(tiling.threads * tiling.groups())},
+                        .threads = static_cast<int>(threads)},
                        EmitterKind::kMatVec, body);
 }
 

@@ -1,10 +1,12 @@
 #include "codegen/matvec/schedule.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "codegen/scalar/roofline.h"
+#include "ir/graph/walk.h"
 
 namespace opf {
 namespace {
@@ -16,19 +18,45 @@ constexpr int64_t kMostDots = 4;
 constexpr int64_t kLongestPairDistance = 128;
 
 std::vector<MatVecSection> FindSections(const Region& region, const MatVecSchedule& schedule) {
+  std::set<int64_t> ends = {schedule.columns};
+  for (const MatVecUpdate& update : schedule.updates)
+    ends.insert({update.first, update.first + update.width});
   for (const Node* node : region.nodes) {
     if (node->role != Role::kColumnSections ||
         node->result()->shape() != Shape{schedule.rows, schedule.columns})
       continue;
-    std::vector<MatVecSection> sections;
-    int64_t first = 0;
-    for (const Value* part : node->operands) {
-      const int64_t width = part->shape()[1].constant();
-      sections.push_back({std::exchange(first, first + width), width});
-    }
-    return sections;
+    int64_t end = 0;
+    for (const Value* part : node->operands) ends.insert(end += part->shape()[1].constant());
   }
-  return {{0, schedule.columns}};
+  ends.erase(0);
+  std::vector<MatVecSection> sections;
+  sections.reserve(ends.size());
+  int64_t first = 0;
+  for (const int64_t end : ends) {
+    sections.push_back({first, end - first});
+    first = end;
+  }
+  return sections;
+}
+
+// Where `part` was cut from the columns. Any other answer would only cost more dot products.
+int64_t FirstColumnOf(const Region& region, const Value* part, int64_t width) {
+  constexpr int kMostSteps = 16;
+  const Node* cut = WalkProducers(part, kMostSteps, [&](const Node& node) {
+                      if (std::ranges::count(region.nodes, &node) == 0) return Visit::kStop;
+                      const Type& type = node.result()->type;
+                      return node.op == Op::kSlice && type.elements() == part->type.elements() &&
+                                     type.rank() > 0 && type.shape.back() == width
+                                 ? Visit::kFound
+                                 : Visit::kFollow;
+                    }).found;
+  return cut == nullptr ? 0 : cut->slice().starts.back().constant();
+}
+
+bool CanCopyKeptSlices(const Region& region, size_t output) {
+  ScalarProgram program;
+  ScalarizeKeptSlices(region, output, 1, program);
+  return !program.refusal() && region.outputs[output]->type.elements() <= kMostUpdatedElements;
 }
 
 // With one column standing for all that a thread has.
@@ -54,13 +82,25 @@ bool SortOutputs(const Region& region, MatVecSchedule& schedule) {
     if (std::ranges::any_of(node->operands, is_behind)) behind.insert(node);
   }
   for (size_t i = 0; i < region.outputs.size(); ++i) {
+    if (const std::optional<SliceUpdate> slice = AsSliceUpdate(region, region.outputs[i])) {
+      if (!is_behind(slice->part) || is_behind(slice->index) ||
+          slice->part->type.elements() % schedule.rows != 0 || !CanCopyKeptSlices(region, i))
+        return false;
+      const int64_t width = slice->part->type.elements() / schedule.rows;
+      schedule.updates.push_back({i, FirstColumnOf(region, slice->part, width), width, *slice});
+      continue;
+    }
     const bool is_result = is_behind(region.outputs[i]);
     const int64_t elements = region.outputs[i]->type.elements();
     if (is_result && schedule.results.empty()) schedule.columns = elements / schedule.rows;
     if (elements != schedule.rows * (is_result ? schedule.columns : schedule.k)) return false;
     (is_result ? schedule.results : schedule.others).push_back(i);
   }
-  return schedule.columns <= schedule.matvec->result()->shape()[1].constant();
+  const auto fits = [&](const MatVecUpdate& update) {
+    return update.first + update.width <= schedule.columns;
+  };
+  return schedule.columns <= schedule.matvec->result()->shape()[1].constant() &&
+         std::ranges::all_of(schedule.updates, fits);
 }
 
 int64_t CountLoadsOf(int input, const ScalarProgram& program) {
@@ -101,12 +141,20 @@ void ScalarizeGroup(const Region& region, const MatVecSchedule& schedule,
     stores.width = schedule.k;
     stores.stores_whole = program.MaskVariable("is_first_group", Varies::kWithinBlock);
   }
-  std::vector<Index>& positions = stores.positions;
-  for (int64_t row = 0; row < schedule.rows; ++row) {
-    for (int64_t unit = 0; unit < units; ++unit) {
-      positions.push_back(first + (row * schedule.columns + section.first + unit));
-      if (distance > 0) positions.push_back(positions.back() + distance);
+  const auto positions = [&](int64_t first_column, int64_t width) {
+    std::vector<Index> all;
+    for (int64_t row = 0; row < schedule.rows; ++row) {
+      for (int64_t unit = 0; unit < units; ++unit) {
+        all.push_back(first + (row * width + section.first - first_column + unit));
+        if (distance > 0) all.push_back(all.back() + distance);
+      }
     }
+    return all;
+  };
+  stores.positions = positions(0, schedule.columns);
+  for (const MatVecUpdate& update : schedule.updates) {
+    if (update.first <= section.first && section.first < update.first + update.width)
+      stores.in_slices.emplace_back(update.output, positions(update.first, update.width));
   }
   ScalarizeInGroup(region,
                    {.maps = SplitAxes({schedule.rows * schedule.columns, schedule.k}, {1}),

@@ -7,6 +7,7 @@
 
 #include "codegen/scalar/scalarize.h"
 #include "ir/plan/plan.h"
+#include "passes/fusion/slice_update.h"
 #include "passes/options.h"
 
 namespace opf {
@@ -25,12 +26,21 @@ struct MatVecSection {
   int64_t units() const { return pair_distance > 0 ? width / 2 : width; }
 };
 
+// An output that replaces one slice of an input, as in a cache. The groups of these columns store
+// the slice.
+struct MatVecUpdate {
+  size_t output;
+  int64_t first, width;
+  SliceUpdate slice;
+};
+
 struct MatVecSchedule {
   const Node* matvec;
   int64_t rows, columns, k;  // Of the result, which may have fewer columns than the matmul.
   // Among the outputs. The first group stores the others, which are of the input's size, such as a
   // residual sum before a norm.
   std::vector<size_t> results, others;
+  std::vector<MatVecUpdate> updates;
   std::vector<MatVecSection> sections;
   Cost cost;
 };

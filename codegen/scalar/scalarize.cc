@@ -7,6 +7,7 @@
 #include "ir/eval/evaluator.h"
 #include "ir/graph/convolution.h"
 #include "ir/graph/infer.h"
+#include "passes/fusion/slice_update.h"
 #include "support/error.h"
 
 namespace opf {
@@ -16,6 +17,10 @@ using Kind = Instruction::Kind;
 
 // Values read at several positions can multiply a program's length at every step.
 constexpr int kMaxInstructionsPerElement = 3000;
+
+Scalar WideVariable(std::string name, ScalarProgram& program) {
+  return program.Add({.kind = Kind::kVariable, .dtype = DType::kI64, .name = std::move(name)});
+}
 
 class Scalarizer {
  public:
@@ -46,6 +51,26 @@ class Scalarizer {
                         Element(region_.inputs[input], from, copies));
     program_.Store(0, choice.result()->dtype(), value, to,
                    program_.Compute(Op::kOr, DType::kBool, {copies, changes}));
+  }
+
+  // `from` is a position in the slice, before its permutations.
+  void StoreInSlice(size_t output, const Index& from, Scalar mask) {
+    const SliceUpdate update = AsSliceUpdate(region_, region_.outputs[output]).value();
+    const Permuted permuted = Permuted::Of(region_, update.part);
+    const Index in_part = permuted.Place(from, program_);
+    const Scalar index = Element(update.index, {}, kAlways);
+    const Scalar length = WideVariable(UpdatedLengthName(output), program_);
+    const Scalar outer = program_.FromIndex(program_.Divide(in_part, update.inner));
+    const Scalar slice = program_.Compute(
+        Op::kAdd, DType::kI64, {program_.Compute(Op::kMul, DType::kI64, {outer, length}), index});
+    const Scalar zero = program_.Literal(Tensor::Scalar(DType::kI64, 0));
+    const Scalar exists =
+        program_.Both(program_.Compute(Op::kLessOrEqual, DType::kBool, {zero, index}),
+                      program_.Compute(Op::kLess, DType::kBool, {index, length}));
+    Store(output, permuted.source, from,
+          CheckedIndex(slice, kMostUpdatedElements, program_.Not(kAlways)) * update.inner +
+              program_.Remainder(in_part, update.inner),
+          program_.Both(mask, exists));
   }
 
   // The element at a row-major position. Where `mask` fails, the position may be out of range and
@@ -556,6 +581,10 @@ void ScalarizeInGroup(const Region& region, const RowShare& share, const GroupSt
                        program.Both(share.has_row, share.leads));
     }
   }
+  for (const auto& [i, positions] : stores.in_slices) {
+    for (const Index& position : positions)
+      scalarizer.StoreInSlice(i, position, program.Both(share.has_row, share.leads));
+  }
   for (const size_t i : stores.whole) {
     for (int64_t first = 0; first < region.outputs[i]->type.elements(); first += stores.width) {
       for (const auto& [column, valid] : share.columns(stores.width)) {
@@ -564,6 +593,19 @@ void ScalarizeInGroup(const Region& region, const RowShare& share, const GroupSt
       }
     }
   }
+}
+
+void ScalarizeKeptSlices(const Region& region, size_t output, int64_t lanes,
+                         ScalarProgram& program) {
+  const SliceUpdate update = AsSliceUpdate(region, region.outputs[output]).value();
+  Scalarizer scalarizer(region, nullptr, lanes, program);
+  const Index first =
+      program.Variable("piece", update.kept->type.elements() / lanes, Varies::kWithinBlock) * lanes;
+  const Scalar stays = program.Not(program.Compute(
+      Op::kEqual, DType::kBool,
+      {WideVariable("slice", program), scalarizer.Element(update.index, {}, kAlways)}));
+  for (int64_t lane = 0; lane < lanes; ++lane)
+    scalarizer.Store(output, update.kept, first + lane, first + lane, stays);
 }
 
 void ScalarizeRow(const Region& region, const RowShare& share, ScalarProgram& program) {

@@ -15,6 +15,9 @@ namespace opf {
 // A reduction of at most this many elements may be repeated by each thread that needs it.
 inline constexpr int64_t kMaxUnrolledReduction = 32;
 
+// Of an output that replaces one slice of an input.
+inline constexpr int64_t kMostUpdatedElements = int64_t{1} << 30;
+
 // Computes every output at each of `positions`, and stores it at the matching one of `places`.
 void ScalarizeElements(const Region& region, const std::vector<Index>& positions,
                        const std::vector<Index>& places, ScalarProgram& program);
@@ -71,6 +74,8 @@ struct GroupStores {
   // They compute these outputs at each of the positions, and the leading thread stores them.
   std::vector<size_t> at_positions;
   std::vector<Index> positions;
+  // Likewise for outputs that replace one slice of an input, at these positions of the slice.
+  std::vector<std::pair<size_t, std::vector<Index>>> in_slices;
   // They store all of these, as rows of `width` that they share out, where `stores_whole` holds.
   std::vector<size_t> whole;
   int64_t width = 0;
@@ -78,6 +83,14 @@ struct GroupStores {
 };
 void ScalarizeInGroup(const Region& region, const RowShare& share, const GroupStores& stores,
                       ScalarProgram& program);
+
+// The program reads the length of the axis from the i64 variable of this name, so that caches of
+// all capacities share a kernel.
+inline std::string UpdatedLengthName(size_t output) { return "length" + std::to_string(output); }
+// Copies `lanes` elements to an output that replaces one slice of an input, unless they are in that
+// slice. The program reads the variables `piece`, which counts those runs, and `slice`.
+void ScalarizeKeptSlices(const Region& region, size_t output, int64_t lanes,
+                         ScalarProgram& program);
 
 // How many elements a reduction or a contraction combines into one, and zero for other nodes.
 int64_t ReductionLength(const Node& node);

@@ -21,6 +21,8 @@ class SizeArguments {
 
   std::string Size(int64_t size);
   std::string Size(int64_t size, std::string_view use);
+  // An i64 that is an argument in any plan.
+  std::string Argument(int64_t value, std::string_view use);
   // These two stay literals where the widths explain them, as addresses then fold.
   std::string Stride(int64_t stride, std::string_view use);
   std::string Offset(int64_t offset);
@@ -32,7 +34,6 @@ class SizeArguments {
 
  private:
   bool HasRoom() const;
-  std::string Argument(int64_t value, std::string_view use);
   std::string Division(std::string_view function, char sign, const std::string& dividend,
                        int64_t divisor);
 

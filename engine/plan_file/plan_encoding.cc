@@ -30,7 +30,7 @@ OPFUSE_FIELDS(MatrixLayout, argument, offset, batch_stride, pitch, transposed)
 OPFUSE_FIELDS(CublasLtCall, batch, m, n, k, a, b, operand_type, result_type, tf32, alpha, addend,
               addend_argument, activation)
 OPFUSE_FIELDS(Cost, bytes, flops, time_us, arithmetic_us, least_arithmetic_us)
-OPFUSE_FIELDS(Launch, emitter, origins, cost, inputs, outputs, candidates, kept_input, is_copy,
+OPFUSE_FIELDS(Launch, emitter, origins, cost, inputs, outputs, candidates, kept_inputs, is_copy,
               fusion, served, repeats)
 OPFUSE_FIELDS(Segment, launches)
 OPFUSE_FIELDS(Buffer::Place, whole, offset)

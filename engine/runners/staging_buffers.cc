@@ -34,12 +34,15 @@ MemoryUse::Range RangeOf(const TensorView& view) {
 KeptInputs FindKeptInputs(const Plan& plan) {
   KeptInputs kept(plan.output_types.size());
   for (const Launch* launch : plan.launches()) {
-    if (!launch->kept_input) continue;
-    const auto [whole, offset] = plan.PlaceOf(launch->outputs[0]);
-    const Buffer& input = plan.buffers[launch->inputs[*launch->kept_input]];
-    const Buffer& output = plan.buffers[whole];
-    if (offset == 0 && output.kind == Buffer::Kind::kOutput && input.kind == Buffer::Kind::kInput)
-      kept[output.port] = input.port;
+    for (size_t i = 0; i < launch->kept_inputs.size(); ++i) {
+      const std::optional<int> own = launch->kept_inputs[i];
+      if (!own) continue;
+      const auto [whole, offset] = plan.PlaceOf(launch->outputs[i]);
+      const Buffer& input = plan.buffers[launch->inputs[*own]];
+      const Buffer& output = plan.buffers[whole];
+      if (offset == 0 && output.kind == Buffer::Kind::kOutput && input.kind == Buffer::Kind::kInput)
+        kept[output.port] = input.port;
+    }
   }
   return kept;
 }

@@ -161,9 +161,9 @@ struct Launch {
   Cost cost;
   std::vector<int> inputs, outputs;  // Buffers.
   Candidates candidates;
-  // Its one output begins as this input is, or differs in a few places. So the two may have one
-  // address, and a copy is then skipped.
-  std::optional<int> kept_input;
+  // For each output, the input as which it begins, or from which it differs in a few places. So the
+  // two may have one address, and a copy is then skipped. It may be empty.
+  std::vector<std::optional<int>> kept_inputs;
   bool is_copy = false;
   std::optional<int> fusion;  // Which of the graph's fusions it computes. A copy has none.
   // Those of `origins` that another launch computes. This one only rounds or rearranges for them.

@@ -80,9 +80,8 @@ Padded ConcatAtFreeOffsets(PaddingBuilder& builder, const std::vector<Padded>& p
   }
   Dim offset = SizeOf(parts[0].axes[axis]);
   for (const Padded& part : std::span(parts).subspan(1)) {
-    auto [elements, is_inside] = Place(builder, part, axis, offset, total);
-    for (const int64_t i : kept_zero)
-      is_inside = Apply(Op::kAnd, is_inside, builder.IsValid(joined, i));
+    const auto [elements, is_inside] =
+        Place(builder, builder.Zeroed(part, kept_zero), axis, offset, total);
     joined.value = Where(is_inside, elements, builder.Wrap(joined.value));
     offset = offset + SizeOf(part.axes[axis]);
   }

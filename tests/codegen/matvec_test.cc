@@ -1,6 +1,7 @@
 // What joins a matmul of a few rows. The kernels' results are checked with all others.
 #include <gmock/gmock.h>
 
+#include "engine/runners/staging_buffers.h"
 #include "harness/attention_cases.h"
 #include "harness/matvec_cases.h"
 #include "harness/quantized_cases.h"
@@ -53,6 +54,31 @@ TEST(MatVecs, ComputeEachDotProductOfARotaryEmbeddingOnce) {
   ASSERT_EQ(plan.launches()[0]->emitter, EmitterKind::kMatVec);
   // Four rotated heads in pairs, and one that is not. A block has 16 groups.
   EXPECT_EQ(KernelsOf(plan.launches())[0]->blocks, (4 * 32 + 64) / 16);
+}
+
+TEST(MatVecs, StoreATokenIntoItsCachesInPlace) {
+  for (const int rows : {1, 3}) {
+    const Plan plan = PlanFor(CachedLayer("f16", rows, 576, 513), DescribeTarget("h100"));
+    EXPECT_THAT(EmittersOf(plan), testing::Contains(EmitterKind::kMatVec).Times(1));
+    EXPECT_THAT(FindKeptInputs(plan), testing::ElementsAre(std::nullopt, 1, 2));
+    const auto is_matvec = [](const Launch* launch) {
+      return launch->emitter == EmitterKind::kMatVec;
+    };
+    const std::vector<const Launch*> launches = plan.launches();
+    EXPECT_EQ((*std::ranges::find_if(launches, is_matvec))->outputs.size(), 3);
+  }
+}
+
+TEST(MatVecs, ServeCachesOfAnyCapacityWithOneKernel) {
+  const auto source = [](int length) {
+    const Plan plan = PlanFor(CachedLayer("f16", 1, 576, length), DescribeTarget("h100"));
+    std::string sources;
+    for (const Launch* launch : plan.launches()) {
+      if (launch->emitter == EmitterKind::kMatVec) sources += KernelsOf({launch})[0]->source;
+    }
+    return sources;
+  };
+  EXPECT_THAT(source(129), testing::AllOf(testing::HasSubstr("Store(out2"), source(2049)));
 }
 
 }  // namespace

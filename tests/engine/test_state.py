@@ -4,6 +4,7 @@ import runpy
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import opfuse
 from graphs import parse
@@ -68,6 +69,45 @@ def test_a_growing_cache_takes_few_plans(device):
     engine = opfuse.compile(DECODER, device=device, state=True)
     assert_generates(engine, Reference(1), [9] + [1] * 100)
     assert engine.describe()["plans"] <= 6
+
+
+def projecting_decoder(batch):
+    """Its keys and values come from matmuls, and the keys are rotated."""
+    cache = f"float[{batch},2,past,16]"
+    model = parse(f"""g (float[{batch},new,48] x, {cache} past_key, {cache} past_value)
+            => (float[{batch},2,new,16] y, float[{batch},2,total,16] present_key,
+                float[{batch},2,total,16] present_value) <int64[4] heads = {{0, 0, 2, 16}}> {{
+        qp = MatMul(x, qw)  qr = Reshape(qp, heads)  q = Transpose <perm = [0, 2, 1, 3]> (qr)
+        kp = MatMul(x, kw)  kr = Reshape(kp, heads)  kh = Transpose <perm = [0, 2, 1, 3]> (kr)
+        vp = MatMul(x, vw)  vr = Reshape(vp, heads)  v = Transpose <perm = [0, 2, 1, 3]> (vr)
+        low, high = Split <axis = 3, num_outputs = 2> (kh)
+        minus = Neg(high)  turned = Concat <axis = 3> (minus, low)  k = Add(kh, turned)
+        present_key = Concat <axis = 2> (past_key, k)
+        present_value = Concat <axis = 2> (past_value, v)
+        keys = Transpose <perm = [0, 1, 3, 2]> (present_key)
+        scores = MatMul(q, keys)  weights = Softmax(scores)  y = MatMul(weights, present_value)
+    }}""")
+    weights = np.random.default_rng(1).normal(size=(3, 48, 32)).astype(np.float32) / 10
+    model.graph.initializer.extend(map(numpy_helper.from_array, weights, ["qw", "kw", "vw"]))
+    return model
+
+
+@pytest.mark.parametrize("has_state", [True, False], ids=["state", "plain"])
+@pytest.mark.parametrize(("batch", "size"), [(1, 1), (2, 2), ("batch", 3)])
+def test_a_token_is_stored_into_the_cache_by_its_matmul(device, batch, size, has_state):
+    model = projecting_decoder(batch)
+    options = {"dim": {"batch": (2, 3, 4)}} if batch == "batch" else {}
+    engine = opfuse.compile(model, device=device, state=has_state, products="generated", **options)
+    cache = dict.fromkeys(["past_key", "past_value"], np.zeros((size, 2, 0, 16), np.float32))
+    # The cache outgrows a bucket, and a few tokens at once come between the single ones.
+    for step, count in enumerate([6, 1, 1, 1, 1, 3, 1, 1]):
+        x = {"x": np.random.default_rng(step).normal(size=(size, count, 48)).astype(np.float32)}
+        expected = run_onnxruntime(model, x | cache)
+        actual = engine.run(x if has_state else x | cache)
+        assert_same_tensors(actual, {"y": expected["y"]} if has_state else expected, 1e-4, 1e-5)
+        cache = {"past_key": expected["present_key"], "past_value": expected["present_value"]}
+    # The matmuls, the range of keys, and attention. A free batch also has its mask.
+    assert engine.describe()["kernels"] <= (4 if batch == "batch" else 3)
 
 
 def test_a_failed_run_leaves_the_state_as_it_was(device):
