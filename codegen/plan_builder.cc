@@ -252,7 +252,7 @@ class PlanBuilder {
     const std::vector<int> results = DefineResults(node, Buffer::Kind::kTemporary);
     Define(body.inputs()[0], Buffer::Kind::kTemporary);
     LoopEdge edge{.origins = node.origins,
-                  .trips = loop.trips,
+                  .trips = loop.trips.constant(),
                   .iteration = buffer_of_.at(body.inputs()[0]),
                   .condition = loop.has_condition ? std::optional(results[0]) : std::nullopt,
                   .outputs = results};
@@ -262,7 +262,8 @@ class PlanBuilder {
     }
     const int64_t start = std::ssize(plan_.steps);
     AddEdge(edge);
-    const int64_t outer_repeats = std::exchange(repeats_, CheckedMul(repeats_, loop.known_trips()));
+    const int64_t outer_repeats =
+        std::exchange(repeats_, CheckedMul(repeats_, loop.known_trips().constant()));
     AddNodes(body);
     edge.copies.clear();
     for (int i = 0; i < std::ssize(results); ++i) {

@@ -5,7 +5,6 @@
 #include "absl/container/flat_hash_map.h"
 #include "codegen/recurrent/schedule.h"
 #include "ir/graph/builder.h"
-#include "ir/graph/loop.h"
 #include "passes/rewrite/lower.h"
 
 namespace opf {
@@ -107,7 +106,7 @@ std::vector<Value*> Unroll(Graph& graph, Node& loop) {
   }
   std::vector<Value*> values = loop.operands;
   std::vector<std::vector<Expr>> stacks(loop.results.size() - states);
-  for (int64_t step = 0; step < loop.loop().trips; ++step) {
+  for (int64_t step = 0; step < loop.loop().trips.constant(); ++step) {
     copies[body.inputs()[0]] = builder.Size(step);
     for (size_t i = 0; i < values.size(); ++i) copies[body.inputs()[i + 1]] = values[i];
     for (const Node& node : body.nodes()) {
@@ -131,9 +130,12 @@ std::vector<Value*> Unroll(Graph& graph, Node& loop) {
 
 // A step is then one GEMM with its cell, which starts while the step before it runs.
 bool IsWorthUnrolling(const attr::Loop& loop) {
-  constexpr int64_t kMostNodes = 64 * kMostUnrolledSteps;
+  constexpr int64_t kMostSteps = 512;
+  // A step of a recurrence has some thirty.
+  constexpr int64_t kMostNodes = 64 * kMostSteps;
+  const int64_t trips = loop.trips.constant();
   const std::list<Node>& nodes = loop.body->nodes();
-  return loop.trips <= kMostUnrolledSteps && loop.trips * std::ssize(nodes) <= kMostNodes &&
+  return trips <= kMostSteps && trips * std::ssize(nodes) <= kMostNodes &&
          std::ranges::none_of(nodes, [](const Node& node) {
            return node.op == Op::kLoop || node.op == Op::kBitCast;
          });
@@ -164,7 +166,7 @@ bool TakesOneKernel(const Node& loop, PassContext& context) {
 
 void LowerRecurrences(Graph& graph, PassContext& context) {
   for (Node& node : graph.nodes()) {
-    if (node.op != Op::kLoop || node.loop().has_condition || node.loop().trips < 1) continue;
+    if (node.op != Op::kLoop || node.loop().has_condition || node.loop().trips == 0) continue;
     Graph body = node.loop().body->Copy();
     OpenComposites(body);
     if (std::ranges::count(body.nodes(), Op::kMatMul, &Node::op) == 0) continue;

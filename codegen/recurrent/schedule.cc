@@ -155,8 +155,9 @@ std::vector<RecurrenceTiling> ChooseTilings(const RecurrenceSchedule& schedule,
 OrRefusal<RecurrenceSchedule> ScheduleRecurrence(const Node& loop,
                                                  const DeviceDescription& device) {
   const Graph& body = *loop.loop().body;
-  RecurrenceSchedule schedule{
-      .region = Region::OfBody(body), .steps = loop.loop().trips, .states = loop.loop().states};
+  RecurrenceSchedule schedule{.region = Region::OfBody(body),
+                              .steps = loop.loop().trips.constant(),
+                              .states = loop.loop().states};
   Region& region = schedule.region;
   region.inputs.erase(region.inputs.begin());
   region.outputs = loop.result_values();

@@ -4,6 +4,7 @@
 
 #include "ir/graph/convolution.h"
 #include "ir/graph/infer.h"
+#include "ir/graph/loop.h"
 #include "passes/rewrite/lower.h"
 #include "passes/rewrite/simplify.h"
 #include "support/error.h"
@@ -24,7 +25,34 @@ void ForEachSize(const Node& node, const std::function<void(const Dim&)>& visit)
   for (const auto& result : node.results) std::ranges::for_each(result->shape(), visit);
   ForEachField(node.attributes, [&]<class Field>(std::string_view, const Field& field) {
     if constexpr (std::is_same_v<Field, Shape>) std::ranges::for_each(field, visit);
+    if constexpr (std::is_same_v<Field, Dim>) visit(field);
   });
+}
+
+// With those in the bodies of loops.
+std::vector<const Node*> AllNodes(const Graph& graph) {
+  std::vector<const Node*> nodes;
+  for (const Node& node : graph.nodes()) {
+    nodes.push_back(&node);
+    if (node.op == Op::kLoop)
+      std::ranges::copy(AllNodes(*node.loop().body), std::back_inserter(nodes));
+  }
+  return nodes;
+}
+
+// Leaves primitives wherever a size is free, and adds the guards that those need.
+void OpenForPadding(Graph& graph, PassContext& context, std::vector<SizeGuard>& guards) {
+  // It reads composites, of which the padded graph has none.
+  if (context.options.fuse) RunPasses({MergeLayersPass()}, graph, context);
+  std::ranges::copy(FindCompositeGuards(graph), std::back_inserter(guards));
+  OpenComposites(graph);
+  std::ranges::copy(FindSizeGuards(graph), std::back_inserter(guards));
+  for (Node& node : graph.nodes()) {
+    if (node.op != Op::kLoop || HasFixedSizes(node)) continue;
+    Graph body = node.loop().body->Copy();
+    OpenForPadding(body, context, guards);
+    std::get<attr::Loop>(node.attributes).body = std::make_shared<Graph>(std::move(body));
+  }
 }
 
 // Whether it is largest where its sizes are, and so never exceeds its capacity.
@@ -45,7 +73,9 @@ bool HasIndicesIntoFreeSizes(const Graph& graph) {
   for (const Node& node : graph.nodes()) {
     if (node.op == Op::kInput || std::ranges::any_of(node.operands, is_data))
       from_data.insert(&node);
-    for (size_t i = 1; node.op == Op::kTake && i < node.operands.size(); ++i) {
+    if (node.op == Op::kLoop && HasIndicesIntoFreeSizes(*node.loop().body)) return true;
+    for (size_t i = 1; node.op == Op::kTake && !node.take().in_range && i < node.operands.size();
+         ++i) {
       if (is_data(node.operands[i]) &&
           !node.operands[0]->shape()[node.take().axis + i - 1].is_constant())
         return true;
@@ -92,11 +122,8 @@ std::shared_ptr<const SymbolicModel> SymbolicModel::From(Graph graph, std::vecto
                                                          const WorkRates& rates) {
   if (std::ranges::count(graph.nodes(), Op::kOpaque, &Node::op) > 0) return nullptr;
   PassContext context{options};
-  // It reads composites, of which the padded graph has none.
-  if (options.fuse) RunPasses({MergeLayersPass()}, graph, context);
-  std::vector<SizeGuard> guards = FindCompositeGuards(graph);
-  OpenComposites(graph);
-  std::ranges::copy(FindSizeGuards(graph), std::back_inserter(guards));
+  std::vector<SizeGuard> guards;
+  OpenForPadding(graph, context, guards);
   const std::vector<Value*> values = graph.TakeOutputs(std::ssize(counts));
   for (size_t i = 0; i < counts.size(); ++i) counts[i].value = values[i];
   return std::shared_ptr<const SymbolicModel>(
@@ -116,8 +143,8 @@ SymbolicModel::SymbolicModel(Graph graph, std::vector<SizeGuard> guards, std::ve
     const auto is_late = [this](const Dim& dim) { return DependsOnCounts(dim); };
     (std::ranges::any_of(dims, is_late) ? count_guards_ : guards_).push_back(std::move(guard));
   }
-  for (const Node& node : graph_.nodes())
-    ForEachSize(node, [&](const Dim& dim) { dim.CollectSymbols(symbols_); });
+  for (const Node* node : AllNodes(graph_))
+    ForEachSize(*node, [&](const Dim& dim) { dim.CollectSymbols(symbols_); });
   Shape names;
   for (const Count& count : counts_) {
     symbols_.erase(count.name);
@@ -126,7 +153,7 @@ SymbolicModel::SymbolicModel(Graph graph, std::vector<SizeGuard> guards, std::ve
   gives_counts_ = !counts_.empty() && (!is_last || NeedsCountsOnHost());
   if (gives_counts_) graph_.AddOutput(Builder(graph_).Dims(names, {std::ssize(names)}));
   run_.Add(1, kLaunchesOfRun * launch_us_);
-  for (const Node& node : graph_.nodes()) AddWork(node, rates);
+  for (const Node& node : graph_.nodes()) AddWork(node, 1, rates);
   for (const std::vector<Value*>& ports : {graph_.inputs(), graph_.outputs()}) {
     for (const Value* port : ports) {
       const int width = ByteWidth(port->dtype());
@@ -146,9 +173,9 @@ bool SymbolicModel::DependsOnCounts(const Dim& dim) const {
 
 bool SymbolicModel::NeedsCountsOnHost() const {
   bool is_needed = !count_guards_.empty();
-  for (const Node& node : graph_.nodes()) {
-    for (const auto& result : node.results) {
-      const bool is_output = std::ranges::count(result->users, Op::kReturn, &Node::op) > 0;
+  for (const Node* node : AllNodes(graph_)) {
+    for (const auto& result : node->results) {
+      const bool is_output = std::ranges::count(result->users, &graph_.nodes().back()) > 0;
       for (const Dim& dim : result->shape())
         is_needed |= DependsOnCounts(dim) && (is_output || !Grows(dim));
     }
@@ -157,22 +184,26 @@ bool SymbolicModel::NeedsCountsOnHost() const {
 }
 
 // Elementwise work and views join these, or the ports.
-void SymbolicModel::AddWork(const Node& node, const WorkRates& rates) {
+void SymbolicModel::AddWork(const Node& node, const Dim& repeats, const WorkRates& rates) {
+  if (node.op == Op::kLoop) {
+    for (const Node& inner : node.loop().body->nodes())
+      AddWork(inner, repeats * node.loop().known_trips(), rates);
+  }
   const bool contracts = Info(node.op).kind == OpKind::kContraction;
   if (Info(node.op).kind == OpKind::kIndexing) {
     const Value* most = node.op == Op::kRoiAlign ? node.result() : node.operands[0];
-    run_.Add(Product(most->shape()), ByteWidth(DType::kI64) / rates.bytes_per_us);
+    run_.Add(repeats * Product(most->shape()), ByteWidth(DType::kI64) / rates.bytes_per_us);
   }
   if (!contracts && !IsReduce(node.op)) return;
   for (const Value* operand : node.operands) {
     // A reduction mostly widens 16-bit numbers as it reads them.
     const int width = contracts ? ByteWidth(operand->dtype()) : 2;
-    run_.Add(Product(operand->shape()), width / rates.bytes_per_us);
+    run_.Add(repeats * Product(operand->shape()), width / rates.bytes_per_us);
   }
   if (!contracts) return;
   const bool is_half = IsHalf(node.operands[0]->dtype());
-  run_.Add(1, rates.launch_us);
-  run_.Add(CountMultiplications(node),
+  run_.Add(repeats, rates.launch_us);
+  run_.Add(repeats * CountMultiplications(node),
            2 / (is_half ? rates.fp16_flops_per_us : rates.fp32_flops_per_us));
 }
 

@@ -69,7 +69,7 @@ class SymbolicModel {
                 const WorkRates& rates);
   bool DependsOnCounts(const Dim& dim) const;
   bool NeedsCountsOnHost() const;
-  void AddWork(const Node& node, const WorkRates& rates);
+  void AddWork(const Node& node, const Dim& repeats, const WorkRates& rates);
 
   Graph graph_;
   FinitePadding finite_;

@@ -5,6 +5,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "ir/graph/subgraph.h"
 #include "ir/sizes/counts.h"
 #include "support/error.h"
 
@@ -56,20 +57,10 @@ class StageImporter {
     }
     asks = question.kind;
     asked_type = question.value->type;
-    // A loop would take a stage for each iteration.
+    // A loop would take a stage for each iteration. Exact sizes make constants of all but data.
     is_usable_ = (!question.is_in_loop || asks == Question::Kind::kCount) &&
                  asked_type.is_static() && DependsOnData(question.value);
     throw StageIsCut();
-  }
-
-  // Else exact sizes would make it a constant.
-  static bool DependsOnData(Value* value) {
-    return std::ranges::any_of(
-        NodesBehind({value}, [](const Value*) { return false; }), [](const Node* node) {
-          return node->op == Op::kInput || node->op == Op::kSeed ||
-                 std::ranges::any_of(node->op == Op::kDims ? node->dims().values : Shape(),
-                                     HasCounts);
-        });
   }
 
   const Route& route_;

@@ -79,17 +79,9 @@ Items InputsFrom(const FlowNode& node, int64_t first, int64_t last) {
   return items;
 }
 
-// Not so for one that follows from sizes, which a plan for those sizes knows.
-bool IsFromData(Value* value) {
-  return std::ranges::any_of(
-      NodesBehind({value}, [](const Value*) { return false; }), [](const Node* node) {
-        return node->op == Op::kInput || node->op == Op::kSeed || node->op == Op::kOpaque;
-      });
-}
-
 Items If(FlowNode& node) {
   Value* condition = node.tensor(0);
-  if (const auto kept = IsFromData(condition) ? KeepBranches(node, condition) : std::nullopt)
+  if (const auto kept = DependsOnData(condition) ? KeepBranches(node, condition) : std::nullopt)
     return *kept;
   const bool taken = node.Number(condition) != 0;
   return node.Call(node.Subgraph(taken ? "then_branch" : "else_branch"), {});
@@ -105,7 +97,7 @@ Items Loop(FlowNode& node) {
   const auto keep = [&] {
     return KeepLoop(node, Reshape(node.importer.Sized(trips), {}), first_condition, state);
   };
-  if (const std::optional<Items> kept = IsFromData(trips) ? keep() : std::nullopt) return *kept;
+  if (const std::optional<Items> kept = DependsOnData(trips) ? keep() : std::nullopt) return *kept;
   const int64_t limit = node.Number(trips = node.importer.Know(trips));
   Value* condition = first_condition;
   Iterations iterations(node, body, state, /*skipped=*/1);

@@ -42,8 +42,9 @@ bool HasRoomForStacks(std::span<Value* const> slices, int64_t trips) {
 // A branch may read one in a way that is an error only if it is taken.
 bool HasEmptyValue(const Graph& body) {
   return std::ranges::any_of(body.nodes(), [](const Node& node) {
-    return node.op != Op::kConstant &&
-           std::ranges::any_of(node.results, [](const auto& x) { return x->type.elements() == 0; });
+    return node.op != Op::kConstant && std::ranges::any_of(node.results, [](const auto& x) {
+             return Product(x->shape()) == 0;
+           });
   });
 }
 

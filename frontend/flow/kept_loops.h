@@ -20,7 +20,7 @@ std::optional<Items> KeepLoop(const FlowNode& node, Value* limit, Value* conditi
 // `slices` gives an iteration's scanned inputs. The outputs are stacked on their first axes.
 std::optional<Items> KeepScan(const FlowNode& node, int64_t length, const Items& state,
                               const std::function<Items(Expr iteration)>& slices);
-// Each branch of an If is a loop of one iteration or none. Both must give the same fixed types.
+// Each branch of an If is a loop of one iteration or none. Both must give the same types.
 std::optional<Items> KeepBranches(const FlowNode& node, Value* condition);
 
 }  // namespace opf

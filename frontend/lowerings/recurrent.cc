@@ -272,8 +272,8 @@ class Recurrence {
   }
 
   Expr Repeat(const Cell& cell, const Ints& group, Expr inputs, State& state) const {
-    const int64_t length = inputs.dim(0).constant();
-    ExpectLoopToEnd(length - 1);
+    const Dim length = inputs.dim(0);
+    if (length.is_constant()) ExpectLoopToEnd(length.constant() - 1);
     const LoopTracer tracer(op_.builder(), {state.begin(), state.end()});
     for (size_t i = 0; i < state.size(); ++i) state[i] = tracer.state(i);
     const Expr input =
@@ -282,7 +282,7 @@ class Recurrence {
     std::vector<Value*> outputs(state.begin(), state.end());
     outputs.push_back(output);
     const auto results = tracer.Finish(outputs, length, /*has_condition=*/false);
-    if (!results) throw Unsupported("a long sequence needs exact sizes");
+    if (!results) throw Unsupported("the sizes of its state are not known");
     state.assign(results->begin(), results->end() - 1);
     return results->back();
   }
@@ -308,9 +308,7 @@ class Recurrence {
     State state;
     for (int i = 0; i < kind_.states; ++i)
       state.push_back(StackEach(group, 0, [&](int64_t own) { return InitialState(5 + i, own); }));
-    // A loop needs exact sizes.
-    const bool is_short =
-        x_.dim(0).constant() <= (x_->type.is_static() ? kFewSteps : kMostUnrolledSteps);
+    const bool is_short = x_.dim(0).is_constant() && x_.dim(0).constant() <= kFewSteps;
     const Expr inputs = StackEach(group, 1, [&](int64_t direction) {
       return Ordered(Slice(projected, -1, width_ * direction, width_), direction);
     });

@@ -24,7 +24,8 @@ double FlopsOf(const Node& node) {
   if (const Graph* body = node.inner_graph()) {
     double flops = 0;
     for (const Node& inner : body->nodes()) flops += FlopsOf(inner);
-    return node.op == Op::kLoop ? flops * static_cast<double>(node.loop().known_trips()) : flops;
+    const Dim trips = node.op == Op::kLoop ? node.loop().known_trips() : 1;
+    return trips.is_constant() ? flops * static_cast<double>(trips.constant()) : 0;
   }
   if (!HasStaticOperands(node)) return 0;
   if (IsConv(node.op)) return ConvShape::Of(node).flops();

@@ -37,8 +37,8 @@ std::vector<Tensor> EvaluateLoop(const Node& node, std::vector<Tensor> inputs,
     Tensor& stack = stacks.emplace_back(result->dtype(), result->type.sizes());
     std::fill_n(stack.mutable_data(), stack.bytes(), std::byte{0});
   }
-  for (int64_t i = 0; i < loop.trips && (!loop.has_condition || inputs[1].At<int64_t>(0) != 0);
-       ++i) {
+  const int64_t trips = loop.trips.constant();
+  for (int64_t i = 0; i < trips && (!loop.has_condition || inputs[1].At<int64_t>(0) != 0); ++i) {
     ExpectLoopToEnd(i);
     inputs[0] = Tensor::Vector({i}).Reshaped({});
     const std::vector<Tensor> outputs = Evaluate(*loop.body, inputs, after_node);

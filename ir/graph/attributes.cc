@@ -39,6 +39,7 @@ bool HasSymbols(const Attributes& attributes) {
   ForEachField(attributes, [&]<class Field>(std::string_view, const Field& field) {
     if constexpr (std::is_same_v<Field, Shape>)
       found |= !std::ranges::all_of(field, &Dim::is_constant);
+    if constexpr (std::is_same_v<Field, Dim>) found |= !field.is_constant();
   });
   return found;
 }
@@ -50,7 +51,7 @@ std::string ToText(const Attributes& attributes) {
       if (field) absl::StrAppend(&text, " ", name);
     } else if constexpr (std::is_same_v<Field, double>) {
       if (field != 1) absl::StrAppend(&text, " ", name, "=", ShortestText(field));
-    } else if constexpr (std::is_same_v<Field, int64_t>) {
+    } else if constexpr (std::is_same_v<Field, int64_t> || std::is_same_v<Field, Dim>) {
       absl::StrAppend(&text, " ", name, "=", field);
     } else if constexpr (std::is_same_v<Field, std::string>) {
       if (!field.empty()) absl::StrAppend(&text, " \"", absl::CEscape(field), "\"");

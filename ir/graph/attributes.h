@@ -159,7 +159,7 @@ struct Loop {
   // A loop that goes on after this many is taken to be endless.
   static constexpr int64_t kMostTrips = 1 << 20;
 
-  int64_t trips = 0;
+  Dim trips;  // Only a loop with no condition, and no index to check, may have a free number.
   int64_t states = 0;
   // It ends early when the first part of its state is false. The rest of a stack then holds
   // anything.
@@ -167,7 +167,7 @@ struct Loop {
   std::shared_ptr<const Graph> body;
 
   // What estimates count with.
-  int64_t known_trips() const { return has_condition ? 1 : trips; }
+  Dim known_trips() const { return has_condition ? 1 : trips; }
   static void Fields(auto& self, auto& visit) {
     visit("trips", self.trips);
     visit("states", self.states);

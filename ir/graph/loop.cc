@@ -4,31 +4,17 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "ir/graph/subgraph.h"
 #include "support/error.h"
 
 namespace opf {
 namespace {
 
-bool HasFixedSizes(const Node& node) {
-  const auto is_fixed = [](const auto& value) {
-    return value->type.is_static() && IsComputable(value->dtype());
+bool HasComputableTypes(const Node& node) {
+  const auto is_computable = [](const auto& value) {
+    return value->type.has_shape && IsComputable(value->dtype());
   };
-  return std::ranges::all_of(node.operands, is_fixed) &&
-         std::ranges::all_of(node.results, is_fixed) && !HasSymbols(node.attributes);
-}
-
-// What constants alone give goes into the body too, where it counts as weights.
-absl::flat_hash_set<const Node*> FindNodesOfRun(const std::vector<Value*>& outputs) {
-  absl::flat_hash_set<const Node*> found;
-  const auto is_found = [&](const Value* value) { return found.contains(value->producer); };
-  for (const Node* node : NodesBehind(outputs, [](const Value*) { return false; })) {
-    if (node->op == Op::kInput || node->op == Op::kOpaque || node->op == Op::kSeed ||
-        node->op == Op::kLoop || std::ranges::any_of(node->operands, is_found)) {
-      found.insert(node);
-    }
-  }
-  return found;
+  return std::ranges::all_of(node.operands, is_computable) &&
+         std::ranges::all_of(node.results, is_computable);
 }
 
 // Each iteration draws its own numbers.
@@ -50,20 +36,23 @@ LoopTracer::LoopTracer(Builder& builder, std::vector<Value*> first_state)
 }
 
 std::optional<std::vector<Expr>> LoopTracer::Finish(const std::vector<Value*>& outputs,
-                                                    int64_t trips, bool has_condition) const {
+                                                    const Dim& trips, bool has_condition,
+                                                    const ValueTest& stays_outside) const {
   const size_t states = first_state_.size();
   std::vector<Type> types;
   for (const Value* output : outputs) {
     Type& type = types.emplace_back(output->type);
-    if (!type.is_static() || !IsComputable(type.dtype)) return std::nullopt;
+    if (!type.has_shape || !IsComputable(type.dtype)) return std::nullopt;
     if (types.size() <= states && type != first_state_[types.size() - 1]->type) return std::nullopt;
     if (types.size() > states) type.shape.insert(type.shape.begin(), trips);
   }
-  const absl::flat_hash_set<const Node*> of_run = FindNodesOfRun(outputs);
+  // What constants alone give goes into the body too, where it counts as weights.
+  const absl::flat_hash_set<const Node*> of_data = FindNodesOfData(outputs);
   const int last_id = stand_ins_.back()->producer->id;
   const auto is_given = [&](const Value* value) {
     const Node& node = *value->producer;
-    return node.op == Op::kSeed || (node.id <= last_id && of_run.contains(&node));
+    return node.op == Op::kSeed || (node.id <= last_id && of_data.contains(&node)) ||
+           (stays_outside && stays_outside(value));
   };
   Graph body;
   absl::flat_hash_map<const Value*, Value*> copies;
@@ -78,7 +67,7 @@ std::optional<std::vector<Expr>> LoopTracer::Finish(const std::vector<Value*>& o
     return copies[value] = is_own_seed ? SeedOfIteration(body, input, source.origins) : input;
   };
   for (const Node* node : NodesBehind(outputs, is_given)) {
-    if (!HasFixedSizes(*node)) return std::nullopt;
+    if (!HasComputableTypes(*node)) return std::nullopt;
     std::vector<Value*> own;
     std::ranges::transform(node->operands, std::back_inserter(own), copy_of);
     const Node& copy = body.InsertCopy(body.return_node(), *node, std::move(own));
@@ -92,6 +81,13 @@ std::optional<std::vector<Expr>> LoopTracer::Finish(const std::vector<Value*>& o
   for (Value* result : builder_.EmitNode(Op::kLoop, operands, loop, types).result_values())
     results.push_back(builder_.Wrap(result));
   return results;
+}
+
+bool HasFixedSizes(const Node& node) {
+  const auto is_static = [](const auto& value) { return value->type.is_static(); };
+  return std::ranges::all_of(node.operands, is_static) &&
+         std::ranges::all_of(node.results, is_static) && !HasSymbols(node.attributes) &&
+         (node.op != Op::kLoop || std::ranges::all_of(node.loop().body->nodes(), HasFixedSizes));
 }
 
 void ExpectLoopToEnd(int64_t done) {

@@ -5,11 +5,9 @@
 #include <vector>
 
 #include "ir/graph/builder.h"
+#include "ir/graph/subgraph.h"
 
 namespace opf {
-
-// Each step of a recurrence adds some thirty nodes.
-inline constexpr int64_t kMostUnrolledSteps = 512;
 
 class LoopTracer {
  public:
@@ -20,14 +18,19 @@ class LoopTracer {
   Expr state(size_t index) const { return builder_.Wrap(stand_ins_[index + 1]); }
 
   // `outputs` are the next state, and then what is stacked. Returns the loop's results, or nothing
-  // if a size is symbolic or the state changes its type.
-  std::optional<std::vector<Expr>> Finish(const std::vector<Value*>& outputs, int64_t trips,
-                                          bool has_condition) const;
+  // if the state changes its type. The iteration's values that `stays_outside` names are computed
+  // before the loop.
+  std::optional<std::vector<Expr>> Finish(const std::vector<Value*>& outputs, const Dim& trips,
+                                          bool has_condition,
+                                          const ValueTest& stays_outside = {}) const;
 
  private:
   Builder& builder_;
   std::vector<Value*> first_state_, stand_ins_;
 };
+
+// Those of its body too.
+bool HasFixedSizes(const Node& node);
 
 // For a loop that goes on after `done` iterations.
 void ExpectLoopToEnd(int64_t done);

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
+#include "ir/sizes/counts.h"
 
 namespace opf {
 
@@ -20,6 +20,20 @@ std::vector<const Node*> NodesBehind(const std::vector<Value*>& values, const Va
   }
   std::ranges::sort(nodes, {}, &Node::id);
   return nodes;
+}
+
+absl::flat_hash_set<const Node*> FindNodesOfData(const std::vector<Value*>& values) {
+  absl::flat_hash_set<const Node*> found;
+  const auto is_found = [&](const Value* value) { return found.contains(value->producer); };
+  for (const Node* node : NodesBehind(values, [](const Value*) { return false; })) {
+    const Op op = node->op;
+    if (op == Op::kInput || op == Op::kOpaque || op == Op::kSeed || op == Op::kLoop ||
+        (op == Op::kDims && std::ranges::any_of(node->dims().values, HasCounts)) ||
+        std::ranges::any_of(node->operands, is_found)) {
+      found.insert(node);
+    }
+  }
+  return found;
 }
 
 Subgraph Extract(const std::vector<Value*>& outputs, const ValueTest& is_given) {

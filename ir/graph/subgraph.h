@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "ir/graph/graph.h"
 
 namespace opf {
@@ -12,6 +13,12 @@ using ValueTest = std::function<bool(const Value*)>;
 
 // The nodes that compute `values` from those that are given, in the order in which they were made.
 std::vector<const Node*> NodesBehind(const std::vector<Value*>& values, const ValueTest& is_given);
+
+// Those behind `values` whose results neither constants nor the inputs' sizes give.
+absl::flat_hash_set<const Node*> FindNodesOfData(const std::vector<Value*>& values);
+inline bool DependsOnData(Value* value) {
+  return FindNodesOfData({value}).contains(value->producer);
+}
 
 struct Subgraph {
   Graph graph;

@@ -147,6 +147,7 @@ class Parser {
     } else if (Take(absl::StrCat(name, "="))) {
       if constexpr (std::is_same_v<Field, double>) field = Real(Word(".+-"));
       if constexpr (std::is_same_v<Field, int64_t>) field = ParseDim().constant();
+      if constexpr (std::is_same_v<Field, Dim>) field = ParseDim();
       if constexpr (std::is_same_v<Field, Ints>) field = ToInts(ParseShape());
       if constexpr (std::is_same_v<Field, Shape>) field = ParseShape();
     }

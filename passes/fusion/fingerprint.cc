@@ -65,6 +65,8 @@ class Fingerprinter {
     ForEachField(node.attributes, [&]<class Field>(std::string_view, const Field& field) {
       if constexpr (std::is_arithmetic_v<Field>) {
         Add(std::bit_cast<int64_t>(static_cast<double>(field)));
+      } else if constexpr (std::is_same_v<Field, Dim>) {
+        Add(field);
       } else {
         AddAll(field);
       }

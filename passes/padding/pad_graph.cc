@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "ir/eval/evaluator.h"
 #include "ir/graph/convolution.h"
+#include "ir/graph/loop.h"
 #include "passes/padding/padded_indexing.h"
 #include "passes/padding/padded_movement.h"
 #include "passes/rewrite/pattern.h"
@@ -66,17 +67,11 @@ class Padder {
   PaddedGraph Run() && {
     for (size_t i = 0; i < source_.inputs().size(); ++i)
       AddInput(source_.inputs()[i], graph_.inputs()[i]);
-    for (const Node& node : source_.nodes()) {
-      if (node.op == Op::kInput || node.op == Op::kReturn) continue;
-      ThrowIfInterrupted();
-      builder_.set_origins(node.origins);
-      AddNode(node);
-    }
+    AddNodes(source_);
     PaddedGraph padded;
     for (const Value* output : source_.outputs()) {
-      Padded x = values_.at(output);
       builder_.set_origins(output->producer->origins);
-      for (int axis = 0; axis < x.rank(); ++axis) x = builder_.Densified(x, axis);
+      const Padded x = Dense(values_.at(output));
       graph_.AddOutput(x.value);
       const auto is_zero = [](const AxisLayout& axis) { return HasFill(axis, {Fill::kZero}); };
       padded.outputs.push_back({ShapeOf(output), std::ranges::all_of(x.axes, is_zero),
@@ -120,23 +115,86 @@ class Padder {
     values_[value] = std::move(x);
   }
 
-  static bool IsFixed(const Node& node) {
-    const auto is_static = [](const auto& value) { return value->type.is_static(); };
-    return std::ranges::all_of(node.operands, is_static) &&
-           std::ranges::all_of(node.results, is_static) && !HasSymbols(node.attributes);
+  void AddNodes(const Graph& graph) {
+    for (const Node& node : graph.nodes()) {
+      if (node.op == Op::kInput || node.op == Op::kReturn) continue;
+      ThrowIfInterrupted();
+      builder_.set_origins(node.origins);
+      AddNode(node);
+    }
   }
 
   void AddNode(const Node& node) {
     std::vector<Padded> operands;
     operands.reserve(node.operands.size());
     for (const Value* operand : node.operands) operands.push_back(values_.at(operand));
-    if (!IsFixed(node)) return Define(node.result(), Pad(node, std::move(operands)));
-    const Node& copy = graph_.InsertCopy(graph_.return_node(), node, ValuesOf(operands));
-    for (size_t i = 0; i < node.results.size(); ++i) {
-      Padded x{copy.results[i].get()};
-      for (const Dim& dim : x.value->shape()) x.axes.push_back({{dim}});
-      Define(node.results[i].get(), std::move(x));
+    if (!HasFixedSizes(node)) {
+      return node.op == Op::kLoop ? AddLoop(node, std::move(operands))
+                                  : Define(node.result(), Pad(node, std::move(operands)));
     }
+    const Node& copy = graph_.InsertCopy(graph_.return_node(), node, ValuesOf(operands));
+    for (size_t i = 0; i < node.results.size(); ++i)
+      DefineDense(node.results[i].get(), copy.results[i].get());
+  }
+
+  Padded Dense(Padded x) {
+    for (int axis = 0; axis < x.rank(); ++axis) x = builder_.Densified(x, axis);
+    return x;
+  }
+
+  // `stored` stands for `value`, with one extent for each axis and anything in its padding.
+  void DefineDense(const Value* value, Value* stored) {
+    Padded x{stored};
+    for (const Dim& dim : ShapeOf(value)) x.axes.push_back({{dim}});
+    Define(value, std::move(x));
+  }
+
+  // A loop of a free number of iterations takes as many as its capacity, and the spare ones leave
+  // the state as it is.
+  void AddLoop(const Node& node, std::vector<Padded> operands) {
+    const attr::Loop& loop = node.loop();
+    const Graph& body = *loop.body;
+    const Dim trips = builder_.Simplify(loop.trips);
+    if (!trips.is_constant()) ExpectLoopToEnd(builder_.Capacity(trips) - 1);
+    std::vector<Value*> first;
+    for (const Padded& state : std::span(operands).first(loop.states))
+      first.push_back(Dense(state).value);
+    const LoopTracer tracer(builder_, first);
+    iterations_.insert(body.inputs()[0]);
+    DefineDense(body.inputs()[0], tracer.iteration());
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const Value* input = body.inputs()[i + 1];
+      if (i < first.size()) {
+        DefineDense(input, tracer.state(i));
+      } else {
+        Define(input, {operands[i].value, operands[i].AxesKeeping({Fill::kZero, Fill::kFinite})});
+      }
+    }
+    AddNodes(body);
+    builder_.set_origins(node.origins);
+    std::vector<Value*> outputs;
+    for (const Value* output : body.outputs()) outputs.push_back(Dense(values_.at(output)).value);
+    for (size_t i = 0; i < first.size() && !trips.is_constant(); ++i) {
+      outputs[i] = Where(Apply(Op::kLess, tracer.iteration(), builder_.SizeInRun(trips)),
+                         builder_.Wrap(outputs[i]), tracer.state(i));
+    }
+    const auto results =
+        tracer.Finish(outputs, builder_.Capacity(trips), loop.has_condition,
+                      [&](const Value* value) { return builder_.IsSliceOfSizes(value); });
+    if (!results) throw NeedsExactSizes(node);
+    for (size_t i = 0; i < node.results.size(); ++i)
+      DefineDense(node.results[i].get(), (*results)[i]);
+  }
+
+  Padded Take(const Node& node, std::vector<Padded> operands, const Shape& shape) {
+    // An iteration's own slice lies at its number, whatever the size is.
+    if (node.take().in_range && operands.size() == 2 && iterations_.contains(node.operands[1])) {
+      const int64_t axis = node.take().axis;
+      operands[0] = builder_.Densified(operands[0], axis);
+      operands[0].axes = operands[0].AxesKeeping({});
+      operands[0].axes[axis] = {{operands[0].value->shape()[axis]}};
+    }
+    return PadTake(builder_, node, std::move(operands), shape);
   }
 
   static std::vector<Value*> ValuesOf(const std::vector<Padded>& operands) {
@@ -164,7 +222,7 @@ class Padder {
       case Op::kPad:
         return PadPad(builder_, node, operands[0], builder_.Wrap(operands[1].value), shape);
       case Op::kConcat: return PadConcat(builder_, node, std::move(operands), shape, grown_[&node]);
-      case Op::kTake: return PadTake(builder_, node, std::move(operands), shape);
+      case Op::kTake: return Take(node, std::move(operands), shape);
       case Op::kMatMul: return MatMul(node, std::move(operands), shape);
       default: throw NeedsExactSizes(node);
     }
@@ -334,6 +392,7 @@ class Padder {
   PaddingBuilder builder_;
   absl::flat_hash_map<const Value*, Padded> values_;
   absl::flat_hash_map<const Node*, Value*> grown_;  // By Concat.
+  absl::flat_hash_set<const Value*> iterations_;    // Of the bodies of loops.
   std::map<std::string, Dim> extents_;
 };
 

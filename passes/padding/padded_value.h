@@ -71,6 +71,10 @@ class PaddingBuilder : public Builder {
   void DefineCount(const std::string& name, Value* value) { counts_[name] = value; }
   // An i64 scalar.
   Expr SizeInRun(const Dim& dim);
+  // Whether it is one element of the sizes, whose type is not final yet.
+  bool IsSliceOfSizes(const Value* value) const {
+    return value->producer->op == Op::kSlice && value->producer->operands[0] == sizes_;
+  }
 
   // 0, 1, 2, ... up to the capacity of `size`.
   Expr Positions(const Dim& size) { return Iota({Capacity(size)}); }

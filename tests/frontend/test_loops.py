@@ -126,6 +126,58 @@ def test_one_plan_has_both_branches(device):
         engine.run(inputs | {"i": np.array([1, 99])})
 
 
+def test_one_plan_has_both_branches_for_a_bucket_of_sizes(device):
+    model = parse(BRANCHES.replace("[4,8]", "[n,m]"))
+    engine = opfuse.compile(model, device=device)
+    for sign, shape, last in [(1, (8, 8), 3), (-1, (3, 5), 2), (1, (7, 3), 99), (-1, (5, 8), -5)]:
+        inputs = {"x": sign * np.abs(normal(*shape)), "i": np.array([1, last])}
+        assert_same_tensors(engine.run(inputs), run_onnxruntime(model, inputs))
+    assert (engine.describe()["plans"], engine.describe()["bucket"]) == (1, "m=2..8 n=2..8")
+    with pytest.raises(opfuse.Error, match="out of range for an axis of size 5"):
+        engine.run(inputs | {"i": np.array([1, 6])})
+
+
+def test_a_branch_that_is_not_taken_need_not_fit_the_sizes(device):
+    model = parse("""g (float[n] x, bool in_pairs) => (float[n] y) <int64[2] pairs = {-1, 2}> {
+        y = If(in_pairs) <else_branch = b () => (float[n] e) { e = Exp(x) },
+            then_branch = a () => (float[n] flat) {
+                rows = Reshape(x, pairs)  s = Softmax(rows)  all = Shape(x)  flat = Reshape(s, all)
+            }> }""")
+    engine = opfuse.compile(model, device=device)
+    for size, in_pairs in [(6, True), (6, False), (5, False), (4, True)]:
+        inputs = {"x": normal(size), "in_pairs": np.array(in_pairs)}
+        assert_same_tensors(engine.run(inputs), run_onnxruntime(model, inputs))
+    with pytest.raises(opfuse.Error, match="cannot reshape"):
+        engine.run({"x": normal(5), "in_pairs": np.array(True)})
+
+
+def test_branches_on_a_count_share_a_plan(device):
+    model = parse("""g (float[9] x, bool[9] keep) => (float[k] y) <int64 few = {4}> {
+        kept = Compress(x, keep)  count = Size(kept)  has_few = Less(count, few)
+        y = If(has_few) <then_branch = a () => (float[k] e) { e = Exp(kept) },
+            else_branch = b () => (float[k] s) { s = Softmax(kept) }> }""")
+    engine = opfuse.compile(model, device=device)
+    for count in (9, 3, 5, 0, 1):
+        inputs = {"x": normal(9), "keep": np.arange(9) < count}
+        assert_same_tensors(engine.run(inputs), run_onnxruntime(model, inputs))
+    assert engine.describe()["plans"] == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["swapping", "while", "as often as data says", "nested, and both kept"]
+)
+def test_a_kept_loop_runs_in_a_bucket(device, name):
+    body = LOOPS[name].replace("[2,3]", "[n,3]")
+    model = parse(f"g (float[n,3] x) => (float[] y, float[] z) {CONSTANTS} {{ {body} }}")
+    for output in model.graph.output:
+        output.ClearField("type")
+    engine = opfuse.compile(model, device=device)
+    for rows, scale in [(8, 7), (3, 0.01), (5, 2)]:
+        inputs = {"x": np.abs(normal(rows, 3)) * np.float32(scale)}
+        assert_same_tensors(engine.run(inputs), run_onnxruntime(model, inputs), 1e-4, 1e-3)
+        assert engine.describe()["bucket"] is not None
+
+
 def test_each_iteration_draws_its_own_numbers(device):
     model = parse(f"""g (float[2] x) => (float[2] y, float[{STEPS},2] all) {CONSTANTS} {{
       y, all = Loop(many, yes, x) <body = b (int64 i, bool go, float[2] v)

@@ -83,6 +83,56 @@ def test_any_other_is_unrolled(case, reason):
     assert not report["loops"]
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("LSTM", 24, {"direction": "bidirectional"}),
+        ("GRU", 20, {"direction": "reverse", "linear_before_reset": 1}),
+        ("RNN", 9, {}),
+    ],
+    ids=lambda case: case[0],
+)
+@pytest.mark.parametrize("free", ["batch", "steps", "batch steps"])
+@pytest.mark.parametrize("has_lengths", [True, False])
+def test_a_bucket_keeps_the_one_kernel(device, case, free, has_lengths):
+    operator, units, attributes = case
+
+    def request(steps, batch):
+        sizes = steps if "steps" in free else 30, batch if "batch" in free else 3
+        model, inputs = recurrence(operator, *sizes, units, attributes)
+        if not has_lengths:
+            model.graph.node[0].input[4] = ""
+        return model, inputs
+
+    model, _ = request(30, 3)
+    for port in model.graph.input:
+        names = {"x": ["steps", "batch"], "lengths": ["batch"]}.get(port.name, ["", "batch"])
+        for dim, name in zip(port.type.tensor_type.shape.dim, names, strict=False):
+            if name in free.split():
+                dim.dim_param = name
+    for output in model.graph.output:
+        output.ClearField("type")
+    engine = opfuse.compile(model, device=device, products="generated")
+    # The first leaves its elements where the padding of the others is.
+    for steps, batch in [(32, 8), (31, 7), (29, 8), (30, 7)]:
+        exact, inputs = request(steps, batch)
+        assert_same_tensors(engine.run(inputs), run_onnxruntime(exact, inputs), 1e-4, 2e-5)
+        assert engine.describe()["bucket"] is not None
+        assert engine.describe()["kernels"] < 12
+    assert engine.describe()["plans"] == 1
+
+
+def test_a_recurrence_that_is_unrolled_takes_any_length_too(device):
+    model, _ = recurrence("GRU", 8, 3, 16, {"direction": "bidirectional"})
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "steps"
+    model.graph.output[0].ClearField("type")
+    engine = opfuse.compile(model, device=device)
+    for steps in (8, 7, 1):
+        inputs = recurrence("GRU", steps, 3, 16, {"direction": "bidirectional"})[1]
+        assert_same_tensors(engine.run(inputs), run_onnxruntime(model, inputs), 1e-4, 2e-5)
+        assert (engine.describe()["bucket"] is None) == (steps == 1)
+
+
 def test_planning_does_not_grow_with_the_steps():
     plans = [emitters(recurrence("LSTM", steps, 2, 32, {})[0]) for steps in (100, 10_000)]
     assert len(plans[0]) == len(plans[1]) < 8
