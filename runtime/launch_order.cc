@@ -10,10 +10,7 @@ namespace {
 constexpr size_t kReach = 32;
 
 bool Meet(const std::vector<MemoryUse::Range>& a, const std::vector<MemoryUse::Range>& b) {
-  const auto overlap = [](MemoryUse::Range x, MemoryUse::Range y) {
-    return x.begin < y.end && y.begin < x.end;
-  };
-  return std::ranges::find_first_of(a, b, overlap) != a.end();
+  return std::ranges::find_first_of(a, b, &MemoryUse::Range::Overlaps) != a.end();
 }
 
 bool Conflict(const MemoryUse& a, const MemoryUse& b) {

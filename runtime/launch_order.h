@@ -11,6 +11,8 @@ namespace opf {
 struct MemoryUse {
   struct Range {
     intptr_t begin, end;
+
+    bool Overlaps(Range other) const { return begin < other.end && other.begin < end; }
   };
   std::vector<Range> reads, writes;
   bool runs_alone = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 
 namespace opf {
 namespace {
@@ -10,10 +11,13 @@ bool IsStored(const std::vector<bool>& stored, size_t number) {
   return number < stored.size() && stored[number];
 }
 
-// Copying it takes less time than giving a CUDA graph its address.
-bool IsSmall(const Type& type) {
+// Whether the plan takes a port from a buffer that is not the caller's. Copying a small one within
+// the GPU takes less time than giving a CUDA graph its address.
+bool IsCopied(const Value* port, bool is_on_gpu) {
   constexpr int64_t kMostBytes = 256 << 10;
-  return BitWidth(type.dtype) % 8 == 0 && type.bytes() > 0 && type.bytes() <= kMostBytes;
+  const Type& type = port->type;
+  return !type.is_static() || (is_on_gpu && BitWidth(type.dtype) % 8 == 0 && type.bytes() > 0 &&
+                               type.bytes() <= kMostBytes);
 }
 
 // Of those that are not stored.
@@ -26,12 +30,13 @@ std::vector<MemoryUse::Range> RangesOf(const std::vector<TensorView>& views,
   return ranges;
 }
 
-bool Overlap(const std::vector<Repacking>& copies, const std::vector<MemoryUse::Range>& ranges) {
+// Whether any of the copies writes to an input that is the caller's.
+bool OverwritesInputs(const std::vector<Repacking>& copies,
+                      const std::vector<MemoryUse::Range>& inputs) {
   return std::ranges::any_of(copies, [&](const Repacking& copy) {
     const auto begin = std::bit_cast<intptr_t>(copy.to);
-    const intptr_t end = begin + Product(copy.to_extents) * copy.element_bytes;
-    return std::ranges::any_of(
-        ranges, [&](MemoryUse::Range range) { return range.begin < end && begin < range.end; });
+    const MemoryUse::Range written{begin, begin + Product(copy.to_extents) * copy.element_bytes};
+    return std::ranges::any_of(inputs, std::bind_front(&MemoryUse::Range::Overlaps, written));
   });
 }
 
@@ -47,18 +52,16 @@ PortBuffers PaddedRunner::Place(const Program& program, const Bucket& bucket,
   const auto place = [&](const Type& type, bool is_needed) {
     return is_needed ? std::exchange(bytes, bytes + RoundUp(type.bytes(), kAlignment)) : -1;
   };
-  const auto is_copied = [&](const Value* port) {
-    return !port->type.is_static() || (memory_.is_on_device() && IsSmall(port->type));
-  };
+  const bool is_on_gpu = memory_.is_on_device();
   Ints inputs;
   for (size_t i = 0; i < plan.input_types.size(); ++i) {
     const bool is_needed = i == source.inputs().size() ||
-                           (!IsStored(stored.inputs, i) && is_copied(source.inputs()[i]));
+                           (!IsStored(stored.inputs, i) && IsCopied(source.inputs()[i], is_on_gpu));
     inputs.push_back(place(plan.input_types[i], is_needed));
   }
   Ints outputs;
   for (size_t i = 0; i < plan.output_types.size(); ++i) {
-    const bool is_needed = !IsStored(stored.outputs, i) && is_copied(source.outputs()[i]);
+    const bool is_needed = !IsStored(stored.outputs, i) && IsCopied(source.outputs()[i], is_on_gpu);
     const std::optional<int> kept = program.kept_inputs()[i];
     // An output that only begins with its input would not fit there.
     const bool is_in_place = is_needed && kept && inputs[*kept] >= 0 &&
@@ -125,15 +128,12 @@ void PaddedRunner::WithPaddedPorts(const Program& program, const BucketedRun& ru
     view.data = place;
     view.sizes = std::move(capacity);
   };
-  const auto is_copied = [](const Value* port, bool is_stored, const void* place) {
-    return place != nullptr || (!is_stored && !port->type.is_static());
-  };
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (is_copied(source.inputs()[i], IsStored(stored.inputs, i), places.inputs[i]))
+    if (!IsStored(stored.inputs, i) && IsCopied(source.inputs()[i], places.inputs[i] != nullptr))
       redirect(inputs[i], plan.input_types[i], places.inputs[i], true);
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (is_copied(source.outputs()[i], IsStored(stored.outputs, i), places.outputs[i]))
+    if (!IsStored(stored.outputs, i) && IsCopied(source.outputs()[i], places.outputs[i] != nullptr))
       redirect(outputs[i], plan.output_types[i], places.outputs[i], false);
   }
   inputs.push_back({"sizes",
@@ -144,7 +144,7 @@ void PaddedRunner::WithPaddedPorts(const Program& program, const BucketedRun& ru
   std::ranges::for_each(before.on_host, RepackOnHost);
   memory_.Repack(before.here, stream, run.sizes.numbers, places.inputs.back());
   // A run that fails its checks is repeated from the caller's inputs.
-  const bool spares_inputs = !Overlap(after.here, callers_inputs);
+  const bool spares_inputs = !OverwritesInputs(after.here, callers_inputs);
   const auto unpad = [&] { memory_.Repack(after.here, stream); };
   const bool is_final = use(inputs, outputs, [&] {
     if (spares_inputs) unpad();

@@ -18,7 +18,7 @@ bool IsUsableInPlace(const TensorView& view) {
 bool ClashesWithAnInput(std::optional<int> kept, MemoryUse::Range output,
                         const std::vector<MemoryUse::Range>& inputs) {
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].begin >= output.end || output.begin >= inputs[i].end) continue;
+    if (!inputs[i].Overlaps(output)) continue;
     if (inputs[i].begin != output.begin || kept != static_cast<int>(i)) return true;
   }
   return false;
