@@ -9,9 +9,19 @@
 
 namespace opf {
 
+namespace {
+
+// A decoder has dozens of caches, and allocating for each would delay every token.
+void AssignSizes(const Type& type, Ints& sizes) {
+  sizes.resize(type.shape.size());
+  std::ranges::transform(type.shape, sizes.begin(), &Dim::constant);
+}
+
+}  // namespace
+
 CarriedState::CarriedState(const SourceModel& model, const std::vector<std::string>& pairs,
                            const Backend& backend)
-    : model_(model), memory_(backend) {
+    : model_(model), memory_(backend), is_carried_(model.outputs().size()) {
   for (const std::string& pair : pairs) {
     const size_t equals = pair.find('=');
     if (equals == std::string::npos) {
@@ -44,6 +54,7 @@ void CarriedState::Pair(const std::string& input, const std::string& output) {
                          Quoted(other.input == slot.input ? input : output), " is in two pairs");
   }
   slots_.push_back(slot);
+  is_carried_[slot.output] = true;
 }
 
 // past_key_values.0.key is present.0.key, past_0 is present_0, and so on.
@@ -65,10 +76,6 @@ void CarriedState::PairByName() {
         SpellOption("state"),
         ": no input past_key_values.* has an output present.*; name each pair as INPUT=OUTPUT");
   }
-}
-
-bool CarriedState::Carries(size_t output) const {
-  return std::ranges::count(slots_, output, &Slot::output) > 0;
 }
 
 void CarriedState::Reset() {
@@ -137,7 +144,7 @@ std::vector<TensorView> CarriedState::Receive(std::vector<TensorView> outputs,
                                               cudaStream_t stream) {
   for (Slot& slot : slots_) {
     const Type& type = program.plan().output_types[slot.output];
-    slot.next_extents = type.sizes();
+    AssignSizes(type, slot.next_extents);
     // Only an update of padding leaves the state as it was, if the run then fails.
     slot.is_updated_in_place = slot.is_lent && padded != nullptr &&
                                padded->outputs[slot.output].is_growth &&
@@ -155,12 +162,8 @@ std::vector<TensorView> CarriedState::Receive(std::vector<TensorView> outputs,
 
 StoredPorts CarriedState::stored() const {
   if (empty()) return {};
-  StoredPorts stored{std::vector<bool>(model_.inputs().size()),
-                     std::vector<bool>(model_.outputs().size())};
-  for (const Slot& slot : slots_) {
-    stored.inputs[slot.input] = slot.is_lent;
-    stored.outputs[slot.output] = true;
-  }
+  StoredPorts stored{std::vector<bool>(model_.inputs().size()), is_carried_};
+  for (const Slot& slot : slots_) stored.inputs[slot.input] = slot.is_lent;
   return stored;
 }
 
@@ -169,7 +172,7 @@ void CarriedState::Commit(const std::vector<Type>& types, const Bucket::Ports* p
   std::vector<Repacking> copies;
   for (Slot& slot : slots_) {
     if (!slot.is_updated_in_place) std::swap(slot.current, slot.spare);
-    slot.sizes = types[slot.output].sizes();
+    AssignSizes(types[slot.output], slot.sizes ? *slot.sizes : slot.sizes.emplace());
     std::swap(slot.extents, slot.next_extents);
     slot.has_zero_padding = padded != nullptr && padded->outputs[slot.output].has_zero_padding;
     const TensorView& wanted = outputs[slot.output];

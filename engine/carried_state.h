@@ -17,7 +17,7 @@ class CarriedState {
                const Backend& backend);
 
   bool empty() const { return slots_.empty(); }
-  bool Carries(size_t output) const;
+  bool Carries(size_t output) const { return is_carried_[output]; }
   // The next run starts from zeros, which are empty along each size that no other input has.
   void Reset();
 
@@ -57,6 +57,7 @@ class CarriedState {
   const SourceModel& model_;
   PortMemory memory_;
   std::vector<Slot> slots_;
+  std::vector<bool> is_carried_;  // For each output.
 };
 
 }  // namespace opf

@@ -81,6 +81,8 @@ Buckets::Buckets(const SourceModel& model, Options options, const DeviceDescript
   if (!options_.state.empty()) rates_.repacked_bytes_per_us = HUGE_VAL;
   std::set<std::string> names;
   for (const Type& type : declared_) {
+    is_like_previous_.push_back(!is_like_previous_.empty() &&
+                                type.shape == declared_[is_like_previous_.size() - 1].shape);
     for (const Dim& dim : type.shape) dim.CollectSymbols(names);
   }
   for (const std::string& name : names) {
@@ -118,10 +120,13 @@ void Buckets::RefineWithinRanges() {
 }
 
 std::optional<SizeValues> Buckets::ReadSizes(const std::vector<TensorView>& inputs) const {
+  const auto sizes_of = [&](size_t i) -> const Ints& {
+    return inputs[i].is_given() ? inputs[i].sizes : model_.inputs()[i].default_value.sizes();
+  };
   SizeValues sizes;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const Ints& given =
-        inputs[i].is_given() ? inputs[i].sizes : model_.inputs()[i].default_value.sizes();
+    const Ints& given = sizes_of(i);
+    if (is_like_previous_[i] && given == sizes_of(i - 1)) continue;
     const Shape& declared = declared_[i].shape;
     if (given.size() != declared.size()) return std::nullopt;
     for (size_t axis = 0; axis < given.size(); ++axis) {

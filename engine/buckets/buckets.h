@@ -79,6 +79,8 @@ class Buckets {
   Options options_;
   WorkRates rates_;
   std::vector<Type> declared_;  // With what the options fix.
+  // For each input, whether it is declared as the one before it is, as a decoder's caches are.
+  std::vector<bool> is_like_previous_;
   std::map<std::string, Dim> formulas_;
   bool may_pad_;
   bool is_enabled_;
