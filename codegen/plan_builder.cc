@@ -9,6 +9,7 @@
 #include "ir/graph/walk.h"
 #include "ir/tensor/narrow.h"
 #include "passes/fusion/slice_update.h"
+#include "passes/layout/placed_concats.h"
 #include "passes/layout/placed_slices.h"
 #include "support/error.h"
 #include "support/interrupt.h"
@@ -182,8 +183,10 @@ class PlanBuilder {
           BeforeReshapes(operand)->producer->op == Op::kInput)
         part = AddCopy(operand, concat.origins);
       plan_.buffers[part].kind = Buffer::Kind::kPart;
-      plan_.buffers[part].place = place;
-      place.offset += operand->type.bytes();
+      Buffer& buffer = plan_.buffers[part];
+      buffer.place = place;
+      place.offset +=
+          buffer.spacing ? buffer.spacing->width * ByteWidth(buffer.dtype) : operand->type.bytes();
     }
   }
 
@@ -215,7 +218,10 @@ class PlanBuilder {
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (HoldsWeights(inputs[i])) region.weights.push_back(region.inputs[i]);
     }
-    const bool prepared = region.RunsOnce();
+    for (size_t i = 0; i < node.results.size(); ++i) {
+      if (const auto spacing = SpacingOfPart(node.results[i].get())) region.spacings[i] = *spacing;
+    }
+    const bool prepared = region.RunsOnce() && region.spacings.empty();
     std::vector<std::optional<int>> kept(node.results.size());
     // A run that overflows is repeated, from the same inputs.
     for (size_t i = 0; i < kept.size() && !options_.checks_fp16_range; ++i)
@@ -228,6 +234,11 @@ class PlanBuilder {
     launch.inputs = inputs;
     launch.outputs =
         DefineResults(node, prepared ? Buffer::Kind::kPrepared : Buffer::Kind::kTemporary);
+    for (const auto& [output, spacing] : region.spacings) {
+      Buffer& part = plan_.buffers[launch.outputs[output]];
+      part.spacing = spacing;
+      part.bytes = spacing.Span(region.outputs[output]->type.elements()) * ByteWidth(part.dtype);
+    }
     if (prepared) {
       plan_.preparation.push_back(std::move(launch));
     } else {

@@ -64,7 +64,7 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
   }
   passes.insert(passes.end(),
                 {TileConvolutionsPass(), LegalizePass(), FusePass(AllEmitters(), memory.estimates),
-                 PlaceConcatsPass(), PlaceSlicesPass()});
+                 PlaceConcatsPass(AllEmitters()), PlaceSlicesPass()});
   if (options.after_pass) options.after_pass("import", graph);
   RunPasses(passes, graph, context, options.after_pass);
   CompileLoopBodies(passes, graph, context);

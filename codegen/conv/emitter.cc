@@ -33,6 +33,7 @@ bool IsCheapToRepeat(const Value* value) {
 class ConvEmitter final : public EarlyEmitter {
  public:
   EmitterKind kind() const override { return EmitterKind::kConv; }
+  bool StoresWithGaps() const override { return true; }
   bool IsAnchor(const Node& node, const PassOptions& /*options*/) const override {
     return IsPackedConv(node);
   }

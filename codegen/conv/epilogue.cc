@@ -137,7 +137,7 @@ class BoxProgram {
         region, elements, program_, {epilogue_.sums, read, kLongestWindowReduction});
     for (size_t output = 0, first = 0; output < epilogue_.sinks.size(); ++output) {
       const size_t count = Volume(ShareOf(epilogue_.sinks[output].per_window));
-      Deliver(output, std::span(elements).subspan(first, count),
+      Deliver(region, output, std::span(elements).subspan(first, count),
               std::span(values).subspan(first, count));
       first += count;
     }
@@ -169,7 +169,8 @@ class BoxProgram {
                          .number = input});
   }
 
-  void Deliver(size_t output, std::span<const Element> elements, std::span<const Scalar> values) {
+  void Deliver(const Region& region, size_t output, std::span<const Element> elements,
+               std::span<const Scalar> values) {
     const Sink& sink = epilogue_.sinks[output];
     const Box share = ShareOf(sink.per_window);
     if (sink.total != nullptr) {
@@ -185,7 +186,8 @@ class BoxProgram {
       program_.Store(output, sink.stored.source->dtype(), values[i],
                      std::cmp_equal(output, collected_.sink)
                          ? AmongRuns(sink, Coordinates(i, share))
-                         : sink.stored.Place(elements[i].position, program_));
+                         : StoredAt(region, output,
+                                    sink.stored.Place(elements[i].position, program_), program_));
     }
   }
 
@@ -273,6 +275,7 @@ OrRefusal<ConvEpilogue> ConvEpilogue::Of(const Region& region, const Node& conv,
     epilogue.stores_channels_last |= StoresChannelsLast(sink, epilogue);
     if (Volume(sink.per_window) > 1 || reductions > 1) epilogue.held = Volume(epilogue.window);
   }
+  epilogue.stores_with_gaps = !region.spacings.empty();
   // The threads of a total lie side by side in a warp.
   epilogue.stores_channels_last &= !epilogue.has_totals();
   const ScalarProgram program = OneWindowProgram(region, epilogue);

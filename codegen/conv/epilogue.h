@@ -46,6 +46,7 @@ struct ConvEpilogue {
   Box sizes = {}, window = {1, 1, 1, 1};
   std::vector<Sink> sinks;
   bool stores_channels_last = false;
+  bool stores_with_gaps = false;
   int64_t instructions = 0;  // For each window.
   int64_t held = 0;          // The values that a thread must keep at once, roughly.
 

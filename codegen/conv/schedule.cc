@@ -96,6 +96,8 @@ OrRefusal<ConvProblem> DescribeConvProblem(const Region& region, const Node& con
   ConvProblem problem{PatchLayout::Of(ConvShape::Of(conv), conv.operands[0]->dtype(), options)};
   const OrRefusal<ConvEpilogue> epilogue = ConvEpilogue::Of(region, conv, problem.layout);
   if (!epilogue) return epilogue.refusal();
+  if (epilogue->stores_with_gaps && epilogue->has_totals())
+    return Refusal{Refusal::Kind::kEpilogue, "reductions over many tiles are stored without gaps"};
   problem.epilogue = *epilogue;
   if (std::optional<Refusal> refusal = DescribeLoads(region, conv.operands[0], problem))
     return *refusal;

@@ -325,7 +325,7 @@ class TilingSearch {
     ShareBoxes(problem_.epilogue, tiling);
     LayOutSums(problem_.epilogue, tiling);
     Rate(tiling);
-    if (PartialSectors(problem_, tiling) == 0) return;
+    if (problem_.epilogue.stores_with_gaps || PartialSectors(problem_, tiling) == 0) return;
     tiling.collected = RunsOf(problem_, tiling);
     Rate(tiling);
   }

@@ -76,7 +76,7 @@ std::vector<KernelCall> EmitTransposed(const Region& region, const LoopSchedule&
   int lanes = KernelWriter(region, options).vector_lanes();
   const bool ragged =
       schedule.transposed->width % lanes != 0 || schedule.transposed->height % lanes != 0;
-  if (ragged && schedule.cost.bytes >= kMinTunedBytes) {
+  if (ragged && region.spacings.empty() && schedule.cost.bytes >= kMinTunedBytes) {
     if (auto staged = EmitStaged(region, schedule, options); !staged.empty()) return staged;
   }
   while (lanes > 1 && lanes * lanes * schedule.instructions > kMaxUnrolledInstructions) lanes /= 2;

@@ -7,6 +7,7 @@ namespace {
 class MatVecEmitter final : public Emitter {
  public:
   EmitterKind kind() const override { return EmitterKind::kMatVec; }
+  bool StoresWithGaps() const override { return true; }
   bool HasAnchors() const override { return true; }
   bool IsAnchor(const Node& node, const PassOptions& /*options*/) const override {
     return node.role == Role::kMatVec;

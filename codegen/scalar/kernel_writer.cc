@@ -20,6 +20,8 @@ int64_t LargestValue(const Region& region) {
   for (const Node* node : region.nodes)
     largest = std::max(largest, node->result()->type.elements());
   for (const Value* input : region.inputs) largest = std::max(largest, input->type.elements());
+  for (const auto& [output, spacing] : region.spacings)
+    largest = std::max(largest, spacing.Span(region.outputs[output]->type.elements()));
   return largest;
 }
 

@@ -34,7 +34,8 @@ class Scalarizer {
                 kMaxUnrolledReduction) {}
 
   void Store(size_t output, const Value* source, const Index& from, const Index& to, Scalar mask) {
-    program_.Store(output, source->dtype(), Element(source, from, kAlways), to, mask);
+    program_.Store(output, source->dtype(), Element(source, from, kAlways),
+                   StoredAt(region_, output, to, program_), mask);
   }
 
   // In place, the elements that stay are neither loaded nor stored.
@@ -533,6 +534,13 @@ Permuted Permuted::Of(const Region& region, const Value* output) {
 Index Permuted::Place(Index position, ScalarProgram& program) const {
   for (const IndexMap& map : to_output) position = program.Apply(map, position);
   return position;
+}
+
+Index StoredAt(const Region& region, size_t output, const Index& position, ScalarProgram& program) {
+  const auto found = region.spacings.find(output);
+  if (found == region.spacings.end()) return position;
+  const auto [width, pitch] = found->second;
+  return position + program.Divide(position, width) * (pitch - width);
 }
 
 std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Element>& elements,

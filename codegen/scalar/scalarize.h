@@ -54,6 +54,9 @@ struct Permuted {
   Index Place(Index position, ScalarProgram& program) const;
 };
 
+// Where the element at this position of an output lies in its buffer.
+Index StoredAt(const Region& region, size_t output, const Index& position, ScalarProgram& program);
+
 struct Column {
   Index index;  // Always in range.
   Scalar valid = kAlways;

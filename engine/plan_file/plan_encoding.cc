@@ -34,7 +34,8 @@ OPFUSE_FIELDS(Launch, emitter, origins, cost, inputs, outputs, candidates, kept_
               fusion, served, repeats)
 OPFUSE_FIELDS(Segment, launches)
 OPFUSE_FIELDS(Buffer::Place, whole, offset)
-OPFUSE_FIELDS(Buffer, kind, dtype, bytes, port, place, constant, origins)
+OPFUSE_FIELDS(RowSpacing, width, pitch)
+OPFUSE_FIELDS(Buffer, kind, dtype, bytes, port, place, spacing, constant, origins)
 OPFUSE_FIELDS(Plan, buffers, input_types, output_types, preparation, steps)
 #undef OPFUSE_FIELDS
 

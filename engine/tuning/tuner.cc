@@ -33,15 +33,28 @@ void Log(const Launch& launch, const std::vector<double>& times) {
   }
 }
 
-// The start, the middle and the end of a buffer.
-void AddSamples(const void* buffer, DType dtype, int64_t bytes, const Gpu& gpu,
+// The start, the middle and the end of a buffer, but for its gaps.
+void AddSamples(const void* address, const Buffer& buffer, const Gpu& gpu,
                 std::vector<Tensor>& samples) {
-  const int64_t elements = bytes / ByteWidth(dtype);
+  const int64_t width = ByteWidth(buffer.dtype);
+  const int64_t elements = buffer.bytes / width;
   const int64_t count = std::min(elements, kSampleElements);
   for (const int64_t first : {int64_t{0}, (elements - count) / 2, elements - count}) {
-    const std::byte* start = static_cast<const std::byte*>(buffer) + first * ByteWidth(dtype);
-    samples.push_back(Download(start, {dtype, {count}}, gpu.stream()));
+    const std::byte* start = static_cast<const std::byte*>(address) + first * width;
+    Tensor& sample = samples.emplace_back(Download(start, {buffer.dtype, {count}}, gpu.stream()));
+    for (int64_t i = 0; buffer.spacing && i < count; ++i) {
+      if ((first + i) % buffer.spacing->pitch >= buffer.spacing->width)
+        std::fill_n(sample.mutable_data() + i * width, width, std::byte{0});
+    }
   }
+}
+
+// Later launches read what lies in the gaps, so of such a buffer only the end rows are filled.
+void Poison(void* address, const Buffer& buffer, const Gpu& gpu) {
+  if (!buffer.spacing) return FillWithNaN(address, buffer.bytes, gpu.stream());
+  const int64_t row_bytes = buffer.spacing->width * ByteWidth(buffer.dtype);
+  for (const int64_t offset : {int64_t{0}, buffer.bytes - row_bytes})
+    FillWithNaN(static_cast<std::byte*>(address) + offset, row_bytes, gpu.stream());
 }
 
 bool Agree(const std::vector<Tensor>& expected, const std::vector<Tensor>& actual,
@@ -142,15 +155,12 @@ class Tuner {
   std::vector<Tensor> Sample(const Launch& launch, const Launcher& launcher,
                              const Arguments& arguments) {
     const std::span<void* const> outputs = std::span(arguments.buffers).last(launch.outputs.size());
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      FillWithNaN(outputs[i], plan_.buffers[launch.outputs[i]].bytes, gpu_.stream());
-    }
+    for (size_t i = 0; i < outputs.size(); ++i)
+      Poison(outputs[i], plan_.buffers[launch.outputs[i]], gpu_);
     launcher.Enqueue(arguments, gpu_.stream());
     std::vector<Tensor> samples;
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      const Buffer& buffer = plan_.buffers[launch.outputs[i]];
-      AddSamples(outputs[i], buffer.dtype, buffer.bytes, gpu_, samples);
-    }
+    for (size_t i = 0; i < outputs.size(); ++i)
+      AddSamples(outputs[i], plan_.buffers[launch.outputs[i]], gpu_, samples);
     return samples;
   }
 
@@ -209,7 +219,9 @@ bool GiveTheSame(Executable& a, Executable& b, const PortBuffers& ports, Gpu& gp
     std::vector<Tensor> samples;
     for (size_t i = 0; i < ports.outputs.size(); ++i) {
       const Type& type = executable.plan().output_types[i];
-      if (IsFloat(type.dtype)) AddSamples(ports.outputs[i], type.dtype, type.bytes(), gpu, samples);
+      const Buffer output{
+          .kind = Buffer::Kind::kOutput, .dtype = type.dtype, .bytes = type.bytes()};
+      if (IsFloat(type.dtype)) AddSamples(ports.outputs[i], output, gpu, samples);
     }
     return samples;
   };

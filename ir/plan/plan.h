@@ -203,6 +203,14 @@ struct LoopEdge {
 
 using Step = std::variant<Segment, LoopEdge>;
 
+// A tensor whose rows of `width` elements begin `pitch` apart, since others lie between them.
+struct RowSpacing {
+  int64_t width = 0, pitch = 0;
+
+  // The elements from the first of a tensor's to its last, gaps included.
+  int64_t Span(int64_t elements) const { return (elements / width - 1) * pitch + width; }
+};
+
 struct Buffer {
   enum class Kind {
     kInput,
@@ -221,8 +229,9 @@ struct Buffer {
   Kind kind;
   DType dtype;
   int64_t bytes = 0;
-  int port = 0;  // Which input or output.
-  Place place;   // Of a part.
+  int port = 0;                       // Which input or output.
+  Place place;                        // Of a part.
+  std::optional<RowSpacing> spacing;  // Of a part. Its bytes then include the gaps.
   Tensor constant;
   Origins origins;
 };

@@ -29,6 +29,8 @@ OrRefusal<Estimate> AskEmitters(const Region& region, Emitters emitters,
   for (const Emitter* emitter : emitters) {
     if (anchor.emitter != nullptr ? emitter != anchor.emitter : emitter->HasAnchors()) continue;
     const OrRefusal<Cost> cost = emitter->Weigh(region, anchor.node, options);
+    if (cost && !region.spacings.empty() && !emitter->StoresWithGaps())
+      return Refusal{Refusal::Kind::kEpilogue, "its kernel stores its results without gaps"};
     if (cost) return Estimate{emitter, *cost};
     if (cost.refusal().kind != Refusal::Kind::kOtherEmitter) return cost.refusal();
   }

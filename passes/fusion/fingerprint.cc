@@ -19,6 +19,9 @@ class Fingerprinter {
       Add(region.IsWeight(i) ? 1 : 0);
     }
     Add(region.updated_input.value_or(-1));
+    Add(std::ssize(region.spacings));
+    for (const auto& [output, spacing] : region.spacings)
+      AddAll(Ints{static_cast<int64_t>(output), spacing.width, spacing.pitch});
     Add(std::ssize(region.nodes));
     for (const Node* node : region.nodes) AddNode(*node);
     for (const Value* output : region.outputs) Add(numbers_.at(output));

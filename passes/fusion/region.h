@@ -1,11 +1,12 @@
 // A set of nodes that may become one fusion.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "ir/graph/graph.h"
+#include "ir/plan/plan.h"
 
 namespace opf {
 
@@ -16,6 +17,7 @@ struct Region {
   std::vector<const Value*> weights;  // The inputs that no run writes, once a plan knows them.
   // The output is a choice between this input and other values, and may have its address.
   std::optional<int> updated_input;
+  std::map<size_t, RowSpacing> spacings;  // Of the outputs that are stored with gaps.
 
   // A generated kernel holds literals in its source; a library call reads them like any input.
   enum class Literals { kInside, kInputs };

@@ -2,17 +2,14 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "ir/graph/builder.h"
 #include "ir/graph/subgraph.h"
 #include "ir/graph/walk.h"
-#include "ir/plan/plan.h"
-#include "passes/fusion/region.h"
 
 namespace opf {
 namespace {
-
-using Nodes = absl::flat_hash_set<const Node*>;
 
 bool IsOutput(const Value* value) {
   return std::ranges::any_of(value->users, [](const Node* user) {
@@ -20,76 +17,190 @@ bool IsOutput(const Value* value) {
   });
 }
 
-const Node* OutermostConcat(const Node& fusion) {
-  if (fusion.op != Op::kFusion || fusion.results.size() != 1) return nullptr;
-  const Node& concat = *BeforeReshapes(fusion.body()->outputs()[0])->producer;
-  const auto is_whole_vectors = [](const Value* part) {
-    return part->type.bytes() > 0 && part->type.bytes() % kTileAlignment == 0;
-  };
-  const bool fits = concat.op == Op::kConcat &&
-                    Product(std::span(concat.result()->shape()).first(concat.concat().axis)) == 1 &&
-                    std::ranges::all_of(concat.operands, is_whole_vectors);
-  return fits ? &concat : nullptr;
+// The one node that reads `value`, once and but for reshapes, or null.
+const Node* SoleReader(const Value* value) {
+  while (value->users.size() == 1 && value->users[0]->op == Op::kReshape)
+    value = value->users[0]->result();
+  return value->users.size() == 1 ? value->users[0] : nullptr;
 }
 
-// The operand of `fusion` that a value of its body is, if any.
-Value* OperandFor(const Node& fusion, const Value* inner) {
-  const std::vector<Value*>& inputs = fusion.body()->inputs();
-  const auto found = std::ranges::find(inputs, inner);
-  return found == inputs.end() ? nullptr : fusion.operands[found - inputs.begin()];
+// The runs of memory that each part has.
+int64_t RowsOf(const Node& concat) {
+  return Product(std::span(concat.result()->shape()).first(concat.concat().axis)).constant();
 }
 
-// Whether the part is in its place with no kernel of its own.
-bool ComesForFree(const Node& fusion, const Node& concat, Value* part, const Nodes& varying) {
-  Value* operand = OperandFor(fusion, BeforeReshapes(part));
-  if (operand == nullptr) return false;
-  const Node& source = *BeforeReshapes(operand)->producer;
-  if (source.op == Op::kInput) return part == concat.operands[0] && IsOutput(fusion.result());
-  return (source.op == Op::kFusion || source.op == Op::kConcat) && varying.contains(&source) &&
-         !IsOutput(BeforeReshapes(operand));
+RowSpacing SpacingIn(const Node& concat, const Value* part) {
+  return {part->type.elements() / RowsOf(concat),
+          concat.result()->type.elements() / RowsOf(concat)};
 }
 
-Expr PartOutside(Builder& builder, const Node& fusion, Value* part) {
-  if (Value* operand = OperandFor(fusion, BeforeReshapes(part)))
-    return Reshape(builder.Wrap(operand), part->shape());
-  Subgraph own =
-      Extract({part}, [](const Value* value) { return value->producer->op == Op::kInput; });
-  std::vector<Value*> operands;
-  operands.reserve(own.inputs.size());
-  for (const Value* input : own.inputs) operands.push_back(OperandFor(fusion, input));
-  const attr::Fusion attributes{.emitter = fusion.fusion().emitter,
-                                .body = std::make_shared<Graph>(std::move(own.graph))};
-  return builder.Wrap(
-      builder.EmitNode(Op::kFusion, std::move(operands), attributes, {part->type}).result());
+bool HasWholeVectors(const Node& concat) {
+  // Kernels would share the sectors of shorter rows.
+  constexpr int64_t kLeastRowBytes = 64;
+  const int64_t rows = RowsOf(concat);
+  return std::ranges::all_of(concat.operands, [&](const Value* part) {
+    const int64_t bytes = part->type.bytes();
+    return bytes > 0 && bytes % (rows * kTileAlignment) == 0 && !IsLiteral(part) &&
+           (rows == 1 || bytes >= rows * kLeastRowBytes);
+  });
 }
 
-void PlaceConcats(Graph& graph, PassContext& context) {
-  Nodes varying = FindVaryingNodes(graph);
-  for (Node& fusion : graph.nodes()) {
-    const Node* concat = OutermostConcat(fusion);
-    if (concat == nullptr || !context.options.fuse || fusion.fusion().emitter != EmitterKind::kLoop)
-      continue;
-    const auto is_free = [&](Value* part) { return ComesForFree(fusion, *concat, part, varying); };
-    if (std::ranges::count_if(concat->operands, is_free) + 1 < std::ssize(concat->operands) ||
-        std::ranges::any_of(concat->operands, IsLiteral) ||
-        !context.Decide(step::kStoreIntoPlace, concat->origins)) {
-      continue;
+class ConcatPlacer {
+ public:
+  ConcatPlacer(Graph& graph, PassContext& context, Emitters emitters)
+      : graph_(graph), context_(context), emitters_(emitters), varying_(FindVaryingNodes(graph)) {}
+
+  void Run() {
+    for (Node& fusion : graph_.nodes()) {
+      if (fusion.op != Op::kFusion || fusion.fusion().emitter != EmitterKind::kLoop) continue;
+      for (size_t result = 0; result < fusion.results.size(); ++result) {
+        const Node& concat = *BeforeReshapes(fusion.body()->outputs()[result])->producer;
+        if (concat.op != Op::kConcat || !HasWholeVectors(concat) || !PaysToPlace(fusion, concat) ||
+            !context_.Decide(step::kStoreIntoPlace, concat.origins))
+          continue;
+        Place(fusion, concat);
+        break;
+      }
     }
-    Builder builder(graph, fusion, fusion.origins);
-    std::vector<Value*> parts;
-    parts.reserve(concat->operands.size());
-    for (Value* part : concat->operands) parts.push_back(PartOutside(builder, fusion, part));
-    const Node& placed =
-        builder.EmitNode(Op::kConcat, std::move(parts), concat->attributes, concat->result_types());
-    if (varying.contains(&fusion)) varying.insert(&placed);
-    Graph::ReplaceUses(fusion.result(),
-                       Reshape(builder.Wrap(placed.result()), fusion.result()->shape()));
+    graph_.EraseDeadNodes();
   }
-  graph.EraseDeadNodes();
-}
+
+ private:
+  // The operand of `fusion` that a value of its body is, if any.
+  static Value* OperandFor(const Node& fusion, const Value* inner) {
+    const std::vector<Value*>& inputs = fusion.body()->inputs();
+    const auto found = std::ranges::find(inputs, inner);
+    return found == inputs.end() ? nullptr : fusion.operands[found - inputs.begin()];
+  }
+
+  std::optional<double> TimeUs(const Region& region) const {
+    const OrRefusal<Estimate> estimate =
+        AskEmitters(region, emitters_, OptionsFor(region, context_.options));
+    return estimate ? std::optional(estimate->cost.time_us) : std::nullopt;
+  }
+
+  // What it costs to have the part in its place with no kernel of its own, if that can be.
+  std::optional<double> InPlaceUs(const Node& fusion, const Node& concat, Value* part) const {
+    const Value* operand = OperandFor(fusion, BeforeReshapes(part));
+    if (operand == nullptr) return std::nullopt;
+    const Value* stored = BeforeReshapes(operand);
+    const Node& source = *stored->producer;
+    if (RowsOf(concat) == 1) {
+      const bool is_free = source.op == Op::kInput
+                               ? part == concat.operands[0] && IsOutput(fusion.result())
+                               : (source.op == Op::kFusion || source.op == Op::kConcat) &&
+                                     varying_.contains(&source) && !IsOutput(stored);
+      return is_free ? std::optional(0.0) : std::nullopt;
+    }
+    // Another reader would need it without gaps.
+    if (source.op != Op::kFusion || !varying_.contains(&source) || SoleReader(stored) != &fusion ||
+        SoleReader(BeforeReshapes(part)) != &concat)
+      return std::nullopt;
+    Region region = Region::OfBody(*source.body());
+    const std::optional<double> dense_us = TimeUs(region);
+    const std::vector<Value*> results = source.result_values();
+    region.spacings[std::ranges::find(results, stored) - results.begin()] = SpacingIn(concat, part);
+    const std::optional<double> spaced_us = TimeUs(region);
+    return dense_us && spaced_us ? std::optional(*spaced_us - *dense_us) : std::nullopt;
+  }
+
+  bool PaysToPlace(const Node& fusion, const Node& concat) const {
+    const bool is_all = fusion.results.size() == 1;
+    if (!is_all && RowsOf(concat) == 1) return false;
+    const DeviceDescription& device = context_.options.device;
+    // The kernels that it leaves, and what it saves.
+    int kernels = is_all ? 0 : 1;
+    double saved_us = 0;
+    for (Value* part : concat.operands) {
+      const std::optional<double> extra_us = InPlaceUs(fusion, concat, part);
+      if (extra_us) saved_us += device.MemoryUs((is_all ? 2 : 1) * part->type.bytes()) - *extra_us;
+      if (!extra_us && ++kernels > 1) return false;
+    }
+    return RowsOf(concat) == 1 || saved_us + (1 - kernels) * device.rates().launch_us > 0;
+  }
+
+  // A fusion that computes these values of the body of `fusion`, from those that are `outside`.
+  static Node& Split(Builder& builder, const Node& fusion, const std::vector<Value*>& inner,
+                     const absl::flat_hash_map<const Value*, Value*>& outside) {
+    Subgraph own = Extract(inner, [&](const Value* value) { return outside.contains(value); });
+    std::vector<Value*> operands;
+    operands.reserve(own.inputs.size());
+    for (const Value* input : own.inputs) operands.push_back(outside.at(input));
+    Node& end = own.graph.return_node();
+    std::vector<Type> types;
+    for (size_t i = 0; i < inner.size(); ++i) {
+      types.push_back(inner[i]->type);
+      // A plain copy has a node too, which says what it is for.
+      if (!outside.contains(inner[i])) continue;
+      const Node& copy = own.graph.Insert(end, Op::kReshape, {end.operands[i]}, {}, {types.back()},
+                                          fusion.origins);
+      Graph::SetOperand(end, i, copy.result());
+    }
+    return builder.EmitNode(
+        Op::kFusion, std::move(operands),
+        attr::Fusion{EmitterKind::kLoop, std::make_shared<Graph>(std::move(own.graph))}, types);
+  }
+
+  void Place(Node& fusion, const Node& concat) {
+    const Graph& body = *fusion.body();
+    absl::flat_hash_map<const Value*, Value*> outside;
+    for (const Value* input : body.inputs()) outside[input] = OperandFor(fusion, input);
+    std::vector<bool> is_stored;
+    is_stored.reserve(concat.operands.size());
+    for (Value* part : concat.operands) {
+      is_stored.push_back(RowsOf(concat) == 1 ? outside.contains(BeforeReshapes(part))
+                                              : InPlaceUs(fusion, concat, part).has_value());
+    }
+    Builder builder(graph_, fusion, fusion.origins);
+    std::vector<Value*> parts;
+    parts.reserve(concat.operands.size());
+    for (Value* part : concat.operands) {
+      parts.push_back(is_stored[parts.size()]
+                          ? Reshape(builder.Wrap(outside.at(BeforeReshapes(part))), part->shape())
+                          : Split(builder, fusion, {part}, outside).result());
+    }
+    const Node& placed =
+        builder.EmitNode(Op::kConcat, std::move(parts), concat.attributes, concat.result_types());
+    const bool varies = varying_.contains(&fusion);
+    if (varies) varying_.insert(&placed);
+    outside[concat.result()] = placed.result();
+    std::vector<Value*> rest;
+    std::vector<Value*> replaced;
+    for (size_t i = 0; i < fusion.results.size(); ++i) {
+      Value* result = fusion.results[i].get();
+      if (BeforeReshapes(body.outputs()[i]) == concat.result()) {
+        Graph::ReplaceUses(result, Reshape(builder.Wrap(placed.result()), result->shape()));
+      } else {
+        rest.push_back(body.outputs()[i]);
+        replaced.push_back(result);
+      }
+    }
+    if (rest.empty()) return;
+    const Node& others = Split(builder, fusion, rest, outside);
+    if (varies) varying_.insert(&others);
+    for (size_t i = 0; i < rest.size(); ++i)
+      Graph::ReplaceUses(replaced[i], others.results[i].get());
+  }
+
+  Graph& graph_;
+  PassContext& context_;
+  Emitters emitters_;
+  absl::flat_hash_set<const Node*> varying_;
+};
 
 }  // namespace
 
-Pass PlaceConcatsPass() { return {"place-concats", PlaceConcats}; }
+Pass PlaceConcatsPass(Emitters emitters) {
+  return {"place-concats", [emitters](Graph& graph, PassContext& context) {
+            if (context.options.fuse) ConcatPlacer(graph, context, emitters).Run();
+          }};
+}
+
+std::optional<RowSpacing> SpacingOfPart(const Value* result) {
+  const Node* reader = SoleReader(result);
+  return reader != nullptr && reader->op == Op::kConcat && RowsOf(*reader) > 1
+             ? std::optional(SpacingIn(*reader, result))
+             : std::nullopt;
+}
 
 }  // namespace opf

@@ -1,12 +1,17 @@
-// A Concat along the outermost axis needs no kernel: its parts are stored into their places. So a
-// cache that grows along that axis is not copied, where the caller keeps it in one buffer.
+// A Concat needs no kernel where its parts are stored into their places. Along the outermost axis
+// each part is one run of bytes, so a cache that grows along it is not copied if the caller keeps
+// it in one buffer. Along another axis, the kernel of each part leaves gaps for the others.
 #pragma once
 
+#include "passes/fusion/emitter.h"
 #include "passes/pass.h"
 
 namespace opf {
 
 // Takes such Concats out of the fusions that would only copy their parts.
-Pass PlaceConcatsPass();
+Pass PlaceConcatsPass(Emitters emitters);
+
+// How a fusion stores this result, if the pass has made it a part that has gaps.
+std::optional<RowSpacing> SpacingOfPart(const Value* result);
 
 }  // namespace opf

@@ -163,9 +163,19 @@ class PlanRun {
   }
 
   void SpreadPart(int part) {
-    if (plan_.buffers[part].kind != Buffer::Kind::kPart) return;
-    const auto [whole, offset] = plan_.buffers[part].place;
-    std::copy_n(memory_[part].data(), memory_[part].size(), memory_[whole].data() + offset);
+    const Buffer& buffer = plan_.buffers[part];
+    if (buffer.kind != Buffer::Kind::kPart) return;
+    const auto [whole, offset] = buffer.place;
+    const int64_t element = ByteWidth(buffer.dtype);
+    const int64_t width = buffer.spacing ? buffer.spacing->width * element : buffer.bytes;
+    const int64_t pitch = buffer.spacing ? buffer.spacing->pitch * element : buffer.bytes;
+    for (int64_t row = 0; row < buffer.bytes; row += pitch) {
+      const std::byte* own = memory_[part].data() + row;
+      std::copy_n(own, width, memory_[whole].data() + offset + row);
+      const std::byte* end = own + std::min(pitch, buffer.bytes - row);
+      ASSERT_EQ(std::count(own + width, end, std::byte{kPoisonByte}), end - own - width)
+          << "a write into a gap";
+    }
     SpreadPart(whole);
   }
 
