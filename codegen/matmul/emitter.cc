@@ -7,6 +7,7 @@ namespace {
 class GemmEmitter final : public Emitter {
  public:
   EmitterKind kind() const override { return EmitterKind::kGemm; }
+  bool StoresWithGaps() const override { return true; }
   bool HasAnchors() const override { return true; }
   bool IsAnchor(const Node& node, const PassOptions& /*options*/) const override {
     return IsGemm(node.op) || (node.op == Op::kPackedMatMul && node.role != Role::kMatVec);

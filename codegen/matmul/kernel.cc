@@ -132,7 +132,10 @@ std::string BoxEpilogueSource(const GemmSchedule& gemm, const GemmTiling& tiling
   const auto target = [&](int argument) {
     call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, argument});
     if (tiling.boxes == 0) return std::string("out0");
-    call.tensor_maps.emplace_back(*gemm.result).argument = argument;
+    TensorMap& map = call.tensor_maps.emplace_back(*gemm.result);
+    map.argument = argument;
+    // A residual has no gaps.
+    if (argument == staged) map.matrix_stride = map.rows * (map.pitch = map.columns);
     return absl::StrCat("map", call.tensor_maps.size() - 1);
   };
   const std::string result = target(gemm.result->argument);
@@ -191,7 +194,7 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
   const MagnitudeBoundSource bound =
       gemm.bounds_result ? WriteMagnitudeBound(1, call, writer.sizes()) : MagnitudeBoundSource{};
   std::string body = bound.start + TransformSource(gemm, writer);
-  if (gemm.result && (tiling.boxes > 0 || tiling.is_light)) {
+  if (gemm.result && (tiling.boxes > 0 || (tiling.is_light && region.spacings.empty()))) {
     body += BoxEpilogueSource(gemm, tiling, writer, call);
   } else {
     body += SubtileEpilogueSource(gemm, writer);

@@ -36,13 +36,16 @@ std::optional<TensorMap> MapResult(const GemmSchedule& schedule) {
     return std::nullopt;
   }
   if (ScalarizePair(schedule).refusal()) return std::nullopt;
+  const auto [width, pitch] =
+      region.spacings.empty() ? RowSpacing{columns, columns} : region.spacings.at(0);
+  if (width != columns) return std::nullopt;
   return TensorMap{.argument = static_cast<int>(region.inputs.size()),
                    .dtype = type.dtype,
                    .matrices = schedule.problem.batch,
                    .rows = schedule.problem.m,
                    .columns = columns,
-                   .matrix_stride = schedule.problem.m * columns,
-                   .pitch = columns,
+                   .matrix_stride = schedule.problem.m * pitch,
+                   .pitch = pitch,
                    .box_rows = 16};
 }
 
