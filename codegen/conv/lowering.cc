@@ -7,6 +7,7 @@
 #include "codegen/matmul/cost.h"
 #include "codegen/matmul/im2col.h"
 #include "codegen/matmul/split_fp32.h"
+#include "ir/graph/walk.h"
 
 namespace opf {
 namespace {
@@ -125,17 +126,30 @@ Replacement PatchesAsMatMul(Rewriter& r) {
   return Reshape(Transpose(sums, {0, 2, 1}), r.root().shape());
 }
 
+// As a norm and an activation of joined channels are. A gather does that as it reads the parts,
+// where a GEMM needs a kernel in front.
+bool IsCheapWorkOnParts(const Value* image) {
+  const Value* value = BeforeViews(image);
+  if (image->users.size() != 1 || value->producer->op == Op::kConcat) return false;
+  while (IsElementwise(value->producer->op) && Info(value->producer->op).cost == 1)
+    value = BeforeViews(value->producer->operands[0]);
+  return value->producer->op == Op::kConcat && value->type.elements() == image->type.elements() &&
+         IsGatheredInParts(value);
+}
+
 // The two kernels differ only where a row of channels ends within a GEMM's step, as TMA takes as
-// long for a part of one as for all, or behind a Concat, which only a gather reads in parts.
+// long for a part of one as for all, or where a gather saves a kernel.
 bool IsPointwiseFasterAsConv(const Node& conv, const PassOptions& options) {
+  // The gather's own arithmetic is not in its prediction.
+  constexpr double kSavedShare = 0.5;
   const ConvShape shape = ConvShape::Of(conv);
   const DType dtype = options.Narrowed(conv.operands[0]->dtype());
   const Value* image = conv.operands[0];
-  const bool reads_parts = image->producer->op == Op::kConcat &&
-                           image->producer->concat().axis == 1 && IsGatheredInParts(image);
-  if (!IsHalf(dtype) || (!reads_parts && shape.wide_channels * ByteWidth(dtype) % kStepBytes == 0))
+  const bool saves_kernel = IsCheapWorkOnParts(image);
+  if (!IsHalf(dtype) || (!saves_kernel && shape.wide_channels * ByteWidth(dtype) % kStepBytes == 0))
     return false;
-  const double copy_us = reads_parts ? options.device.StreamingUs(2 * image->type.bytes()) : 0;
+  const double copy_us =
+      saves_kernel ? kSavedShare * options.device.StreamingUs(2 * image->type.bytes()) : 0;
   const std::optional<double> conv_us = ChannelsLastConvUs(conv, options);
   const GemmProblem gemm = GemmProblem::Bare(GemmForm::k16Bit, 1, shape.batch * Product(shape.wide),
                                              shape.narrow_channels, shape.wide_channels);
