@@ -165,9 +165,20 @@ class Fuser {
       if (!anchored->has_anchor() || StoredBytes(*merge.producer) > StoredBytes(*anchored))
         continue;
       const std::optional<Proposal> other = Propose(*anchored, *merge.producer);
-      if (other && other->saved_ns >= merge.saved_ns) return other;
+      if (other && (other->saved_ns >= merge.saved_ns || FinishesPart(*anchored, merge)))
+        return other;
     }
     return std::nullopt;
+  }
+
+  // A Concat of finished parts needs no kernel, which one merge does not show.
+  bool FinishesPart(const Cluster& anchored, const Proposal& merge) const {
+    const auto is_concat = [](const Node* node) {
+      return node->op == Op::kConcat && node->role == Role::kNone;
+    };
+    const std::vector<Value*> parts = RegionAround({}, merge.producer->nodes).outputs;
+    return parts.size() == 1 && parts[0]->users.size() == 1 && is_concat(parts[0]->users[0]) &&
+           clusters_.Consumers(anchored).size() == 1;
   }
 
   Cluster& Apply(const Proposal& merge) {

@@ -124,7 +124,7 @@ TEST(JoinedMatMuls, RotatedQueriesAndKeysLeaveTheMatMulsKernel) {
   }
 }
 
-TEST(PlacedConcats, MatMulsStoreIntoPlaceAlongTheOutermostAxisAlone) {
+TEST(PlacedConcats, LibrariesStoreIntoPlaceAlongTheOutermostAxisAlone) {
   const auto joined = [](int axis) {
     return Case{absl::Substitute(R"(graph(%a: f32[8,8], %b: f32[8,8]) {
       %p = matmul(%a, %b) %q = matmul(%b, %a) %y = concat(%p, %q) axis=$0 return %y })",

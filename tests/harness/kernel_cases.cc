@@ -8,6 +8,7 @@
 
 #include "absl/strings/substitute.h"
 #include "harness/attention_cases.h"
+#include "harness/concat_cases.h"
 #include "harness/conv_cases.h"
 #include "harness/matvec_cases.h"
 #include "harness/quantized_cases.h"
@@ -801,6 +802,7 @@ std::vector<Family> SmallFamilies() {
           {"Networks", [] { return Networks(false); }},
           {"Attention", [] { return AttentionCases(false); }},
           {"JoinedMatMuls", [] { return JoinedMatMuls(false); }},
+          {"PlacedConcats", [] { return PlacedConcats(false); }},
           {"Recurrences", Recurrences},
           {"QuantizedLayers", QuantizedLayers},
           {"MatVecs", [] { return MatVecCases(false); }},
@@ -824,6 +826,7 @@ std::vector<Family> LargeFamilies() {
           {"TunedNetworks", [] { return Networks(true); }},
           {"TunedAttention", [] { return AttentionCases(true); }},
           {"TunedJoinedMatMuls", [] { return JoinedMatMuls(true); }},
+          {"TunedPlacedConcats", [] { return PlacedConcats(true); }},
           {"TunedMatVecs", [] { return MatVecCases(true); }},
           {"TunedQuantized", [] { return QuantizedCases(true); }},
           {"TunedSizesAsArguments",
