@@ -366,6 +366,7 @@ void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t str
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kInvalidInput) throw;
     RunWithFixedSizes(matched, turn, stream, use, tune);
+    buckets_->StopGuessing();
   }
 }
 

@@ -75,7 +75,9 @@ Buckets::Buckets(const SourceModel& model, Options options, const DeviceDescript
     : model_(model),
       options_(std::move(options)),
       rates_(is_cpu ? WorkRates::OfCpu() : WorkRates::OfGpu(device, options_.passes.precision)),
-      declared_(BindInputTypes(model_, options_.pinned)) {
+      declared_(BindInputTypes(model_, options_.pinned)),
+      // An asynchronous run cannot be repeated, and ranges promise that none compiles.
+      guesses_full_caches_(!options_.state.empty() && !options_.async && options_.ranges.empty()) {
   options_.passes.device = device;
   // State stays in the padded layout, where an exact plan would have to copy it too.
   if (!options_.state.empty()) rates_.repacked_bytes_per_us = HUGE_VAL;
@@ -192,12 +194,18 @@ std::optional<Buckets::Start> Buckets::StartFor(const std::vector<TensorView>& i
   return std::nullopt;
 }
 
+void Buckets::StopGuessing() {
+  const std::scoped_lock lock(mutex_);
+  guesses_full_caches_ = false;
+}
+
 BucketTree* Buckets::TreeFor(const Naming& naming, const std::vector<TensorView>& inputs) {
-  const std::string key = KeyOf(naming, inputs);
+  const std::string key = KeyOf(naming, inputs) + (guesses_full_caches_ ? " full" : "");
   auto found = trees_.find(key);
   if (found == trees_.end()) {
     const ForkUnsafeScope scope;
-    const Bindings bindings = BindingsOf(naming, inputs);
+    Bindings bindings = BindingsOf(naming, inputs);
+    bindings.guesses_full_caches = guesses_full_caches_;
     SizeValues fixed;
     for (const auto& [name, dim] : naming) {
       if (dim.is_constant()) fixed[name] = dim.constant();

@@ -44,6 +44,8 @@ class Buckets {
   // Nothing if the options forbid padding, or if the shapes are wrong.
   std::optional<Start> StartFor(const std::vector<TensorView>& inputs, bool keeps_sizes) const;
   const WorkRates& rates() const { return rates_; }
+  // A run failed in its bucket and not with exact sizes. Later ones get buckets with no guess.
+  void StopGuessing();
 
   // What covers the ranges of the options, or its first `most`.
   struct Cover {
@@ -84,6 +86,7 @@ class Buckets {
   std::map<std::string, Dim> formulas_;
   bool may_pad_;
   bool is_enabled_;
+  bool guesses_full_caches_;             // See Bindings.
   double time_ratio_ = kUsualTimeRatio;  // See BucketTree::Find.
   ForkSafeMutex mutex_;
   std::set<const Bucket*> taken_;

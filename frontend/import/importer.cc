@@ -28,7 +28,7 @@ class Importer {
         for_file_(for_file),
         builder_(graph_),
         scope_([this](const std::string& name) { return Initializer(name); }),
-        nodes_(WithInputs(bindings), Settings(floats)) {}
+        nodes_(WithInputs(bindings), Settings(bindings, floats)) {}
 
   Imported Run() && {
     for (const auto& origin : model_.nodes()) {
@@ -62,12 +62,13 @@ class Importer {
     return builder_;
   }
 
-  ImportSettings Settings(FloatTypes floats) {
+  ImportSettings Settings(const Bindings& bindings, FloatTypes floats) {
     if (!oracle_) {
       return {.opset = model_.opset(),
               .floats = floats,
               .max_iterations = kMaxIterationsInFile,
-              .for_file = for_file_};
+              .for_file = for_file_,
+              .guesses_full_caches = bindings.guesses_full_caches};
     }
     return {model_.opset(), floats, kMaxIterationsInPlan,
             [this](const Question& question) { return Ask(question); }};

@@ -16,6 +16,9 @@ struct Bindings {
   std::map<std::string, Ints> shapes;    // Shapes of inputs.
   std::map<std::string, Tensor> values;  // Inputs that are taken as constants.
   std::map<std::string, Dim> formulas;   // Dimensions that stay free, in terms of others.
+  // That a lone sample fills its KV cache, which can then grow in place. If not, the run fails as
+  // for a bad index, and the caller must repeat it without the guess.
+  bool guesses_full_caches = false;
 };
 
 struct Imported {

@@ -94,7 +94,7 @@ Value* AddOperand(Builder& builder, const Value* outer, Form form) {
 
 LoweredNode LowerToBody(const Lowering& lowering, const pb::NodeProto& proto,
                         const Origins& origins, int opset, const std::vector<Value*>& inputs,
-                        const NarrowTypes& narrow_types, int64_t random_stream) {
+                        const NodeContext& context) {
   Graph body;
   Builder builder(body, body.return_node(), origins);
   std::vector<Value*> local(inputs.size());
@@ -116,7 +116,7 @@ LoweredNode LowerToBody(const Lowering& lowering, const pb::NodeProto& proto,
       local[i] = Convert(builder.Wrap(local[i]), Widened(outer->dtype()));
     }
   }
-  OnnxOp op(proto, opset, builder, std::move(local), narrow_types, random_stream);
+  OnnxOp op(proto, opset, builder, std::move(local), context);
   const Results results = lowering.lower(op);
   for (int i = 0; i < op.output_count(); ++i) {
     if (!op.has_output(i)) continue;
@@ -347,8 +347,8 @@ std::vector<Value*> NodeImporter::LowerWide(const OriginPtr& origin, std::vector
   const Lowering lowering = FindLowering(*origin->proto, settings_);
   for (;;) {
     try {
-      LoweredNode lowered =
-          LowerToBody(lowering, *origin->proto, origins_, opset(), inputs, narrow, random_streams_);
+      LoweredNode lowered = LowerToBody(lowering, *origin->proto, origins_, opset(), inputs,
+                                        {narrow, random_streams_, settings_.guesses_full_caches});
       std::erase(inputs, nullptr);
       return Place(std::move(lowered), lowering.form, origin, std::move(inputs));
     } catch (const UnknownOperand& unknown) {

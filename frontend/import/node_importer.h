@@ -58,8 +58,9 @@ struct ImportSettings {
   FloatTypes floats = FloatTypes::kAsWritten;
   int64_t max_iterations = 0;
   Oracle oracle;
-  bool primitives_only = false;  // As the body of a composite must be.
-  bool for_file = false;         // `optimize` will write the graph.
+  bool primitives_only = false;      // As the body of a composite must be.
+  bool for_file = false;             // `optimize` will write the graph.
+  bool guesses_full_caches = false;  // See Bindings.
 };
 
 struct LoweredNode {

@@ -35,6 +35,13 @@ struct NarrowTypes {
   std::optional<DType> data, result;
 };
 
+// What a lowering needs to know beside the node and its inputs.
+struct NodeContext {
+  NarrowTypes narrow;
+  int64_t random_stream = 0;
+  bool guesses_full_caches = false;  // See Bindings.
+};
+
 // The symbolic sizes that `value` is a cast of, to int32 or fp32, or null. No operator takes one
 // that would wrap.
 const Value* SizesBeforeCast(const Value* value);
@@ -43,20 +50,20 @@ class OnnxOp {
  public:
   // An omitted input is null.
   OnnxOp(const opfuse_onnx::NodeProto& proto, int opset, Builder& builder,
-         std::vector<Value*> inputs, NarrowTypes narrow = {}, int64_t random_stream = 0)
+         std::vector<Value*> inputs, NodeContext context = {})
       : proto_(proto),
         opset_(opset),
         builder_(builder),
         inputs_(std::move(inputs)),
-        narrow_(narrow),
-        random_stream_(random_stream) {}
+        context_(context) {}
 
   const opfuse_onnx::NodeProto& proto() const { return proto_; }
   int opset() const { return opset_; }
   Builder& builder() const { return builder_; }
-  const NarrowTypes& narrow() const { return narrow_; }
+  const NarrowTypes& narrow() const { return context_.narrow; }
   // How many nodes before it draw random numbers. Each iteration of a loop counts.
-  int64_t random_stream() const { return random_stream_; }
+  int64_t random_stream() const { return context_.random_stream; }
+  bool guesses_full_caches() const { return context_.guesses_full_caches; }
 
   int input_count() const { return static_cast<int>(inputs_.size()); }
   bool has_input(int index) const { return index < input_count() && inputs_[index] != nullptr; }
@@ -107,8 +114,7 @@ class OnnxOp {
   int opset_;
   Builder& builder_;
   std::vector<Value*> inputs_;
-  NarrowTypes narrow_;
-  int64_t random_stream_;
+  NodeContext context_;
   Shape assumptions_;
 };
 

@@ -73,15 +73,24 @@ class CachePlace {
     is_prompt_ = total == added_;
     const Expr last = Cast(Reshape(op.input(5), {heads.query.dim(0), 1}), DType::kI64);
     if (is_prompt_) return;
+    Builder& builder = op.builder();
+    Expr first = last - builder.Size(added_ - 1);
+    is_full_ = op.guesses_full_caches() && heads.query.dim(0) == 1 && !past.is_constant() &&
+               total == past + added_ && op.Flag("do_rotary") && !op.has_input(9);
+    if (is_full_)
+      first = Where(Apply(Op::kEqual, first, builder.Size(past)), first, builder.Size(-1));
     // Reading it from a table makes a start at which the new rows do not fit an error.
-    start_ =
-        RowsAt(op.builder().Iota({length_ - added_ + 1}), last - op.builder().Size(added_ - 1));
+    start_ = RowsAt(builder.Iota({length_ - added_ + 1}), first);
   }
 
   // Of the new tokens: [batch or 1, sequence].
   Expr positions() const { return CountFrom(start_, added_); }
   // The number of cached rows, to broadcast with heads.
-  Expr start() const { return is_prompt_ ? start_ : Unsqueeze(start_, {2, 3}); }
+  Expr start() const {
+    if (is_full_) return op_.builder().Size(length_ - added_);
+    return is_prompt_ ? start_ : Unsqueeze(start_, {2, 3});
+  }
+  bool is_lone_last_token() const { return is_full_ && added_ == 1; }
 
   // The cache in input `index`, then `added`, then zeros.
   Expr Append(int index, Expr added) const {
@@ -89,6 +98,7 @@ class CachePlace {
     if (is_prompt_) return PadAxis(added, 2, 0, length_ - added_, zero);
     const Expr given =
         op_.input(index, {added.dim(0), added.dim(1), op_.input(3).dim(2), added.dim(3)});
+    if (is_full_) return Concat({given, added}, 2);
     const Expr past = PadAxis(given, 2, 0, length_ - given.dim(2), zero);
     const Expr row = Positions(past, 2) - start();
     const Expr fresh =
@@ -122,7 +132,8 @@ class CachePlace {
   OnnxOp& op_;
   Dim added_, length_;
   bool is_prompt_ = false;
-  Expr start_;  // [batch, 1], or a scalar for a prompt.
+  bool is_full_ = false;  // A guess, which the rotation's positions check.
+  Expr start_;            // [batch, 1], or a scalar for a prompt.
 };
 
 void RotateHeads(OnnxOp& op, const CachePlace& place, Heads& heads) {
@@ -137,7 +148,7 @@ void RotateHeads(OnnxOp& op, const CachePlace& place, Heads& heads) {
     *x = Convert(Rotate(wide(*x), wide(cos), wide(sin), op.Flag("rotary_interleaved")), dtype);
 }
 
-Expr AttendCausally(OnnxOp& op, Heads heads, Expr start) {
+Expr AttendCausally(OnnxOp& op, Heads heads, const CachePlace& place) {
   const Dim keys = heads.key.dim(2);
   // A sink is one more key, whose logit is given and whose value is zero.
   const bool has_sink = op.has_input(11) || op.Int("smooth_softmax", 0) == 1;
@@ -149,8 +160,8 @@ Expr AttendCausally(OnnxOp& op, Heads heads, Expr start) {
     const Expr bias = op.InputOfRank(10, 4);
     scores = AddBias(scores, PadAxis(bias, 3, 0, scores.dim(3) - bias.dim(3), bias.Literal(0)));
   }
-  const Expr lead = Lead(scores, start);
-  scores = Keep(Apply(Op::kLessOrEqual, lead, 0), scores);
+  const Expr lead = Lead(scores, place.start());
+  if (!place.is_lone_last_token()) scores = Keep(Apply(Op::kLessOrEqual, lead, 0), scores);
   if (op.Int("local_window_size", -1) != -1) {
     const Expr outside = op.builder().Size(-op.Positive("local_window_size"));
     scores = Keep(Apply(Op::kGreater, lead, outside), scores);
@@ -175,7 +186,7 @@ Results GroupQueryAttention(OnnxOp& op) {
   if (op.Flag("do_rotary")) RotateHeads(op, place, heads);
   heads.key = place.Append(3, heads.key);
   heads.value = place.Append(4, heads.value);
-  return {AttendCausally(op, heads, place.start()), heads.key, heads.value};
+  return {AttendCausally(op, heads, place), heads.key, heads.value};
 }
 
 }  // namespace

@@ -95,8 +95,7 @@ def test_a_padded_prompt(device, tmp_path):
     assert np.isfinite(y).all()
 
 
-@pytest.mark.parametrize("batch", [1, 3])
-def test_a_growing_cache_shares_its_plans(device, batch):
+def growing_decoder():
     model, _ = decoder(new=1, past=140)
     (total,) = (tensor for tensor in model.graph.initializer if tensor.name == "total")
     model.graph.initializer.remove(total)
@@ -115,6 +114,12 @@ def test_a_growing_cache_shares_its_plans(device, batch):
     ):
         dims = port.type.tensor_type.shape.dim
         dims[0].dim_param, dims[axis].dim_param = "batch", name
+    return model
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_growing_cache_shares_its_plans(device, batch):
+    model = growing_decoder()
     engine = opfuse.compile(model, device=device)
     steps = [(new, 0) for new in range(33, 37)] + [(1, past) for past in range(100, 112)]
     for new, past in steps + [(5, 70), (6, 71)] * (batch == 1):
@@ -128,6 +133,25 @@ def test_a_growing_cache_shares_its_plans(device, batch):
                 kept = np.s_[row, :, :count]
                 np.testing.assert_allclose(outputs[name][kept], expected[name][kept], atol=1e-4)
     assert engine.describe()["plans"] <= 6
+
+
+@pytest.mark.parametrize("padding", [0, 3])
+def test_a_carried_cache_may_end_in_padding(device, padding):
+    model = growing_decoder()
+    for port in model.graph.output[1:]:
+        port.CopyFrom(helper.make_tensor_value_info(port.name, 1, ["batch", SHARED, "total", SIZE]))
+    engine = opfuse.compile(model, device=device, state={"past_key": "key", "past_value": "value"})
+    first = decoder(new=1, past=100)[1]
+    caches = {name: first[name] for name in ("past_key", "past_value")}
+    for step in range(8):
+        inputs = {"x": first["x"] + step / 8, "mask": np.ones([1, 101 + step], np.int64)}
+        inputs["mask"][:, : padding * (step >= 3)] = 0
+        y = engine.run(inputs | ({} if step else caches))["y"]
+        expected = run_onnxruntime(model, inputs | caches)
+        np.testing.assert_allclose(y, expected["y"], atol=1e-4)
+        caches = {"past_key": expected["key"], "past_value": expected["value"]}
+    assert engine.describe()["bucket"]
+    assert engine.describe()["plans"] <= 3
 
 
 def test_made_up_masks_fit_the_cache(device, tmp_path):
