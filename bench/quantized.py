@@ -133,8 +133,8 @@ def main() -> int:
         for case, expected in zip(cases, list(pool.map(reference, cases)), strict=True):
             rows.append(measure(case, expected))
             print(rows[-1], flush=True)
-    report = {"device": torch.cuda.get_device_name(), "rows": rows}
-    args.output.write_text(json.dumps(report, indent=1) + "\n")
+            report = {"device": torch.cuda.get_device_name(), "rows": rows}
+            args.output.write_text(json.dumps(report, indent=1) + "\n")
     return int(not all(row["passed"] for row in rows))
 
 

@@ -122,3 +122,28 @@ def test_an_integer_convolution_is_exact(device, channels, groups):
     np.testing.assert_array_equal(
         run(model, [x], device)["y"], run_onnxruntime(model, {"x": x})["y"]
     )
+
+
+@pytest.mark.parametrize("dtype", RANGES)
+def test_quantized_parts_are_stored_side_by_side(device, dtype):
+    model = with_constants(
+        """g (float[3,64,9,10] x) => (float[3,16,9,10] y) {
+            xq = QuantizeLinear(x, fine, zero)  xf = DequantizeLinear(xq, fine, zero)
+            uf = DequantizeLinear(u, fine)  a = Conv(xf, uf)
+            wf = DequantizeLinear(w, fine)  b = Conv <pads = [1, 1, 1, 1]> (xf, wf)
+            aq = QuantizeLinear(a, coarse, zero)  bq = QuantizeLinear(b, coarse, zero)
+            cq = Concat <axis = 1> (aq, bq)  cf = DequantizeLinear(cq, coarse, zero)
+            vf = DequantizeLinear(v, fine)  y = Conv(cf, vf)
+        }""",
+        fine=np.float32(2**-5),
+        coarse=np.float32(2**-1),
+        zero=np.array(5 if dtype == "int8" else 131, dtype),
+        u=integers("int8", 128, 64, 1, 1) // 4,
+        w=integers("int8", 64, 64, 3, 3) // 8,
+        v=integers("int8", 16, 192, 1, 1),
+    )
+    inputs = {"x": integers("int8", 3, 64, 9, 10).astype(np.float32) / 32}
+    assert "store-into-place" in str(opfuse.explain(model, target="h100", products="generated"))
+    np.testing.assert_array_equal(
+        run(model, inputs, device)["y"], run_onnxruntime(model, inputs)["y"]
+    )
