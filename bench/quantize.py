@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 import opfuse
 
 Inputs = dict[str, NDArray[np.generic]]
-LARGEST = {TensorProto.INT8: 127, TensorProto.FLOAT8E4M3FN: 448}
+LARGEST: dict[int, int] = {TensorProto.INT8: 127, TensorProto.FLOAT8E4M3FN: 448}
 
 
 def ranges_of(model: onnx.ModelProto, names: list[str], inputs: Inputs) -> dict[str, float]:

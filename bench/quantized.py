@@ -60,7 +60,7 @@ def make_cases(name: str, files: Path, exports: Path) -> Iterator[Case]:
         published = files / path.name
         onnx.save(quantize.without_dynamic_quantizers(onnx.load(published)), path)
         twin = exports / "minilm_fp16.onnx"
-        convert = ["optimize", path, "-o", twin, "--precision", "fp16"]
+        convert = ["optimize", str(path), "-o", str(twin), "--precision", "fp16"]
         subprocess.run([reports.OPFUSE, *convert], check=True, stdout=subprocess.DEVNULL)
         inputs = [torch.from_numpy(np.load(files / name / f"{x}.npy")) for x in port_names(path)]
         yield Case(name, published, twin, inputs, len(inputs[0]))

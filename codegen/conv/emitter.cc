@@ -43,7 +43,7 @@ class ConvEmitter final : public EarlyEmitter {
     // No earlier value takes fewer bytes than a quantized one.
     const auto is_taken = [](const Value* value) {
       return IsCheapToRepeat(value) &&
-             !(IsByte(value->dtype()) && value->producer->op == Op::kCast);
+             (!IsByte(value->dtype()) || value->producer->op != Op::kCast);
     };
     return CopyPrologue(graph, conv, 0, is_taken, options);
   }

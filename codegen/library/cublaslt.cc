@@ -92,7 +92,8 @@ CublasLtCall DescribeMatMul(const Region& region, const Node& matmul,
 // arithmetic it also fuses with its neighbours.
 bool IsFasterAsPlainKernel(const Node& matmul, const PassOptions& options) {
   // A row kernel is slow on many short sums, and fast on a few long ones.
-  constexpr double kMostInShortSums = 1 << 18, kMostInFewColumns = 1 << 22;
+  constexpr double kMostInShortSums = 1 << 18;
+  constexpr double kMostInFewColumns = 1 << 22;
   constexpr int64_t kLongestThinSum = 4096;
   if (options.matmul_backend != MatMulBackend::kAuto || !options.fuse || HasByteOperands(matmul) ||
       matmul.result()->dtype() == DType::kF64)

@@ -52,22 +52,27 @@ const Tensor* ConstantBehindCasts(const Value* value) {
   return value->constant();
 }
 
+// The operand that `node` only moves, converts, or pads or masks with zeros. Or null.
+Value* MovedOperand(const Node& node) {
+  const auto is_zero = pattern::Exactly(0);
+  if (node.op == Op::kWhere) return is_zero(node.operands[2]) ? node.operands[1] : nullptr;
+  const bool moves = IsView(node.op) || (node.op == Op::kPad && is_zero(node.operands[1]));
+  const bool converts =
+      (node.op == Op::kCast || node.op == Op::kConvert) && IsFloat(node.result()->dtype());
+  return moves || converts ? node.operands[0] : nullptr;
+}
+
 }  // namespace
 
 std::optional<Dequantized> Dequantized::Of(Expr value) {
   constexpr int kMostMoves = 8;
   Builder& builder = value.builder();
-  const auto is_zero = pattern::Exactly(0);
   std::vector<const Node*> moves;
   while (value->producer->op != Op::kMul) {
-    const Node& node = *value->producer;
-    const bool masks = node.op == Op::kWhere && is_zero(node.operands[2]);
-    const bool moves_it = IsView(node.op) || (node.op == Op::kPad && is_zero(node.operands[1]));
-    const bool converts =
-        (node.op == Op::kCast || node.op == Op::kConvert) && IsFloat(value.dtype());
-    if (!(masks || moves_it || converts) || moves.size() == kMostMoves) return std::nullopt;
-    moves.insert(moves.begin(), &node);
-    value = builder.Wrap(node.operands[masks ? 1 : 0]);
+    Value* const moved = MovedOperand(*value->producer);
+    if (moved == nullptr || moves.size() == kMostMoves) return std::nullopt;
+    moves.insert(moves.begin(), value->producer);
+    value = builder.Wrap(moved);
   }
   std::optional<Dequantized> parts = OfProduct(value);
   if (!parts) return std::nullopt;

@@ -37,7 +37,7 @@ class ChunkNumbers {
     if (const auto found = known_.find(number); found != known_.end())
       return builder_.Wrap(found->second);
     if (IsWholeRange(node)) return builder_.Wrap(known_[number] = Finished(node));
-    if (steps == 0 || !(IsElementwise(node.op) || node.op == Op::kReshape)) return std::nullopt;
+    if (steps == 0 || (!IsElementwise(node.op) && node.op != Op::kReshape)) return std::nullopt;
     std::vector<Value*> operands;
     for (Value* operand : node.operands) {
       const std::optional<Expr> own = Of(operand, steps - 1);
@@ -80,7 +80,9 @@ int64_t CountChunks(const Value* x, const DeviceDescription& device) {
 
 void FinishInQuantizer(Graph& graph, Node& cast, PassContext& context) {
   using namespace pattern;
-  Value *x = nullptr, *scale = nullptr, *zero_point = nullptr;
+  Value* x = nullptr;
+  Value* scale = nullptr;
+  Value* zero_point = nullptr;
   const auto steps = Is(Op::kAdd, Is(Op::kRound, Is(Op::kDiv, Any(x), Any(scale))),
                         Is(Op::kCast, Any(zero_point)));
   if (cast.result()->dtype() != DType::kU8 ||

@@ -39,7 +39,7 @@ Replacement KeepWeightsPacked(Rewriter& r) {
   const Expr weights = node.matmul().transpose_b ? b : SwapLastAxes(b);
   const std::optional<PackedWeights> packed = PackWeights(weights);
   if (!packed) return {};
-  const Dim k = weights.dim(1);
+  const Dim& k = weights.dim(1);
   const Expr rows = Reshape(node.matmul().transpose_a ? SwapLastAxes(r.operand(0)) : r.operand(0),
                             {1, r.operand(0)->type.elements() / k.constant(), k});
   const int64_t bits = CodeBits(packed->words, k);

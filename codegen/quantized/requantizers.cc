@@ -132,8 +132,11 @@ bool IsQuantized(Value* bytes, Value*& steps, double& zero_point) {
 }
 
 Replacement QuantizeOnce(Rewriter& r) {
-  Value *outer = nullptr, *bytes = nullptr, *inner = nullptr;
-  double zero_point = 0, inner_zero_point = 0;
+  Value* outer = nullptr;
+  Value* bytes = nullptr;
+  Value* inner = nullptr;
+  double zero_point = 0;
+  double inner_zero_point = 0;
   if (!IsQuantized(r.root(), outer, zero_point)) return {};
   if (outer->producer->op != Op::kRound) return {};
   outer = outer->producer->operands[0];

@@ -13,7 +13,7 @@ from test_zoo import NAMES, TEXT
 # On an H100. A lost fusion raises one.
 KERNELS = {
     "resnet50": 28,
-    "mobilenet_v3_large": 76,
+    "mobilenet_v3_large": 69,
     "convnext_tiny": 11,
     "vit_b_16": 16,
     "bert_base": 14,
