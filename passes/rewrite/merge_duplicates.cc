@@ -54,6 +54,14 @@ Key KeyOf(const Node& node) {
   return key;
 }
 
+// Every reader gets a copy of a view, so one that stood for all of them would name each in all
+// their kernels.
+bool IsViewWithinItsNodes(const Node& node) {
+  return IsView(node.op) && std::ranges::any_of(node.result()->users, [&](const Node* user) {
+           return user->origins == node.origins;
+         });
+}
+
 }  // namespace
 
 bool MergeDuplicates(Graph& graph, PassContext& context) {
@@ -72,7 +80,7 @@ bool MergeDuplicates(Graph& graph, PassContext& context) {
       Origins origins = node.origins;
       if (!first.origins.empty()) Merge(origins, {first.origins.front()});
       if (!context.Decide(step::kMergeDuplicates, std::move(origins))) continue;
-      Merge(first.origins, node.origins);
+      if (!IsViewWithinItsNodes(node)) Merge(first.origins, node.origins);
     }
     for (size_t i = 0; i < node.results.size(); ++i) {
       Graph::ReplaceUses(node.results[i].get(), first.results[i].get());

@@ -85,6 +85,18 @@ def test_a_concat_of_many_branches(axis, tmp_path):
     assert_runs(model_from_nodes(nodes, inputs, factors), inputs, "cpu", tmp_path)
 
 
+def test_a_report_grows_only_with_the_number_of_branches(opfuse, tmp_path):
+    def report_size(branches):
+        weights = {f"w{i:03}": normal(32, 32).astype("float16") + i for i in range(branches)}
+        nodes = [helper.make_node("MatMul", ["x", name], [f"{name}x"]) for name in weights]
+        nodes += [helper.make_node("Relu", [f"{name}x"], [f"{name}r"]) for name in weights]
+        nodes += [helper.make_node("Concat", [f"{name}r" for name in weights], ["y"], axis=1)]
+        model = model_from_nodes(nodes, {"x": normal(64, 32).astype("float16")}, weights)
+        return len(str(opfuse.json("explain", save(model, tmp_path), "--target", "h100")))
+
+    assert report_size(300) < 12 * report_size(30)
+
+
 def test_a_concat_of_many_inputs(device, tmp_path):
     inputs = {f"x{i}": normal(2, 1 + i % 3) + i for i in range(STEPS)}
     node = helper.make_node("Concat", list(inputs), ["y"], axis=1)
