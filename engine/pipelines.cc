@@ -10,6 +10,7 @@
 #include "frontend/import/runnable.h"
 #include "passes/layout/placed_concats.h"
 #include "passes/layout/placed_slices.h"
+#include "passes/layout/stacked_branches.h"
 #include "passes/rewrite/lower.h"
 #include "passes/rewrite/simplify.h"
 #include "runtime/cuda/nvrtc.h"
@@ -60,6 +61,7 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
   if (options.passes.fuse) {
     passes.insert(passes.begin() + 2, QuantizedLayersPass());
     passes.insert(passes.begin(), {UserRulesPass(), MergeLayersPass()});
+    passes.push_back(StackBranchesPass());
     passes.insert(passes.end(), options.extra_passes.begin(), options.extra_passes.end());
   }
   passes.insert(passes.end(),

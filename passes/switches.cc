@@ -66,7 +66,7 @@ void CheckRuleNames(const Switches& switches, const std::set<std::string>& offer
   for (const std::string_view name :
        {kFuseRule, kAttention, kChannelsLast, kConvolveTwice, kHoistTotals, kJoinMatMuls,
         kJoinSections, kMergeDuplicates, kPairGatedMatMuls, kPersistentRecurrence,
-        kRangeInQuantizer, kReadInPlace, kStoreIntoPlace}) {
+        kRangeInQuantizer, kReadInPlace, kStackBranches, kStoreIntoPlace}) {
     known.emplace_back(name);
   }
   for (const std::string& rule : switches.disabled_rules) {

@@ -27,6 +27,7 @@ inline constexpr std::string_view kPairGatedMatMuls = "pair-gated-products";
 inline constexpr std::string_view kPersistentRecurrence = "persistent-recurrence";
 inline constexpr std::string_view kRangeInQuantizer = "range-in-quantizer";
 inline constexpr std::string_view kReadInPlace = "read-in-place";
+inline constexpr std::string_view kStackBranches = "stack-branches";
 inline constexpr std::string_view kStoreIntoPlace = "store-into-place";
 }  // namespace step
 
