@@ -9,6 +9,8 @@ namespace opf {
 
 std::vector<KernelCall> EmitVectors(const Region& region, const LoopSchedule& schedule,
                                     const PassOptions& options);
+// Whether it has windows, so that neighbouring rows share much.
+bool Slides(const Region& region);
 // None if neighbouring rows share no loads.
 std::vector<KernelCall> EmitStencils(const Region& region, const LoopSchedule& schedule,
                                      const PassOptions& options);

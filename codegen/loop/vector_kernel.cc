@@ -69,14 +69,22 @@ std::vector<KernelCall> EmitVectors(const Region& region, const LoopSchedule& sc
   constexpr double kLeastTunedUs = 4;
   if (schedule.cost.bytes < kMinTunedBytes && schedule.throughput_us < kLeastTunedUs)
     return {LoopKernel(region, elements, {128, lanes, 1}, options)};
-  std::vector<KernelCall> candidates = EmitStencils(region, schedule, options);
+  const bool slides = Slides(region);
+  std::vector<KernelCall> candidates;
+  if (slides) candidates = EmitStencils(region, schedule, options);
   if (candidates.size() > 1) return candidates;
   for (const LoopTiling tiling : {LoopTiling{256, lanes, 1}, {256, lanes, 2}, {128, lanes, 4}}) {
     if (tiling.vectors > 1 &&
         tiling.vectors * lanes * schedule.instructions > kMaxUnrolledInstructions)
       continue;
     candidates.push_back(LoopKernel(region, elements, tiling, options));
-    if (!options.tunes) break;
+    if (!options.tunes) return candidates;
+  }
+  if (slides) return candidates;
+  constexpr size_t kMostPlain = 2;
+  for (KernelCall& banded : EmitStencils(region, schedule, options)) {
+    candidates.resize(std::min(candidates.size(), kMostPlain));
+    candidates.push_back(std::move(banded));
   }
   return candidates;
 }

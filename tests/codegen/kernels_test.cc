@@ -37,6 +37,16 @@ TEST(HostClusters, ALongRowIsRightWithAndWithoutThem) {
   }
 }
 
+TEST(Stencils, TakeSeveralRowsThoughNoBandDividesThem) {
+  const std::vector<Family> families = SmallFamilies();
+  for (const Case& test : std::ranges::find(families, "Stencils", &Family::name)->cases()) {
+    const Plan plan = PlanFor(test, DescribeTarget("h100"));
+    EXPECT_TRUE(std::ranges::any_of(plan.launches()[0]->candidates, [](const Call& call) {
+      return std::get<KernelCall>(call).variant.find(" rows of ") != std::string::npos;
+    })) << test.graph;
+  }
+}
+
 TEST(HostSplitGemms, AreAsExactAsFp32InEveryElement) {
   HostMachine machine;
   CheckSplitAccuracy(machine, /*mma_sync=*/true, Fp32Parts::kHalves, 7, 16, {16, 200});

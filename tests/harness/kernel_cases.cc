@@ -665,6 +665,19 @@ Cases BarelyTuned() {
   };
 }
 
+// Rows in bands that share their loads. No band divides these widths.
+Cases Stencils() {
+  return {
+      With(Of("%x: f32[2,131,67,32]", R"(%w = constant() : f32[32,1,3,3]
+         %t = transpose(%x) order=[0,3,1,2]
+         %c = conv(%t, %w) pads=[1,1] strides=[1,1] dilations=[1,1] : f32[2,32,131,67]
+         %y = transpose(%c) order=[0,2,3,1])"),
+           {.matmul_backend = MatMulBackend::kGenerated}),
+      Of("%a: f16[1200,23,24], %b: f16[1200,23,16]", R"(%c = concat(%a, %b) axis=2
+         %scale = constant() : f16[40] %s = mul(%c, %scale) %y = relu(%s))"),
+  };
+}
+
 Cases TunedLoops() {
   return {
       Chain("f32", "523,1028", "1028", "523,1"),
@@ -813,6 +826,8 @@ std::vector<Family> SmallFamilies() {
                  {Loops, Views, Movement, Rows, Sorts, Searches, TileMatMuls, RandomGraphs});
            }},
           {"RandomGraphs", RandomGraphs},
+          {"Stencils", Stencils},
+          {"StencilsOfAnySize", [] { return WithSizesAsArguments({Stencils}); }},
           {"BarelyTuned", BarelyTuned}};
 }
 
