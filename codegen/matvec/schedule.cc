@@ -120,7 +120,7 @@ bool SuitsMatVec(int64_t rows, int64_t columns, int64_t k, DType weights,
   // Beyond this, the arithmetic for several rows would take longer than tensor cores do.
   constexpr double kMostArithmeticUs = 0.25;
   const int64_t row_bytes = k * ByteWidth(weights);
-  if (rows < 1 || rows > kMostMatVecRows || columns < 8 || k <= kMaxUnrolledReduction ||
+  if (rows < 1 || rows > kMostMatVecRows || columns < 8 || k < 16 ||
       row_bytes % kTileAlignment != 0 || row_bytes * rows > kMostMatVecRowBytes)
     return false;
   return static_cast<double>((rows - 1) * columns * k) <=

@@ -76,15 +76,27 @@ std::vector<Case> MatVecCases(bool large) {
             PackedLayer("f32", 2, 1056, 500),          CachedLayer("f16", 1, 576, 2049),
             CachedLayer("f32", 3, 1024, 513, 508)};
   }
-  return {GatedLayer("f16", 1, 72, 40),           GatedLayer("f32", 2, 132, 36),
-          MatVecCase(kLinear, "f16", 1, 40, 13),  MatVecCase(kLinear, "bf16", 4, 584, 9),
-          MatVecCase(kLinear, "f32", 1, 1100, 8), MatVecCase(kTransposed, "f16", 3, 48, 10),
-          MatVecCase(kPooled, "f32", 2, 300, 14), MatVecCase(kSoftmaxBehind, "f32", 1, 64, 40),
-          RotaryMatMuls("f16", 1, 64, false),     RotaryMatMuls("f32", 2, 24, false),
-          RotaryMatMuls("bf16", 1, 32, true),     PackedLayer("f16", 1, 576, 130),
-          PackedLayer("f32", 3, 288, 250),        CachedLayer("f16", 1, 40, 9),
-          CachedLayer("f32", 3, 36, 300, 295),    CachedLayer("bf16", 2, 40, 5, 5),
-          CachedLayer("f16", 1, 40, 9, -5),       only_cached};
+  return {GatedLayer("f16", 1, 72, 40),
+          GatedLayer("f32", 2, 132, 36),
+          MatVecCase(kLinear, "f16", 1, 40, 13),
+          MatVecCase(kLinear, "bf16", 4, 584, 9),
+          MatVecCase(kLinear, "f32", 1, 1100, 8),
+          MatVecCase(kTransposed, "f16", 3, 48, 10),
+          MatVecCase(kPooled, "f32", 2, 300, 14),
+          MatVecCase(kSoftmaxBehind, "f32", 1, 64, 40),
+          RotaryMatMuls("f16", 1, 64, false),
+          RotaryMatMuls("f32", 2, 24, false),
+          RotaryMatMuls("bf16", 1, 32, true),
+          PackedLayer("f16", 1, 576, 130),
+          PackedLayer("f32", 3, 288, 250),
+          CachedLayer("f16", 1, 40, 9),
+          CachedLayer("f32", 3, 36, 300, 295),
+          CachedLayer("bf16", 2, 40, 5, 5),
+          CachedLayer("f16", 1, 40, 9, -5),
+          only_cached,
+          MatVecCase(kLinear, "f16", 1, 16, 72),
+          MatVecCase(kPooled, "f32", 2, 20, 96),
+          GatedLayer("f16", 4, 24, 32)};
 }
 
 }  // namespace opf

@@ -14,7 +14,7 @@ from test_zoo import NAMES, TEXT
 KERNELS = {
     "resnet50": 28,
     "mobilenet_v3_large": 69,
-    "convnext_tiny": 11,
+    "convnext_tiny": 10,
     "vit_b_16": 16,
     "bert_base": 14,
     "gpt2": 13,
