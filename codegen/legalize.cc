@@ -120,6 +120,7 @@ void Legalize(Graph& graph, PassContext& context) {
   // GEMMs that share an operand split it once.
   MergeDuplicates(graph, context);
   CopyDequantizers(graph);
+  UnshareCenteredValues(graph);
   UnshareUpdatedPositions(graph);
 }
 

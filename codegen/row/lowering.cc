@@ -7,6 +7,7 @@
 #include "codegen/scalar/access.h"
 #include "ir/eval/evaluator.h"
 #include "ir/graph/infer.h"
+#include "ir/graph/walk.h"
 
 namespace opf {
 namespace {
@@ -70,7 +71,55 @@ Replacement SplitReduction(Rewriter& r) {
   return Reshape(Convert(total, dtype), r.root().shape());
 }
 
+bool FollowsReduction(const Value* value) {
+  constexpr int kMostSteps = 8;
+  return WalkProducers(value, kMostSteps, [](const Node& node) {
+           return IsReduce(node.op) ? Visit::kFound
+                                    : FollowIf(IsElementwise(node.op) || IsView(node.op));
+         }).found != nullptr;
+}
+
+bool IsFirstOfTwoReductions(const Node& node) {
+  return IsReduce(node.op) && node.result()->users.size() == 1 &&
+         node.result()->users[0]->op == node.op;
+}
+
+// From `reduction` back to a node that combines one large value with a statistic of it. Empty if
+// there is none.
+std::vector<Node*> ChainFromStatistic(const Node& reduction) {
+  constexpr size_t kLongestChain = 10;
+  std::vector<Node*> chain;
+  for (Value* value = reduction.operands[0]; chain.size() < kLongestChain;) {
+    Node& node = *chain.emplace_back(value->producer);
+    if (!IsElementwise(node.op) && !IsView(node.op) && node.op != Op::kPad) break;
+    value = std::ranges::max(node.operands, {}, [](const Value* x) { return x->type.elements(); });
+    bool has_statistic = false;
+    for (const Value* operand : node.operands) {
+      if (operand == value) continue;
+      if (operand->type.elements() == value->type.elements()) return {};
+      has_statistic |= FollowsReduction(operand);
+    }
+    if (has_statistic) return chain;
+  }
+  return {};
+}
+
 }  // namespace
+
+void UnshareCenteredValues(Graph& graph) {
+  for (Node& reduction : graph.nodes()) {
+    if (!IsFirstOfTwoReductions(reduction)) continue;
+    Node* reader = &reduction;
+    for (Node* node : ChainFromStatistic(reduction)) {
+      Node& copy = graph.InsertCopy(*reader, *node, node->operands);
+      for (size_t i = 0; i < reader->operands.size(); ++i) {
+        if (reader->operands[i] == node->result()) Graph::SetOperand(*reader, i, copy.result());
+      }
+      reader = &copy;
+    }
+  }
+  graph.EraseDeadNodes();
+}
 
 std::vector<Rule> LongRowRules() {
   return {{"product-as-reduction", {Op::kMatMul}, MatMulAsReduction},

@@ -9,4 +9,8 @@ namespace opf {
 
 std::vector<Rule> LongRowRules();
 
+// A norm or a softmax of such a row reads its input again, instead of storing what it makes of the
+// first statistic. Duplicates must not be merged after this.
+void UnshareCenteredValues(Graph& graph);
+
 }  // namespace opf

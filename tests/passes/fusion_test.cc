@@ -81,6 +81,14 @@ TEST(Fusion, SoftmaxIsOneKernelWhileARowFitsOnChip) {
   EXPECT_THAT(split.refusals, testing::Not(IsEmpty()));
 }
 
+TEST(Fusion, ALongSoftmaxStoresOnlyItsResult) {
+  int64_t bytes = 0;
+  const Fused fused = Fuse(Softmax("f16[8,1000000]", 1).graph);
+  for (const Launch* launch : fused.compiled.plan.launches()) bytes += launch->cost.bytes;
+  constexpr int64_t kOnePass = 16000000;
+  EXPECT_EQ(bytes / kOnePass, 4);
+}
+
 TEST(Fusion, ReductionsAlongDifferentAxesStayApart) {
   const Fused fused = Fuse(R"(graph(%x: f32[512,512]) {
     %r = reducesum(%x) axes=[1] %d = sub(%x, %r) %y = reducemax(%d) axes=[0] return %y })");
