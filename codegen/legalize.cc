@@ -9,6 +9,7 @@
 #include "codegen/indexing/lowering.h"
 #include "codegen/library/lowering.h"
 #include "codegen/loop/lowering.h"
+#include "codegen/matmul/gathered_weights.h"
 #include "codegen/matmul/lowering.h"
 #include "codegen/matmul/sections.h"
 #include "codegen/matmul/siblings.h"
@@ -104,6 +105,7 @@ void Legalize(Graph& graph, PassContext& context) {
                     Required(LongRowRules()),
                     {DepthwiseChannelsLastRule()},
                     Required(CudnnRules())});
+  RewriteAndSimplify(graph, GatheredWeightsRule(), context);
   LowerIndexing(graph, context);
   MarkIndicesInRange(graph);
   if (context.options.fuse) {

@@ -102,6 +102,10 @@ std::string ProblemSource(const GemmSchedule& gemm, SizeArguments& sizes) {
       gemm.operands.maps[1].matrices > 1);
   if (gemm.problem.form == GemmForm::kSplitTf32) source += ", nullptr, nullptr";
   for (const int argument : gemm.operands.scalings) absl::StrAppend(&source, ", in", argument);
+  if (const std::optional<int> argument = gemm.operands.matrices_of_b) {
+    absl::SubstituteAndAppend(&source, ", nullptr, nullptr, nullptr, in$0, $1", *argument,
+                              gemm.operands.maps[1].matrices - 1);
+  }
   return source;
 }
 
@@ -212,7 +216,8 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
   return writer.Finish(std::move(call), EmitterKind::kGemm, body + bound.end,
                        (gemm.bounds_result ? "#include \"row/partials.cuh\"\n" : "") +
                            TileSource(gemm, tiling, tiles <= resident,
-                                      region.IsWeight(gemm.operands.maps[1].argument)),
+                                      region.IsWeight(gemm.operands.maps[1].argument) &&
+                                          !gemm.operands.matrices_of_b),
                        bound.finisher);
 }
 

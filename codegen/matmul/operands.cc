@@ -83,6 +83,10 @@ std::optional<GemmOperands> MapOperands(const Region& region, const Node& gemm,
     if (!map) return std::nullopt;
     operands.maps.push_back(*map);
   }
+  if (gemm.op == Op::kGemm && gemm.operands.size() == 3) {
+    operands.matrices_of_b = region.InputIndex(gemm.operands[2]);
+    return *operands.matrices_of_b < 0 ? std::nullopt : std::optional(operands);
+  }
   for (const Value* scaling : std::span(gemm.operands).subspan(operands.maps.size())) {
     if (gemm.op == Op::kPackedMatMul && IsLiteral(scaling)) continue;
     if (operands.scalings.emplace_back(region.InputIndex(scaling)) < 0) return std::nullopt;

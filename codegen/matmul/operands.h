@@ -22,6 +22,7 @@ struct GemmOperands {
   std::vector<TensorMap> maps;
   std::vector<int> scalings;  // The arguments that hold the units of halves, a Tf32Range, or scales
                               // and zero points.
+  std::optional<int> matrices_of_b;  // The argument that says which of them each matrix of A takes.
 };
 // None if the region computes one of them.
 std::optional<GemmOperands> MapOperands(const Region& region, const Node& gemm,

@@ -17,6 +17,7 @@ const LoweringTable& LoweringTable::Get() {
     AddIndexing(table);
     AddMovement(table);
     AddNormalizations(table);
+    AddExperts(table);
     AddPackedWeights(table);
     AddPadding(table);
     AddPools(table);

@@ -11,6 +11,7 @@ void AddAttention(LoweringTable& table);
 void AddConstants(LoweringTable& table);
 void AddConvolutions(LoweringTable& table);
 void AddEinsum(LoweringTable& table);
+void AddExperts(LoweringTable& table);
 void AddGroupQueryAttention(LoweringTable& table);
 void AddIndexing(LoweringTable& table);
 void AddMovement(LoweringTable& table);
@@ -73,7 +74,6 @@ Expr Squeeze(Expr x, const Ints& axes);
 Expr AlongAxis(Expr vector, int64_t axis, int rank);
 // 0, 1, 2, ... along `axis` of `like`, shaped to broadcast with it.
 Expr Positions(Expr like, int64_t axis);
-Expr MoveAxis(Expr x, int64_t from, int64_t to);
 Expr Flip(Expr x, int64_t axis);
 // The slice at `index`, without that axis.
 Expr Select(Expr x, int64_t axis, const Dim& index);

@@ -166,13 +166,6 @@ Dim DivideEvenly(const Dim& whole, const Dim& parts, std::string_view what) {
   return size;
 }
 
-Expr MoveAxis(Expr x, int64_t from, int64_t to) {
-  Ints order = Range(0, x.rank());
-  order.erase(order.begin() + x.Axis(from));
-  order.insert(order.begin() + x.Axis(to), x.Axis(from));
-  return Transpose(x, order);
-}
-
 Expr Flip(Expr x, int64_t axis) { return Slice(x, axis, x.dim(axis) - 1, x.dim(axis), -1); }
 
 Expr Select(Expr x, int64_t axis, const Dim& index) {

@@ -5,12 +5,6 @@
 namespace opf {
 namespace {
 
-int64_t ReadBits(OnnxOp& op) {
-  const int64_t bits = op.Int("bits", 4);
-  if (bits == 2 || bits == 4 || bits == 8) return bits;
-  throw Unsupported("its bits are ", bits, ", where 2, 4 and 8 are supported");
-}
-
 int64_t ReadBlockSize(OnnxOp& op, std::optional<int64_t> fallback) {
   const int64_t block = op.Positive("block_size", fallback);
   if (block < 16 || (block & (block - 1)) != 0)
@@ -25,22 +19,8 @@ Expr InputReshaped(OnnxOp& op, int index, const Shape& shape) {
   return Reshape(fits ? x : op.input(index, shape), shape);
 }
 
-Expr CheckedBytes(Expr x, std::string_view what) {
-  if (x.dtype() != DType::kU8) throw InvalidInput("its ", what, " are ", x->type, ", expected u8");
-  return x;
-}
-
 // A row of `count` codes ends at a whole byte.
 Dim BytesInRow(const Dim& count, int64_t bits) { return BlockCount(count, 8 / bits); }
-
-// The default zero point of unsigned codes.
-double MiddleCode(int64_t bits) { return 1 << (bits - 1); }
-
-Expr DecodeBlocks(Expr codes, Expr zero_points, Expr scales) {
-  const Expr wide = Real(scales);
-  return Convert((Cast(codes, wide.dtype()) - Cast(zero_points, wide.dtype())) * wide,
-                 scales.dtype());
-}
 
 // [columns, blocks]
 Expr ReadZeroPoints(OnnxOp& op, int64_t bits, const Shape& shape) {
@@ -142,6 +122,25 @@ Expr GatherBlockQuantized(OnnxOp& op) {
 }
 
 }  // namespace
+
+int64_t ReadBits(OnnxOp& op, std::string_view attribute) {
+  const int64_t bits = op.Int(attribute, 4);
+  if (bits == 2 || bits == 4 || bits == 8) return bits;
+  throw Unsupported("its bits are ", bits, ", where 2, 4 and 8 are supported");
+}
+
+Expr CheckedBytes(Expr x, std::string_view what) {
+  if (x.dtype() != DType::kU8) throw InvalidInput("its ", what, " are ", x->type, ", expected u8");
+  return x;
+}
+
+double MiddleCode(int64_t bits) { return 1 << (bits - 1); }
+
+Expr DecodeBlocks(Expr codes, Expr zero_points, Expr scales) {
+  const Expr wide = Real(scales);
+  return Convert((Cast(codes, wide.dtype()) - Cast(zero_points, wide.dtype())) * wide,
+                 scales.dtype());
+}
 
 void AddPackedWeights(LoweringTable& table) {
   table.Add("com.microsoft.MatMulNBits", Form::kComposite, MatMulNBits);

@@ -20,6 +20,15 @@ Dim BlockCount(const Dim& size, int64_t block);
 // Repeats the value of each block on `axis` for its elements, of which there are `size` in all.
 Expr RepeatForBlocks(Expr values, int64_t axis, int64_t block, const Dim& size);
 
+// The width of packed weights.
+int64_t ReadBits(OnnxOp& op, std::string_view attribute = "bits");
+// `x`, which must be u8. `what` names it in an error.
+Expr CheckedBytes(Expr x, std::string_view what);
+// The default zero point of unsigned codes.
+double MiddleCode(int64_t bits);
+// In the type of the scales. Each operand has one element for each weight.
+Expr DecodeBlocks(Expr codes, Expr zero_points, Expr scales);
+
 // Quantizes `x` by its range, and multiplies it by i32 weights whose zero point is subtracted.
 Expr DynamicallyQuantizedMatMul(Expr x, Expr weights, Expr weight_scale);
 

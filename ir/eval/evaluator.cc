@@ -198,6 +198,12 @@ Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<
       return EvaluateRoiAlign(operands, std::get<attr::RoiAlign>(attributes), sizes).As(type.dtype);
     case Op::kMatMul: return EvaluateMatMul(operands, std::get<attr::MatMul>(attributes), type);
     case Op::kGemm:
+      if (operands.size() == 3) {
+        const Tensor b = EvaluateTake({operands[1], operands[2].As(DType::kI64)}, 0,
+                                      {sizes[0], sizes[2], operands[1].sizes()[2]});
+        return EvaluateMatMul({operands[0], b}, std::get<attr::MatMul>(attributes), type);
+      }
+      [[fallthrough]];
     case Op::kSplitFp16Gemm:
       return EvaluateMatMul({operands[0], operands[1]}, std::get<attr::MatMul>(attributes), type);
     case Op::kSplitTf32Gemm: {

@@ -131,6 +131,13 @@ Expr SwapLastAxes(Expr x) {
   return Transpose(x, order);
 }
 
+Expr MoveAxis(Expr x, int64_t from, int64_t to) {
+  Ints order = Range(0, x.rank());
+  order.erase(order.begin() + x.Axis(from));
+  order.insert(order.begin() + x.Axis(to), x.Axis(from));
+  return Transpose(x, order);
+}
+
 Expr Expand(Expr x, const Shape& shape) {
   return x.shape() == shape ? x : x.builder().Emit(Op::kExpand, {x}, {}, {x.dtype(), shape});
 }

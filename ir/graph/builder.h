@@ -100,6 +100,7 @@ Expr Convert(Expr x, DType dtype);
 Expr Reshape(Expr x, const Shape& shape);
 Expr Transpose(Expr x, const Ints& order);
 Expr SwapLastAxes(Expr x);
+Expr MoveAxis(Expr x, int64_t from, int64_t to);
 Expr Expand(Expr x, const Shape& shape);
 Expr Slice(Expr x, int64_t axis, const Dim& first, const Dim& count, int64_t step = 1);
 Expr Pad(Expr x, const Shape& before, const Shape& after, Expr fill);

@@ -308,6 +308,11 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
       ExpectCount(operands, 2, 6);
       const auto& matmul = std::get<attr::MatMul>(attributes);
       const bool is_exact = IsByte(operands[0]->dtype()) && !matmul.e4m3;
+      if (op == Op::kGemm && operands.size() == 3) {
+        ExpectDType(operands, 2, DType::kI32);
+        return {DType::kF32,
+                {operands[2]->shape()[0], operands[0]->shape()[1], operands[1]->shape()[1]}};
+      }
       return InferMatMul({operands[0], operands[1]}, matmul, is_exact ? DType::kI32 : DType::kF32);
     }
     case Op::kUnpack: ExpectCount(operands, 3, 3); return declared;

@@ -117,7 +117,7 @@ enum class Op {
   kMatMul,
   // The GEMMs are a @ transpose(b) in fp32 or int32 on tensor cores, for [batch or 1, m, k] and
   // [batch or 1, n, k] with aligned rows. See codegen/matmul/split_fp32.h for the split ones.
-  kGemm,           // (a, b)
+  kGemm,           // (a, b[, the number of the matrix of b for each of a, as i32])
   kSplitFp16Gemm,  // (a, b, a's halves, b's halves, a's units, b's units)
   kSplitTf32Gemm,  // (a, b, b's low parts, range), where b is to be multiplied by range[0].
   // (words, scales, zero points) is (codes - zero points) * scales, in every run. Each row of u32

@@ -6,7 +6,7 @@
 //   kRowsOfA   Those that are loaded. A few rows need no whole tile of zeros.
 //   kStreamsA, kStreamsB  No later tile reads the same part of that operand.
 //   kIsLight   Two blocks fit a multiprocessor, so one can start beside the kernel before it.
-//   kHasWeights  No earlier kernel writes B.
+//   kHasWeights  No earlier kernel writes or chooses B.
 //   kKeepsB    Every lap of the ring would load the same B.
 //   kPromotes  The sums move to other registers every few steps.
 //   kBoxes     See tma_epilogue.cuh. With 0, the sums leave in pairs or in pieces.
@@ -131,7 +131,7 @@ class HopperGemm {
     if (kStacked && step % kCluster != Rank()) return;
 #pragma unroll
     for (int first = 0; first < kRowsOfB<Tile>; first += Tile::kColumns) {
-      LoadBox(first == 0 ? map : low_b_, k, corner.column, problem_.b_has_batch ? corner.batch : 0,
+      LoadBox(first == 0 ? map : low_b_, k, corner.column, problem_.MatrixOfB(corner.batch),
               memory_.stages[stage] + (Tile::kRows + first) * kStepBytes, full,
               CachePolicy(Tile::kStreamsB), kStacked);
     }
@@ -145,7 +145,7 @@ class HopperGemm {
       if (step < kEarlySteps) {
         LoadB(map, corner, step, step * kStepElements, step);
       } else if (Tile::kIsLight && step < kMostSteps) {
-        const int batch = problem_.b_has_batch ? corner.batch : 0;
+        const int batch = problem_.MatrixOfB(corner.batch);
         PrefetchBox(map, step * kStepElements, corner.column, batch);
         if constexpr (kHasParts) PrefetchBox(low_b_, step * kStepElements, corner.column, batch);
       } else {

@@ -55,8 +55,9 @@ class PortableGemm {
       u8* stage = Stage(step);
       CopyRows<Tile::kRows, kThreads>(operands_.a, corner_.batch, corner_.row, problem_.m,
                                       step * kStepBytes, stage);
-      CopyRows<Tile::kColumns, kThreads>(operands_.b, corner_.batch, corner_.column, problem_.n,
-                                         step * kStepBytes, stage + Tile::kRows * kStepBytes);
+      CopyRows<Tile::kColumns, kThreads>(operands_.b, problem_.MatrixOfB(corner_.batch),
+                                         corner_.column, problem_.n, step * kStepBytes,
+                                         stage + Tile::kRows * kStepBytes);
     }
     CommitCopies();
   }

@@ -42,6 +42,16 @@ struct Problem {
   const f32* a_units = nullptr;
   const f32* b_units = nullptr;
   const f32* tf32_range = nullptr;
+  // In a grouped GEMM, an earlier kernel chooses the matrix of B for each one of A.
+  const i32* matrices_of_b = nullptr;
+  u32 last_of_b = 0;
+
+  int MatrixOfB(int matrix) const {
+    if (matrices_of_b == nullptr) return b_has_batch ? matrix : 0;
+    // A launch that is timed alone may find anything there.
+    const u32 chosen = matrices_of_b[matrix];
+    return chosen < last_of_b ? chosen : last_of_b;
+  }
 };
 
 // tf32 would drop the low part of a tiny number, so both sides of a split matmul are enlarged.

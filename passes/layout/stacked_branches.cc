@@ -87,13 +87,6 @@ Shape WithFirst(const Dim& first, Shape rest) {
   return rest;
 }
 
-Expr MoveAxis(Expr x, int64_t from, int64_t to) {
-  Ints order = Range(0, x.rank());
-  order.erase(order.begin() + from);
-  order.insert(order.begin() + to, from);
-  return Transpose(x, order);
-}
-
 class BranchStack {
  public:
   BranchStack(const Node& concat, Counterparts ends, const NodeSet& varying)

@@ -247,7 +247,8 @@ class PortableGemm {
   static Sum<Tile> SumAt(const Problem& problem, OperandMatrices operands, bool is_plain, int batch,
                          int row, int column) {
     const u8* a = operands.a.data + batch * operands.a.batch_stride + row * operands.a.pitch;
-    const u8* b = operands.b.data + batch * operands.b.batch_stride + column * operands.b.pitch;
+    const u8* b = operands.b.data + problem.MatrixOfB(batch) * operands.b.batch_stride +
+                  column * operands.b.pitch;
     const int bytes = operands.a.row_bytes;
     if (!MayAccess(a + bytes - 16, 16, 0, launch->inputs) ||
         !MayAccess(b + bytes - 16, 16, 0, launch->inputs)) {

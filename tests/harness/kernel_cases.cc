@@ -734,6 +734,19 @@ Cases OnBothMainLoops(const Case& test) {
           With(test, {.matmul_backend = MatMulBackend::kGenerated, .mma_sync = true})};
 }
 
+// Each row has its own choice of weights.
+Cases GatheredWeights(int rows, int k, int n) {
+  Cases cases;
+  for (const char* dtype : {"f16", "f32"}) {
+    const Case test = Of(Substitute("%x: $0[$1,1,$2], %i: i64[$1]", dtype, rows, k),
+                         Substitute("%w = constant() : $0[10,$1,$2] %own = take(%w, %i) "
+                                    "%p = matmul(%x, %own) %y = relu(%p)",
+                                    dtype, k, n));
+    std::ranges::copy(OnBothMainLoops(test), std::back_inserter(cases));
+  }
+  return cases;
+}
+
 // Each step reads its own slice of a sequence, and combines neighbouring columns of its matmul.
 Cases Recurrences() {
   constexpr int kSteps = 9;
@@ -826,6 +839,8 @@ std::vector<Family> SmallFamilies() {
                  {Loops, Views, Movement, Rows, Sorts, Searches, TileMatMuls, RandomGraphs});
            }},
           {"RandomGraphs", RandomGraphs},
+          {"FewGatheredWeights", [] { return GatheredWeights(3, 72, 24); }},
+          {"GatheredWeights", [] { return GatheredWeights(150, 72, 24); }},
           {"Stencils", Stencils},
           {"StencilsOfAnySize", [] { return WithSizesAsArguments({Stencils}); }},
           {"BarelyTuned", BarelyTuned}};
@@ -842,6 +857,7 @@ std::vector<Family> LargeFamilies() {
           {"TunedAttention", [] { return AttentionCases(true); }},
           {"TunedJoinedMatMuls", [] { return JoinedMatMuls(true); }},
           {"TunedPlacedConcats", [] { return PlacedConcats(true); }},
+          {"TunedGatheredWeights", [] { return GatheredWeights(700, 72, 136); }},
           {"TunedMatVecs", [] { return MatVecCases(true); }},
           {"TunedQuantized", [] { return QuantizedCases(true); }},
           {"TunedSizesAsArguments",

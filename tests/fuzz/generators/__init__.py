@@ -27,6 +27,7 @@ WITHOUT_GENERATOR = {
         "StringSplit",
         "TfIdfVectorizer",
     ],
+    "the installed ONNX Runtime lacks an attribute that opfuse needs": ["com.microsoft.QMoE"],
     "opfuse has no lowering": ["MaxRoiPool"],
     "the installed ONNX Runtime has no kernel": sorted(WITHOUT_KERNEL),
 }

@@ -133,3 +133,33 @@ def group_query_attention(g):
         smooth_softmax=g.option(None, 0, 1),
         qk_output=g.option(0),
     )
+
+
+@generates("com.microsoft.MoE", smooth=True)
+def mixture_of_experts(g):
+    """On the CPU, ONNX Runtime has no third layer and no sparse mixer."""
+    experts, width, inner = g.between(1, 5), g.choose([4, 16, 24]), g.choose([3, 8, 16])
+    tokens = g.several(g.between(1, 2), 1, 5)
+    count, activation = int(np.prod(tokens)), g.option("relu", "gelu", "silu", "swiglu", "identity")
+    first = 2 * inner if activation == "swiglu" else inner
+
+    def weights(*shape):
+        return g.constant(g.given(g.numbers([experts, *shape], np.float32) / 4))
+
+    logits = g.random.permutation(count * experts).reshape(count, experts) / 8
+    g.add(
+        g.tensor([*tokens, width], np.float32),
+        g.given(logits, np.float32),
+        weights(first, width),
+        g.maybe(weights(first)),
+        weights(width, inner),
+        g.maybe(weights(width)),
+        k=g.between(1, experts),
+        activation_type=activation,
+        activation_alpha=g.option(1.702),
+        activation_beta=g.option(1.0),
+        normalize_routing_weights=g.option(0, 1),
+        swiglu_fusion=1 if activation == "swiglu" else g.option(0),
+        swiglu_limit=g.option(1.5),
+        use_sparse_mixer=g.option(0),
+    )
