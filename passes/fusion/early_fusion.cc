@@ -71,8 +71,11 @@ class EarlyFuser {
     const Region region = Region::Of(members, Region::Literals::kInside);
     const int place = PlaceOf(*followers.back());
     order_[&Outline(graph_, region, *followers.back(), emitter_.kind())] = place;
+    // Erasing one erases only earlier ones.
+    for (const Node* member : members) graph_.EraseIfDead(*member->position);
+    if (second == nullptr) return;
     graph_.EraseDeadNodes();
-    if (second != nullptr) Fuse(*second, /*may_repeat=*/false);
+    Fuse(*second, /*may_repeat=*/false);
   }
 
  private:
