@@ -13,10 +13,11 @@
 namespace opf {
 namespace {
 
-// Its weights are one matrix that constants give, and any addend a constant row.
+// Its weights are one matrix that constants give, and any addend a constant row. On a constant
+// input it runs only once, and its epilogue would pass for such a row.
 bool IsLinearLayer(const Node& node, const PassOptions& options) {
   return TakesGeneratedEpilogue(node, options) && node.operands[1]->type.rank() == 2 &&
-         IsWeight(node.operands[1]) &&
+         IsWeight(node.operands[1]) && !IsWeight(node.operands[0]) &&
          (node.operands.size() == 2 || (node.operands[2]->constant() != nullptr &&
                                         IsBias(node.operands[2]->shape(), node.result()->shape())));
 }

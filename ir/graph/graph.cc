@@ -175,6 +175,7 @@ void Graph::EraseIfDead(Node& node) {
 
 void Graph::Sort() {
   absl::flat_hash_set<const Node*> placed;
+  absl::flat_hash_set<const Node*> moved;
   const auto is_late = [&](const Value* operand) { return !placed.contains(operand->producer); };
   for (auto next = nodes_.begin(); next != nodes_.end();) {
     const auto late = std::ranges::find_if(next->operands, is_late);
@@ -182,6 +183,8 @@ void Graph::Sort() {
       placed.insert(&*next++);
     } else {
       const auto needed = (*late)->producer->position;
+      if (!moved.insert(&*needed).second)
+        throw InternalError(Describe(needed->origins), " needs its own result");
       nodes_.splice(next, nodes_, needed);
       next = needed;
     }

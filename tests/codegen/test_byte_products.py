@@ -168,6 +168,22 @@ def test_siblings_share_one_gemm(device, form, stored, real, backend):
     assert_exact(model, inputs, device, projections(stored, np.float32), **BACKENDS[backend])
 
 
+def test_siblings_of_a_constant_state(device):
+    """As in the first step of two quantized recurrent layers."""
+    random = np.random.default_rng(0)
+    model = model_of(
+        """g (float[1,64] x) => (float[8,8] y, float[8,8] z) <int64[2] sides = {8, 8}> {
+            p = MatMulInteger(h, v)  pf = Cast <to = 1> (p)  ps = Mul(pf, s)  a = Reshape(ps, sides)
+            q = MatMulInteger(h, w)  qf = Cast <to = 1> (q)  qs = Mul(qf, s)  b = Reshape(qs, sides)
+            u = Reshape(x, sides)  y = Add(a, u)  z = Mul(b, u) }""",
+        h=random.integers(-9, 9, (1, 2048), np.int8),
+        v=random.integers(-9, 9, (2048, 64), np.int8),
+        w=random.integers(-9, 9, (2048, 64), np.int8),
+        s=np.float32(0.5),
+    )
+    assert_exact(model, {"x": np.ones((1, 64), np.float32)}, device, products="generated")
+
+
 @pytest.mark.parametrize("depth", [48, 8192])
 def test_fp8_sums_keep_their_accuracy_along_k(device, depth):
     random = np.random.default_rng(0)
