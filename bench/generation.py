@@ -100,6 +100,7 @@ def main() -> int:
             times, logits = decoder.generate(engine, longest, name == "state")
             row[name][attempt] = summary(times)
         row[name] |= {
+            "short_cache": summary(times[: LONGEST_PLAIN - PROMPT]),
             "plans": engine.describe()["plans"],
             "error": decoder.error(exact, logits, longest),
         }

@@ -141,7 +141,7 @@ void Engine::CompileAhead(const std::vector<TensorView>& examples) {
     inputs = ViewsOf(completed);
   }
   exact_shapes_ = ShapesKeyOf(MatchPorts(model_->inputs(), inputs, "input"));
-  WithProgram(inputs, nullptr, [](const LastStage&) {}, options_.tune);
+  WithProgram(inputs, nullptr, [](LastStage&) {}, options_.tune);
 }
 
 void Engine::PlanRanges() {
@@ -359,12 +359,12 @@ void Engine::WithProgram(const std::vector<TensorView>& inputs, cudaStream_t str
   // A padded plan would name the capacity in place of the size that an index exceeds.
   const bool repeats_errors = bucketed->bucket->model().has_indices_into_free_sizes() &&
                               !options_.async && !turn.is_captured();
-  if (!repeats_errors)
-    return RunWith(std::move(matched), std::move(bucketed), turn, stream, use, tune);
   try {
-    RunWith(matched, std::move(bucketed), turn, stream, use, tune);
+    RunWith(std::move(matched), std::move(bucketed), turn, stream, use, tune);
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::kInvalidInput) throw;
+    if (!repeats_errors || error.code() != ErrorCode::kInvalidInput) throw;
+    matched = MatchPorts(model_->inputs(), inputs, "input");
+    state_.AddSizes(matched);
     RunWithFixedSizes(matched, turn, stream, use, tune);
     buckets_->StopGuessing();
   }
@@ -432,7 +432,8 @@ bool Engine::RunInSymbolicStages(const std::vector<TensorView>& inputs, bool kee
         if (stage.is_last()) {
           is_repeatable = !stage.is_awaited() && stage.model->has_indices_into_free_sizes() &&
                           !options_.async && !turn.is_captured();
-          use({trace, program, std::move(own), turn, run->bucketed, stage.is_awaited()});
+          LastStage last{trace, program, std::move(own), turn, run->bucketed, stage.is_awaited()};
+          use(last);
           kernels_of_earlier_stages_ = kernels;
           return true;
         }
@@ -458,12 +459,12 @@ void Engine::RunWith(std::vector<TensorView> inputs, std::optional<BucketedRun> 
   traces_.MarkAsUsed(trace);
   const std::shared_ptr<const Stage>& last = trace.stages.back();
   turn.Uses(last);
-  use({trace, *last->program, run ? run->InputsOf(*last) : std::move(inputs), turn,
-       std::move(bucketed)});
+  LastStage stage{trace, *last->program, run ? run->InputsOf(*last) : std::move(inputs), turn,
+                  std::move(bucketed)};
+  use(stage);
 }
 
-std::optional<PortBuffers> Engine::Finish(const LastStage& last,
-                                          const std::vector<TensorView>& outputs,
+std::optional<PortBuffers> Engine::Finish(LastStage& last, const std::vector<TensorView>& outputs,
                                           cudaStream_t stream) {
   const absl::Cleanup draw_anew = [this] { backend_.NextSeed(); };
   if (last.has_run) {
@@ -474,7 +475,7 @@ std::optional<PortBuffers> Engine::Finish(const LastStage& last,
   const Bucket::Ports* padded = last.bucketed ? &last.bucketed->bucket->ports() : nullptr;
   std::vector<TensorView> targets = state_.Receive(outputs, last.program, padded, stream);
   if (last.bucketed) {
-    padded_runner_.Run(last.program, *last.bucketed, last.inputs, std::move(targets),
+    padded_runner_.Run(last.program, *last.bucketed, std::move(last.inputs), std::move(targets),
                        state_.stored(), stream);
   } else {
     last.program.Run(last.inputs, targets, stream);
@@ -483,7 +484,7 @@ std::optional<PortBuffers> Engine::Finish(const LastStage& last,
   return std::nullopt;
 }
 
-std::vector<NamedTensor> Engine::FinishIntoNew(const LastStage& last, const Allocator& allocate,
+std::vector<NamedTensor> Engine::FinishIntoNew(LastStage& last, const Allocator& allocate,
                                                bool on_device, cudaStream_t stream) {
   std::vector<Port> ports;
   std::vector<Type> types;
@@ -573,7 +574,7 @@ int Engine::CountLoadedKernels() const {
 
 std::vector<Type> Engine::OutputTypes(const std::vector<TensorView>& inputs, cudaStream_t stream) {
   std::vector<Type> types;
-  WithProgram(inputs, stream, [&](const LastStage& last) { types = last.output_types(); });
+  WithProgram(inputs, stream, [&](LastStage& last) { types = last.output_types(); });
   return types;
 }
 
@@ -582,7 +583,7 @@ void Engine::Run(std::span<const TensorView> inputs, std::span<const TensorView>
   if (Repeat(inputs, outputs, stream)) return;
   CallInPlace call{{inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()}};
   const std::vector<TensorView> buffers = MatchPorts(model_->outputs(), call.outputs, "output");
-  WithProgram(call.inputs, stream, [&](const LastStage& last) {
+  WithProgram(call.inputs, stream, [&](LastStage& last) {
     for (size_t i = 0; i < buffers.size(); ++i) {
       const Type& expected = last.output_types()[i];
       if (buffers[i].is_given() ? buffers[i].type() == expected : state_.Carries(i)) continue;
@@ -600,7 +601,7 @@ void Engine::Run(std::span<const TensorView> inputs, std::span<const TensorView>
 
 std::vector<NamedTensor> Engine::Run(const std::vector<TensorView>& inputs, cudaStream_t stream) {
   std::vector<NamedTensor> outputs;
-  WithProgram(inputs, stream, [&](const LastStage& last) {
+  WithProgram(inputs, stream, [&](LastStage& last) {
     outputs = FinishIntoNew(last, AllocateOnHost, /*on_device=*/false, stream);
   });
   return outputs;
@@ -610,7 +611,7 @@ void Engine::RunPlacing(const std::vector<TensorView>& inputs, PlaceOutput place
                         cudaStream_t stream) {
   // A run that is repeated for a better error asks only once.
   std::vector<TensorView> outputs(model_->outputs().size());
-  WithProgram(inputs, stream, [&](const LastStage& last) {
+  WithProgram(inputs, stream, [&](LastStage& last) {
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (!outputs[i].is_given() && !state_.Carries(i))
         outputs[i] = place(i, last.output_types()[i]);
@@ -624,7 +625,7 @@ std::vector<NamedTensor> Engine::RunToDevice(const std::vector<TensorView>& inpu
   if (backend_.gpu() == nullptr)
     throw InvalidInput("the outputs cannot be in GPU memory, since the device is the CPU");
   std::vector<NamedTensor> outputs;
-  WithProgram(inputs, stream, [&](const LastStage& last) {
+  WithProgram(inputs, stream, [&](LastStage& last) {
     outputs = FinishIntoNew(last, AllocateOnGpu, /*on_device=*/true, stream);
     if (!last.turn.is_captured()) return Synchronize(stream);
     last.turn.Uses(std::make_shared<std::vector<NamedTensor>>(outputs));

@@ -72,7 +72,7 @@ class Engine {
   struct LastStage {
     Trace& trace;
     Program& program;
-    std::vector<TensorView> inputs;
+    std::vector<TensorView> inputs;  // Finishing takes them.
     const RunOrder::Turn& turn;
     std::optional<BucketedRun> bucketed;
     bool has_run = false;  // Its counts had to be read first.
@@ -81,7 +81,7 @@ class Engine {
       return bucketed ? bucketed->sizes.outputs : program.plan().output_types;
     }
   };
-  using Use = std::function<void(const LastStage&)>;
+  using Use = std::function<void(LastStage&)>;
 
   void CompileAhead(const std::vector<TensorView>& examples);
   void PlanRanges();
@@ -108,13 +108,13 @@ class Engine {
   Trace& TraceOf(const StageInRun& run, const std::vector<TensorView>& inputs, cudaStream_t stream,
                  bool tune);
   // See Program::Run.
-  std::optional<PortBuffers> Finish(const LastStage& last, const std::vector<TensorView>& outputs,
+  std::optional<PortBuffers> Finish(LastStage& last, const std::vector<TensorView>& outputs,
                                     cudaStream_t stream);
   // Into new memory, from `allocate`.
   using Allocator =
       std::function<std::vector<NamedTensor>(const std::vector<Port>&, const std::vector<Type>&)>;
-  std::vector<NamedTensor> FinishIntoNew(const LastStage& last, const Allocator& allocate,
-                                         bool on_device, cudaStream_t stream);
+  std::vector<NamedTensor> FinishIntoNew(LastStage& last, const Allocator& allocate, bool on_device,
+                                         cudaStream_t stream);
   void PlanSeenSizes(const Bucket& needed);
   Trace& TraceOf(const Bucket& bucket, cudaStream_t stream);
   Trace& Keep(Trace trace, cudaStream_t stream);

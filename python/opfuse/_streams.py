@@ -12,7 +12,8 @@ def is_torch(tensor: object) -> bool:
 def current_stream(tensor: Any) -> int | None:
     """For a tensor on a GPU. None if its framework does not tell."""
     if is_torch(tensor):
-        return int(sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream)
+        # torch.cuda.current_stream takes microseconds to make its object.
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(tensor.get_device()))
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(tensor, cupy.ndarray):
         return int(cupy.cuda.get_current_stream(tensor.device.id).ptr)

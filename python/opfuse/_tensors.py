@@ -91,7 +91,7 @@ def _one_of_each_type_on_gpu(*groups: Tensors) -> list[Any]:
         for _, tensor in _named(tensors):
             if type(tensor) in found or not _is_dlpack(tensor):
                 continue
-            if tensor.__dlpack_device__()[0] in _ON_GPU:
+            if tensor.is_cuda if is_torch(tensor) else tensor.__dlpack_device__()[0] in _ON_GPU:
                 found[type(tensor)] = tensor
     return list(found.values())
 
