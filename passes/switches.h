@@ -25,6 +25,7 @@ inline constexpr std::string_view kJoinSections = "join-sections";
 inline constexpr std::string_view kMergeDuplicates = "merge-duplicates";
 inline constexpr std::string_view kPairGatedMatMuls = "pair-gated-products";
 inline constexpr std::string_view kPersistentRecurrence = "persistent-recurrence";
+inline constexpr std::string_view kRangeInEpilogue = "range-in-epilogue";
 inline constexpr std::string_view kRangeInQuantizer = "range-in-quantizer";
 inline constexpr std::string_view kReadInPlace = "read-in-place";
 inline constexpr std::string_view kStackBranches = "stack-branches";

@@ -6,6 +6,7 @@
 
 #include "absl/strings/substitute.h"
 #include "codegen/loop/kernels.h"
+#include "codegen/scalar/access.h"
 #include "codegen/scalar/kernel_writer.h"
 #include "codegen/scalar/scalarize.h"
 
@@ -64,14 +65,6 @@ std::string BandSource(const Stencil& stencil, SizeArguments& sizes) {
                           sizes.Size(stencil.height * stencil.width));
 }
 
-int64_t BytesLoaded(const ScalarProgram& program) {
-  int64_t bytes = 0;
-  for (Scalar scalar = 0; scalar < program.size(); ++scalar) {
-    if (program[scalar].kind == Instruction::Kind::kLoad) bytes += ByteWidth(program[scalar].dtype);
-  }
-  return bytes;
-}
-
 KernelCall StencilKernel(const Region& region, const Stencil& stencil, const PassOptions& options) {
   const int64_t elements = region.outputs[0]->type.elements();
   KernelWriter writer(region, options);
@@ -119,8 +112,8 @@ std::vector<KernelCall> EmitStencils(const Region& region, const LoopSchedule& s
                           RowsOfBand(height, std::min<int64_t>(most / lanes, 8)), lanes};
     if (stencil.rows < 2) continue;
     const int64_t apart =
-        stencil.rows * BytesLoaded(StencilProgram(region, {height, sizes.back(), 1, lanes}));
-    const int64_t together = BytesLoaded(StencilProgram(region, stencil));
+        stencil.rows * LoadedBytes(StencilProgram(region, {height, sizes.back(), 1, lanes}));
+    const int64_t together = LoadedBytes(StencilProgram(region, stencil));
     if (together * 10 < apart * 9 && together <= kMostLoadedBytes)
       candidates.push_back(StencilKernel(region, stencil, options));
   }

@@ -12,9 +12,7 @@ class GemmEmitter final : public Emitter {
   bool IsAnchor(const Node& node, const PassOptions& /*options*/) const override {
     return IsGemm(node.op) || (node.op == Op::kPackedMatMul && node.role != Role::kMatVec);
   }
-  bool MayHold(const Node& other_anchor) const override {
-    return other_anchor.op == Op::kMagnitudeBound;
-  }
+  bool MayHold(const Node& other_anchor) const override { return IsBound(other_anchor.op); }
   int ReadableViews(const Node& gemm, int operand, const PassOptions& options) const override {
     return GemmReadableViews(gemm, operand, options);
   }

@@ -27,9 +27,11 @@ std::string TransformSource(const GemmSchedule& gemm, KernelWriter& writer) {
 }
 
 ScalarProgram Watched(const GemmSchedule& gemm, ScalarProgram program) {
-  for (Scalar scalar = 0, size = program.size(); gemm.bounds_result && scalar < size; ++scalar) {
+  // What threads beyond the result make up only loosens a bound on magnitudes.
+  const char* const call = gemm.bound == Op::kExtremes ? "if (in_range) bound" : "bound";
+  for (Scalar scalar = 0, size = program.size(); gemm.bound && scalar < size; ++scalar) {
     if (const Instruction result = program[scalar]; result.is_result())
-      program.HandOver("bound", DType::kF32, {result.operands.begin(), result.operands.end()});
+      program.HandOver(call, DType::kF32, {result.operands.begin(), result.operands.end()});
   }
   return program;
 }

@@ -9,7 +9,7 @@
 #include "codegen/matmul/epilogue.h"
 #include "codegen/matmul/epilogue_source.h"
 #include "codegen/matmul/tensor_cores.h"
-#include "codegen/row/magnitude_bound.h"
+#include "codegen/row/bounds.h"
 #include "codegen/scalar/kernel_writer.h"
 
 namespace opf {
@@ -144,7 +144,7 @@ std::string BoxEpilogueSource(const GemmSchedule& gemm, const GemmTiling& tiling
   };
   const std::string result = target(gemm.result->argument);
   return absl::Substitute(R"(  const BoxEpilogue epilogue{$0, $1,
-      [&](const auto* own, const auto* staged, Index row, Index pair, auto give) {
+      [&](const auto* own, const auto* staged, Index row, Index pair, bool in_range, auto give) {
 $2  }};
 )",
                           result, staged ? target(*staged) : result,
@@ -195,8 +195,8 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
     call.guards.push_back({Guard::Kind::kExtentAtMost, RowsOfA(gemm, tiling)});
   KernelWriter writer(region, options, gemm.sums, gemm.accumulators);
   if (tiling.wgmma) writer.LeaveWaitToBody();
-  const MagnitudeBoundSource bound =
-      gemm.bounds_result ? WriteMagnitudeBound(1, call, writer.sizes()) : MagnitudeBoundSource{};
+  const BoundSource bound =
+      gemm.bound ? WriteBound(*gemm.bound, 1, call, writer.sizes()) : BoundSource{};
   std::string body = bound.start + TransformSource(gemm, writer);
   if (gemm.result && (tiling.boxes > 0 || (tiling.is_light && region.spacings.empty()))) {
     body += BoxEpilogueSource(gemm, tiling, writer, call);
@@ -214,7 +214,7 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
                             operands.end()[-2], operands.back(),
                             tiling.wgmma ? PrefetchSource(region, gemm, tiling) : "");
   return writer.Finish(std::move(call), EmitterKind::kGemm, body + bound.end,
-                       (gemm.bounds_result ? "#include \"row/partials.cuh\"\n" : "") +
+                       (gemm.bound ? "#include \"row/partials.cuh\"\n" : "") +
                            TileSource(gemm, tiling, tiles <= resident,
                                       region.IsWeight(gemm.operands.maps[1].argument) &&
                                           !gemm.operands.matrices_of_b),

@@ -116,12 +116,12 @@ std::optional<Refusal> FindSubtile(GemmSchedule& schedule) {
 // The kernel can bound its one result, since it sees each element that it stores.
 bool TakeOutBound(GemmSchedule& schedule) {
   Region& region = schedule.region;
-  const auto is_bound = [](const Node* node) { return node->op == Op::kMagnitudeBound; };
+  const auto is_bound = [](const Node* node) { return IsBound(node->op); };
   if (const Node* last = region.nodes.back();
       is_bound(last) && region.outputs.size() == 2 && region.outputs[0] == last->operands[0]) {
+    schedule.bound = last->op;
     region.nodes.pop_back();
     region.outputs.pop_back();
-    schedule.bounds_result = true;
   }
   return std::ranges::none_of(region.nodes, is_bound);
 }
@@ -144,7 +144,7 @@ void DescribeEpilogue(GemmSchedule& schedule) {
   if (schedule.transform_width > 0)
     instructions += CountWork(ScalarizeTransforms(schedule)[0].program).per_row /
                     (schedule.transform_width / 4);
-  problem.instructions = static_cast<int>(instructions) + (schedule.bounds_result ? 1 : 0);
+  problem.instructions = static_cast<int>(instructions) + (schedule.bound ? 1 : 0);
   problem.column_grain = std::max(schedule.subtile, schedule.transform_width);
   if (!schedule.result) return;
   problem.result_width = ByteWidth(schedule.result->dtype);
@@ -166,7 +166,7 @@ Cost GemmCost(const GemmSchedule& schedule, const PassOptions& options) {
     return cost;
   }
   cost.time_us = device.rates().launch_us + PredictGemmUs(problem, cost.time_us, options) +
-                 (schedule.bounds_result ? device.rates().gemm.extra_kernel_us : 0);
+                 (schedule.bound ? device.rates().gemm.extra_kernel_us : 0);
   return cost;
 }
 
@@ -189,7 +189,7 @@ OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
                         .accumulators = gemm.result(),
                         .sums = gemm.result(),
                         .operands = std::move(*operands)};
-  if (!TakeOutBound(schedule) || (schedule.bounds_result && schedule.problem.is_packed()))
+  if (!TakeOutBound(schedule) || (schedule.bound && schedule.problem.is_packed()))
     return GemmEpilogueRefusal("a GEMM bounds only its one result");
   if (std::optional<Refusal> refusal = FindTransform(schedule)) return *refusal;
   if (std::optional<Refusal> refusal = FindSubtile(schedule)) return *refusal;

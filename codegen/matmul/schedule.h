@@ -16,8 +16,8 @@ inline constexpr int64_t kMaxTransformWidth = 128;
 
 struct GemmSchedule {
   GemmProblem problem;
-  Region region;  // Without a MagnitudeBound of its result.
-  bool bounds_result = false;
+  Region region;            // Without a bound of its result.
+  std::optional<Op> bound;  // That bound's.
   Value* accumulators;
   Value* sums;  // What the epilogue starts from: the GEMM's result, or its transformed sections.
   GemmOperands operands;

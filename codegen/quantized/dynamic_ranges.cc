@@ -1,11 +1,13 @@
-// A dynamic quantizer needs the least and the largest element of a whole tensor. Each row's come
-// from the kernel that computes the row, if that can reduce. Every block of the quantizer then
-// finishes those by itself, which takes less time than one more kernel.
+// A dynamic quantizer needs the least and the largest element of a whole tensor. A GEMM finds those
+// as it stores the tensor. Otherwise each row's come from the kernel that computes the row, if that
+// can reduce, and every block of the quantizer finishes those by itself, which takes less time than
+// one more kernel.
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
 #include "codegen/quantized/quantized.h"
 #include "frontend/lowerings/quantization.h"
+#include "ir/graph/walk.h"
 #include "passes/rewrite/pattern.h"
 
 namespace opf {
@@ -26,6 +28,37 @@ bool IsWholeRange(const Node& node) {
          RowsOfRange(node.operands[0]) > 1 && RowsOfRange(node.operands[0]) <= kMostRangeRows;
 }
 
+// Element by element. A norm in between would find the range of each row for nothing.
+bool IsEpilogueOfLayer(const Value* x) {
+  constexpr int kMostSteps = 16;
+  const Node* source =
+      WalkProducers(x, kMostSteps, [&](const Node& node) {
+        if (IsReduce(node.op) && node.result()->type.elements() > 1) return Visit::kFound;
+        if (node.op == Op::kMatMul) return Visit::kFound;
+        return FollowIf(IsElementwise(node.op) && node.result()->type.elements() > 1);
+      }).found;
+  return source != nullptr && source->op == Op::kMatMul && IsWeight(source->operands[1]) &&
+         source->result()->shape() == x->shape();
+}
+
+void FindRangeInEpilogue(Graph& graph, Node& least, PassContext& context) {
+  // A row kernel reduces less in the time of the GEMM's finisher.
+  constexpr int64_t kLeastElements = 1 << 17;
+  Value* x = least.operands[0];
+  const auto largest = std::ranges::find_if(x->users, [](const Node* user) {
+    return user->op == Op::kReduceMax && user->result()->type.elements() == 1;
+  });
+  if (least.result()->type.elements() != 1 || largest == x->users.end() ||
+      x->dtype() != DType::kF32 || x->type.elements() < kLeastElements || !IsEpilogueOfLayer(x) ||
+      !context.Decide(step::kRangeInEpilogue, least.origins))
+    return;
+  const std::array results = {least.result(), (*largest)->result()};
+  Builder builder(graph, least, least.origins);
+  const Expr both = builder.Emit(Op::kExtremes, {x});
+  for (Value* result : results)
+    Graph::ReplaceUses(result, Reshape(Reduce(result->producer->op, both, {0}), result->shape()));
+}
+
 // Computes numbers that follow from such ranges once for each chunk, as [chunks, 1].
 class ChunkNumbers {
  public:
@@ -37,6 +70,8 @@ class ChunkNumbers {
     if (const auto found = known_.find(number); found != known_.end())
       return builder_.Wrap(found->second);
     if (IsWholeRange(node)) return builder_.Wrap(known_[number] = Finished(node));
+    if (IsReduce(node.op) && node.operands[0]->producer->op == Op::kExtremes)
+      return Reduce(node.op, Expand(builder_.Wrap(node.operands[0]), {chunks_, 2}), {1});
     if (steps == 0 || (!IsElementwise(node.op) && node.op != Op::kReshape)) return std::nullopt;
     std::vector<Value*> operands;
     for (Value* operand : node.operands) {
@@ -108,8 +143,9 @@ void FinishInQuantizer(Graph& graph, Node& cast, PassContext& context) {
 }  // namespace
 
 void FinishRangesInQuantizers(Graph& graph, PassContext& context) {
-  if (std::ranges::none_of(graph.nodes(), IsWholeRange)) return;
+  if (std::ranges::count(graph.nodes(), Op::kReduceMin, &Node::op) == 0) return;
   for (Node& node : graph.nodes()) {
+    if (node.op == Op::kReduceMin) FindRangeInEpilogue(graph, node, context);
     if (node.op == Op::kCast) FinishInQuantizer(graph, node, context);
   }
   graph.Sort();

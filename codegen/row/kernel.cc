@@ -7,6 +7,7 @@
 #include "absl/strings/substitute.h"
 #include "codegen/row/column_dealer.h"
 #include "codegen/row/schedule.h"
+#include "codegen/scalar/access.h"
 #include "codegen/scalar/kernel_writer.h"
 #include "codegen/scalar/scalarize.h"
 
@@ -26,6 +27,14 @@ struct RowTiling {
   bool operator==(const RowTiling&) const = default;
 };
 
+// All its threads run at once, and hold all that they load, so its time is its chain of waits.
+bool IsBoundByLatency(const ScalarProgram& program, const RowSchedule& schedule,
+                      const RowTiling& tiling, const DeviceDescription& device) {
+  constexpr int64_t kMostHeldBytes = 128, kMostThreadsOfSm = 1024;
+  return !schedule.strided && tiling.cluster == 1 && LoadedBytes(program) <= kMostHeldBytes &&
+         schedule.maps.kept.extent() * tiling.threads <= device.multiprocessors * kMostThreadsOfSm;
+}
+
 KernelCall RowKernel(const Region& region, const RowSchedule& schedule, const RowTiling& tiling,
                      const PassOptions& options) {
   const int64_t rows = schedule.maps.kept.extent();
@@ -39,6 +48,8 @@ KernelCall RowKernel(const Region& region, const RowSchedule& schedule, const Ro
   ScalarizeRow(region, share, program);
 
   KernelWriter writer(region, options);
+  if (IsBoundByLatency(program, schedule, tiling, options.device))
+    writer.LoadBeforeWaiting(kSharedWeights);
   const std::string columns = dealer.Definitions(writer.sizes());
   // Spare threads repeat the last row, because every thread must reach the barriers.
   const std::string body = absl::Substitute(R"(  using Rows = RowLayout<$0, $1, $2, $3>;

@@ -24,6 +24,14 @@ int64_t LoadedBytes(const std::vector<const Instruction*>& loads) {
   return bytes;
 }
 
+int64_t LoadedBytes(const ScalarProgram& program) {
+  int64_t bytes = 0;
+  for (Scalar scalar = 0; scalar < program.size(); ++scalar) {
+    if (program[scalar].kind == Instruction::Kind::kLoad) bytes += ByteWidth(program[scalar].dtype);
+  }
+  return bytes;
+}
+
 std::optional<Digit> AsDigit(const ScalarProgram& program, Scalar scalar) {
   const Instruction& instruction = program[scalar];
   if (instruction.kind == Instruction::Kind::kVariable) return Digit{scalar, 1, 0};

@@ -17,6 +17,8 @@ inline constexpr int64_t kElementsPerBlock = 256;
 std::vector<const Instruction*> LargeLoads(const Region& region, const ScalarProgram& program,
                                            int64_t domain);
 int64_t LoadedBytes(const std::vector<const Instruction*>& loads);
+// Of all its loads.
+int64_t LoadedBytes(const ScalarProgram& program);
 
 // A digit of a variable: variable / divisor % count, with a count of 0 for "no limit".
 struct Digit {

@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "ir/sizes/dim.h"
+#include "ir/tensor/tensor.h"
 
 namespace opf {
 

@@ -110,32 +110,43 @@ class StatementWriter {
         depths[scalar] = std::max(depths[scalar], depths[used]);
       }
       if (own.kind == Kind::kRowReduce)
-        reductions[{depths[scalar]++, own.op, own.dtype}].push_back(scalar);
+        reductions[{depths[scalar]++, IsNegatedMax(own) ? Op::kMax : own.op, own.dtype}].push_back(
+            scalar);
       if (own.kind == Kind::kLoad && depths[scalar] == 0) loads.push_back(scalar);
     }
     for (const Scalar load : loads) {
       if (!waits[load]) Text(load);
     }
-    early_weights_.reset();
     result_.lines.emplace_back("AwaitEarlierKernels();");
+    if (early_weights_ != kSharedWeights) early_weights_.reset();
     for (const Scalar load : loads) Text(load);
-    for (const auto& [key, together] : reductions) WriteReductions(together);
+    early_weights_.reset();
+    for (const auto& [key, together] : reductions) WriteReductions(std::get<Op>(key), together);
   }
 
-  void WriteReductions(const std::vector<Scalar>& reductions) {
-    const Instruction& first = program_[reductions[0]];
-    std::vector<Scalar> values;
+  // As such it shares a barrier with a maximum.
+  static bool IsNegatedMax(const Instruction& reduction) {
+    return reduction.op == Op::kMin && IsFloat(reduction.dtype);
+  }
+
+  void WriteReductions(Op op, const std::vector<Scalar>& reductions) {
+    const auto sign = [&](Scalar reduction) {
+      return IsNegatedMax(program_[reduction]) ? "-" : "";
+    };
+    std::vector<std::string> values;
     values.reserve(reductions.size());
-    for (const Scalar reduction : reductions) values.push_back(program_[reduction].operands[0]);
-    const std::string list = List(values);
+    for (const Scalar reduction : reductions)
+      values.push_back(
+          absl::StrCat(sign(reduction), "(", Text(program_[reduction].operands[0]), ")"));
     const std::string totals = Define(
         "auto",
         absl::StrFormat(
             "Rows::ReduceEach<%d>(Vector<%s, %d>{%s}, [](auto a, auto b) { return %s(a, b); })",
-            reductions_, Name(first.dtype), values.size(), list, Info(first.op).name));
+            reductions_, Name(program_[reductions[0]].dtype), values.size(),
+            absl::StrJoin(values, ", "), Info(op).name));
     reductions_ += static_cast<int>(values.size());
     for (size_t i = 0; i < values.size(); ++i)
-      texts_[reductions[i]] = absl::StrCat(totals, "[", i, "]");
+      texts_[reductions[i]] = absl::StrCat(sign(reductions[i]), totals, "[", i, "]");
   }
 
   // Other instructions are written where they are first used.
@@ -343,11 +354,15 @@ class StatementWriter {
     const Scalar mask = program_[scalar].mask;
     std::string arguments = Address(lanes);
     if (mask != kAlways) absl::StrAppend(&arguments, ", ", Text(mask));
-    const std::string vector = Define(
-        "auto", absl::StrCat(program_[scalar].number == early_weights_ ? "LoadNow<" : "Load<",
-                             lanes.size(), ">(", arguments, ")"));
+    const std::string vector = Define("auto", absl::StrCat(LoadFunction(program_[scalar]), "<",
+                                                           lanes.size(), ">(", arguments, ")"));
     for (size_t i = 0; i < lanes.size(); ++i) texts_[lanes[i]] = absl::StrCat(vector, "[", i, "]");
     return texts_[scalar];
+  }
+
+  std::string_view LoadFunction(const Instruction& load) const {
+    if (early_weights_ == kSharedWeights) return "LoadCachedNow";
+    return load.number == early_weights_ ? "LoadNow" : "Load";
   }
 
   bool IsZero(Scalar scalar) const {

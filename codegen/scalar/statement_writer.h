@@ -27,6 +27,9 @@ enum class Accuracy {
   kStrict,  // And every op rounds by itself.
 };
 
+// As `early_weights`: all of them, which are small and which every block reads.
+inline constexpr int kSharedWeights = -1;
+
 struct StatementStyle {
   Accuracy accuracy = Accuracy::kLastBit;  // Of fp32 results.
   bool checks_fp16_range = false;

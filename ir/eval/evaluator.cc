@@ -219,6 +219,14 @@ Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<
         bound = std::isnan(value) ? value : std::max(bound, std::abs(value));
       return Tensor::Scalar(DType::kF32, bound);
     }
+    case Op::kExtremes: {
+      const Tensor flat = operands[0].Reshaped({operands[0].elements()});
+      const auto extreme = [&](Op reduce) {
+        return EvaluatePrimitive(reduce, attr::Reduce{{0}}, {flat}, {flat.dtype(), {1}});
+      };
+      return EvaluatePrimitive(Op::kConcat, attr::Concat{0},
+                               {extreme(Op::kReduceMin), extreme(Op::kReduceMax)}, type);
+    }
     default: throw InternalError(Info(op).name, " is not a primitive");
   }
 }

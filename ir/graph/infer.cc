@@ -323,6 +323,7 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
       return {DType::kF32, shape};
     }
     case Op::kMagnitudeBound: ExpectCount(operands, 1, 1); return {DType::kF32, {}};
+    case Op::kExtremes: ExpectCount(operands, 1, 1); return {DType::kF32, {2}};
     default: throw InternalError(Info(op).name, " is not a primitive");
   }
 }

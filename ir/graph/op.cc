@@ -123,6 +123,7 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {kReduceMax, "ReduceMax", OpKind::kReduce},
     {kReduceMin, "ReduceMin", OpKind::kReduce},
     {kMagnitudeBound, "MagnitudeBound", OpKind::kBound},
+    {kExtremes, "Extremes", OpKind::kBound},
     {kMatMul, "MatMul", OpKind::kContraction},
     {kGemm, "Gemm", OpKind::kContraction},
     {kSplitFp16Gemm, "SplitFp16Gemm", OpKind::kContraction},

@@ -112,6 +112,7 @@ enum class Op {
   kReduceMax,
   kReduceMin,
   kMagnitudeBound,  // One fp32 number that no magnitude of the operand exceeds, or NaN if any is.
+  kExtremes,  // The least and the largest element of an fp32 operand, as [2], or NaN if any is.
 
   // (a, b[, addend]) is alpha * a @ b + addend, with broadcast batch axes. See HasByteOperands.
   kMatMul,
@@ -169,6 +170,8 @@ const OpInfo& Info(Op op);
 inline bool IsElementwise(Op op) { return Info(op).kind == OpKind::kElementwise; }
 inline bool IsView(Op op) { return Info(op).kind == OpKind::kView; }
 inline bool IsReduce(Op op) { return Info(op).kind == OpKind::kReduce; }
+
+inline bool IsBound(Op op) { return Info(op).kind == OpKind::kBound; }
 
 inline bool IsGemm(Op op) {
   return op == Op::kGemm || op == Op::kSplitFp16Gemm || op == Op::kSplitTf32Gemm;

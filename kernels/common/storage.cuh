@@ -161,6 +161,31 @@ inline Vector<T, kLanes> LoadNow(const T* from, bool mask = true) {
   return Load<kLanes>(from, mask);
 }
 
+// The same through L1, as many blocks may read it.
+template <int kLanes, class T>
+inline Vector<T, kLanes> LoadCachedNow(const T* from, bool mask = true) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) * kLanes == 16) {
+    uint4 bits = {};
+    if (mask) {
+      asm volatile("ld.relaxed.cta.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+                   : "l"(from));
+    }
+    return BitCast<Vector<T, kLanes>>(bits);
+  } else if constexpr (sizeof(T) * kLanes == 8) {
+    u64 bits = 0;
+    if (mask) asm volatile("ld.relaxed.cta.global.u64 %0, [%1];" : "=l"(bits) : "l"(from));
+    return BitCast<Vector<T, kLanes>>(bits);
+  } else if constexpr (sizeof(T) * kLanes == 4) {
+    u32 bits = 0;
+    if (mask) asm volatile("ld.relaxed.cta.global.u32 %0, [%1];" : "=r"(bits) : "l"(from));
+    return BitCast<Vector<T, kLanes>>(bits);
+  }
+#endif
+  return Load<kLanes>(from, mask);
+}
+
 template <class T, class... Values>
 inline void Store(T* to, Values... values) {
   constexpr int kLanes = sizeof...(Values);

@@ -20,8 +20,9 @@ inline constexpr int kResultColumns = Tile::kColumns / Tile::kSumsPerResult;
 template <class T>
 using Held = decltype(Widen(T{}));
 
-// compute(the thread's sums from this pair's on, the residual's pair, row, pair of columns, give)
-// calls give(first, second). `Target` is a tensor map, or for pairs a pointer.
+// compute(the thread's sums from this pair's on, the residual's pair, row, pair of columns,
+// whether those exist, give) calls give(first, second). `Target` is a tensor map, or for pairs a
+// pointer.
 template <class Target, class Compute>
 struct BoxEpilogue {
   const Target& result;
@@ -40,11 +41,13 @@ inline void ComputePairs(const Problem& problem, Corner corner, const Sums<Tile>
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {
-    const int row = min(corner.row + block * 64 + i / 2 % 2 * 8 + lane / 4, problem.m - 1);
+    const int row = corner.row + block * 64 + i / 2 % 2 * 8 + lane / 4;
     const int pair = (corner.column / Tile::kSumsPerResult + left) / 2 + i / 4 * 4 + lane % 4;
+    const int pairs = problem.n / Tile::kSumsPerResult / 2;
     const Sum<Tile>* own = sums[block] + (left / 2 + i / 4 * 4) * Tile::kSumsPerResult + i % 4;
-    epilogue.compute(own, values + i, corner.batch * problem.m + row,
-                     Tile::kIsRagged ? min(pair, problem.n / Tile::kSumsPerResult / 2 - 1) : pair,
+    epilogue.compute(own, values + i, corner.batch * problem.m + min(row, problem.m - 1),
+                     Tile::kIsRagged ? min(pair, pairs - 1) : pair,
+                     row < problem.m && (!Tile::kIsRagged || pair < pairs),
                      [&](auto first, auto second) {
                        values[i] = Widen(first);
                        values[i + 1] = Widen(second);

@@ -51,19 +51,58 @@ struct Total {
 struct MagnitudeBound : Total<Combining::kMax> {
   void operator()(auto... values) { ((value = Max(value, fabsf(Widen(values)))), ...); }
 
-  // One of `threads` takes its share of `count` elements.
-  template <class T>
-  void Scan(const T* elements, i64 count, i64 thread, i64 threads) {
-    constexpr int kLanes = 16 / sizeof(T);
-#pragma unroll 4
-    for (i64 first = thread * kLanes; first + kLanes <= count; first += threads * kLanes) {
-      const Vector<T, kLanes> vector = Load<kLanes>(elements + first);
-#pragma unroll
-      for (int lane = 0; lane < kLanes; ++lane) (*this)(vector[lane]);
-    }
-    if (thread < count % kLanes) (*this)(Load<1>(elements + count - 1 - thread)[0]);
+  // A block of kThreads calls this together.
+  template <int kThreads>
+  static void FinishInto(f32* result, const MagnitudeBound* partials, int count) {
+    const f32 bound = Finish<RowLayout<kThreads, 1, 1, false>, 0, kThreads>(partials, count);
+    if (threadIdx.x == 0) Store(result, bound);
   }
 };
+
+struct alignas(8) Extremes {
+  Total<Combining::kMin> least;
+  Total<Combining::kMax> largest;
+
+  void operator()(auto... values) {
+    least(values...);
+    largest(values...);
+  }
+  void Merge(const Extremes& other) {
+    least.Merge(other.least);
+    largest.Merge(other.largest);
+  }
+
+#ifdef __CUDA_ARCH__
+  template <int kLanes>
+  void Join() {
+    least.Join<kLanes>();
+    largest.Join<kLanes>();
+  }
+#endif
+
+  template <int kThreads>
+  static void FinishInto(f32* result, const Extremes* partials, int count) {
+    Extremes own;
+#pragma unroll 8
+    for (int i = threadIdx.x; i < count; i += kThreads) own.Merge(partials[i]);
+    const auto both = RowLayout<kThreads, 1, 1, false>::template ReduceEach<0>(
+        Vector<f32, 2>{-own.least.value, own.largest.value}, decltype(largest)::Combine);
+    if (threadIdx.x < 2) Store(result + threadIdx.x, threadIdx.x == 0 ? -both[0] : both[1]);
+  }
+};
+
+// One of `threads` adds its share of `count` elements to `total`.
+template <class Bound, class T>
+inline void Scan(Bound& total, const T* elements, i64 count, i64 thread, i64 threads) {
+  constexpr int kLanes = 16 / sizeof(T);
+#pragma unroll 4
+  for (i64 first = thread * kLanes; first + kLanes <= count; first += threads * kLanes) {
+    const Vector<T, kLanes> vector = Load<kLanes>(elements + first);
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) total(vector[lane]);
+  }
+  if (thread < count % kLanes) total(Load<1>(elements + count - 1 - thread)[0]);
+}
 
 // The sum of squared distances from the mean. They are taken from one of the values instead, which
 // unlike zero lies near enough to the mean that little cancels when that is put right.

@@ -214,3 +214,18 @@ def test_a_dynamic_quantizer_finishes_its_own_range(device, shape):
     x = np.random.default_rng(0).uniform(-1, 2, shape).astype(np.float32)
     x.flat[-1], x.flat[70] = -65 / 16, 190 / 16
     assert_exact(model, {"x": x}, device)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_layer_finds_the_range_of_its_result(device, backend):
+    """Tiles reach beyond its rows and columns, where the bias alone would be the largest value."""
+    model = model_of(
+        """g (uint8[333,64] x) => (uint8[333,404] q, float scale, uint8 zero) {
+            p = MatMulInteger(x, w)  f = Cast <to = 1> (p)  y = Add(f, bias)
+            q, scale, zero = DynamicQuantizeLinear(y) }""",
+        w=-(integers(np.int8, 64, 404) & 3) - 1,
+        bias=np.float32(4096),
+    )
+    report = opfuse.explain(model, target="h100", products="generated")
+    assert "DynamicQuantizeLinear" in report["kernels"][0]["operators"]
+    assert_exact(model, {"x": integers(np.uint8, 333, 64) | 64}, device, **BACKENDS[backend])

@@ -56,6 +56,16 @@ Case ByteSums(const std::string& dtype, int rows, int k, int columns) {
                        dtype, rows, k, columns, Data::kWhole);
 }
 
+// No result is near the offset, which a thread beyond the result would make of its empty sums.
+Case RangeOfLayer(int rows, int k, int columns) {
+  return QuantizedCase(R"(graph(%x: T[ROWS,DEPTH]) { %w = constant() : i8[WIDTH,DEPTH]
+      %one = constant() values=[1] : i8[] %odd = bitwiseor(%x, %one) %a = abs(%odd)
+      %other = bitwiseor(%w, %one) %b = abs(%other) %p = matmul(%a, %b) transpose_b : i32[]
+      %sums = cast(%p) : f32[] %offset = constant() values=[3] : f32[] %y = add(%sums, %offset)
+      %range = extremes(%y) return %y, %range })",
+                       "i8", rows, k, columns, Data::kWhole);
+}
+
 // From bytes to bytes, with a signed residual.
 Case ByteLayer(const std::string& dtype, int rows, int k, int columns) {
   const std::string text = absl::StrCat(R"(graph(%x: T[ROWS,DEPTH], %r: i8[ROWS,WIDTH]) {
@@ -100,7 +110,8 @@ std::vector<Case> QuantizedCases(bool large) {
     return {ByteSums("i8", 1000, 1040, 520),    ByteLayer("i8", 9000, 128, 256),
             ByteLayer("u8", 3001, 400, 384),    ByteLayer("i8", 1500, 2048, 200),
             E4m3Layer(2100, 400, 1024),         PackedLayer("f16", 16, 2080, 4200),
-            PackedLayer("f16", 70, 1024, 8192), PackedRotary(33, 512)};
+            PackedLayer("f16", 70, 1024, 8192), PackedRotary(33, 512),
+            RangeOfLayer(1001, 144, 1500)};
   }
   return {ByteSums("i8", 70, 48, 24),
           ByteSums("u8", 9, 200, 13),
@@ -109,6 +120,7 @@ std::vector<Case> QuantizedCases(bool large) {
           PackedLayer("f16", 9, 288, 250),
           PackedLayer("bf16", 9, 288, 250),
           PackedRotary(6, 64),
+          RangeOfLayer(70, 48, 44),
           QuantizeEdges("i8"),
           QuantizeEdges("u8"),
           EveryE4m3()};

@@ -1,5 +1,5 @@
-// The source by which any kernel also computes a MagnitudeBound, as its last output. Each warp
-// leaves one partial result, and the finisher joins those.
+// The source by which any kernel also computes a MagnitudeBound or Extremes, as its last output.
+// Each warp leaves one partial result, and the finisher joins those.
 #pragma once
 
 #include <string>
@@ -9,13 +9,13 @@
 
 namespace opf {
 
-struct MagnitudeBoundSource {
+struct BoundSource {
   // The body calls `bound(values...)` between these two, and no thread may leave before the second.
   std::string start, end;
   std::string finisher;
 };
 
 // Sets the scratch memory and the finisher's launch in `call`, whose geometry is set.
-MagnitudeBoundSource WriteMagnitudeBound(size_t output, KernelCall& call, SizeArguments& sizes);
+BoundSource WriteBound(Op op, size_t output, KernelCall& call, SizeArguments& sizes);
 
 }  // namespace opf

@@ -1,4 +1,4 @@
-#include "codegen/row/magnitude_bound.h"
+#include "codegen/row/bounds.h"
 
 #include <algorithm>
 
@@ -15,7 +15,7 @@ class ScanEmitter final : public Emitter {
   EmitterKind kind() const override { return EmitterKind::kScan; }
   bool HasAnchors() const override { return true; }
   bool IsAnchor(const Node& node, const PassOptions& /*options*/) const override {
-    return node.op == Op::kMagnitudeBound;
+    return IsBound(node.op);
   }
 
   OrRefusal<Cost> Weigh(const Region& region, const Node* anchor,
@@ -31,16 +31,17 @@ class ScanEmitter final : public Emitter {
                          const PassOptions& options) const override {
     constexpr int kThreads = 256;
     const Type& type = anchor->operands[0]->type;
-    KernelCall call{.variant = "a bound on all magnitudes",
+    KernelCall call{.variant = anchor->op == Op::kExtremes ? "the least and the largest element"
+                                                           : "a bound on all magnitudes",
                     .extent = type.elements(),
                     .blocks = std::min(CeilDiv(type.bytes(), int64_t{kThreads} * kVectorBytes),
                                        int64_t{options.device.multiprocessors} * 4),
                     .threads = kThreads,
                     .guards = {{Guard::Kind::kAligned, kVectorBytes, 0}}};
     KernelWriter writer(region, options);
-    const MagnitudeBoundSource bound = WriteMagnitudeBound(0, call, writer.sizes());
+    const BoundSource bound = WriteBound(anchor->op, 0, call, writer.sizes());
     const std::string body = absl::Substitute(
-        "$0  bound.Scan(in0, wide_extent, blockIdx.x * $1 + threadIdx.x, $2);\n$3", bound.start,
+        "$0  Scan(bound, in0, wide_extent, blockIdx.x * $1 + threadIdx.x, $2);\n$3", bound.start,
         kThreads, writer.sizes().Size(call.blocks * kThreads), bound.end);
     return {writer.Finish(std::move(call), kind(), body, "#include \"row/partials.cuh\"\n",
                           bound.finisher)};
@@ -49,20 +50,18 @@ class ScanEmitter final : public Emitter {
 
 }  // namespace
 
-MagnitudeBoundSource WriteMagnitudeBound(size_t output, KernelCall& call, SizeArguments& sizes) {
+BoundSource WriteBound(Op op, size_t output, KernelCall& call, SizeArguments& sizes) {
   const int64_t warps = call.threads / kWarp;
-  call.scratch_bytes = call.blocks * warps * ByteWidth(DType::kF32);
+  call.scratch_bytes = call.blocks * warps * (op == Op::kExtremes ? 2 : 1) * ByteWidth(DType::kF32);
   call.finisher_blocks = 1;
-  return {absl::Substitute(R"(  MagnitudeBound bound;
-  auto* const partial = reinterpret_cast<MagnitudeBound*>(scratch) + blockIdx.x * $0 + threadIdx.x / 32;
+  return {absl::Substitute(R"(  $1 bound;
+  auto* const partial = reinterpret_cast<$1*>(scratch) + blockIdx.x * $0 + threadIdx.x / 32;
 )",
-                           warps),
+                           warps, Info(op).name),
           "  Leave<32>(bound, partial, true);\n",
-          absl::Substitute(R"(  using Rows = RowLayout<$0, 1, 1, false>;
-  const f32 bound = MagnitudeBound::Finish<Rows, 0, $0>(reinterpret_cast<MagnitudeBound*>(scratch), $1);
-  if (Rows::Lane() == 0) Store(out$2, bound);
-)",
-                           KernelCall::kFinisherThreads, sizes.Size(call.blocks * warps), output)};
+          absl::Substitute("  $3::FinishInto<$0>(out$2, reinterpret_cast<$3*>(scratch), $1);\n",
+                           KernelCall::kFinisherThreads, sizes.Size(call.blocks * warps), output,
+                           Info(op).name)};
 }
 
 const Emitter& TheScanEmitter() {
