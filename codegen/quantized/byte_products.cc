@@ -117,24 +117,66 @@ std::optional<Expr> ConvolveByGemm(const Node& conv, Expr image, Expr filters, b
   return Transpose(Reshape(sums, last), InverseOrder(to_last));
 }
 
-std::optional<Expr> ConvAsBytes(const Node& conv, Expr x, Expr weights,
+// With all that the windows of `shape` reach beyond it.
+Expr WithMargins(Expr image, const ConvShape& shape, Expr fill) {
+  Shape before(2, 0);
+  Shape after(2, 0);
+  for (size_t axis = 0; axis < shape.pads.size(); ++axis) {
+    const int64_t reach = (shape.narrow[axis] - 1) * shape.strides[axis] + shape.span(axis);
+    before.emplace_back(shape.pads[axis]);
+    after.emplace_back(std::max<int64_t>(reach - shape.pads[axis] - shape.wide[axis], 0));
+  }
+  return Pad(image, before, after, fill);
+}
+
+// As a result with one channel.
+Expr WindowSums(Expr image, const ConvShape& shape) {
+  const Expr of_pixels = SumOver(image, {1});
+  std::vector<WindowAxis> axes;
+  for (int64_t axis = 0; axis < std::ssize(shape.kernel); ++axis) {
+    axes.push_back({axis + 2, shape.narrow[axis], shape.kernel[axis], shape.strides[axis],
+                    shape.dilations[axis]});
+  }
+  const Expr windows = Window(WithMargins(of_pixels, shape, of_pixels.Literal(0)), axes);
+  const Shape result(windows.shape().begin(), windows.shape().begin() + image.rank());
+  return Reshape(SumOver(windows, Range(image.rank(), windows.rank())), result);
+}
+
+// With the terms of MatMulAsBytes.
+std::optional<Expr> ConvAsBytes(const Node& layer, Expr x, Expr weights,
                                 const PassOptions& options) {
   const int64_t rank = x.rank();
-  const std::optional<ByteOperand> image = ByteOperand::Of(x, Range(-rank, 0), true);
-  if (!image || !FitsIn(weights, DType::kI8)) return std::nullopt;
-  // TMA pads with zeros, and not with the zero point.
-  const ConvShape shape = ConvShape::Of(conv);
-  for (size_t axis = 0; image->zero && axis < shape.pads.size(); ++axis) {
-    if (shape.pads[axis] > 0 ||
-        (shape.narrow[axis] - 1) * shape.strides[axis] + shape.span(axis) > shape.wide[axis])
-      return std::nullopt;
+  std::optional<ByteOperand> image = ByteOperand::Of(x, Range(-rank, 0), true);
+  const std::optional<ByteOperand> filters = ByteOperand::Of(weights, Range(1 - rank, 0), false);
+  // Float sums may take fp16 tensor cores instead, with no further pass over the image.
+  const bool may_add_passes = layer.result()->dtype() == DType::kI32;
+  if (!image || !filters || (filters->zero && !may_add_passes)) return std::nullopt;
+  const Node* conv = &layer;
+  if (image->zero) {
+    // TMA pads with zeros, and not with the zero point.
+    const Expr fill = Cast(Reshape(*image->zero, {}), image->bytes.dtype());
+    const Expr padded = WithMargins(image->bytes, ConvShape::Of(layer), fill);
+    if (padded.shape() != x.shape()) {
+      if (!may_add_passes || !FitsIn(*image->zero, fill.dtype())) return std::nullopt;
+      attr::Conv unpadded = layer.conv();
+      std::ranges::fill(unpadded.pads, 0);
+      image->bytes = padded;
+      conv = &x.builder().EmitNode(layer.op, {Cast(padded, DType::kI32), weights}, unpadded,
+                                   layer.result_types());
+    }
   }
-  const std::optional<Expr> sums =
-      ConvolveByGemm(conv, image->bytes, Cast(weights, DType::kI8), /*is_e4m3=*/false, options);
-  if (!sums || !image->zero) return sums;
-  Shape per_channel(rank - 1, 1);
-  per_channel[0] = weights.dim(0);
-  return *sums - Reshape(*image->zero, {}) * Reshape(SumOver(weights, Range(1, rank)), per_channel);
+  std::optional<Expr> sums =
+      ConvolveByGemm(*conv, image->bytes, filters->bytes, /*is_e4m3=*/false, options);
+  const auto per_channel = [&](Expr numbers) {
+    Shape shape(rank - 1, 1);
+    shape[0] = numbers->type.elements();
+    return Reshape(numbers, shape);
+  };
+  if (sums && filters->zero)
+    sums = *sums - per_channel(*filters->zero) * WindowSums(image->bytes, ConvShape::Of(*conv));
+  if (sums && image->zero)
+    sums = *sums - Reshape(*image->zero, {}) * per_channel(SumOver(weights, Range(1, rank)));
+  return sums;
 }
 
 }  // namespace

@@ -117,10 +117,9 @@ class StatementWriter {
     for (const Scalar load : loads) {
       if (!waits[load]) Text(load);
     }
-    result_.lines.emplace_back("AwaitEarlierKernels();");
-    if (early_weights_ != kSharedWeights) early_weights_.reset();
-    for (const Scalar load : loads) Text(load);
     early_weights_.reset();
+    result_.lines.emplace_back("AwaitEarlierKernels();");
+    for (const Scalar load : loads) Text(load);
     for (const auto& [key, together] : reductions) WriteReductions(std::get<Op>(key), together);
   }
 

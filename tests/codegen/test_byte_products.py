@@ -131,6 +131,29 @@ def test_zero_points_of_both_operands(device, backend, m, n, k, a_type, b_type):
     np.testing.assert_array_equal(y, (inputs["a"].astype(np.int64) - 77) @ (b - b_zeros))
 
 
+@pytest.mark.parametrize("weight_type", [np.uint8, np.int8])
+@pytest.mark.parametrize(
+    ("image", "taps", "attributes"),
+    [
+        ((2, 128, 9, 7), (3, 3), "pads = [1, 1, 1, 1]"),
+        ((1, 256, 10, 11), (3, 2), "pads = [0, 2, 1, 0], strides = [2, 3]"),
+        ((2, 128, 50), (7,), "pads = [9, 9], dilations = [3]"),
+        ((3, 48, 5, 5), (1, 1), "group = 1"),
+    ],
+)
+def test_a_convolution_whose_zero_points_are_data(device, image, taps, attributes, weight_type):
+    """As dynamic quantization writes it."""
+    model = model_of(
+        f"""g (uint8{list(image)} x, uint8 zero) => (int32[{",".join("?" * len(image))}] y) {{
+            y = ConvInteger <{attributes}> (x, w, zero, middle) }}""",
+        w=integers(weight_type, 40, image[1], *taps),
+        middle=weight_type(113),
+    )
+    assert count_of("int8", model) == 1
+    inputs = {"x": integers(np.uint8, *image), "zero": np.array(77, np.uint8)}
+    assert_exact(model, inputs, device, products="generated")
+
+
 def projections(stored, real, rows=130, depth=256, width=128):
     """Three siblings, each with its own scales and output quantizer, which only views follow."""
     dtype = {np.float32: "float", np.float16: "float16"}[real]
