@@ -8,6 +8,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
 #include "engine/plan_file/stored_plans.h"
+#include "engine/tuning/candidate_budget.h"
 #include "runtime/rematerialize.h"
 #include "runtime/repack.h"
 #include "support/error.h"
@@ -19,6 +20,8 @@ namespace {
 
 // Tuning a plan takes about a twentieth of a second.
 constexpr size_t kMostTunedPlans = 320;
+// Sixteen cores compile about so many in 25 seconds.
+constexpr size_t kMostKernelsOfRanges = 640;
 
 struct PlanRequest {
   std::string key;
@@ -170,6 +173,10 @@ SizePlans::SizePlans(const SourceModel& model, Options options, const DeviceDesc
   const StoredPlans stored(model, options, device, artifacts);
   plans_ = CompileAll(requests, options.tune ? std::min(tuned, kMostTunedPlans) : 0, options,
                       device, &stored);
+  std::vector<Plan*> all;
+  all.reserve(plans_.size());
+  for (auto& [key, planned] : plans_) all.push_back(&planned.plan);
+  LimitCandidates(all, kMostKernelsOfRanges);
   std::multimap<double, const SizePlan*, std::greater<>> by_time;
   for (const auto& [key, planned] : plans_) {
     if (planned.bucket || planned.is_tuned) by_time.emplace(PredictedUs(planned.plan), &planned);

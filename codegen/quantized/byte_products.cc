@@ -133,6 +133,7 @@ Expr WithMargins(Expr image, const ConvShape& shape, Expr fill) {
 Expr WindowSums(Expr image, const ConvShape& shape) {
   const Expr of_pixels = SumOver(image, {1});
   std::vector<WindowAxis> axes;
+  axes.reserve(shape.kernel.size());
   for (int64_t axis = 0; axis < std::ssize(shape.kernel); ++axis) {
     axes.push_back({axis + 2, shape.narrow[axis], shape.kernel[axis], shape.strides[axis],
                     shape.dilations[axis]});

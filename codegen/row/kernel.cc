@@ -30,7 +30,8 @@ struct RowTiling {
 // All its threads run at once, and hold all that they load, so its time is its chain of waits.
 bool IsBoundByLatency(const ScalarProgram& program, const RowSchedule& schedule,
                       const RowTiling& tiling, const DeviceDescription& device) {
-  constexpr int64_t kMostHeldBytes = 128, kMostThreadsOfSm = 1024;
+  constexpr int64_t kMostHeldBytes = 128;
+  constexpr int64_t kMostThreadsOfSm = 1024;
   return !schedule.strided && tiling.cluster == 1 && LoadedBytes(program) <= kMostHeldBytes &&
          schedule.maps.kept.extent() * tiling.threads <= device.multiprocessors * kMostThreadsOfSm;
 }

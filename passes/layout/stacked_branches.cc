@@ -220,6 +220,7 @@ class BranchStack {
       default: break;
     }
     std::vector<Value*> aligned;
+    aligned.reserve(operands.size());
     for (size_t i = 0; i < operands.size(); ++i) {
       // Rules know a literal or a bias by its shape.
       aligned.push_back(operands[i].dim(0) == 1 ? node.operands[i]

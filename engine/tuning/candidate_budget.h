@@ -1,0 +1,14 @@
+// Compiling the candidates is most of the time that a range's plans take.
+#pragma once
+
+#include <span>
+
+#include "ir/plan/plan.h"
+
+namespace opf {
+
+// Leaves at most `most` different kernels in all, or else each launch's first candidate alone. The
+// other candidates that stay are those whose launches take longest together.
+void LimitCandidates(std::span<Plan* const> plans, size_t most);
+
+}  // namespace opf
