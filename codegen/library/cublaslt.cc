@@ -173,19 +173,20 @@ class CublasLtEmitter final : public Emitter {
   }
 };
 
-}  // namespace
-
-const Emitter& TheCublasLtEmitter() {
-  static const CublasLtEmitter kEmitter;
-  return kEmitter;
-}
-
+// Of a MatMul that has byte operands.
 bool AreBytesForCublasLt(const Node& matmul) {
   const MatMulShape shape = MeasureMatMul(matmul);
   return (matmul.matmul().e4m3 || IsSigned(matmul.operands[0]->dtype())) &&
          !matmul.matmul().transpose_a && matmul.matmul().transpose_b &&
          matmul.operands.size() == 2 && shape.k.constant() % kFastAlignment == 0 &&
          shape.n.constant() % kFastAlignment == 0;
+}
+
+}  // namespace
+
+const Emitter& TheCublasLtEmitter() {
+  static const CublasLtEmitter kEmitter;
+  return kEmitter;
 }
 
 bool SuitsCublasLt(const Node& node, const PassOptions& options) {

@@ -5,8 +5,6 @@
 
 namespace opf {
 
-// Of a MatMul that has byte operands.
-bool AreBytesForCublasLt(const Node& matmul);
 bool SuitsCublasLt(const Node& node, const PassOptions& options);
 
 // Whether `user` can be the epilogue of the matmul that it reads.

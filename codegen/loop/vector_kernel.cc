@@ -82,10 +82,9 @@ std::vector<KernelCall> EmitVectors(const Region& region, const LoopSchedule& sc
   }
   if (slides) return candidates;
   constexpr size_t kMostPlain = 2;
-  for (KernelCall& banded : EmitStencils(region, schedule, options)) {
-    candidates.resize(std::min(candidates.size(), kMostPlain));
-    candidates.push_back(std::move(banded));
-  }
+  const std::vector<KernelCall> banded = EmitStencils(region, schedule, options);
+  if (!banded.empty()) candidates.resize(std::min(candidates.size(), kMostPlain));
+  candidates.insert(candidates.end(), banded.begin(), banded.end());
   return candidates;
 }
 

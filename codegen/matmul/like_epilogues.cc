@@ -4,22 +4,14 @@
 #include <optional>
 #include <ranges>
 
+#include "ir/graph/counterparts.h"
 #include "ir/graph/infer.h"
 #include "ir/graph/walk.h"
 
 namespace opf {
 namespace {
 
-// One of each sibling.
-using Counterparts = std::vector<Value*>;
-
 constexpr int kMostSideSteps = 4;
-
-Counterparts OperandsAt(const Counterparts& values, size_t operand) {
-  Counterparts operands;
-  for (const Value* value : values) operands.push_back(value->producer->operands[operand]);
-  return operands;
-}
 
 bool AreComputedAlike(const Counterparts& values) {
   return std::ranges::all_of(values, [&](const Value* value) {
@@ -30,8 +22,7 @@ bool AreComputedAlike(const Counterparts& values) {
 }
 
 bool IsOneForAllColumns(const Counterparts& values) {
-  return std::ranges::count(values, values[0]) == std::ssize(values) &&
-         (values[0]->type.rank() == 0 || values[0]->shape().back() == 1);
+  return AreOneValue(values) && (values[0]->type.rank() == 0 || values[0]->shape().back() == 1);
 }
 
 bool AreConstantRows(const Counterparts& values, const Shape& shape) {

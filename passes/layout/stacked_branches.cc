@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "ir/graph/builder.h"
+#include "ir/graph/counterparts.h"
 #include "ir/graph/walk.h"
 #include "passes/rewrite/simplify.h"
 
@@ -18,20 +19,7 @@ constexpr int kLongestBranch = 256;
 constexpr int64_t kMostStackedWeightBytes = int64_t{1} << 30;
 constexpr int64_t kMostStackedSumBytes = int64_t{1} << 26;
 
-// One of each branch, all of one type.
-using Counterparts = std::vector<Value*>;
 using NodeSet = absl::flat_hash_set<const Node*>;
-
-Counterparts OperandsAt(const Counterparts& values, size_t operand) {
-  Counterparts operands;
-  operands.reserve(values.size());
-  for (const Value* value : values) operands.push_back(value->producer->operands[operand]);
-  return operands;
-}
-
-bool AreOneValue(const Counterparts& values) {
-  return std::ranges::count(values, values[0]) == std::ssize(values);
-}
 
 bool TakesAxisOfBranches(const Node& node) {
   // Quantized and packed weights have kernels that take one matrix.
