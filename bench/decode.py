@@ -1,4 +1,4 @@
-"""One fp16 decode step of llama_135m beside PyTorch's, and a cache that grows in place."""
+"""One fp16 decode step of a Llama beside PyTorch's, and a cache that grows in place."""
 
 import argparse
 import json
@@ -41,10 +41,11 @@ def error(results: list[Tensor], references: list[Tensor]) -> float:
 
 
 @torch.no_grad()
-def measure(path: Path, batch: int) -> Json:
-    module = FlatStep(zoo.build_decode()).cuda()
+def measure(path: Path, batch: int, with_peer: bool) -> Json:
+    module = FlatStep(zoo.build_decode(name=path.stem)).cuda()
     ids, positions, caches = zoo.make_decode_inputs(module.step, batch, LONGEST)
-    peer = peers.measure(module, (ids, positions, *(cache[:PAST] for cache in caches)), "fp16")
+    filled = (ids, positions, *(cache[:PAST] for cache in caches))
+    peer_us = peers.measure(module, filled, "fp16")["best_us"] if with_peer else None
     caches = [cache.half() for cache in caches]
 
     def step(past: int) -> tuple[list[Tensor], list[Tensor]]:
@@ -72,11 +73,14 @@ def measure(path: Path, batch: int) -> Json:
     weights = sum(p.numel() for p in module.step.model.layers.parameters())
     least_bytes = 2 * weights + sum(cache[:PAST].nbytes for cache in caches)
     return {
+        "model": path.stem,
+        "device": described["device"],
         "batch": batch,
         "past": PAST,
         "kernels": described["kernels"],
         "time_us": time_us,
-        "peer_us": peer["best_us"],
+        "peer_us": peer_us,
+        "tb_per_s": round(least_bytes / time_us / 1e6, 2),
         "floor_us": round(least_bytes / benchmark.BYTES_PER_US, 1),
         "error": errors[0],
         "eager_error": errors[1],
@@ -89,10 +93,12 @@ def measure(path: Path, batch: int) -> Json:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=Path, required=True, help="keeps the export")
+    parser.add_argument("--name", choices=zoo.DECODERS, default=zoo.DECODE)
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--no-peer", action="store_true", help="do not time PyTorch")
     parser.add_argument("--output", type=Path, help="also write the figures as JSON")
     args = parser.parse_args()
-    row = measure(models.exported(zoo.DECODE, "fp16", args.models), args.batch)
+    row = measure(models.exported(args.name, "fp16", args.models), args.batch, not args.no_peer)
     print(row)
     if args.output:
         args.output.write_text(json.dumps(row, indent=1) + "\n")

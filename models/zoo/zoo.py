@@ -14,6 +14,26 @@ VISION = ("resnet50", "mobilenet_v3_large", "convnext_tiny", "vit_b_16")
 SEQ_LEN = {"bert_base": 128, "gpt2": 512, "llama_135m": 512}
 NAMES = (*VISION, *SEQ_LEN, "whisper_tiny_encoder")
 DECODE = "llama_135m_decode"
+DECODERS = (DECODE, "llama_1b_decode")
+LLAMAS = {
+    "llama_135m": {
+        "num_hidden_layers": 30,
+        "hidden_size": 576,
+        "num_attention_heads": 9,
+        "vocab_size": 49152,
+        "intermediate_size": 1536,
+        "num_key_value_heads": 3,
+    },
+    # Llama 3.2 1B's layers. A step reads one row of the vocabulary, so that is kept small.
+    "llama_1b": {
+        "num_hidden_layers": 16,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "vocab_size": 1000,
+        "intermediate_size": 8192,
+        "num_key_value_heads": 8,
+    },
+}
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 TINY_VOCAB = 1000
 # Last parameter of each residual branch, damped so that depth does not amplify rounding errors.
@@ -106,18 +126,9 @@ def _architecture(name: str, tiny: bool) -> nn.Module:
                 **(small if tiny else {}), use_cache=False, bos_token_id=0, eos_token_id=0
             )
             return HiddenStates(hf.GPT2Model(config))
-        case "llama_135m":
+        case "llama_135m" | "llama_1b":
             sizes = (
-                dict(small, intermediate_size=176, num_key_value_heads=2)
-                if tiny
-                else {
-                    "num_hidden_layers": 30,
-                    "hidden_size": 576,
-                    "num_attention_heads": 9,
-                    "vocab_size": 49152,
-                    "intermediate_size": 1536,
-                    "num_key_value_heads": 3,
-                }
+                dict(small, intermediate_size=176, num_key_value_heads=2) if tiny else LLAMAS[name]
             )
             rope = {"rope_type": "default", "rope_theta": 1e5}
             config = hf.LlamaConfig(
@@ -205,9 +216,9 @@ def make_inputs(
     return ((torch.randn(shape, generator=rng) + 0.5 * offset).to(device, dtype),)
 
 
-def build_decode(tiny: bool = False) -> DecodeStep:
-    """With the weights of `llama_135m`."""
-    return DecodeStep(build("llama_135m", tiny).model).eval()
+def build_decode(tiny: bool = False, name: str = DECODE) -> DecodeStep:
+    """With the weights of the model that it is named after."""
+    return DecodeStep(build(name.removesuffix("_decode"), tiny).model).eval()
 
 
 def make_decode_inputs(
@@ -222,12 +233,14 @@ def make_decode_inputs(
     return ids, torch.full_like(ids, past), caches
 
 
-def export_decode(out_dir: Path, dtype: str = "fp32", tiny: bool = False) -> Path:
-    """Writes OUT_DIR/llama_135m_decode.onnx, with `batch` and `past` free."""
-    step = build_decode(tiny).to(DTYPES[dtype])
+def export_decode(
+    out_dir: Path, dtype: str = "fp32", tiny: bool = False, name: str = DECODE
+) -> Path:
+    """Writes OUT_DIR/NAME.onnx, with `batch` and `past` free."""
+    step = build_decode(tiny, name).to(DTYPES[dtype])
     layers = range(len(step.model.layers))
     out_dir.mkdir(parents=True, exist_ok=True)
-    path = out_dir / f"{DECODE}.onnx"
+    path = out_dir / f"{name}.onnx"
     torch.onnx.export(
         step,
         make_decode_inputs(step, 2, 5),
@@ -272,8 +285,8 @@ def export(
     tiny: bool = False,
 ) -> Path:
     """Writes OUT_DIR/NAME.onnx. `dynamic` frees the batch axis and any sequence axis."""
-    if name == DECODE:
-        return export_decode(out_dir, dtype, tiny)
+    if name in DECODERS:
+        return export_decode(out_dir, dtype, tiny, name)
     torch_dtype = DTYPES[dtype]
     model = build(name, tiny).to(torch_dtype)
     _avoid_exporter_bugs(model, name, exporter)
@@ -309,7 +322,7 @@ def main() -> None:
         "export", help="write one .onnx file per model"
     )
     command.add_argument("out_dir", type=Path)
-    command.add_argument("--names", nargs="+", choices=(*NAMES, DECODE), default=NAMES)
+    command.add_argument("--names", nargs="+", choices=(*NAMES, *DECODERS), default=NAMES)
     command.add_argument("--batch", type=int, default=1)
     command.add_argument(
         "--dynamic", action="store_true", help="symbolic batch and text sequence length"
