@@ -23,6 +23,7 @@
 #include "passes/fusion/early_fusion.h"
 #include "passes/fusion/slice_update.h"
 #include "passes/layout/channels_last.h"
+#include "passes/layout/nested_concats.h"
 #include "passes/layout/wide_concats.h"
 #include "passes/rewrite/lower.h"
 #include "passes/rewrite/merge_duplicates.h"
@@ -76,6 +77,7 @@ void RewriteAndSimplify(Graph& graph, Rule rule, PassContext& context) {
 
 void TileConvolutions(Graph& graph, PassContext& context) {
   static const std::vector<Rule> kRules = {FoldConstantsRule(), PackConvRule()};
+  if (context.options.fuse) NestConcats(graph, context);
   // Before an epilogue can take one.
   SplitWideConcats(graph);
   // A library would need its images transposed back.
@@ -103,7 +105,7 @@ void Legalize(Graph& graph, PassContext& context) {
                     GemmRules(),
                     Required({FitAddendRule()}),
                     Required(LongRowRules()),
-                    {DepthwiseChannelsLastRule()},
+                    {DepthwiseChannelsLastRule(), NarrowIndicesRule()},
                     Required(CudnnRules())});
   RewriteAndSimplify(graph, GatheredWeightsRule(), context);
   LowerIndexing(graph, context);

@@ -115,7 +115,11 @@ class PlanBuilder {
   }
 
   std::vector<int> DefineResults(const Node& node, Buffer::Kind kind) {
-    for (const Value* result : node.result_values()) Define(result, kind);
+    for (const Value* result : node.result_values()) {
+      Buffer& buffer = Define(result, kind);
+      if ((buffer.spacing = SpacingOfPart(result)))
+        buffer.bytes = buffer.spacing->Span(result->type.elements()) * ByteWidth(buffer.dtype);
+    }
     return BuffersOf(node.result_values());
   }
 
@@ -214,12 +218,9 @@ class PlanBuilder {
 
   void AddFusion(const Node& node) {
     const std::vector<int> inputs = BuffersOf(node.operands);
-    Region region = Region::OfBody(*node.body());
+    Region region = RegionWithGaps(node);
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (HoldsWeights(inputs[i])) region.weights.push_back(region.inputs[i]);
-    }
-    for (size_t i = 0; i < node.results.size(); ++i) {
-      if (const auto spacing = SpacingOfPart(node.results[i].get())) region.spacings[i] = *spacing;
     }
     const bool prepared = region.RunsOnce() && region.spacings.empty();
     std::vector<std::optional<int>> kept(node.results.size());
@@ -234,11 +235,6 @@ class PlanBuilder {
     launch.inputs = inputs;
     launch.outputs =
         DefineResults(node, prepared ? Buffer::Kind::kPrepared : Buffer::Kind::kTemporary);
-    for (const auto& [output, spacing] : region.spacings) {
-      Buffer& part = plan_.buffers[launch.outputs[output]];
-      part.spacing = spacing;
-      part.bytes = spacing.Span(region.outputs[output]->type.elements()) * ByteWidth(part.dtype);
-    }
     if (prepared) {
       plan_.preparation.push_back(std::move(launch));
     } else {

@@ -62,7 +62,8 @@ double PredictCycles(const AttentionSchedule& attention, const AttentionTiling& 
   // For one group and one key: on tensor cores, and for its softmax.
   const double mma = size / 32;
   const double softmax = rates.softmax_key_cycles + rates.softmax_tile_cycles / tiling.keys;
-  const double loads = 2 * size / device.rates().gemm.l2_bytes_per_cycle;
+  const double loads =
+      2 * (size + tiling.biases * tiling.rows) / device.rates().gemm.l2_bytes_per_cycle;
   const int64_t waves = CeilDiv(CountTasks(attention, tiling), sms);
   const double groups =
       tiling.is_light() ? std::min<double>(static_cast<double>(waves), 2) : tiling.rows / 64.0;

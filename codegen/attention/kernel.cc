@@ -45,6 +45,14 @@ class AttentionWriter {
       call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, tensor->argument});
       if (tiling_.uses_tma()) call.tensor_maps.push_back(MapOf(*tensor));
     }
+    for (const Bias& bias : std::span(attention_.biases).first(tiling_.biases)) {
+      call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, bias.argument});
+      TensorMap& map = call.tensor_maps.emplace_back(call.tensor_maps[0]);
+      map.argument = bias.argument;
+      map.matrices = region_.inputs[bias.argument]->type.bytes() / kTileAlignment;
+      map.columns = attention_.keys.rows;
+      map.pitch = bias.pitch;
+    }
     const std::string start = ProblemSource();
     std::string finisher;
     if (may_split_) {
@@ -82,6 +90,7 @@ class AttentionWriter {
     return absl::StrCat(tiling_.wgmma() ? "wgmma, " : "mma.sync, ", tiling_.rows, " queries by ",
                         tiling_.keys, " keys",
                         parts_ > 1 ? absl::StrCat(", in ", parts_, " parts") : "",
+                        tiling_.biases > 0 ? ", bias by TMA" : "",
                         attention_.key_range[3] != nullptr ? ", masked tiles skipped" : "");
   }
 
@@ -123,7 +132,8 @@ class AttentionWriter {
           writer_.sizes().Stride(PitchOf(*tensor), absl::StrCat("pitch", tensor->argument)), ")");
     if (may_split_) source += ", reinterpret_cast<f32*>(scratch)";
     return absl::Substitute("$0};\n  const auto locate = [&](Index head, auto give) {\n$1  };\n",
-                            source, writer_.Write(ScalarizeStarts(attention_), 4));
+                            source,
+                            writer_.Write(ScalarizeStarts(region_, attention_, tiling_.biases), 4));
   }
 
   std::string FunctionsSource() {
@@ -132,20 +142,24 @@ class AttentionWriter {
         R"(  const auto range_of = [&](Index head, Index row, auto give) {
 $0  };
   const auto logits = [&](f32 first, f32 second, Index head, Index row, Index first_key,
-                          Index second_key, auto give) {
+                          Index second_key, auto give$2) {
     const Index pair = Unsigned(first_key) / 2;
 $1  };
 )",
         range,
-        attention_.logits == nullptr ? "    give(first * Tile::kScale, second * Tile::kScale);\n"
-                                     : writer_.Write(ScalarizeLogits(region_, attention_), 4));
+        attention_.logits == nullptr
+            ? "    give(first * Tile::kScale, second * Tile::kScale);\n"
+            : writer_.Write(ScalarizeLogits(region_, attention_, tiling_.biases), 4),
+        tiling_.biases > 0 ? ", const f32* staged" : "");
   }
 
   std::string RunSource() const {
     if (tiling_.uses_tma()) {
-      return "  HopperAttention<Tile>::Run(problem, {map0, map1, map2, map3}, out0, locate, "
-             "range_of, "
-             "logits);\n";
+      constexpr std::array kBiases = {"", "&map4", "&map4, &map5"};
+      return absl::Substitute(
+          "  HopperAttention<Tile>::Run(problem, {map0, map1, map2, map3, {$0}}, out0, locate,\n"
+          "                             range_of, logits);\n",
+          kBiases[tiling_.biases]);
     }
     return absl::Substitute(
         "  $0Attention<Tile>::Run(problem, {in$1, in$2, in$3, out0}, locate, range_of, logits);\n",
@@ -174,12 +188,12 @@ struct Tile {
         is_split_ ? "Split" : OperandsName(dtype), kZeroes[static_cast<int>(attention_.zeroes)],
         absl::StrFormat("%#.9gf", attention_.scale), attention_.keys.columns,
         attention_.values.columns, tiling_.rows, tiling_.keys);
-    absl::SubstituteAndAppend(&source, R"(  static constexpr int kSharedBytes = $0;
+    absl::SubstituteAndAppend(
+        &source, R"(  static constexpr int kSharedBytes = $0, kBiases = $4;
   static constexpr bool kMaySplit = $1, kHasMasks = $2, kIsNarrow = $3;
 )",
-                              SharedBytes(attention_, tiling_, is_split_), may_split_,
-                              attention_.key_range[0] != nullptr,
-                              dtype == DType::kF16 && options_.precision != Precision::kFp16);
+        SharedBytes(attention_, tiling_, is_split_), may_split_, attention_.key_range[0] != nullptr,
+        dtype == DType::kF16 && options_.precision != Precision::kFp16, tiling_.biases);
     if (tiling_.uses_vectors()) {
       absl::SubstituteAndAppend(&source, "  static constexpr int kThreads = $0, kCluster = $1;\n",
                                 tiling_.threads(), tiling_.cluster);
@@ -193,7 +207,8 @@ $4$5};
 )",
         tiling_.stages, tiling_.query_stages, tiling_.boxes, tiling_.is_light(),
         WgmmaSource(dtype, tiling_.keys),
-        RegisterWgmmaSource(dtype, static_cast<int>(RoundUp(attention_.values.columns, 64))));
+        RegisterWgmmaSource(dtype, static_cast<int>(RoundUp(attention_.values.columns, 64)),
+                            DepthOfB::kDownColumns));
     return source;
   }
 

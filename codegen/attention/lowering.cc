@@ -165,9 +165,30 @@ class AttentionLowering {
     return x;
   }
 
+  // A constant that every tile would read or compute. It is prepared once, in the scores' layout.
+  bool IsTableOfScores(const Value* value) const {
+    constexpr int64_t kMostElements = 1 << 24;
+    constexpr int kDepth = 8;
+    const Shape& shape = value->shape();
+    const Op op = value->producer->op;
+    return !has_plain_tiles_ && value->dtype() == dtype_ && IsHalf(dtype_) && shape.size() >= 2 &&
+           shape.back() == keys_ && shape.end()[-2] == queries_ && queries_ > 1 &&
+           op != Op::kExpand && op != Op::kReshape && value->type.elements() <= kMostElements &&
+           !match_.Follows(value) && IsWeight(value) && LeastLoads(value, kDepth) > 0;
+  }
+
+  // As TMA needs its rows.
+  Value* WithWholeVectors(Expr table) {
+    const Expr padded = PadToMultiple(table, kTileAlignment / ByteWidth(dtype_));
+    if (padded.shape() == table.shape()) return table;
+    return Inside(Op::kSlice, {padded}, table->type,
+                  attr::Slice{Shape(table.rank(), 0), Ints(table.rank(), 1)});
+  }
+
   Value* Copied(Value* value) {
     const auto found = copies_.find(value);
     if (found != copies_.end()) return found->second;
+    if (IsTableOfScores(value)) return copies_[value] = WithWholeVectors(builder_.Wrap(value));
     if (!match_.Follows(value) &&
         (!IsBetterComputedInPlace(value) || isolated_.IncludesAny(value->producer->origins))) {
       return value;
@@ -225,8 +246,9 @@ class AttentionLowering {
   }
 
   Expr Logits(Expr scores, KnownKeyRanges& known_ranges) {
-    const bool may_be_plain = masked_.scale && scale_ > 0;
+    const bool may_be_plain = masked_.scale && scale_ > 0 && !HasBias(masked_);
     if (may_be_plain && masked_.masks.empty()) return scores;
+    has_plain_tiles_ = may_be_plain && HasKeyRanges();
     Value* scaled = masked_.scale ? masked_.unmasked : match_.scores->result();
     copies_[scaled] = Retyped(Viewed(Op::kReshape, scores, scaled->shape()), scaled->dtype());
     if (Value* filled = FilledKeys(match_)) {
@@ -299,7 +321,8 @@ class AttentionLowering {
   DType dtype_;
   int64_t heads_ = 0, queries_ = 0, keys_;
   double scale_;
-  std::vector<Value*> sources_;  // Of the queries, the keys and the values.
+  bool has_plain_tiles_ = false;  // Their logits are the scaled scores.
+  std::vector<Value*> sources_;   // Of the queries, the keys and the values.
   absl::flat_hash_map<const Value*, Value*> copies_;
 };
 

@@ -65,6 +65,16 @@ MaskedScores PeelMasks(const AttentionMatch& match) {
   return masked;
 }
 
+bool HasBias(const MaskedScores& masked) {
+  return std::ranges::any_of(masked.masks, [&](const Mask& mask) {
+    const Value* term = mask.term;
+    while (term->producer->op == Op::kExpand) term = term->producer->operands[0];
+    const Shape& shape = term->shape();
+    return mask.condition == nullptr && masked.shape.size() == 4 && shape.size() >= 3 && shape.end()[-3] != 1 &&
+           BeforeViews(term)->type.elements() >= term->type.elements();
+  });
+}
+
 Value* FilledKeys(const AttentionMatch& match) {
   const Node& choice = *Unrounded(match.logits)->producer;
   if (choice.role != Role::kHidesPadding) return nullptr;

@@ -27,6 +27,8 @@ struct MaskedScores {
   std::optional<double> scale;
 };
 MaskedScores PeelMasks(const AttentionMatch& match);
+// Whether a term differs from head to head, as a bias for positions does and no mere mask.
+bool HasBias(const MaskedScores& masked);
 
 // The scalar that says how many keys are no padding of a bucket, if the run starts with it.
 Value* FilledKeys(const AttentionMatch& match);

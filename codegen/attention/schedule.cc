@@ -1,6 +1,8 @@
 #include "codegen/attention/schedule.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include "codegen/attention/cost.h"
 #include "codegen/scalar/scalarize.h"
@@ -96,6 +98,56 @@ Index FirstOfRow(const AttentionSchedule& schedule, ScalarProgram& program) {
          schedule.keys.rows;
 }
 
+// Where one logit reads each input, for those that it reads in one place.
+std::map<int64_t, Index> LoadsOfLogit(const Region& region, const AttentionSchedule& schedule,
+                                      const Index& position, ScalarProgram& program) {
+  const Scalar first = program.size();
+  const auto any_score = [&](const Index& /*position*/) { return program.Held("scores", 0); };
+  ScalarizeValues(region, {{schedule.logits, position}}, program, {schedule.scores, any_score});
+  std::map<int64_t, Index> places;
+  std::set<int64_t> others;
+  for (Scalar scalar = first; scalar < program.size(); ++scalar) {
+    const Instruction& load = program[scalar];
+    if (load.kind == Instruction::Kind::kLoad &&
+        (!places.emplace(load.number, load.index).second || load.mask != kAlways))
+      others.insert(load.number);
+  }
+  for (const int64_t input : others) places.erase(input);
+  return places;
+}
+
+// Where masks leave most tiles plain, those read nothing.
+std::vector<Bias> FindBiases(const Region& region, const AttentionSchedule& schedule) {
+  constexpr size_t kMostBiases = 2;
+  if (schedule.logits == nullptr || schedule.key_range[2] != nullptr || !IsHalf(schedule.dtype))
+    return {};
+  ScalarProgram program;
+  const Index head = program.Variable("head", schedule.heads, Varies::kWithinBlock);
+  const Index row = program.Variable("row", schedule.queries.rows, Varies::kPerColumn);
+  const Index key = program.Variable("key", schedule.keys.rows, Varies::kPerColumn);
+  const auto is_aligned = [](int64_t elements) { return elements * 2 % kTileAlignment == 0; };
+  std::vector<Bias> biases;
+  for (const auto& [input, place] :
+       LoadsOfLogit(region, schedule,
+                    (head * schedule.queries.rows + row) * schedule.keys.rows + key, program)) {
+    const auto* const along_rows = std::ranges::find_if(
+        place.terms, [&](const auto& term) { return Index{0, {{term.first, 1}}} == row; });
+    if (along_rows == place.terms.end() || region.inputs[input]->dtype() != schedule.dtype)
+      continue;
+    const int64_t pitch = along_rows->second;
+    const Index start = place + row * -pitch + key * -1;
+    const auto is_of_head = [&](const auto& term) {
+      return is_aligned(term.second) &&
+             program[term.first].kind != Instruction::Kind::kCheckedIndex;
+    };
+    if (pitch > 0 && pitch <= INT32_MAX && is_aligned(pitch) && !program.IsPerColumn(start) &&
+        is_aligned(start.constant) && std::ranges::all_of(start.terms, is_of_head))
+      biases.push_back({static_cast<int>(input), pitch});
+  }
+  biases.resize(std::min(biases.size(), kMostBiases));
+  return biases;
+}
+
 }  // namespace
 
 std::optional<int64_t> HeadTensor::Pitch(int64_t heads, DType dtype) const {
@@ -150,6 +202,7 @@ OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassO
   } else {
     JoinHeads(schedule, region.outputs[0]->dtype(), kMostJoinedQueries);
   }
+  if (schedule.vector_blocks == 0) schedule.biases = FindBiases(region, schedule);
   schedule.cost = AttentionCost(region, schedule, options);
   return schedule;
 }
@@ -161,13 +214,19 @@ ScalarProgram ScalarizeFilledKeys(const Region& region, const AttentionSchedule&
   return program;
 }
 
-ScalarProgram ScalarizeStarts(const AttentionSchedule& schedule) {
+ScalarProgram ScalarizeStarts(const Region& region, const AttentionSchedule& schedule, int staged) {
   ScalarProgram program;
   const Index head = program.Variable("head", schedule.heads, Varies::kWithExtent);
   std::vector<Scalar> starts;
   for (const HeadTensor* tensor :
        {&schedule.queries, &schedule.keys, &schedule.values, &schedule.result}) {
     starts.push_back(program.FromIndex(tensor->Start(head, program)));
+  }
+  if (staged > 0) {
+    const std::map<int64_t, Index> places = LoadsOfLogit(
+        region, schedule, head * (schedule.queries.rows * schedule.keys.rows), program);
+    for (const Bias& bias : std::span(schedule.biases).first(staged))
+      starts.push_back(program.FromIndex(places.at(bias.argument)));
   }
   program.HandOver("give", DType::kI64, starts);
   return program;
@@ -188,7 +247,7 @@ ScalarProgram ScalarizeKeyRange(const Region& region, const AttentionSchedule& s
   return program;
 }
 
-ScalarProgram ScalarizeLogits(const Region& region, const AttentionSchedule& schedule) {
+ScalarProgram ScalarizeLogits(const Region& region, const AttentionSchedule& schedule, int staged) {
   ScalarProgram program;
   const int64_t keys = schedule.keys.rows;
   const auto key = [&](const char* name, int64_t count) {
@@ -206,9 +265,16 @@ ScalarProgram ScalarizeLogits(const Region& region, const AttentionSchedule& sch
     return program.Compute(Op::kMul, DType::kF32,
                            {sum, program.Literal(Tensor::Scalar(DType::kF32, schedule.scale))});
   };
-  program.HandOver("give", DType::kF32,
-                   ScalarizeValues(region, {{schedule.logits, first}, {schedule.logits, second}},
-                                   program, {schedule.scores, read}));
+  OnChip on_chip{schedule.scores, read};
+  for (const Bias& bias : std::span(schedule.biases).first(staged))
+    on_chip.staged.push_back(region.inputs[bias.argument]);
+  std::vector<Scalar> logits;
+  on_chip.read_staged = [&](size_t which, const Index& /*position*/) {
+    return program.Held("staged", static_cast<int64_t>(2 * which + logits.size()), schedule.dtype);
+  };
+  for (const Index& position : {first, second})
+    logits.push_back(ScalarizeValues(region, {{schedule.logits, position}}, program, on_chip)[0]);
+  program.HandOver("give", DType::kF32, logits);
   return program;
 }
 

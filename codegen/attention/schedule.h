@@ -34,6 +34,12 @@ struct HeadTensor {
   Index Start(const Index& head, ScalarProgram& program) const;
 };
 
+// An input of the logits, of the queries' type, that has a matrix of queries by keys for each head.
+struct Bias {
+  int argument;
+  int64_t pitch;
+};
+
 struct AttentionSchedule {
   int64_t heads = 0;
   HeadTensor queries, keys, values, result;
@@ -44,6 +50,7 @@ struct AttentionSchedule {
   const Value* logits = nullptr;            // Null if they are the scaled scores.
   std::array<const Value*, 4> key_range{};  // With the roles of kKeyRangeRoles.
   const Value* filled_keys = nullptr;       // If set, the keys from this number on are never read.
+  std::vector<Bias> biases;                 // Those that are worth loading by TMA.
   // If set, it needs no tensor cores, and so many blocks share a head. See
   // kernels/attention/vectors.cuh.
   int vector_blocks = 0;
@@ -57,9 +64,10 @@ OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassO
 // It gives the number of keys to read. No kernel writes what it reads, so it need not wait.
 ScalarProgram ScalarizeFilledKeys(const Region& region, const AttentionSchedule& schedule);
 // The bodies of the three functions of kernels/attention/problem.cuh.
-ScalarProgram ScalarizeStarts(const AttentionSchedule& schedule);
+// `staged` says how many of the biases come through shared memory.
+ScalarProgram ScalarizeStarts(const Region& region, const AttentionSchedule& schedule, int staged);
 ScalarProgram ScalarizeKeyRange(const Region& region, const AttentionSchedule& schedule);
 // With an even number of keys the two are `2 * pair` and the next.
-ScalarProgram ScalarizeLogits(const Region& region, const AttentionSchedule& schedule);
+ScalarProgram ScalarizeLogits(const Region& region, const AttentionSchedule& schedule, int staged);
 
 }  // namespace opf

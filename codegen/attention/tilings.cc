@@ -44,31 +44,41 @@ std::optional<AttentionTiling> WithStages(const AttentionSchedule& attention,
        {std::array{2, 3, 2}, {2, 2, 2}, {2, 2, 1}, {1, 2, 2}, {1, 2, 1}}) {
     tiling.query_stages = query_stages;
     tiling.stages = stages;
-    tiling.boxes = boxes;
+    tiling.boxes = tiling.is_light() ? 1 : boxes;
     if (SharedBytes(attention, tiling, /*is_split=*/false) <= room) return tiling;
   }
   return std::nullopt;
 }
 
 std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& attention,
-                                                    const DeviceDescription& device) {
+                                                    const PassOptions& options) {
+  const DeviceDescription& device = options.device;
   const int sms = device.multiprocessors;
+  // Tiles of equal width, unless the run chooses the keys.
+  const auto fitted = [&](int most) {
+    const int64_t keys = attention.keys.rows;
+    if (options.takes_sizes || (attention.key_range[0] != nullptr && keys > most))
+      return keys <= 64 ? 64 : most;
+    return static_cast<int>(RoundUp(CeilDiv(keys, CeilDiv(keys, most)), 16));
+  };
   // A thread has the sums of its values, its scores, and its weights.
   const auto registers = [&](int keys) {
     return RoundUp(attention.values.columns, 64) / 2 + keys / 2 + keys / 4;
   };
+  // Larger heads leave no room for them.
+  const bool has_room = std::max(attention.keys.columns, attention.values.columns) <= 128;
+  const int biases = has_room ? static_cast<int>(attention.biases.size()) : 0;
   std::vector<AttentionTiling> tilings;
   for (const int rows : {64, 128, 192}) {
     if (rows > 64 && !tilings.empty() && HasFewQueries(attention)) break;
-    for (const int keys : {128, 64}) {
-      auto staged = WithStages(attention, {kHopper, rows, keys}, device.architecture());
+    for (const int keys : {fitted(128), fitted(64)}) {
+      const auto staged =
+          WithStages(attention, {.loop = kHopper, .rows = rows, .keys = keys, .biases = biases},
+                     device.architecture());
       if (!staged || registers(keys) > (rows == 128 ? 176 : 128)) continue;
-      // TMA would only delay the stores of a block's one task.
-      if (staged->is_light() && CountTasks(attention, *staged) <= 2 * int64_t{sms})
-        staged->boxes = 0;
       tilings.push_back(HasFewQueries(attention) ? InParts(attention, *staged, sms) : *staged);
       // Narrow tiles waste less at the ends of short ranges.
-      if (rows > 64 || HasFewQueries(attention)) break;
+      if (rows > 64 || HasFewQueries(attention) || keys <= 64) break;
     }
   }
   return Fastest(std::move(tilings), 1.5, [&](const AttentionTiling& tiling) {
@@ -133,6 +143,8 @@ int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tilin
   const int keys = tiling.stages * tiling.keys * (is_split && tiling.wgmma() ? 2 : 1);
   return tiling.query_stages * tiling.rows * row_bytes(attention.queries) +
          keys * (row_bytes(attention.keys) + row_bytes(attention.values)) +
+         tiling.stages * tiling.biases * tiling.rows *
+             static_cast<int>(RoundUp(2 * tiling.keys, kStepBytes)) +
          tiling.rows / 16 * tiling.boxes * kBoxBytes + (tiling.wgmma() ? kBarrierBytes : 0);
 }
 
@@ -151,7 +163,7 @@ std::vector<AttentionTiling> ChooseAttentionTilings(const Region& region,
   };
   if (options.uses_wgmma() && IsHalf(attention.dtype) &&
       std::ranges::all_of(region.inputs, is_in_reach) && is_in_reach(region.outputs[0])) {
-    return HopperAttentionTilings(attention, options.device);
+    return HopperAttentionTilings(attention, options);
   }
   if (options.uses_wgmma() && !IsHalf(attention.dtype) && !HasFewQueries(attention) &&
       std::max(attention.keys.columns, attention.values.columns) <= kWidestTf32Head) {

@@ -14,6 +14,7 @@ struct AttentionTiling {
   Loop loop;
   int rows, keys;
   int query_stages = 1, stages = 1, boxes = 0;
+  int biases = 0;
   int64_t parts = 1;
   int cluster = 1;
 

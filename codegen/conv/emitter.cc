@@ -10,12 +10,22 @@
 namespace opf {
 namespace {
 
-bool FollowsMatMul(const Value* value) {
+// Whether the kernel of a matmul, or of a depthwise convolution that nothing else reads, can end
+// with `value`.
+bool EndsAnotherKernel(const Value* value) {
   constexpr int kMostSteps = 8;
-  return WalkProducers(value, kMostSteps, [&](const Node& node) {
-           if (node.result()->type.elements() != value->type.elements()) return Visit::kStop;
-           return node.op == Op::kMatMul ? Visit::kFound : FollowIf(IsElementwise(node.op));
-         }).found != nullptr;
+  const auto follows = [&](Op op, bool may_be_shared) {
+    return WalkProducers(value, kMostSteps, [&](const Node& node) {
+             const Value* own = node.result();
+             if (own->type.elements() != value->type.elements() ||
+                 (!may_be_shared && own->users.size() > 1))
+               return Visit::kStop;
+             if (node.op == op) return Visit::kFound;
+             return FollowIf(IsElementwise(node.op) ||
+                             (op == Op::kConv && node.op == Op::kTranspose));
+           }).found != nullptr;
+  };
+  return follows(Op::kMatMul, true) || follows(Op::kConv, false);
 }
 
 // Whether the gather, which reads most elements more than once, should compute `value` itself.
@@ -23,7 +33,7 @@ bool IsCheapToRepeat(const Value* value) {
   const Node& node = *value->producer;
   if (IsView(node.op)) return true;
   // An epilogue does it once.
-  if (FollowsMatMul(value)) return false;
+  if (EndsAnotherKernel(value)) return false;
   if (node.op == Op::kConvert) return true;
   if (node.op == Op::kConcat) return IsGatheredInParts(value);
   const bool is_cheap = node.op == Op::kPad || (IsElementwise(node.op) && Info(node.op).cost == 1);
@@ -34,6 +44,7 @@ class ConvEmitter final : public EarlyEmitter {
  public:
   EmitterKind kind() const override { return EmitterKind::kConv; }
   bool StoresWithGaps() const override { return true; }
+  bool ReadsWithGaps() const override { return true; }
   bool IsAnchor(const Node& node, const PassOptions& /*options*/) const override {
     return IsPackedConv(node);
   }
@@ -61,6 +72,10 @@ class ConvEmitter final : public EarlyEmitter {
       if (!problem) return problem.refusal();
       const int64_t stored = std::exchange(problem->stored_bytes, 0);
       ConvEpilogue& epilogue = problem->epilogue;
+      // Beside a row of factors for its channels, a longer one would not stay in registers.
+      constexpr int64_t kMostHeldChannels = 64;
+      if (epilogue.stores_channels_last && epilogue.held > kMostHeldChannels)
+        return Refusal{Refusal::Kind::kTooLarge, "a thread would hold too many channels"};
       epilogue.instructions = epilogue.held = 0;
       const auto [known, is_new] = times.try_emplace(
           {epilogue.window, epilogue.has_totals(), epilogue.stores_channels_last});

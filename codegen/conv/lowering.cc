@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "codegen/conv/schedule.h"
 #include "codegen/matmul/cost.h"
@@ -137,8 +138,8 @@ bool IsCheapWorkOnParts(const Value* image) {
          IsGatheredInParts(value);
 }
 
-// The two kernels differ only where a row of channels ends within a GEMM's step, as TMA takes as
-// long for a part of one as for all, or where a gather saves a kernel.
+// The two kernels differ only where rows of channels are short or no whole vectors, or where a
+// gather saves a kernel.
 bool IsPointwiseFasterAsConv(const Node& conv, const PassOptions& options) {
   // The gather's own arithmetic is not in its prediction.
   constexpr double kSavedShare = 0.5;
@@ -146,7 +147,9 @@ bool IsPointwiseFasterAsConv(const Node& conv, const PassOptions& options) {
   const DType dtype = options.Narrowed(conv.operands[0]->dtype());
   const Value* image = conv.operands[0];
   const bool saves_kernel = IsCheapWorkOnParts(image);
-  if (!IsHalf(dtype) || (!saves_kernel && shape.wide_channels * ByteWidth(dtype) % kStepBytes == 0))
+  const int64_t common = std::gcd(shape.wide_channels, shape.narrow_channels);
+  if (!IsHalf(dtype) || (!saves_kernel && common * ByteWidth(dtype) % kTileAlignment == 0 &&
+                         shape.wide_channels * ByteWidth(dtype) >= kStepBytes))
     return false;
   const double copy_us =
       saves_kernel ? kSavedShare * options.device.StreamingUs(2 * image->type.bytes()) : 0;

@@ -128,7 +128,7 @@ bool IsGatheredInParts(const Value* concat) {
     return Product(sizes) > 0 && sizes[axis] * ByteWidth(part->dtype()) % kTileAlignment == 0;
   };
   return node.operands.size() <= kMostParts && concat->users.size() == 1 &&
-         std::ranges::all_of(node.operands, is_whole_vectors);
+         node.role != Role::kGrows && std::ranges::all_of(node.operands, is_whole_vectors);
 }
 
 Refusal NoTileFits() {

@@ -23,8 +23,8 @@ std::optional<MatrixLayout> LayoutThrough(const Node& matmul, int side, int view
   const Value* value = matmul.operands[side];
   Ints extents = {Product(BatchOf(value->shape())).constant(), value->shape().end()[-2].constant(),
                   value->shape().back().constant()};
-  const std::optional<Strides> found = StridesThrough(value, views);
-  if (!found) return std::nullopt;
+  const std::optional<Strides> found = StridesThrough(value, ViewMaps(value, views));
+  if (!found || found->is_scattered) return std::nullopt;
   Ints strides = {found->matrix, found->row, found->column};
   if (side == 0 ? matmul.matmul().transpose_a : matmul.matmul().transpose_b) {
     std::swap(extents[1], extents[2]);

@@ -8,6 +8,7 @@ class LoopEmitter final : public Emitter {
  public:
   EmitterKind kind() const override { return EmitterKind::kLoop; }
   bool StoresWithGaps() const override { return true; }
+  bool ReadsWithGaps() const override { return true; }
 
   OrRefusal<Cost> Weigh(const Region& region, const Node* /*anchor*/,
                         const PassOptions& options) const override {

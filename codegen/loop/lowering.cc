@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "codegen/library/cudnn.h"
+#include "codegen/scalar/integer_ranges.h"
 #include "ir/graph/infer.h"
+#include "ir/graph/walk.h"
 
 namespace opf {
 namespace {
@@ -40,10 +42,34 @@ Replacement DepthwiseChannelsLast(Rewriter& r) {
   std::ranges::rotate(back, back.end() - 1);
   Node& view = r.EmitNode(Op::kTranspose, {Transpose(weights, to_last)}, attr::Transpose{back},
                           {weights->type});
+  view.role = Role::kUndoesLayout;
   return r.WithOperands({r.operand(0), view.result()});
 }
 
+// Through views of its own.
+Expr Narrowed(Rewriter& r, Value* indices) {
+  const Node& view = *indices->producer;
+  if (!IsView(view.op)) return Cast(r.Wrap(indices), DType::kI16);
+  return r.Emit(view.op, {Narrowed(r, view.operands[0])}, view.attributes,
+                {DType::kI16, indices->shape()});
+}
+
+// A large table would take longer to read than what it points to.
+Replacement NarrowIndices(Rewriter& r) {
+  constexpr int64_t kLeastElements = 1 << 12;
+  std::vector<Value*> operands = r.node().operands;
+  for (Value*& indices : std::span(operands).subspan(1)) {
+    const Value* table = BeforeViews(indices);
+    if (table->dtype() == DType::kI64 && table->type.elements() >= kLeastElements &&
+        table->constant() != nullptr && FitsIn(table, DType::kI16))
+      indices = Narrowed(r, indices);
+  }
+  return operands == r.node().operands ? Replacement() : r.WithOperands(std::move(operands));
+}
+
 }  // namespace
+
+Rule NarrowIndicesRule() { return {"narrow-indices", {Op::kTake}, NarrowIndices}; }
 
 Rule OuterProductRule() { return {"product-as-mul", {Op::kMatMul}, MatMulAsMul}; }
 

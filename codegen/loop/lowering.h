@@ -7,5 +7,6 @@ namespace opf {
 
 Rule OuterProductRule();
 Rule DepthwiseChannelsLastRule();
+Rule NarrowIndicesRule();
 
 }  // namespace opf

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codegen/library/cublaslt.h"
+#include "codegen/matmul/im2col.h"
 #include "codegen/matmul/operands.h"
 #include "codegen/matvec/lowering.h"
 #include "ir/graph/infer.h"
@@ -123,7 +124,9 @@ GemmChoice ChooseGemm(const Node& matmul, const Value* a, const PassOptions& opt
   using enum GemmForm;
   const RowKernelsAround around = FindRowKernels(matmul);
   const auto in_form = [&](GemmForm form) {
-    return GemmChoice{form, ChooseSplitK(ProblemOf(matmul, form), around, options)};
+    GemmProblem problem = ProblemOf(matmul, form);
+    if (ReadsWindows(a, options)) problem.patches = PatchesOf(AsWindowMatrix(a)->windows, form);
+    return GemmChoice{form, ChooseSplitK(problem, around, options)};
   };
   if (HasByteOperands(matmul)) return in_form(matmul.matmul().e4m3 ? kFp8 : kInt8);
   const DType dtype = options.Narrowed(matmul.operands[0]->dtype());

@@ -15,26 +15,69 @@ int InstructionsPerStep(GemmForm form) {
   return form == GemmForm::kSplitTf32 ? 12 : form == GemmForm::kSplitFp16 ? 6 : 4;
 }
 
+// Of one instruction for 64 rows.
+double MmaCycles(int columns, const DeviceDescription& device) {
+  return std::max(2.0 * 64 * 16 * columns / device.architecture().tensor_flops_per_cycle,
+                  device.rates().gemm.least_mma_cycles);
+}
+
+// A group's own instructions wait for each other, and those of all groups share the schedulers.
+double ComputedStepCycles(const GemmProblem& problem, const GemmTiling& tiling,
+                          const DeviceDescription& device) {
+  if (problem.prologue_instructions == 0) return 0;
+  const GemmRates& rates = device.rates().gemm;
+  const double issue = Counted(64 * problem.step_elements() * problem.prologue_instructions) /
+                       rates.epilogue_instructions_per_cycle;
+  const double inner = Counted(CeilDiv(problem.inner_depth, 16)) * MmaCycles(64, device);
+  const double tensor = inner + 4 * MmaCycles(tiling.columns, device);
+  return std::max({tiling.groups * issue, tiling.groups * tensor,
+                   rates.least_step_cycles + issue + (inner > 0 ? tensor : 0)});
+}
+
+// A step's share of its patch is loaded, and its weights unless they stay.
+double PatchStepCycles(const GemmProblem& problem, const GemmTiling& tiling,
+                       const DeviceDescription& device) {
+  const GemmRates& rates = device.rates().gemm;
+  const GemmTiling::Patch& patch = *tiling.patch;
+  const int64_t tiles = CountTiles(problem, tiling);
+  const double mmas =
+      Counted(tiling.rows / 64 * problem.k) / Counted(16 * CountSteps(problem, tiling));
+  const double loaded =
+      Counted(kStepBytes * patch.height * patch.width) / Counted(problem.patches->taps) +
+      (tiling.kept_steps > 0 && tiles > device.multiprocessors ? 0 : tiling.stage_bytes());
+  const double busy_share = std::min(1.0, Counted(tiles) / device.multiprocessors);
+  return std::max(
+      {mmas * MmaCycles(tiling.columns, device),
+       (mmas * (64 + tiling.columns) * 32 + loaded) / rates.shared_bytes_per_cycle,
+       loaded * busy_share / rates.l2_bytes_per_cycle, loaded / rates.intake_bytes_per_cycle,
+       tiling.kept_steps > 0
+           ? 0
+           : std::max(rates.least_step_cycles, rates.load_latency_cycles / (tiling.stages() - 1))});
+}
+
 double StepCycles(const GemmProblem& problem, const GemmTiling& tiling,
                   const DeviceDescription& device) {
   using enum GemmTiling::Pairing;
+  if (tiling.patch) return PatchStepCycles(problem, tiling, device);
   const GemmRates& rates = device.rates().gemm;
   const double rows = tiling.rows;
   const double columns = tiling.columns;
   const double mmas = rows / 64 * InstructionsPerStep(problem.form);
-  const double tensor =
-      mmas * (2 * 64 * 16) * columns / device.architecture().tensor_flops_per_cycle;
+  const double tensor = mmas * MmaCycles(tiling.columns, device);
   const double loaded_rows =
-      (tiling.pairing == kSideBySide ? rows / 2 : rows) +
+      (tiling.inner_steps > 0 ? 64.0 * tiling.inner_steps / (tiling.pairing == kStacked ? 2 : 1)
+       : tiling.pairing == kSideBySide ? rows / 2
+                                       : rows) +
       (tiling.pairing == kStacked ? columns / 2 : columns) * (tiling.has_low_b ? 2 : 1);
   const double unloaded_rows = std::max(rows - Counted(RoundUp(problem.m, 8)), 0.0);
   const double busy_share =
       std::min(1.0, Counted(CountTiles(problem, tiling)) / device.multiprocessors);
   return std::max(
       {tensor, tiling.has_low_b ? rates.split_tf32_step_cycles : 0,
+       ComputedStepCycles(problem, tiling, device), tiling.wgmma ? rates.least_step_cycles : 0,
        (mmas * ((tiling.has_low_b ? 22 : 64) + columns) * 32 + tiling.stage_bytes()) /
            rates.shared_bytes_per_cycle,
-       (loaded_rows - unloaded_rows / tiling.cluster()) * kStepBytes * busy_share /
+       (loaded_rows - unloaded_rows / (tiling.pairing == kNone ? 1 : 2)) * kStepBytes * busy_share /
            rates.l2_bytes_per_cycle,
        (tiling.stage_bytes() - unloaded_rows * kStepBytes) / rates.intake_bytes_per_cycle,
        rates.load_latency_cycles / std::max(tiling.stages() - 1, 1)});
@@ -46,12 +89,17 @@ double BareCycles(const GemmProblem& any, const PassOptions& options) {
   const DeviceDescription& device = options.device;
   const GemmRates& rates = device.rates().gemm;
   // Layers repeat, and each asks about many variants of its problem.
-  const auto key = std::tuple(any.form, any.batch, any.m, any.n, any.k, device.capability,
-                              device.multiprocessors, options.uses_wgmma());
+  const auto key =
+      std::tuple(any.form, any.batch, any.m, any.n, any.k, device.capability,
+                 device.multiprocessors, options.uses_wgmma(), any.patches,
+                 any.prologue_instructions, any.inner_depth, any.patches && options.takes_sizes);
   thread_local absl::flat_hash_map<std::remove_const_t<decltype(key)>, double> known;
   if (const auto found = known.find(key); found != known.end()) return found->second;
   if (known.size() >= kMostKnown) known.clear();
-  const GemmProblem problem = GemmProblem::Bare(any.form, any.batch, any.m, any.n, any.k);
+  GemmProblem problem = GemmProblem::Bare(any.form, any.batch, any.m, any.n, any.k);
+  problem.patches = any.patches;
+  problem.inner_depth = any.inner_depth;
+  problem.prologue_instructions = any.prologue_instructions;
   const GemmTiling tiling = ChooseGemmTilings(problem, options).front();
   // Every tiling waits about as long for these, so they do not rank tilings.
   const int64_t last_stores =
@@ -72,13 +120,16 @@ double ExposedEpilogueUs(const GemmProblem& problem, const DeviceDescription& de
 
 int64_t OperandAndResultBytes(const GemmProblem& problem, bool has_low_b) {
   const int64_t width = ElementBytes(problem.form);
-  return problem.batch * problem.m * (problem.k * width + problem.n * problem.result_width) +
+  // The taps of a convolution read the same pixels.
+  const int64_t read = problem.k / (problem.patches ? problem.patches->taps : 1);
+  return problem.batch * problem.m * (read * width + problem.n * problem.result_width) +
          (problem.has_one_b ? 1 : problem.batch) * problem.n * problem.k * width *
              (has_low_b ? 2 : 1);
 }
 
 double GemmFlops(const GemmProblem& problem) {
-  return 2 * Counted(problem.batch * problem.m) * Counted(problem.n * problem.k);
+  return 2 * Counted(problem.batch * problem.m) *
+         Counted((problem.n + problem.inner_depth) * problem.k);
 }
 
 double TensorCoresUs(const GemmProblem& problem, const DeviceDescription& device) {
@@ -93,15 +144,20 @@ double PredictCycles(const GemmProblem& problem, const GemmTiling& tiling,
   // For each accumulator: a way through shared memory, or a load that TMA does not make.
   constexpr int kDetourInstructions = 8;
   const GemmRates& rates = device.rates().gemm;
-  const double loop = StepCycles(problem, tiling, device) * Counted(problem.steps());
-  const bool has_pieces = tiling.boxes == 0 && (!tiling.is_light || problem.result_width == 0);
+  const double loop =
+      StepCycles(problem, tiling, device) * Counted(CountSliceSteps(problem, tiling));
   const bool loads_residual = problem.has_residual && !tiling.stages_residual;
-  const int detours = (has_pieces ? 1 : 0) + (loads_residual ? 1 : 0);
+  const int detours = (tiling.has_pieces ? 1 : 0) + (loads_residual ? 1 : 0);
   const double epilogue = Counted(int64_t{tiling.rows} * tiling.columns) *
                           (problem.instructions + detours * kDetourInstructions) /
                           rates.epilogue_instructions_per_cycle;
   const double waves = Counted(CeilDiv(CountTiles(problem, tiling), device.multiprocessors));
-  const double start = tiling.is_light ? 0 : device.rates().heavy_start_cycles;
+  // Nothing is multiplied before a whole patch is there.
+  const double start = (tiling.is_light ? 0 : device.rates().heavy_start_cycles) +
+                       (tiling.patch ? tiling.patch->bytes / rates.intake_bytes_per_cycle : 0) +
+                       (tiling.slices > 1 ? rates.slice_cycles + tiling.received_bytes() /
+                                                                     rates.cluster_bytes_per_cycle
+                                          : 0);
   // One group alone has half the threads for its epilogue. Two light blocks alternate by chance.
   const bool overlaps = tiling.groups == 1 || tiling.is_light;
   double further_tile = overlaps ? std::max(loop, loop / 2 + epilogue) : loop + epilogue;
@@ -128,8 +184,12 @@ double PredictGemmUs(const GemmProblem& problem, double memory_us, const PassOpt
       std::max(TensorCoresUs(problem, device), device.CyclesToUs(BareCycles(problem, options)));
   // Waiting for memory hides up to half of what is left of it.
   const double half_epilogue_us = ExposedEpilogueUs(problem, device) / 2;
+  const GemmRates& rates = device.rates().gemm;
   return std::max(memory_us, main_loop_us + half_epilogue_us) + half_epilogue_us +
-         (problem.has_residual ? device.rates().gemm.residual_latency_us : 0);
+         (problem.prologue_instructions > 0
+              ? rates.prologue_latency_us + rates.prologue_share * main_loop_us
+              : 0) +
+         (problem.has_residual ? rates.residual_latency_us : 0);
 }
 
 double PredictGemmUs(const GemmProblem& problem, const PassOptions& options) {
@@ -148,7 +208,8 @@ SplitK ChooseSplitK(const GemmProblem& problem, RowKernelsAround around,
   // All slices must fit one wave.
   const int64_t tiles =
       CeilDiv(problem.m, 128) * CeilDiv(problem.n, problem.promotes() ? 128 : 256);
-  const int64_t most = problem.batch > 1 ? 1 : device.multiprocessors / tiles;
+  const bool needs_patches = problem.patches && problem.patches->is_required;
+  const int64_t most = problem.batch > 1 || needs_patches ? 1 : device.multiprocessors / tiles;
   for (int64_t slices = 2; slices <= std::min(most, problem.k / grain); ++slices) {
     if (problem.k % (slices * grain) != 0) continue;
     const GemmProblem sliced =

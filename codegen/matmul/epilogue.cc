@@ -48,12 +48,18 @@ ScalarProgram ScalarizeSubtiles(const GemmSchedule& schedule) {
       .columns = deal};
   ScalarizeRow(region, share, program);
 
+  std::vector<bool> follows_sums;
   for (Scalar scalar = 0, size = program.size(); scalar < size; ++scalar) {
     const Instruction step = program[scalar];
+    const bool reads_sums =
+        step.kind == Instruction::Kind::kLoad && step.number == region.InputIndex(schedule.sums);
+    follows_sums.push_back(reads_sums || std::ranges::any_of(step.dependencies(), [&](Scalar used) {
+                             return follows_sums[used];
+                           }));
     // Threads beyond the result would check indices that they made up.
-    if (step.kind == Instruction::Kind::kCheckedIndex)
-      program.Refuse(Refusal::Kind::kEpilogue, "an epilogue cannot gather");
-    if (step.kind == Instruction::Kind::kLoad && step.number == region.InputIndex(schedule.sums) &&
+    if (step.kind == Instruction::Kind::kCheckedIndex && follows_sums.back())
+      program.Refuse(Refusal::Kind::kEpilogue, "an epilogue cannot gather by its sums");
+    if (reads_sums &&
         !program.IsWithin(step.index + share.row * -schedule.subtile, schedule.subtile)) {
       program.Refuse(Refusal::Kind::kOtherThread, "it reads the sums of other threads");
     }
@@ -92,9 +98,10 @@ ScalarProgram ScalarizePair(const GemmSchedule& schedule, std::optional<int> sta
     const DType dtype = on_chip.staged[0]->dtype();
     return dtype == result->dtype() ? held : program.Compute(Op::kCast, dtype, {held});
   };
-  program.HandOver(
-      "give", result->dtype(),
-      ScalarizeValues(region, {{result, first}, {result, first + 1}}, program, on_chip));
+  std::vector<Element> elements;
+  for (const Value* output : region.outputs)
+    elements.insert(elements.end(), {{output, first}, {output, first + 1}});
+  program.HandOver("give", result->dtype(), ScalarizeValues(region, elements, program, on_chip));
   return program;
 }
 

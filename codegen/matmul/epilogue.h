@@ -11,8 +11,9 @@ namespace opf {
 // Over the variables `row`, `subtile`, `lane` and `in_range`, with the sums as one more input.
 ScalarProgram ScalarizeSubtiles(const GemmSchedule& schedule);
 
-// The epilogue of a schedule with a `result`. It takes the sums from `own` on at `row` and
-// `pair`, and hands two elements to `give`. It takes the two of `staged_input` from `staged`.
+// The epilogue of a schedule with `results`. It takes the sums from `own` on at `row` and
+// `pair`, and hands two elements of each to `give`. It takes the two of `staged_input` from
+// `staged`.
 ScalarProgram ScalarizePair(const GemmSchedule& schedule, std::optional<int> staged_input = {});
 
 // It takes the sums `own` at `row`, `run` within the section and `quad`, and hands as many to

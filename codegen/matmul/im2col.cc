@@ -1,25 +1,57 @@
 #include "codegen/matmul/im2col.h"
 
 #include "codegen/matmul/choice.h"
+#include "ir/graph/walk.h"
+#include "passes/layout/channels_last.h"
 #include "passes/rewrite/pattern.h"
 
 namespace opf {
 namespace {
 
-const Ints kTapsBeforeChannels = {0, 1, 2, 4, 5, 3};
+// For windows along `axes` axes, whose taps come last.
+Ints TapsBeforeChannels(int64_t axes) {
+  Ints order = Range(0, 2 * axes + 2);
+  std::rotate(order.begin() + axes + 1, order.begin() + axes + 2, order.end());
+  return order;
+}
+
+TensorMap::Windows WindowsOf(const ConvShape& shape) {
+  Ints image = shape.wide;
+  image.insert(image.begin(), shape.batch);
+  image.push_back(shape.wide_channels);
+  return {image, shape.narrow, shape.kernel, shape.strides, shape.dilations, shape.pads};
+}
+
+int64_t HaloOf(const TensorMap::Windows& windows, int from_end) {
+  return (windows.taps.end()[from_end] - 1) * windows.dilations.end()[from_end];
+}
 
 // The limits of TMA's im2col mode.
-bool FitsTma(const TensorMap::Windows& windows, DType dtype) {
+bool FitsIm2col(const TensorMap::Windows& windows, int64_t element_bytes) {
   constexpr int64_t kMostStride = 8;
-  constexpr int64_t kMostReach = 127;
-  bool fits = windows.image[3] * ByteWidth(dtype) % 128 == 0;
-  for (const int axis : {0, 1}) {
+  const int64_t most_reach = windows.taps.size() == 2 ? 127 : 15;
+  bool fits = windows.image.back() * element_bytes % kStepBytes == 0;
+  for (size_t axis = 0; axis < windows.taps.size(); ++axis) {
     const int64_t last = (windows.counts[axis] - 1) * windows.strides[axis] - windows.pads[axis];
-    fits &= windows.strides[axis] <= kMostStride && windows.pads[axis] <= kMostReach &&
-            std::abs(last - (windows.image[axis + 1] - 1)) <= kMostReach &&
-            (windows.taps[axis] - 1) * windows.dilations[axis] <= kMostReach;
+    fits &= windows.strides[axis] <= kMostStride && windows.pads[axis] <= most_reach &&
+            std::abs(last - (windows.image[axis + 1] - 1)) <= most_reach &&
+            (windows.taps[axis] - 1) * windows.dilations[axis] <= most_reach;
   }
   return fits;
+}
+
+bool FitsTma(const TensorMap::Windows& windows, DType dtype) {
+  return FitsIm2col(windows, ByteWidth(dtype)) ||
+         (IsHalf(dtype) && PatchesOf(windows, GemmForm::k16Bit));
+}
+
+// A pool or a norm, which the convolution's own kernel takes as its epilogue.
+bool LeadsToReduction(const Node& conv) {
+  constexpr int kMostSteps = 12;
+  return WalkUsers(conv.result(), kMostSteps, [&](const Node& node) {
+           if (IsReduce(node.op) || node.op == Op::kWindow) return Visit::kFound;
+           return FollowIf(IsElementwise(node.op) || node.op == Op::kReshape);
+         }).found != nullptr;
 }
 
 }  // namespace
@@ -40,13 +72,30 @@ bool IsPointwise(const ConvShape& shape) {
 }
 
 bool FitsWindowMatrix(const ConvShape& shape, DType dtype) {
-  return FitsTma({{shape.batch, shape.wide[0], shape.wide[1], shape.wide_channels},
-                  shape.narrow,
-                  shape.kernel,
-                  shape.strides,
-                  shape.dilations,
-                  shape.pads},
-                 dtype);
+  return FitsTma(WindowsOf(shape), dtype);
+}
+
+std::optional<PatchProblem> PatchesOf(const TensorMap::Windows& windows, GemmForm form) {
+  // With a larger halo, most of a patch would be halo.
+  const int64_t most_halo = windows.counts.end()[-2] == 1 ? 64 : 8;
+  constexpr int64_t kMostHaloHeight = 8;
+  const int64_t channels = windows.image.back();
+  const int64_t taps = windows.taps.end()[-2] * windows.taps.back();
+  if (form != GemmForm::k16Bit || Product(windows.strides) != 1 || taps == 1 ||
+      channels * ElementBytes(form) % kTileAlignment != 0 || HaloOf(windows, -1) > most_halo ||
+      HaloOf(windows, -2) > kMostHaloHeight)
+    return std::nullopt;
+  const int64_t height = windows.counts.end()[-2];
+  const int64_t width = windows.counts.back();
+  return PatchProblem{
+      .planes = windows.image[0] * Product(windows.counts) / (height * width),
+      .height = height,
+      .width = width,
+      .halo_height = HaloOf(windows, -2),
+      .halo_width = HaloOf(windows, -1),
+      .patches = Product(windows.taps) / taps * CeilDiv(channels * ElementBytes(form), kStepBytes),
+      .taps = taps,
+      .is_required = !FitsIm2col(windows, ElementBytes(form))};
 }
 
 bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
@@ -54,16 +103,22 @@ bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
   constexpr int64_t kLeastOutputChannels = 128;
   // So few cost little to load again, and their patches would be too few to fill the GPU.
   constexpr int64_t kFewElements = 1 << 21;
+  // A patch has room for 64.
+  constexpr int64_t kLeastPatchChannels = 32;
   const ConvShape shape = AsPlanar(conv);
   const DType dtype = options.Narrowed(conv.operands[0]->dtype());
   if (!options.uses_wgmma() || !options.PicksGenerated(conv.origins) || shape.transposed ||
-      shape.groups != 1 || shape.kernel.size() != 2 || conv.operands[0]->type.elements() == 0 ||
+      shape.groups != 1 || shape.kernel.size() > 3 || conv.operands[0]->type.elements() == 0 ||
       Widened(dtype) != DType::kF32) {
     return false;
   }
   const bool is_small =
       shape.batch * Product(shape.narrow) * Product(shape.kernel) * shape.wide_channels <=
       kFewElements;
+  const bool suits_patches = IsHalf(dtype) && PatchesOf(WindowsOf(shape), GemmForm::k16Bit) &&
+                             shape.wide_channels >= kLeastPatchChannels &&
+                             shape.narrow_channels * ByteWidth(dtype) % kTileAlignment == 0;
+  if (suits_patches && !LeadsToReduction(conv)) return true;
   if (options.Splits(dtype)) {
     // Three products take longer than loading does.
     if (options.strict || Product(shape.kernel) * shape.wide_channels > kLongestSplitTf32 ||
@@ -73,40 +128,41 @@ bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
   } else if (!is_small && shape.narrow_channels < kLeastOutputChannels) {
     return false;
   }
-  return FitsWindowMatrix(shape, dtype);
+  return FitsIm2col(WindowsOf(shape), ByteWidth(dtype));
 }
 
 Expr WindowRows(Expr image, const ConvShape& shape) {
-  Shape before(4, 0);
-  Shape after(4, 0);
+  Shape before(image.rank(), 0);
+  Shape after(image.rank(), 0);
+  Shape rows = {shape.batch};
   std::vector<WindowAxis> axes;
-  for (const int axis : {0, 1}) {
+  for (int axis = 0; axis < std::ssize(shape.kernel); ++axis) {
     const int64_t reach = (shape.narrow[axis] - 1) * shape.strides[axis] + shape.span(axis);
     before[axis + 1] = shape.pads[axis];
     after[axis + 1] = std::max<int64_t>(reach - shape.pads[axis] - shape.wide[axis], 0);
     axes.push_back({axis + 1, shape.narrow[axis], shape.kernel[axis], shape.strides[axis],
                     shape.dilations[axis]});
+    rows.emplace_back(shape.narrow[axis]);
   }
-  return Reshape(
-      Transpose(Window(Pad(image, before, after, image.Literal(0)), axes), kTapsBeforeChannels),
-      {shape.batch, shape.narrow[0], shape.narrow[1], Product(shape.kernel) * shape.wide_channels});
+  rows.emplace_back(Product(shape.kernel) * shape.wide_channels);
+  return Reshape(Transpose(Window(Pad(image, before, after, image.Literal(0)), axes),
+                           TapsBeforeChannels(std::ssize(axes))),
+                 rows);
 }
 
 Expr FilterRows(Expr filters) {
-  return Reshape(Transpose(filters, {0, 2, 3, 1}),
-                 {filters.dim(0), filters.dim(1) * filters.dim(2) * filters.dim(3)});
+  return Reshape(Transpose(filters, ToLast(filters.rank(), filters.rank())),
+                 {filters.dim(0), Product(std::span(filters.shape()).subspan(1))});
 }
 
 Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options) {
   const ConvShape shape = AsPlanar(conv);
   const DType dtype = options.Narrowed(image.dtype());
   const Expr windows =
-      WindowRows(Reshape(Convert(image, dtype),
-                         {shape.batch, shape.wide[0], shape.wide[1], shape.wide_channels}),
-                 shape);
-  const Expr filters =
-      Reshape(Convert(image.builder().Wrap(conv.operands[1]), dtype),
-              {shape.narrow_channels, shape.wide_channels, shape.kernel[0], shape.kernel[1]});
+      WindowRows(Reshape(Convert(image, dtype), ToShape(WindowsOf(shape).image)), shape);
+  Shape planar = ToShape(shape.kernel);
+  planar.insert(planar.begin(), {shape.narrow_channels, shape.wide_channels});
+  const Expr filters = Reshape(Convert(image.builder().Wrap(conv.operands[1]), dtype), planar);
   Shape matrix = conv.result()->shape();
   matrix.erase(matrix.begin() + 1);
   matrix.push_back(windows.dim(-1));
@@ -124,23 +180,23 @@ std::optional<WindowMatrix> AsWindowMatrix(const Value* operand) {
   const bool is_cut = node->op == Op::kTranspose && node->transpose().order == Ints{1, 0, 2};
   if (is_cut) step();
   while (node->op == Op::kReshape) step();
+  const int64_t rank = node->result()->type.rank();
+  const int64_t axes = rank / 2 - 1;
+  if (rank != 6 && rank != 8) return std::nullopt;
   const bool is_transposed =
-      node->op == Op::kTranspose && node->transpose().order == kTapsBeforeChannels;
+      node->op == Op::kTranspose && node->transpose().order == TapsBeforeChannels(axes);
   if (is_transposed) step();
-  if (node->op != Op::kWindow || node->window().axes != Ints{1, 2} ||
-      node->result()->type.rank() != 6)
-    return std::nullopt;
+  if (node->op != Op::kWindow || node->window().axes != Range(1, axes + 1)) return std::nullopt;
   const Ints sizes = node->result()->type.sizes();
-  TensorMap::Windows windows{node->operands[0]->type.sizes(),
-                             {sizes[1], sizes[2]},
-                             {sizes[4], sizes[5]},
-                             node->window().steps,
-                             node->window().dilations,
-                             {0, 0}};
+  const int64_t channels = sizes[axes + 1];
+  TensorMap::Windows windows{
+      node->operands[0]->type.sizes(),   {sizes.begin() + 1, sizes.begin() + axes + 1},
+      {sizes.end() - axes, sizes.end()}, node->window().steps,
+      node->window().dilations,          Ints(axes)};
   step();
   if (node->op == Op::kPad && pattern::Exactly(0)(node->operands[1])) {
     windows.image = node->operands[0]->type.sizes();
-    windows.pads = ToInts({node->pad().before[1], node->pad().before[2]});
+    windows.pads = ToInts({node->pad().before.begin() + 1, node->pad().before.end() - 1});
     step();
   }
   const int64_t taps = Product(windows.taps);
@@ -148,9 +204,11 @@ std::optional<WindowMatrix> AsWindowMatrix(const Value* operand) {
   const Dim& part = operand->shape().back();
   const bool has_whole_steps = !is_cut || part.constant() * ByteWidth(operand->dtype()) % 128 == 0;
   if ((!is_transposed && taps > 1) || !is_one_matrix || !has_whole_steps ||
-      (is_cut ? operand->shape()[0] * part : part) != taps * sizes[3] ||
-      windows.image[0] != sizes[0] || windows.image[3] != sizes[3] || Product(windows.image) == 0 ||
-      !FitsTma(windows, operand->dtype())) {
+      (is_cut ? operand->shape()[0] * part : part) != taps * channels ||
+      windows.image[0] != sizes[0] || windows.image.back() != channels ||
+      Product(windows.image) == 0 ||
+      !(is_cut ? FitsIm2col(windows, ByteWidth(operand->dtype()))
+               : FitsTma(windows, operand->dtype()))) {
     return std::nullopt;
   }
   return WindowMatrix{std::move(windows), nodes};

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "codegen/matmul/problem.h"
 #include "ir/graph/builder.h"
 #include "ir/plan/plan.h"
 #include "passes/pass.h"
@@ -13,13 +14,14 @@ namespace opf {
 // A sequence is an image of one row.
 ConvShape AsPlanar(const Node& conv);
 bool IsPointwise(const ConvShape& shape);
-// Whether TMA can load the windows of a planar convolution.
+// Whether TMA can load the windows of a convolution along two or three axes.
 bool FitsWindowMatrix(const ConvShape& shape, DType dtype);
+std::optional<PatchProblem> PatchesOf(const TensorMap::Windows& windows, GemmForm form);
 // The two operands, with K last. `image` has its channels last, and `filters` are as in ONNX.
 Expr WindowRows(Expr image, const ConvShape& shape);
 Expr FilterRows(Expr filters);
 
-// Whether `conv` can be such a matmul, and is faster as one than from patches.
+// Whether `conv` can be such a matmul, and is faster as one than in the convolution's own kernel.
 bool SuitsWindowMatrix(const Node& conv, const PassOptions& options);
 // `image` and the result have their channels last.
 Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options);

@@ -4,10 +4,12 @@
 #include <array>
 #include <set>
 
+#include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
 #include "codegen/matmul/cost.h"
 #include "codegen/matmul/epilogue.h"
 #include "codegen/matmul/epilogue_source.h"
+#include "codegen/matmul/prologue.h"
 #include "codegen/matmul/tensor_cores.h"
 #include "codegen/row/bounds.h"
 #include "codegen/scalar/kernel_writer.h"
@@ -17,24 +19,8 @@ namespace {
 
 // Few rows are loaded as such. It is a power of two, so that kernels serve many sizes.
 int RowsOfA(const GemmSchedule& gemm, const GemmTiling& tiling) {
+  if (tiling.patch || tiling.inner_steps > 0) return 64 * tiling.inner_steps;
   return static_cast<int>(std::clamp<int64_t>(PowerOfTwoAtLeast(gemm.problem.m), 8, tiling.rows));
-}
-
-std::string WindowsSource(const TensorMap& a, SizeArguments& sizes) {
-  if (!a.windows) return "  const int window = 0;\n";
-  const auto& [image, counts, taps, strides, dilations, pads] = *a.windows;
-  const std::string line = sizes.Quotient("row", counts[1]);
-  const std::string x = sizes.Remainder("row", counts[1]);
-  const std::string picture = sizes.Quotient("line", counts[0]);
-  const std::string y = sizes.Remainder("line", counts[0]);
-  return absl::StrCat(
-      absl::Substitute(R"(  const auto window = [&](u32 row, u32 k) -> WindowCorner {
-    const u32 line = $0;
-    return {int(k % $1), int($2 * $3) - $4, int($5 * $6) - $7, int($8),
-)",
-                       line, image[3], x, strides[1], pads[1], y, strides[0], pads[0], picture),
-      absl::Substitute("            u16(k / $0 % $1 * $2), u16(k / $0 / $1 * $3)};\n  };\n",
-                       image[3], taps[1], dilations[1], dilations[0]));
 }
 
 std::string_view OperandsOf(const GemmSchedule& gemm) {
@@ -46,12 +32,54 @@ std::string_view OperandsOf(const GemmSchedule& gemm) {
 
 std::string WgmmaOf(const GemmSchedule& gemm, const GemmTiling& tiling) {
   const DType dtype = gemm.operands.maps[0].dtype;
-  if (gemm.problem.form == GemmForm::kSplitTf32) return RegisterWgmmaSource(dtype, tiling.columns);
+  if (gemm.problem.form == GemmForm::kSplitTf32 || gemm.operands.is_a_computed)
+    return RegisterWgmmaSource(dtype, tiling.columns);
   return WgmmaSource(gemm.problem.form == GemmForm::kFp8 ? DType::kF8E4M3 : dtype, tiling.columns);
 }
 
+// A planar image has a depth of 1.
+Ints WithDepth(Ints sizes, int64_t depth) {
+  sizes.insert(sizes.begin(), 3 - sizes.size(), depth);
+  return sizes;
+}
+
+// What only some kinds of A need.
+std::string OperandMembersSource(const GemmSchedule& gemm, const GemmTiling& tiling) {
+  const TensorMap& a = gemm.operands.maps[0];
+  std::string source = absl::Substitute(
+      "  static constexpr int kPatchStages = $0;\n  static constexpr bool kHasDepth = $1;\n",
+      tiling.patch ? tiling.patch->stages : 1, a.windows && a.windows->taps.size() == 3);
+  if (gemm.operands.is_a_computed) {
+    absl::SubstituteAndAppend(&source,
+                              "  using Operand = $0;\n  static constexpr int kDepth = $1;\n",
+                              a.dtype, gemm.problem.k);
+  }
+  absl::SubstituteAndAppend(&source, "  static constexpr int kSlices = $0, kSliceSteps = $1;\n",
+                            tiling.slices, CountSliceSteps(gemm.problem, tiling));
+  if (tiling.inner_steps > 0) {
+    absl::SubstituteAndAppend(
+        &source, "  static constexpr int kInnerDepth = $0, kPatchBytes = $1;\n$2",
+        gemm.problem.inner_depth, tiling.inner_steps * tiling.rows * kStepBytes,
+        WgmmaSource(a.dtype, 64));
+  }
+  if (!tiling.patch) return source;
+  const auto list = [](const Ints& sizes, int64_t depth) {
+    return absl::StrJoin(WithDepth(sizes, depth), ", ");
+  };
+  absl::SubstituteAndAppend(
+      &source,
+      R"(  static constexpr int kCellsDown = $0, kCellsAcross = $1, kPatchHeight = $2, kPatchWidth = $3;
+  static constexpr int kPatchBytes = $4, kChannels = $5;
+  static constexpr Extents kTaps = {$6}, kDilations = {$7}, kPads = {$8};
+)",
+      tiling.patch->cells_down, tiling.patch->cells_across, tiling.patch->height,
+      tiling.patch->width, tiling.patch->bytes, a.windows->image.back(), list(a.windows->taps, 1),
+      list(a.windows->dilations, 1), list(a.windows->pads, 0));
+  return source;
+}
+
 std::string TileSource(const GemmSchedule& gemm, const GemmTiling& tiling, bool is_one_wave,
-                       bool has_weights) {
+                       bool has_weights, bool watches_results) {
   std::string source = absl::Substitute(
       R"(#include "matmul/$0.cuh"
 
@@ -74,10 +102,10 @@ $7)",
   using Result = $5;
 $6)",
         kPairings[static_cast<int>(tiling.pairing)], RowsOfA(gemm, tiling), tiling.boxes,
-        is_one_wave || (gemm.problem.m <= rows_at_once &&
+        is_one_wave || (gemm.problem.m <= rows_at_once && !gemm.operands.is_scattered[1] &&
                         gemm.operands.maps[1].matrices == gemm.problem.batch),
-        gemm.problem.n % columns_at_once != 0, gemm.result ? gemm.result->dtype : DType::kF32,
-        WgmmaOf(gemm, tiling),
+        gemm.problem.n % columns_at_once != 0,
+        gemm.results.empty() ? DType::kF32 : gemm.results[0].dtype, WgmmaOf(gemm, tiling),
         !gemm.operands.maps[0].windows &&
             (is_one_wave || (gemm.problem.n <= columns_at_once &&
                              gemm.operands.maps[0].matrices == gemm.problem.batch)));
@@ -88,12 +116,35 @@ $6)",
         "kPromotes = $5;\n",
         tiling.is_light, has_weights, gemm.problem.accumulators_per_result, tiling.stages_residual,
         tiling.kept_steps > 0, gemm.problem.promotes());
+    absl::SubstituteAndAppend(
+        &source,
+        "  static constexpr int kResults = $0;\n  static constexpr bool kClearsSpareRows = $1;\n$2",
+        gemm.results.size(), watches_results && RowsOfA(gemm, tiling) < tiling.rows,
+        OperandMembersSource(gemm, tiling));
   }
   return source + "};\n";
 }
 
+std::string PatchProblemSource(const GemmSchedule& gemm, const GemmTiling& tiling,
+                               SizeArguments& sizes) {
+  const PatchProblem& patches = *gemm.problem.patches;
+  Ints image = WithDepth(gemm.operands.maps[0].windows->counts, 1);
+  image.push_back(CeilDiv(patches.height, tiling.patch->cells_down));
+  image.push_back(CeilDiv(patches.width, tiling.patch->cells_across));
+  std::vector<std::string> numbers;
+  numbers.reserve(image.size());
+  for (const int64_t size : image) numbers.push_back(absl::StrCat("u32(", sizes.Size(size), ")"));
+  if (gemm.operands.maps[0].windows->counts.size() == 2) numbers[0] = "1";
+  return absl::Substitute(
+      ".batch = int($0 * $1 * $2), .m = $3, .n = $4, .steps = $5, .image = {$6}",
+      sizes.Quotient("extent", patches.height * patches.width), numbers[3], numbers[4], tiling.rows,
+      gemm.problem.n, CountSteps(gemm.problem, tiling), absl::StrJoin(numbers, ", "));
+}
+
 // The extent is the batch, or the rows of a single matmul.
-std::string ProblemSource(const GemmSchedule& gemm, SizeArguments& sizes) {
+std::string ProblemSource(const GemmSchedule& gemm, const GemmTiling& tiling,
+                          SizeArguments& sizes) {
+  if (tiling.patch) return PatchProblemSource(gemm, tiling, sizes);
   std::string source = absl::Substitute(
       "$0, $1, $2, $3, $4",
       gemm.problem.batch == 1 ? "1, int(extent)"
@@ -122,32 +173,49 @@ std::string PrefetchSource(const Region& region, const GemmSchedule& gemm,
   std::string source = ",\n      [&](const Problem& problem, Corner corner) {\n";
   for (const int64_t input : read) {
     const int64_t elements = region.inputs[input]->type.elements();
-    if (elements != gemm.problem.n && elements != gemm.sums->type.elements()) continue;
-    absl::SubstituteAndAppend(&source, "        Prefetch$0<Tile>(in$1, problem, corner);\n",
-                              elements == gemm.problem.n ? "Row" : "Tile", input);
+    const std::optional<int64_t> pitch = PitchOfRows(region.input_spacings, input, gemm.problem.n);
+    if (elements == gemm.problem.n) {
+      absl::SubstituteAndAppend(&source, "        PrefetchRow<Tile>(in$0, problem, corner);\n",
+                                input);
+    } else if (elements == gemm.sums->type.elements() && pitch) {
+      absl::SubstituteAndAppend(&source, "        PrefetchTile<Tile>(in$0, $1, problem, corner);\n",
+                                input, *pitch);
+    }
   }
-  return source + "      }, window";
+  return source + "      }, code";
 }
 
 // Adds the tensor maps and guards that the epilogue needs to `call`.
 std::string BoxEpilogueSource(const GemmSchedule& gemm, const GemmTiling& tiling,
                               KernelWriter& writer, KernelCall& call) {
   const std::optional<int> staged = tiling.stages_residual ? gemm.residual : std::nullopt;
-  const auto target = [&](int argument) {
-    call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, argument});
-    if (tiling.boxes == 0) return std::string("out0");
-    TensorMap& map = call.tensor_maps.emplace_back(*gemm.result);
+  const TensorMap& first = gemm.results[0];
+  const auto add_map = [&](int argument, int64_t pitch) {
+    TensorMap& map = call.tensor_maps.emplace_back(first);
     map.argument = argument;
-    // A residual has no gaps.
-    if (argument == staged) map.matrix_stride = map.rows * (map.pitch = map.columns);
+    map.matrix_stride = map.rows * (map.pitch = pitch);
     return absl::StrCat("map", call.tensor_maps.size() - 1);
   };
-  const std::string result = target(gemm.result->argument);
+  // Any map stands in for one that is not used.
+  const std::string result = tiling.boxes > 0 ? add_map(first.argument, first.pitch) : "map0";
+  std::string residual = result;
+  if (staged) {
+    residual = add_map(*staged, *PitchOfRows(gemm.region.input_spacings, *staged, first.columns));
+    call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, *staged});
+  }
+  std::vector<std::string> matrices;
+  for (const TensorMap& map : gemm.results) {
+    call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, map.argument});
+    matrices.push_back(absl::Substitute(
+        "ResultMatrix<Tile::Result>{out$0, $1}", matrices.size(),
+        map.pitch == map.columns ? absl::StrCat(map.pitch) : writer.sizes().Size(map.pitch)));
+  }
   return absl::Substitute(R"(  const BoxEpilogue epilogue{$0, $1,
+      $2, $3,
       [&](const auto* own, const auto* staged, Index row, Index pair, bool in_range, auto give) {
-$2  }};
+$4  }};
 )",
-                          result, staged ? target(*staged) : result,
+                          result, residual, matrices.front(), matrices.back(),
                           writer.Write(Watched(gemm, ScalarizePair(gemm, staged)), 4));
 }
 
@@ -165,6 +233,13 @@ std::vector<std::string> AddOperands(const GemmSchedule& gemm, const GemmTiling&
     const bool is_a =
         operands.empty() || (gemm.problem.form == GemmForm::kSplitFp16 && operands.size() == 2);
     map.box_rows = is_a ? RowsOfA(gemm, tiling) : tiling.columns;
+    if (tiling.inner_steps > 0 && operands.size() != 1) map.box_rows = is_a ? tiling.rows : 64;
+    if (is_a && tiling.patch) map.windows->patch = {tiling.patch->height, tiling.patch->width};
+    if (operands.size() < 2 && gemm.operands.is_scattered[operands.size()]) {
+      map.offset = 0;
+      map.matrices = gemm.region.inputs[map.argument]->type.bytes() / kTileAlignment;
+      map.matrix_stride = kTileAlignment / ByteWidth(map.dtype);
+    }
     map.rounds_to_tf32 = gemm.problem.form == GemmForm::kTf32;
     if (tiling.wgmma) call.tensor_maps.push_back(map);
     call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, map.argument});
@@ -187,37 +262,42 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
                   // setmaxnreg takes effect only where the bounds name the number of blocks.
                   .resident_blocks = tiling.wgmma ? at_once : 0,
                   .shared_bytes = tiling.shared_bytes(),
-                  .is_one_light_wave = tiling.is_light && tiles <= options.device.multiprocessors,
+                  .is_one_light_wave = tiling.is_light && tiling.slices == 1 &&
+                                       tiles <= options.device.multiprocessors,
                   .tf32 = gemm.problem.form == GemmForm::kTf32,
                   .splits_fp32 = gemm.problem.is_split()};
   const std::vector<std::string> operands = AddOperands(gemm, tiling, call);
-  if (tiling.wgmma && gemm.problem.batch == 1 && RowsOfA(gemm, tiling) < tiling.rows)
+  if (tiling.wgmma && gemm.problem.batch == 1 && !tiling.patch && tiling.inner_steps == 0 &&
+      RowsOfA(gemm, tiling) < tiling.rows)
     call.guards.push_back({Guard::Kind::kExtentAtMost, RowsOfA(gemm, tiling)});
   KernelWriter writer(region, options, gemm.sums, gemm.accumulators);
   if (tiling.wgmma) writer.LeaveWaitToBody();
   const BoundSource bound =
       gemm.bound ? WriteBound(*gemm.bound, 1, call, writer.sizes()) : BoundSource{};
   std::string body = bound.start + TransformSource(gemm, writer);
-  if (gemm.result && (tiling.boxes > 0 || (tiling.is_light && region.spacings.empty()))) {
+  if (!tiling.has_pieces) {
     body += BoxEpilogueSource(gemm, tiling, writer, call);
   } else {
     body += SubtileEpilogueSource(gemm, writer);
   }
-  if (tiling.wgmma) body += WindowsSource(gemm.operands.maps[0], writer.sizes());
+  if (tiling.wgmma) body += OperandCodeSource(gemm, tiling.patch.has_value(), writer);
   absl::SubstituteAndAppend(&body, R"(  $0Gemm<Tile>::Run(
       {$1},
       {$2, $3},
       {$4, $5}, transform, epilogue$6);
 )",
                             tiling.wgmma ? "Hopper" : "Portable",
-                            ProblemSource(gemm, writer.sizes()), operands[0], operands[1],
+                            ProblemSource(gemm, tiling, writer.sizes()), operands[0], operands[1],
                             operands.end()[-2], operands.back(),
                             tiling.wgmma ? PrefetchSource(region, gemm, tiling) : "");
   return writer.Finish(std::move(call), EmitterKind::kGemm, body + bound.end,
                        (gemm.bound ? "#include \"row/partials.cuh\"\n" : "") +
                            TileSource(gemm, tiling, tiles <= resident,
                                       region.IsWeight(gemm.operands.maps[1].argument) &&
-                                          !gemm.operands.matrices_of_b),
+                                          (tiling.inner_steps == 0 ||
+                                           region.IsWeight(gemm.operands.maps[2].argument)) &&
+                                          !gemm.operands.matrices_of_b,
+                                      gemm.bound || options.checks_fp16_range),
                        bound.finisher);
 }
 
@@ -231,7 +311,7 @@ std::vector<KernelCall> EmitGemm(const Region& region, const GemmSchedule& sched
   // Kernels with little work differ little, and a model has many to compile.
   const double work_us =
       GemmRooflineUs(schedule.problem, device.MemoryUs(schedule.cost.bytes), device);
-  const size_t most = !options.tunes || work_us < 1 ? 1 : work_us < 13 ? 3 : 6;
+  const size_t most = !options.tunes ? 6 : work_us < 1 ? 1 : work_us < 13 ? 3 : 6;
   tilings.resize(std::min(tilings.size(), most));
   std::vector<KernelCall> candidates;
   candidates.reserve(tilings.size());

@@ -5,15 +5,25 @@
 
 #include "codegen/matmul/im2col.h"
 #include "codegen/scalar/strided_operand.h"
+#include "ir/graph/infer.h"
+#include "ir/graph/walk.h"
 
 namespace opf {
 namespace {
 
-std::optional<TensorMap> MapThrough(const Value* operand, int views) {
-  const std::optional<Strides> strides = StridesThrough(operand, views);
+struct OperandMap {
+  TensorMap map;
+  std::vector<IndexMap> views;
+  bool is_scattered = false;
+};
+
+std::optional<OperandMap> MapThrough(const Node& gemm, int operand, std::vector<IndexMap> views,
+                                     const PassOptions& options) {
+  const Value* value = gemm.operands[operand];
+  const std::optional<Strides> strides = StridesThrough(value, views);
   if (!strides || strides->column != 1) return std::nullopt;
-  const Ints sizes = operand->type.sizes();
-  TensorMap map{.dtype = operand->dtype(),
+  const Ints sizes = value->type.sizes();
+  TensorMap map{.dtype = value->dtype(),
                 .matrices = sizes[0],
                 .rows = sizes[1],
                 .columns = sizes[2],
@@ -21,8 +31,28 @@ std::optional<TensorMap> MapThrough(const Value* operand, int views) {
   map.pitch = map.rows == 1 ? map.columns : strides->row;
   map.matrix_stride = map.matrices == 1 ? map.columns : strides->matrix;
   const int64_t common = std::gcd(map.offset, std::gcd(map.pitch, map.matrix_stride));
-  const bool aligned = common * ByteWidth(map.dtype) % kTileAlignment == 0;
-  return aligned && map.pitch > 0 && map.matrix_stride > 0 ? std::optional(map) : std::nullopt;
+  const bool is_scattered = strides->is_scattered || map.matrix_stride == 0;
+  // TMA counts a matrix's start in 31 bits.
+  const bool may_scatter = gemm.op == Op::kGemm && options.uses_wgmma() &&
+                           BeforeViews(value)->type.bytes() / kTileAlignment <= INT32_MAX;
+  if (common * ByteWidth(map.dtype) % kTileAlignment != 0 || map.pitch == 0 ||
+      (is_scattered && !may_scatter))
+    return std::nullopt;
+  return OperandMap{map, std::move(views), is_scattered};
+}
+
+// False if a row of the map would reach across a gap.
+bool SkipGaps(RowSpacing spacing, TensorMap& map) {
+  const auto [width, pitch] = spacing;
+  if (map.windows) return std::exchange(map.pitch, pitch) == width;
+  const bool is_cut = map.matrices == 1 || map.matrix_stride < width;
+  const int64_t reach = map.columns + (is_cut ? (map.matrices - 1) * map.matrix_stride : 0);
+  if (map.offset % width + reach > width || map.pitch % width != 0 ||
+      (!is_cut && map.matrix_stride % width != 0))
+    return false;
+  for (int64_t* elements : {&map.offset, &map.pitch, &map.matrix_stride})
+    *elements += *elements / width * (pitch - width);
+  return true;
 }
 
 // The operands that are matrices, in the order of GemmOperands::maps.
@@ -39,24 +69,90 @@ std::optional<WindowMatrix> WindowsOf(const Node& gemm, int64_t operand,
   return AsWindowMatrix(gemm.operands[0]);
 }
 
-std::optional<TensorMap> MapOperand(const Region& region, const Node& gemm, int operand,
+// What A follows from, element for element: an input of the region, or another GEMM.
+struct Source {
+  const Value* value;
+  std::vector<IndexMap> views;
+};
+
+std::optional<Source> SourceOfA(const Region& region, const Node& gemm,
+                                const PassOptions& options) {
+  Source source{gemm.operands[0]};
+  if (gemm.op != Op::kGemm || !IsHalf(source.value->dtype()) || !options.uses_wgmma() ||
+      options.checks_fp16_range)
+    return std::nullopt;
+  while (region.InputIndex(source.value) < 0 && source.value->producer->op != Op::kGemm) {
+    const Node& node = *source.value->producer;
+    if (IsView(node.op)) source.views.push_back(ViewMap(node));
+    if (!IsView(node.op) && !IsElementwise(node.op)) return std::nullopt;
+    source.value = std::ranges::max(node.operands, {}, [&](const Value* any) {
+      while (region.InputIndex(any) < 0 && IsView(any->producer->op))
+        any = any->producer->operands[0];
+      return any->type.elements();
+    });
+    if (!IsView(node.op) && source.value->type.elements() != node.result()->type.elements())
+      return std::nullopt;
+  }
+  return source;
+}
+
+std::optional<OperandMap> MapStored(const Region& region, const Node& gemm, int operand,
                                     const PassOptions& options) {
   const Value* value = gemm.operands[operand];
   const std::optional<StoredOperand> stored = FindStored(region, value);
   if (!stored || stored->views > GemmReadableViews(gemm, operand, options)) return std::nullopt;
-  std::optional<TensorMap> map;
+  std::optional<OperandMap> mapped;
   if (const std::optional<WindowMatrix> windows = WindowsOf(gemm, operand, options)) {
     const Ints sizes = value->type.sizes();
-    map = {.dtype = value->dtype(),
-           .matrices = sizes[0],
-           .rows = sizes[1],
-           .columns = sizes[2],
-           .windows = windows->windows};
+    mapped = OperandMap{{.dtype = value->dtype(),
+                         .matrices = sizes[0],
+                         .rows = sizes[1],
+                         .columns = sizes[2],
+                         .pitch = windows->windows.image.back(),
+                         .windows = windows->windows}};
   } else {
-    map = MapThrough(value, stored->views);
+    mapped = MapThrough(gemm, operand, ViewMaps(value, stored->views), options);
   }
-  if (map) map->argument = stored->argument;
-  return map;
+  if (mapped) mapped->map.argument = stored->argument;
+  return mapped;
+}
+
+// A block holds whole rows of the first one's input and of the second one's result.
+bool SuitsChain(const Node& inner, const Node& outer, const std::vector<IndexMap>& views) {
+  constexpr int64_t kMostWidth = 256;
+  const Value* a = outer.operands[0];
+  const std::optional<Strides> strides = StridesThrough(a, views);
+  const Ints sizes = a->type.sizes();
+  return inner.operands.size() == 2 && outer.operands.size() == 2 && sizes[0] == 1 &&
+         inner.operands[0]->dtype() == a->dtype() && inner.result()->shape() == a->shape() &&
+         strides && strides->offset == 0 && strides->row == sizes[2] && strides->column == 1 &&
+         inner.operands[0]->type.sizes()[2] <= kMostWidth &&
+         outer.result()->type.sizes()[2] <= kMostWidth;
+}
+
+// In the order of GemmOperands::maps.
+std::vector<std::optional<OperandMap>> MapMatrices(const Region& region, const Node& gemm,
+                                                   const PassOptions& options,
+                                                   GemmOperands& operands) {
+  std::vector<std::optional<OperandMap>> all;
+  for (const int64_t operand : MatrixOperands(gemm))
+    all.push_back(MapStored(region, gemm, static_cast<int>(operand), options));
+  if (FindStored(region, gemm.operands[0])) return all;
+  std::optional<Source> source = SourceOfA(region, gemm, options);
+  if (!source) return all;
+  operands.is_a_computed = true;
+  if (const int input = region.InputIndex(source->value); input >= 0) {
+    all[0] = MapThrough(gemm, 0, std::move(source->views), options);
+    if (all[0]) all[0]->map.argument = input;
+    if (all[0] && (all[0]->is_scattered || source->value->dtype() != all[0]->map.dtype))
+      all[0].reset();
+  } else if (SuitsChain(*source->value->producer, gemm, source->views)) {
+    operands.inner = source->value->producer;
+    all[0] = MapStored(region, *operands.inner, 0, options);
+    all.push_back(MapStored(region, *operands.inner, 1, options));
+    if (all[0] && all[0]->map.windows) all[0].reset();
+  }
+  return all;
 }
 
 }  // namespace
@@ -70,26 +166,42 @@ int GemmReadableViews(const Node& gemm, int operand, const PassOptions& options)
     return windows->nodes;
   if (operand >= std::ssize(MatrixOperands(gemm))) return 0;
   return MostReadableViews(gemm.operands[operand], [&](int views) {
-    return MapThrough(gemm.operands[operand], views).has_value();
+    return MapThrough(gemm, operand, ViewMaps(gemm.operands[operand], views), options).has_value();
   });
+}
+
+std::optional<int64_t> PitchOfRows(const std::map<size_t, RowSpacing>& spacings, size_t number,
+                                   int64_t columns) {
+  const auto found = spacings.find(number);
+  if (found == spacings.end()) return columns;
+  return found->second.width == columns ? std::optional(found->second.pitch) : std::nullopt;
 }
 
 std::optional<GemmOperands> MapOperands(const Region& region, const Node& gemm,
                                         const PassOptions& options) {
   GemmOperands operands;
-  for (const int64_t operand : MatrixOperands(gemm)) {
-    const std::optional<TensorMap> map =
-        MapOperand(region, gemm, static_cast<int>(operand), options);
-    if (!map) return std::nullopt;
-    operands.maps.push_back(*map);
+  for (std::optional<OperandMap>& mapped : MapMatrices(region, gemm, options, operands)) {
+    if (!mapped) return std::nullopt;
+    const auto gaps = region.input_spacings.find(mapped->map.argument);
+    if (gaps != region.input_spacings.end() &&
+        (mapped->is_scattered || !SkipGaps(gaps->second, mapped->map)))
+      return std::nullopt;
+    if (const size_t side = operands.maps.size(); side < operands.views.size()) {
+      operands.views[side] = std::move(mapped->views);
+      operands.is_scattered[side] = mapped->is_scattered;
+    }
+    operands.maps.push_back(mapped->map);
   }
+  const auto is_dense = [&](int input) {
+    return input >= 0 && !region.input_spacings.contains(input);
+  };
   if (gemm.op == Op::kGemm && gemm.operands.size() == 3) {
     operands.matrices_of_b = region.InputIndex(gemm.operands[2]);
-    return *operands.matrices_of_b < 0 ? std::nullopt : std::optional(operands);
+    return is_dense(*operands.matrices_of_b) ? std::optional(operands) : std::nullopt;
   }
-  for (const Value* scaling : std::span(gemm.operands).subspan(operands.maps.size())) {
+  for (const Value* scaling : std::span(gemm.operands).subspan(MatrixOperands(gemm).size())) {
     if (gemm.op == Op::kPackedMatMul && IsLiteral(scaling)) continue;
-    if (operands.scalings.emplace_back(region.InputIndex(scaling)) < 0) return std::nullopt;
+    if (!is_dense(operands.scalings.emplace_back(region.InputIndex(scaling)))) return std::nullopt;
   }
   return operands;
 }

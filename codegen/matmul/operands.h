@@ -1,10 +1,12 @@
 // How a GEMM's main loop finds its operands, through the views in front of them.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <vector>
 
 #include "ir/plan/plan.h"
+#include "ir/sizes/index_map.h"
 #include "passes/fusion/region.h"
 #include "passes/options.h"
 
@@ -23,8 +25,18 @@ struct GemmOperands {
   std::vector<int> scalings;  // The arguments that hold the units of halves, a Tf32Range, or scales
                               // and zero points.
   std::optional<int> matrices_of_b;  // The argument that says which of them each matrix of A takes.
+  // For A and B: from an element's position to its place in the map's argument.
+  std::array<std::vector<IndexMap>, 2> views;
+  std::array<bool, 2> is_scattered{};  // See Strides.
+  bool is_a_computed = false;   // Element for element, from what its map loads or from `inner`.
+  const Node* inner = nullptr;  // A narrow GEMM. The first map is its A, and the third its B.
 };
-// None if the region computes one of them.
+
+// Of an argument with rows of `columns`. None if it has gaps elsewhere than between those.
+std::optional<int64_t> PitchOfRows(const std::map<size_t, RowSpacing>& spacings, size_t number,
+                                   int64_t columns);
+
+// None if the region computes one of them in another way.
 std::optional<GemmOperands> MapOperands(const Region& region, const Node& gemm,
                                         const PassOptions& options);
 

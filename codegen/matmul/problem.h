@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "ir/sizes/dim.h"
 
@@ -20,6 +21,20 @@ inline int ElementBytes(GemmForm form) {
   return form == GemmForm::k16Bit || form >= GemmForm::kPacked4 ? 2 : 4;
 }
 
+// The windows of a convolution that can be read from patches. See kernels/matmul/patches.cuh.
+struct PatchProblem {
+  int64_t planes, height, width;  // Of the result.
+  int64_t halo_height, halo_width;
+  int64_t patches, taps;  // Of one tile, and in one patch.
+  bool is_required;       // TMA cannot load the windows themselves.
+
+  bool operator==(const PatchProblem&) const = default;
+  template <class State>
+  friend State AbslHashValue(State state, const PatchProblem& own) {
+    return State::combine(std::move(state), own.planes, own.height, own.width, own.taps);
+  }
+};
+
 struct GemmProblem {
   // With no epilogue but a store.
   static GemmProblem Bare(GemmForm form, int64_t batch, int64_t m, int64_t n, int64_t k) {
@@ -35,10 +50,14 @@ struct GemmProblem {
   GemmForm form = GemmForm::k16Bit;
   int64_t batch = 1, m = 0, n = 0, k = 0;
   bool has_one_b = true;
+  std::optional<PatchProblem> patches;
+  int prologue_instructions = 0;  // For each element of A.
+  int64_t inner_depth = 0;        // K of the matmul that A follows from, if it does.
   // Of the epilogue.
-  int instructions = 1;      // For each accumulator.
-  int64_t column_grain = 1;  // A tile's width is a multiple of this.
-  int result_width = 0;      // In bytes, if TMA can store the result.
+  int instructions = 1;         // For each accumulator.
+  int64_t column_grain = 1;     // A tile's width is a multiple of this.
+  int result_width = 0;         // In bytes, if the results leave in boxes.
+  bool has_sector_rows = true;  // The first result's begin at sectors, as TMA needs to be fast.
   int64_t accumulators_per_result = 1;
   bool has_residual = false;  // An input like the result, which TMA can load.
 
@@ -54,6 +73,7 @@ struct GemmProblem {
     if (is_packed()) return form == GemmForm::kPacked4 ? 2 * kStepBytes : kStepBytes;
     return kStepBytes / ElementBytes(form);
   }
+  int64_t inner_steps() const { return CeilDiv(inner_depth, step_elements()); }
   int64_t steps() const { return CeilDiv(k, step_elements()); }
 };
 

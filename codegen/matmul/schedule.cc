@@ -6,8 +6,11 @@
 #include "absl/strings/str_cat.h"
 #include "codegen/matmul/cost.h"
 #include "codegen/matmul/epilogue.h"
+#include "codegen/matmul/im2col.h"
 #include "codegen/matmul/packed_tilings.h"
+#include "codegen/matmul/prologue.h"
 #include "codegen/scalar/roofline.h"
+#include "codegen/scalar/scalarize.h"
 #include "ir/graph/infer.h"
 
 namespace opf {
@@ -23,30 +26,35 @@ int64_t ColumnsPerThread(const GemmSchedule& schedule) {
   return std::gcd(schedule.problem.n, 16 / width);
 }
 
-std::optional<TensorMap> MapResult(const GemmSchedule& schedule) {
+std::vector<TensorMap> MapResults(const GemmSchedule& schedule) {
   const Region& region = schedule.region;
   const Type& type = region.outputs[0]->type;
   const int64_t columns = type.elements() / (schedule.problem.batch * schedule.problem.m);
   const bool is_gated = 2 * type.elements() == schedule.sums->type.elements() && columns % 8 == 0;
   const bool is_boxed =
       Widened(type.dtype) == DType::kF32 || IsByte(type.dtype) || type.dtype == DType::kI32;
-  if (region.outputs.size() != 1 ||
+  const auto is_alike = [&](const Value* output) {
+    return output->dtype() == type.dtype && output->type.elements() == type.elements();
+  };
+  if (region.outputs.size() > 2 || !std::ranges::all_of(region.outputs, is_alike) ||
       (type.elements() != schedule.sums->type.elements() && !is_gated) || !is_boxed ||
-      columns * ByteWidth(type.dtype) % kTileAlignment != 0) {
-    return std::nullopt;
+      columns * ByteWidth(type.dtype) % kTileAlignment != 0 || ScalarizePair(schedule).refusal()) {
+    return {};
   }
-  if (ScalarizePair(schedule).refusal()) return std::nullopt;
-  const auto [width, pitch] =
-      region.spacings.empty() ? RowSpacing{columns, columns} : region.spacings.at(0);
-  if (width != columns) return std::nullopt;
-  return TensorMap{.argument = static_cast<int>(region.inputs.size()),
-                   .dtype = type.dtype,
-                   .matrices = schedule.problem.batch,
-                   .rows = schedule.problem.m,
-                   .columns = columns,
-                   .matrix_stride = schedule.problem.m * pitch,
-                   .pitch = pitch,
-                   .box_rows = 16};
+  std::vector<TensorMap> maps;
+  for (size_t i = 0; i < region.outputs.size(); ++i) {
+    const std::optional<int64_t> pitch = PitchOfRows(region.spacings, i, columns);
+    if (!pitch) return {};
+    maps.push_back({.argument = static_cast<int>(region.inputs.size() + i),
+                    .dtype = type.dtype,
+                    .matrices = schedule.problem.batch,
+                    .rows = schedule.problem.m,
+                    .columns = columns,
+                    .matrix_stride = schedule.problem.m * *pitch,
+                    .pitch = *pitch,
+                    .box_rows = 16});
+  }
+  return maps;
 }
 
 std::optional<int> FindResidual(const GemmSchedule& schedule) {
@@ -57,6 +65,7 @@ std::optional<int> FindResidual(const GemmSchedule& schedule) {
     const bool is_alike =
         type.dtype == result.dtype || (IsByte(type.dtype) && IsByte(result.dtype));
     if (is_alike && type.elements() == result.elements() &&
+        PitchOfRows(region.input_spacings, input, schedule.results[0].columns) &&
         std::ranges::count(schedule.operands.maps, input, &TensorMap::argument) == 0 &&
         !ScalarizePair(schedule, input).refusal()) {
       return input;
@@ -108,9 +117,10 @@ std::optional<Refusal> FindSubtile(GemmSchedule& schedule) {
     schedule.epilogue = ScalarizeSubtiles(schedule);
     if (!schedule.epilogue.refusal()) return std::nullopt;
   }
-  return GemmEpilogueRefusal(absl::StrCat(
-      "a GEMM's epilogue cannot gather, and combines only aligned runs of 2, 4, ... or ",
-      kMaxSubtile, " columns"));
+  return GemmEpilogueRefusal(
+      absl::StrCat("a GEMM's epilogue gathers only from and by other values, and combines only "
+                   "aligned runs of 2, 4, ... or ",
+                   kMaxSubtile, " columns"));
 }
 
 // The kernel can bound its one result, since it sees each element that it stores.
@@ -146,9 +156,11 @@ void DescribeEpilogue(GemmSchedule& schedule) {
                     (schedule.transform_width / 4);
   problem.instructions = static_cast<int>(instructions) + (schedule.bound ? 1 : 0);
   problem.column_grain = std::max(schedule.subtile, schedule.transform_width);
-  if (!schedule.result) return;
-  problem.result_width = ByteWidth(schedule.result->dtype);
-  problem.accumulators_per_result = problem.n / schedule.result->columns;
+  if (schedule.results.empty()) return;
+  const TensorMap& result = schedule.results[0];
+  problem.result_width = ByteWidth(result.dtype);
+  problem.has_sector_rows = result.pitch * problem.result_width % (2 * kTileAlignment) == 0;
+  problem.accumulators_per_result = problem.n / result.columns;
   problem.has_residual = schedule.residual.has_value();
 }
 
@@ -176,7 +188,11 @@ OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
                                      const PassOptions& options) {
   std::optional<GemmOperands> operands = MapOperands(region, gemm, options);
   if (!operands) return GemmReadsFromMemory();
-  if (std::ranges::count(region.nodes, Op::kMatMul, &Node::op) > 0)
+  const auto is_another = [&](const Node* node) {
+    return Info(node->op).kind == OpKind::kContraction && !IsConv(node->op) && node != &gemm &&
+           node != operands->inner;
+  };
+  if (std::ranges::any_of(region.nodes, is_another))
     return GemmEpilogueRefusal("a GEMM's epilogue has too few threads for another matmul");
   const Ints sizes = gemm.result()->type.sizes();
   GemmSchedule schedule{.problem = {.form = FormOf(gemm),
@@ -189,12 +205,21 @@ OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
                         .accumulators = gemm.result(),
                         .sums = gemm.result(),
                         .operands = std::move(*operands)};
+  if (schedule.operands.is_a_computed) {
+    const ScalarProgram prologue = ScalarizePrologue(region, gemm, schedule.operands);
+    if (prologue.refusal()) return *prologue.refusal();
+    schedule.problem.prologue_instructions = CountRoundedWork(prologue) / 2;
+    if (const Node* inner = schedule.operands.inner)
+      schedule.problem.inner_depth = ReductionLength(*inner);
+  }
+  if (const TensorMap& a = schedule.operands.maps[0]; a.windows && a.matrices == 1)
+    schedule.problem.patches = PatchesOf(*a.windows, schedule.problem.form);
   if (!TakeOutBound(schedule) || (schedule.bound && schedule.problem.is_packed()))
     return GemmEpilogueRefusal("a GEMM bounds only its one result");
   if (std::optional<Refusal> refusal = FindTransform(schedule)) return *refusal;
   if (std::optional<Refusal> refusal = FindSubtile(schedule)) return *refusal;
-  if (!schedule.problem.is_packed()) schedule.result = MapResult(schedule);
-  if (schedule.result) schedule.residual = FindResidual(schedule);
+  if (!schedule.problem.is_packed()) schedule.results = MapResults(schedule);
+  if (schedule.results.size() == 1) schedule.residual = FindResidual(schedule);
   DescribeEpilogue(schedule);
   schedule.cost = GemmCost(schedule, options);
   return schedule;
@@ -202,7 +227,7 @@ OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
 
 Refusal GemmReadsFromMemory() {
   return {Refusal::Kind::kOperand, "a GEMM reads its operands from memory",
-          "only a view or a constant scale can move into an operand"};
+          "only views can move into an operand, and on Hopper elementwise work into a 16-bit A"};
 }
 
 Refusal GemmEpilogueRefusal(std::string reason) {

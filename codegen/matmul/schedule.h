@@ -25,8 +25,9 @@ struct GemmSchedule {
   int64_t subtile = 1, lanes = 1;
   int64_t transform_width = 0;  // See TransformFragments in kernels/matmul/tiles.cuh.
   ScalarProgram epilogue;
-  // If there is one result, element for element or of gated runs of 8, and TMA can store it.
-  std::optional<TensorMap> result;
+  // If there are one or two like results, element for element or of gated runs of 8, and their rows
+  // are whole vectors.
+  std::vector<TensorMap> results;
   // An input of its type that is read element for element, such as a residual. TMA can load that.
   std::optional<int> residual;
   Cost cost;

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <ranges>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "codegen/matmul/choice.h"
+#include "codegen/matvec/lowering.h"
 #include "ir/graph/builder.h"
+#include "ir/graph/walk.h"
 #include "ir/sizes/index_map.h"
 
 namespace opf {
@@ -87,6 +90,47 @@ absl::flat_hash_set<const Node*> NodesAfter(const Node& matmul) {
   return after;
 }
 
+constexpr int64_t kInterleavedRun = 32;
+
+// A GEMM's thread has two of every 8 columns. So a table is prepared with those of each run side by
+// side, and read through the inverse view.
+Value* Interleaved(Builder& builder, Value* table) {
+  const int64_t runs = table->type.elements() / kInterleavedRun;
+  Ints order = Range(0, kInterleavedRun);
+  for (int64_t& place : order) place = place % 8 / 2 * 8 + place / 8 * 2 + place % 2;
+  const Expr stored =
+      Take(Reshape(builder.Wrap(table), {runs, kInterleavedRun}),
+           {builder.Constant(Tensor::Of(DType::kI64, {kInterleavedRun}, order))}, 1);
+  const Expr quads = Reshape(stored, {runs, 4, 4, 2});
+  Node& view =
+      builder.EmitNode(Op::kTranspose, {quads}, attr::Transpose{{0, 2, 1, 3}}, {quads->type});
+  view.role = Role::kUndoesLayout;
+  return Reshape(builder.Wrap(view.result()), table->shape());
+}
+
+// Those that differ from row to row between `start` and `end`, as a rotary embedding's do.
+void InterleaveTables(Graph& graph, const Value* start, const Value* end,
+                      absl::flat_hash_map<const Value*, Value*>& known) {
+  constexpr int kMostSteps = 32;
+  const int64_t width = start->shape().back().constant();
+  if (width % kInterleavedRun != 0) return;
+  const Walked transform = WalkUsers(start, kMostSteps, [&](const Node& node) {
+    return FollowIf(std::ranges::count(node.operands, end) == 0);
+  });
+  for (Node* node : transform.followed) {
+    for (size_t i = 0; IsElementwise(node->op) && i < node->operands.size(); ++i) {
+      Value* table = node->operands[i];
+      const int64_t elements = table->type.elements();
+      if (elements <= width || table->shape().back() != width || !IsHalf(table->dtype()) ||
+          BeforeViews(table)->type.elements() < elements || !IsWeight(table))
+        continue;
+      Builder builder(graph, *node, node->origins);
+      if (!known.contains(table)) known[table] = Interleaved(builder, table);
+      Graph::SetOperand(*node, i, known[table]);
+    }
+  }
+}
+
 Expr Unpermuted(Expr x, const std::vector<const Node*>& views) {
   for (const Node* view : views | std::views::reverse) {
     x = view->op == Op::kReshape ? Reshape(x, view->operands[0]->shape())
@@ -131,10 +175,12 @@ void JoinSections(Graph& graph, PassContext& context) {
         Widened(WholeOf(node)->dtype()) == DType::kF32 && !CutsOf(WholeOf(node)).empty())
       matmuls.push_back(&node);
   }
+  absl::flat_hash_map<const Value*, Value*> tables;
   for (const Node* matmul : matmuls) {
     std::vector<Section> sections = CutsOf(WholeOf(*matmul));
     const absl::flat_hash_set<const Node*> after = NodesAfter(*matmul);
     Origins origins;
+    std::vector<std::pair<const Value*, const Value*>> transforms;
     for (Section& section : sections) {
       Value* start = section.result;
       std::vector<const Node*> views;
@@ -143,12 +189,17 @@ void JoinSections(Graph& graph, PassContext& context) {
       if (Value* transform = TransformOf(start, after)) {
         section = {section.first, section.width, std::move(views), transform, true};
         Merge(origins, transform->producer->origins);
+        transforms.emplace_back(start, transform);
       }
     }
     if (std::ranges::none_of(sections, &Section::transforms)) continue;
     Origins involved = origins;
     Merge(involved, matmul->origins);
     if (!context.Decide(step::kJoinSections, std::move(involved))) continue;
+    for (const auto& [start, end] : transforms) {
+      if (context.options.uses_wgmma() && !WantsMatVec(*matmul, context.options))
+        InterleaveTables(graph, start, end, tables);
+    }
     Join(graph, *matmul, sections, std::move(origins));
     graph.Sort();
   }

@@ -50,7 +50,7 @@ std::string WgmmaSource(DType dtype, int columns) {
                           ListSums(sums, IsByte(dtype) ? R"("+r"(sums[#]))" : R"("+f"(sums[#]))"));
 }
 
-std::string RegisterWgmmaSource(DType dtype, int columns) {
+std::string RegisterWgmmaSource(DType dtype, int columns, DepthOfB depth) {
   const int sums = columns / 2;
   const bool tf32 = dtype == DType::kF32;
   return absl::Substitute(
@@ -63,7 +63,10 @@ std::string RegisterWgmmaSource(DType dtype, int columns) {
 )",
       sums, sums + 5, columns, tf32 ? 8 : 16, tf32 ? "tf32" : Name(dtype), ListSums(sums, "%#"),
       absl::Substitute("{%$0, %$1, %$2, %$3}, %$4", sums, sums + 1, sums + 2, sums + 3, sums + 4),
-      tf32 ? "" : ", 1", ListSums(sums, R"("+f"(sums[#]))"));
+      tf32                              ? ""
+      : depth == DepthOfB::kDownColumns ? ", 1"
+                                        : ", 0",
+      ListSums(sums, R"("+f"(sums[#]))"));
 }
 
 std::string MatrixSource(const TensorMap& map) {

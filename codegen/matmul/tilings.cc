@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "codegen/matmul/cost.h"
+#include "codegen/matmul/patch_tilings.h"
 #include "codegen/scalar/kernel_writer.h"
 
 namespace opf {
@@ -13,11 +14,14 @@ using enum GemmTiling::Pairing;
 
 constexpr int kPieceBytes = 2304;
 constexpr int kHopperMostStages = 16;
+constexpr int kPatchMostStages = 36;
 constexpr int kPortableMostStages = 4;
 
-// For the accumulators on their way out of the warps, and for barriers.
+// For the accumulators on their way out of the warps, for patches, and for barriers.
 int HopperReservedBytes(const GemmTiling& tiling) {
   return 4 * tiling.consumers() * (tiling.boxes > 0 ? tiling.boxes * kBoxBytes : kPieceBytes) +
+         (tiling.patch ? tiling.patch->stages * tiling.patch->bytes + kBarrierBytes : 0) +
+         tiling.inner_steps * tiling.rows * static_cast<int>(kStepBytes) + tiling.received_bytes() +
          kBarrierBytes;
 }
 
@@ -30,10 +34,11 @@ GemmTiling WithBoxes(GemmTiling tiling, const GemmProblem& problem, int multipro
   const int per_thread = tiling.rows * tiling.columns / (128 * tiling.groups);
   // Bytes would leave in pieces at the cost of a word each.
   const int most_instructions = (problem.result_width == 1 ? 4 : 2) * kMaxUnrolledInstructions;
-  // A last box that overlaps would compute many columns of bytes twice.
-  const bool overlaps_much = problem.result_width == 1 && row_bytes % kStepBytes != 0;
-  if (row_bytes < kStepBytes || overlaps_much ||
-      per_thread * problem.instructions > most_instructions)
+  const bool is_long = per_thread * problem.instructions > most_instructions;
+  tiling.has_pieces =
+      row_bytes == 0 || row_bytes % kTileAlignment != 0 || (is_long && !tiling.is_light);
+  if (tiling.has_pieces || is_long || row_bytes < kStepBytes || !problem.has_sector_rows ||
+      tiling.patch || tiling.slices > 1)
     return tiling;
   if (tiling.is_light && tiling.columns <= 64 && CountTiles(problem, tiling) <= multiprocessors)
     return tiling;
@@ -65,7 +70,7 @@ GemmTiling Paired(GemmTiling tiling, const GemmProblem& problem) {
 GemmTiling KeepingB(GemmTiling tiling, const GemmProblem& problem, int multiprocessors) {
   const int64_t stages = tiling.stages() - tiling.stages() % problem.steps();
   if (problem.n <= int64_t{tiling.columns} * (tiling.pairing == kSideBySide ? 2 : 1) &&
-      problem.has_one_b && stages >= std::min(tiling.stages(), 4) &&
+      tiling.inner_steps == 0 && problem.has_one_b && stages >= std::min(tiling.stages(), 4) &&
       CountTiles(problem, tiling) > int64_t{multiprocessors} * (tiling.is_light ? 2 : 1)) {
     tiling.kept_steps = static_cast<int>(problem.steps());
   }
@@ -88,7 +93,11 @@ std::vector<GemmTiling> WidestTilings(const GemmProblem& problem, const DeviceDe
   if (has_low_b)
     return {heavy(128, 160, 2), heavy(128, 128, 2), heavy(128, 96, 2), light(64, 64),
             light(128, 32)};
+  if (problem.inner_depth > 0) return {heavy(128, 256, 2), light(64, 128)};
   if (problem.promotes()) return {heavy(128, 192, 2), heavy(128, 128, 2), light(64, 96)};
+  // A thread has room for the parts of one block of rows.
+  if (problem.prologue_instructions > 0)
+    return {heavy(128, 256, 2), heavy(128, 128, 2), light(64, 128), light(128, 48)};
   std::vector<GemmTiling> widest = {heavy(128, 256, 2), heavy(256, 128, 2), heavy(128, 128, 1),
                                     heavy(64, 256, 1),  light(64, 128),     light(128, 64)};
   if (problem.result_width != 1 && WithBoxes(widest[0], problem, device.multiprocessors).boxes > 0)
@@ -96,7 +105,8 @@ std::vector<GemmTiling> WidestTilings(const GemmProblem& problem, const DeviceDe
   return widest;
 }
 
-std::vector<GemmTiling> HopperTilings(const GemmProblem& problem, const DeviceDescription& device) {
+std::vector<GemmTiling> HopperTilings(const GemmProblem& problem, const PassOptions& options) {
+  const DeviceDescription& device = options.device;
   const auto cycles = [&](const GemmTiling& tiling) {
     return PredictCycles(problem, tiling, device);
   };
@@ -104,34 +114,46 @@ std::vector<GemmTiling> HopperTilings(const GemmProblem& problem, const DeviceDe
   const auto grain =
       static_cast<int>(std::max<int64_t>(problem.column_grain, problem.is_split() ? 8 : 16));
   std::vector<GemmTiling> tilings;
-  for (GemmTiling tiling : WidestTilings(problem, device)) {
+  std::vector<GemmTiling> kinds = WidestTilings(problem, device);
+  const GemmTiling small = *std::ranges::find_if(kinds, &GemmTiling::is_light);
+  for (const int slices : {2, 4}) kinds.emplace_back(small).slices = slices;
+  if (problem.patches && problem.patches->is_required) kinds.clear();
+  for (GemmTiling tiling : kinds) {
+    tiling.inner_steps = static_cast<int>(problem.inner_steps());
     std::vector<GemmTiling> widths;
     for (tiling.columns -= tiling.columns % grain; tiling.columns >= (tiling.is_light ? 16 : 32);
          tiling.columns -= grain) {
-      widths.push_back(WithBoxes(Paired(tiling, problem), problem, device.multiprocessors));
+      const GemmTiling own = WithBoxes(Paired(tiling, problem), problem, device.multiprocessors);
+      if (own.stages() >= 2 && FitsSlices(problem, own, device)) widths.push_back(own);
     }
     if (widths.empty()) continue;
     tilings.push_back(std::ranges::min(widths, {}, cycles));
-    if (cycles(widths.front()) < 1.15 * cycles(tilings.back())) tilings.push_back(widths.front());
+    if (tiling.slices == 1 && cycles(widths.front()) < 1.15 * cycles(tilings.back()))
+      tilings.push_back(widths.front());
   }
+  for (GemmTiling& tiling : tilings) tiling = KeepingB(tiling, problem, device.multiprocessors);
+  for (const GemmTiling& tiling : PatchTilings(problem, options))
+    tilings.push_back(WithBoxes(tiling, problem, device.multiprocessors));
   std::ranges::stable_sort(tilings, {}, cycles);
   const auto [first, last] = std::ranges::unique(tilings);
   tilings.erase(first, last);
   const double hopeless = 1.4 * cycles(tilings[0]);
   std::erase_if(tilings, [&](const GemmTiling& tiling) { return cycles(tiling) > hopeless; });
-  for (GemmTiling& tiling : tilings) tiling = KeepingB(tiling, problem, device.multiprocessors);
   return tilings;
 }
 
 }  // namespace
 
 int GemmTiling::stage_bytes() const {
-  return (rows + columns * (has_low_b ? 2 : 1)) * static_cast<int>(kStepBytes);
+  return ((patch || inner_steps > 0 ? 64 * inner_steps : rows) + columns * (has_low_b ? 2 : 1)) *
+         static_cast<int>(kStepBytes);
 }
 
 int GemmTiling::stages() const {
   if (!wgmma) return std::min(room / stage_bytes(), kPortableMostStages);
-  const int most = std::min((room - HopperReservedBytes(*this)) / stage_bytes(), kHopperMostStages);
+  const int most = std::min((room - HopperReservedBytes(*this)) / stage_bytes(),
+                            patch ? kPatchMostStages : kHopperMostStages);
+  if (patch && kept_steps > 0) return std::min(most, kept_steps);
   return kept_steps > 0 ? most - most % kept_steps : most;
 }
 
@@ -140,21 +162,47 @@ int GemmTiling::shared_bytes() const {
 }
 
 std::string GemmTiling::ToString() const {
-  return absl::StrCat(wgmma ? "wgmma, " : "mma.sync, ", rows, " x ", columns, " tiles",
-                      is_ping_pong() ? ", ping-pong" : "", is_light ? ", 2 blocks per SM" : "",
-                      pairing == kStacked ? ", multicast of B" : "",
-                      pairing == kSideBySide ? ", multicast of A" : "", ", ", stages(), " stages",
-                      boxes > 0 ? absl::StrCat(", ", boxes, " TMA store buffers") : "");
+  return absl::StrCat(
+      wgmma ? "wgmma, " : "mma.sync, ", rows, " x ", columns, " tiles",
+      patch ? absl::StrCat(" from patches of ", patch->height, " x ", patch->width) : "",
+      inner_steps > 0 ? ", two matmuls" : "",
+      slices > 1 ? absl::StrCat(", split-K in clusters of ", slices) : "",
+      is_ping_pong() ? ", ping-pong" : "", is_light ? ", 2 blocks per SM" : "",
+      pairing == kStacked ? ", multicast of B" : "",
+      pairing == kSideBySide ? ", multicast of A" : "", ", ", stages(), " stages",
+      boxes > 0 ? absl::StrCat(", ", boxes, " TMA store buffers") : "");
+}
+
+int64_t CountSteps(const GemmProblem& problem, const GemmTiling& tiling) {
+  return tiling.patch ? problem.patches->patches * problem.patches->taps : problem.steps();
+}
+
+int64_t CountSliceSteps(const GemmProblem& problem, const GemmTiling& tiling) {
+  return RoundUp(CeilDiv(CountSteps(problem, tiling), tiling.slices),
+                 tiling.patch ? problem.patches->taps : 1);
+}
+
+bool FitsSlices(const GemmProblem& problem, const GemmTiling& tiling,
+                const DeviceDescription& device) {
+  return tiling.slices == 1 ||
+         (problem.batch == 1 && CountTiles(problem, tiling) <= device.multiprocessors &&
+          (tiling.slices - 1) * CountSliceSteps(problem, tiling) < CountSteps(problem, tiling));
 }
 
 int64_t CountTiles(const GemmProblem& problem, const GemmTiling& tiling) {
-  return problem.batch *
+  if (tiling.patch) {
+    return tiling.slices * problem.patches->planes *
+           CeilDiv(problem.patches->height, tiling.patch->cells_down) *
+           CeilDiv(problem.patches->width, tiling.patch->cells_across) *
+           CeilDiv(problem.n, tiling.columns);
+  }
+  return tiling.slices * problem.batch *
          RoundUp(CeilDiv(problem.m, tiling.rows), tiling.pairing == kStacked ? 2 : 1) *
          RoundUp(CeilDiv(problem.n, tiling.columns), tiling.pairing == kSideBySide ? 2 : 1);
 }
 
 std::vector<GemmTiling> ChooseGemmTilings(const GemmProblem& problem, const PassOptions& options) {
-  if (options.uses_wgmma()) return HopperTilings(problem, options.device);
+  if (options.uses_wgmma()) return HopperTilings(problem, options);
   const int room = options.device.architecture().portable_shared_bytes;
   std::vector<GemmTiling> tilings = {{false, 128, 128, problem.is_split() ? 2 : 1, room},
                                      {false, 64, 64, 1, room}};

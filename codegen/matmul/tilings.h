@@ -22,22 +22,41 @@ struct GemmTiling {
   bool is_light = false;
   bool has_low_b = false;
   Pairing pairing = Pairing::kNone;
+  bool has_pieces = true;  // Else the sums leave in boxes.
   int boxes = 0;
   bool stages_residual = false;
   int kept_steps = 0;  // If B stays in the stages, which then are a multiple of this.
+
+  struct Patch {
+    int cells_down, cells_across, height, width;
+    int bytes, stages;
+
+    bool operator==(const Patch&) const = default;
+  };
+  std::optional<Patch> patch;
+  int slices = 1;       // Of K, in a cluster.
+  int inner_steps = 0;  // Of a matmul that A follows from.
 
   bool operator==(const GemmTiling&) const = default;
   bool is_ping_pong() const { return wgmma && groups == 1 && !is_light; }
   int consumers() const { return is_ping_pong() ? 2 : groups; }
   int threads() const { return 128 * consumers() + (wgmma ? (is_light ? 32 : 128) : 0); }
-  int cluster() const { return pairing == Pairing::kNone ? 1 : 2; }
+  int cluster() const { return pairing == Pairing::kNone ? slices : 2; }
+  // Of the sums that a block gets from the other slices.
+  int received_bytes() const { return rows * columns * 4 * (slices - 1) / slices; }
   int stage_bytes() const;
   int stages() const;
   int shared_bytes() const;
   std::string ToString() const;
 };
 
-// With pairs, these include tiles that lie wholly beyond the result.
+// Along K: for one tile, and for its longest slice.
+int64_t CountSteps(const GemmProblem& problem, const GemmTiling& tiling);
+int64_t CountSliceSteps(const GemmProblem& problem, const GemmTiling& tiling);
+// Whether each slice has a step, and a block of its own in one wave.
+bool FitsSlices(const GemmProblem& problem, const GemmTiling& tiling,
+                const DeviceDescription& device);
+// Each slice counts. With pairs, these include tiles that lie wholly beyond the result.
 int64_t CountTiles(const GemmProblem& problem, const GemmTiling& tiling);
 
 // The fastest by the cost model come first.

@@ -8,6 +8,7 @@ class RowEmitter final : public Emitter {
  public:
   EmitterKind kind() const override { return EmitterKind::kRow; }
   bool StoresWithGaps() const override { return true; }
+  bool ReadsWithGaps() const override { return true; }
 
   OrRefusal<Cost> Weigh(const Region& region, const Node* /*anchor*/,
                         const PassOptions& options) const override {

@@ -7,6 +7,7 @@
 #include "codegen/scalar/access.h"
 #include "codegen/scalar/roofline.h"
 #include "codegen/scalar/scalarize.h"
+#include "ir/graph/walk.h"
 
 namespace opf {
 namespace {
@@ -104,7 +105,13 @@ OrRefusal<RowSchedule> ScheduleRows(const Region& region, const DeviceDescriptio
   OrRefusal<RowSchedule> schedule = ScheduleAlong(*longest, region, device);
   if (length > kMaxUnrolledReduction) return schedule;
   // Short reductions suit the loop emitter, unless it would repeat them for each element of a row.
-  const bool repeats = region.outputs[0]->type.elements() > longest->result()->type.elements();
+  const auto broadcasts = [&](const Node& node) {
+    if (std::ranges::count(region.nodes, &node) == 0 || node.op == Op::kConcat) return Visit::kStop;
+    return node.result()->type.elements() > longest->result()->type.elements() ? Visit::kFound
+                                                                               : Visit::kFollow;
+  };
+  const bool repeats = region.outputs[0]->type.elements() > longest->result()->type.elements() &&
+                       WalkUsers(longest->result(), INT32_MAX, broadcasts).found != nullptr;
   const bool suits_rows =
       schedule && (repeats || (length >= kMinCoalescedRun && !schedule->strided));
   if (suits_rows || !ScheduleLoop(region, device)) return schedule;

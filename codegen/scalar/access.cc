@@ -3,6 +3,18 @@
 #include <algorithm>
 
 namespace opf {
+namespace {
+
+// The load that gives a gather its index. Neighbours in such a table seldom point far apart.
+const Instruction* TableBehind(const ScalarProgram& program, Scalar index) {
+  if (program[index].kind != Instruction::Kind::kCheckedIndex) return nullptr;
+  const Instruction* source = &program[program[index].operands[0]];
+  if (source->kind == Instruction::Kind::kCompute && source->op == Op::kCast)
+    source = &program[source->operands[0]];
+  return source->kind == Instruction::Kind::kLoad ? source : nullptr;
+}
+
+}  // namespace
 
 std::vector<const Instruction*> LargeLoads(const Region& region, const ScalarProgram& program,
                                            int64_t domain) {
@@ -48,7 +60,9 @@ std::optional<Digit> FastestDigit(const ScalarProgram& program, const Instructio
   std::optional<Digit> fastest;
   int64_t smallest_stride = kMinCoalescedRun / 2 + 1;
   for (const auto& [scalar, stride] : load.index.terms) {
-    const std::optional<Digit> digit = AsDigit(program, scalar);
+    const Instruction* table = TableBehind(program, scalar);
+    const std::optional<Digit> digit =
+        table != nullptr ? FastestDigit(program, *table) : AsDigit(program, scalar);
     if (!digit || std::abs(stride) > smallest_stride) continue;
     // On a tie, as in overlapping windows, the kernel's own variable wins.
     if (std::abs(stride) == smallest_stride && program[digit->variable].per_column) continue;

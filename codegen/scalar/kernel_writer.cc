@@ -22,6 +22,8 @@ int64_t LargestValue(const Region& region) {
   for (const Value* input : region.inputs) largest = std::max(largest, input->type.elements());
   for (const auto& [output, spacing] : region.spacings)
     largest = std::max(largest, spacing.Span(region.outputs[output]->type.elements()));
+  for (const auto& [input, spacing] : region.input_spacings)
+    largest = std::max(largest, spacing.Span(region.inputs[input]->type.elements()));
   return largest;
 }
 

@@ -74,6 +74,15 @@ Work CountWork(const ScalarProgram& program) {
   return work;
 }
 
+int CountRoundedWork(const ScalarProgram& program) {
+  constexpr int kLongestFastFunction = 8;
+  const std::vector<bool> live = program.Live();
+  int work = 0;
+  for (Scalar scalar = 0; scalar < program.size(); ++scalar)
+    work += live[scalar] ? std::min(InstructionCost(program[scalar]), kLongestFastFunction) : 0;
+  return work;
+}
+
 double LoadLatencyUs(const ScalarProgram& program, const DeviceDescription& device) {
   const Rates& rates = device.rates();
   return rates.launch_us +

@@ -14,6 +14,8 @@ struct Work {
   int per_row = 0;  // All of it, in a program that has no columns.
 };
 Work CountWork(const ScalarProgram& program);
+// Where 16 bits are kept, so that functions take their fast forms.
+int CountRoundedWork(const ScalarProgram& program);
 // What the loads of a program add to that, where it reads many values for each that it gives. They
 // are too many for a row kernel to take as vectors.
 int CountRepeatedLoads(const ScalarProgram& program, bool are_vectors,

@@ -22,6 +22,14 @@ Scalar WideVariable(std::string name, ScalarProgram& program) {
   return program.Add({.kind = Kind::kVariable, .dtype = DType::kI64, .name = std::move(name)});
 }
 
+Index WithGaps(const std::map<size_t, RowSpacing>& spacings, size_t number, const Index& position,
+               ScalarProgram& program) {
+  const auto found = spacings.find(number);
+  if (found == spacings.end()) return position;
+  const auto [width, pitch] = found->second;
+  return position + program.Divide(position, width) * (pitch - width);
+}
+
 class Scalarizer {
  public:
   Scalarizer(const Region& region, const RowShare* share, size_t elements, ScalarProgram& program,
@@ -99,6 +107,7 @@ class Scalarizer {
                              "it would compute the same values too many times", value->dtype());
     }
     const int input = region_.InputIndex(value);
+    if (input >= 0) position = WithGaps(region_.input_spacings, input, position, program_);
     const Scalar scalar = input < 0 ? Compute(*value->producer, position, mask)
                                     : program_.Add({.kind = Kind::kLoad,
                                                     .dtype = value->dtype(),
@@ -169,10 +178,35 @@ class Scalarizer {
     return program_.Both(below_last, program_.Not(program_.Below(index, first)));
   }
 
+  // A roll joins the end of a value and its start. This is where that end begins.
+  std::optional<int64_t> RotationOf(const Node& concat) const {
+    const auto is_run = [&](const Value* part) {
+      const Node& slice = *part->producer;
+      return slice.op == Op::kSlice && region_.InputIndex(part) < 0 &&
+             slice.operands[0]->type == concat.result()->type &&
+             Product(slice.slice().steps) == 1 && std::ranges::min(slice.slice().steps) == 1;
+    };
+    if (concat.operands.size() != 2 || !std::ranges::all_of(concat.operands, is_run))
+      return std::nullopt;
+    const Node& end = *concat.operands[0]->producer;
+    const Node& start = *concat.operands[1]->producer;
+    const size_t axis = concat.concat().axis;
+    const Dim& shift = end.slice().starts[axis];
+    if (end.operands[0] != start.operands[0] || start.slice().starts[axis] != 0 ||
+        start.result()->shape()[axis] != shift)
+      return std::nullopt;
+    return shift.constant();
+  }
+
   Scalar Concat(const Node& node, const Index& position, Scalar mask) {
     const size_t axis = node.concat().axis;
     const Ints sizes = node.result()->type.sizes();
     const Around around = SplitAround(position, sizes, axis);
+    if (const std::optional<int64_t> shift = RotationOf(node)) {
+      Around turned = around;
+      turned.on_axis = program_.Remainder(around.on_axis + *shift, sizes[axis]);
+      return Element(node.operands[0]->producer->operands[0], turned.Position(sizes[axis]), mask);
+    }
     std::optional<Scalar> result;
     int64_t last = 0;
     for (const Value* part : node.operands) {
@@ -537,10 +571,7 @@ Index Permuted::Place(Index position, ScalarProgram& program) const {
 }
 
 Index StoredAt(const Region& region, size_t output, const Index& position, ScalarProgram& program) {
-  const auto found = region.spacings.find(output);
-  if (found == region.spacings.end()) return position;
-  const auto [width, pitch] = found->second;
-  return position + program.Divide(position, width) * (pitch - width);
+  return WithGaps(region.spacings, output, position, program);
 }
 
 std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Element>& elements,

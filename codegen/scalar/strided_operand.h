@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 
+#include "ir/sizes/index_map.h"
 #include "passes/fusion/region.h"
 
 namespace opf {
@@ -11,10 +12,14 @@ namespace opf {
 // In elements. An axis of size 1 has a stride of 0.
 struct Strides {
   int64_t offset, matrix, row, column;
+  bool is_scattered = false;  // Its matrices only begin at multiples of `matrix` from the offset.
 };
 
-// None if the views cannot be told by strides that are not negative.
-std::optional<Strides> StridesThrough(const Value* operand, int views);
+// Those of the first views in front of `operand`.
+std::vector<IndexMap> ViewMaps(const Value* operand, int views);
+
+// None if a matrix cannot be told by strides that are not negative.
+std::optional<Strides> StridesThrough(const Value* operand, std::span<const IndexMap> views);
 
 // The most views in front of `operand` that `can_read`, given their number, accepts.
 int MostReadableViews(const Value* operand, const std::function<bool(int)>& can_read);

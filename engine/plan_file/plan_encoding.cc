@@ -20,7 +20,7 @@ namespace {
     return std::tie(__VA_ARGS__);                              \
   }
 OPFUSE_FIELDS(Guard, kind, value, argument)
-OPFUSE_FIELDS(TensorMap::Windows, image, counts, taps, strides, dilations, pads)
+OPFUSE_FIELDS(TensorMap::Windows, image, counts, taps, strides, dilations, pads, patch)
 OPFUSE_FIELDS(TensorMap, argument, dtype, matrices, rows, columns, offset, matrix_stride, pitch,
               box_rows, rounds_to_tf32, windows)
 OPFUSE_FIELDS(KernelCall, name, source, sizes, variant, extent, blocks, threads, cluster,

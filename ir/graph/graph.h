@@ -41,6 +41,8 @@ std::string Describe(const Origins& origins);
 enum class Role {
   kNone,
   kColumnSections,     // A Concat of [rows, columns] in fp32. See codegen/matmul/sections.h.
+  kGrows,              // A Concat that another extends, or that extends one. See nested_concats.h.
+  kUndoesLayout,       // A Transpose of weights that were laid out for the kernel that reads them.
   kSquaredDeviations,  // A composite: the sum of squared distances from the mean.
   kMatVec,             // A MatMul of a few rows. See codegen/matvec/lowering.h.
   kRecurrence,         // A Loop that is one kernel. See codegen/recurrent/schedule.h.

@@ -166,7 +166,7 @@ Type InferTake(const Operands& operands, int64_t axis) {
     throw InvalidInput(indexed, " indices are too many for ", data);
   Shape shape;
   for (size_t i = 1; i < operands.size(); ++i) {
-    ExpectDType(operands, i, DType::kI64);
+    if (operands[i]->dtype() != DType::kI16) ExpectDType(operands, i, DType::kI64);
     shape = Broadcast(shape, operands[i]->shape());
   }
   shape.insert(shape.begin(), data.shape.begin(), data.shape.begin() + axis);

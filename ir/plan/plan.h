@@ -30,11 +30,12 @@ struct Guard {
 // A stack of matrices with contiguous rows, of which TMA moves 128 bytes of `box_rows` rows at
 // once.
 struct TensorMap {
-  // Each row is a window of an image with its channels last, tap after tap. Pairs are height,
-  // width.
+  // Each row is a window of an image with its channels last, tap after tap. Its pixels lie `pitch`
+  // apart.
   struct Windows {
-    Ints image;  // Its sizes.
-    Ints counts, taps, strides, dilations, pads;
+    Ints image;                                   // Its sizes.
+    Ints counts, taps, strides, dilations, pads;  // Along depth, if it has any, height and width.
+    Ints patch;  // If set, TMA moves plain boxes of this height and width.
   };
 
   int argument = 0;  // Among the launch's inputs, then its outputs.
@@ -43,7 +44,7 @@ struct TensorMap {
   int64_t offset = 0, matrix_stride = 0, pitch = 0;  // In elements.
   int box_rows = 0;
   bool rounds_to_tf32 = false;
-  std::optional<Windows> windows;  // In place of the offset and the strides.
+  std::optional<Windows> windows;  // In place of the offset and the matrices.
 };
 
 // What a kernel leaves in its fault flag, unless that is the size of an axis that an index missed.

@@ -16,8 +16,13 @@ struct GemmRates {
   double load_latency_cycles = 1200;
   // What a tile takes at least, and further cycles for each of its rows.
   double tile_cycles = 1400, tile_row_cycles = 10;
-  double split_tf32_step_cycles = 750;  // Its instructions wait for each other.
+  double split_tf32_step_cycles = 750;                    // Its instructions wait for each other.
+  double least_step_cycles = 250, least_mma_cycles = 38;  // However narrow the tile is.
+  // Split-K in a cluster: the sums' way to another block.
+  double slice_cycles = 700, cluster_bytes_per_cycle = 24;
   double residual_latency_us = 1;
+  // Computing A: its first loads, and the share by which the main loop takes longer.
+  double prologue_latency_us = 0.7, prologue_share = 0.15;
   // Split-K: a kernel that adds the slices, and its time for each slice.
   double extra_kernel_us = 1.5;
   double slices_in_row_kernel_us = 0.2;

@@ -4,14 +4,14 @@
 //
 // `Tile` also has:
 //   kStages, kQueryStages  Of the rings.
-//   kBoxes                 For each warp. With 0, results are stored from their registers.
-//   kIsLight               Two blocks fit a multiprocessor.
+//   kBoxes                 For each warp.
+//   kIsLight               Two blocks fit a multiprocessor. Its warps store their boxes themselves.
 //   Wgmma                  One for queries and keys, and one for weights and values.
 #pragma once
 
 #include "attention/softmax.cuh"
 #include "common/launch.cuh"
-#include "matmul/tma_epilogue.cuh"
+#include "matmul/box_epilogue.cuh"
 
 // The third coordinate of each counts units of 16 bytes, so a head may begin anywhere.
 struct AttentionMaps {
@@ -19,6 +19,7 @@ struct AttentionMaps {
   const TensorMap& keys;
   const TensorMap& values;
   const TensorMap& result;
+  const TensorMap* biases[2];
 };
 
 template <class Tile>
@@ -50,6 +51,9 @@ class HopperAttention {
   static constexpr int kPanel = kStepBytes / 2;
   static constexpr int kKeyPanels = CeilDiv(Tile::kDepth, kPanel);
   static constexpr int kValuePanels = CeilDiv(Tile::kWidth, kPanel);
+  // They lie in the ring of the keys.
+  static constexpr int kBiasPanels = CeilDiv(Tile::kKeys, kPanel);
+  static constexpr int kBiasBytes = Tile::kBiases * kBiasPanels * Tile::kRows * kStepBytes;
   using Values = f32[kValuePanels * kPanel / 2];
   using Weights = u32[Tile::kKeys / 16][4];
 
@@ -57,7 +61,8 @@ class HopperAttention {
     u8 queries[Tile::kQueryStages][kKeyPanels][Tile::kRows * kStepBytes];
     u8 keys[Tile::kStages][kKeyPanels][Tile::kKeys * kStepBytes];
     u8 values[Tile::kStages][kValuePanels][Tile::kKeys * kStepBytes];
-    u8 boxes[Tile::kBoxes > 0 ? 4 * kGroups* Tile::kBoxes* kBoxBytes : 16];
+    u8 boxes[4 * kGroups][Tile::kBoxes * kBoxBytes];
+    u8 biases[Tile::kStages][kBiasBytes + (kBiasBytes == 0)];
     KeyTiles key_tiles[Tile::kQueryStages];
     Ring<Tile::kQueryStages> query_ring;
     Ring<Tile::kStages> key_ring, value_ring;
@@ -72,9 +77,9 @@ class HopperAttention {
       PrefetchMap(maps_.queries);
       PrefetchMap(maps_.keys);
       PrefetchMap(maps_.values);
-      PrefetchMap(maps_.result);
+      if constexpr (!Tile::kIsLight) PrefetchMap(maps_.result);
       memory_.query_ring.Init(2, 4 * kGroups);
-      memory_.key_ring.Init(1, 4 * kGroups);
+      memory_.key_ring.Init(Tile::kBiases > 0 ? 2 : 1, 4 * kGroups);
       memory_.value_ring.Init(1, 4 * kGroups);
       PublishBarriers();
     }
@@ -91,6 +96,19 @@ class HopperAttention {
     for (int panel = 0; panel < kPanels; ++panel) {
       LoadBox(map, panel * kPanel, row, start / 8, stages[slot.stage][panel], ring.full[slot.stage],
               CachePolicy(false));
+    }
+  }
+
+  // Once their stage is free.
+  void LoadBiases(const HeadStarts& starts, int row, int key, u32 stage) {
+    if (Tile::kBiases == 0 || !ElectOne()) return;
+    Barrier& full = memory_.key_ring.full[stage];
+    full.ArriveExpecting(kBiasBytes);
+#pragma unroll
+    for (int i = 0; i < Tile::kBiases * kBiasPanels; ++i) {
+      LoadBox(*maps_.biases[i / kBiasPanels], key + i % kBiasPanels * kPanel, row,
+              starts.biases[i / kBiasPanels] / 8,
+              memory_.biases[stage] + i * Tile::kRows * kStepBytes, full, CachePolicy(false));
     }
   }
 
@@ -114,6 +132,7 @@ class HopperAttention {
         const int key = tiles.first_key + tile * Tile::kKeys;
         if (tile < tiles.count) {
           LoadStage(maps_.keys, key, starts.keys, memory_.key_ring, slot, memory_.keys);
+          LoadBiases(starts, task.row, key, slot.stage);
           ++slot;
         }
         if (tile == 0) continue;
@@ -159,11 +178,16 @@ class HopperAttention {
     const u32 queries = SharedAddress(memory_.queries[query_stage]) + group * 64 * kStepBytes;
     f32 scores[Tile::kKeys / 2];
     Weights weights;
+    const auto weigh = [&](int first_key) {
+      Pin(scores);
+      if constexpr (Tile::kBiases == 0) Release(memory_.key_ring.empty[slot.stage]);
+      softmax.Weigh(scores, first_key, logits,
+                    memory_.biases[slot.stage] + threadIdx.x / 32 * 16 * kStepBytes);
+      if constexpr (Tile::kBiases > 0) Release(memory_.key_ring.empty[slot.stage]);
+    };
     StartScores(queries, slot, scores);
     AwaitWgmma<0>();
-    Pin(scores);
-    Release(memory_.key_ring.empty[slot.stage]);
-    softmax.Weigh(scores, tiles.first_key, logits);
+    weigh(tiles.first_key);
     NarrowWeights<Tile>(scores, weights);
     memory_.value_ring.full[slot.stage].Wait(slot.lap);
 #pragma unroll 1
@@ -173,9 +197,7 @@ class HopperAttention {
       StartScores(queries, slot, scores);
       StartSum(weights, before, values);
       AwaitWgmma<1>();
-      Pin(scores);
-      Release(memory_.key_ring.empty[slot.stage]);
-      softmax.Weigh(scores, tiles.first_key + tile * Tile::kKeys, logits);
+      weigh(tiles.first_key + tile * Tile::kKeys);
       Pin(scores);
       // This loop also keeps the assembler from moving the next wait above the softmax.
       memory_.value_ring.full[slot.stage].Wait(slot.lap);
@@ -193,16 +215,25 @@ class HopperAttention {
     ++slot;
   }
 
-  void StoreResult(const Values& values, int row, i64 start, u32& stored) {
+  void StoreResult(const Values& values, int warp, int row, Result* result, i64 start,
+                   u32& stored) {
     constexpr int kColumns = kStepBytes / sizeof(Result);
 #pragma unroll
     for (int left = 0; left < Tile::kWidth; left += kColumns) {
       f32 own[kColumns / 2];
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) own[i] = values[left / 2 + i];
-      SendBox<Result, Tile::kBoxes>(
-          own, memory_.boxes + threadIdx.x / 32 * Tile::kBoxes * kBoxBytes, stored, maps_.result,
-          {int(start / (16 / sizeof(Result))), row, left});
+      if constexpr (Tile::kIsLight) {
+        StoreVectors<Result>(
+            own, min(kColumns, Tile::kWidth - left), memory_.boxes[warp],
+            [&](int down, int across, auto store) {
+              if (row + down >= problem_.queries) return;
+              store(result + start + i64{row + down} * problem_.result_pitch + left + across);
+            });
+      } else {
+        SendBox<Result>(own, TakeBox<Tile::kBoxes>(memory_.boxes[warp], stored), maps_.result,
+                        {int(start / (16 / sizeof(Result))), row, left});
+      }
     }
   }
 
@@ -210,9 +241,10 @@ class HopperAttention {
   void Consume(int group, Result* result, Locate locate, RangeOf range_of, Logits logits) {
     Slot<Tile::kStages> slot(0);
     u32 stored = 0;
+    const int warp = WarpNumber();
     for (u32 nth = 0; TaskNumber(nth) < order_.count; ++nth) {
       Task task = order_[TaskNumber(nth)];
-      task.row += threadIdx.x / 32 * 16;
+      task.row += warp * 16;
       RunningSoftmax<Tile> softmax(problem_, task, range_of);
       const Slot<Tile::kQueryStages> own(nth);
       memory_.query_ring.full[own.stage].Wait(own.lap);
@@ -226,14 +258,7 @@ class HopperAttention {
       }
       const auto column_of = [](int i) { return ColumnOfSum(i); };
       if (!softmax.Normalize(values, column_of)) continue;
-      const i64 start = StartsOf(task.head, locate).result;
-      if constexpr (Tile::kBoxes > 0) {
-        StoreResult(values, task.row, start, stored);
-      } else {
-        softmax.StoreRows(values, column_of, [&](int row) {
-          return result + start + i64{row} * problem_.result_pitch;
-        });
-      }
+      StoreResult(values, warp, task.row, result, StartsOf(task.head, locate).result, stored);
     }
     AwaitBoxes<0>();
   }

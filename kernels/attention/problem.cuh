@@ -8,7 +8,8 @@
 //   kZeroes            Which rows give zeros.
 //   kMaySplit          Several blocks may share the keys of a row.
 // And in three functions:
-//   locate(head, give)       calls give(queries, keys, values, result) with where each begins.
+//   locate(head, give)       calls give(queries, keys, values, result, biases...) with where each
+//                            begins.
 //   range_of(head, row, give) calls give(first key, end, is_plain, is_trusted). See KeyRange.
 //   logits(first score, second score, head, row, first key, second key, give) calls give(first,
 //                            second).
@@ -47,14 +48,14 @@ struct AttentionTensors {
 
 // In elements.
 struct HeadStarts {
-  i64 queries, keys, values, result;
+  i64 queries, keys, values, result, biases[2];
 };
 
 template <class Locate>
 inline HeadStarts StartsOf(int head, Locate locate) {
   HeadStarts starts;
-  locate(head, [&](i64 queries, i64 keys, i64 values, i64 result) {
-    starts = {queries, keys, values, result};
+  locate(head, [&](i64 queries, i64 keys, i64 values, i64 result, auto... biases) {
+    starts = {queries, keys, values, result, {biases...}};
   });
   return starts;
 }

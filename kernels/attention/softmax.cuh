@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/problem.cuh"
-#include "matmul/tiles.cuh"
+#include "common/ampere.cuh"
 
 template <class T>
 inline Matrix MatrixAt(const T* first, int pitch, int columns) {
@@ -71,6 +71,8 @@ inline KeyTiles KeyTilesOf(const AttentionProblem& problem, Task task, RangeOf r
 // `Tile` also has:
 //   kIsNarrow         Logits are within fp16's range, so scaling and shifting may share a rounding.
 //   kHasMasks         Ranges differ from row to row.
+//   kBiases           So many inputs of the logits come through shared memory. `logits` then takes
+//                     one more argument, with its two elements of each.
 template <class Tile>
 class RunningSoftmax {
  public:
@@ -85,9 +87,10 @@ class RunningSoftmax {
       ranges_[half] = KeyRangeOfRow(task.head, Row(half), range_of);
   }
 
-  // Turns scores into weights, against the largest logit so far.
+  // Turns scores into weights, against the largest logit so far. `biases` are the warp's rows of
+  // those that TMA has loaded.
   template <class Logits>
-  void Weigh(Scores& scores, int first_key, Logits logits) {
+  void Weigh(Scores& scores, int first_key, Logits logits, const u8* biases = nullptr) {
     const bool is_plain = IsPlain();
     const int key = first_key + threadIdx.x % 4 * 2;
     const int end_key = first_key + Tile::kKeys;
@@ -98,7 +101,7 @@ class RunningSoftmax {
     const bool has_logits =
         !is_plain || (Tile::kHasMasks && is_cut && !MasksHold(scores, first_key));
     if (has_logits) {
-      ComputeLogits(scores, key, is_plain ? 1 / Tile::kScale : 1, logits);
+      ComputeLogits(scores, key, is_plain ? 1 / Tile::kScale : 1, logits, biases);
     } else if (Tile::kHasMasks && is_cut && IsHidden(first_key)) {
 #pragma unroll
       for (f32& score : scores) score = 0;
@@ -225,16 +228,38 @@ class RunningSoftmax {
   }
 
   template <class Logits>
-  void ComputeLogits(Scores& scores, int key, f32 factor, Logits logits) const {
+  void ComputeLogits(Scores& scores, int key, f32 factor, Logits logits, const u8* biases) const {
     const int last = problem_.keys - 1;
+    u32 fragments[Tile::kBiases + 1][4];
 #pragma unroll
     for (int i = 0; i < Tile::kKeys / 2; i += 2) {
       const int own = key + i / 4 * 8;
-      logits(scores[i], scores[i + 1], task_.head, Row(i / 2 % 2), min(own, last & ~1),
-             min(own + 1, last), [&](auto first, auto second) {
-               scores[i] = Widen(first) * factor;
-               scores[i + 1] = Widen(second) * factor;
-             });
+      const auto compute = [&](auto... staged) {
+        logits(
+            scores[i], scores[i + 1], task_.head, Row(i / 2 % 2), min(own, last & ~1),
+            min(own + 1, last),
+            [&](auto first, auto second) {
+              scores[i] = Widen(first) * factor;
+              scores[i + 1] = Widen(second) * factor;
+            },
+            staged...);
+      };
+      if constexpr (Tile::kBiases == 0) {
+        compute();
+      } else {
+        constexpr int kPanels = CeilDiv(Tile::kKeys, 64);
+        const int lane = threadIdx.x % 32;
+        f32 staged[2 * Tile::kBiases];
+#pragma unroll
+        for (int j = 0; j < 2 * Tile::kBiases; ++j) {
+          const u8* panel = biases + (j / 2 * kPanels + i / 32) * Tile::kRows * kStepBytes;
+          if (i % 8 == 0 && j % 2 == 0)
+            LoadFragment(panel + Swizzled(lane % 16, i % 32 / 4 + lane / 16), fragments[j / 2]);
+          staged[j] =
+              BitCast<Vector<typename Tile::Operand, 2>>(fragments[j / 2][i % 8 / 2])[j % 2];
+        }
+        compute(staged);
+      }
     }
   }
 

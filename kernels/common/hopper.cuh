@@ -131,14 +131,27 @@ inline void PrefetchBox(const TensorMap& map, int k, int row, int batch) {
 
 // The first channel and the first pixel of a window, and a tap within it.
 struct WindowCorner {
-  int channel, w, h, image;
-  u16 tap_w, tap_h;
+  int channel, w, h, d, image;
+  u16 tap_w, tap_h, tap_d;
 };
 
 // One tap of the windows from `at` on.
+template <bool kHasDepth>
 inline void LoadWindows(const TensorMap& map, WindowCorner at, void* to, Barrier& barrier,
                         bool to_both) {
-  if (to_both) {
+  if constexpr (kHasDepth) {
+    asm volatile(
+        "{ .reg .pred both; setp.ne.b32 both, %11, 0;"
+        "  @both cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], {%8, %9, %10}, %12;"
+        "  @!both "
+        "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], {%8, %9, %10}; }" ::"r"(SharedAddress(to)),
+        "l"(&map), "r"(at.channel), "r"(at.w), "r"(at.h), "r"(at.d), "r"(at.image),
+        "r"(barrier.address()), "h"(at.tap_w), "h"(at.tap_h), "h"(at.tap_d), "r"(int{to_both}),
+        "h"(u16{3})
+        : "memory");
+  } else if (to_both) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
         ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}, %9;" ::"r"(
@@ -164,6 +177,9 @@ inline void StoreBox(const TensorMap& map, int column, int row, int batch, const
       : "memory");
 }
 
+// Counts as a box that is stored at once.
+inline void SkipBox() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
 // Until TMA has read all but the last kPending boxes that this thread has stored.
 template <int kPending>
 inline void AwaitBoxes() {
@@ -180,6 +196,9 @@ inline bool ElectOne() {
                : "=r"(is_elected));
   return is_elected != 0;
 }
+
+// The same in all threads of the warp, which the compiler then knows.
+inline int WarpNumber() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
 inline void PrefetchMap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));

@@ -35,6 +35,15 @@ using Sum = typename Accumulator<Tile::kOperands <= Operands::kU8>::Type;
 // Both operands have K along their rows. One step along K takes this much of each row.
 inline constexpr int kStepBytes = 128;
 
+struct Extents {
+  int depth, height, width;
+};
+
+// The result of a convolution, and the tiles in each of its planes. See patches.cuh.
+struct Image {
+  u32 depth, height, width, down, across;
+};
+
 struct Problem {
   int batch, m, n, steps;
   bool a_has_batch, b_has_batch;
@@ -45,6 +54,9 @@ struct Problem {
   // In a grouped GEMM, an earlier kernel chooses the matrix of B for each one of A.
   const i32* matrices_of_b = nullptr;
   u32 last_of_b = 0;
+  // With patches, each tile of it counts as a matrix of the batch.
+  Image image = {};
+  int first_step = 0;  // Of the block's slice. See slices.cuh.
 
   int MatrixOfB(int matrix) const {
     if (matrices_of_b == nullptr) return b_has_batch ? matrix : 0;

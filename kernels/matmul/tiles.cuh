@@ -24,7 +24,20 @@ inline constexpr int kBlocks = Tile::kRows / Tile::kGroups / 64;
 template <class Tile>
 inline constexpr int kRowsOfB = Tile::kColumns * (Tile::kOperands == Operands::kTf32Parts ? 2 : 1);
 template <class Tile>
-inline constexpr int kStageBytes = (Tile::kRows + kRowsOfB<Tile>)*kStepBytes;
+inline constexpr bool kHasPatches = requires { Tile::kPatchWidth; };
+// Along K of the matmul that A follows from, if there is one. See MultiplyChained.
+template <class Tile>
+inline constexpr int kInnerSteps = 0;
+template <class Tile>
+  requires(Tile::kInnerDepth > 0)
+inline constexpr int kInnerSteps<Tile> = (Tile::kInnerDepth + 63) / 64;
+// Both kinds have their input in a ring of its own.
+template <class Tile>
+inline constexpr bool kHasInputRing = kHasPatches<Tile> || kInnerSteps<Tile> > 0;
+template <class Tile>
+inline constexpr int kStagedRows = kHasInputRing<Tile> ? 64 * kInnerSteps<Tile> : Tile::kRows;
+template <class Tile>
+inline constexpr int kStageBytes = (kStagedRows<Tile> + kRowsOfB<Tile>)*kStepBytes;
 
 // A warp has 16 rows of each block of 64. Of every 8 columns, a thread has columns 2q and 2q + 1 in
 // rows g and g + 8, where its lane is 4g + q.
@@ -36,6 +49,42 @@ struct Corner {
 };
 
 inline constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
+
+// The first output of a tile that has patches.
+struct Cells {
+  u32 plane, top, left;
+};
+
+template <class Tile>
+inline Cells CellsOf(const Problem& problem, Corner corner) {
+  const u32 line = corner.batch / problem.image.across;
+  return {line / problem.image.down, line % problem.image.down * Tile::kCellsDown,
+          corner.batch % problem.image.across * Tile::kCellsAcross};
+}
+
+// Of the result, counted through the batch. One that does not exist has the number of one that
+// does.
+struct ResultRow {
+  int number;
+  bool exists;
+};
+
+template <class Tile>
+inline ResultRow RowAt(const Problem& problem, Corner corner, int down) {
+  const int row = corner.row + down;
+  if constexpr (kHasPatches<Tile>) {
+    const Image& image = problem.image;
+    const auto [plane, top, left] = CellsOf<Tile>(problem, corner);
+    const u32 y = u32(row) / Tile::kPatchWidth, x = u32(row) % Tile::kPatchWidth;
+    const bool exists = y < min(u32{Tile::kCellsDown}, image.height - top) &&
+                        x < min(u32{Tile::kCellsAcross}, image.width - left);
+    return {
+        int((plane * image.height + top) * image.width + left + (exists ? y * image.width + x : 0)),
+        exists};
+  } else {
+    return {corner.batch * problem.m + min(row, problem.m - 1), row < problem.m};
+  }
+}
 
 // Tiles that run at the same time lie in a band of rows, so that they share operands in L2.
 template <int kRows, int kColumns>
@@ -149,6 +198,15 @@ inline void Unscale(const Problem& problem, Corner corner, Sums<Tile>& sums) {
   });
 }
 
+// They may follow from whatever was in shared memory.
+template <class Tile>
+inline void ClearSpareRows(const Problem& problem, Corner corner, Sums<Tile>& sums) {
+  ForEachSum<Tile>([&](int block, int i) {
+    if (!RowAt<Tile>(problem, corner, block * 64 + i / 2 % 2 * 8 + threadIdx.x % 32 / 4).exists)
+      sums[block][i] = 0;
+  });
+}
+
 // Before the epilogue, generated code may replace each run of kTransformWidth sums by a function of
 // them. A thread has only a quarter of a run, which is enough for a rotary embedding. Calls
 // transform(those sums, row, run, the thread's pair among every 8 columns).
@@ -159,7 +217,8 @@ inline void TransformFragments(const Problem& problem, Corner corner, Sums<Tile>
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int number = 0; number < kBlocks<Tile> * 2; ++number) {
-      const int row = min(corner.row + number / 2 * 64 + number % 2 * 8 + lane / 4, problem.m - 1);
+      const ResultRow row =
+          RowAt<Tile>(problem, corner, number / 2 * 64 + number % 2 * 8 + lane / 4);
 #pragma unroll
       for (int left = 0; left < Tile::kColumns; left += Tile::kTransformWidth) {
         const auto sum = [&](int i) -> f32& {
@@ -168,7 +227,7 @@ inline void TransformFragments(const Problem& problem, Corner corner, Sums<Tile>
         f32 own[Tile::kTransformWidth / 4];
 #pragma unroll
         for (int i = 0; i < Tile::kTransformWidth / 4; ++i) own[i] = sum(i);
-        transform(own, corner.batch * problem.m + row,
+        transform(own, row.number,
                   u32(min(corner.column + left, problem.n - 1)) / Tile::kTransformWidth, lane % 4);
 #pragma unroll
         for (int i = 0; i < Tile::kTransformWidth / 4; ++i) sum(i) = own[i];
@@ -188,16 +247,15 @@ inline void PrefetchRow(const T* row, const Problem& problem, Corner corner) {
 }
 
 template <class Tile, class T>
-inline void PrefetchTile(const T* result_sized, const Problem& problem, Corner corner) {
+inline void PrefetchTile(const T* result_sized, i64 pitch, const Problem& problem, Corner corner) {
   constexpr int kPerLine = 128 / sizeof(T);
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int block = 0; block < kBlocks<Tile>; ++block) {
-    const int row = corner.row + block * 64 + lane / 2;
-    const T* first =
-        result_sized + (i64{corner.batch} * problem.m + row) * problem.n + corner.column;
+    const ResultRow row = RowAt<Tile>(problem, corner, block * 64 + lane / 2);
+    const T* first = result_sized + row.number * pitch + corner.column;
     for (int column = lane % 2 * kPerLine; column < Tile::kColumns; column += 2 * kPerLine) {
-      if (row >= problem.m || corner.column + column >= problem.n) continue;
+      if (!row.exists || corner.column + column >= problem.n) continue;
       if constexpr (Tile::kIsLight) {
         asm volatile("prefetch.global.L1 [%0];" ::"l"(first + column));
       } else {
@@ -243,9 +301,9 @@ inline void Finish(const Problem& problem, Corner corner, const Sums<Tile>& sums
   const int lane = threadIdx.x % 32;
 #pragma unroll 1
   for (int number = 0; number < kBlocks<Tile> * kAcross * 2; ++number) {
-    const int top = corner.row + number / 2 / kAcross * 64 + number % 2 * kPieceRows;
+    const int top = number / 2 / kAcross * 64 + number % 2 * kPieceRows;
     const int left = number / 2 % kAcross * kPieceColumns;
-    if (top >= problem.m || corner.column + left >= problem.n) continue;
+    if (corner.row + top >= problem.m || corner.column + left >= problem.n) continue;
     __syncwarp();
     StagePiece<Tile>(sums, number, piece);
     __syncwarp();
@@ -255,10 +313,10 @@ inline void Finish(const Problem& problem, Corner corner, const Sums<Tile>& sums
       const int down = first / kPieceColumns;
       const int across = first % kPieceColumns;
       const int column = corner.column + left + across;
-      epilogue(piece + down * kPiecePitch + across,
-               corner.batch * problem.m + min(top + down, problem.m - 1),
+      const ResultRow row = RowAt<Tile>(problem, corner, top + down);
+      epilogue(piece + down * kPiecePitch + across, row.number,
                u32(min(column, problem.n - 1)) / Tile::kSubtile, lane % Tile::kLanes,
-               top + down < problem.m && column < problem.n && left + across < Tile::kColumns);
+               row.exists && column < problem.n && left + across < Tile::kColumns);
     }
   }
 }

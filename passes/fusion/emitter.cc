@@ -31,6 +31,8 @@ OrRefusal<Estimate> AskEmitters(const Region& region, Emitters emitters,
     const OrRefusal<Cost> cost = emitter->Weigh(region, anchor.node, options);
     if (cost && !region.spacings.empty() && !emitter->StoresWithGaps())
       return Refusal{Refusal::Kind::kEpilogue, "its kernel stores its results without gaps"};
+    if (cost && !region.input_spacings.empty() && !emitter->ReadsWithGaps())
+      return Refusal{Refusal::Kind::kOperand, "its kernel reads its inputs without gaps"};
     if (cost) return Estimate{emitter, *cost};
     if (cost.refusal().kind != Refusal::Kind::kOtherEmitter) return cost.refusal();
   }

@@ -29,8 +29,9 @@ class Emitter {
   virtual std::vector<Call> Emit(const Region& region, const Node* anchor,
                                  const PassOptions& options) const = 0;
 
-  // Whether its kernels follow Region::spacings.
+  // Whether its kernels follow Region::spacings, and Region::input_spacings.
   virtual bool StoresWithGaps() const { return false; }
+  virtual bool ReadsWithGaps() const { return false; }
   virtual bool HasAnchors() const { return false; }
   virtual bool IsAnchor(const Node& /*node*/, const PassOptions& /*options*/) const {
     return false;

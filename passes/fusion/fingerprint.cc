@@ -19,9 +19,11 @@ class Fingerprinter {
       Add(region.IsWeight(i) ? 1 : 0);
     }
     Add(region.updated_input.value_or(-1));
-    Add(std::ssize(region.spacings));
-    for (const auto& [output, spacing] : region.spacings)
-      AddAll(Ints{static_cast<int64_t>(output), spacing.width, spacing.pitch});
+    for (const auto* spacings : {&region.spacings, &region.input_spacings}) {
+      Add(std::ssize(*spacings));
+      for (const auto& [number, spacing] : *spacings)
+        AddAll(Ints{static_cast<int64_t>(number), spacing.width, spacing.pitch});
+    }
     Add(std::ssize(region.nodes));
     for (const Node* node : region.nodes) AddNode(*node);
     for (const Value* output : region.outputs) Add(numbers_.at(output));

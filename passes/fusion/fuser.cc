@@ -32,6 +32,8 @@ Stage StageOf(const Cluster& producer, const Cluster& consumer) {
                                                         : Stage::kWithoutAnchors;
 }
 
+bool Grows(const Cluster& cluster) { return cluster.nodes.back()->role == Role::kGrows; }
+
 int64_t StoredBytes(const Cluster& cluster) {
   return RegionAround(cluster.anchor, cluster.nodes).stored_bytes();
 }
@@ -107,7 +109,9 @@ class Fuser {
       if (std::optional<Refusal> late = Obstacle(*best.producer, *best.consumer)) {
         refusals_.insert_or_assign(best.versions, std::move(*late));
       } else {
-        OfferNeighbours(Apply(BetterAsEpilogue(best).value_or(best)));
+        std::optional<Proposal> better = BetterAsEpilogue(best);
+        if (!better) better = BetterAsPrologue(best);
+        OfferNeighbours(Apply(better.value_or(best)));
       }
     }
   }
@@ -171,10 +175,24 @@ class Fuser {
     return std::nullopt;
   }
 
+  // Likewise for work on an anchor's operand, such as a scale that the kernel of its factors could
+  // also apply.
+  std::optional<Proposal> BetterAsPrologue(const Proposal& merge) {
+    if (merge.stage != Stage::kWithoutAnchors ||
+        merge.producer->estimate.emitter->kind() == EmitterKind::kLoop ||
+        merge.consumer->estimate.emitter->kind() != EmitterKind::kLoop) {
+      return std::nullopt;
+    }
+    const std::vector<Cluster*> readers = clusters_.Consumers(*merge.consumer);
+    if (readers.size() != 1 || !readers[0]->has_anchor()) return std::nullopt;
+    const std::optional<Proposal> other = Propose(*merge.consumer, *readers[0]);
+    return other && other->saved_ns > merge.saved_ns ? other : std::nullopt;
+  }
+
   // A Concat of finished parts needs no kernel, which one merge does not show.
   bool FinishesPart(const Cluster& anchored, const Proposal& merge) const {
     const auto is_concat = [](const Node* node) {
-      return node->op == Op::kConcat && node->role == Role::kNone;
+      return node->op == Op::kConcat && node->role != Role::kColumnSections;
     };
     const std::vector<Value*> parts = RegionAround({}, merge.producer->nodes).outputs;
     return parts.size() == 1 && parts[0]->users.size() == 1 && is_concat(parts[0]->users[0]) &&
@@ -210,6 +228,8 @@ class Fuser {
         return Refusal{Why::kSwitchedOff, std::move(off)};
       if (!context_.options.fuse) return Refusal{Why::kSwitchedOff, "fusion is off"};
     }
+    if (Grows(producer) || Grows(consumer))
+      return Refusal{Why::kStep, "a Concat that grows takes its parts in place"};
     if (consumer.kind == kClosed || (consumer.has_anchor() && producer.has_anchor() &&
                                      !producer.anchor.emitter->MayHold(*consumer.anchor.node))) {
       return consumer.anchor.emitter->RefusePrologue();

@@ -17,7 +17,8 @@ struct Region {
   std::vector<const Value*> weights;  // The inputs that no run writes, once a plan knows them.
   // The output is a choice between this input and other values, and may have its address.
   std::optional<int> updated_input;
-  std::map<size_t, RowSpacing> spacings;  // Of the outputs that are stored with gaps.
+  // Of the outputs that are stored with gaps, and of such inputs.
+  std::map<size_t, RowSpacing> spacings, input_spacings;
 
   // A generated kernel holds literals in its source; a library call reads them like any input.
   enum class Literals { kInside, kInputs };

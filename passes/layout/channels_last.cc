@@ -164,10 +164,12 @@ class LayoutChanger {
       shape.insert(shape.begin(), rank - shape.size(), 1);
       operand = Transpose(Reshape(builder.Wrap(operand), shape), ToLast(image_rank, rank));
     }
-    return Twin{builder.Emit(node.op, std::move(operands),
-                             WithChannelsLast(node.attributes, image_rank, rank),
-                             {type.dtype, Reordered(type.shape, ToLast(image_rank, type.rank()))}),
-                image_rank};
+    Value* twin = builder.Emit(
+        node.op, std::move(operands), WithChannelsLast(node.attributes, image_rank, rank),
+        {type.dtype, Reordered(type.shape, ToLast(image_rank, type.rank()))});
+    if (node.role == Role::kGrows && twin->producer->op == node.op)
+      twin->producer->role = node.role;
+    return Twin{twin, image_rank};
   }
 
   Graph& graph_;

@@ -11,17 +11,24 @@
 namespace opf {
 namespace {
 
+// A value with more gets no gaps, so that no search takes time with their square.
+constexpr size_t kMostReadersOfPart = 16;
+
 bool IsOutput(const Value* value) {
   return std::ranges::any_of(value->users, [](const Node* user) {
     return user->op == Op::kReturn || (user->op == Op::kReshape && IsOutput(user->result()));
   });
 }
 
-// The one node that reads `value`, once and but for reshapes, or null.
-const Node* SoleReader(const Value* value) {
-  while (value->users.size() == 1 && value->users[0]->op == Op::kReshape)
-    value = value->users[0]->result();
-  return value->users.size() == 1 ? value->users[0] : nullptr;
+// Those that read it or a reshape of it, once for each time.
+std::vector<const Node*> ReadersOf(const Value* value) {
+  std::vector<const Node*> readers;
+  for (const Node* user : value->users) {
+    if (user->op != Op::kReshape) readers.push_back(user);
+    if (user->op == Op::kReshape)
+      std::ranges::copy(ReadersOf(user->result()), std::back_inserter(readers));
+  }
+  return readers;
 }
 
 // The runs of memory that each part has.
@@ -34,14 +41,22 @@ RowSpacing SpacingIn(const Node& concat, const Value* part) {
           concat.result()->type.elements() / RowsOf(concat)};
 }
 
+const Node* PlacedWithGapsIn(const Value* part) {
+  if (part->users.size() > 2 * kMostReadersOfPart) return nullptr;
+  for (const Node* user : part->users) {
+    if (user->op == Op::kConcat && RowsOf(*user) > 1) return user;
+    if (user->op != Op::kReshape) continue;
+    if (const Node* concat = PlacedWithGapsIn(user->result())) return concat;
+  }
+  return nullptr;
+}
+
 bool HasWholeVectors(const Node& concat) {
-  // Kernels would share the sectors of shorter rows.
-  constexpr int64_t kLeastRowBytes = 64;
   const int64_t rows = RowsOf(concat);
   return std::ranges::all_of(concat.operands, [&](const Value* part) {
     const int64_t bytes = part->type.bytes();
     return bytes > 0 && bytes % (rows * kTileAlignment) == 0 && !IsLiteral(part) &&
-           (rows == 1 || bytes >= rows * kLeastRowBytes);
+           (rows == 1 || bytes >= rows * kLeastPartRowBytes);
   });
 }
 
@@ -85,6 +100,7 @@ class ConcatPlacer {
     if (operand == nullptr) return std::nullopt;
     const Value* stored = BeforeReshapes(operand);
     const Node& source = *stored->producer;
+    if (SpacingOfPart(stored)) return std::nullopt;
     if (RowsOf(concat) == 1) {
       const bool is_free = source.op == Op::kInput
                                ? part == concat.operands[0] && IsOutput(fusion.result())
@@ -92,14 +108,34 @@ class ConcatPlacer {
                                      varying_.contains(&source) && !IsOutput(stored);
       return is_free ? std::optional(0.0) : std::nullopt;
     }
-    // Another reader would need it without gaps.
-    if (source.op != Op::kFusion || !varying_.contains(&source) || SoleReader(stored) != &fusion ||
-        SoleReader(BeforeReshapes(part)) != &concat)
+    const bool is_nested = source.op == Op::kConcat && RowsOf(source) == RowsOf(concat);
+    std::vector<const Node*> affected = ReadersOf(stored);
+    if ((source.op != Op::kFusion && !is_nested) || !varying_.contains(&source) ||
+        affected.size() > kMostReadersOfPart || std::ranges::count(affected, &fusion) != 1 ||
+        ReadersOf(BeforeReshapes(part)) != std::vector{&concat})
       return std::nullopt;
-    Region region = Region::OfBody(*source.body());
+    std::erase(affected, &fusion);
+    if (!is_nested) affected.push_back(&source);
+    double total_us = 0;
+    for (const Node* node : affected) {
+      const std::optional<double> extra_us = GapsUs(*node, stored, SpacingIn(concat, part));
+      if (!extra_us) return std::nullopt;
+      total_us += *extra_us;
+    }
+    return total_us;
+  }
+
+  // What it costs a node that stores or reads `value` if that has gaps. None if it cannot have any.
+  std::optional<double> GapsUs(const Node& node, const Value* value, RowSpacing spacing) const {
+    if (node.op != Op::kFusion) return std::nullopt;
+    Region region = RegionWithGaps(node);
     const std::optional<double> dense_us = TimeUs(region);
-    const std::vector<Value*> results = source.result_values();
-    region.spacings[std::ranges::find(results, stored) - results.begin()] = SpacingIn(concat, part);
+    for (size_t i = 0; i < node.results.size(); ++i) {
+      if (node.results[i].get() == value) region.spacings[i] = spacing;
+    }
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      if (BeforeReshapes(node.operands[i]) == value) region.input_spacings[i] = spacing;
+    }
     const std::optional<double> spaced_us = TimeUs(region);
     return dense_us && spaced_us ? std::optional(*spaced_us - *dense_us) : std::nullopt;
   }
@@ -148,8 +184,10 @@ class ConcatPlacer {
     std::vector<bool> is_stored;
     is_stored.reserve(concat.operands.size());
     for (Value* part : concat.operands) {
-      is_stored.push_back(RowsOf(concat) == 1 ? outside.contains(BeforeReshapes(part))
-                                              : InPlaceUs(fusion, concat, part).has_value());
+      const auto found = outside.find(BeforeReshapes(part));
+      is_stored.push_back(RowsOf(concat) == 1
+                              ? found != outside.end() && !SpacingOfPart(found->second)
+                              : InPlaceUs(fusion, concat, part).has_value());
     }
     Builder builder(graph_, fusion, fusion.origins);
     std::vector<Value*> parts;
@@ -196,11 +234,25 @@ Pass PlaceConcatsPass(Emitters emitters) {
           }};
 }
 
-std::optional<RowSpacing> SpacingOfPart(const Value* result) {
-  const Node* reader = SoleReader(result);
-  return reader != nullptr && reader->op == Op::kConcat && RowsOf(*reader) > 1
-             ? std::optional(SpacingIn(*reader, result))
-             : std::nullopt;
+std::optional<RowSpacing> SpacingOfPart(const Value* value) {
+  std::optional<RowSpacing> spacing;
+  for (value = BeforeReshapes(value); const Node* concat = PlacedWithGapsIn(value);
+       value = concat->result()) {
+    const RowSpacing own = SpacingIn(*concat, value);
+    spacing = {spacing.value_or(own).width, own.pitch};
+  }
+  return spacing;
+}
+
+Region RegionWithGaps(const Node& fusion) {
+  Region region = Region::OfBody(*fusion.body());
+  for (size_t i = 0; i < fusion.results.size(); ++i) {
+    if (const auto spacing = SpacingOfPart(fusion.results[i].get())) region.spacings[i] = *spacing;
+  }
+  for (size_t i = 0; i < fusion.operands.size(); ++i) {
+    if (const auto spacing = SpacingOfPart(fusion.operands[i])) region.input_spacings[i] = *spacing;
+  }
+  return region;
 }
 
 }  // namespace opf

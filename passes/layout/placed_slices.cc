@@ -7,6 +7,7 @@
 #include "ir/graph/subgraph.h"
 #include "ir/graph/walk.h"
 #include "ir/plan/plan.h"
+#include "passes/layout/placed_concats.h"
 
 namespace opf {
 namespace {
@@ -58,7 +59,7 @@ void PlaceSlices(Graph& graph, PassContext& context) {
     for (size_t i = 0; fusion.op == Op::kFusion && i < fusion.operands.size(); ++i) {
       const Value* whole = fusion.operands[i];
       if (whole->users.size() >= kLeastSteps && varying.contains(whole->producer) &&
-          IsReadInOnePlace(fusion.body()->inputs()[i]))
+          IsReadInOnePlace(fusion.body()->inputs()[i]) && !SpacingOfPart(whole))
         sliced.push_back(i);
     }
     if (!sliced.empty()) readers.emplace_back(&fusion, std::move(sliced));

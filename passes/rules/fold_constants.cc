@@ -2,7 +2,6 @@
 
 #include "frontend/import/quantizers.h"
 #include "ir/eval/evaluator.h"
-#include "ir/graph/convolution.h"
 #include "passes/rules/rules.h"
 
 namespace opf {
@@ -41,10 +40,7 @@ bool IsWorthFolding(const Node& node, const PassOptions& options) {
            (StaysWithin(node, kMaxElementsForExport) && KeepsFileSmall(node));
   }
   if (node.op == Op::kReshape) return true;
-  // Such weights were laid out for the kernel, which reads through this.
-  const auto is_depthwise = [](const Node* user) { return IsShortDepthwise(*user); };
-  if (node.op == Op::kTranspose && std::ranges::all_of(node.result()->users, is_depthwise))
-    return false;
+  if (node.role == Role::kUndoesLayout) return false;
   // A kernel reads through a broadcast for free, but a matmul's bias must be stored.
   const auto feeds_matmul = [](const Node* user) { return user->op == Op::kMatMul; };
   if (node.op == Op::kExpand && std::ranges::none_of(node.result()->users, feeds_matmul))

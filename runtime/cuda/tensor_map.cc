@@ -15,39 +15,65 @@ CUtensorMapDataType DataTypeOf(const TensorMap& map) {
   return map.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
 }
 
-CUresult EncodeMatrices(const TensorMap& map, void* buffer, CUtensorMap& encoded) {
+// The innermost axis comes first. A box has 128 bytes of it, and `extents` along the next two.
+CUresult EncodeTiled(const TensorMap& map, void* buffer, std::span<const int64_t> sizes,
+                     std::span<const int64_t> strides, std::array<cuuint32_t, 2> extents,
+                     CUtensorMap& encoded) {
   static auto* const kEncode =
       FindInDriver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const int64_t width = ByteWidth(map.dtype);
-  const std::array<int64_t, 3> sizes = {map.columns, map.rows, map.matrices};
-  const std::array<int64_t, 2> strides = {map.pitch * width, map.matrix_stride * width};
-  const std::array<int, 3> box = {128 / ByteWidth(map.dtype), map.box_rows, 1};
-  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
+  const cuuint32_t width = ByteWidth(map.dtype);
+  const std::array<cuuint32_t, 5> box = {128 / width, extents[0], extents[1], 1, 1};
+  const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
   return kEncode(&encoded, DataTypeOf(map), sizes.size(),
                  static_cast<std::byte*>(buffer) + map.offset * width,
                  reinterpret_cast<const cuuint64_t*>(sizes.data()),
-                 reinterpret_cast<const cuuint64_t*>(strides.data()),
-                 reinterpret_cast<const cuuint32_t*>(box.data()), steps.data(),
+                 reinterpret_cast<const cuuint64_t*>(strides.data()), box.data(), steps.data(),
                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+CUresult EncodeMatrices(const TensorMap& map, void* buffer, CUtensorMap& encoded) {
+  const int64_t width = ByteWidth(map.dtype);
+  return EncodeTiled(map, buffer, std::array{map.columns, map.rows, map.matrices},
+                     std::array{map.pitch * width, map.matrix_stride * width},
+                     {static_cast<cuuint32_t>(map.box_rows), 1}, encoded);
+}
+
+// In bytes, from one pixel, one row and so on to the next.
+Ints StridesOfImage(const TensorMap& map, const Ints& sizes) {
+  Ints strides = {map.pitch * ByteWidth(map.dtype)};
+  for (size_t axis = 1; axis + 1 < sizes.size(); ++axis)
+    strides.push_back(strides.back() * sizes[axis]);
+  return strides;
+}
+
+// A planar image has a depth of 1.
+CUresult EncodePatches(const TensorMap& map, void* buffer, CUtensorMap& encoded) {
+  const TensorMap::Windows& windows = map.windows.value();
+  Ints sizes(windows.image.rbegin(), windows.image.rend());
+  if (windows.taps.size() == 2) sizes.insert(sizes.end() - 1, 1);
+  return EncodeTiled(
+      map, buffer, sizes, StridesOfImage(map, sizes),
+      {static_cast<cuuint32_t>(windows.patch[1]), static_cast<cuuint32_t>(windows.patch[0])},
+      encoded);
 }
 
 CUresult EncodeWindows(const TensorMap& map, void* buffer, CUtensorMap& encoded) {
   static auto* const kEncode =
       FindInDriver<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
   const TensorMap::Windows& windows = map.windows.value();
+  if (!windows.patch.empty()) return EncodePatches(map, buffer, encoded);
   const Ints sizes(windows.image.rbegin(), windows.image.rend());
-  const int64_t pixel = sizes[0] * ByteWidth(map.dtype);
-  const std::array<int64_t, 3> strides = {pixel, pixel * sizes[1], pixel * sizes[1] * sizes[2]};
+  const Ints strides = StridesOfImage(map, sizes);
   // Where the first and the last window begin, from the first and the last pixel.
-  std::array<int, 2> first{};
-  std::array<int, 2> last{};
-  std::array<cuuint32_t, 4> steps = {1, 1, 1, 1};
-  for (const int axis : {0, 1}) {
-    first[1 - axis] = static_cast<int>(-windows.pads[axis]);
-    last[1 - axis] = static_cast<int>((windows.counts[axis] - 1) * windows.strides[axis] -
-                                      windows.pads[axis] - (windows.image[axis + 1] - 1));
-    steps[2 - axis] = windows.strides[axis];
+  std::array<int, 3> first{};
+  std::array<int, 3> last{};
+  std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
+  for (size_t axis = 0, own = windows.taps.size(); own-- > 0; ++axis) {
+    first[own] = static_cast<int>(-windows.pads[axis]);
+    last[own] = static_cast<int>((windows.counts[axis] - 1) * windows.strides[axis] -
+                                 windows.pads[axis] - (windows.image[axis + 1] - 1));
+    steps[own + 1] = windows.strides[axis];
   }
   return kEncode(&encoded, DataTypeOf(map), sizes.size(), buffer,
                  reinterpret_cast<const cuuint64_t*>(sizes.data()),

@@ -51,7 +51,7 @@ TEST(Guards, MatMulsThatAreCutAlongKShareKernelsOverTheirRows) {
                                Data::kRandom,
                                {.matmul_backend = MatMulBackend::kGenerated, .takes_sizes = true}},
                               DescribeTarget("h100"));
-    ASSERT_EQ(plan.launches().size(), 2);
+    ASSERT_THAT(KernelsOf(plan.launches()).at(0)->variant, testing::HasSubstr("split-K"));
     sources.insert(KernelsOf(plan.launches()).at(0)->source);
   }
   EXPECT_LE(sources.size(), 4);

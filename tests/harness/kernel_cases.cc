@@ -11,6 +11,7 @@
 #include "harness/concat_cases.h"
 #include "harness/conv_cases.h"
 #include "harness/matvec_cases.h"
+#include "harness/operand_cases.h"
 #include "harness/quantized_cases.h"
 #include "harness/random_graph.h"
 #include "ir/graph/text.h"
@@ -829,6 +830,7 @@ std::vector<Family> SmallFamilies() {
           {"Attention", [] { return AttentionCases(false); }},
           {"JoinedMatMuls", [] { return JoinedMatMuls(false); }},
           {"PlacedConcats", [] { return PlacedConcats(false); }},
+          {"Operands", [] { return OperandCases(false); }},
           {"Recurrences", Recurrences},
           {"QuantizedLayers", QuantizedLayers},
           {"MatVecs", [] { return MatVecCases(false); }},
@@ -857,6 +859,7 @@ std::vector<Family> LargeFamilies() {
           {"TunedAttention", [] { return AttentionCases(true); }},
           {"TunedJoinedMatMuls", [] { return JoinedMatMuls(true); }},
           {"TunedPlacedConcats", [] { return PlacedConcats(true); }},
+          {"TunedOperands", [] { return OperandCases(true); }},
           {"TunedGatheredWeights", [] { return GatheredWeights(700, 72, 136); }},
           {"TunedMatVecs", [] { return MatVecCases(true); }},
           {"TunedQuantized", [] { return QuantizedCases(true); }},

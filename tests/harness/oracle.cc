@@ -158,17 +158,22 @@ class PlanRun {
  private:
   void FetchPart(int part) {
     const auto [whole, offset] = plan_.PlaceOf(part);
-    if (whole != part)
-      std::copy_n(memory_[whole].data() + offset, memory_[part].size(), memory_[part].data());
+    const auto [width, pitch] = RowBytesOf(plan_.buffers[part]);
+    for (int64_t row = 0; whole != part && row < memory_[part].size(); row += pitch)
+      std::copy_n(memory_[whole].data() + offset + row, width, memory_[part].data() + row);
+  }
+
+  static RowSpacing RowBytesOf(const Buffer& buffer) {
+    if (!buffer.spacing) return {buffer.bytes, buffer.bytes};
+    const int64_t element = ByteWidth(buffer.dtype);
+    return {buffer.spacing->width * element, buffer.spacing->pitch * element};
   }
 
   void SpreadPart(int part) {
     const Buffer& buffer = plan_.buffers[part];
     if (buffer.kind != Buffer::Kind::kPart) return;
     const auto [whole, offset] = buffer.place;
-    const int64_t element = ByteWidth(buffer.dtype);
-    const int64_t width = buffer.spacing ? buffer.spacing->width * element : buffer.bytes;
-    const int64_t pitch = buffer.spacing ? buffer.spacing->pitch * element : buffer.bytes;
+    const auto [width, pitch] = RowBytesOf(buffer);
     for (int64_t row = 0; row < buffer.bytes; row += pitch) {
       const std::byte* own = memory_[part].data() + row;
       std::copy_n(own, width, memory_[whole].data() + offset + row);

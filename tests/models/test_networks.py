@@ -12,14 +12,14 @@ from test_zoo import NAMES, TEXT
 
 # On an H100. A lost fusion raises one.
 KERNELS = {
-    "resnet50": 28,
+    "resnet50": 24,
     "mobilenet_v3_large": 69,
     "convnext_tiny": 10,
     "vit_b_16": 16,
     "bert_base": 14,
     "gpt2": 13,
     "llama_135m": 11,
-    "whisper_tiny_encoder": 15,
+    "whisper_tiny_encoder": 13,
 }
 ATTENTION_LAYERS = 2
 

@@ -29,7 +29,7 @@ TEST(PlacedConcats, GemmsStoreSideBySide) {
 }
 
 TEST(PlacedConcats, TmaStoresWithThePitchOfTheWholeAndLoadsAResidualWithItsOwn) {
-  const Plan plan = PlanFor(JoinedLayers("f16", 9001, 256, 72), DescribeTarget("h100"));
+  const Plan plan = PlanFor(JoinedLayers("f16", 9001, 256, 80), DescribeTarget("h100"));
   std::set<std::pair<bool, int64_t>> seen;
   for (const Launch* launch : plan.launches()) {
     for (const KernelCall* call : KernelsOf({launch})) {
@@ -38,7 +38,7 @@ TEST(PlacedConcats, TmaStoresWithThePitchOfTheWholeAndLoadsAResidualWithItsOwn) 
       }
     }
   }
-  EXPECT_THAT(seen, testing::ElementsAre(testing::Pair(false, 256), testing::Pair(true, 256 + 72)));
+  EXPECT_THAT(seen, testing::ElementsAre(testing::Pair(false, 256), testing::Pair(true, 256 + 80)));
 }
 
 TEST(PlacedConcats, ConvolutionsStoreTheirChannelsThoughAPoolReadsThemToo) {

@@ -1,0 +1,13 @@
+// In a dense block, each layer reads the results of all earlier ones, joined along the channels.
+// Each such Concat becomes the one before and a new part. They can then all lie in one buffer, in
+// which each part is stored once.
+#pragma once
+
+#include "passes/pass.h"
+
+namespace opf {
+
+// It gives them Role::kGrows, which keeps them out of other kernels.
+void NestConcats(Graph& graph, PassContext& context);
+
+}  // namespace opf

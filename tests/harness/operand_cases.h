@@ -1,0 +1,45 @@
+// Kernels that do more than read their operands as plain matrices.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "harness/oracle.h"
+
+namespace opf {
+
+// A convolution with its channels last, and a ReLU.
+struct WindowLayer {
+  std::string dtype = "f16";
+  Ints image;  // Its sizes in front of the channels.
+  int64_t in = 64, out = 64;
+  Ints taps;
+  int64_t stride = 1, dilation = 1;
+  bool is_padded = true, has_residual = false, returns_sums = false;
+
+  Case ToCase() const;
+};
+
+// A norm and a ReLU in front of a matmul.
+Case NormalizedLayer(const std::string& dtype, int rows, int depth, int columns);
+// A squeeze-excite scale in front of one.
+Case ScaledImages(int pixels, int depth, int columns);
+// Two matmuls with a GELU between them, and a residual where the widths allow it.
+Case Perceptron(const std::string& dtype, int rows, int in, int hidden, int out);
+// A matmul, and a row of a table that each of its rows chooses.
+Case LayerWithEmbedding(int rows);
+// A norm of a rolled image.
+Case RolledNorm();
+// Each head of a sequence by a matrix of its own, which the batch shares.
+Case HeadsByTables(const std::string& dtype, int rows);
+// Each layer reads the results of all before it.
+Case DenseBlock(const std::string& dtype, int side);
+// Attention within windows, with a constant bias for each head and another for each window.
+Case WindowAttention(int windows, int keys, int depth);
+// A gather by a large constant table, and the same transposed.
+Case RelativePositions();
+
+// With `large`, they have several tiles, and those that only Hopper's kernels take are among them.
+std::vector<Case> OperandCases(bool large);
+
+}  // namespace opf
