@@ -51,7 +51,7 @@ bool HoldsLoops(const Plan& plan, size_t start) {
 Executable::Executable(Plan plan, Gpu& gpu)
     : plan_(std::move(plan)),
       gpu_(gpu),
-      temporaries_(PlanMemory(plan_)),
+      temporaries_(PlanMemory(plan_, gpu.description().rates())),
       addresses_(plan_.buffers.size()) {
   gpu_.kernels().Load(plan_.first_kernels());
   if (plan_.has_loops()) edge_kernel_ = gpu_.kernels().Find(LoopEdgeKernel());
@@ -253,13 +253,10 @@ void Executable::CheckIndices(cudaStream_t stream, bool waits) {
 }
 
 MemoryUse Executable::UseOf(const Launch& launch, const Launcher& launcher) const {
-  // The libraries share one workspace, and a long launch fills the GPU by itself.
-  MemoryUse use{.runs_alone = FirstKernel(launch) == nullptr ||
-                              launch.cost.time_us > gpu_.description().rates().short_launch_us,
+  MemoryUse use{.runs_alone = RunsAlone(launch, gpu_.description().rates()),
                 .time_us = launch.cost.time_us};
   const auto range = [&](int buffer) {
-    const auto begin = std::bit_cast<intptr_t>(addresses_[buffer]);
-    return MemoryUse::Range{begin, begin + plan_.buffers[buffer].bytes};
+    return MemoryUse::Range::Of(plan_.buffers[buffer], std::bit_cast<intptr_t>(addresses_[buffer]));
   };
   for (const int input : launch.inputs) {
     if (!weights_[input]) use.reads.push_back(range(input));

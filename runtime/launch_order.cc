@@ -18,12 +18,17 @@ bool Conflict(const MemoryUse& a, const MemoryUse& b) {
          Meet(a.reads, b.writes);
 }
 
-}  // namespace
-
-std::vector<std::vector<size_t>> FindWaits(const std::vector<MemoryUse>& launches) {
-  std::vector<std::vector<size_t>> waits(launches.size());
+struct Order {
+  std::vector<std::vector<size_t>> waits;
   // Bit d says that the launch d places earlier is over when this one is.
-  std::vector<std::bitset<2 * kReach>> over(launches.size(), 1);
+  std::vector<std::bitset<2 * kReach>> over;
+};
+
+Order OrderOf(const std::vector<MemoryUse>& launches) {
+  Order order;
+  auto& [waits, over] = order;
+  waits.resize(launches.size());
+  over.resize(launches.size(), 1);
   for (size_t i = 0; i < launches.size(); ++i) {
     for (size_t distance = 1; distance <= std::min(i, 2 * kReach - 1); ++distance) {
       if (over[i][distance] ||
@@ -33,7 +38,41 @@ std::vector<std::vector<size_t>> FindWaits(const std::vector<MemoryUse>& launche
       over[i] |= over[i - distance] << distance;
     }
   }
-  return waits;
+  return order;
+}
+
+}  // namespace
+
+MemoryUse::Range MemoryUse::Range::Of(const Buffer& buffer, intptr_t begin) {
+  const auto [width, pitch] = buffer.spacing.value_or(RowSpacing{0, 0});
+  const int64_t element = ByteWidth(buffer.dtype);
+  return {begin, begin + buffer.bytes, width * element, pitch * element};
+}
+
+bool MemoryUse::Range::Overlaps(Range other) const {
+  if (begin >= other.end || other.begin >= end) return false;
+  if (pitch == 0 || pitch != other.pitch) return true;
+  const int64_t further = ((other.begin - begin) % pitch + pitch) % pitch;
+  return further < width || further + other.width > pitch;
+}
+
+bool RunsAlone(const Launch& launch, const Rates& rates) {
+  return IsLibrary(launch.emitter) || launch.cost.time_us > rates.short_launch_us;
+}
+
+std::vector<size_t> FindLastParallel(const std::vector<MemoryUse>& launches) {
+  const Order order = OrderOf(launches);
+  std::vector<size_t> last(launches.size());
+  for (size_t i = 0; i < launches.size(); ++i) {
+    for (size_t distance = 0; distance <= std::min(i, kReach - 1); ++distance) {
+      if (distance == 0 || !order.over[i][distance]) last[i - distance] = i;
+    }
+  }
+  return last;
+}
+
+std::vector<std::vector<size_t>> FindWaits(const std::vector<MemoryUse>& launches) {
+  return OrderOf(launches).waits;
 }
 
 std::vector<std::vector<size_t>> ChooseWaits(const std::vector<MemoryUse>& launches,

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/launch_order.h"
+
 namespace opf {
 namespace {
 
@@ -14,18 +16,40 @@ struct Temporary {
   int64_t offset = 0;
 };
 
-std::vector<Temporary> TemporariesOf(const Plan& plan) {
+// For each launch, how many places later the last one lies that will run beside it, if no two
+// buffers share memory.
+Ints ParallelSpans(const Plan& plan, const Segment& segment, const Rates& rates) {
+  constexpr int64_t kBufferDistance = int64_t{1} << 40;
+  const auto range = [&](int buffer) {
+    const auto [whole, offset] = plan.PlaceOf(buffer);
+    return MemoryUse::Range::Of(plan.buffers[buffer], whole * kBufferDistance + offset);
+  };
+  std::vector<MemoryUse> uses;
+  for (const Launch& launch : segment.launches) {
+    MemoryUse& use = uses.emplace_back(
+        MemoryUse{.runs_alone = RunsAlone(launch, rates), .time_us = launch.cost.time_us});
+    std::ranges::transform(launch.inputs, std::back_inserter(use.reads), range);
+    std::ranges::transform(launch.outputs, std::back_inserter(use.writes), range);
+  }
+  Ints spans(uses.size());
+  if (ChooseWaits(uses, rates) != FindWaits(uses)) return spans;
+  const std::vector<size_t> last = FindLastParallel(uses);
+  for (size_t i = 0; i < spans.size(); ++i) spans[i] = static_cast<int64_t>(last[i] - i);
+  return spans;
+}
+
+std::vector<Temporary> TemporariesOf(const Plan& plan, const Rates& rates) {
   std::vector<Temporary> all;
   all.reserve(plan.buffers.size());
   for (int i = 0; i < std::ssize(plan.buffers); ++i)
     all.push_back({i, RoundUp(std::max<int64_t>(plan.buffers[i].bytes, 1), kAlignment)});
   int64_t time = 0;
-  const auto use = [&](const auto& step) {
+  const auto use = [&](const auto& step, int64_t span = 0) {
     for (const std::vector<int>* buffers : {&step.inputs, &step.outputs}) {
       for (const int buffer : *buffers) {
         Temporary& whole = all[plan.PlaceOf(buffer).whole];
         whole.first = std::min(whole.first, time);
-        whole.last = time;
+        whole.last = std::max(whole.last, time + span);
       }
     }
     ++time;
@@ -45,8 +69,10 @@ std::vector<Temporary> TemporariesOf(const Plan& plan) {
   };
   for (const Step& step : plan.steps) {
     if (const auto* edge = std::get_if<LoopEdge>(&step)) cross(*edge);
-    if (const auto* segment = std::get_if<Segment>(&step))
-      std::ranges::for_each(segment->launches, use);
+    if (const auto* segment = std::get_if<Segment>(&step)) {
+      const Ints spans = ParallelSpans(plan, *segment, rates);
+      for (size_t i = 0; i < spans.size(); ++i) use(segment->launches[i], spans[i]);
+    }
   }
   std::erase_if(all, [&](const Temporary& own) {
     return plan.buffers[own.buffer].kind != Buffer::Kind::kTemporary || own.first > own.last;
@@ -88,8 +114,8 @@ int64_t Pack(std::vector<Temporary>& temporaries) {
 
 }  // namespace
 
-MemoryPlan PlanMemory(const Plan& plan) {
-  std::vector<Temporary> temporaries = TemporariesOf(plan);
+MemoryPlan PlanMemory(const Plan& plan, const Rates& rates) {
+  std::vector<Temporary> temporaries = TemporariesOf(plan, rates);
   MemoryPlan memory{.offsets = Ints(plan.buffers.size()),
                     .bytes = INT64_MAX,
                     .most_alive_bytes = MostAlive(temporaries)};

@@ -104,7 +104,7 @@ std::string ExplainReport(const SourceModel& model, const Options& options,
   const Compiled compiled =
       CompileToExplain(ImportFor(model, options, inputs), options, target, ir);
   if (options.assemble) Assemble(compiled.plan, target);
-  const MemoryPlan memory = PlanMemory(compiled.plan);
+  const MemoryPlan memory = PlanMemory(compiled.plan, target.rates());
   Json json = {{"target", target.name},
                {"arena_bytes", memory.bytes},
                {"most_alive_bytes", memory.most_alive_bytes}};

@@ -113,6 +113,33 @@ TEST(LaunchOrder, BranchesOnlyWhereThatSavesTime) {
   EXPECT_THAT(second_waits(20), testing::IsEmpty());
 }
 
+TEST(LaunchOrder, PartsOfOneBufferMeetOnlyInTheirColumns) {
+  const MemoryUse::Range left{0, 964, 64, 100};
+  EXPECT_FALSE(left.Overlaps({64, 1000, 36, 100}));
+  EXPECT_TRUE(left.Overlaps({60, 1000, 40, 100}));
+  EXPECT_TRUE(left.Overlaps({80, 1000, 40, 100}));
+  EXPECT_TRUE(left.Overlaps({64, 1000}));
+}
+
+TEST(MemoryPlanning, BranchesThatRunSideBySideShareNoMemory) {
+  const auto bytes = [](double time_us) {
+    Plan plan{.buffers = {{.kind = Buffer::Kind::kInput, .bytes = 1024}}};
+    Segment segment;
+    for (int branch = 0; branch < 2; ++branch) {
+      const int inner = AddTemporary(plan, 1024);
+      plan.buffers.push_back({.kind = Buffer::Kind::kOutput, .bytes = 1024});
+      const Cost cost{.time_us = time_us};
+      segment.launches.push_back({.cost = cost, .inputs = {0}, .outputs = {inner}});
+      segment.launches.push_back({.cost = cost, .inputs = {inner}, .outputs = {inner + 1}});
+    }
+    plan.steps = {segment};
+    return PlanMemory(plan).bytes;
+  };
+  EXPECT_EQ(bytes(20), 2048);
+  EXPECT_EQ(bytes(2), 1024);
+  EXPECT_EQ(bytes(200), 1024);
+}
+
 class DiskCache : public testing::Test {
  protected:
   static constexpr const char* kVariable = "OPFUSE_CACHE_DIR";
