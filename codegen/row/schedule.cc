@@ -112,8 +112,13 @@ OrRefusal<RowSchedule> ScheduleRows(const Region& region, const DeviceDescriptio
   };
   const bool repeats = region.outputs[0]->type.elements() > longest->result()->type.elements() &&
                        WalkUsers(longest->result(), INT32_MAX, broadcasts).found != nullptr;
+  // Only the taps along a window's last axis are neighbours.
+  const int64_t run =
+      IsReduce(longest->op) && std::ranges::count(region.nodes, Op::kWindow, &Node::op) > 0
+          ? longest->operands[0]->shape().back().constant()
+          : length;
   const bool suits_rows =
-      schedule && (repeats || (length >= kMinCoalescedRun && !schedule->strided));
+      schedule && (repeats || (std::min(run, length) >= kMinCoalescedRun && !schedule->strided));
   if (suits_rows || !ScheduleLoop(region, device)) return schedule;
   return Refusal{Refusal::Kind::kOtherEmitter};
 }

@@ -58,7 +58,7 @@ std::optional<Digit> AsDigit(const ScalarProgram& program, Scalar scalar) {
 
 std::optional<Digit> FastestDigit(const ScalarProgram& program, const Instruction& load) {
   std::optional<Digit> fastest;
-  int64_t smallest_stride = kMinCoalescedRun / 2 + 1;
+  int64_t smallest_stride = kMinCoalescedRun;
   for (const auto& [scalar, stride] : load.index.terms) {
     const Instruction* table = TableBehind(program, scalar);
     const std::optional<Digit> digit =

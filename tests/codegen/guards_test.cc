@@ -57,6 +57,13 @@ TEST(Guards, MatMulsThatAreCutAlongKShareKernelsOverTheirRows) {
   EXPECT_LE(sources.size(), 4);
 }
 
+TEST(Pools, ThreadsLieAlongTheImagesRows) {
+  const std::string pool = R"(graph(%x: f32[8,64,12,60,60]) {
+      %w = window(%x) axes=[2,3,4] steps=[2,2,2] dilations=[1,1,1] : f32[8,64,6,30,30,2,2,2]
+      %y = reducesum(%w) axes=[5,6,7] return %y })";
+  EXPECT_THAT(OnlyKernel({pool}).name, testing::StartsWith("loop"));
+}
+
 TEST(Guards, InnerSizesThatAreArgumentsShareTheKernel) {
   const auto kernel = [](int inner, bool takes_sizes) {
     return OnlyKernel(
