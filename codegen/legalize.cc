@@ -3,16 +3,20 @@
 #include <algorithm>
 
 #include "codegen/attention/lowering.h"
+#include "codegen/attention/odd_heads.h"
 #include "codegen/conv/lowering.h"
 #include "codegen/conv/plane_reductions.h"
 #include "codegen/emitters.h"
 #include "codegen/indexing/lowering.h"
 #include "codegen/library/lowering.h"
 #include "codegen/loop/lowering.h"
+#include "codegen/matmul/conv_parts.h"
 #include "codegen/matmul/gathered_weights.h"
 #include "codegen/matmul/lowering.h"
+#include "codegen/matmul/norms.h"
 #include "codegen/matmul/sections.h"
 #include "codegen/matmul/siblings.h"
+#include "codegen/matmul/swapped_rows.h"
 #include "codegen/matvec/lowering.h"
 #include "codegen/quantized/quantized.h"
 #include "codegen/row/lowering.h"
@@ -82,7 +86,10 @@ void TileConvolutions(Graph& graph, PassContext& context) {
   SplitWideConcats(graph);
   // A library would need its images transposed back.
   const bool lays_out = context.options.fuse && context.options.PicksGenerated({});
-  if (lays_out && PutChannelsLast(graph, context, ChooseMatMulForConv)) Simplify(graph, context);
+  if (lays_out && PutChannelsLast(graph, context, ChooseMatMulForConv)) {
+    Simplify(graph, context);
+    InterleavePhasesLast(graph);
+  }
   Rewrite(graph, kRules, context);
   if (lays_out) RewriteAndSimplify(graph, PatchesAsMatMulRule(), context);
   if (std::ranges::none_of(graph.nodes(), IsPackedConv)) return;
@@ -112,17 +119,21 @@ void Legalize(Graph& graph, PassContext& context) {
   MarkIndicesInRange(graph);
   if (context.options.fuse) {
     RewriteAndSimplify(graph, IntegerMatMulRule(), context);
+    RewriteAndSimplify(graph, SwappedRowsRule(), context);
     JoinSiblings(graph, context);
+    PadHeadsInWeights(graph, context);
     JoinSections(graph, context);
     // Attention can then store what a matmul reads.
     Rewrite(graph, NarrowingRules(), context);
     LowerAttention(graph, context);
     FuseEarly(graph, context, TheAttentionEmitter());
+    FoldNormsIntoWeights(graph, context);
   }
   Rewrite(graph, kRules, context);
   if (!context.options.fuse) return;
   // GEMMs that share an operand split it once.
   MergeDuplicates(graph, context);
+  StandardizeInGemms(graph, context);
   CopyDequantizers(graph);
   UnshareCenteredValues(graph);
   UnshareUpdatedPositions(graph);

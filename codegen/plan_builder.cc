@@ -117,7 +117,8 @@ class PlanBuilder {
   std::vector<int> DefineResults(const Node& node, Buffer::Kind kind) {
     for (const Value* result : node.result_values()) {
       Buffer& buffer = Define(result, kind);
-      if ((buffer.spacing = SpacingOfPart(result)))
+      buffer.spacing = SpacingOfPart(result);
+      if (buffer.spacing)
         buffer.bytes = buffer.spacing->Span(result->type.elements()) * ByteWidth(buffer.dtype);
     }
     return BuffersOf(node.result_values());

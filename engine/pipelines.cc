@@ -52,6 +52,8 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
                  const CompileMemory& memory) {
   PassContext context{options.passes};
   context.options.tunes = options.tune;
+  context.options.shares_weights =
+      options.passes.takes_sizes || !options.ranges.empty() || !options.state.empty();
   context.options.checks_fp16_range = NarrowsToFp16(graph, options);
   context.options.device = device;
   if (!device.cudnn_version && Convolves(graph))

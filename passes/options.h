@@ -33,6 +33,7 @@ struct PassOptions {
   MatMulBackend matmul_backend = MatMulBackend::kAuto;
   bool tunes = true;               // Otherwise each launch needs its first candidate only.
   bool takes_sizes = false;        // Kernels take them as arguments, and so serve other shapes too.
+  bool shares_weights = false;     // With the plans of other shapes, which must prepare them alike.
   bool checks_fp16_range = false;  // A kernel that stores a finite value as infinite says so.
   bool mma_sync = false;           // Tiles take sm_80's main loop on any GPU.
   bool always_skips_hidden_keys = false;  // Otherwise attention does where the cost model gains.

@@ -65,8 +65,9 @@ void CheckRuleNames(const Switches& switches, const std::set<std::string>& offer
   std::vector<std::string> known(offered_rules.begin(), offered_rules.end());
   for (const std::string_view name :
        {kFuseRule, kAttention, kChannelsLast, kConvolveTwice, kHoistTotals, kJoinMatMuls,
-        kJoinSections, kMergeDuplicates, kPairGatedMatMuls, kPersistentRecurrence, kRangeInEpilogue,
-        kRangeInQuantizer, kReadInPlace, kStackBranches, kStoreIntoPlace}) {
+        kJoinSections, kMergeDuplicates, kNormInGemm, kNormIntoWeights, kPadHeads,
+        kPairGatedMatMuls, kPersistentRecurrence, kRangeInEpilogue, kRangeInQuantizer, kReadInPlace,
+        kStackBranches, kStoreIntoPlace}) {
     known.emplace_back(name);
   }
   for (const std::string& rule : switches.disabled_rules) {

@@ -52,6 +52,7 @@ class AttentionWriter {
       map.matrices = region_.inputs[bias.argument]->type.bytes() / kTileAlignment;
       map.columns = attention_.keys.rows;
       map.pitch = bias.pitch;
+      map.box_bytes = TensorMap().box_bytes;
     }
     const std::string start = ProblemSource();
     std::string finisher;
@@ -104,7 +105,9 @@ class AttentionWriter {
             .columns = tensor.columns,
             .matrix_stride = kTileAlignment / ByteWidth(type.dtype),
             .pitch = PitchOf(tensor),
-            .box_rows = &tensor == &attention_.queries ? tiling_.rows : key_rows};
+            .box_rows = &tensor == &attention_.queries ? tiling_.rows : key_rows,
+            .box_bytes =
+                &tensor == &attention_.result ? TensorMap().box_bytes : PanelBytes(attention_)};
   }
 
   std::string FilledKeysSource() {
@@ -201,14 +204,17 @@ struct Tile {
     if (!tiling_.wgmma()) return source + "};\n";
     if (!tiling_.uses_tma()) return source + Tf32Source() + "};\n";
     absl::SubstituteAndAppend(
-        &source, R"(  static constexpr int kStages = $0, kQueryStages = $1, kBoxes = $2;
+        &source,
+        R"(  static constexpr int kStages = $0, kQueryStages = $1, kBoxes = $2, kPanelBytes = $6;
   static constexpr bool kIsLight = $3;
 $4$5};
 )",
         tiling_.stages, tiling_.query_stages, tiling_.boxes, tiling_.is_light(),
         WgmmaSource(dtype, tiling_.keys),
-        RegisterWgmmaSource(dtype, static_cast<int>(RoundUp(attention_.values.columns, 64)),
-                            DepthOfB::kDownColumns));
+        RegisterWgmmaSource(
+            dtype, static_cast<int>(RoundUp(attention_.values.columns, PanelBytes(attention_) / 2)),
+            DepthOfB::kDownColumns),
+        PanelBytes(attention_));
     return source;
   }
 

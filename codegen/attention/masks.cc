@@ -70,8 +70,8 @@ bool HasBias(const MaskedScores& masked) {
     const Value* term = mask.term;
     while (term->producer->op == Op::kExpand) term = term->producer->operands[0];
     const Shape& shape = term->shape();
-    return mask.condition == nullptr && masked.shape.size() == 4 && shape.size() >= 3 && shape.end()[-3] != 1 &&
-           BeforeViews(term)->type.elements() >= term->type.elements();
+    return mask.condition == nullptr && masked.shape.size() == 4 && shape.size() >= 3 &&
+           shape.end()[-3] != 1 && BeforeViews(term)->type.elements() >= term->type.elements();
   });
 }
 

@@ -41,7 +41,9 @@ std::optional<AttentionTiling> WithStages(const AttentionSchedule& attention,
   const int room =
       tiling.is_light() ? architecture.paired_shared_bytes : architecture.block_shared_bytes;
   for (const auto& [query_stages, stages, boxes] :
-       {std::array{2, 3, 2}, {2, 2, 2}, {2, 2, 1}, {1, 2, 2}, {1, 2, 1}}) {
+       {std::array{3, 3, 2}, {2, 3, 2}, {2, 2, 2}, {2, 2, 1}, {1, 2, 2}, {1, 2, 1}}) {
+    // A task of one tile is over too soon for the next one's queries to arrive meanwhile.
+    if (query_stages > 2 && attention.keys.rows > tiling.keys) continue;
     tiling.query_stages = query_stages;
     tiling.stages = stages;
     tiling.boxes = tiling.is_light() ? 1 : boxes;
@@ -50,20 +52,21 @@ std::optional<AttentionTiling> WithStages(const AttentionSchedule& attention,
   return std::nullopt;
 }
 
+// Tiles of equal width, unless the run chooses the keys.
+int FittedKeys(const AttentionSchedule& attention, int most, const PassOptions& options) {
+  const int64_t keys = attention.keys.rows;
+  if (options.takes_sizes || (attention.key_range[0] != nullptr && keys > most))
+    return keys <= 64 ? 64 : most;
+  return static_cast<int>(RoundUp(CeilDiv(keys, CeilDiv(keys, most)), 16));
+}
+
 std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& attention,
                                                     const PassOptions& options) {
   const DeviceDescription& device = options.device;
   const int sms = device.multiprocessors;
-  // Tiles of equal width, unless the run chooses the keys.
-  const auto fitted = [&](int most) {
-    const int64_t keys = attention.keys.rows;
-    if (options.takes_sizes || (attention.key_range[0] != nullptr && keys > most))
-      return keys <= 64 ? 64 : most;
-    return static_cast<int>(RoundUp(CeilDiv(keys, CeilDiv(keys, most)), 16));
-  };
   // A thread has the sums of its values, its scores, and its weights.
   const auto registers = [&](int keys) {
-    return RoundUp(attention.values.columns, 64) / 2 + keys / 2 + keys / 4;
+    return RoundUp(attention.values.columns, PanelBytes(attention) / 2) / 2 + keys / 2 + keys / 4;
   };
   // Larger heads leave no room for them.
   const bool has_room = std::max(attention.keys.columns, attention.values.columns) <= 128;
@@ -71,7 +74,8 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
   std::vector<AttentionTiling> tilings;
   for (const int rows : {64, 128, 192}) {
     if (rows > 64 && !tilings.empty() && HasFewQueries(attention)) break;
-    for (const int keys : {fitted(128), fitted(64)}) {
+    for (const int keys :
+         {FittedKeys(attention, 128, options), FittedKeys(attention, 64, options)}) {
       const auto staged =
           WithStages(attention, {.loop = kHopper, .rows = rows, .keys = keys, .biases = biases},
                      device.architecture());
@@ -138,13 +142,14 @@ AttentionTiling VectorAttentionTiling(const AttentionSchedule& attention) {
 int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tiling, bool is_split) {
   if (tiling.uses_vectors()) return 0;
   const auto row_bytes = [&](const HeadTensor& tensor) {
-    return static_cast<int>(RoundUp(tensor.columns * ByteWidth(attention.dtype), kStepBytes));
+    return static_cast<int>(RoundUp(tensor.columns * ByteWidth(attention.dtype),
+                                    tiling.uses_tma() ? PanelBytes(attention) : kStepBytes));
   };
   const int keys = tiling.stages * tiling.keys * (is_split && tiling.wgmma() ? 2 : 1);
   return tiling.query_stages * tiling.rows * row_bytes(attention.queries) +
          keys * (row_bytes(attention.keys) + row_bytes(attention.values)) +
          tiling.stages * tiling.biases * tiling.rows *
-             static_cast<int>(RoundUp(2 * tiling.keys, kStepBytes)) +
+             static_cast<int>(RoundUp(int64_t{2} * tiling.keys, kStepBytes)) +
          tiling.rows / 16 * tiling.boxes * kBoxBytes + (tiling.wgmma() ? kBarrierBytes : 0);
 }
 

@@ -28,6 +28,11 @@ struct AttentionTiling {
   }
 };
 
+// Of each row that TMA loads at once. It is slow to fill the rest of a box with zeros.
+inline int PanelBytes(const AttentionSchedule& attention) {
+  return std::max(attention.keys.columns, attention.values.columns) <= 32 ? 64 : 128;
+}
+
 int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tiling, bool is_split);
 // Not counting parts.
 int64_t CountTasks(const AttentionSchedule& attention, const AttentionTiling& tiling);

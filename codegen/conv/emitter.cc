@@ -22,16 +22,16 @@ bool EndsAnotherKernel(const Value* value) {
                return Visit::kStop;
              if (node.op == op) return Visit::kFound;
              return FollowIf(IsElementwise(node.op) ||
-                             (op == Op::kConv && node.op == Op::kTranspose));
+                             node.op == (op == Op::kConv ? Op::kTranspose : Op::kReshape));
            }).found != nullptr;
   };
-  return follows(Op::kMatMul, true) || follows(Op::kConv, false);
+  return follows(Op::kMatMul, true) || follows(Op::kPartsGemm, true) || follows(Op::kConv, false);
 }
 
 // Whether the gather, which reads most elements more than once, should compute `value` itself.
 bool IsCheapToRepeat(const Value* value) {
   const Node& node = *value->producer;
-  if (IsView(node.op)) return true;
+  if (IsView(node.op)) return node.role != Role::kInterleaves;
   // An epilogue does it once.
   if (EndsAnotherKernel(value)) return false;
   if (node.op == Op::kConvert) return true;

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "codegen/conv/schedule.h"
+#include "codegen/matmul/conv_parts.h"
 #include "codegen/matmul/cost.h"
 #include "codegen/matmul/im2col.h"
 #include "codegen/matmul/split_fp32.h"
@@ -166,7 +167,15 @@ Rule PackConvRule() { return {"conv-as-tiles", {Op::kConv, Op::kConvTranspose}, 
 Rule PatchesAsMatMulRule() { return {"patches-as-product", {Op::kConv}, PatchesAsMatMul}; }
 
 ConvAsMatMul ChooseMatMulForConv(const Node& conv, const PassOptions& options) {
-  if (!IsPointwise(ConvShape::Of(conv))) {
+  const ConvShape shape = ConvShape::Of(conv);
+  if (shape.transposed || shape.groups > 1) {
+    constexpr int64_t kLeastChannels = 16;
+    if (!options.uses_wgmma() || !options.PicksGenerated(conv.origins) ||
+        shape.input_channels() < kLeastChannels || LeadsToReduction(conv))
+      return nullptr;
+    return ConvAsParts(conv, ChannelsLastConvUs(conv, options), options);
+  }
+  if (!IsPointwise(shape)) {
     if (!SuitsWindowMatrix(conv, options)) return nullptr;
     return [&conv, &options](Expr image) { return MultiplyWindows(conv, image, options); };
   }

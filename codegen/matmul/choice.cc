@@ -12,9 +12,6 @@
 namespace opf {
 namespace {
 
-// Rows, columns and tiles are counted in 32 bits.
-constexpr int64_t kMaxGemmExtent = int64_t{1} << 28;
-
 // One B for the whole batch makes it one tall GEMM.
 GemmProblem ProblemOf(const Node& matmul, GemmForm form) {
   const MatMulShape shape = MeasureMatMul(matmul);

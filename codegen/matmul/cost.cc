@@ -75,6 +75,9 @@ double StepCycles(const GemmProblem& problem, const GemmTiling& tiling,
   return std::max(
       {tensor, tiling.has_low_b ? rates.split_tf32_step_cycles : 0,
        ComputedStepCycles(problem, tiling, device), tiling.wgmma ? rates.least_step_cycles : 0,
+       problem.moments == 0 || problem.has_run_squares
+           ? 0
+           : rows * 64 * (problem.moments + 1) / rates.epilogue_instructions_per_cycle,
        (mmas * ((tiling.has_low_b ? 22 : 64) + columns) * 32 + tiling.stage_bytes()) /
            rates.shared_bytes_per_cycle,
        (loaded_rows - unloaded_rows / (tiling.pairing == kNone ? 1 : 2)) * kStepBytes * busy_share /
@@ -89,16 +92,19 @@ double BareCycles(const GemmProblem& any, const PassOptions& options) {
   const DeviceDescription& device = options.device;
   const GemmRates& rates = device.rates().gemm;
   // Layers repeat, and each asks about many variants of its problem.
-  const auto key =
-      std::tuple(any.form, any.batch, any.m, any.n, any.k, device.capability,
-                 device.multiprocessors, options.uses_wgmma(), any.patches,
-                 any.prologue_instructions, any.inner_depth, any.patches && options.takes_sizes);
+  const auto key = std::tuple(
+      any.form, any.batch, any.m, any.n, any.k, device.capability, device.multiprocessors,
+      options.uses_wgmma(), any.patches, any.prologue_instructions, any.inner_depth, any.moments,
+      any.has_run_squares, any.part_columns, any.patches && options.takes_sizes);
   thread_local absl::flat_hash_map<std::remove_const_t<decltype(key)>, double> known;
   if (const auto found = known.find(key); found != known.end()) return found->second;
   if (known.size() >= kMostKnown) known.clear();
   GemmProblem problem = GemmProblem::Bare(any.form, any.batch, any.m, any.n, any.k);
   problem.patches = any.patches;
   problem.inner_depth = any.inner_depth;
+  problem.moments = any.moments;
+  problem.has_run_squares = any.has_run_squares;
+  problem.part_columns = any.part_columns;
   problem.prologue_instructions = any.prologue_instructions;
   const GemmTiling tiling = ChooseGemmTilings(problem, options).front();
   // Every tiling waits about as long for these, so they do not rank tilings.
@@ -189,6 +195,8 @@ double PredictGemmUs(const GemmProblem& problem, double memory_us, const PassOpt
          (problem.prologue_instructions > 0
               ? rates.prologue_latency_us + rates.prologue_share * main_loop_us
               : 0) +
+         (problem.moments > 0 && !problem.has_run_squares ? rates.moments_share * main_loop_us
+                                                          : 0) +
          (problem.has_residual ? rates.residual_latency_us : 0);
 }
 

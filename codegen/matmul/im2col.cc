@@ -40,12 +40,13 @@ bool FitsIm2col(const TensorMap::Windows& windows, int64_t element_bytes) {
   return fits;
 }
 
+}  // namespace
+
 bool FitsTma(const TensorMap::Windows& windows, DType dtype) {
   return FitsIm2col(windows, ByteWidth(dtype)) ||
          (IsHalf(dtype) && PatchesOf(windows, GemmForm::k16Bit));
 }
 
-// A pool or a norm, which the convolution's own kernel takes as its epilogue.
 bool LeadsToReduction(const Node& conv) {
   constexpr int kMostSteps = 12;
   return WalkUsers(conv.result(), kMostSteps, [&](const Node& node) {
@@ -53,8 +54,6 @@ bool LeadsToReduction(const Node& conv) {
            return FollowIf(IsElementwise(node.op) || node.op == Op::kReshape);
          }).found != nullptr;
 }
-
-}  // namespace
 
 ConvShape AsPlanar(const Node& conv) {
   ConvShape shape = ConvShape::Of(conv);

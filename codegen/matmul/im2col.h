@@ -16,11 +16,14 @@ ConvShape AsPlanar(const Node& conv);
 bool IsPointwise(const ConvShape& shape);
 // Whether TMA can load the windows of a convolution along two or three axes.
 bool FitsWindowMatrix(const ConvShape& shape, DType dtype);
+bool FitsTma(const TensorMap::Windows& windows, DType dtype);
 std::optional<PatchProblem> PatchesOf(const TensorMap::Windows& windows, GemmForm form);
 // The two operands, with K last. `image` has its channels last, and `filters` are as in ONNX.
 Expr WindowRows(Expr image, const ConvShape& shape);
 Expr FilterRows(Expr filters);
 
+// A pool or a norm, which the convolution's own kernel takes as its epilogue.
+bool LeadsToReduction(const Node& conv);
 // Whether `conv` can be such a matmul, and is faster as one than in the convolution's own kernel.
 bool SuitsWindowMatrix(const Node& conv, const PassOptions& options);
 // `image` and the result have their channels last.

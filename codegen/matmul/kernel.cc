@@ -43,13 +43,31 @@ Ints WithDepth(Ints sizes, int64_t depth) {
   return sizes;
 }
 
+std::string PartOriginSource(const GemmSchedule& gemm) {
+  const attr::Parts& parts = *gemm.operands.parts;
+  std::vector<std::string> shifts;
+  for (const int64_t late : WithDepth(parts.late, 0))
+    shifts.push_back(late == 0 ? "0" : absl::Substitute("int($0U >> part & 1)", late));
+  return absl::Substitute(
+      "  static PartOrigin OriginOf(u32 column) {\n    const int part = column / $0;\n"
+      "    return {part * $1, {$2}};\n  }\n",
+      gemm.problem.part_columns, parts.groups > 1 ? gemm.operands.maps[0].windows->image.back() : 0,
+      absl::StrJoin(shifts, ", "));
+}
+
 // What only some kinds of A need.
 std::string OperandMembersSource(const GemmSchedule& gemm, const GemmTiling& tiling) {
   const TensorMap& a = gemm.operands.maps[0];
   std::string source = absl::Substitute(
       "  static constexpr int kPatchStages = $0;\n  static constexpr bool kHasDepth = $1;\n",
       tiling.patch ? tiling.patch->stages : 1, a.windows && a.windows->taps.size() == 3);
-  if (gemm.operands.is_a_computed) {
+  if (gemm.operands.parts != nullptr) source += PartOriginSource(gemm);
+  if (const Node* statistics = gemm.operands.statistics) {
+    absl::SubstituteAndAppend(&source,
+                              "  static constexpr bool kCenters = $0, kHasRunSquares = $1;\n",
+                              statistics->norm().centers, gemm.problem.has_run_squares);
+  }
+  if (gemm.operands.is_a_computed || gemm.operands.statistics != nullptr) {
     absl::SubstituteAndAppend(&source,
                               "  using Operand = $0;\n  static constexpr int kDepth = $1;\n",
                               a.dtype, gemm.problem.k);
@@ -59,7 +77,7 @@ std::string OperandMembersSource(const GemmSchedule& gemm, const GemmTiling& til
   if (tiling.inner_steps > 0) {
     absl::SubstituteAndAppend(
         &source, "  static constexpr int kInnerDepth = $0, kPatchBytes = $1;\n$2",
-        gemm.problem.inner_depth, tiling.inner_steps * tiling.rows * kStepBytes,
+        gemm.problem.inner_depth, kStepBytes * tiling.inner_steps * tiling.rows,
         WgmmaSource(a.dtype, 64));
   }
   if (!tiling.patch) return source;
@@ -116,11 +134,12 @@ $6)",
         "kPromotes = $5;\n",
         tiling.is_light, has_weights, gemm.problem.accumulators_per_result, tiling.stages_residual,
         tiling.kept_steps > 0, gemm.problem.promotes());
-    absl::SubstituteAndAppend(
-        &source,
-        "  static constexpr int kResults = $0;\n  static constexpr bool kClearsSpareRows = $1;\n$2",
-        gemm.results.size(), watches_results && RowsOfA(gemm, tiling) < tiling.rows,
-        OperandMembersSource(gemm, tiling));
+    absl::SubstituteAndAppend(&source,
+                              "  static constexpr int kResults = $0;\n  static constexpr bool "
+                              "kClearsSpareRows = $1, kLeavesRunSquares = $3;\n$2",
+                              gemm.results.size(),
+                              watches_results && RowsOfA(gemm, tiling) < tiling.rows,
+                              OperandMembersSource(gemm, tiling), gemm.problem.leaves_run_squares);
   }
   return source + "};\n";
 }
@@ -177,6 +196,11 @@ std::string PrefetchSource(const Region& region, const GemmSchedule& gemm,
     if (elements == gemm.problem.n) {
       absl::SubstituteAndAppend(&source, "        PrefetchRow<Tile>(in$0, problem, corner);\n",
                                 input);
+    } else if (const int64_t rows = gemm.problem.batch * gemm.problem.m;
+               elements == 1 || elements == rows || elements == 2 * rows) {
+      absl::SubstituteAndAppend(&source,
+                                "        PrefetchColumn<Tile>(in$0, $1, problem, corner);\n", input,
+                                elements == 1 ? 0 : elements / rows);
     } else if (elements == gemm.sums->type.elements() && pitch) {
       absl::SubstituteAndAppend(&source, "        PrefetchTile<Tile>(in$0, $1, problem, corner);\n",
                                 input, *pitch);
@@ -211,12 +235,13 @@ std::string BoxEpilogueSource(const GemmSchedule& gemm, const GemmTiling& tiling
         map.pitch == map.columns ? absl::StrCat(map.pitch) : writer.sizes().Size(map.pitch)));
   }
   return absl::Substitute(R"(  const BoxEpilogue epilogue{$0, $1,
-      $2, $3,
+      $2, $3, $5,
       [&](const auto* own, const auto* staged, Index row, Index pair, bool in_range, auto give) {
 $4  }};
 )",
                           result, residual, matrices.front(), matrices.back(),
-                          writer.Write(Watched(gemm, ScalarizePair(gemm, staged)), 4));
+                          writer.Write(Watched(gemm, ScalarizePair(gemm, staged)), 4),
+                          gemm.problem.leaves_run_squares ? "out1" : "nullptr");
 }
 
 std::string TileVariant(const GemmSchedule& gemm, const GemmTiling& tiling) {
@@ -234,6 +259,8 @@ std::vector<std::string> AddOperands(const GemmSchedule& gemm, const GemmTiling&
         operands.empty() || (gemm.problem.form == GemmForm::kSplitFp16 && operands.size() == 2);
     map.box_rows = is_a ? RowsOfA(gemm, tiling) : tiling.columns;
     if (tiling.inner_steps > 0 && operands.size() != 1) map.box_rows = is_a ? tiling.rows : 64;
+    if (is_a && gemm.operands.parts != nullptr)
+      map.windows->image.back() *= gemm.operands.parts->groups;
     if (is_a && tiling.patch) map.windows->patch = {tiling.patch->height, tiling.patch->width};
     if (operands.size() < 2 && gemm.operands.is_scattered[operands.size()]) {
       map.offset = 0;

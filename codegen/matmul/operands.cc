@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "codegen/matmul/conv_parts.h"
 #include "codegen/matmul/im2col.h"
 #include "codegen/scalar/strided_operand.h"
 #include "ir/graph/infer.h"
@@ -63,7 +64,9 @@ Ints MatrixOperands(const Node& gemm) {
 
 std::optional<WindowMatrix> WindowsOf(const Node& gemm, int64_t operand,
                                       const PassOptions& options) {
-  if (operand != 0 || gemm.op == Op::kSplitFp16Gemm || gemm.op == Op::kPackedMatMul ||
+  if (operand == 0 && gemm.op == Op::kPartsGemm)
+    return WindowMatrix{WindowsOfPart(gemm.operands[0]->type.sizes(), gemm.parts()), 0};
+  if (operand != 0 || (gemm.op != Op::kGemm && gemm.op != Op::kSplitTf32Gemm) ||
       !options.uses_wgmma())
     return std::nullopt;
   return AsWindowMatrix(gemm.operands[0]);
@@ -81,7 +84,7 @@ std::optional<Source> SourceOfA(const Region& region, const Node& gemm,
   if (gemm.op != Op::kGemm || !IsHalf(source.value->dtype()) || !options.uses_wgmma() ||
       options.checks_fp16_range)
     return std::nullopt;
-  while (region.InputIndex(source.value) < 0 && source.value->producer->op != Op::kGemm) {
+  while (region.InputIndex(source.value) < 0 && !IsGemm(source.value->producer->op)) {
     const Node& node = *source.value->producer;
     if (IsView(node.op)) source.views.push_back(ViewMap(node));
     if (!IsView(node.op) && !IsElementwise(node.op)) return std::nullopt;
@@ -103,12 +106,13 @@ std::optional<OperandMap> MapStored(const Region& region, const Node& gemm, int 
   if (!stored || stored->views > GemmReadableViews(gemm, operand, options)) return std::nullopt;
   std::optional<OperandMap> mapped;
   if (const std::optional<WindowMatrix> windows = WindowsOf(gemm, operand, options)) {
-    const Ints sizes = value->type.sizes();
+    const Ints sizes = gemm.result()->type.sizes();
+    const int64_t groups = gemm.op == Op::kPartsGemm ? gemm.parts().groups : 1;
     mapped = OperandMap{{.dtype = value->dtype(),
                          .matrices = sizes[0],
                          .rows = sizes[1],
-                         .columns = sizes[2],
-                         .pitch = windows->windows.image.back(),
+                         .columns = gemm.operands[1]->shape()[2].constant(),
+                         .pitch = windows->windows.image.back() * groups,
                          .windows = windows->windows}};
   } else {
     mapped = MapThrough(gemm, operand, ViewMaps(value, stored->views), options);
@@ -123,9 +127,10 @@ bool SuitsChain(const Node& inner, const Node& outer, const std::vector<IndexMap
   const Value* a = outer.operands[0];
   const std::optional<Strides> strides = StridesThrough(a, views);
   const Ints sizes = a->type.sizes();
-  return inner.operands.size() == 2 && outer.operands.size() == 2 && sizes[0] == 1 &&
-         inner.operands[0]->dtype() == a->dtype() && inner.result()->shape() == a->shape() &&
-         strides && strides->offset == 0 && strides->row == sizes[2] && strides->column == 1 &&
+  return (inner.op == Op::kNormedGemm || (inner.op == Op::kGemm && inner.operands.size() == 2)) &&
+         outer.operands.size() == 2 && sizes[0] == 1 && inner.operands[0]->dtype() == a->dtype() &&
+         inner.result()->shape() == a->shape() && strides && strides->offset == 0 &&
+         strides->row == sizes[2] && strides->column == 1 &&
          inner.operands[0]->type.sizes()[2] <= kMostWidth &&
          outer.result()->type.sizes()[2] <= kMostWidth;
 }
@@ -153,6 +158,31 @@ std::vector<std::optional<OperandMap>> MapMatrices(const Region& region, const N
     if (all[0] && all[0]->map.windows) all[0].reset();
   }
   return all;
+}
+
+// Those besides the matrices. False unless all are stored, and without gaps.
+bool FindSideInputs(const Region& region, const Node& gemm, GemmOperands& operands) {
+  const auto is_dense = [&](int input) {
+    return input >= 0 && !region.input_spacings.contains(input);
+  };
+  if (const Node& first = operands.inner != nullptr ? *operands.inner : gemm;
+      first.op == Op::kNormedGemm) {
+    operands.statistics = first.operands[2]->producer;
+    if (operands.statistics->operands.size() == 2)
+      operands.run_squares = region.InputIndex(operands.statistics->operands[1]);
+    if (first.operands.size() == 4) operands.totals = region.InputIndex(first.operands[3]);
+    const std::optional<int> own = operands.totals ? operands.totals : operands.run_squares;
+    return !own || is_dense(*own);
+  }
+  if (gemm.op == Op::kGemm && gemm.operands.size() == 3) {
+    operands.matrices_of_b = region.InputIndex(gemm.operands[2]);
+    return is_dense(*operands.matrices_of_b);
+  }
+  for (const Value* scaling : std::span(gemm.operands).subspan(MatrixOperands(gemm).size())) {
+    if (gemm.op == Op::kPackedMatMul && IsLiteral(scaling)) continue;
+    if (!is_dense(operands.scalings.emplace_back(region.InputIndex(scaling)))) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -192,18 +222,8 @@ std::optional<GemmOperands> MapOperands(const Region& region, const Node& gemm,
     }
     operands.maps.push_back(mapped->map);
   }
-  const auto is_dense = [&](int input) {
-    return input >= 0 && !region.input_spacings.contains(input);
-  };
-  if (gemm.op == Op::kGemm && gemm.operands.size() == 3) {
-    operands.matrices_of_b = region.InputIndex(gemm.operands[2]);
-    return is_dense(*operands.matrices_of_b) ? std::optional(operands) : std::nullopt;
-  }
-  for (const Value* scaling : std::span(gemm.operands).subspan(MatrixOperands(gemm).size())) {
-    if (gemm.op == Op::kPackedMatMul && IsLiteral(scaling)) continue;
-    if (!is_dense(operands.scalings.emplace_back(region.InputIndex(scaling)))) return std::nullopt;
-  }
-  return operands;
+  if (gemm.op == Op::kPartsGemm) operands.parts = &gemm.parts();
+  return FindSideInputs(region, gemm, operands) ? std::optional(operands) : std::nullopt;
 }
 
 }  // namespace opf

@@ -30,6 +30,11 @@ struct GemmOperands {
   std::array<bool, 2> is_scattered{};  // See Strides.
   bool is_a_computed = false;   // Element for element, from what its map loads or from `inner`.
   const Node* inner = nullptr;  // A narrow GEMM. The first map is its A, and the third its B.
+  const attr::Parts* parts = nullptr;  // The first map then has the windows of one of them.
+  // Of the rows that the first map loads, if they are to be standardized.
+  const Node* statistics = nullptr;
+  std::optional<int> run_squares;  // The argument with the sum of squares of each of their runs.
+  std::optional<int> totals;       // The argument with the sum of each row of their B.
 };
 
 // Of an argument with rows of `columns`. None if it has gaps elsewhere than between those.

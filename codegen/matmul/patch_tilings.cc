@@ -55,8 +55,9 @@ std::optional<GemmTiling> WithStages(GemmTiling tiling, const GemmProblem& probl
   const auto steps = static_cast<int>(CountSliceSteps(problem, tiling));
   if (tiling.stages() < std::min(steps, kLeastStages) || !FitsSlices(problem, tiling, device))
     return std::nullopt;
-  const bool has_one_b =
-      problem.n <= tiling.columns || CountTiles(problem, tiling) <= device.multiprocessors;
+  // A block's tiles are as many apart as there are multiprocessors, or twice that.
+  const bool has_one_b = device.multiprocessors % CeilDiv(problem.n, tiling.columns) == 0 ||
+                         CountTiles(problem, tiling) <= device.multiprocessors;
   if (has_one_b && tiling.stages() >= steps) tiling.kept_steps = steps;
   for (GemmTiling more = tiling; ++more.patch->stages <= kMostPatchStages; tiling = more) {
     if (more.stages() < (tiling.kept_steps > 0 ? steps : kEnoughStages)) break;
@@ -97,6 +98,10 @@ std::vector<GemmTiling> PatchTilings(const GemmProblem& problem, const PassOptio
     for (int64_t most = most_columns; most >= grain; most /= 2) {
       tiling.columns =
           static_cast<int>(RoundUp(CeilDiv(problem.n, CeilDiv(problem.n, most)), grain));
+      if (problem.part_columns > 0) {
+        tiling.columns = static_cast<int>(most / grain * grain);
+        while (!problem.AllowsWidth(tiling.columns)) tiling.columns -= static_cast<int>(grain);
+      }
       if (const std::optional<GemmTiling> staged = WithStages(tiling, problem, options.device))
         widths.push_back(*staged);
     }

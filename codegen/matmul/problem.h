@@ -11,6 +11,12 @@ namespace opf {
 // The bytes of each operand's rows in one step along K.
 inline constexpr int64_t kStepBytes = 128;
 
+// Rows, columns and tiles are counted in 32 bits.
+inline constexpr int64_t kMaxGemmExtent = int64_t{1} << 28;
+
+// A norm's sums are begun over runs of so many columns.
+inline constexpr int64_t kSquaredRun = 32;
+
 // The encoding in which tensor cores get the operands. The split ones are fp32: see split_fp32.h.
 // The packed ones are fp16 rows by weights of 4 or 8 bits.
 enum class GemmForm { kInt8, kFp8, k16Bit, kTf32, kSplitFp16, kSplitTf32, kPacked4, kPacked8 };
@@ -53,13 +59,17 @@ struct GemmProblem {
   std::optional<PatchProblem> patches;
   int prologue_instructions = 0;  // For each element of A.
   int64_t inner_depth = 0;        // K of the matmul that A follows from, if it does.
+  int moments = 0;                // Of each row of A, which a norm needs.
+  bool has_run_squares = false;   // An earlier kernel has left those of each run of a row.
+  int64_t part_columns = 0;       // If runs of so many each have an A of their own.
   // Of the epilogue.
   int instructions = 1;         // For each accumulator.
   int64_t column_grain = 1;     // A tile's width is a multiple of this.
   int result_width = 0;         // In bytes, if the results leave in boxes.
   bool has_sector_rows = true;  // The first result's begin at sectors, as TMA needs to be fast.
   int64_t accumulators_per_result = 1;
-  bool has_residual = false;  // An input like the result, which TMA can load.
+  bool leaves_run_squares = false;  // Those of the result, for a later norm.
+  bool has_residual = false;        // An input like the result, which TMA can load.
 
   bool is_split() const { return form == GemmForm::kSplitFp16 || form == GemmForm::kSplitTf32; }
   // Its sums move from the tensor cores to other registers, and so take twice as many.
@@ -68,6 +78,7 @@ struct GemmProblem {
     constexpr int64_t kShortSum = 1024;
     return is_split() || (form == GemmForm::kFp8 && (result_width != 1 || k > kShortSum));
   }
+  bool AllowsWidth(int64_t columns) const { return part_columns % columns == 0; }
   bool is_packed() const { return form >= GemmForm::kPacked4; }
   int64_t step_elements() const {
     if (is_packed()) return form == GemmForm::kPacked4 ? 2 * kStepBytes : kStepBytes;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_format.h"
 #include "absl/strings/substitute.h"
+#include "codegen/matmul/tensor_cores.h"
 #include "codegen/scalar/scalarize.h"
 #include "ir/graph/walk.h"
 
@@ -45,6 +47,20 @@ std::string PlaceSource(const GemmOperands& operands, size_t side, KernelWriter&
   program.HandOver("give", DType::kI64,
                    {program.FromIndex(Through(operands.views[side], first, program))});
   return absl::StrCat("[&](Index matrix, auto give) {\n", writer.Write(program, 4), "  }");
+}
+
+std::string NormSource(const GemmSchedule& gemm) {
+  const GemmOperands& operands = gemm.operands;
+  if (operands.statistics == nullptr) return "0";
+  const auto input = [](std::optional<int> argument) {
+    return argument ? absl::StrCat("in", *argument) : "nullptr";
+  };
+  return absl::StrFormat(
+      "\n      RowNorm{%s,\n              %s, %af, %s, %s, %s}", MatrixSource(operands.maps[0]),
+      MatrixSource(operands.maps[1]), static_cast<float>(operands.statistics->norm().epsilon),
+      input(operands.totals),
+      gemm.stores_statistics ? absl::StrCat("out", gemm.region.outputs.size()) : "nullptr",
+      input(operands.run_squares));
 }
 
 // Whether all in front of A is elementwise work, which only the GEMM needs.
@@ -118,7 +134,7 @@ std::string OperandCodeSource(const GemmSchedule& gemm, bool has_patches, Kernel
           : ", 0";
   for (const size_t side : {0, 1})
     absl::StrAppend(&source, ", ", PlaceSource(operands, side, writer));
-  return source + "};\n";
+  return absl::StrCat(source, ", ", NormSource(gemm), "};\n");
 }
 
 }  // namespace opf

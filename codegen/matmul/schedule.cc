@@ -12,6 +12,7 @@
 #include "codegen/scalar/roofline.h"
 #include "codegen/scalar/scalarize.h"
 #include "ir/graph/infer.h"
+#include "ir/graph/walk.h"
 
 namespace opf {
 namespace {
@@ -136,6 +137,43 @@ bool TakeOutBound(GemmSchedule& schedule) {
   return std::ranges::none_of(region.nodes, is_bound);
 }
 
+// The main loop stores those of its own A, and only later kernels can read them.
+bool TakeOutStatistics(GemmSchedule& schedule) {
+  const Node* statistics = schedule.operands.statistics;
+  if (statistics == nullptr) return true;
+  Region& region = schedule.region;
+  std::erase(region.nodes, statistics);
+  schedule.stores_statistics = std::erase(region.outputs, statistics->result()) > 0;
+  schedule.problem.has_run_squares = schedule.operands.run_squares.has_value();
+  if (schedule.operands.inner == nullptr)
+    schedule.problem.moments = statistics->norm().centers ? 2 : 1;
+  return (!schedule.stores_statistics ||
+          (schedule.operands.inner == nullptr && !IsBound(region.nodes.back()->op))) &&
+         std::ranges::none_of(statistics->result()->users, [&](const Node* user) {
+           return user->op != Op::kNormedGemm && std::ranges::count(region.nodes, user) > 0;
+         });
+}
+
+// An epilogue in boxes adds up the squares of its one result in its registers.
+bool TakeOutRunSquares(GemmSchedule& schedule) {
+  Region& region = schedule.region;
+  const Value* result = region.outputs[0];
+  const Node* sum = region.outputs.back()->producer;
+  if (region.outputs.size() != 2 || sum->role != Role::kRunSquares || schedule.stores_statistics ||
+      result->type.elements() != schedule.sums->type.elements() ||
+      schedule.problem.n % kSquaredRun != 0)
+    return false;
+  const Walked squared = WalkProducers(sum->operands[0], INT32_MAX, [&](const Node& node) {
+    if (node.result() == result) return Visit::kFound;
+    return FollowIf(node.result() == sum->operands[0] || node.op == Op::kReshape ||
+                    node.op == Op::kConvert);
+  });
+  region.outputs.pop_back();
+  std::erase(region.nodes, sum);
+  schedule.problem.leaves_run_squares = true;
+  return squared.found != nullptr;
+}
+
 GemmForm FormOf(const Node& gemm) {
   if (gemm.op == Op::kPackedMatMul)
     return CodeBits(gemm.operands[1], gemm.operands[0]->shape().back()) == 4 ? GemmForm::kPacked4
@@ -154,8 +192,10 @@ void DescribeEpilogue(GemmSchedule& schedule) {
   if (schedule.transform_width > 0)
     instructions += CountWork(ScalarizeTransforms(schedule)[0].program).per_row /
                     (schedule.transform_width / 4);
-  problem.instructions = static_cast<int>(instructions) + (schedule.bound ? 1 : 0);
-  problem.column_grain = std::max(schedule.subtile, schedule.transform_width);
+  problem.instructions = static_cast<int>(instructions) + (schedule.bound ? 1 : 0) +
+                         (problem.leaves_run_squares ? 2 : 0);
+  problem.column_grain = std::max(
+      {schedule.subtile, schedule.transform_width, problem.leaves_run_squares ? kSquaredRun : 1});
   if (schedule.results.empty()) return;
   const TensorMap& result = schedule.results[0];
   problem.result_width = ByteWidth(result.dtype);
@@ -182,6 +222,18 @@ Cost GemmCost(const GemmSchedule& schedule, const PassOptions& options) {
   return cost;
 }
 
+OrRefusal<GemmSchedule> WithEpilogue(GemmSchedule schedule, const PassOptions& options) {
+  if (std::optional<Refusal> refusal = FindTransform(schedule)) return *refusal;
+  if (std::optional<Refusal> refusal = FindSubtile(schedule)) return *refusal;
+  if (!schedule.problem.is_packed()) schedule.results = MapResults(schedule);
+  if (schedule.results.size() == 1) schedule.residual = FindResidual(schedule);
+  DescribeEpilogue(schedule);
+  if (!schedule.problem.AllowsWidth(schedule.problem.column_grain))
+    return GemmEpilogueRefusal("a tile has the columns of one group or phase only");
+  schedule.cost = GemmCost(schedule, options);
+  return schedule;
+}
+
 }  // namespace
 
 OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
@@ -199,7 +251,7 @@ OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
                                     .batch = sizes[0],
                                     .m = sizes[1],
                                     .n = sizes[2],
-                                    .k = gemm.operands[0]->shape()[2].constant(),
+                                    .k = ReductionLength(gemm),
                                     .has_one_b = operands->maps[1].matrices == 1},
                         .region = region,
                         .accumulators = gemm.result(),
@@ -208,21 +260,23 @@ OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
   if (schedule.operands.is_a_computed) {
     const ScalarProgram prologue = ScalarizePrologue(region, gemm, schedule.operands);
     if (prologue.refusal()) return *prologue.refusal();
-    schedule.problem.prologue_instructions = CountRoundedWork(prologue) / 2;
+    schedule.problem.prologue_instructions = std::max(CountRoundedWork(prologue) / 2, 1);
     if (const Node* inner = schedule.operands.inner)
       schedule.problem.inner_depth = ReductionLength(*inner);
   }
   if (const TensorMap& a = schedule.operands.maps[0]; a.windows && a.matrices == 1)
     schedule.problem.patches = PatchesOf(*a.windows, schedule.problem.form);
+  if (const attr::Parts* parts = schedule.operands.parts)
+    schedule.problem.part_columns = schedule.problem.n / parts->count;
+  if (!TakeOutStatistics(schedule))
+    return GemmEpilogueRefusal("only later kernels can read the statistics of a GEMM's rows");
   if (!TakeOutBound(schedule) || (schedule.bound && schedule.problem.is_packed()))
     return GemmEpilogueRefusal("a GEMM bounds only its one result");
-  if (std::optional<Refusal> refusal = FindTransform(schedule)) return *refusal;
-  if (std::optional<Refusal> refusal = FindSubtile(schedule)) return *refusal;
-  if (!schedule.problem.is_packed()) schedule.results = MapResults(schedule);
-  if (schedule.results.size() == 1) schedule.residual = FindResidual(schedule);
-  DescribeEpilogue(schedule);
-  schedule.cost = GemmCost(schedule, options);
-  return schedule;
+  if (GemmSchedule boxed = schedule; options.uses_wgmma() && TakeOutRunSquares(boxed)) {
+    OrRefusal<GemmSchedule> whole = WithEpilogue(std::move(boxed), options);
+    if (whole && !whole->results.empty()) return whole;
+  }
+  return WithEpilogue(std::move(schedule), options);
 }
 
 Refusal GemmReadsFromMemory() {

@@ -58,7 +58,9 @@ GemmTiling WithBoxes(GemmTiling tiling, const GemmProblem& problem, int multipro
 // Tiles come in pairs unless that leaves one of a pair idle.
 GemmTiling Paired(GemmTiling tiling, const GemmProblem& problem) {
   if (tiling.is_light) return tiling;
-  if (CeilDiv(problem.n, tiling.columns) % 2 == 0) tiling.pairing = kSideBySide;
+  if (CeilDiv(problem.n, tiling.columns) % 2 == 0 &&
+      problem.AllowsWidth(int64_t{2} * tiling.columns))
+    tiling.pairing = kSideBySide;
   if (CeilDiv(problem.m, tiling.rows) % 2 == 0 &&
       (tiling.pairing == kNone || tiling.columns >= tiling.rows)) {
     tiling.pairing = kStacked;
@@ -116,7 +118,9 @@ std::vector<GemmTiling> HopperTilings(const GemmProblem& problem, const PassOpti
   std::vector<GemmTiling> tilings;
   std::vector<GemmTiling> kinds = WidestTilings(problem, device);
   const GemmTiling small = *std::ranges::find_if(kinds, &GemmTiling::is_light);
-  for (const int slices : {2, 4}) kinds.emplace_back(small).slices = slices;
+  for (const int slices : {2, 4}) {
+    if (problem.moments == 0) kinds.emplace_back(small).slices = slices;
+  }
   if (problem.patches && problem.patches->is_required) kinds.clear();
   for (GemmTiling tiling : kinds) {
     tiling.inner_steps = static_cast<int>(problem.inner_steps());
@@ -124,7 +128,9 @@ std::vector<GemmTiling> HopperTilings(const GemmProblem& problem, const PassOpti
     for (tiling.columns -= tiling.columns % grain; tiling.columns >= (tiling.is_light ? 16 : 32);
          tiling.columns -= grain) {
       const GemmTiling own = WithBoxes(Paired(tiling, problem), problem, device.multiprocessors);
-      if (own.stages() >= 2 && FitsSlices(problem, own, device)) widths.push_back(own);
+      if (own.stages() >= 2 && problem.AllowsWidth(own.columns) &&
+          !(own.has_pieces && problem.leaves_run_squares) && FitsSlices(problem, own, device))
+        widths.push_back(own);
     }
     if (widths.empty()) continue;
     tilings.push_back(std::ranges::min(widths, {}, cycles));

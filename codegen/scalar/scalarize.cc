@@ -586,8 +586,8 @@ std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Elem
 
 int64_t ReductionLength(const Node& node) {
   if (node.op == Op::kMatMul) return MeasureMatMul(node).k.constant();
-  if (IsGemm(node.op) || node.op == Op::kPackedMatMul)
-    return node.operands[0]->shape().back().constant();
+  if (IsGemm(node.op)) return node.operands[1]->shape().back().constant();
+  if (node.op == Op::kPackedMatMul) return node.operands[0]->shape().back().constant();
   if (IsConv(node.op)) {
     const ConvShape conv = ConvShape::Of(node);
     return conv.input_channels() * Product(conv.kernel);

@@ -22,7 +22,7 @@ namespace {
 OPFUSE_FIELDS(Guard, kind, value, argument)
 OPFUSE_FIELDS(TensorMap::Windows, image, counts, taps, strides, dilations, pads, patch)
 OPFUSE_FIELDS(TensorMap, argument, dtype, matrices, rows, columns, offset, matrix_stride, pitch,
-              box_rows, rounds_to_tf32, windows)
+              box_rows, box_bytes, rounds_to_tf32, windows)
 OPFUSE_FIELDS(KernelCall, name, source, sizes, variant, extent, blocks, threads, cluster,
               resident_blocks, shared_bytes, scratch_bytes, finisher_blocks, is_one_light_wave,
               checks_indices, tf32, splits_fp32, tensor_maps, guards)

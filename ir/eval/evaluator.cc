@@ -211,6 +211,14 @@ Tensor EvaluatePrimitive(Op op, const Attributes& attributes, const std::vector<
       const Tensor b = EvaluateElementwise(Op::kMul, {operands[1], unit}, operands[1].type());
       return EvaluateMatMul({operands[0], b}, std::get<attr::MatMul>(attributes), type);
     }
+    case Op::kPartsGemm:
+      return EvaluatePartsGemm(operands[0], operands[1], std::get<attr::Parts>(attributes));
+    case Op::kRowStatistics:
+      return EvaluateRowStatistics(operands[0], std::get<attr::Norm>(attributes), sizes);
+    case Op::kNormedGemm:
+      return EvaluateMatMul(
+          {EvaluateStandardized(operands[0], operands[2]), operands[1].As(DType::kF32)},
+          std::get<attr::MatMul>(attributes), type);
     case Op::kUnpack: return EvaluateUnpack(operands, type);
     case Op::kPackedMatMul: return EvaluatePackedMatMul(operands, type);
     case Op::kMagnitudeBound: {

@@ -29,12 +29,17 @@ Tensor EvaluateRoiAlign(const std::vector<Tensor>& operands, const attr::RoiAlig
                         const Ints& sizes);
 Tensor EvaluateScatter(Op op, const Tensor& data, const Tensor& rows, const Tensor& updates);
 
+Tensor EvaluateRowStatistics(const Tensor& x, const attr::Norm& norm, const Ints& sizes);
+Tensor EvaluateStandardized(const Tensor& x, const Tensor& statistics);
+
 Tensor EvaluateReduce(Op op, const Tensor& data, const Ints& axes, const Ints& sizes);
 Tensor EvaluateMatMul(const std::vector<Tensor>& operands, const attr::MatMul& attributes,
                       const Type& type);
 
 Tensor EvaluateConv(const ConvShape& shape, const Tensor& x, const Tensor& weights,
                     const Type& type);
+
+Tensor EvaluatePartsGemm(const Tensor& image, const Tensor& filters, const attr::Parts& parts);
 
 // Calls `visit` with a value of the type in which products of `dtype` are summed, and its DType.
 // Integers wrap, so the low bits of an unsigned product are right for every integer type.

@@ -10,6 +10,7 @@ namespace opf {
 
 Attributes DefaultAttributes(Op op) {
   if (IsReduce(op)) return attr::Reduce{};
+  if (op == Op::kPartsGemm) return attr::Parts{};
   if (op == Op::kMatMul || IsGemm(op)) return attr::MatMul{};
   switch (op) {
     case Op::kConstant: return attr::Constant{};
@@ -24,6 +25,7 @@ Attributes DefaultAttributes(Op op) {
     case Op::kNonZero: return attr::NonZero{};
     case Op::kSuppress: return attr::Suppress{};
     case Op::kRoiAlign: return attr::RoiAlign{};
+    case Op::kRowStatistics: return attr::Norm{};
     case Op::kConv:
     case Op::kConvTranspose: return attr::Conv{};
     case Op::kLoop: return attr::Loop{};

@@ -142,6 +142,39 @@ struct MatMul {
   }
 };
 
+// A row's scale is 1 / sqrt(its mean squared distance from its mean + epsilon).
+struct Norm {
+  double epsilon = 0;
+  bool centers = false;  // Else the mean counts as 0.
+  static void Fields(auto& self, auto& visit) {
+    visit("epsilon", self.epsilon);
+    visit("centers", self.centers);
+  }
+};
+
+// The rows of A are an image's windows, tap after tap. The result's columns fall into `count` equal
+// runs, each with windows of its own: those of its group of channels, or of its phase of a
+// transposed convolution.
+struct Parts {
+  Ints counts, taps, strides, dilations, pads;  // Along each spatial axis.
+  int64_t count = 1, groups = 1;
+  Ints late;  // For each axis, a bit for each part whose windows begin one pixel later.
+
+  int64_t IsLate(int64_t part, size_t axis) const {
+    return groups == 1 ? late[axis] >> part & 1 : 0;
+  }
+  static void Fields(auto& self, auto& visit) {
+    visit("counts", self.counts);
+    visit("taps", self.taps);
+    visit("strides", self.strides);
+    visit("dilations", self.dilations);
+    visit("pads", self.pads);
+    visit("count", self.count);
+    visit("groups", self.groups);
+    visit("late", self.late);
+  }
+};
+
 // Also of a ConvTranspose.
 struct Conv {
   Shape pads;  // In front of each spatial axis.
@@ -200,8 +233,8 @@ struct Opaque {
 using Attributes =
     std::variant<attr::None, attr::Constant, attr::Dims, attr::Transpose, attr::Slice, attr::Window,
                  attr::Concat, attr::Pad, attr::Take, attr::TopK, attr::NonZero, attr::Suppress,
-                 attr::RoiAlign, attr::Reduce, attr::MatMul, attr::Conv, attr::Loop,
-                 attr::Composite, attr::Fusion, attr::Opaque>;
+                 attr::RoiAlign, attr::Reduce, attr::MatMul, attr::Norm, attr::Parts, attr::Conv,
+                 attr::Loop, attr::Composite, attr::Fusion, attr::Opaque>;
 
 // The alternative that `op` takes, with nothing set.
 Attributes DefaultAttributes(Op op);

@@ -44,6 +44,9 @@ enum class Role {
   kGrows,              // A Concat that another extends, or that extends one. See nested_concats.h.
   kUndoesLayout,       // A Transpose of weights that were laid out for the kernel that reads them.
   kSquaredDeviations,  // A composite: the sum of squared distances from the mean.
+  kInterleaves,        // A Transpose of a convolution's phases. See codegen/matmul/conv_parts.h.
+  kRunSquares,         // A ReduceSum of the squares of a norm's input, over runs of a row.
+  kStandardized,       // A Convert of a norm without its gain. See codegen/matmul/norms.h.
   kMatVec,             // A MatMul of a few rows. See codegen/matvec/lowering.h.
   kRecurrence,         // A Loop that is one kernel. See codegen/recurrent/schedule.h.
   kHidesPadding,       // A Where that keeps a bucket's padding out of a softmax.
@@ -98,6 +101,8 @@ struct Node {
   const attr::TopK& top_k() const { return std::get<attr::TopK>(attributes); }
   const attr::NonZero& non_zero() const { return std::get<attr::NonZero>(attributes); }
   const attr::Suppress& suppress() const { return std::get<attr::Suppress>(attributes); }
+  const attr::Norm& norm() const { return std::get<attr::Norm>(attributes); }
+  const attr::Parts& parts() const { return std::get<attr::Parts>(attributes); }
   const attr::RoiAlign& roi_align() const { return std::get<attr::RoiAlign>(attributes); }
   const attr::Reduce& reduce() const { return std::get<attr::Reduce>(attributes); }
   const attr::MatMul& matmul() const { return std::get<attr::MatMul>(attributes); }

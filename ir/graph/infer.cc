@@ -302,7 +302,20 @@ Type InferUnchecked(Op op, const Operands& operands, const Attributes& attribute
       return InferConv(op, operands, std::get<attr::Conv>(attributes), declared);
     case Op::kMatMul:
       return InferMatMul(operands, std::get<attr::MatMul>(attributes), declared.dtype);
+    case Op::kPartsGemm: {
+      ExpectCount(operands, 2, 2);
+      ExpectPerAxis(operands[1]->shape().size(), 3, "sizes");
+      const Ints& counts = std::get<attr::Parts>(attributes).counts;
+      ExpectPerAxis(operands[0]->shape().size(), std::ssize(counts) + 2, "sizes");
+      return {DType::kF32, {1, operands[0]->shape()[0] * Product(counts), operands[1]->shape()[1]}};
+    }
+    case Op::kRowStatistics: {
+      ExpectCount(operands, 1, 2);
+      ExpectPerAxis(operands[0]->shape().size(), 3, "sizes");
+      return {DType::kF32, {operands[0]->shape()[0], operands[0]->shape()[1], 2}};
+    }
     case Op::kGemm:
+    case Op::kNormedGemm:
     case Op::kSplitFp16Gemm:
     case Op::kSplitTf32Gemm: {
       ExpectCount(operands, 2, 6);

@@ -121,6 +121,12 @@ enum class Op {
   kGemm,           // (a, b[, the number of the matrix of b for each of a, as i32])
   kSplitFp16Gemm,  // (a, b, a's halves, b's halves, a's units, b's units)
   kSplitTf32Gemm,  // (a, b, b's low parts, range), where b is to be multiplied by range[0].
+  kPartsGemm,      // (an image with its channels last, b). See attr::Parts.
+  // (a, b, a's RowStatistics[, the sum of each row of b]) first standardizes the rows of a.
+  kNormedGemm,
+  // (a[, the sum of squares of each run of a row]) is a mean and a scale for each row. Only that
+  // GEMM's kernel computes them.
+  kRowStatistics,
   // (words, scales, zero points) is (codes - zero points) * scales, in every run. Each row of u32
   // words packs k codes, in the order of CodeShift. The other two are scalars, or [n, blocks].
   kUnpack,
@@ -174,7 +180,8 @@ inline bool IsReduce(Op op) { return Info(op).kind == OpKind::kReduce; }
 inline bool IsBound(Op op) { return Info(op).kind == OpKind::kBound; }
 
 inline bool IsGemm(Op op) {
-  return op == Op::kGemm || op == Op::kSplitFp16Gemm || op == Op::kSplitTf32Gemm;
+  return op == Op::kGemm || op == Op::kSplitFp16Gemm || op == Op::kSplitTf32Gemm ||
+         op == Op::kPartsGemm || op == Op::kNormedGemm;
 }
 
 // A scatter leaves out an update for this row.

@@ -27,7 +27,7 @@ struct Guard {
   int argument = 0;  // Among the launch's inputs, then its outputs.
 };
 
-// A stack of matrices with contiguous rows, of which TMA moves 128 bytes of `box_rows` rows at
+// A stack of matrices with contiguous rows, of which TMA moves `box_bytes` of `box_rows` rows at
 // once.
 struct TensorMap {
   // Each row is a window of an image with its channels last, tap after tap. Its pixels lie `pitch`
@@ -42,7 +42,7 @@ struct TensorMap {
   DType dtype = DType::kF16;
   int64_t matrices = 1, rows = 0, columns = 0;
   int64_t offset = 0, matrix_stride = 0, pitch = 0;  // In elements.
-  int box_rows = 0;
+  int box_rows = 0, box_bytes = 128;
   bool rounds_to_tf32 = false;
   std::optional<Windows> windows;  // In place of the offset and the matrices.
 };

@@ -4,6 +4,7 @@
 //
 // `Tile` also has:
 //   kStages, kQueryStages  Of the rings.
+//   kPanelBytes            Rows are cut into panels of 128 bytes, or fit one of 64.
 //   kBoxes                 For each warp.
 //   kIsLight               Two blocks fit a multiprocessor. Its warps store their boxes themselves.
 //   Wgmma                  One for queries and keys, and one for weights and values.
@@ -47,20 +48,21 @@ class HopperAttention {
  private:
   using Result = typename Tile::Result;
   static constexpr int kGroups = Tile::kRows / 64;
-  // Rows are cut into panels of 128 bytes.
-  static constexpr int kPanel = kStepBytes / 2;
+  static constexpr int kPanelBytes = Tile::kPanelBytes;
+  static constexpr int kPanel = kPanelBytes / 2;
+  static constexpr int kBiasPanel = kStepBytes / 2;
   static constexpr int kKeyPanels = CeilDiv(Tile::kDepth, kPanel);
   static constexpr int kValuePanels = CeilDiv(Tile::kWidth, kPanel);
   // They lie in the ring of the keys.
-  static constexpr int kBiasPanels = CeilDiv(Tile::kKeys, kPanel);
+  static constexpr int kBiasPanels = CeilDiv(Tile::kKeys, kBiasPanel);
   static constexpr int kBiasBytes = Tile::kBiases * kBiasPanels * Tile::kRows * kStepBytes;
   using Values = f32[kValuePanels * kPanel / 2];
   using Weights = u32[Tile::kKeys / 16][4];
 
   struct Memory {
-    u8 queries[Tile::kQueryStages][kKeyPanels][Tile::kRows * kStepBytes];
-    u8 keys[Tile::kStages][kKeyPanels][Tile::kKeys * kStepBytes];
-    u8 values[Tile::kStages][kValuePanels][Tile::kKeys * kStepBytes];
+    u8 queries[Tile::kQueryStages][kKeyPanels][Tile::kRows * kPanelBytes];
+    u8 keys[Tile::kStages][kKeyPanels][Tile::kKeys * kPanelBytes];
+    u8 values[Tile::kStages][kValuePanels][Tile::kKeys * kPanelBytes];
     u8 boxes[4 * kGroups][Tile::kBoxes * kBoxBytes];
     u8 biases[Tile::kStages][kBiasBytes + (kBiasBytes == 0)];
     KeyTiles key_tiles[Tile::kQueryStages];
@@ -106,7 +108,7 @@ class HopperAttention {
     full.ArriveExpecting(kBiasBytes);
 #pragma unroll
     for (int i = 0; i < Tile::kBiases * kBiasPanels; ++i) {
-      LoadBox(*maps_.biases[i / kBiasPanels], key + i % kBiasPanels * kPanel, row,
+      LoadBox(*maps_.biases[i / kBiasPanels], key + i % kBiasPanels * kBiasPanel, row,
               starts.biases[i / kBiasPanels] / 8,
               memory_.biases[stage] + i * Tile::kRows * kStepBytes, full, CachePolicy(false));
     }
@@ -149,8 +151,8 @@ class HopperAttention {
 
   void StartScores(u32 queries, Slot<Tile::kStages> slot, f32 (&scores)[Tile::kKeys / 2]) {
     memory_.key_ring.full[slot.stage].Wait(slot.lap);
-    const u64 a = Descriptor(queries);
-    const u64 b = Descriptor(SharedAddress(memory_.keys[slot.stage]));
+    const u64 a = Descriptor<kPanelBytes>(queries);
+    const u64 b = Descriptor<kPanelBytes>(SharedAddress(memory_.keys[slot.stage]));
     FenceWgmma();
 #pragma unroll
     for (int slice = 0; slice < CeilDiv(Tile::kDepth, 16); ++slice) {
@@ -163,19 +165,20 @@ class HopperAttention {
   }
 
   void StartSum(const Weights& weights, Slot<Tile::kStages> slot, Values& values) {
-    const u64 b = Descriptor(SharedAddress(memory_.values[slot.stage]), Tile::kKeys * kStepBytes);
+    const u64 b = Descriptor<kPanelBytes>(SharedAddress(memory_.values[slot.stage]),
+                                          Tile::kKeys * kPanelBytes);
     Pin(values);
     FenceWgmma();
 #pragma unroll
     for (int slice = 0; slice < Tile::kKeys / 16; ++slice)
-      Tile::Wgmma(values, weights[slice], b + slice * kStepBytes, true);
+      Tile::Wgmma(values, weights[slice], b + slice * kPanelBytes, true);
     CommitWgmma();
   }
 
   template <class Logits>
   void Attend(int group, u32 query_stage, KeyTiles tiles, Slot<Tile::kStages>& slot,
               RunningSoftmax<Tile>& softmax, Values& values, Logits logits) {
-    const u32 queries = SharedAddress(memory_.queries[query_stage]) + group * 64 * kStepBytes;
+    const u32 queries = SharedAddress(memory_.queries[query_stage]) + group * 64 * kPanelBytes;
     f32 scores[Tile::kKeys / 2];
     Weights weights;
     const auto weigh = [&](int first_key) {
@@ -220,9 +223,10 @@ class HopperAttention {
     constexpr int kColumns = kStepBytes / sizeof(Result);
 #pragma unroll
     for (int left = 0; left < Tile::kWidth; left += kColumns) {
-      f32 own[kColumns / 2];
+      f32 own[kColumns / 2] = {};
 #pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) own[i] = values[left / 2 + i];
+      for (int i = 0; i < min(kColumns, kValuePanels * kPanel) / 2; ++i)
+        own[i] = values[left / 2 + i];
       if constexpr (Tile::kIsLight) {
         StoreVectors<Result>(
             own, min(kColumns, Tile::kWidth - left), memory_.boxes[warp],

@@ -204,10 +204,11 @@ inline void PrefetchMap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// For wgmma: swizzled rows of 128 bytes, in runs of 8 that lie 1024 bytes apart. An operand that is
-// read transposed has its next 128 bytes of each row `panel_bytes` further on.
+// For wgmma: swizzled rows of 128 or 64 bytes, one after another. An operand that is read
+// transposed has the next such part of each row `panel_bytes` further on.
+template <int kRowBytes = 128>
 inline u64 Descriptor(u32 address, u32 panel_bytes = 16) {
-  return u64{1} << 62 | u64{1024 / 16} << 32 | u64{panel_bytes / 16} << 16 |
+  return u64{128 / kRowBytes} << 62 | u64{8 * kRowBytes / 16} << 32 | u64{panel_bytes / 16} << 16 |
          address % (1 << 18) / 16;
 }
 

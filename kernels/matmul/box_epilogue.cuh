@@ -9,6 +9,7 @@
 //   kSumsPerResult  1, or 2 where each 8 columns of the result follow from 16 sums.
 //   kStagesResidual  TMA first fills the boxes with an input of the result's type and size.
 //   kIsRagged  Tiles reach beyond the last column.
+//   kLeavesRunSquares  It also stores the sum of squares of each run, for a later matmul's norm.
 #pragma once
 
 #include "common/ampere.cuh"
@@ -27,6 +28,8 @@ struct ResultMatrix {
   i64 pitch;
 };
 
+inline constexpr int kSquaredRun = 32;
+
 // compute(the thread's sums from this pair's on, the residual's pair, row, pair of columns,
 // whether those exist, give) calls give with the two elements of each result.
 template <class T, class Compute>
@@ -34,10 +37,11 @@ struct BoxEpilogue {
   const TensorMap& map;
   const TensorMap& residual;
   ResultMatrix<T> first, second;
+  f32* run_squares;
   Compute compute;
 };
 template <class T, class Compute>
-BoxEpilogue(const TensorMap&, const TensorMap&, ResultMatrix<T>, ResultMatrix<T>, Compute)
+BoxEpilogue(const TensorMap&, const TensorMap&, ResultMatrix<T>, ResultMatrix<T>, f32*, Compute)
     -> BoxEpilogue<T, Compute>;
 
 // A box of a tile: its block of rows, and its columns.
@@ -67,6 +71,28 @@ inline void ComputePairs(const Problem& problem, Corner corner, const Sums<Tile>
                        for (int j = 0; j < 2 * Tile::kResults; ++j)
                          values[j / 2][i + j % 2] = all[j];
                      });
+  }
+}
+
+// Of the four threads that share two rows, the first two end up with one each.
+template <class Tile, int kCount>
+inline void StoreRunSquares(const Problem& problem, Corner box, int width,
+                            const f32 (&values)[kCount], f32* to) {
+  const int lane = threadIdx.x % 32;
+  const bool is_odd = lane % 2 != 0;
+  const ResultRow row = RowAt<Tile>(problem, box, lane / 4 + is_odd * 8);
+#pragma unroll
+  for (int left = 0; left < 2 * kCount; left += kSquaredRun) {
+    if (left >= width) break;
+    f32 squares[2] = {};
+#pragma unroll
+    for (int i = left / 2; i < (left + kSquaredRun) / 2; ++i)
+      squares[i / 2 % 2] = fma(values[i], values[i], squares[i / 2 % 2]);
+    f32 own = (is_odd ? squares[1] : squares[0]) +
+              __shfl_xor_sync(~0U, is_odd ? squares[0] : squares[1], 1);
+    own += __shfl_xor_sync(~0U, own, 2);
+    if (lane % 4 < 2 && row.exists && (!Tile::kIsRagged || box.column + left < problem.n))
+      to[i64{row.number} * (problem.n / kSquaredRun) + (box.column + left) / kSquaredRun] = own;
   }
 }
 
@@ -197,6 +223,8 @@ inline void StoreBoxes(const Problem& problem, Corner corner, const Sums<Tile>& 
     Held<Result> values[Tile::kResults][kBoxWidth<Tile> / 2] = {};
     if constexpr (Tile::kStagesResidual) ReadBox<Result>(boxes + number * kBoxBytes, values[0]);
     ComputePairs<Tile>(problem, corner, sums, place, epilogue, values);
+    if constexpr (Tile::kLeavesRunSquares)
+      StoreRunSquares<Tile>(problem, to, place.width, values[0], epilogue.run_squares);
     u8* const box = TakeBox<Tile::kBoxes>(boxes, stored);
     const auto store_vectors = [&](const auto& own, ResultMatrix<Result> matrix) {
       StoreVectors<Result>(own, place.width, box, [&](int down, int across, auto store) {

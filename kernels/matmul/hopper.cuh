@@ -28,7 +28,7 @@ struct OperandMaps {
 };
 
 // Generated code that finds or computes the operands. Each that is not needed is an int.
-template <class Window, class Prologue, class PlaceOfA, class PlaceOfB>
+template <class Window, class Prologue, class PlaceOfA, class PlaceOfB, class Norm>
 struct OperandCode {
   Window window;      // (row, k) says where A's rows lie in an image, if they are its windows.
   Prologue prologue;  // See ComputedA.
@@ -36,6 +36,7 @@ struct OperandCode {
   // coordinate of such a map counts units of 16 bytes.
   PlaceOfA place_of_a;
   PlaceOfB place_of_b;
+  Norm norm;  // A RowNorm.
 };
 template <class... Code>
 OperandCode(Code...) -> OperandCode<Code...>;
@@ -83,7 +84,7 @@ class HopperGemm {
       if constexpr (kSharers<Tile> > 1) SyncCluster();
     } else {
       if constexpr (!Tile::kIsLight) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-      gemm.Consume(warp, is_plain, code.prologue, transform, epilogue, prefetch);
+      gemm.Consume(warp, is_plain, code, transform, epilogue, prefetch);
       if constexpr (kSharers<Tile> > 1) SyncCluster();
     }
   }
@@ -235,8 +236,13 @@ class HopperGemm {
         if constexpr (!kIsSame<decltype(code.window), int>) {
           // With split-K, the batch holds the slices.
           const int before = corner.batch * problem_.steps * kStepElements;
-          LoadWindows<Tile::kHasDepth>(maps.a, code.window(corner.row, before + k), stage, full,
-                                       kSideBySide);
+          const auto [channel, shift] = OriginOfPart<Tile>(corner);
+          WindowCorner at = code.window(corner.row, before + k);
+          at.channel += channel;
+          at.tap_w += shift.width;
+          at.tap_h += shift.height;
+          at.tap_d += shift.depth;
+          LoadWindows<Tile::kHasDepth>(maps.a, at, stage, full, kSideBySide);
         } else {
           LoadBox(maps.a, k, corner.row, matrix_of_a, stage, full, CachePolicy(Tile::kStreamsA),
                   kSideBySide);
@@ -245,8 +251,8 @@ class HopperGemm {
     }
   }
 
-  template <class Prologue, class Transform, class Epilogue, class Prefetch>
-  void Consume(int warp, bool is_plain, Prologue prologue, Transform transform, Epilogue epilogue,
+  template <class Code, class Transform, class Epilogue, class Prefetch>
+  void Consume(int warp, bool is_plain, Code code, Transform transform, Epilogue epilogue,
                Prefetch prefetch) {
     static_assert(!(Tile::kPromotes && kTakesTurns), "a group's registers hold no more");
     const int group = warp / 4;
@@ -282,10 +288,19 @@ class HopperGemm {
         loops.MultiplyPatches(first_row, nth, patches(), sums, issued);
       } else if constexpr (kIsChained) {
         static_assert(kBlocks<Tile> == 1);
-        loops.MultiplyChained(first_row, corner, nth, patches(), sums[0], prologue, issued);
-      } else if constexpr (!kIsSame<Prologue, int>) {
+        loops.MultiplyChained(first_row, corner, nth, patches(), sums[0], code, issued);
+      } else if constexpr (!kIsSame<decltype(code.norm), int>) {
+        RowMoments<Tile> moments;
+        if constexpr (Tile::kHasRunSquares) moments.AddRuns(problem_, corner, code.norm);
+        loops.MultiplyStages(first_row, problem_.steps, slot, sums, [&](int left) {
+          issued(left);
+          if constexpr (!Tile::kHasRunSquares)
+            moments.AddStage(memory_.stages[slot.stage], first_row + warp % 4 * 16);
+        });
+        moments.Standardize(problem_, corner, code.norm, sums);
+      } else if constexpr (!kIsSame<decltype(code.prologue), int>) {
         static_assert(kBlocks<Tile> == 1);
-        loops.MultiplyComputed(first_row, corner, slot, sums[0], prologue, issued);
+        loops.MultiplyComputed(first_row, corner, slot, sums[0], code.prologue, issued);
       } else {
         loops.MultiplyStages(first_row, problem_.steps, slot, sums, issued);
       }

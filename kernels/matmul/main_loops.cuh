@@ -3,6 +3,7 @@
 
 #include "common/ampere.cuh"
 #include "common/hopper.cuh"
+#include "matmul/norms.cuh"
 #include "matmul/patches.cuh"
 
 enum class Pairing { kNone, kStacked, kSideBySide };
@@ -187,15 +188,17 @@ struct MainLoops {
 
   // A follows from an inner matmul, 64 of its columns at a time, and never leaves the registers. A
   // stage has that matmul's weights in place of A, and its input lies in the ring of patches.
-  template <class Input, class Prologue, class Issued>
+  template <class Input, class Code, class Issued>
   void MultiplyChained(int first_row, Corner corner, u32 nth, Input input,
-                       f32 (&sums)[Tile::kColumns / 2], Prologue prologue, Issued issued) {
-    const ComputedA<Tile, Prologue> a(problem_, corner, prologue);
+                       f32 (&sums)[Tile::kColumns / 2], Code code, Issued issued) {
+    const ComputedA<Tile, decltype(code.prologue)> a(problem_, corner, code.prologue);
     const ::Slot<Tile::kPatchStages> own(nth);
     const u64 rows = Descriptor(SharedAddress(input.stages[own.stage]) + first_row * kStepBytes);
     Slot slot(nth * problem_.steps);
     u32 previous = 0;
     input.ring.full[own.stage].Wait(own.lap);
+    if constexpr (!kIsSame<decltype(code.norm), int>)
+      StandardizeInPlace<Tile>(input.stages[own.stage], first_row, code.norm.epsilon);
     Pin(sums);
 #pragma unroll 1
     for (int step = 0; step < problem_.steps; ++step, ++slot) {

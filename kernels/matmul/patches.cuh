@@ -56,14 +56,17 @@ struct PatchRing {
     const Slot<Tile::kPatchStages> slot((nth * problem.steps + step) / Shape::kTaps);
     const u32 patch = (problem.first_step + step) / Shape::kTaps;
     const auto [plane, top, left] = CellsOf<Tile>(problem, corner);
-    const int layer = plane % problem.image.depth + patch / Shape::kChunks * Tile::kDilations.depth;
+    const auto [channel, shift] = OriginOfPart<Tile>(corner);
+    const int layer =
+        plane % problem.image.depth + shift.depth + patch / Shape::kChunks * Tile::kDilations.depth;
     ring.empty[slot.stage].Wait(slot.lap - 1);
     ring.full[slot.stage].ArriveExpecting(Tile::kPatchHeight * Tile::kPatchWidth * kStepBytes);
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(SharedAddress(stages[slot.stage])),
-        "l"(&map), "r"(patch % Shape::kChunks * Shape::kChunk), "r"(int(left) - Tile::kPads.width),
-        "r"(int(top) - Tile::kPads.height), "r"(layer - Tile::kPads.depth),
+        "l"(&map), "r"(channel + patch % Shape::kChunks * Shape::kChunk),
+        "r"(int(left) + shift.width - Tile::kPads.width),
+        "r"(int(top) + shift.height - Tile::kPads.height), "r"(layer - Tile::kPads.depth),
         "r"(plane / problem.image.depth), "r"(ring.full[slot.stage].address())
         : "memory");
   }

@@ -50,6 +50,18 @@ struct Corner {
 
 inline constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
 
+// Where the windows of a run of columns begin, in a grouped or a transposed convolution.
+struct PartOrigin {
+  int channel;
+  Extents shift;
+};
+
+template <class Tile>
+inline PartOrigin OriginOfPart(Corner corner) {
+  if constexpr (requires { Tile::OriginOf(0); }) return Tile::OriginOf(corner.column);
+  return {};
+}
+
 // The first output of a tile that has patches.
 struct Cells {
   u32 plane, top, left;
@@ -244,6 +256,14 @@ inline void PrefetchRow(const T* row, const Problem& problem, Corner corner) {
   const int column = threadIdx.x % 32 * 64 / sizeof(T);
   if (column < Tile::kColumns && corner.column + column < problem.n)
     asm volatile("prefetch.global.L1 [%0];" ::"l"(row + corner.column + column));
+}
+
+// Of an input with `each` elements for a row, or with 0 for all.
+template <class Tile, class T>
+inline void PrefetchColumn(const T* first, int each, const Problem& problem, Corner corner) {
+  const int lane = threadIdx.x % 32;
+  const ResultRow row = RowAt<Tile>(problem, corner, lane / 16 % kBlocks<Tile> * 64 + lane % 16);
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(first + i64{row.number} * each));
 }
 
 template <class Tile, class T>

@@ -29,6 +29,17 @@ void CopyViews(Graph& graph, Node& user, size_t operand, int limit,
   copies.push_back(&copy);
 }
 
+// Its own copy reads the same views of A as it does.
+void TakeStatistics(Graph& graph, Node& gemm, std::vector<const Node*>& members) {
+  Node& statistics = *gemm.operands[2]->producer;
+  std::vector<Value*> operands = statistics.operands;
+  operands[0] = gemm.operands[0];
+  const Node& copy = graph.InsertCopy(gemm, statistics, std::move(operands));
+  Graph::ReplaceUses(statistics.result(), copy.result());
+  graph.EraseIfDead(statistics);
+  members.push_back(&copy);
+}
+
 // How many of the `limit` views in front of an operand come before one that must be stored.
 int ViewsBeforeIsolated(const Node& user, size_t operand, int limit, const NodeNames& isolated) {
   const Node* view = user.operands[operand]->producer;
@@ -119,6 +130,7 @@ void Clusters::Seed(Graph& graph, Node& node, Emitters emitters, const PassOptio
       if (ViewsBeforeIsolated(node, i, views, isolated) == views)
         CopyViews(graph, node, i, views, cluster.nodes);
     }
+    if (node.op == Op::kNormedGemm) TakeStatistics(graph, node, cluster.nodes);
   } else {
     for (size_t i = 0; i < node.operands.size(); ++i)
       CopyViews(graph, node, i, ViewsBeforeIsolated(node, i, kMaxCopiedViews, isolated),

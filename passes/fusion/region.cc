@@ -27,6 +27,10 @@ Region Region::Of(std::vector<const Node*> nodes, Literals literals) {
       if (!std::ranges::all_of(result->users, is_member)) region.outputs.push_back(result.get());
     }
   }
+  // They come last, as a bound does, so that an epilogue's results keep their numbers.
+  std::ranges::stable_partition(region.outputs, [](const Value* output) {
+    return output->producer->op != Op::kRowStatistics;
+  });
   return region;
 }
 

@@ -15,21 +15,24 @@ CUtensorMapDataType DataTypeOf(const TensorMap& map) {
   return map.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
 }
 
-// The innermost axis comes first. A box has 128 bytes of it, and `extents` along the next two.
+// The innermost axis comes first. A box has `extents` along the next two.
 CUresult EncodeTiled(const TensorMap& map, void* buffer, std::span<const int64_t> sizes,
                      std::span<const int64_t> strides, std::array<cuuint32_t, 2> extents,
                      CUtensorMap& encoded) {
   static auto* const kEncode =
       FindInDriver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const cuuint32_t width = ByteWidth(map.dtype);
-  const std::array<cuuint32_t, 5> box = {128 / width, extents[0], extents[1], 1, 1};
+  const std::array<cuuint32_t, 5> box = {map.box_bytes / width, extents[0], extents[1], 1, 1};
   const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
-  return kEncode(&encoded, DataTypeOf(map), sizes.size(),
-                 static_cast<std::byte*>(buffer) + map.offset * width,
-                 reinterpret_cast<const cuuint64_t*>(sizes.data()),
-                 reinterpret_cast<const cuuint64_t*>(strides.data()), box.data(), steps.data(),
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  // What lies beside a short row is another block's to read.
+  return kEncode(
+      &encoded, DataTypeOf(map), sizes.size(), static_cast<std::byte*>(buffer) + map.offset * width,
+      reinterpret_cast<const cuuint64_t*>(sizes.data()),
+      reinterpret_cast<const cuuint64_t*>(strides.data()), box.data(), steps.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE,
+      map.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+      map.box_bytes == 64 ? CU_TENSOR_MAP_L2_PROMOTION_NONE : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 CUresult EncodeMatrices(const TensorMap& map, void* buffer, CUtensorMap& encoded) {

@@ -860,6 +860,8 @@ std::vector<Family> LargeFamilies() {
           {"TunedJoinedMatMuls", [] { return JoinedMatMuls(true); }},
           {"TunedPlacedConcats", [] { return PlacedConcats(true); }},
           {"TunedOperands", [] { return OperandCases(true); }},
+          {"TunedParts", PartsCases},
+          {"TunedNorms", NormCases},
           {"TunedGatheredWeights", [] { return GatheredWeights(700, 72, 136); }},
           {"TunedMatVecs", [] { return MatVecCases(true); }},
           {"TunedQuantized", [] { return QuantizedCases(true); }},

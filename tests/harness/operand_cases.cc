@@ -48,6 +48,84 @@ Case WindowLayer::ToCase() const {
                                " %y = relu(%z) return %y", returns_sums ? ", %z" : "")}}));
 }
 
+Case PartsLayer::ToCase() const {
+  const auto list = [](const Ints& values) { return absl::StrJoin(values, ","); };
+  const int64_t rank = std::ssize(image) - 1;
+  Ints result(image.begin() + 1, image.end());
+  for (int64_t& size : result)
+    size =
+        is_transposed ? (size - 1) * stride + taps - 2 * pad : (size + 2 * pad - taps) / stride + 1;
+  return OnOwnKernels(absl::StrReplaceAll(
+      R"(graph(%x: f16[IMAGE,IN]) { %w = constant() : f16[FILTERS,TAPS]
+      %image = transpose(%x) order=[0,LAST,FIRST_AXES]
+      %c = KIND(%image, %w) pads=[PADS] strides=[STRIDES] dilations=[ONES] : f16[BATCH,OUT,RESULT]
+      %sums = transpose(%c) order=[0,LATER_AXES,1] %bias = constant() : f16[OUT]
+      %z = add(%sums, %bias) %y = relu(%z) return %y })",
+      {{"IMAGE", list(image)},
+       {"IN]", absl::StrCat(in, "]")},
+       {"OUT", absl::StrCat(out)},
+       {"KIND", is_transposed ? "convtranspose" : "conv"},
+       {"FILTERS", list(is_transposed ? Ints{in, out / groups} : Ints{out, in / groups})},
+       {"BATCH", absl::StrCat(image[0])},
+       {"RESULT", list(result)},
+       {"TAPS", list(Ints(rank, taps))},
+       {"LAST", absl::StrCat(rank + 1)},
+       {"FIRST_AXES", list(Range(1, rank + 1))},
+       {"LATER_AXES", list(Range(2, rank + 2))},
+       {"PADS", list(Ints(rank, pad))},
+       {"STRIDES", list(Ints(rank, stride))},
+       {"ONES", list(Ints(rank, 1))}}));
+}
+
+Case NormedLayer::ToCase() const {
+  const std::string second = absl::StrCat(
+      "%a = gelutanh(%p) %v = constant() : T[N,K] %q = matmul(%a, %v) alpha=0.125 %y = add(%q, ",
+      ending == Ending::kPostNorm ? "%normed" : "%x", ")");
+  const std::string text = absl::Substitute(
+      R"(graph($3 %wide = convert(%x) : f32[] %count = constant() values=[$0] : f32[]
+      %sum = reducesum(%wide) axes=[1] %mean = div(%sum, %count) %centered = sub(%wide, %mean)
+      %square = mul(%$1, %$1) %squares = reducesum(%square) axes=[1] %variance = div(%squares, %count)
+      %epsilon = constant() values=[1e-12] : f32[] %safe = add(%variance, %epsilon) %root = sqrt(%safe)
+      %unit = div(%$1, %root) %gain = constant() : f32[K] %scaled = mul(%unit, %gain)
+      %shift = constant() : f32[K] %shifted = add(%scaled, %shift) %normed = convert(%shifted) : T[]
+      %w = constant() : T[K,N] %bias = constant() : T[N] %p = matmul(%normed, %w, %bias) alpha=0.0625
+      $2 return %y })",
+      depth, centers ? "centered" : "wide", ending == Ending::kBias ? "%y = relu(%p)" : second,
+      // It adds zeros, so that the norm's input is exact.
+      follows_layer
+          ? R"(%r: T[M,K]) { %zeros = sub(%r, %r) %none = relu(%zeros) %u = constant() : T[K,K]
+          %o = matmul(%none, %u) %x = add(%o, %r))"
+          : "%x: T[M,K]) {");
+  Case test = OnOwnKernels(
+      absl::StrReplaceAll(text, {{"T[M,K]", absl::Substitute("$0[$1,$2]", dtype, rows, depth)},
+                                 {"T[K,K]", absl::Substitute("$0[$1,$1]", dtype, depth)},
+                                 {"T[K,N]", absl::Substitute("$0[$1,$2]", dtype, depth, columns)},
+                                 {"T[N,K]", absl::Substitute("$0[$1,$2]", dtype, columns, depth)},
+                                 {"T[N]", absl::Substitute("$0[$1]", dtype, columns)},
+                                 {"T[]", dtype + "[]"},
+                                 {"[K]", absl::Substitute("[$0]", depth)}}),
+      ending == Ending::kBias ? 1 : 2);
+  test.data = Data::kShifted;
+  return test;
+}
+
+Case SelfAttention(const std::string& dtype, int tokens, int head) {
+  std::string text = "graph(%x: $0[2,$1,64]) {";
+  for (const std::string name : {"q", "k", "v"}) {
+    absl::StrAppend(&text, absl::StrReplaceAll(
+                               R"( %w@ = constant() : $0[64,4*$2] %b@ = constant() : $0[4*$2]
+        %p@ = matmul(%x, %w@, %b@) alpha=0.125 %r@ = reshape(%p@) : $0[2,$1,4,$2]
+        %@ = transpose(%r@) order=[0,2,1,3])",
+                               {{"@", name}}));
+  }
+  text += R"( %kt = transpose(%k) order=[0,1,3,2] %s = matmul(%q, %kt) alpha=0.125
+      %l = convert(%s) : f32[] %top = reducemax(%l) axes=[3] %d = sub(%l, %top) %e = exp(%d)
+      %sum = reducesum(%e) axes=[3] %p = div(%e, %sum) %w = convert(%p) : $0[] %o = matmul(%w, %v)
+      %t = transpose(%o) order=[0,2,1,3] %joined = reshape(%t) : $0[2,$1,4*$2]
+      %wo = constant() : $0[4*$2,64] %y = matmul(%joined, %wo) return %y })";
+  return OnOwnKernels(absl::Substitute(text, dtype, tokens, head), 2);
+}
+
 Case NormalizedLayer(const std::string& dtype, int rows, int depth, int columns) {
   return OnOwnKernels(absl::Substitute(R"(graph(%x: $0[$1,$2]) { %wide = convert(%x) : f32[]
       %gain = constant() : f32[$2] %shift = constant() : f32[$2] %scaled = mul(%wide, %gain)
@@ -142,9 +220,10 @@ Case RelativePositions() {
 
 std::vector<Case> OperandCases(bool large) {
   if (!large) {
-    std::vector<Case> cases = {DenseBlock("f16", 5),      DenseBlock("f32", 4),
-                               WindowAttention(2, 9, 16), RelativePositions(),
-                               LayerWithEmbedding(21),    RolledNorm()};
+    std::vector<Case> cases = {DenseBlock("f16", 5),       DenseBlock("f32", 4),
+                               WindowAttention(2, 9, 16),  RelativePositions(),
+                               LayerWithEmbedding(21),     RolledNorm(),
+                               SelfAttention("f16", 9, 10)};
     for (Case& test : cases) test.options.mma_sync = true;
     return cases;
   }
@@ -199,9 +278,64 @@ std::vector<Case> OperandCases(bool large) {
            .ToCase()});
   // Few tiles with a long K are split within clusters.
   for (const char* dtype : {"f16", "f32"}) cases.push_back(NormalizedLayer(dtype, 190, 1240, 200));
+  // Its prologue has no arithmetic.
+  cases.push_back(OnOwnKernels(R"(graph(%x: f16[4096,128]) { %wide = convert(%x) : f32[]
+      %a = convert(%wide) : f16[] %w = constant() : f16[128,2048] %y = matmul(%a, %w) return %y })"));
   // Its stores check the range of fp16.
   cases.push_back(WindowLayer{.dtype = "f32", .image = {2, 60, 50}, .taps = {3, 3}}.ToCase());
   cases.back().options.precision = Precision::kFp16;
+  cases.insert(cases.end(), {SelfAttention("f16", 300, 26), SelfAttention("bf16", 1100, 16),
+                             WindowAttention(3, 200, 24), SelfAttention("f32", 100, 13)});
+  return cases;
+}
+
+std::vector<Case> PartsCases() {
+  std::vector<Case> cases;
+  for (const PartsLayer& layer : std::vector<PartsLayer>{
+           {.image = {9, 28, 27}, .in = 256, .out = 256, .taps = 3, .pad = 1, .groups = 4},
+           {.image = {5, 27, 27}, .in = 96, .out = 192, .taps = 5, .pad = 2, .groups = 2},
+           {.image = {8, 28, 30}, .in = 384, .out = 384, .taps = 3, .stride = 2, .groups = 3},
+           {.image = {6, 40, 33}, .in = 256, .out = 512, .taps = 1, .groups = 2},
+           {{4, 31, 16}, 256, 72, /*taps=*/2, /*stride=*/2, /*pad=*/0, 1, true},
+           {{9, 17, 30}, 128, 64, /*taps=*/4, /*stride=*/2, /*pad=*/1, 1, true},
+           {{32, 8, 8}, 256, 128, /*taps=*/4, /*stride=*/2, /*pad=*/1, 1, true},
+           {{2, 1500}, 256, 128, /*taps=*/16, /*stride=*/8, /*pad=*/4, 1, true},
+           {{2, 5, 9, 12}, 128, 64, /*taps=*/4, /*stride=*/2, /*pad=*/1, 1, true},
+           {{3, 30, 41}, 192, 128, /*taps=*/3, /*stride=*/1, /*pad=*/0, 1, true}})
+    cases.push_back(layer.ToCase());
+  cases[1].options.takes_sizes = cases[5].options.takes_sizes = true;
+  return cases;
+}
+
+std::vector<Case> NormCases() {
+  using enum NormedLayer::Ending;
+  std::vector<Case> cases;
+  for (const NormedLayer& layer : std::vector<NormedLayer>{
+           {.rows = 330, .depth = 384, .columns = 776},
+           {.dtype = "bf16", .rows = 1200, .depth = 328, .columns = 1536},
+           {.rows = 9000, .depth = 136, .columns = 384},
+           {.rows = 20, .depth = 256, .columns = 264, .centers = false},
+           {.rows = 9001, .depth = 320, .columns = 960, .centers = false},
+           {.rows = 300, .depth = 384, .columns = 512, .ending = kPostNorm},
+           {.rows = 20001, .depth = 96, .columns = 384, .ending = kPerceptron},
+           {.rows = 9000, .depth = 200, .columns = 512, .centers = false, .ending = kPerceptron},
+           {.rows = 2, .depth = 256, .columns = 640},
+           {.rows = 330, .depth = 768, .columns = 264, .centers = false, .follows_layer = true},
+           {.rows = 1500, .depth = 416, .columns = 512, .centers = false, .follows_layer = true},
+           {.dtype = "bf16",
+            .rows = 601,
+            .depth = 576,
+            .columns = 1000,
+            .centers = false,
+            .follows_layer = true},
+           {.rows = 300,
+            .depth = 512,
+            .columns = 512,
+            .centers = false,
+            .ending = kPostNorm,
+            .follows_layer = true}})
+    cases.push_back(layer.ToCase());
+  cases[1].options.takes_sizes = cases[5].options.takes_sizes = true;
   return cases;
 }
 

@@ -20,7 +20,33 @@ struct WindowLayer {
   Case ToCase() const;
 };
 
-// A norm and a ReLU in front of a matmul.
+// The same with groups, or transposed.
+struct PartsLayer {
+  Ints image;
+  int64_t in, out, taps, stride = 1, pad = 0, groups = 1;
+  bool is_transposed = false;
+
+  Case ToCase() const;
+};
+
+// A LayerNorm or an RMSNorm in front of a matmul.
+struct NormedLayer {
+  enum class Ending { kBias, kPerceptron, kPostNorm };
+
+  std::string dtype = "f16";
+  int rows, depth, columns;
+  bool centers = true;
+  // With a second matmul, to which the norm's input or its result is added.
+  Ending ending = Ending::kBias;
+  bool follows_layer = false;
+
+  Case ToCase() const;
+};
+
+// Four projections around attention.
+Case SelfAttention(const std::string& dtype, int tokens, int head);
+
+// A scale, a shift and a ReLU in front of a matmul.
 Case NormalizedLayer(const std::string& dtype, int rows, int depth, int columns);
 // A squeeze-excite scale in front of one.
 Case ScaledImages(int pixels, int depth, int columns);
@@ -41,5 +67,7 @@ Case RelativePositions();
 
 // With `large`, they have several tiles, and those that only Hopper's kernels take are among them.
 std::vector<Case> OperandCases(bool large);
+std::vector<Case> PartsCases();
+std::vector<Case> NormCases();
 
 }  // namespace opf

@@ -79,6 +79,19 @@ Tensor RandomInput(const Type& type, size_t port, bool whole) {
   return Tensor::Of(type.dtype, type.sizes(), values);
 }
 
+Tensor ShiftedInput(const Type& type, size_t port) {
+  constexpr std::array<std::array<double, 2>, 8> kMeanAndSpread = {
+      {{0.6, 1}, {-3, 1}, {15, 1}, {-40, 1}, {1000, 1}, {5, 0}, {0, 0}, {100, 0.012}}};
+  constexpr size_t kRowsApart = 37;
+  std::vector<double> values = RandomInput(type, port, false).ToVector<double>();
+  for (size_t i = 0; i < values.size(); ++i) {
+    const size_t row = i / type.sizes().back();
+    const auto [mean, spread] = kMeanAndSpread[row / kRowsApart % kMeanAndSpread.size()];
+    if (row % kRowsApart == 0) values[i] = mean + spread * values[i];
+  }
+  return Tensor::Of(type.dtype, type.sizes(), values);
+}
+
 double RootMeanSquare(const std::vector<double>& values) {
   double squares = 0;
   for (const double value : values) squares += std::isfinite(value) ? value * value : 0;
@@ -96,7 +109,7 @@ int64_t FirstMismatch(const Case& test, const Tensor& actual, const Tensor& expe
   const std::vector<double> got = actual.ToVector<double>();
   const std::vector<double> want = expected.ToVector<double>();
   // A sum may cancel, so its error is measured against the size of its neighbours too.
-  const bool sums = test.data == Data::kRandom || test.data == Data::kWhole;
+  const bool sums = test.data != Data::kSpecial && test.data != Data::kEvery;
   const double relative =
       (sums ? 5 : 1) * test.condition * Tolerance(dtype, test.options.precision);
   const double absolute = SmallestNormal(dtype) + (sums ? relative * RootMeanSquare(want) : 0) +
@@ -262,6 +275,10 @@ std::vector<Tensor> InputsFor(const Case& test) {
   for (const Value* input : graph.inputs()) {
     if (test.data == Data::kEvery) {
       inputs.push_back(EveryPattern(input->type));
+      continue;
+    }
+    if (test.data == Data::kShifted) {
+      inputs.push_back(ShiftedInput(input->type, inputs.size()));
       continue;
     }
     const bool whole = test.data == Data::kWhole || !IsFloat(input->dtype());

@@ -13,6 +13,7 @@ namespace opf {
 enum class Data {
   kRandom,   // Normal floats, and integers in [-9, 9].
   kWhole,    // Integers in [-9, 9] in every type, so that sums are exact in any order.
+  kShifted,  // Normal floats. Some rows have a large mean, and some hardly differ from it.
   kSpecial,  // The first two inputs hold every pair of edge values.
   kEvery,    // Every 16-bit pattern, which in fp32 is the upper half.
 };

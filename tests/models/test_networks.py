@@ -15,7 +15,7 @@ KERNELS = {
     "resnet50": 24,
     "mobilenet_v3_large": 69,
     "convnext_tiny": 10,
-    "vit_b_16": 16,
+    "vit_b_16": 14,
     "bert_base": 14,
     "gpt2": 13,
     "llama_135m": 11,

@@ -1,0 +1,206 @@
+// A matmul of standardized rows that reads the plain ones, and then scales its sums. The matmul
+// that stored the rows may have left the sums of squares of their runs. Else the warps add up each
+// row while the tensor cores multiply it. With a mean, the rows of B add up to about 0.
+//
+// `Tile` also has A's type Operand, kDepth, which is K, kCenters and kHasRunSquares.
+#pragma once
+
+#include "common/ampere.cuh"
+#include "matmul/box_epilogue.cuh"
+
+struct RowNorm {
+  Matrix a, b;
+  f32 epsilon;
+  const f32* totals;  // Of each row of B.
+  f32* statistics;    // If not null, it gets each row's mean and scale.
+  const f32* run_squares;
+};
+
+template <class Tile>
+using OperandPair = Vector<typename Tile::Operand, 2>;
+
+inline f32 SumOverQuad(f32 value) {
+  value += __shfl_xor_sync(~0U, value, 1);
+  return value + __shfl_xor_sync(~0U, value, 2);
+}
+
+// Of a warp's rows. A thread has a quarter of two in each block.
+template <class Tile>
+class RowMoments {
+ public:
+  void AddRuns(const Problem& problem, Corner corner, const RowNorm& norm) {
+    static_assert(!Tile::kCenters);
+    constexpr int kRuns = Tile::kDepth / kSquaredRun;
+    constexpr int kLanes = kRuns % 2 == 0 ? 2 : 1;
+    const int lane = threadIdx.x % 32;
+#pragma unroll 4
+    for (int first = 0; first < kRuns; first += 4 * kLanes) {
+      const int run = first + lane % 4 * kLanes;
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocks<Tile>; ++i) {
+        const int row = RowAt<Tile>(problem, corner, i / 2 * 64 + i % 2 * 8 + lane / 4).number;
+        const auto own = Load<kLanes>(norm.run_squares + i64{row} * kRuns + run,
+                                      kRuns % (4 * kLanes) == 0 || run < kRuns);
+        squares_[i / 2][i % 2] += kLanes == 2 ? own[0] + own[kLanes - 1] : own[0];
+      }
+    }
+  }
+
+  void AddStage(const u8* stage, int first_row) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int number = 0; number < 4 * kBlocks<Tile>; ++number) {
+      const int block = number / 4;
+      u32 pairs[4];
+      LoadFragment(stage + Swizzled(first_row + block * 64 + lane % 16, number % 4 * 2 + lane / 16),
+                   pairs);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const f32 x = BitCast<OperandPair<Tile>>(pairs[i / 2])[i % 2];
+        if constexpr (Tile::kCenters) sums_[block][i / 2 % 2] += x;
+        squares_[block][i / 2 % 2] = fma(x, x, squares_[block][i / 2 % 2]);
+      }
+    }
+  }
+
+  // `corner` is the warp's.
+  void Standardize(const Problem& problem, Corner corner, const RowNorm& norm,
+                   Sums<Tile>& sums) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks<Tile>; ++block, corner.row += 64) {
+      const int first = corner.row + threadIdx.x % 32 / 4;
+      f32 means[2] = {}, scales[2];
+      bool is_shifted = false, cancels = false;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if constexpr (Tile::kCenters) means[half] = SumOverQuad(sums_[block][half]) * kShare;
+        const f32 mean_square = means[half] * means[half];
+        const f32 variance = SumOverQuad(squares_[block][half]) * kShare - mean_square;
+        scales[half] = rsqrtf(variance + norm.epsilon);
+        if (first + 8 * half >= problem.m) continue;
+        is_shifted |= 4 * mean_square >= variance;
+        cancels |=
+            isfinite(means[half]) && !(isfinite(variance) && mean_square <= kMostShift * variance);
+      }
+      cancels = Tile::kCenters && __any_sync(~0U, cancels);
+      if (Tile::kCenters && __any_sync(~0U, is_shifted))
+        SubtractMeans(problem, corner, norm, means, sums[block]);
+#pragma unroll
+      for (int i = 0; i < Tile::kColumns / 2; ++i) sums[block][i] *= scales[i / 2 % 2];
+      if (cancels) MultiplyCentered(problem, corner, norm, means, scales, sums[block]);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = first + 8 * half;
+        if (norm.statistics != nullptr && corner.column + threadIdx.x % 4 == 0 && row < problem.m)
+          Store(norm.statistics + 2 * row, means[half], scales[half]);
+      }
+    }
+  }
+
+ private:
+  static constexpr f32 kShare = 1.0f / Tile::kDepth;
+  // A mean of 16 standard deviations takes 8 of the variance's 24 bits.
+  static constexpr f32 kMostShift = 16 * 16;
+
+  // B's rounding leaves this much of them in the sums.
+  static void SubtractMeans(const Problem& problem, Corner corner, const RowNorm& norm,
+                            const f32 (&means)[2], f32 (&sums)[Tile::kColumns / 2]) {
+    const int first = corner.column + threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < Tile::kColumns / 2; ++i) {
+      const int further = i / 4 * 8 + i % 2;
+      if (!Tile::kIsRagged || further < problem.n - first)
+        sums[i] -= means[i / 2 % 2] * norm.totals[first + further];
+    }
+  }
+
+  // Starts again from memory, and standardizes the rows before it multiplies them.
+  static void MultiplyCentered(const Problem& problem, Corner corner, const RowNorm& norm,
+                               f32 (&means)[2], f32 (&scales)[2], f32 (&sums)[Tile::kColumns / 2]) {
+    const int lane = threadIdx.x % 32;
+    const auto exists = [](int k, int i) { return k + i / 2 * 8 < Tile::kDepth; };
+    // Register `i` of the fragment that begins at that row and k.
+    const auto load = [&](const Matrix& matrix, int top, int rows, int k, int i) -> u32 {
+      const u8* row = matrix.data + min(top + i % 2 * 8 + lane / 4, rows - 1) * matrix.pitch;
+      return exists(k, i) ? reinterpret_cast<const u32*>(row)[k / 2 + i / 2 * 4 + lane % 4] : 0;
+    };
+    const auto centered = [&](int k, int i) {
+      const auto pair = BitCast<OperandPair<Tile>>(load(norm.a, corner.row, problem.m, k, i));
+      return exists(k, i) ? float2{pair[0] - means[i % 2], pair[1] - means[i % 2]} : float2{};
+    };
+    // The first pass corrects the means, so that a row of equal numbers gives zeros.
+#pragma unroll 1
+    for (int pass = 0; pass < 2; ++pass) {
+      f32 rests[2] = {}, squares[2] = {};
+#pragma unroll 1
+      for (int k = 0; k < Tile::kDepth; k += 16) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float2 pair = centered(k, i);
+          rests[i % 2] += pair.x + pair.y;
+          squares[i % 2] += pair.x * pair.x + pair.y * pair.y;
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (pass == 0) means[half] += SumOverQuad(rests[half]) * kShare;
+        scales[half] = rsqrtf(SumOverQuad(squares[half]) * kShare + norm.epsilon);
+      }
+    }
+    // A few columns at a time, since the other sums leave few registers.
+#pragma unroll 1
+    for (int left = 0; left < Tile::kColumns; left += 16) {
+      f32 part[8] = {};
+#pragma unroll 1
+      for (int k = 0; k < Tile::kDepth; k += 16) {
+        u32 a[4], b[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float2 pair = centered(k, i);
+          a[i] = NarrowPair<typename Tile::Operand>(pair.x * scales[i % 2], pair.y * scales[i % 2]);
+          b[i] = load(norm.b, corner.column + left, problem.n, k, i);
+        }
+        Mma<Tile::kOperands>(a, b, part);
+      }
+#pragma unroll
+      for (int i = 0; i < Tile::kColumns / 2; ++i)
+        sums[i] = i / 8 * 16 == left ? part[i % 8] : sums[i];
+    }
+  }
+
+  f32 sums_[kBlocks<Tile>][2] = {}, squares_[kBlocks<Tile>][2] = {};
+};
+
+// The input of an inner matmul lies whole in shared memory, where its group standardizes it.
+template <class Tile>
+inline void StandardizeInPlace(u8* input, int first_row, f32 epsilon) {
+  using Eight = Vector<typename Tile::Operand, 8>;
+  const int lane = threadIdx.x % 32;
+  const int row = first_row + threadIdx.x / 32 % 4 * 16 + lane % 16;
+  const auto for_each_vector = [&](auto visit) {
+#pragma unroll 4
+    for (int vector = lane / 16; vector < Tile::kInnerDepth / 8; vector += 2) {
+      u8* place = input + vector / 8 * Tile::kRows * kStepBytes + Swizzled(row, vector % 8);
+      visit(BitCast<Eight>(*reinterpret_cast<uint4*>(place)), *reinterpret_cast<uint4*>(place));
+    }
+  };
+  const auto mean_of = [&](auto term) {
+    f32 parts[2] = {};
+    for_each_vector([&](Eight x, uint4& /*place*/) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) parts[i % 2] += term(x[i]);
+    });
+    const f32 sum = parts[0] + parts[1];
+    return (sum + __shfl_xor_sync(~0U, sum, 16)) / Tile::kInnerDepth;
+  };
+  const f32 mean = Tile::kCenters ? mean_of([](f32 x) { return x; }) : 0;
+  const f32 scale = rsqrtf(mean_of([&](f32 x) { return (x - mean) * (x - mean); }) + epsilon);
+  for_each_vector([&](Eight x, uint4& place) {
+    const auto pair = [&](int i) {
+      return NarrowPair<typename Tile::Operand>((x[i] - mean) * scale, (x[i + 1] - mean) * scale);
+    };
+    place = {pair(0), pair(2), pair(4), pair(6)};
+  });
+  PublishShared();
+  asm volatile("bar.sync %0, 128;" ::"r"(1 + first_row / 64) : "memory");
+}
