@@ -57,7 +57,8 @@ def run_case(name: str, models: Path, provider: str | None) -> Json:
             row |= in_process.measure(path, module, inputs, "fp16", sys.maxsize)
         row |= benchmark.peer_fields(times)
         # The exporter folds BatchNorm in fp16, so such a file is not quite the module.
-        if any(isinstance(part, networks.BatchNorm) for part in module.modules()):
+        folds_norms = any(isinstance(part, networks.BatchNorm) for part in module.modules())
+        if folds_norms and row["verdict"] != "passed":
             row |= reports.verdict_fields(path)
     except Exception as error:  # One failing case must not end the sweep.
         row |= {"verdict": "error", "reason": repr(error)[:400]}

@@ -67,7 +67,7 @@ def run_case(name: str, batch: int, precision: str, models: Path, run: Json) -> 
             del module, inputs
             torch.cuda.empty_cache()
         # The exporter folds BatchNorm in fp16, so such a file is not quite the module.
-        if precision == "fp16" and folds_norms:
+        if precision == "fp16" and folds_norms and row["verdict"] != "passed":
             row |= reports.verdict_fields(path, *flags)
     except Exception as error:  # One failing case must not end the sweep.
         row |= {"verdict": "error", "reason": repr(error)[:400]}

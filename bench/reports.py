@@ -13,10 +13,10 @@ OPFUSE = Path(os.environ.get("OPFUSE_BIN", ROOT / "build" / "bin" / "opfuse"))
 TIMEOUT_S = 120
 
 
-def compare(model: Path, *flags: str) -> dict[str, Any]:
+def compare(model: Path, *flags: str, is_timed: bool = True) -> dict[str, Any]:
     """The report, whatever its verdict."""
     command = [str(OPFUSE), "compare", str(model), "--json", *flags]
-    with Lock("gpu"):
+    with Lock("gpu", shared=not is_timed):
         done = subprocess.run(command, stdout=subprocess.PIPE, timeout=TIMEOUT_S, check=False)
     if done.returncode not in (0, 1):
         raise RuntimeError(f"exit {done.returncode}: {done.stdout.decode().strip()}")
@@ -26,7 +26,7 @@ def compare(model: Path, *flags: str) -> dict[str, Any]:
 
 def verdict_fields(model: Path, *flags: str) -> dict[str, Any]:
     """For a row of results: the file against its own fp64 result."""
-    report = compare(model, *flags)
+    report = compare(model, *flags, is_timed=False)
     return {"verdict": report["verdict"], "error": report["fused"]["error"]}
 
 
