@@ -19,6 +19,7 @@
 #include "codegen/matmul/swapped_rows.h"
 #include "codegen/matvec/lowering.h"
 #include "codegen/quantized/quantized.h"
+#include "codegen/row/chunks.h"
 #include "codegen/row/lowering.h"
 #include "codegen/scalar/integer_ranges.h"
 #include "ir/eval/evaluator.h"
@@ -26,6 +27,7 @@
 #include "ir/graph/infer.h"
 #include "passes/fusion/early_fusion.h"
 #include "passes/fusion/slice_update.h"
+#include "passes/layout/channel_groups.h"
 #include "passes/layout/channels_last.h"
 #include "passes/layout/nested_concats.h"
 #include "passes/layout/wide_concats.h"
@@ -86,6 +88,7 @@ void TileConvolutions(Graph& graph, PassContext& context) {
   SplitWideConcats(graph);
   // A library would need its images transposed back.
   const bool lays_out = context.options.fuse && context.options.PicksGenerated({});
+  if (lays_out && context.options.uses_wgmma()) PutChannelGroupsLast(graph, context);
   if (lays_out && PutChannelsLast(graph, context, ChooseMatMulForConv)) {
     Simplify(graph, context);
     InterleavePhasesLast(graph);
@@ -128,6 +131,7 @@ void Legalize(Graph& graph, PassContext& context) {
     LowerAttention(graph, context);
     FuseEarly(graph, context, TheAttentionEmitter());
     FoldNormsIntoWeights(graph, context);
+    Rewrite(graph, {SplitVarianceRule()}, context);
   }
   Rewrite(graph, kRules, context);
   if (!context.options.fuse) return;

@@ -26,6 +26,25 @@ int64_t HaloOf(const TensorMap::Windows& windows, int from_end) {
   return (windows.taps.end()[from_end] - 1) * windows.dilations.end()[from_end];
 }
 
+bool Overlaps(const Node& window) {
+  const Ints& steps = window.window().steps;
+  const Ints sizes = window.result()->type.sizes();
+  return !std::equal(steps.begin(), steps.end(), sizes.end() - std::ssize(steps),
+                     std::greater_equal());
+}
+
+// Where windows do not overlap along a row, the pixels of one count as the channels of one pixel.
+ConvShape WithTapsAsChannels(ConvShape shape) {
+  const int64_t taps = shape.kernel.back();
+  if (taps != shape.strides.back() || shape.dilations.back() != 1 || shape.pads.back() != 0 ||
+      shape.wide.back() != shape.narrow.back() * taps)
+    return shape;
+  shape.wide.back() /= taps;
+  shape.wide_channels *= taps;
+  shape.kernel.back() = shape.strides.back() = 1;
+  return shape;
+}
+
 // The limits of TMA's im2col mode.
 bool FitsIm2col(const TensorMap::Windows& windows, int64_t element_bytes) {
   constexpr int64_t kMostStride = 8;
@@ -50,7 +69,8 @@ bool FitsTma(const TensorMap::Windows& windows, DType dtype) {
 bool LeadsToReduction(const Node& conv) {
   constexpr int kMostSteps = 12;
   return WalkUsers(conv.result(), kMostSteps, [&](const Node& node) {
-           if (IsReduce(node.op) || node.op == Op::kWindow) return Visit::kFound;
+           if (IsReduce(node.op) || (node.op == Op::kWindow && !Overlaps(node)))
+             return Visit::kFound;
            return FollowIf(IsElementwise(node.op) || node.op == Op::kReshape);
          }).found != nullptr;
 }
@@ -104,7 +124,7 @@ bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
   constexpr int64_t kFewElements = 1 << 21;
   // A patch has room for 64.
   constexpr int64_t kLeastPatchChannels = 32;
-  const ConvShape shape = AsPlanar(conv);
+  const ConvShape shape = WithTapsAsChannels(AsPlanar(conv));
   const DType dtype = options.Narrowed(conv.operands[0]->dtype());
   if (!options.uses_wgmma() || !options.PicksGenerated(conv.origins) || shape.transposed ||
       shape.groups != 1 || shape.kernel.size() > 3 || conv.operands[0]->type.elements() == 0 ||
@@ -113,7 +133,7 @@ bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
   }
   const bool is_small =
       shape.batch * Product(shape.narrow) * Product(shape.kernel) * shape.wide_channels <=
-      kFewElements;
+      std::max(kFewElements, Product(shape.kernel) > 1 ? conv.operands[0]->type.elements() : 0);
   const bool suits_patches = IsHalf(dtype) && PatchesOf(WindowsOf(shape), GemmForm::k16Bit) &&
                              shape.wide_channels >= kLeastPatchChannels &&
                              shape.narrow_channels * ByteWidth(dtype) % kTileAlignment == 0;
@@ -157,8 +177,9 @@ Expr FilterRows(Expr filters) {
 Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options) {
   const ConvShape shape = AsPlanar(conv);
   const DType dtype = options.Narrowed(image.dtype());
+  const ConvShape folded = WithTapsAsChannels(shape);
   const Expr windows =
-      WindowRows(Reshape(Convert(image, dtype), ToShape(WindowsOf(shape).image)), shape);
+      WindowRows(Reshape(Convert(image, dtype), ToShape(WindowsOf(folded).image)), folded);
   Shape planar = ToShape(shape.kernel);
   planar.insert(planar.begin(), {shape.narrow_channels, shape.wide_channels});
   const Expr filters = Reshape(Convert(image.builder().Wrap(conv.operands[1]), dtype), planar);

@@ -78,6 +78,14 @@ RowTiling TileStrided(int64_t length, int64_t per_thread) {
   return {threads, std::max(kWarp, kSmallBlock / threads)};
 }
 
+// A warp takes two vectors from each of 16 rows, and so whole sectors in both directions.
+RowTiling TileTransposing(int64_t length, int64_t lanes, int64_t per_thread) {
+  constexpr int64_t kRows = 16;
+  const int64_t threads = std::min(PowerOfTwoAtLeast(CeilDiv(length, std::max(per_thread, lanes))),
+                                   kMaxThreads / kWarp);
+  return {threads, std::max(kRows, kSmallBlock / threads), 1, lanes};
+}
+
 RowTiling TileContiguous(int64_t length, int64_t lanes, int64_t per_thread, int64_t block_limit,
                          const DeviceDescription& device) {
   const int64_t wanted = CeilDiv(length, std::max(per_thread, lanes));
@@ -113,7 +121,8 @@ std::vector<RowTiling> ChooseRowTilings(const RowSchedule& schedule, int64_t lan
   std::vector<RowTiling> tilings;
   const auto add = [&](int64_t values, int64_t block_limit) {
     values = std::max<int64_t>(values, 1);
-    const RowTiling tiling = schedule.strided
+    const RowTiling tiling = schedule.transposes ? TileTransposing(length, lanes, values)
+                             : schedule.strided
                                  ? TileStrided(length, values)
                                  : TileContiguous(length, lanes, values, block_limit, device);
     if (std::ranges::count(tilings, tiling) == 0) tilings.push_back(tiling);

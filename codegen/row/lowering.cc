@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "codegen/library/cublaslt.h"
-#include "codegen/row/schedule.h"
-#include "codegen/scalar/access.h"
-#include "ir/eval/evaluator.h"
+#include "codegen/row/chunks.h"
 #include "ir/graph/infer.h"
 #include "ir/graph/walk.h"
 
@@ -32,43 +30,6 @@ Replacement MatMulAsReduction(Rewriter& r) {
   if (node.matmul().alpha != 1) sum = sum * node.matmul().alpha;
   sum = Convert(sum, r.root().dtype());
   return node.operands.size() == 3 ? sum + r.operand(2) : sum;
-}
-
-// A length near `target` that divides `total` and suits vector loads, or else `target`.
-int64_t ChunkLength(int64_t total, int64_t target) {
-  for (int64_t length = target; length >= target / 4; length -= 8) {
-    if (total % length == 0) return length;
-  }
-  return target;
-}
-
-// A row that does not fit on chip is reduced in chunks, and their results are reduced again.
-Replacement SplitReduction(Rewriter& r) {
-  const Op op = r.node().op;
-  const Ints& axes = r.node().reduce().axes;
-  const ReduceMaps maps = SplitAxes(r.operand(0)->type.sizes(), axes);
-  const int64_t rows = maps.kept.extent();
-  const int64_t columns = maps.reduced.extent();
-  const bool strided = !maps.kept.axes.empty() && maps.kept.axes.back().stride == 1 &&
-                       maps.kept.axes.back().extent >= kMinCoalescedRun;
-  if (columns <= (strided ? kLongestStridedRow : r.options().device.architecture().longest_row))
-    return {};
-
-  Ints order = Range(0, r.operand(0).rank());
-  std::ranges::stable_partition(order,
-                                [&](int64_t axis) { return std::ranges::count(axes, axis) == 0; });
-  const DType dtype = r.root().dtype();
-  const Expr matrix =
-      Reshape(Transpose(Convert(r.operand(0), Widened(dtype)), order), {rows, columns});
-  const int64_t length = ChunkLength(columns, strided ? 256 : 8192);
-  const int64_t chunks = CeilDiv(columns, length);
-  const Expr identity = r.Constant(ReduceIdentity(op, matrix.dtype()));
-  Expr split = Reshape(Pad(matrix, {0, 0}, {0, chunks * length - columns}, identity),
-                       {rows, chunks, length});
-  // Neighbouring rows of the first kernel must stay neighbours in memory.
-  if (strided) split = Transpose(split, {1, 0, 2});
-  const Expr total = Reduce(op, Reduce(op, split, {2}), {strided ? 0 : 1});
-  return Reshape(Convert(total, dtype), r.root().shape());
 }
 
 bool FollowsReduction(const Value* value) {
@@ -122,10 +83,7 @@ void UnshareCenteredValues(Graph& graph) {
 }
 
 std::vector<Rule> LongRowRules() {
-  return {{"product-as-reduction", {Op::kMatMul}, MatMulAsReduction},
-          {"split-reduction",
-           {Op::kReduceSum, Op::kReduceProd, Op::kReduceMax, Op::kReduceMin},
-           SplitReduction}};
+  return {{"product-as-reduction", {Op::kMatMul}, MatMulAsReduction}, SplitReductionRule()};
 }
 
 }  // namespace opf

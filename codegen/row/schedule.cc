@@ -19,18 +19,28 @@ ReduceMaps RowsOf(const Node& reduction) {
   return SplitAxes({reduction.result()->type.elements(), ReductionLength(reduction)}, {1});
 }
 
-bool IsStrided(const ScalarProgram& program, const std::vector<const Instruction*>& loads) {
-  return std::ranges::any_of(loads, [&](const Instruction* load) {
-    const std::optional<Digit> digit = FastestDigit(program, *load);
-    return load->per_column && digit && !program[digit->variable].per_column &&
-           digit->divisor == 1 &&
-           (digit->count != 0 ? digit->count : program[digit->variable].highest + 1) >=
-               kMinCoalescedRun;
-  });
+// Whether the neighbours in memory of any large load or store are other rows, or other columns.
+struct Directions {
+  bool across = false, along = false;
+};
+
+Directions DirectionsOf(const ScalarProgram& program, std::vector<const Instruction*> accesses) {
+  for (Scalar scalar = 0; scalar < program.size(); ++scalar) {
+    if (program[scalar].kind == Instruction::Kind::kStore) accesses.push_back(&program[scalar]);
+  }
+  Directions directions;
+  for (const Instruction* access : accesses) {
+    const std::optional<Digit> digit = FastestDigit(program, *access);
+    if (!access->per_column || !digit || digit->divisor != 1) continue;
+    const Instruction& variable = program[digit->variable];
+    if ((digit->count != 0 ? digit->count : variable.highest + 1) >= kMinCoalescedRun)
+      (variable.per_column ? directions.along : directions.across) = true;
+  }
+  return directions;
 }
 
 Cost RowCost(const Region& region, const RowSchedule& schedule, const ScalarProgram& program,
-             bool reads_strided, const DeviceDescription& device) {
+             bool crosses_rows, const DeviceDescription& device) {
   const Work work = CountWork(program);
   const int repeated_loads = CountRepeatedLoads(program, false, device);
   const auto rows = static_cast<double>(schedule.maps.kept.extent());
@@ -42,8 +52,8 @@ Cost RowCost(const Region& region, const RowSchedule& schedule, const ScalarProg
   Cost cost =
       KernelCost(region, (work.per_column + repeated_loads) * elements + work.per_row * threads,
                  std::min(elements / kElementsPerBlock, rows * blocks_per_row), device);
-  // Each load of a warp then takes 32 transactions.
-  if (reads_strided && !schedule.strided) cost.time_us *= 4;
+  // Each such access of a warp then takes 32 transactions.
+  if (crosses_rows && !schedule.strided) cost.time_us *= 4;
   // A thread waits for such loads one after another. A strided row has 32 threads at most.
   const int64_t passes = std::max<int64_t>(schedule.strided ? CeilDiv(schedule.longest, 32) : 1, 3);
   cost.time_us += static_cast<double>(2 * passes * repeated_loads) / device.clock_mhz;
@@ -73,8 +83,9 @@ OrRefusal<RowSchedule> ScheduleAlong(const Node& reduction, const Region& region
                program);
   if (program.refusal()) return *program.refusal();
   const auto loads = LargeLoads(region, program, CheckedMul(rows, schedule.longest));
-  const bool reads_strided = IsStrided(program, loads);
-  schedule.strided = reads_strided && schedule.longest <= kLongestStridedRow;
+  const Directions directions = DirectionsOf(program, loads);
+  schedule.strided = directions.across && schedule.longest <= kLongestStridedRow;
+  schedule.transposes = schedule.strided && directions.along;
 
   const auto convolves = [](const Node* node) { return IsShortDepthwise(*node); };
   // A launch takes longer than loading so few again.
@@ -84,7 +95,7 @@ OrRefusal<RowSchedule> ScheduleAlong(const Node& reduction, const Region& region
     return Refusal{Refusal::Kind::kRepeatedWork,
                    "its threads would load each tap again, which a convolution alone does not"};
   }
-  schedule.cost = RowCost(region, schedule, program, reads_strided, device);
+  schedule.cost = RowCost(region, schedule, program, directions.across, device);
   schedule.instructions = CountWork(program).per_column;
   schedule.loaded_bytes = LoadedBytes(loads);
   return schedule;

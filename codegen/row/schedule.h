@@ -19,6 +19,7 @@ struct RowSchedule {
   ReduceMaps maps;
   int64_t longest;  // Of the reductions and the outputs' rows.
   bool strided;     // Neighbouring rows, not columns, are neighbours in memory.
+  bool transposes;  // That holds for only some of its large inputs and outputs.
   Cost cost;
   // For each element.
   int instructions = 0;

@@ -60,43 +60,23 @@ bool IsByteConvolution(const Node& node) {
   return source.op == Op::kMatMul && HasByteOperands(source);
 }
 
-// As in `x.flatten(2).transpose(1, 2)`, between a backbone and a transformer.
-bool FlattensToTokens(const Node& node) {
-  const auto moves_channels_last = [](const Node* user) {
-    return user->op == Op::kTranspose && user->transpose().order.back() == 1;
-  };
-  if (node.op != Op::kReshape || node.result()->type.rank() != 3) return false;
-  const Shape& image = node.operands[0]->shape();
-  return image.size() > 3 &&
-         std::equal(image.begin(), image.begin() + 2, node.result()->shape().begin()) &&
-         std::ranges::all_of(node.result()->users, moves_channels_last);
-}
-
-// Whether `node` can do the same with the axes of its operands in another order.
-bool TakesAnyLayout(const Node& node) {
-  if (node.op == Op::kReshape) {
-    // A pool drops the axes of its window.
-    const Shape& shape = node.result()->shape();
-    const Shape& before = node.operands[0]->shape();
-    return shape.size() >= 3 && shape.size() < before.size() &&
-           std::equal(shape.begin(), shape.end(), before.begin());
-  }
-  if (node.op == Op::kTake) return node.operands.size() == 2 && node.operands[1]->type.rank() == 1;
-  return IsElementwise(node.op) || IsReduce(node.op) || node.op == Op::kPad ||
-         node.op == Op::kConcat || node.op == Op::kSlice || node.op == Op::kWindow;
-}
-
 class LayoutChanger {
  public:
   LayoutChanger(Graph& graph, PassContext& context, const ChooseMatMul& choose_matmul)
       : graph_(graph), context_(context), choose_matmul_(choose_matmul) {
+    for (const Node& node : graph.nodes()) {
+      if (IsConv(node.op) || IsByteConvolution(node) ||
+          (TakesAnyLayout(node) && std::ranges::any_of(node.operands, [&](const Value* operand) {
+             return images_.contains(operand);
+           })))
+        images_.insert(node.result());
+    }
     for (const Node& node : graph.nodes() | std::views::reverse) {
       const bool passes_on = TakesAnyLayout(node);
-      if (IsConv(node.op) || IsTranspose(node, ToLast)) wanted_.insert(node.operands[0]);
+      if (IsConv(node.op) || MovesChannelsLast(node)) wanted_.insert(node.operands[0]);
       if (passes_on && wanted_.contains(node.result()))
         wanted_.insert(node.operands.begin(), node.operands.end());
-      if (IsReduce(node.op) || FlattensToTokens(node) ||
-          (passes_on && indifferent_.contains(node.result())))
+      if (IsReduce(node.op) || (passes_on && indifferent_.contains(node.result())))
         indifferent_.insert(node.operands.begin(), node.operands.end());
     }
   }
@@ -105,7 +85,7 @@ class LayoutChanger {
     for (Node& node : graph_.nodes()) {
       if (node.results.size() != 1 || node.result()->type.elements() == 0) continue;
       Builder builder(graph_, node, node.origins);
-      if (IsTranspose(node, ToFirst) &&
+      if (IsTranspose(node, ToFirst) && !MovesChannelsLast(node) &&
           (wanted_.contains(node.result()) ||
            (IsByteConvolution(node) && indifferent_.contains(node.result())))) {
         twins_[node.result()] = {node.operands[0], node.result()->type.rank()};
@@ -128,6 +108,14 @@ class LayoutChanger {
     Value* value;
     int64_t image_rank;
   };
+
+  // With three axes, the same Transpose moves them either way.
+  bool MovesChannelsLast(const Node& node) const {
+    return node.op == Op::kTranspose && node.transpose().order.size() >= 3 &&
+           node.transpose().order.back() == 1 &&
+           (node.result()->type.rank() > 3 || images_.contains(node.operands[0]) ||
+            twins_.contains(node.operands[0]));
+  }
 
   std::optional<Twin> Convolve(Builder& builder, const Node& conv) {
     const int64_t rank = conv.result()->type.rank();
@@ -153,9 +141,18 @@ class LayoutChanger {
     };
     const auto leader = std::ranges::find_if(node.operands, leads);
     if (leader == node.operands.end()) return std::nullopt;
-    const int64_t image_rank = twins_.at(*leader).image_rank;
+    int64_t image_rank = twins_.at(*leader).image_rank;
     const int64_t rank = (*leader)->type.rank();
-    if (type.rank() < image_rank) return std::nullopt;
+    if (node.op == Op::kReshape && image_rank == rank) {
+      image_rank = type.rank();
+      return Twin{Reshape(Transpose(builder.Wrap(*leader), ToLast(rank, rank)),
+                          Reordered(type.shape, ToLast(image_rank, image_rank))),
+                  image_rank};
+    }
+    const bool drops_window =
+        type.rank() >= image_rank && type.rank() <= rank &&
+        std::equal(type.shape.begin(), type.shape.end(), (*leader)->shape().begin());
+    if (node.op == Op::kReshape && !drops_window) return std::nullopt;
     std::vector<Value*> operands = node.operands;
     const bool has_one_image = node.op == Op::kPad || node.op == Op::kTake;
     for (Value*& operand : std::span(operands).first(has_one_image ? 1 : operands.size())) {
@@ -175,6 +172,7 @@ class LayoutChanger {
   Graph& graph_;
   PassContext& context_;
   const ChooseMatMul& choose_matmul_;
+  absl::flat_hash_set<const Value*> images_;  // They follow from a convolution.
   // Values that reach, in any layout, what wants its channels last, or else what does not mind.
   absl::flat_hash_set<const Value*> wanted_, indifferent_;
   absl::flat_hash_map<const Value*, Twin> twins_;
@@ -187,6 +185,19 @@ Ints ToLast(int64_t image_rank, int64_t rank) {
   Ints order = Range(0, rank);
   std::rotate(order.begin() + 1, order.begin() + 2, order.begin() + image_rank);
   return order;
+}
+
+bool TakesAnyLayout(const Node& node) {
+  if (node.op == Op::kReshape) {
+    // It regroups the pixels, as between an image and tokens, or drops the axes of a pool's window.
+    const Shape& shape = node.result()->shape();
+    const Shape& before = node.operands[0]->shape();
+    return shape.size() >= 3 && before.size() >= 3 && shape[0] == before[0] &&
+           shape[1] == before[1];
+  }
+  if (node.op == Op::kTake) return node.operands.size() == 2 && node.operands[1]->type.rank() == 1;
+  return IsElementwise(node.op) || IsReduce(node.op) || node.op == Op::kPad ||
+         node.op == Op::kConcat || node.op == Op::kSlice || node.op == Op::kWindow;
 }
 
 bool PutChannelsLast(Graph& graph, PassContext& context, const ChooseMatMul& choose_matmul) {

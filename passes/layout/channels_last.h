@@ -10,6 +10,9 @@ namespace opf {
 // Moves axis 1 behind the other axes of an image of `image_rank`. Axes beyond those stay.
 Ints ToLast(int64_t image_rank, int64_t rank);
 
+// Whether `node` can do the same with the axes of its operands in another order.
+bool TakesAnyLayout(const Node& node);
+
 // Gives `conv` of an image with its channels last as a matmul, whose result has them last too.
 using ConvAsMatMul = std::function<Expr(Expr image)>;
 // Gives an empty function if the convolution is better left as it is.
