@@ -46,7 +46,7 @@ def median_us(call: Callable[[], Tensor]) -> float:
     return replay_us(graph.replay)
 
 
-def replay_us(replay: Callable[[], None]) -> float:
+def replay_us(replay: Callable[[], object]) -> float:
     flush = torch.empty(L2_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     times: list[float] = []
     while len(times) < 7 or (len(times) < 25 and sum(times) < 60):
@@ -111,7 +111,11 @@ def measure(
             except Exception as error:  # Eager is then the baseline, and the row says why.
                 row = {"compile_error": repr(error)[:300]}
         gpu.acquire()
-        row["eager_us"] = median_us(lambda: model(*inputs))
+        try:
+            row["eager_us"] = median_us(lambda: model(*inputs))
+        except RuntimeError as error:  # A model that copies from the host has no CUDA graph.
+            row["eager_graph_error"] = repr(error)[-300:]
+            row["eager_us"] = replay_us(lambda: model(*inputs))
         row["best_us"] = min(row["eager_us"], row.get("compile_us", row["eager_us"]))
         if with_bias_relu:
             row["bias_relu_us"] = _time_bias_relu(model, inputs[0])

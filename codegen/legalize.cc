@@ -141,6 +141,7 @@ void Legalize(Graph& graph, PassContext& context) {
   CopyDequantizers(graph);
   UnshareCenteredValues(graph);
   UnshareUpdatedPositions(graph);
+  MarkAppends(graph, context);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ target_link_libraries(opfuse_onnx_text PRIVATE onnx_static)
 
 add_library(opfuse_test_harness STATIC
   harness/attention_cases.cc harness/concat_cases.cc harness/conv_cases.cc harness/kernel_cases.cc
+  harness/image_cases.cc
   harness/matvec_cases.cc harness/operand_cases.cc harness/oracle.cc harness/quantized_cases.cc
   harness/random_graph.cc harness/split_accuracy.cc)
 target_include_directories(opfuse_test_harness PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "codegen/conv/schedule.h"
+#include "codegen/depthwise/schedule.h"
 #include "codegen/matmul/conv_parts.h"
 #include "codegen/matmul/cost.h"
 #include "codegen/matmul/im2col.h"
@@ -179,7 +180,7 @@ ConvAsMatMul ChooseMatMulForConv(const Node& conv, const PassOptions& options) {
     if (!SuitsWindowMatrix(conv, options)) return nullptr;
     return [&conv, &options](Expr image) { return MultiplyWindows(conv, image, options); };
   }
-  if (IsPointwiseFasterAsConv(conv, options)) return nullptr;
+  if (!FeedsDepthwise(conv, options) && IsPointwiseFasterAsConv(conv, options)) return nullptr;
   return [&conv](Expr image) {
     const Expr weights = image.builder().Wrap(conv.operands[1]);
     return image.builder().Emit(Op::kMatMul,

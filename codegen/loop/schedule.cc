@@ -31,6 +31,30 @@ std::optional<LoopSchedule::Transposed> FindTransposed(const ScalarProgram& prog
   return std::nullopt;
 }
 
+// For each element of a large depthwise convolution of a stored image. A thread shares the loads of
+// its taps between many results, which the program of one element does not show.
+std::optional<int> StencilInstructions(const Region& region, int64_t elements) {
+  constexpr int64_t kLeastElements = 1 << 18;
+  constexpr int kLongestFastFunction = 8;
+  int64_t taps = 0;
+  int others = 0;
+  for (const Node* node : region.nodes) {
+    if (IsElementwise(node->op)) {
+      others += std::min<int>(Info(node->op).cost, kLongestFastFunction);
+    } else if (!IsView(node->op)) {
+      if (taps > 0 || !IsShortDepthwise(*node) || node->result()->type.elements() != elements)
+        return std::nullopt;
+      const Value* image = node->operands[0];
+      while (region.InputIndex(image) < 0 && IsView(image->producer->op))
+        image = image->producer->operands[0];
+      if (region.InputIndex(image) < 0) return std::nullopt;
+      taps = ReductionLength(*node);
+    }
+  }
+  if (taps == 0 || elements < kLeastElements) return std::nullopt;
+  return 2 * static_cast<int>(taps) + others;
+}
+
 }  // namespace
 
 OrRefusal<LoopSchedule> ScheduleLoop(const Region& region, const DeviceDescription& device) {
@@ -48,14 +72,14 @@ OrRefusal<LoopSchedule> ScheduleLoop(const Region& region, const DeviceDescripti
   const int work = CountWork(program).per_row;
   const auto count = static_cast<double>(elements);
   const Rates& rates = device.rates();
-  Cost cost = KernelCost(region, (work + CountRepeatedLoads(program, true, device)) * count,
-                         count / kElementsPerBlock, device);
+  const auto transposed = FindTransposed(program, loads, elements);
+  const int instructions = (transposed ? std::nullopt : StencilInstructions(region, elements))
+                               .value_or(work + CountRepeatedLoads(program, true, device));
+  Cost cost = KernelCost(region, instructions * count, count / kElementsPerBlock, device);
   const double exposed_us = rates.exposed_arithmetic_share * cost.arithmetic_us;
   const double throughput_us = cost.time_us + exposed_us;
   cost.time_us = std::max(cost.time_us, LoadLatencyUs(program, device)) + exposed_us;
-  return LoopSchedule{
-      elements,     FindTransposed(program, loads, elements), cost, work, LoadedBytes(loads),
-      throughput_us};
+  return LoopSchedule{elements, transposed, cost, work, LoadedBytes(loads), throughput_us};
 }
 
 }  // namespace opf

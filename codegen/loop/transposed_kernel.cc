@@ -83,7 +83,13 @@ std::vector<KernelCall> EmitTransposed(const Region& region, const LoopSchedule&
   std::vector<KernelCall> candidates;
   for (const BlockShape block : {BlockShape{16, 16, 4}, {16, 16, 8}, {32, 8, 16}}) {
     candidates.push_back(TransposedKernel(region, schedule, lanes, block, options));
-    if (!options.tunes || schedule.cost.bytes < kMinTunedBytes) break;
+    if (!options.tunes || schedule.cost.bytes < kMinTunedBytes) return candidates;
+  }
+  // A gather loads no vectors, and what the blocks of large tiles read would not stay in L1.
+  if (std::ranges::count(region.nodes, Op::kTake, &Node::op) == 0) return candidates;
+  for (lanes /= 2; lanes > 1; lanes /= 2) {
+    for (const BlockShape block : {BlockShape{16, 16, 4}, {16, 8, 8}})
+      candidates.push_back(TransposedKernel(region, schedule, lanes, block, options));
   }
   return candidates;
 }

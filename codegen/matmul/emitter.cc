@@ -1,3 +1,4 @@
+#include "codegen/depthwise/schedule.h"
 #include "codegen/emitters.h"
 #include "codegen/matmul/kernel.h"
 
@@ -31,11 +32,14 @@ class GemmEmitter final : public Emitter {
 
   OrRefusal<Cost> Weigh(const Region& region, const Node* anchor,
                         const PassOptions& options) const override {
+    if (HasDepthwise(region)) return CostOf(ScheduleDepthwise(region, *anchor, options));
     return CostOf(ScheduleGemm(region, OuterGemm(region, *anchor), options));
   }
 
   std::vector<Call> Emit(const Region& region, const Node* anchor,
                          const PassOptions& options) const override {
+    if (HasDepthwise(region))
+      return AsCalls(EmitDepthwise(region, *ScheduleDepthwise(region, *anchor, options), options));
     return AsCalls(
         EmitGemm(region, *ScheduleGemm(region, OuterGemm(region, *anchor), options), options));
   }

@@ -28,13 +28,12 @@ int64_t UnitsOf(const MatVecSection& section, const MatVecTiling& tiling) {
 }
 
 // Unless the output has its input's address, all threads first copy the slices that stay.
-std::string KeptSlicesSource(const Region& region, const MatVecUpdate& update, int64_t threads,
-                             int64_t blocks, KernelWriter& writer) {
-  const SliceUpdate& slice = update.slice;
+std::string KeptSlicesSource(const Region& region, size_t output, const SliceUpdate& slice,
+                             int64_t threads, int64_t blocks, KernelWriter& writer) {
   const int64_t lanes = std::gcd(slice.inner, kVectorBytes / ByteWidth(slice.kept->dtype()));
-  const std::string length = UpdatedLengthName(update.output);
+  const std::string length = UpdatedLengthName(output);
   ScalarProgram program;
-  ScalarizeKeptSlices(region, update.output, lanes, program);
+  ScalarizeKeptSlices(region, output, lanes, program);
   return absl::Substitute(R"(  const i64 $0 = $1;
   if (in$2 != out$3) {
 #pragma unroll 1
@@ -44,7 +43,7 @@ $8    }
   }
 )",
                           length, writer.sizes().Argument(slice.length, length),
-                          region.InputIndex(slice.kept), update.output, threads,
+                          region.InputIndex(slice.kept), output, threads,
                           slice.part->type.elements() / lanes, blocks * threads,
                           slice.inner / lanes, writer.Write(program, 6));
 }
@@ -83,8 +82,10 @@ $4$5    return;
                               writer.Write(program, 4));
   }
   const int64_t threads = tiling.threads * tiling.groups();
-  for (const MatVecUpdate& update : schedule.updates)
-    body.insert(0, KeptSlicesSource(region, update, threads, blocks, writer));
+  for (const MatVecPart& part : schedule.parts) {
+    if (part.slice)
+      body.insert(0, KeptSlicesSource(region, part.output, *part.slice, threads, blocks, writer));
+  }
   return writer.Finish({.variant = absl::Substitute("matrix-vector, $0 threads for $1 columns",
                                                     tiling.threads, tiling.dots),
                         .extent = schedule.rows,

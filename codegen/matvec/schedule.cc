@@ -19,8 +19,7 @@ constexpr int64_t kLongestPairDistance = 128;
 
 std::vector<MatVecSection> FindSections(const Region& region, const MatVecSchedule& schedule) {
   std::set<int64_t> ends = {schedule.columns};
-  for (const MatVecUpdate& update : schedule.updates)
-    ends.insert({update.first, update.first + update.width});
+  for (const MatVecPart& part : schedule.parts) ends.insert({part.first, part.first + part.width});
   for (const Node* node : region.nodes) {
     if (node->role != Role::kColumnSections ||
         node->result()->shape() != Shape{schedule.rows, schedule.columns})
@@ -42,6 +41,11 @@ std::vector<MatVecSection> FindSections(const Region& region, const MatVecSchedu
 // Where `part` was cut from the columns. Any other answer would only cost more dot products.
 int64_t FirstColumnOf(const Region& region, const Value* part, int64_t width) {
   constexpr int kMostSteps = 16;
+  while (width > 0 && (part->producer->op == Op::kConcat || part->producer->op == Op::kReshape)) {
+    const Value* front = part->producer->operands[0];
+    width = width * front->type.elements() / part->type.elements();
+    part = front;
+  }
   const Node* cut = WalkProducers(part, kMostSteps, [&](const Node& node) {
                       if (std::ranges::count(region.nodes, &node) == 0) return Visit::kStop;
                       const Type& type = node.result()->type;
@@ -81,26 +85,36 @@ bool SortOutputs(const Region& region, MatVecSchedule& schedule) {
   for (const Node* node : region.nodes) {
     if (std::ranges::any_of(node->operands, is_behind)) behind.insert(node);
   }
+  int64_t most = 0;
+  for (const Value* output : region.outputs) {
+    if (is_behind(output) && !AsSliceUpdate(region, output))
+      most = std::max(most, output->type.elements());
+  }
   for (size_t i = 0; i < region.outputs.size(); ++i) {
     if (const std::optional<SliceUpdate> slice = AsSliceUpdate(region, region.outputs[i])) {
       if (!is_behind(slice->part) || is_behind(slice->index) ||
           slice->part->type.elements() % schedule.rows != 0 || !CanCopyKeptSlices(region, i))
         return false;
       const int64_t width = slice->part->type.elements() / schedule.rows;
-      schedule.updates.push_back({i, FirstColumnOf(region, slice->part, width), width, *slice});
+      schedule.parts.push_back({i, FirstColumnOf(region, slice->part, width), width, *slice});
       continue;
     }
     const bool is_result = is_behind(region.outputs[i]);
     const int64_t elements = region.outputs[i]->type.elements();
-    if (is_result && schedule.results.empty()) schedule.columns = elements / schedule.rows;
+    if (is_result && elements > 0 && elements < most && elements % schedule.rows == 0) {
+      const int64_t width = elements / schedule.rows;
+      schedule.parts.push_back({i, FirstColumnOf(region, region.outputs[i], width), width});
+      continue;
+    }
+    if (is_result) schedule.columns = most / schedule.rows;
     if (elements != schedule.rows * (is_result ? schedule.columns : schedule.k)) return false;
     (is_result ? schedule.results : schedule.others).push_back(i);
   }
-  const auto fits = [&](const MatVecUpdate& update) {
-    return update.first + update.width <= schedule.columns;
+  const auto fits = [&](const MatVecPart& part) {
+    return part.first + part.width <= schedule.columns;
   };
   return schedule.columns <= schedule.matvec->result()->shape()[1].constant() &&
-         std::ranges::all_of(schedule.updates, fits);
+         std::ranges::all_of(schedule.parts, fits);
 }
 
 int64_t CountLoadsOf(int input, const ScalarProgram& program) {
@@ -152,9 +166,10 @@ void ScalarizeGroup(const Region& region, const MatVecSchedule& schedule,
     return all;
   };
   stores.positions = positions(0, schedule.columns);
-  for (const MatVecUpdate& update : schedule.updates) {
-    if (update.first <= section.first && section.first < update.first + update.width)
-      stores.in_slices.emplace_back(update.output, positions(update.first, update.width));
+  for (const MatVecPart& part : schedule.parts) {
+    if (part.first <= section.first && section.first < part.first + part.width)
+      (part.slice ? stores.in_slices : stores.in_parts)
+          .emplace_back(part.output, positions(part.first, part.width));
   }
   ScalarizeInGroup(region,
                    {.maps = SplitAxes({schedule.rows * schedule.columns, schedule.k}, {1}),
@@ -173,7 +188,7 @@ OrRefusal<MatVecSchedule> ScheduleMatVec(const Region& region, const Node& matve
   if (!SortOutputs(region, schedule)) {
     return Refusal{
         Refusal::Kind::kShapes,
-        "a matrix-vector kernel stores only rows like its input's, and results of one size"};
+        "a matrix-vector kernel stores only rows like its input's, its result, and runs of that"};
   }
   double instructions = 0;
   int64_t dots = 0;

@@ -26,12 +26,11 @@ struct MatVecSection {
   int64_t units() const { return pair_distance > 0 ? width / 2 : width; }
 };
 
-// An output that replaces one slice of an input, as in a cache. The groups of these columns store
-// the slice.
-struct MatVecUpdate {
+// An output that gets a run of the columns.
+struct MatVecPart {
   size_t output;
   int64_t first, width;
-  SliceUpdate slice;
+  std::optional<SliceUpdate> slice;  // If they replace one slice of an input.
 };
 
 struct MatVecSchedule {
@@ -40,7 +39,7 @@ struct MatVecSchedule {
   // Among the outputs. The first group stores the others, which are of the input's size, such as a
   // residual sum before a norm.
   std::vector<size_t> results, others;
-  std::vector<MatVecUpdate> updates;
+  std::vector<MatVecPart> parts;
   std::vector<MatVecSection> sections;
   Cost cost;
 };

@@ -95,27 +95,31 @@ Replacement SplitReduction(Rewriter& r) {
 
 // To each chunk's own squared deviations, it adds those of its mean from the row's.
 Replacement SplitVariance(Rewriter& r) {
+  if (r.operand(0)->type.elements() == 0) return {};
   Value* operand = DeviationsOperand(r.node());
   if (operand == nullptr || IsHalf(operand->dtype()) || !IsFloat(operand->dtype())) return {};
   const std::optional<Chunks> chunks = CutIntoChunks(r, r.Wrap(operand));
   if (!chunks) return {};
   const Expr x = chunks->values;
-  const auto along = [&](int64_t axis) {
-    Shape shape(x.rank(), 1);
-    shape[axis] = x.dim(axis);
-    return Reshape(r.Iota({x.dim(axis)}), shape);
+  const auto along = [&](int64_t axis, const Ints& values) {
+    Ints sizes(x.rank(), 1);
+    sizes[axis] = std::ssize(values);
+    return r.Constant(Tensor::Of(x.dtype(), sizes, values));
   };
-  const auto length = static_cast<double>(x.dim(2).constant());
-  const bool is_even = chunks->total % x.dim(2).constant() == 0;
-  const Expr filled = Apply(
-      Op::kMin, along(chunks->across[0]) * -length + static_cast<double>(chunks->total), length);
-  const Expr counts = is_even ? x.Literal(length) : Cast(filled, x.dtype());
+  const int64_t length = x.dim(2).constant();
+  Ints filled(CeilDiv(chunks->total, length), length);
+  filled.back() -= length * std::ssize(filled) - chunks->total;
+  const bool is_even = filled.back() == length;
+  const Expr counts =
+      is_even ? x.Literal(static_cast<double>(length)) : along(chunks->across[0], filled);
   const Expr sums = Reduce(Op::kReduceSum, x, {2});
-  const Expr means = sums / counts;
-  Expr own = x - means;
-  if (!is_even) own = Where(Apply(Op::kLess, along(2), filled), own, x.Literal(0));
-  const Expr apart = means - Reduce(Op::kReduceSum, sums, chunks->across) /
-                                 static_cast<double>(ReductionLength(r.node()));
+  Expr own = x - sums / counts;
+  if (!is_even)
+    own = Where(Apply(Op::kLess, along(2, Range(0, length)), counts), own, x.Literal(0));
+  const Expr mean =
+      Reduce(Op::kReduceSum, sums, chunks->across) / static_cast<double>(ReductionLength(r.node()));
+  // With the chunks' means in it, the second kernel could come to compute those for the first.
+  const Expr apart = (sums - mean * counts) / counts;
   const Expr within =
       Reduce(Op::kReduceSum, Reduce(Op::kReduceSum, own * own, {2}), chunks->across);
   const Expr between = Reduce(Op::kReduceSum, apart * apart * counts, chunks->across);

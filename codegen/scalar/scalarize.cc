@@ -625,6 +625,12 @@ void ScalarizeInGroup(const Region& region, const RowShare& share, const GroupSt
     for (const Index& position : positions)
       scalarizer.StoreInSlice(i, position, program.Both(share.has_row, share.leads));
   }
+  for (const auto& [i, positions] : stores.in_parts) {
+    for (const Index& position : positions) {
+      scalarizer.Store(i, region.outputs[i], position, position,
+                       program.Both(share.has_row, share.leads));
+    }
+  }
   for (const size_t i : stores.whole) {
     for (int64_t first = 0; first < region.outputs[i]->type.elements(); first += stores.width) {
       for (const auto& [column, valid] : share.columns(stores.width)) {

@@ -79,6 +79,8 @@ struct GroupStores {
   std::vector<Index> positions;
   // Likewise for outputs that replace one slice of an input, at these positions of the slice.
   std::vector<std::pair<size_t, std::vector<Index>>> in_slices;
+  // And for smaller outputs, at these positions of their own.
+  std::vector<std::pair<size_t, std::vector<Index>>> in_parts;
   // They store all of these, as rows of `width` that they share out, where `stores_whole` holds.
   std::vector<size_t> whole;
   int64_t width = 0;

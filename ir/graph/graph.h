@@ -41,7 +41,7 @@ std::string Describe(const Origins& origins);
 enum class Role {
   kNone,
   kColumnSections,     // A Concat of [rows, columns] in fp32. See codegen/matmul/sections.h.
-  kGrows,              // A Concat that another extends, or that extends one. See nested_concats.h.
+  kGrows,              // A Concat whose parts are stored into place. See nested_concats.h.
   kUndoesLayout,       // A Transpose of weights that were laid out for the kernel that reads them.
   kSquaredDeviations,  // A composite: the sum of squared distances from the mean.
   kInterleaves,        // A Transpose of a convolution's phases. See codegen/matmul/conv_parts.h.

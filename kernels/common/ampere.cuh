@@ -3,6 +3,13 @@
 
 #include "matmul/tiles.cuh"
 
+// 16 bytes, or zeros.
+inline void CopyVector(u8* shared, const u8* global, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
+               "l"(global), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
 // One step of kCount rows, swizzled. What lies beyond the matrix becomes zeros.
 template <int kCount, int kThreads>
 inline void CopyRows(const Matrix& matrix, int batch, int first, int rows, int first_byte, u8* to) {
@@ -14,10 +21,7 @@ inline void CopyRows(const Matrix& matrix, int batch, int first, int rows, int f
     if (kCount * 8 % kThreads != 0 && row >= kCount) break;
     const bool inside = first + row < rows && offset < matrix.row_bytes;
     const i64 from = batch * matrix.batch_stride + (first + row) * matrix.pitch + offset;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                     SharedAddress(to + Swizzled(row, vector))),
-                 "l"(matrix.data + (inside ? from : 0)), "r"(inside ? 16 : 0)
-                 : "memory");
+    CopyVector(to + Swizzled(row, vector), matrix.data + (inside ? from : 0), inside);
   }
 }
 

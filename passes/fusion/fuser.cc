@@ -178,8 +178,9 @@ class Fuser {
   // Likewise for work on an anchor's operand, such as a scale that the kernel of its factors could
   // also apply.
   std::optional<Proposal> BetterAsPrologue(const Proposal& merge) {
-    if (merge.stage != Stage::kWithoutAnchors ||
-        merge.producer->estimate.emitter->kind() == EmitterKind::kLoop ||
+    const bool gives_factors = merge.producer->estimate.emitter->kind() != EmitterKind::kLoop ||
+                               StoredBytes(*merge.producer) < StoredBytes(*merge.consumer);
+    if (merge.stage != Stage::kWithoutAnchors || !gives_factors ||
         merge.consumer->estimate.emitter->kind() != EmitterKind::kLoop) {
       return std::nullopt;
     }

@@ -21,6 +21,23 @@ bool JoinsWholeChannels(const Node& node) {
 
 }  // namespace
 
+void MarkAppends(Graph& graph, PassContext& context) {
+  for (Value* output : graph.outputs()) {
+    Node& concat = *BeforeReshapes(output)->producer;
+    if (concat.op != Op::kConcat || concat.operands.size() != 2 || concat.role != Role::kNone)
+      continue;
+    const Shape& shape = concat.result()->shape();
+    const auto is_whole = [](const Value* part) {
+      return part->type.bytes() > 0 && part->type.bytes() % kTileAlignment == 0;
+    };
+    if (BeforeReshapes(concat.operands[0])->producer->op == Op::kInput &&
+        Product(std::span(shape).first(concat.concat().axis)) == 1 &&
+        std::ranges::all_of(concat.operands, is_whole) &&
+        context.Decide(step::kStoreIntoPlace, concat.origins))
+      concat.role = Role::kGrows;
+  }
+}
+
 void NestConcats(Graph& graph, PassContext& context) {
   std::vector<Node*> concats;
   for (Node& node : graph.nodes()) {

@@ -10,4 +10,8 @@ namespace opf {
 // It gives them Role::kGrows, which keeps them out of other kernels.
 void NestConcats(Graph& graph, PassContext& context);
 
+// The same for a Concat that appends to an input and is an output, as a cache is. The new part can
+// then come from the kernel in front of it.
+void MarkAppends(Graph& graph, PassContext& context);
+
 }  // namespace opf

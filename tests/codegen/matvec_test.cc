@@ -29,6 +29,12 @@ TEST(MatVecs, TakeANormAGateAndAResidual) {
   }
 }
 
+TEST(MatVecs, StoreTheRowThatAConcatAppends) {
+  const Plan plan = PlanFor(AppendingLayer(), DescribeTarget("h100"));
+  const auto computes = [](const Launch* launch) { return !launch->is_copy; };
+  EXPECT_EQ(std::ranges::count_if(plan.launches(), computes), 1);
+}
+
 TEST(MatVecs, LeaveManyRowsToTensorCores) {
   EXPECT_THAT(EmittersOf(PlanFor(GatedLayer("f16", 5, 576, 1536), DescribeTarget("h100"))),
               testing::Not(testing::Contains(EmitterKind::kMatVec)));

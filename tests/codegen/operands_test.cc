@@ -7,6 +7,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "engine/pipelines.h"
+#include "harness/image_cases.h"
 #include "harness/operand_cases.h"
 #include "ir/eval/evaluator.h"
 #include "ir/graph/text.h"
@@ -51,6 +52,51 @@ TEST(Operands, OnlyANarrowPerceptronStaysOnChip) {
   EXPECT_THAT(HopperKernels(Perceptron("f16", 40001, 96, 384, 96)),
               ElementsAre(HasSubstr("two matmuls")));
   EXPECT_THAT(HopperKernels(Perceptron("f16", 40001, 512, 384, 512)), SizeIs(2));
+}
+
+TEST(Operands, ADepthwiseConvolutionFollowsANarrowPointwiseOne) {
+  for (const Case& test : DepthwiseCases())
+    EXPECT_THAT(HopperKernels(test), ElementsAre(HasSubstr("and depthwise"))) << test.graph;
+  EXPECT_THAT(
+      HopperKernels(ExpandedLayer{.image = {8, 28, 28}, .in = 512, .channels = 512}.ToCase()),
+      SizeIs(2));
+}
+
+TEST(Layout, AGroupNormLeavesItsConvolutionsToTheGemm) {
+  EXPECT_THAT(HopperKernels(NormedGroups("f16", 24, 320, 32)),
+              testing::Each(Not(HasSubstr("cells"))));
+}
+
+TEST(Layout, TokensKeepTheirChannelsLast) {
+  const Compiled compiled = Compile(ParseGraph(MixedTokens().graph),
+                                    {.passes = MixedTokens().options}, DescribeTarget("h100"));
+  EXPECT_THAT(ToText(compiled.graph),
+              testing::AllOf(HasSubstr("axes=[2]"), Not(HasSubstr("axes=[1]"))));
+}
+
+TEST(Layout, WindowsThatDoNotOverlapAreRowsOfAGemm) {
+  EXPECT_THAT(HopperKernels(WindowLayer{.image = {4, 128, 128},
+                                        .in = 32,
+                                        .out = 32,
+                                        .taps = {8, 8},
+                                        .stride = 8,
+                                        .is_padded = false}
+                                .ToCase()),
+              testing::Each(Not(HasSubstr("cells"))));
+}
+
+TEST(Layout, AnotherLayoutGivesTheSameResults) {
+  std::ranges::for_each(LayoutCases(), ExpectSameOnHopper);
+}
+
+TEST(Chunks, OnePassGivesTheMeanAndTheVariance) {
+  for (const Case& test : ChunkedNormCases()) {
+    const std::vector<std::string> kernels = HopperKernels(test);
+    const auto reduces = [](const std::string& name) {
+      return testing::Value(name, HasSubstr("reducesum"));
+    };
+    EXPECT_LE(std::ranges::count_if(kernels, reduces), 2) << testing::PrintToString(kernels);
+  }
 }
 
 TEST(Operands, AGrowingConcatIsNeverCopied) {

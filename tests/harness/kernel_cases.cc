@@ -10,6 +10,7 @@
 #include "harness/attention_cases.h"
 #include "harness/concat_cases.h"
 #include "harness/conv_cases.h"
+#include "harness/image_cases.h"
 #include "harness/matvec_cases.h"
 #include "harness/operand_cases.h"
 #include "harness/quantized_cases.h"
@@ -384,6 +385,10 @@ Cases Rows() {
          "%s = reducesum(%x) axes=[2] %d = sub(%x, %s) %y = transpose(%d) order=[1,0,2]"),
       Of("%x: f16[20,72]",
          "%s = reducemax(%x) axes=[1] %d = sub(%x, %s) %y = transpose(%d) order=[1,0]"),
+      // It reads one input along its rows, and the other across them.
+      Of("%x: f16[3,37,200], %z: f16[3,200,37]",
+         "%t = transpose(%z) order=[0,2,1] %a = add(%x, %t) %s = reducemax(%a) axes=[2] "
+         "%y = sub(%a, %s)"),
       Of("%x: f32[6,7,40]", "%s = reducesum(%x) axes=[2] %y = transpose(%s) order=[1,0,2]"),
       // Rows that are stored side by side, and interleaved.
       Of("%x: f32[5,72], %z: f32[5,80]",
@@ -831,6 +836,7 @@ std::vector<Family> SmallFamilies() {
           {"JoinedMatMuls", [] { return JoinedMatMuls(false); }},
           {"PlacedConcats", [] { return PlacedConcats(false); }},
           {"Operands", [] { return OperandCases(false); }},
+          {"ChunkedNorms", ChunkedNormCases},
           {"Recurrences", Recurrences},
           {"QuantizedLayers", QuantizedLayers},
           {"MatVecs", [] { return MatVecCases(false); }},
@@ -862,6 +868,8 @@ std::vector<Family> LargeFamilies() {
           {"TunedOperands", [] { return OperandCases(true); }},
           {"TunedParts", PartsCases},
           {"TunedNorms", NormCases},
+          {"TunedDepthwise", DepthwiseCases},
+          {"TunedLayouts", LayoutCases},
           {"TunedGatheredWeights", [] { return GatheredWeights(700, 72, 136); }},
           {"TunedMatVecs", [] { return MatVecCases(true); }},
           {"TunedQuantized", [] { return QuantizedCases(true); }},

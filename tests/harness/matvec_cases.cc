@@ -64,6 +64,16 @@ Case CachedLayer(const std::string& dtype, int rows, int k, int length, int shif
   return MatVecCase(text, dtype, rows, k, 0);
 }
 
+Case AppendingLayer() {
+  return {R"(graph(%x: f16[1,72], %past: f16[9,2,24]) { %w = constant() : f16[72,88]
+      %p = matmul(%x, %w) %y = tanh(%p) %k = slice(%y) starts=[0,40] steps=[1,1] : f16[1,24]
+      %v = slice(%y) starts=[0,64] steps=[1,1] : f16[1,24] %n = neg(%v) %both = concat(%k, %n) axis=0
+      %row = reshape(%both) : f16[1,2,24] %present = concat(%past, %row) axis=0
+      return %y, %present })",
+          Data::kRandom,
+          {}};
+}
+
 std::vector<Case> MatVecCases(bool large) {
   // All the columns of its second kernel go into caches.
   Case only_cached = CachedLayer("f16", 1, 40, 9);
@@ -89,6 +99,7 @@ std::vector<Case> MatVecCases(bool large) {
           RotaryMatMuls("bf16", 1, 32, true),
           PackedLayer("f16", 1, 576, 130),
           PackedLayer("f32", 3, 288, 250),
+          AppendingLayer(),
           CachedLayer("f16", 1, 40, 9),
           CachedLayer("f32", 3, 36, 300, 295),
           CachedLayer("bf16", 2, 40, 5, 5),

@@ -12,6 +12,8 @@ Case GatedLayer(const std::string& dtype, int rows, int width, int hidden);
 // Queries, keys and values of one token for each row. The last two go into caches of `length`, at a
 // position from 0 to 4 plus `shift`.
 Case CachedLayer(const std::string& dtype, int rows, int k, int length, int shift = 0);
+// Some columns of a layer become the next row of a cache that grows.
+Case AppendingLayer();
 
 std::vector<Case> MatVecCases(bool large);
 
