@@ -88,11 +88,12 @@ class AttentionWriter {
     if (tiling_.uses_vectors())
       return absl::Substitute("no tensor cores, $0 blocks for $1 queries", tiling_.cluster,
                               tiling_.rows);
-    return absl::StrCat(tiling_.wgmma() ? "wgmma, " : "mma.sync, ", tiling_.rows, " queries by ",
-                        tiling_.keys, " keys",
-                        parts_ > 1 ? absl::StrCat(", in ", parts_, " parts") : "",
-                        tiling_.biases > 0 ? ", bias by TMA" : "",
-                        attention_.key_range[3] != nullptr ? ", masked tiles skipped" : "");
+    return absl::StrCat(
+        tiling_.wgmma() ? "wgmma, " : "mma.sync, ", tiling_.rows, " queries by ", tiling_.keys,
+        " keys", parts_ > 1 ? absl::StrCat(", in ", parts_, " parts") : "",
+        tiling_.shares > 1 ? absl::StrCat(", in turns of ", tiling_.shares, " groups") : "",
+        tiling_.biases > 0 ? ", bias by TMA" : "",
+        attention_.key_range[3] != nullptr ? ", masked tiles skipped" : "");
   }
 
   TensorMap MapOf(const HeadTensor& tensor) const {
@@ -206,6 +207,7 @@ struct Tile {
     absl::SubstituteAndAppend(
         &source,
         R"(  static constexpr int kStages = $0, kQueryStages = $1, kBoxes = $2, kPanelBytes = $6;
+  static constexpr int kShares = $7;
   static constexpr bool kIsLight = $3;
 $4$5};
 )",
@@ -214,7 +216,7 @@ $4$5};
         RegisterWgmmaSource(
             dtype, static_cast<int>(RoundUp(attention_.values.columns, PanelBytes(attention_) / 2)),
             DepthOfB::kDownColumns),
-        PanelBytes(attention_));
+        PanelBytes(attention_), tiling_.shares);
     return source;
   }
 

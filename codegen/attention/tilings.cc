@@ -45,7 +45,7 @@ std::optional<AttentionTiling> WithStages(const AttentionSchedule& attention,
     // A task of one tile is over too soon for the next one's queries to arrive meanwhile.
     if (query_stages > 2 && attention.keys.rows > tiling.keys) continue;
     tiling.query_stages = query_stages;
-    tiling.stages = stages;
+    tiling.stages = tiling.shares > 1 ? 2 * tiling.shares : stages;
     tiling.boxes = tiling.is_light() ? 1 : boxes;
     if (SharedBytes(attention, tiling, /*is_split=*/false) <= room) return tiling;
   }
@@ -84,6 +84,20 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
       // Narrow tiles waste less at the ends of short ranges.
       if (rows > 64 || HasFewQueries(attention) || keys <= 64) break;
     }
+  }
+  // With too few rows to fill the GPU, the groups of a block share out the keys instead.
+  const bool has_few_rows =
+      attention.heads * CeilDiv(attention.queries.rows, 64) <= 2 * int64_t{sms};
+  for (const auto& [shares, most] : {std::pair(2, 128), {2, 64}, {3, 64}}) {
+    const int keys = FittedKeys(attention, most, options);
+    if (!has_few_rows || HasFewQueries(attention) || attention.keys.rows <= 128 ||
+        registers(keys) > (shares == 2 ? 176 : 128))
+      continue;
+    if (const auto staged = WithStages(
+            attention,
+            {.loop = kHopper, .rows = 64, .keys = keys, .biases = biases, .shares = shares},
+            device.architecture()))
+      tilings.push_back(*staged);
   }
   return Fastest(std::move(tilings), 1.5, [&](const AttentionTiling& tiling) {
     return PredictCycles(attention, tiling, device);
@@ -146,11 +160,14 @@ int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tilin
                                     tiling.uses_tma() ? PanelBytes(attention) : kStepBytes));
   };
   const int keys = tiling.stages * tiling.keys * (is_split && tiling.wgmma() ? 2 : 1);
-  return tiling.query_stages * tiling.rows * row_bytes(attention.queries) +
+  const int share_bytes = 128 * (row_bytes(attention.values) + kVectorBytes);
+  return (tiling.shares - 1) * share_bytes +
+         tiling.query_stages * tiling.rows * row_bytes(attention.queries) +
          keys * (row_bytes(attention.keys) + row_bytes(attention.values)) +
          tiling.stages * tiling.biases * tiling.rows *
              static_cast<int>(RoundUp(int64_t{2} * tiling.keys, kStepBytes)) +
-         tiling.rows / 16 * tiling.boxes * kBoxBytes + (tiling.wgmma() ? kBarrierBytes : 0);
+         tiling.rows / 16 * tiling.shares * tiling.boxes * kBoxBytes +
+         (tiling.wgmma() ? kBarrierBytes : 0);
 }
 
 int64_t CountTasks(const AttentionSchedule& attention, const AttentionTiling& tiling) {

@@ -17,14 +17,15 @@ struct AttentionTiling {
   int biases = 0;
   int64_t parts = 1;
   int cluster = 1;
+  int shares = 1;
 
   bool wgmma() const { return loop == Loop::kHopper || loop == Loop::kTf32; }
   bool uses_tma() const { return loop == Loop::kHopper; }
-  bool is_light() const { return uses_tma() && rows == 64; }
+  bool is_light() const { return uses_tma() && rows * shares == 64; }
   bool uses_vectors() const { return loop == Loop::kVectors; }
   int threads() const {
     if (uses_vectors()) return kVectorAttentionThreads;
-    return rows * 2 + (!wgmma() ? 0 : is_light() ? 32 : 128);
+    return rows * shares * 2 + (!wgmma() ? 0 : is_light() ? 32 : 128);
   }
 };
 

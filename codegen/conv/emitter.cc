@@ -28,6 +28,19 @@ bool EndsAnotherKernel(const Value* value) {
   return follows(Op::kMatMul, true) || follows(Op::kPartsGemm, true) || follows(Op::kConv, false);
 }
 
+// As x and sigmoid(x) are. The kernel that computes the one had better store the result than both.
+bool JoinsCostlyOperand(const Node& node) {
+  const auto is_large = [&](const Value* operand) {
+    return operand->type.elements() == node.result()->type.elements();
+  };
+  const auto is_costly = [&](const Value* operand) {
+    const Op op = operand->producer->op;
+    return is_large(operand) && IsElementwise(op) && Info(op).cost > 1;
+  };
+  return std::ranges::count_if(node.operands, is_large) > 1 &&
+         std::ranges::any_of(node.operands, is_costly);
+}
+
 // Whether the gather, which reads most elements more than once, should compute `value` itself.
 bool IsCheapToRepeat(const Value* value) {
   const Node& node = *value->producer;
@@ -37,7 +50,8 @@ bool IsCheapToRepeat(const Value* value) {
   if (node.op == Op::kConvert) return true;
   if (node.op == Op::kConcat) return IsGatheredInParts(value);
   const bool is_cheap = node.op == Op::kPad || (IsElementwise(node.op) && Info(node.op).cost == 1);
-  return is_cheap && value->users.size() == 1 && node.operands[0]->type.elements() > 0;
+  return is_cheap && value->users.size() == 1 && node.operands[0]->type.elements() > 0 &&
+         !JoinsCostlyOperand(node);
 }
 
 class ConvEmitter final : public EarlyEmitter {

@@ -6,6 +6,8 @@
 //   kStages, kQueryStages  Of the rings.
 //   kPanelBytes            Rows are cut into panels of 128 bytes, or fit one of 64.
 //   kBoxes                 For each warp.
+//   kShares                So many groups have the same 64 rows, and take their key tiles in turn.
+//                          Each has its own stages, and the first one joins their results.
 //   kIsLight               Two blocks fit a multiprocessor. Its warps store their boxes themselves.
 //   Wgmma                  One for queries and keys, and one for weights and values.
 #pragma once
@@ -47,7 +49,9 @@ class HopperAttention {
 
  private:
   using Result = typename Tile::Result;
-  static constexpr int kGroups = Tile::kRows / 64;
+  static constexpr int kShares = Tile::kShares;
+  static constexpr int kGroups = Tile::kRows / 64 * kShares;
+  static_assert(kShares == 1 || (Tile::kRows == 64 && Tile::kStages == 2 * kShares));
   static constexpr int kPanelBytes = Tile::kPanelBytes;
   static constexpr int kPanel = kPanelBytes / 2;
   static constexpr int kBiasPanel = kStepBytes / 2;
@@ -59,12 +63,15 @@ class HopperAttention {
   using Values = f32[kValuePanels * kPanel / 2];
   using Weights = u32[Tile::kKeys / 16][4];
 
+  using Share = float4[sizeof(Values) / sizeof(float4) + 1][128];
+
   struct Memory {
     u8 queries[Tile::kQueryStages][kKeyPanels][Tile::kRows * kPanelBytes];
     u8 keys[Tile::kStages][kKeyPanels][Tile::kKeys * kPanelBytes];
     u8 values[Tile::kStages][kValuePanels][Tile::kKeys * kPanelBytes];
     u8 boxes[4 * kGroups][Tile::kBoxes * kBoxBytes];
     u8 biases[Tile::kStages][kBiasBytes + (kBiasBytes == 0)];
+    float4 shares[kShares > 1 ? (kShares - 1) * sizeof(Share) / sizeof(float4) : 1];
     KeyTiles key_tiles[Tile::kQueryStages];
     Ring<Tile::kQueryStages> query_ring;
     Ring<Tile::kStages> key_ring, value_ring;
@@ -81,8 +88,8 @@ class HopperAttention {
       PrefetchMap(maps_.values);
       if constexpr (!Tile::kIsLight) PrefetchMap(maps_.result);
       memory_.query_ring.Init(2, 4 * kGroups);
-      memory_.key_ring.Init(Tile::kBiases > 0 ? 2 : 1, 4 * kGroups);
-      memory_.value_ring.Init(1, 4 * kGroups);
+      memory_.key_ring.Init(Tile::kBiases > 0 ? 2 : 1, 4 * kGroups / kShares);
+      memory_.value_ring.Init(1, 4 * kGroups / kShares);
       PublishBarriers();
     }
     __syncthreads();
@@ -175,17 +182,23 @@ class HopperAttention {
     CommitWgmma();
   }
 
+  // `tiles` are the group's own, and `slot` is that of the first.
   template <class Logits>
   void Attend(int group, u32 query_stage, KeyTiles tiles, Slot<Tile::kStages>& slot,
               RunningSoftmax<Tile>& softmax, Values& values, Logits logits) {
-    const u32 queries = SharedAddress(memory_.queries[query_stage]) + group * 64 * kPanelBytes;
+    const u32 queries =
+        SharedAddress(memory_.queries[query_stage]) + (kShares > 1 ? 0 : group * 64 * kPanelBytes);
+    const u32 warp = kShares > 1 ? threadIdx.x / 32 % 4 : threadIdx.x / 32;
+    const auto advance = [&] {
+#pragma unroll
+      for (int i = 0; i < kShares; ++i) ++slot;
+    };
     f32 scores[Tile::kKeys / 2];
     Weights weights;
     const auto weigh = [&](int first_key) {
       Pin(scores);
       if constexpr (Tile::kBiases == 0) Release(memory_.key_ring.empty[slot.stage]);
-      softmax.Weigh(scores, first_key, logits,
-                    memory_.biases[slot.stage] + threadIdx.x / 32 * 16 * kStepBytes);
+      softmax.Weigh(scores, first_key, logits, memory_.biases[slot.stage] + warp * 16 * kStepBytes);
       if constexpr (Tile::kBiases > 0) Release(memory_.key_ring.empty[slot.stage]);
     };
     StartScores(queries, slot, scores);
@@ -196,11 +209,11 @@ class HopperAttention {
 #pragma unroll 1
     for (int tile = 1; tile < tiles.count; ++tile) {
       const Slot<Tile::kStages> before = slot;
-      ++slot;
+      advance();
       StartScores(queries, slot, scores);
       StartSum(weights, before, values);
       AwaitWgmma<1>();
-      weigh(tiles.first_key + tile * Tile::kKeys);
+      weigh(tiles.first_key + tile * (kShares * Tile::kKeys));
       Pin(scores);
       // This loop also keeps the assembler from moving the next wait above the softmax.
       memory_.value_ring.full[slot.stage].Wait(slot.lap);
@@ -215,7 +228,20 @@ class HopperAttention {
     AwaitWgmma<0>();
     Pin(values);
     Release(memory_.value_ring.empty[slot.stage]);
-    ++slot;
+    advance();
+  }
+
+  // Says whether the group now has the whole result. `turn` is that of its first tile.
+  bool JoinShares(u32 nth, u32 turn, RunningSoftmax<Tile>& softmax, Values& values) {
+    const auto meet = [] { asm volatile("bar.sync 1, %0;" ::"n"(128 * kShares) : "memory"); };
+    auto* shares = reinterpret_cast<Share*>(memory_.shares);
+    if (nth > 0) meet();  // Those of the task before have been read.
+    if (turn > 0) softmax.Leave(values, shares[turn - 1]);
+    meet();
+    if (turn > 0) return false;
+#pragma unroll
+    for (int other = 0; other < kShares - 1; ++other) softmax.Join(values, shares[other]);
+    return true;
   }
 
   void StoreResult(const Values& values, int warp, int row, Result* result, i64 start,
@@ -243,22 +269,30 @@ class HopperAttention {
 
   template <class Locate, class RangeOf, class Logits>
   void Consume(int group, Result* result, Locate locate, RangeOf range_of, Logits logits) {
-    Slot<Tile::kStages> slot(0);
+    Slot<Tile::kStages> slot(kShares > 1 ? group : 0);
+    u32 turn = group % kShares;
     u32 stored = 0;
     const int warp = WarpNumber();
     for (u32 nth = 0; TaskNumber(nth) < order_.count; ++nth) {
       Task task = order_[TaskNumber(nth)];
-      task.row += warp * 16;
+      task.row += (kShares > 1 ? warp % 4 : warp) * 16;
       RunningSoftmax<Tile> softmax(problem_, task, range_of);
       const Slot<Tile::kQueryStages> own(nth);
       memory_.query_ring.full[own.stage].Wait(own.lap);
       KeyTiles tiles = memory_.key_tiles[own.stage];
       tiles.count = __shfl_sync(~0U, tiles.count, 0);
+      const u32 own_turn = turn;
+      turn = (turn + (kShares - 1) * tiles.count) % kShares;
+      tiles = {tiles.first_key + int(own_turn) * Tile::kKeys,
+               CeilDiv(tiles.count - int(own_turn), kShares)};
       Values values = {};
       if (tiles.count > 0) {
         Attend(group, own.stage, tiles, slot, softmax, values, logits);
       } else {
         Release(memory_.query_ring.empty[own.stage]);
+      }
+      if constexpr (kShares > 1) {
+        if (!JoinShares(nth, own_turn, softmax, values)) continue;
       }
       const auto column_of = [](int i) { return ColumnOfSum(i); };
       if (!softmax.Normalize(values, column_of)) continue;

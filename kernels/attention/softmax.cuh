@@ -147,6 +147,37 @@ class RunningSoftmax {
     for (int i = 0; i < kCount; ++i) values[i] *= corrections_[i / 2 % 2];
   }
 
+  // Two groups with the same rows have had different keys. One leaves all that it has found, with
+  // its threads side by side, and the other joins that to its own.
+  template <int kCount>
+  void Leave(const f32 (&values)[kCount], float4 (&to)[kCount / 4 + 1][128]) const {
+    const int own = threadIdx.x % 128;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4)
+      to[i / 4][own] = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+    to[kCount / 4][own] = {tops_[0], tops_[1], sums_[0], sums_[1]};
+  }
+
+  template <int kCount>
+  void Join(f32 (&values)[kCount], const float4 (&from)[kCount / 4 + 1][128]) {
+    const auto other = [&](int i) {
+      return BitCast<Vector<f32, 4>>(from[i / 4][threadIdx.x % 128])[i % 4];
+    };
+    const f32 rate = IsPlain() ? Tile::kScale * kLog2OfE : kLog2OfE;
+    f32 factors[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const f32 top = fmaxf(tops_[half], other(kCount + half));
+      corrections_[half] = NormalExp2((tops_[half] - ShiftFor(top)) * rate);
+      factors[half] = NormalExp2((other(kCount + half) - ShiftFor(top)) * rate);
+      tops_[half] = top;
+      sums_[half] = fma(other(kCount + 2 + half), factors[half], sums_[half] * corrections_[half]);
+    }
+    Correct(values);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = fma(other(i), factors[i / 2 % 2], values[i]);
+  }
+
   // After the last tile. If the row has other parts, it leaves this one and returns false.
   // column_of(i) is the column of values[i], which for an even i is the first of a pair.
   template <int kCount, class ColumnOf>

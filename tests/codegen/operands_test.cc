@@ -62,6 +62,15 @@ TEST(Operands, ADepthwiseConvolutionFollowsANarrowPointwiseOne) {
       SizeIs(2));
 }
 
+TEST(Operands, AGatedActivationIsStoredOnceForAConvolution) {
+  const Case test{R"(graph(%x: f16[2,16,40,40]) { %s = sigmoid(%x) %a = mul(%x, %s)
+      %w = constant() : f16[8,16,3,3]
+      %y = conv(%a, %w) pads=[1,1] strides=[1,1] dilations=[1,1] : f16[2,8,40,40] return %y })",
+                  Data::kRandom,
+                  {}};
+  EXPECT_THAT(HopperKernels(test), ElementsAre(HasSubstr("sigmoid_mul"), StartsWith("tile_conv ")));
+}
+
 TEST(Layout, AGroupNormLeavesItsConvolutionsToTheGemm) {
   EXPECT_THAT(HopperKernels(NormedGroups("f16", 24, 320, 32)),
               testing::Each(Not(HasSubstr("cells"))));

@@ -245,6 +245,11 @@ std::vector<Case> AttentionCases(bool large) {
     form.dtype = "f32";
     if (large) add(form);
   }
+  // Groups take the keys in turn, through several tasks with different counts of tiles.
+  for (const Mask mask : {kCausal, kPadding}) {
+    if (large)
+      add({.batch = 7, .heads = 5, .queries = 330, .keys = 630, .depth = 64, .mask = mask});
+  }
   // More queries than keys leave rows with none.
   add({.queries = queries + 4, .keys = queries / 2, .mask = kCausal, .is_guarded = true});
   add({.dtype = "bf16",
