@@ -33,6 +33,17 @@ bool Overlaps(const Node& window) {
                      std::greater_equal());
 }
 
+bool SlicesWholeVectorsOfChannels(const Node& node) {
+  if (node.op != Op::kSlice) return false;
+  const Shape& whole = node.operands[0]->shape();
+  const auto is_aligned = [&](const Dim& channels) {
+    return channels.constant() * ByteWidth(node.result()->dtype()) % kTileAlignment == 0;
+  };
+  return std::equal(whole.begin(), whole.end() - 1, node.result()->shape().begin()) &&
+         node.slice().steps == Ints(whole.size(), 1) && is_aligned(whole.back()) &&
+         is_aligned(node.slice().starts.back());
+}
+
 // Where windows do not overlap along a row, the pixels of one count as the channels of one pixel.
 ConvShape WithTapsAsChannels(ConvShape shape) {
   const int64_t taps = shape.kernel.back();
@@ -231,7 +242,9 @@ std::optional<WindowMatrix> AsWindowMatrix(const Value* operand) {
                : FitsTma(windows, operand->dtype()))) {
     return std::nullopt;
   }
-  return WindowMatrix{std::move(windows), nodes};
+  if (!SlicesWholeVectorsOfChannels(*node)) return WindowMatrix{std::move(windows), nodes};
+  return WindowMatrix{std::move(windows), nodes + 1, node->slice().starts.back().constant(),
+                      node->operands[0]->shape().back().constant() - channels};
 }
 
 }  // namespace opf

@@ -32,6 +32,8 @@ Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options);
 struct WindowMatrix {
   TensorMap::Windows windows;
   int nodes;  // Between the image and the matrix.
+  // They may take some of its channels only.
+  int64_t first_channel = 0, spare_channels = 0;
 };
 // Recognizes the first operand of such a matmul, also as the slices of split-K, [slices, rows, k /
 // slices].

@@ -112,7 +112,8 @@ std::optional<OperandMap> MapStored(const Region& region, const Node& gemm, int 
                          .matrices = sizes[0],
                          .rows = sizes[1],
                          .columns = gemm.operands[1]->shape()[2].constant(),
-                         .pitch = windows->windows.image.back() * groups,
+                         .offset = windows->first_channel,
+                         .pitch = windows->windows.image.back() * groups + windows->spare_channels,
                          .windows = windows->windows}};
   } else {
     mapped = MapThrough(gemm, operand, ViewMaps(value, stored->views), options);

@@ -101,6 +101,39 @@ Replacement TransposeAsReshape(Rewriter& r) {
   return Reshape(r.operand(0), r.root().shape());
 }
 
+// Whether it is a run of its operand along `axis`, and all of it along the others.
+bool IsRunAlong(const Value* part, int64_t axis) {
+  const Node& node = *part->producer;
+  if (node.op != Op::kSlice || !part->type.is_static()) return false;
+  Shape shape = node.operands[0]->shape();
+  shape[axis] = part->shape()[axis];
+  return shape == part->shape() && node.slice().steps == Ints(shape.size(), 1);
+}
+
+// A Concat need not copy the parts of a Split that it joins again.
+Replacement JoinSlices(Rewriter& r) {
+  if (r.options().portable || r.node().role != Role::kNone) return {};
+  const int64_t axis = r.node().concat().axis;
+  const auto first_of = [&](const Value* part) { return part->producer->slice().starts[axis]; };
+  const std::vector<Value*>& given = r.node().operands;
+  const auto are_neighbours = [&](const Value* left, const Value* right) {
+    return IsRunAlong(left, axis) && IsRunAlong(right, axis) &&
+           left->producer->operands[0] == right->producer->operands[0] &&
+           first_of(left) + left->shape()[axis] == first_of(right);
+  };
+  if (std::ranges::adjacent_find(given, are_neighbours) == given.end()) return {};
+  std::vector<Expr> parts;
+  for (size_t first = 0, last = 0; first < given.size(); first = ++last) {
+    Dim count = given[first]->shape()[axis];
+    while (last + 1 < given.size() && are_neighbours(given[last], given[last + 1]))
+      count = count + given[++last]->shape()[axis];
+    parts.push_back(first == last ? r.Wrap(given[first])
+                                  : Slice(r.Wrap(given[first]->producer->operands[0]), axis,
+                                          first_of(given[first]), count));
+  }
+  return Concat(parts, axis);
+}
+
 bool HoldsEveryValueOf(DType wide, DType narrow) {
   if (narrow == DType::kBool) return true;
   if (IsFloat(narrow)) return IsFloat(wide) && BitWidth(wide) > BitWidth(narrow);
@@ -154,6 +187,7 @@ std::vector<Rule> IdentityRules() {
       {"merge-reshapes", {Op::kReshape}, MergeReshapes},
       {"merge-transposes", {Op::kTranspose}, MergeTransposes},
       {"transpose-as-reshape", {Op::kTranspose}, TransposeAsReshape},
+      {"join-slices", {Op::kConcat}, JoinSlices},
       {"merge-casts", {Op::kCast}, MergeCasts},
       {"max-as-relu", {Op::kMax}, MaxAsRelu},
       {"div-as-mul", {Op::kDiv}, DivAsMul},

@@ -15,6 +15,10 @@ CUtensorMapDataType DataTypeOf(const TensorMap& map) {
   return map.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
 }
 
+void* FirstElement(const TensorMap& map, void* buffer) {
+  return static_cast<std::byte*>(buffer) + map.offset * ByteWidth(map.dtype);
+}
+
 // The innermost axis comes first. A box has `extents` along the next two.
 CUresult EncodeTiled(const TensorMap& map, void* buffer, std::span<const int64_t> sizes,
                      std::span<const int64_t> strides, std::array<cuuint32_t, 2> extents,
@@ -26,7 +30,7 @@ CUresult EncodeTiled(const TensorMap& map, void* buffer, std::span<const int64_t
   const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
   // What lies beside a short row is another block's to read.
   return kEncode(
-      &encoded, DataTypeOf(map), sizes.size(), static_cast<std::byte*>(buffer) + map.offset * width,
+      &encoded, DataTypeOf(map), sizes.size(), FirstElement(map, buffer),
       reinterpret_cast<const cuuint64_t*>(sizes.data()),
       reinterpret_cast<const cuuint64_t*>(strides.data()), box.data(), steps.data(),
       CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -78,7 +82,7 @@ CUresult EncodeWindows(const TensorMap& map, void* buffer, CUtensorMap& encoded)
                                  windows.pads[axis] - (windows.image[axis + 1] - 1));
     steps[own + 1] = windows.strides[axis];
   }
-  return kEncode(&encoded, DataTypeOf(map), sizes.size(), buffer,
+  return kEncode(&encoded, DataTypeOf(map), sizes.size(), FirstElement(map, buffer),
                  reinterpret_cast<const cuuint64_t*>(sizes.data()),
                  reinterpret_cast<const cuuint64_t*>(strides.data()), first.data(), last.data(),
                  128 / ByteWidth(map.dtype), map.box_rows, steps.data(),

@@ -71,6 +71,11 @@ TEST(Operands, AGatedActivationIsStoredOnceForAConvolution) {
   EXPECT_THAT(HopperKernels(test), ElementsAre(HasSubstr("sigmoid_mul"), StartsWith("tile_conv ")));
 }
 
+TEST(Operands, ASplitThatIsJoinedAgainIsNeverCopied) {
+  EXPECT_THAT(HopperKernels(CrossStageBlock(80, 64, 2)),
+              testing::AllOf(SizeIs(4), testing::Each(StartsWith("tile"))));
+}
+
 TEST(Layout, AGroupNormLeavesItsConvolutionsToTheGemm) {
   EXPECT_THAT(HopperKernels(NormedGroups("f16", 24, 320, 32)),
               testing::Each(Not(HasSubstr("cells"))));

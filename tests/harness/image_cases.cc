@@ -107,6 +107,26 @@ Case MixedTokens() {
       2);
 }
 
+Case CrossStageBlock(int side, int half, int stride_of_last) {
+  const int last = (side - 1) / stride_of_last + 1;
+  return OnGeneratedKernels(
+      absl::Substitute(
+          R"(graph(%x: f16[3,$0,$0,64]) { %image = transpose(%x) order=[0,3,1,2]
+      %w = constant() : f16[$2,64,1,1]
+      %p = conv(%image, %w) pads=[0,0] strides=[1,1] dilations=[1,1] : f16[3,$2,$0,$0] %a = tanh(%p)
+      %low = slice(%a) starts=[0,0,0,0] steps=[1,1,1,1] : f16[3,$1,$0,$0]
+      %high = slice(%a) starts=[0,$1,0,0] steps=[1,1,1,1] : f16[3,$1,$0,$0]
+      %f = constant() : f16[$1,$1,3,3]
+      %q = conv(%high, %f) pads=[1,1] strides=[1,1] dilations=[1,1] : f16[3,$1,$0,$0]
+      %b = add(%q, %high) %all = concat(%low, %high, %b) axis=1 %v = constant() : f16[64,$3,1,1]
+      %r = conv(%all, %v) pads=[0,0] strides=[1,1] dilations=[1,1] : f16[3,64,$0,$0]
+      %y = transpose(%r) order=[0,2,3,1] %g = constant() : f16[128,$1,3,3]
+      %s = conv(%high, %g) pads=[1,1] strides=[$4,$4] dilations=[1,1] : f16[3,128,$5,$5]
+      %z = transpose(%s) order=[0,2,3,1] return %y, %z })",
+          side, half, 2 * half, 3 * half, stride_of_last, last),
+      2);
+}
+
 std::vector<Case> DepthwiseCases() {
   std::vector<Case> cases;
   for (const ExpandedLayer& layer : std::vector<ExpandedLayer>{
@@ -136,6 +156,8 @@ std::vector<Case> LayoutCases() {
           NormedGroups("f16", 9, 512, 32),
           NormedGroups("f32", 47, 64, 1),
           MixedTokens(),
+          CrossStageBlock(37, 64, 2),
+          CrossStageBlock(40, 40, 1),
           WindowLayer{.image = {3, 32, 40},
                       .in = 32,
                       .out = 32,

@@ -27,6 +27,9 @@ Case NormOver(const Ints& sizes, const Ints& axes);
 // An image becomes tokens, whose residual sums and norms lie between two swaps of their axes.
 Case MixedTokens();
 
+// Half of a layer's channels go through a 3 x 3 convolution, and all are joined with its result.
+Case CrossStageBlock(int side, int half, int stride_of_last);
+
 std::vector<Case> DepthwiseCases();
 std::vector<Case> ChunkedNormCases();
 std::vector<Case> LayoutCases();
