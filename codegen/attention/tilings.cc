@@ -88,16 +88,16 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
   // With too few rows to fill the GPU, the groups of a block share out the keys instead.
   const bool has_few_rows =
       attention.heads * CeilDiv(attention.queries.rows, 64) <= 2 * int64_t{sms};
-  for (const auto& [shares, most] : {std::pair(2, 128), {2, 64}, {3, 64}}) {
-    const int keys = FittedKeys(attention, most, options);
-    if (!has_few_rows || HasFewQueries(attention) || attention.keys.rows <= 128 ||
-        registers(keys) > (shares == 2 ? 176 : 128))
-      continue;
-    if (const auto staged = WithStages(
-            attention,
-            {.loop = kHopper, .rows = 64, .keys = keys, .biases = biases, .shares = shares},
-            device.architecture()))
+  if (has_few_rows && !HasFewQueries(attention) && attention.keys.rows > 128) {
+    for (const int most : {128, 64}) {
+      const int keys = FittedKeys(attention, most, options);
+      const auto staged = WithStages(
+          attention, {.loop = kHopper, .rows = 64, .keys = keys, .biases = biases, .shares = 2},
+          device.architecture());
+      if (!staged || registers(keys) > 176) continue;
       tilings.push_back(*staged);
+      break;
+    }
   }
   return Fastest(std::move(tilings), 1.5, [&](const AttentionTiling& tiling) {
     return PredictCycles(attention, tiling, device);

@@ -128,7 +128,7 @@ def test_a_captured_run_keeps_the_arena_that_it_had():
 @pytest.mark.parametrize(("exact_shapes", "most"), [(True, 1.07), (False, 1.15)])
 def test_many_shapes_take_the_memory_of_the_largest(exact_shapes, most):
     # A narrower layer would stay on chip.
-    w, x = numbers(512, 512), numbers(20_000, 512)
+    w, x = numbers(512, 512), numbers(40_000, 512)
 
     def run(sizes):
         engine = engine_of(MLP, products="generated", exact_shapes=exact_shapes)
@@ -136,9 +136,9 @@ def test_many_shapes_take_the_memory_of_the_largest(exact_shapes, most):
             engine.run([x[:rows].cpu(), w])
         return engine
 
-    largest = bytes_kept_by(lambda: run([20_000]))
+    largest = bytes_kept_by(lambda: run([40_000]))
     assert largest >= 2 * x.nbytes
-    assert bytes_kept_by(lambda: run(range(200, 20_001, 200))) <= most * largest
+    assert bytes_kept_by(lambda: run(range(400, 40_001, 400))) <= most * largest
 
 
 def test_a_constant_of_each_shapes_size_is_not_kept():
