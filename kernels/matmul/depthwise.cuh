@@ -42,7 +42,7 @@ class PointwiseDepthwise {
     const int pair = at.channel / 2 + threadIdx.x % kPairs;
     Pair weights[kTapCount];
     taps(min(pair, Tile::kChannels / 2 - 1), [&](auto... given) {
-      const typename Tile::Operand all[] = {given...};
+      const typename Tile::Operand all[] = {AsOperand(given)...};
 #pragma unroll
       for (int tap = 0; tap < kTapCount; ++tap) weights[tap] = {{all[2 * tap], all[2 * tap + 1]}};
     });
@@ -94,6 +94,10 @@ class PointwiseDepthwise {
     int y, x;
     bool exists;
   };
+
+  // A weight that was loaded is one already, so nothing waits for it yet.
+  static auto AsOperand(typename Tile::Operand weight) { return weight; }
+  static auto AsOperand(f32 weight) { return Narrow<typename Tile::Operand>(weight); }
 
   static Pixel PixelAt(const DepthwiseTile& at, u32 place) {
     const int y = at.top * Tile::kStrides.height - Tile::kPads.height + int(place / kPatchWidth);

@@ -34,15 +34,17 @@ Case ExpandedLayer::ToCase() const {
   Ints result(image.begin() + 1, image.end());
   for (int64_t& size : result) size = (size - (is_padded ? 0 : halo) - 1) / stride + 1;
   const std::string text = absl::Substitute(
-      R"(graph(%x: T[IMAGE,IN], %m: T[BATCH,1,PIXELS], %r: T[BATCH,RESULT,OUT]) {
+      R"(graph(%x: T[IMAGE,IN], %m: T[BATCH,1,PIXELS], %r: T[BATCH,RESULT,OUT],
+      %k: T[OUT,1,TAPS]) {
       %image = transpose(%x) order=[0,LAST,FIRST_AXES] %w = constant() : T[OUT,IN,ONES]
       %p = conv(%image, %w) pads=[ZEROS] strides=[ONES] dilations=[ONES] : T[BATCH,OUT,PIXELS]
       %b = constant() : T[OUT,ONES] %q = add(%p, %b) %s = sigmoid(%q) %a = mul(%s, $0)
-      %f = constant() : T[OUT,1,TAPS]
+      %f = $3
       %d = conv(%a, %f) pads=[PADS] strides=[STRIDES] dilations=[DILATIONS] : T[BATCH,OUT,RESULT]
       %last = transpose(%d) order=[0,LATER_AXES,1] %c = constant() : T[OUT] %z = add(%last, $1)
       %y = relu(%z) return %y$2 })",
-      has_extras ? "%m" : "%q", has_extras ? "%r" : "%c", has_extras ? ", %z" : "");
+      has_extras ? "%m" : "%q", has_extras ? "%r" : "%c", has_extras ? ", %z" : "",
+      has_extras ? "neg(%k)" : "constant() : T[OUT,1,TAPS]");
   return OnGeneratedKernels(
       absl::StrReplaceAll(text, {{"T[", dtype + "["},
                                  {"IMAGE", WithCommas(image)},

@@ -14,7 +14,7 @@ struct ExpandedLayer {
   Ints image;  // Its sizes in front of the channels.
   int64_t in, channels, taps = 3, stride = 1, dilation = 1;
   bool is_padded = true;
-  // A factor for each pixel in between, and a residual and a second output at the end.
+  // A factor for each pixel, computed taps, and a residual and a second output at the end.
   bool has_extras = false;
 
   Case ToCase() const;
