@@ -60,14 +60,34 @@ int FittedKeys(const AttentionSchedule& attention, int most, const PassOptions& 
   return static_cast<int>(RoundUp(CeilDiv(keys, CeilDiv(keys, most)), 16));
 }
 
+// A thread has the sums of its values, its scores, and its weights.
+bool FitsRegisters(const AttentionSchedule& attention, const AttentionTiling& tiling) {
+  const int64_t sums = RoundUp(attention.values.columns, PanelBytes(attention) / 2) / 2;
+  return sums + tiling.keys / 2 + tiling.keys / 4 <=
+         (tiling.rows * tiling.shares == 128 ? 176 : 128);
+}
+
+// With too few rows to fill the GPU, the groups of a block share out the keys instead.
+std::optional<AttentionTiling> WithSharedRows(const AttentionSchedule& attention, int biases,
+                                              const PassOptions& options) {
+  const int64_t tasks = attention.heads * CeilDiv(attention.queries.rows, 64);
+  if (tasks > 2 * int64_t{options.device.multiprocessors} || HasFewQueries(attention) ||
+      attention.keys.rows <= 128)
+    return std::nullopt;
+  for (const int most : {128, 64}) {
+    const int keys = FittedKeys(attention, most, options);
+    const auto staged = WithStages(
+        attention, {.loop = kHopper, .rows = 64, .keys = keys, .biases = biases, .shares = 2},
+        options.device.architecture());
+    if (staged && FitsRegisters(attention, *staged)) return staged;
+  }
+  return std::nullopt;
+}
+
 std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& attention,
                                                     const PassOptions& options) {
   const DeviceDescription& device = options.device;
   const int sms = device.multiprocessors;
-  // A thread has the sums of its values, its scores, and its weights.
-  const auto registers = [&](int keys) {
-    return RoundUp(attention.values.columns, PanelBytes(attention) / 2) / 2 + keys / 2 + keys / 4;
-  };
   // Larger heads leave no room for them.
   const bool has_room = std::max(attention.keys.columns, attention.values.columns) <= 128;
   const int biases = has_room ? static_cast<int>(attention.biases.size()) : 0;
@@ -79,26 +99,13 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
       const auto staged =
           WithStages(attention, {.loop = kHopper, .rows = rows, .keys = keys, .biases = biases},
                      device.architecture());
-      if (!staged || registers(keys) > (rows == 128 ? 176 : 128)) continue;
+      if (!staged || !FitsRegisters(attention, *staged)) continue;
       tilings.push_back(HasFewQueries(attention) ? InParts(attention, *staged, sms) : *staged);
       // Narrow tiles waste less at the ends of short ranges.
       if (rows > 64 || HasFewQueries(attention) || keys <= 64) break;
     }
   }
-  // With too few rows to fill the GPU, the groups of a block share out the keys instead.
-  const bool has_few_rows =
-      attention.heads * CeilDiv(attention.queries.rows, 64) <= 2 * int64_t{sms};
-  if (has_few_rows && !HasFewQueries(attention) && attention.keys.rows > 128) {
-    for (const int most : {128, 64}) {
-      const int keys = FittedKeys(attention, most, options);
-      const auto staged = WithStages(
-          attention, {.loop = kHopper, .rows = 64, .keys = keys, .biases = biases, .shares = 2},
-          device.architecture());
-      if (!staged || registers(keys) > 176) continue;
-      tilings.push_back(*staged);
-      break;
-    }
-  }
+  if (const auto shared = WithSharedRows(attention, biases, options)) tilings.push_back(*shared);
   return Fastest(std::move(tilings), 1.5, [&](const AttentionTiling& tiling) {
     return PredictCycles(attention, tiling, device);
   });

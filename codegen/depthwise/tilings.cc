@@ -42,10 +42,10 @@ double PredictUs(const DepthwiseProblem& problem, const DepthwiseTiling& tiling,
                         2 * own * (taps + problem.finish_instructions + 2);
   const int64_t strips = tiling.outputs[0] * tiling.outputs[1] / own;
   const int64_t turns = CeilDiv(strips, tiling.threads / (tiling.columns / 2));
-  const auto issued = static_cast<double>(warps * start + places / 16 * pass +
+  const int64_t passes = places / 16;
+  const auto issued = static_cast<double>(warps * start + passes * pass +
                                           CeilDiv(strips * tiling.columns, 64) * strip);
-  const auto chain =
-      static_cast<double>(start + CeilDiv(places / 16, warps) * pass + turns * strip);
+  const auto chain = static_cast<double>(start + CeilDiv(passes, warps) * pass + turns * strip);
   const int64_t blocks = CeilDiv(tiling.blocks, device.multiprocessors);
   const double waves =
       std::max(static_cast<double>(blocks) / static_cast<double>(tiling.resident_blocks), 1.0);

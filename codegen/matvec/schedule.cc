@@ -78,13 +78,20 @@ ScalarProgram ScalarizeUnit(const Region& region, const MatVecSchedule& schedule
   return program;
 }
 
-// False if the outputs do not suit it.
-bool SortOutputs(const Region& region, MatVecSchedule& schedule) {
-  absl::flat_hash_set<const Node*> behind = {schedule.matvec};
+// With the matmul itself.
+absl::flat_hash_set<const Node*> NodesBehind(const Region& region, const Node& matvec) {
+  absl::flat_hash_set<const Node*> behind = {&matvec};
   const auto is_behind = [&](const Value* value) { return behind.contains(value->producer); };
   for (const Node* node : region.nodes) {
     if (std::ranges::any_of(node->operands, is_behind)) behind.insert(node);
   }
+  return behind;
+}
+
+// False if the outputs do not suit it.
+bool SortOutputs(const Region& region, MatVecSchedule& schedule) {
+  const absl::flat_hash_set<const Node*> behind = NodesBehind(region, *schedule.matvec);
+  const auto is_behind = [&](const Value* value) { return behind.contains(value->producer); };
   int64_t most = 0;
   for (const Value* output : region.outputs) {
     if (is_behind(output) && !AsSliceUpdate(region, output))
@@ -96,7 +103,7 @@ bool SortOutputs(const Region& region, MatVecSchedule& schedule) {
           slice->part->type.elements() % schedule.rows != 0 || !CanCopyKeptSlices(region, i))
         return false;
       const int64_t width = slice->part->type.elements() / schedule.rows;
-      schedule.parts.push_back({i, FirstColumnOf(region, slice->part, width), width, *slice});
+      schedule.parts.push_back({i, FirstColumnOf(region, slice->part, width), width, slice});
       continue;
     }
     const bool is_result = is_behind(region.outputs[i]);

@@ -110,6 +110,9 @@ void AddLargeForms(const std::function<void(AttentionForm)>& add) {
   using enum Mask;
   for (const int depth : {16, 80, 128, 192, 256})
     add({.batch = 1, .queries = 200, .keys = 300, .depth = depth, .mask = kCausal});
+  // Groups take the keys in turn, through several tasks with different counts of tiles.
+  for (const Mask mask : {kCausal, kPadding})
+    add({.batch = 7, .heads = 5, .queries = 330, .keys = 630, .depth = 64, .mask = mask});
   for (const int depth : {20, 96, 128, 256})
     add({.dtype = "f32", .batch = 1, .queries = 70, .keys = 100, .depth = depth});
   for (const auto values : {AttentionForm::Values::kSomeInfinite, AttentionForm::Values::kTiny})
@@ -244,11 +247,6 @@ std::vector<Case> AttentionCases(bool large) {
     add(form);
     form.dtype = "f32";
     if (large) add(form);
-  }
-  // Groups take the keys in turn, through several tasks with different counts of tiles.
-  for (const Mask mask : {kCausal, kPadding}) {
-    if (large)
-      add({.batch = 7, .heads = 5, .queries = 330, .keys = 630, .depth = 64, .mask = mask});
   }
   // More queries than keys leave rows with none.
   add({.queries = queries + 4, .keys = queries / 2, .mask = kCausal, .is_guarded = true});
