@@ -1,4 +1,4 @@
-"""Ten networks of other families than those that opfuse was tuned on. Do not tune on these."""
+"""Ten networks of other families than those that opfuse was built on."""
 
 from itertools import pairwise
 
