@@ -28,11 +28,6 @@ HeadTensor ReadThroughViews(const Region& region, const Value* value) {
   return tensor;
 }
 
-Index InBuffer(const HeadTensor& tensor, Index position, ScalarProgram& program) {
-  for (const IndexMap& map : tensor.to_buffer) position = program.Apply(map, position);
-  return position;
-}
-
 // Finds where the weighted values are stored, if that is all that happens to them.
 bool FollowStores(const Region& region, const Node& weighted_values, AttentionSchedule& schedule) {
   const Value* output = region.outputs[0];
@@ -156,7 +151,7 @@ std::optional<int64_t> HeadTensor::Pitch(int64_t heads, DType dtype) const {
                      program.Variable("skipped", heads_apart, Varies::kPerColumn);
   const Index row = program.Variable("row", rows, Varies::kPerColumn);
   const Index column = program.Variable("column", columns, Varies::kPerColumn);
-  const Index place = InBuffer(*this, (head * rows + row) * columns + column, program);
+  const Index place = program.ApplyInTurn(to_buffer, (head * rows + row) * columns + column);
   const auto* const along_rows = std::ranges::find_if(
       place.terms, [&](const auto& term) { return Index{0, {{term.first, 1}}} == row; });
   const int64_t pitch = along_rows == place.terms.end() ? columns : along_rows->second;
@@ -171,7 +166,7 @@ std::optional<int64_t> HeadTensor::Pitch(int64_t heads, DType dtype) const {
 }
 
 Index HeadTensor::Start(const Index& head, ScalarProgram& program) const {
-  return InBuffer(*this, head * (heads_apart * rows * columns), program);
+  return program.ApplyInTurn(to_buffer, head * (heads_apart * rows * columns));
 }
 
 OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassOptions& options) {
@@ -257,13 +252,10 @@ ScalarProgram ScalarizeLogits(const Region& region, const AttentionSchedule& sch
   const Index first = row + (keys % 2 == 0 ? key("pair", keys / 2) * 2 : key("first_key", keys));
   const Index second = keys % 2 == 0 ? first + 1 : row + key("second_key", keys);
   const auto read = [&](const Index& position) {
-    if (position != first && position != second)
-      return program.Refuse(Refusal::Kind::kOtherThread, "a logit reads another's score");
-    const Scalar sum = program.Add({.kind = Instruction::Kind::kVariable,
-                                    .dtype = DType::kF32,
-                                    .name = position == first ? "first" : "second"});
+    const std::optional<Scalar> sum = ReadPair({first, second}, position, DType::kF32, program);
+    if (!sum) return program.Refuse(Refusal::Kind::kOtherThread, "a logit reads another's score");
     return program.Compute(Op::kMul, DType::kF32,
-                           {sum, program.Literal(Tensor::Scalar(DType::kF32, schedule.scale))});
+                           {*sum, program.Literal(Tensor::Scalar(DType::kF32, schedule.scale))});
   };
   OnChip on_chip{schedule.scores, read};
   for (const Bias& bias : std::span(schedule.biases).first(staged))

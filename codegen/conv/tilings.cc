@@ -210,7 +210,6 @@ bool FitRound(const ConvProblem& problem, int64_t held, int64_t room,
 
 // As many blocks as registers allow, or else as shared memory does.
 bool FitMemory(const ConvProblem& problem, const DeviceDescription& device, ConvTiling& tiling) {
-  constexpr int64_t kSystemBytes = 1024;
   constexpr int64_t kOtherRegisters = 40;
   constexpr int64_t kMostResidentBlocks = 8;
   const int64_t blocks = problem.layout.blocks;
@@ -223,7 +222,8 @@ bool FitMemory(const ConvProblem& problem, const DeviceDescription& device, Conv
       device.architecture().registers / std::max<int64_t>(registers, 64) / tiling.threads(),
       kMostResidentBlocks);
   for (; tiling.resident_blocks > 0; --tiling.resident_blocks) {
-    const int64_t room = all_shared / tiling.resident_blocks - kSystemBytes;
+    const int64_t room =
+        all_shared / tiling.resident_blocks - device.architecture().system_shared_bytes;
     for (int64_t held = blocks; held > 0 && 4 * tiling.staged_floats < room; --held) {
       if (blocks % held == 0 && FitRound(problem, held, room, device.architecture(), tiling))
         return true;

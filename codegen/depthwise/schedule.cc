@@ -46,14 +46,11 @@ struct PairPlaces {
   std::array<Index, 2> channels_first, channels_last;
 };
 
-// Reads the variables `first` and `second` at these two places, and no other.
 auto PairReader(const std::array<Index, 2>& places, ScalarProgram& program) {
   return [&](const Index& position) {
-    if (position != places[0] && position != places[1])
-      return program.Refuse(Refusal::Kind::kOtherThread, "it reads another thread's sums");
-    return program.Add({.kind = Instruction::Kind::kVariable,
-                        .dtype = DType::kF32,
-                        .name = position == places[0] ? "first" : "second"});
+    const std::optional<Scalar> sum = ReadPair(places, position, DType::kF32, program);
+    return sum ? *sum
+               : program.Refuse(Refusal::Kind::kOtherThread, "it reads another thread's sums");
   };
 }
 

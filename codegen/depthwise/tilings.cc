@@ -55,7 +55,6 @@ double PredictUs(const DepthwiseProblem& problem, const DepthwiseTiling& tiling,
 
 bool Complete(const DepthwiseProblem& problem, const DeviceDescription& device,
               DepthwiseTiling& tiling) {
-  constexpr int64_t kSystemBytes = 1024;
   constexpr int64_t kMostBlocks = int64_t{1} << 22;
   const ConvShape& conv = problem.conv;
   const int64_t taps = Product(conv.kernel);
@@ -71,7 +70,8 @@ bool Complete(const DepthwiseProblem& problem, const DeviceDescription& device,
   const int64_t registers = RoundUp(std::max({multiplying, convolving, int64_t{64}}), 8);
   tiling.resident_blocks =
       std::min(device.architecture().registers / registers / tiling.threads,
-               device.architecture().shared_bytes / (tiling.shared_bytes + kSystemBytes));
+               device.architecture().shared_bytes /
+                   (tiling.shared_bytes + device.architecture().system_shared_bytes));
   if (tiling.resident_blocks == 0 || tiling.blocks > kMostBlocks) return false;
   tiling.time_us = PredictUs(problem, tiling, device);
   return true;

@@ -35,7 +35,6 @@ std::optional<LoopSchedule::Transposed> FindTransposed(const ScalarProgram& prog
 // its taps between many results, which the program of one element does not show.
 std::optional<int> StencilInstructions(const Region& region, int64_t elements) {
   constexpr int64_t kLeastElements = 1 << 18;
-  constexpr int kLongestFastFunction = 8;
   int64_t taps = 0;
   int others = 0;
   for (const Node* node : region.nodes) {
@@ -44,10 +43,7 @@ std::optional<int> StencilInstructions(const Region& region, int64_t elements) {
     } else if (!IsView(node->op)) {
       if (taps > 0 || !IsShortDepthwise(*node) || node->result()->type.elements() != elements)
         return std::nullopt;
-      const Value* image = node->operands[0];
-      while (region.InputIndex(image) < 0 && IsView(image->producer->op))
-        image = image->producer->operands[0];
-      if (region.InputIndex(image) < 0) return std::nullopt;
+      if (region.InputIndex(region.BeforeViews(node->operands[0])) < 0) return std::nullopt;
       taps = ReductionLength(*node);
     }
   }

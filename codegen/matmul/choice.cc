@@ -120,15 +120,17 @@ bool IsStoredByGemm(const Value* value, const PassOptions& options) {
 GemmChoice ChooseGemm(const Node& matmul, const Value* a, const PassOptions& options) {
   using enum GemmForm;
   const RowKernelsAround around = FindRowKernels(matmul);
+  const std::optional<WindowMatrix> matrix =
+      options.uses_wgmma() ? AsWindowMatrix(a) : std::nullopt;
   const auto in_form = [&](GemmForm form) {
     GemmProblem problem = ProblemOf(matmul, form);
-    if (ReadsWindows(a, options)) problem.patches = PatchesOf(AsWindowMatrix(a)->windows, form);
+    if (matrix) problem.patches = PatchesOf(matrix->windows, form);
     return GemmChoice{form, ChooseSplitK(problem, around, options)};
   };
   if (HasByteOperands(matmul)) return in_form(matmul.matmul().e4m3 ? kFp8 : kInt8);
   const DType dtype = options.Narrowed(matmul.operands[0]->dtype());
   if (!options.Splits(dtype)) return in_form(IsHalf(dtype) ? k16Bit : kTf32);
-  if (ReadsWindows(a, options)) return in_form(kSplitTf32);
+  if (matrix) return in_form(kSplitTf32);
   if (!options.uses_wgmma() || MeasureMatMul(matmul).k.constant() > kLongestSplitTf32)
     return in_form(kSplitFp16);
   if (options.fp32_parts != Fp32Parts::kAuto)

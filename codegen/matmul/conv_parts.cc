@@ -85,13 +85,6 @@ Expr Interleaved(Expr sums, const ConvShape& shape, const attr::Parts& parts) {
   return interleaved;
 }
 
-Ints ImageOf(const ConvShape& shape) {
-  Ints image = shape.transposed ? shape.narrow : shape.wide;
-  image.insert(image.begin(), shape.batch);
-  image.push_back(shape.input_channels() * shape.groups);
-  return image;
-}
-
 // Each pixel gives its own outputs, so that any matmul will do.
 bool IsPlainMatMul(const ConvShape& shape) {
   return shape.transposed && shape.kernel == shape.strides &&
@@ -102,9 +95,7 @@ Expr MultiplyParts(const Node& conv, Expr image, const attr::Parts& parts, DType
   Builder& builder = image.builder();
   const ConvShape shape = AsPlanar(conv);
   const Type& type = conv.result()->type;
-  Shape planar = ToShape(shape.kernel);
-  planar.insert(planar.begin(), {shape.narrow_channels, shape.wide_channels / shape.groups});
-  const Expr given = Reshape(Convert(builder.Wrap(conv.operands[1]), dtype), planar);
+  const Expr given = PlanarFilters(builder, conv, dtype);
   const Expr filters = Reshape(
       shape.transposed ? FiltersOfPhases(given, shape, parts) : FilterRows(given),
       {parts.count * shape.output_channels(), Product(parts.taps) * shape.input_channels()});

@@ -16,10 +16,7 @@ Ints TapsBeforeChannels(int64_t axes) {
 }
 
 TensorMap::Windows WindowsOf(const ConvShape& shape) {
-  Ints image = shape.wide;
-  image.insert(image.begin(), shape.batch);
-  image.push_back(shape.wide_channels);
-  return {image, shape.narrow, shape.kernel, shape.strides, shape.dilations, shape.pads};
+  return {ImageOf(shape), shape.narrow, shape.kernel, shape.strides, shape.dilations, shape.pads};
 }
 
 int64_t HaloOf(const TensorMap::Windows& windows, int from_end) {
@@ -93,6 +90,20 @@ ConvShape AsPlanar(const Node& conv) {
     sizes->insert(sizes->begin(), 1);
   shape.pads.insert(shape.pads.begin(), 0);
   return shape;
+}
+
+Ints ImageOf(const ConvShape& shape) {
+  Ints image = shape.transposed ? shape.narrow : shape.wide;
+  image.insert(image.begin(), shape.batch);
+  image.push_back(shape.input_channels() * shape.groups);
+  return image;
+}
+
+Expr PlanarFilters(Builder& builder, const Node& conv, DType dtype) {
+  const ConvShape shape = AsPlanar(conv);
+  Shape planar = ToShape(shape.kernel);
+  planar.insert(planar.begin(), {shape.narrow_channels, shape.wide_channels / shape.groups});
+  return Reshape(Convert(builder.Wrap(conv.operands[1]), dtype), planar);
 }
 
 bool IsPointwise(const ConvShape& shape) {
@@ -186,14 +197,10 @@ Expr FilterRows(Expr filters) {
 }
 
 Expr MultiplyWindows(const Node& conv, Expr image, const PassOptions& options) {
-  const ConvShape shape = AsPlanar(conv);
   const DType dtype = options.Narrowed(image.dtype());
-  const ConvShape folded = WithTapsAsChannels(shape);
-  const Expr windows =
-      WindowRows(Reshape(Convert(image, dtype), ToShape(WindowsOf(folded).image)), folded);
-  Shape planar = ToShape(shape.kernel);
-  planar.insert(planar.begin(), {shape.narrow_channels, shape.wide_channels});
-  const Expr filters = Reshape(Convert(image.builder().Wrap(conv.operands[1]), dtype), planar);
+  const ConvShape folded = WithTapsAsChannels(AsPlanar(conv));
+  const Expr windows = WindowRows(Reshape(Convert(image, dtype), ToShape(ImageOf(folded))), folded);
+  const Expr filters = PlanarFilters(image.builder(), conv, dtype);
   Shape matrix = conv.result()->shape();
   matrix.erase(matrix.begin() + 1);
   matrix.push_back(windows.dim(-1));

@@ -13,6 +13,9 @@ namespace opf {
 
 // A sequence is an image of one row.
 ConvShape AsPlanar(const Node& conv);
+Expr PlanarFilters(Builder& builder, const Node& conv, DType dtype);
+// The sizes of its input, with the channels last.
+Ints ImageOf(const ConvShape& shape);
 bool IsPointwise(const ConvShape& shape);
 // Whether TMA can load the windows of a convolution along two or three axes.
 bool FitsWindowMatrix(const ConvShape& shape, DType dtype);

@@ -89,9 +89,7 @@ std::optional<Source> SourceOfA(const Region& region, const Node& gemm,
     if (IsView(node.op)) source.views.push_back(ViewMap(node));
     if (!IsView(node.op) && !IsElementwise(node.op)) return std::nullopt;
     source.value = std::ranges::max(node.operands, {}, [&](const Value* any) {
-      while (region.InputIndex(any) < 0 && IsView(any->producer->op))
-        any = any->producer->operands[0];
-      return any->type.elements();
+      return region.BeforeViews(any)->type.elements();
     });
     if (!IsView(node.op) && source.value->type.elements() != node.result()->type.elements())
       return std::nullopt;

@@ -11,11 +11,6 @@
 namespace opf {
 namespace {
 
-Index Through(const std::vector<IndexMap>& views, Index position, ScalarProgram& program) {
-  for (const IndexMap& view : views) position = program.Apply(view, position);
-  return position;
-}
-
 // A planar image has a depth of 1.
 std::string WindowsSource(const TensorMap::Windows& windows, SizeArguments& sizes) {
   std::string source = "[&](u32 row, u32 k) -> WindowCorner {\n";
@@ -45,7 +40,7 @@ std::string PlaceSource(const GemmOperands& operands, size_t side, KernelWriter&
   const Index first =
       program.Variable("matrix", map.matrices, Varies::kWithExtent) * (map.rows * map.columns);
   program.HandOver("give", DType::kI64,
-                   {program.FromIndex(Through(operands.views[side], first, program))});
+                   {program.FromIndex(program.ApplyInTurn(operands.views[side], first))});
   return absl::StrCat("[&](Index matrix, auto give) {\n", writer.Write(program, 4), "  }");
 }
 
@@ -98,13 +93,11 @@ ScalarProgram ScalarizePrologue(const Region& region, const Node& gemm,
   const Index first =
       program.Variable("row", a->type.elements() / depth, Varies::kWithExtent) * depth +
       program.Variable("pair", depth / 2, Varies::kWithinBlock) * 2;
-  const Index own = operands.inner != nullptr ? first : Through(operands.views[0], first, program);
+  const Index own =
+      operands.inner != nullptr ? first : program.ApplyInTurn(operands.views[0], first);
   const auto read = [&](size_t /*which*/, const Index& position) {
-    if (position != own && position != own + 1)
-      return program.Refuse(Refusal::Kind::kOperand, GemmReadsFromMemory().reason);
-    return program.Add({.kind = Instruction::Kind::kVariable,
-                        .dtype = source->dtype(),
-                        .name = position == own ? "first" : "second"});
+    const std::optional<Scalar> held = ReadPair({own, own + 1}, position, source->dtype(), program);
+    return held ? *held : program.Refuse(Refusal::Kind::kOperand, GemmReadsFromMemory().reason);
   };
   const OnChip on_chip{.staged = {source}, .read_staged = read};
   program.HandOver("give", a->dtype(),

@@ -75,7 +75,6 @@ Work CountWork(const ScalarProgram& program) {
 }
 
 int CountRoundedWork(const ScalarProgram& program) {
-  constexpr int kLongestFastFunction = 8;
   const std::vector<bool> live = program.Live();
   int work = 0;
   for (Scalar scalar = 0; scalar < program.size(); ++scalar)

@@ -15,6 +15,7 @@ struct Work {
 };
 Work CountWork(const ScalarProgram& program);
 // Where 16 bits are kept, so that functions take their fast forms.
+inline constexpr int kLongestFastFunction = 8;
 int CountRoundedWork(const ScalarProgram& program);
 // What the loads of a program add to that, where it reads many values for each that it gives. They
 // are too many for a row kernel to take as vectors.

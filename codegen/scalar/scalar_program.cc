@@ -209,6 +209,11 @@ Index ScalarProgram::Apply(const IndexMap& map, const Index& position) {
   return Rejoined(result);
 }
 
+Index ScalarProgram::ApplyInTurn(std::span<const IndexMap> maps, Index position) {
+  for (const IndexMap& map : maps) position = Apply(map, position);
+  return position;
+}
+
 Scalar ScalarProgram::Truth(bool truth) {
   return Add({.kind = Kind::kLiteral, .dtype = DType::kBool, .number = truth ? 1 : 0});
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -103,6 +104,7 @@ class ScalarProgram {
   Index Divide(const Index& index, int64_t divisor);
   Index Remainder(const Index& index, int64_t divisor);
   Index Apply(const IndexMap& map, const Index& position);
+  Index ApplyInTurn(std::span<const IndexMap> maps, Index position);
 
   // Masks. `Below` gives a literal when the range decides it.
   Scalar Below(const Index& index, int64_t bound);

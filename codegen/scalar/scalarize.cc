@@ -566,8 +566,15 @@ Permuted Permuted::Of(const Region& region, const Value* output) {
 }
 
 Index Permuted::Place(Index position, ScalarProgram& program) const {
-  for (const IndexMap& map : to_output) position = program.Apply(map, position);
-  return position;
+  return program.ApplyInTurn(to_output, std::move(position));
+}
+
+std::optional<Scalar> ReadPair(const std::array<Index, 2>& places, const Index& position,
+                               DType dtype, ScalarProgram& program) {
+  if (position != places[0] && position != places[1]) return std::nullopt;
+  return program.Add({.kind = Kind::kVariable,
+                      .dtype = dtype,
+                      .name = position == places[0] ? "first" : "second"});
 }
 
 Index StoredAt(const Region& region, size_t output, const Index& position, ScalarProgram& program) {

@@ -4,6 +4,7 @@
 // left with a refusal.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <vector>
 
@@ -41,6 +42,10 @@ struct OnChip {
   std::vector<const Value*> staged;
   std::function<Scalar(size_t which, const Index& position)> read_staged;
 };
+
+// A thread holds the elements at two places, as the variables `first` and `second`, and no other.
+std::optional<Scalar> ReadPair(const std::array<Index, 2>& places, const Index& position,
+                               DType dtype, ScalarProgram& program);
 
 std::vector<Scalar> ScalarizeValues(const Region& region, const std::vector<Element>& elements,
                                     ScalarProgram& program, const OnChip& on_chip = {});

@@ -27,7 +27,7 @@ std::optional<Strides> StridesThrough(const Value* operand, std::span<const Inde
                                     axes.empty() ? Varies::kWithinBlock : Varies::kPerColumn));
     position = position * extent + axes.back();
   }
-  for (const IndexMap& view : views) position = program.Apply(view, position);
+  position = program.ApplyInTurn(views, position);
   Ints strides(extents.size());
   bool is_scattered = false;
   for (const auto& [scalar, coefficient] : position.terms) {

@@ -113,6 +113,7 @@ struct Architecture {
   bool is_measured = false;
   int registers = 65536;  // Of one SM.
   int shared_bytes = 100 << 10;
+  int system_shared_bytes = 1 << 10;  // The driver takes these for each block.
   // For a block that has its SM to itself, for one of two, and for a kernel that any GPU can run.
   int block_shared_bytes = 99 << 10, paired_shared_bytes = 49 << 10;
   int exclusive_shared_bytes = 0;  // So much keeps a second block of the same kernel off an SM.

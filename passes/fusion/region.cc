@@ -55,6 +55,11 @@ int Region::InputIndex(const Value* value) const {
   return found == inputs.end() ? -1 : static_cast<int>(found - inputs.begin());
 }
 
+const Value* Region::BeforeViews(const Value* value) const {
+  while (InputIndex(value) < 0 && IsView(value->producer->op)) value = value->producer->operands[0];
+  return value;
+}
+
 bool Region::IsWeight(int input) const { return std::ranges::count(weights, inputs[input]) > 0; }
 
 bool Region::Unpacks() const { return std::ranges::count(nodes, Op::kUnpack, &Node::op) > 0; }

@@ -29,6 +29,8 @@ struct Region {
   Region WithInput(Value* value) const;
 
   int InputIndex(const Value* value) const;  // -1 if it is no input.
+  // The input or the computed value that `value` is a view of, or else itself.
+  const Value* BeforeViews(const Value* value) const;
   bool IsWeight(int input) const;
   Origins origins() const;
   // Then it runs every time, even on weights alone, so that only their packed form stays.

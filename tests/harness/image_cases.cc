@@ -154,29 +154,17 @@ std::vector<Case> ChunkedNormCases() {
 }
 
 std::vector<Case> LayoutCases() {
-  return {NormedGroups("f16", 24, 320, 32),
-          NormedGroups("f16", 9, 512, 32),
-          NormedGroups("f32", 47, 64, 1),
-          MixedTokens(),
-          CrossStageBlock(37, 64, 2),
-          CrossStageBlock(40, 40, 1),
-          WindowLayer{.image = {3, 32, 40},
-                      .in = 32,
-                      .out = 32,
-                      .taps = {4, 4},
-                      .stride = 4,
-                      .is_padded = false}
-              .ToCase(),
-          WindowLayer{.image = {2, 15, 14},
-                      .in = 96,
-                      .out = 192,
-                      .taps = {2, 2},
-                      .stride = 2,
-                      .is_padded = false}
-              .ToCase(),
-          WindowLayer{
-              .image = {2, 600}, .in = 32, .out = 128, .taps = {2}, .stride = 2, .is_padded = false}
-              .ToCase()};
+  std::vector<Case> cases = {NormedGroups("f16", 24, 320, 32), NormedGroups("f16", 9, 512, 32),
+                             NormedGroups("f32", 47, 64, 1),   MixedTokens(),
+                             CrossStageBlock(37, 64, 2),       CrossStageBlock(40, 40, 1)};
+  for (WindowLayer patches : std::vector<WindowLayer>{
+           {.image = {3, 32, 40}, .in = 32, .out = 32, .taps = {4, 4}, .stride = 4},
+           {.image = {2, 15, 14}, .in = 96, .out = 192, .taps = {2, 2}, .stride = 2},
+           {.image = {2, 600}, .in = 32, .out = 128, .taps = {2}, .stride = 2}}) {
+    patches.is_padded = false;
+    cases.push_back(patches.ToCase());
+  }
+  return cases;
 }
 
 }  // namespace opf
