@@ -55,6 +55,13 @@ struct Extreme {
     return strides;
   }
 
+  bool HasDisjointWindows() const {
+    if (window == nullptr || pad != nullptr) return false;
+    const Shape& windows = window->result()->shape();
+    return std::ranges::equal(std::span(windows).subspan(x->type.rank()), window->window().steps,
+                              [](const Dim& size, int64_t step) { return size == step; });
+  }
+
   bool Slides(int64_t axis) const {
     return window != nullptr && std::ranges::count(window->window().axes, axis) > 0;
   }
@@ -126,7 +133,9 @@ std::vector<MonotoneStep> StepsWorthMoving(const Value* x, const Extreme& extrem
     steps.push_back(*step);
     x = step->node->operands[step->side];
   }
-  const bool has_epilogue = !in_file || HoldsMatMul(*x->producer);
+  // A convolution's epilogue takes the pool too, and so is shorter with the steps behind that.
+  const bool has_epilogue = in_file ? HoldsMatMul(*x->producer)
+                                    : !IsConv(x->producer->op) || !extreme.HasDisjointWindows();
   const auto is_cheap = [](const Node& node) {
     return Info(node.op).cost <= kCheap || node.op == Op::kDiv;
   };

@@ -19,7 +19,7 @@ void Simplify(Graph& graph, PassContext& context) {
                     MatMulRules(),
                     {PadIntoConvRule(), AffineIntoConvRule()},
                     ActivationRules(),
-                    {SumThroughLayerRule(), MonotoneAfterExtremeRule()}});
+                    {SumThroughLayerRule(), SumThroughNormRule(), MonotoneAfterExtremeRule()}});
   // A formula is raised before a layer can take one of its constants.
   static const std::vector<Rule> kForFile =
       AfterFolding({IdentityRules(),

@@ -10,11 +10,28 @@ namespace {
 
 using namespace pattern;
 
+// Exporters write a GroupNorm as an InstanceNormalization with a vector of ones, and one of zeros.
+auto Repeated(double& number) {
+  return [&number](Value* value) {
+    constexpr int64_t kMostElements = 256;
+    const Tensor* tensor = value->constant();
+    if (tensor == nullptr || tensor->elements() == 0 || tensor->elements() > kMostElements)
+      return false;
+    const std::string_view bytes = tensor->view();
+    const size_t width = ByteWidth(tensor->dtype());
+    number = tensor->At<double>(0);
+    return bytes.substr(width) == bytes.substr(0, bytes.size() - width);
+  };
+}
+
 // x op neutral is x, unless the constant widens it.
 Rule NeutralOperand(std::string name, Op op, double neutral) {
   const auto apply = [=](Rewriter& r) -> Replacement {
     Value* x = nullptr;
-    if (!Is(op, Any(x), Exactly(neutral))(r.root()) || x->type != r.root()->type) return {};
+    double number = 0;
+    if (!Is(op, Any(x), Repeated(number))(r.root()) || number != neutral ||
+        x->type != r.root()->type)
+      return {};
     return x;
   };
   return {std::move(name), {op}, apply};
@@ -60,7 +77,8 @@ Replacement DropZeroTerm(Rewriter& r) {
   Value* x = nullptr;
   double term = 0;
   const Op op = r.node().op;
-  if (!Is(op, Any(x), Number(term))(r.root()) || term != 0 || x->type != r.root()->type) return {};
+  if (!Is(op, Any(x), Repeated(term))(r.root()) || term != 0 || x->type != r.root()->type)
+    return {};
   if (IsFloat(x->dtype()) && std::signbit(term) == (op == Op::kSub) && MayBecomeDivisor(r.root()))
     return r.Decline("it may change the sign of a zero that is a divisor later");
   return x;

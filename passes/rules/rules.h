@@ -21,6 +21,7 @@ Rule AffineAfterLayerRule();
 Rule AffineIntoConvRule();
 std::vector<Rule> ActivationRules();
 Rule SumThroughLayerRule();
+Rule SumThroughNormRule();
 Rule MonotoneAfterExtremeRule();
 
 }  // namespace opf

@@ -154,6 +154,8 @@ def test_a_rule_can_be_turned_off(opfuse, device, mixture, rule):
 )
 def test_an_emitter_can_be_turned_off(opfuse, device, mixture, emitter, products):
     def fusions(*flags):
+        # A moved node is named after both operators that it came from.
+        flags += ("--disable-rule", "monotone-after-extreme")
         kernels = opfuse.json("explain", mixture, "--products", products, *flags)["kernels"]
         own = [kernel["operators"] for kernel in kernels if kernel["emitter"] == emitter]
         # One node by itself still needs a loop or a row kernel, and reads through views for free.

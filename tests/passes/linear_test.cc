@@ -131,6 +131,54 @@ TEST(SumThroughLayer, StopsAtWhatIsNotLinear) {
   }
 }
 
+// A GroupNorm as exporters write it, with `between` in front of a mean over `axes`.
+std::string PooledNorm(std::string_view between, const Ints& axes) {
+  return absl::Substitute(
+      R"(g (double[2,6,4,5] x, double[6,1,1] g, double[6,1,1] h, double[5] row) => (double[] y)
+        <int64[3] groups = {2,3,-1}, int64[4] back = {2,6,4,5}, double[3] ones = {1,1,1},
+         double[3] zeros = {0,0,0}> {
+        a = Reshape(x, groups) n = InstanceNormalization(a, ones, zeros) r = Reshape(n, back)
+        s = Mul(r, g) t = Add(s, h) b = $0 axes = Constant<value_ints=[$1]>()
+        y = ReduceMean(b, axes) })",
+      between, Listed(axes));
+}
+
+TEST(SumThroughNorm, MovesAPoolOverWholePlanesOnly) {
+  for (int seed = 0; seed < 5; ++seed) {
+    EXPECT_TRUE(LinearCase(seed).Check(PooledNorm("Identity(t)", {2, 3}), "sum-through-norm"));
+    EXPECT_TRUE(LinearCase(seed).Check(PooledNorm("Mul(t, h)", {3}), "sum-through-norm"));
+  }
+  EXPECT_FALSE(LinearCase(0).Check(PooledNorm("Identity(t)", {2}), "sum-through-norm"));
+  EXPECT_FALSE(LinearCase(0).Check(PooledNorm("Mul(t, row)", {2, 3}), "sum-through-norm"));
+  EXPECT_FALSE(LinearCase(0).Check(PooledNorm("Relu(t)", {2, 3}), "sum-through-norm"));
+}
+
+TEST(Identities, AVectorIsNeutralOnlyIfAllOfItIs) {
+  const auto drops = [](std::string_view op, std::string_view numbers, std::string_view rule) {
+    return LinearCase(0).Check(
+        absl::Substitute(
+            "g (double[4,3] x) => (double[] y) <double[3] v = {$1}> { a = $0(x, v) y = Abs(a) }",
+            op, numbers),
+        rule);
+  };
+  EXPECT_TRUE(drops("Mul", "1,1,1", "mul-by-one"));
+  EXPECT_FALSE(drops("Mul", "1,1,2", "mul-by-one"));
+  EXPECT_TRUE(drops("Add", "0,0,0", "add-zero"));
+  EXPECT_FALSE(drops("Add", "0,1,0", "add-zero"));
+}
+
+TEST(MonotoneAfterExtreme, MovesEvenAReluBehindAPoolThatAConvolutionTakes) {
+  const auto moves = [](int stride) {
+    return LinearCase(0).Check(
+        absl::Substitute(R"(g (double[2,3,10,10] x, double[4,3,3,3] w) => (double[] y) {
+          a = Conv(x, w) b = Relu(a) y = MaxPool<kernel_shape=[2,2], strides=[$0,$0]>(b) })",
+                         stride),
+        "monotone-after-extreme");
+  };
+  EXPECT_TRUE(moves(2));
+  EXPECT_FALSE(moves(1));
+}
+
 TEST(MonotoneAfterExtreme, RespectsSignsAndPadding) {
   constexpr int kCases = 200;
   const std::vector<std::string> steps = {"Tanh($0)",   "Neg($0)",     "Mul($0, s)", "Sub(t, $0)",
