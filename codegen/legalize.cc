@@ -16,6 +16,7 @@
 #include "codegen/matmul/norms.h"
 #include "codegen/matmul/sections.h"
 #include "codegen/matmul/siblings.h"
+#include "codegen/matmul/summed_products.h"
 #include "codegen/matmul/swapped_rows.h"
 #include "codegen/matvec/lowering.h"
 #include "codegen/quantized/quantized.h"
@@ -123,6 +124,7 @@ void Legalize(Graph& graph, PassContext& context) {
   if (context.options.fuse) {
     RewriteAndSimplify(graph, IntegerMatMulRule(), context);
     RewriteAndSimplify(graph, SwappedRowsRule(), context);
+    RewriteAndSimplify(graph, SummedProductsRule(), context);
     JoinSiblings(graph, context);
     PadHeadsInWeights(graph, context);
     JoinSections(graph, context);

@@ -37,6 +37,8 @@ struct PassOptions {
   bool checks_fp16_range = false;  // A kernel that stores a finite value as infinite says so.
   bool mma_sync = false;           // Tiles take sm_80's main loop on any GPU.
   bool always_skips_hidden_keys = false;  // Otherwise attention does where the cost model gains.
+  // If set, a convolution of any size takes the persistent kernel if it can, on this many blocks.
+  int persistent_conv_blocks = 0;
   Fp32Parts fp32_parts = Fp32Parts::kAuto;
   DeviceDescription device;
   // The positions of ONNX nodes whose matmuls go to the side that the cost model did not choose.

@@ -69,11 +69,10 @@ double PredictCycles(const AttentionSchedule& attention, const AttentionTiling& 
                                           : tiling.rows / 64.0 * tiling.shares;
   const double key = std::max({mma + softmax, groups * (std::max(mma, softmax) + 1),
                                loads * (tiling.is_light() ? groups : tiling.shares)});
-  constexpr double kJoinCycles = 150;
   const int64_t own_keys =
       CeilDiv(attention.keys.rows, int64_t{tiling.keys} * tiling.shares) * tiling.keys;
-  const double task =
-      rates.task_cycles + key * static_cast<double>(own_keys) + (tiling.shares - 1) * kJoinCycles;
+  const double task = rates.task_cycles + key * static_cast<double>(own_keys) +
+                      (tiling.shares - 1) * rates.share_cycles;
   return task * static_cast<double>(waves) / (tiling.is_light() ? groups : 1) +
          (tiling.is_light() ? 0 : device.rates().heavy_start_cycles);
 }

@@ -57,19 +57,8 @@ struct TileWork {
 
 Collected RunsOf(const ConvProblem& problem, const ConvTiling& tiling) {
   const ConvEpilogue& epilogue = problem.epilogue;
-  Collected runs;
-  int64_t most = 0;
-  for (int i = 0; i < std::ssize(epilogue.sinks); ++i) {
-    const ConvEpilogue::Sink& sink = epilogue.sinks[i];
-    const Type& type = sink.stored.source->type;
-    const bool is_plain =
-        sink.total == nullptr && !sink.channels_last && sink.stored.to_output.empty();
-    if (!is_plain || Widened(type.dtype) != DType::kF32 || type.bytes() <= most) continue;
-    most = type.bytes();
-    runs.sink = i;
-  }
-  if (runs.sink < 0 || epilogue.stores_channels_last ||
-      (tiling.single_phase_axes == 3 && problem.layout.axes[2].phases > 1))
+  Collected runs{.sink = epilogue.LargestPlanarSink()};
+  if (runs.sink < 0 || (tiling.single_phase_axes == 3 && problem.layout.axes[2].phases > 1))
     return {};
   const ConvEpilogue::Sink& sink = epilogue.sinks[runs.sink];
   const Box sizes = epilogue.SizesOf(sink);
@@ -133,13 +122,15 @@ double PredictUs(const ConvProblem& problem, const ConvTiling& tiling,
       per_latency.issue_cycle_per_thread * (gather / threads + finish / finishing_threads);
 
   const double waves = Real(CeilDiv(tiling.blocks(problem.layout), device.multiprocessors));
-  // The longest of these binds, and more so the closer the others come.
-  constexpr double kPower = 4;
+  return device.CyclesToUs(waves *
+                           SoftMaximum({tensor_share * work.tensor_cycles, data_path, issue, l2,
+                                        latency / std::min(waves, Real(tiling.resident_blocks))}));
+}
+
+double SoftMaximum(std::initializer_list<double> bounds) {
   double powers = 0;
-  for (const double cycles : {tensor_share * work.tensor_cycles, data_path, issue, l2,
-                              latency / std::min(waves, Real(tiling.resident_blocks))})
-    powers += std::pow(cycles, kPower);
-  return device.CyclesToUs(waves * std::pow(powers, 1 / kPower));
+  for (const double bound : bounds) powers += bound * bound * bound * bound;
+  return std::sqrt(std::sqrt(powers));
 }
 
 }  // namespace opf

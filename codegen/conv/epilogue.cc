@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "codegen/conv/box_program.h"
 #include "codegen/scalar/roofline.h"
 #include "passes/fusion/early_fusion.h"
 
@@ -11,24 +12,9 @@ namespace opf {
 namespace {
 
 using Sink = ConvEpilogue::Sink;
-using BoxIndex = std::array<Index, 4>;
 
 // The most sums that one thread takes.
 constexpr int64_t kMaxWindow = 256;
-
-Box Coordinates(int64_t number, const Box& sizes) {
-  Box at;
-  for (int axis = 3; axis > 0; number /= sizes[axis--]) at[axis] = number % sizes[axis];
-  at[0] = number;
-  return at;
-}
-
-Index Position(const Index& image, const BoxIndex& at, const Box& sizes, bool channels_last) {
-  Index position = image;
-  for (const int64_t axis : channels_last ? Box{1, 2, 3, 0} : Box{0, 1, 2, 3})
-    position = position * sizes[axis] + at[axis];
-  return position;
-}
 
 // The box of sums that the first element of `value` depends on.
 OrRefusal<Box> FirstWindow(const Region& region, const Value* value, const ConvEpilogue& epilogue) {
@@ -95,82 +81,44 @@ bool StoresChannelsLast(const Sink& sink, const ConvEpilogue& epilogue) {
   return sink.stored.Place(second_channel, program).constant == 1;
 }
 
-// The program of one thread's box.
-class BoxProgram {
+void ChooseStagedInputs(const Region& region, const ScalarProgram& program,
+                        ConvEpilogue& epilogue) {
+  constexpr int64_t kMostStagedBytes = 2048;
+  for (Scalar scalar = 0; scalar < program.size(); ++scalar) {
+    const Instruction& load = program[scalar];
+    const int input = static_cast<int>(load.number);
+    if (load.kind != Instruction::Kind::kLoad || input >= std::ssize(region.inputs) ||
+        region.input_spacings.contains(input))
+      continue;
+    const Type& type = region.inputs[input]->type;
+    if (type.bytes() % 4 != 0 || epilogue.staged_bytes + type.bytes() > kMostStagedBytes) continue;
+    if (epilogue.staged_inputs.emplace(input, epilogue.staged_bytes).second)
+      epilogue.staged_bytes += RoundUp(type.bytes(), 16);
+  }
+}
+
+// The sums lie in shared memory.
+class StagedBoxProgram final : public BoxProgram {
  public:
-  BoxProgram(const ConvEpilogue& epilogue, const Box& repeats,
-             const std::array<int64_t, 5>& strides, const Collected& collected)
-      : epilogue_(epilogue),
-        repeats_(repeats),
+  StagedBoxProgram(const ConvEpilogue& epilogue, const Box& repeats,
+                   const std::array<int64_t, 5>& strides, const Collected& collected)
+      : BoxProgram(epilogue, repeats),
         strides_(strides),
         collected_(collected),
-        // Views drop an axis of one element, so a lone image must be no variable.
-        image_(program_.Variable("image", epilogue.batch,
-                                 epilogue.batch == 1 ? Varies::kWithinBlock : Varies::kWithExtent)),
-        in_tile_image_(program_.Variable("in_tile_image", epilogue.batch, Varies::kWithinBlock)),
-        staged_(in_tile_image_ * strides[0]),
-        box_(ShareOf(epilogue.window)) {
-    for (int axis = 0; axis < 4; ++axis) {
-      const std::string name(1, "cdhw"[axis]);
-      const int64_t count = epilogue.windows(axis) / repeats[axis];
-      number_[axis] = program_.Variable(name, count, Varies::kWithinBlock);
-      in_tile_[axis] = program_.Variable("in_tile_" + name, count, Varies::kWithinBlock);
-      staged_ = staged_ + in_tile_[axis] * (box_[axis] * strides[axis + 1]);
-    }
-    first_sum_ = Position(image_, Within(number_, box_, {}), epilogue.sizes, false);
-  }
-
-  ScalarProgram Build(const Region& region) && {
-    std::vector<Element> elements;
-    for (const Sink& sink : epilogue_.sinks) {
-      const Box share = ShareOf(sink.per_window);
-      for (int64_t i = 0; i < Volume(share); ++i) {
-        elements.push_back(
-            {sink.stored.source, Position(image_, Within(number_, share, Coordinates(i, share)),
-                                          epilogue_.SizesOf(sink), sink.channels_last)});
-      }
-    }
-    const auto read = [&](const Index& position) {
-      return LoadSum(position, std::ssize(region.inputs));
-    };
-    const std::vector<Scalar> values = ScalarizeValues(
-        region, elements, program_, {epilogue_.sums, read, kLongestWindowReduction});
-    for (size_t output = 0, first = 0; output < epilogue_.sinks.size(); ++output) {
-      const size_t count = Volume(ShareOf(epilogue_.sinks[output].per_window));
-      Deliver(region, output, std::span(elements).subspan(first, count),
-              std::span(values).subspan(first, count));
-      first += count;
-    }
-    return std::move(program_);
-  }
+        in_tile_image_(program_.Variable("in_tile_image", epilogue.batch, Varies::kWithinBlock)) {}
 
  private:
-  Box ShareOf(Box per_window) const {
-    std::ranges::transform(per_window, repeats_, per_window.begin(), std::multiplies<>());
-    return per_window;
-  }
-
-  // A place in the box of this number, where boxes have these extents.
-  static BoxIndex Within(BoxIndex number, const Box& extents, const Box& offset) {
-    for (int axis = 0; axis < 4; ++axis) number[axis] = number[axis] * extents[axis] + offset[axis];
-    return number;
-  }
-
-  Scalar LoadSum(const Index& position, int64_t input) {
-    const Index offset = position + first_sum_ * -1;
-    const Box at = Coordinates(offset.constant, epilogue_.sizes);
-    if (!offset.terms.empty() || offset.constant < 0 ||
-        !std::ranges::equal(at, box_, std::less<>()))
-      return program_.Refuse(Refusal::Kind::kOtherThread, "it reads beyond its window");
+  Scalar Sum(const Region& region, const Box& in_box) override {
+    const BoxIndex at = Within(in_tile_, box_, in_box);
     return program_.Add({.kind = Instruction::Kind::kLoad,
                          .dtype = DType::kF32,
-                         .index = staged_ + std::inner_product(at.begin(), at.end(),
-                                                               strides_.begin() + 1, int64_t{0}),
-                         .number = input});
+                         .index = std::inner_product(at.begin(), at.end(), strides_.begin() + 1,
+                                                     in_tile_image_ * strides_[0]),
+                         .number = std::ssize(region.inputs)});
   }
 
   void Deliver(const Region& region, size_t output, std::span<const Element> elements,
-               std::span<const Scalar> values) {
+               std::span<const Scalar> values) override {
     const Sink& sink = epilogue_.sinks[output];
     const Box share = ShareOf(sink.per_window);
     if (sink.total != nullptr) {
@@ -186,8 +134,7 @@ class BoxProgram {
       program_.Store(output, sink.stored.source->dtype(), values[i],
                      std::cmp_equal(output, collected_.sink)
                          ? AmongRuns(sink, Coordinates(i, share))
-                         : StoredAt(region, output,
-                                    sink.stored.Place(elements[i].position, program_), program_));
+                         : StoredPlace(region, output, elements[i]));
     }
   }
 
@@ -212,14 +159,9 @@ class BoxProgram {
            program_.Remainder(Position(image_, start, sizes, false), sector) + in_run;
   }
 
-  const ConvEpilogue& epilogue_;
-  const Box& repeats_;
   const std::array<int64_t, 5>& strides_;
   const Collected& collected_;
-  ScalarProgram program_;
-  Index image_, in_tile_image_, staged_, first_sum_;
-  Box box_;
-  BoxIndex number_, in_tile_;
+  Index in_tile_image_;
 };
 
 }  // namespace
@@ -280,12 +222,28 @@ OrRefusal<ConvEpilogue> ConvEpilogue::Of(const Region& region, const Node& conv,
   epilogue.stores_channels_last &= !epilogue.has_totals();
   const ScalarProgram program = OneWindowProgram(region, epilogue);
   if (program.refusal()) return *program.refusal();
+  ChooseStagedInputs(region, program, epilogue);
   epilogue.instructions = CountWork(program).per_row;
   return epilogue;
 }
 
 bool ConvEpilogue::has_totals() const {
   return std::ranges::any_of(sinks, [](const Sink& sink) { return sink.total != nullptr; });
+}
+
+int ConvEpilogue::LargestPlanarSink() const {
+  int largest = -1;
+  int64_t most = 0;
+  for (int i = 0; i < std::ssize(sinks) && !stores_channels_last; ++i) {
+    const Sink& sink = sinks[i];
+    const Type& type = sink.stored.source->type;
+    const bool is_plain =
+        sink.total == nullptr && !sink.channels_last && sink.stored.to_output.empty();
+    if (!is_plain || Widened(type.dtype) != DType::kF32 || type.bytes() <= most) continue;
+    most = type.bytes();
+    largest = i;
+  }
+  return largest;
 }
 
 Box ConvEpilogue::SizesOf(const Sink& sink) const {
@@ -297,7 +255,7 @@ Box ConvEpilogue::SizesOf(const Sink& sink) const {
 ScalarProgram ConvEpilogue::Scalarize(const Region& region, const Box& repeats,
                                       const std::array<int64_t, 5>& strides,
                                       const Collected& collected) const {
-  return BoxProgram(*this, repeats, strides, collected).Build(region);
+  return StagedBoxProgram(*this, repeats, strides, collected).Build(region);
 }
 
 }  // namespace opf

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -50,8 +51,14 @@ struct ConvEpilogue {
   int64_t instructions = 0;  // For each window.
   int64_t held = 0;          // The values that a thread must keep at once, roughly.
 
+  // Small inputs that it reads from shared memory, and where they lie there.
+  std::map<int, int64_t> staged_inputs;
+  int64_t staged_bytes = 0;
+
   int64_t windows(int axis) const { return sizes[axis] / window[axis]; }
   bool has_totals() const;
+  // Of those that store floats along their rows, or -1.
+  int LargestPlanarSink() const;
   Box SizesOf(const Sink& sink) const;
 
   // The program of a thread that takes `repeats` windows along each axis. It numbers its boxes by

@@ -1,20 +1,21 @@
-// The code that takes a tile's sums from shared memory to the outputs, and that finishes totals.
+// The code that takes a tile's sums from shared memory to the outputs.
 #include <algorithm>
 
 #include "absl/strings/substitute.h"
 #include "codegen/conv/kernel.h"
+#include "codegen/conv/plane_totals.h"
 
 namespace opf {
 namespace {
 
-// Where the tiles leave the partial results of one output: [image][channel][tile].
-struct Partials {
-  size_t output;
-  std::string type;
-  int64_t first;            // In the scratch memory's 16 bytes, for each image.
-  int64_t channels, share;  // In all, and of one thread.
-  int64_t rows;             // Of the output, for each image.
-};
+using Partials = PlaneTotals::Partials;
+
+Ints ChannelsInBox(const ConvEpilogue& epilogue, const ConvTiling& tiling) {
+  Ints shares;
+  for (const ConvEpilogue::Sink& sink : epilogue.sinks)
+    shares.push_back(sink.per_window[0] * tiling.repeats[0]);
+  return shares;
+}
 
 class EpilogueWriter {
  public:
@@ -23,21 +24,9 @@ class EpilogueWriter {
         layout_(problem.layout),
         epilogue_(problem.epilogue),
         tiling_(tiling),
-        tiles_(tiling.tiles[1] * tiling.tiles[2] * tiling.tiles[3] * tiling.passes) {
-    for (size_t i = 0; i < epilogue_.sinks.size(); ++i) {
-      const ConvEpilogue::Sink& sink = epilogue_.sinks[i];
-      if (sink.total == nullptr) continue;
-      const bool is_deviations = sink.total->op == Op::kComposite;
-      const int64_t channels = epilogue_.windows(0) * sink.per_window[0];
-      partials_.push_back({i,
-                           is_deviations ? "Deviations"
-                                         : absl::StrCat("Total<Combining::k",
-                                                        Info(Combiner(sink.total->op)).name, ">"),
-                           scratch_, channels, sink.per_window[0] * tiling.repeats[0],
-                           sink.total->result()->type.elements() / layout_.batch});
-      scratch_ += CeilDiv(channels * tiles_, is_deviations ? 1 : 4);
-    }
-  }
+        tiles_(tiling.tiles[1] * tiling.tiles[2] * tiling.tiles[3] * tiling.passes),
+        totals_(epilogue_, tiles_, ChannelsInBox(epilogue_, tiling),
+                Ints(epilogue_.sinks.size(), 1)) {}
 
   std::string Lambda(KernelWriter& writer) const {
     constexpr int64_t kUnrolledInstructions = 600;
@@ -47,8 +36,8 @@ class EpilogueWriter {
     const int64_t item_turns = CeilDiv(tiling_.items, tiling_.item_threads);
     const bool last = epilogue_.stores_channels_last;
     std::string source = absl::Substitute(
-        R"(  const auto epilogue = [&](const Place& at, f32* in$0) {
-$1    ForEach<$2, $3, $4>(first_c, [&](u32 own_c, bool has_c) {
+        R"(  const auto epilogue = [&](const Place& at, f32* in$0, const u8* staged) {
+$8$1    ForEach<$2, $3, $4>(first_c, [&](u32 own_c, bool has_c) {
       const Index in_tile_c = own_c, in_group = at.channel / $5 + own_c, c = at.group * $6 + in_group;
       has_c &= $7;
 )",
@@ -63,8 +52,9 @@ $1    ForEach<$2, $3, $4>(first_c, [&](u32 own_c, bool has_c) {
         layout_.output_channels / BoxSize(0),
         layout_.output_channels % tiling_.columns == 0
             ? "true"
-            : absl::StrCat("in_group < ", layout_.output_channels / BoxSize(0)));
-    for (const Partials& p : partials_)
+            : absl::StrCat("in_group < ", layout_.output_channels / BoxSize(0)),
+        StagedPointers(region_, epilogue_));
+    for (const Partials& p : totals_.partials())
       absl::SubstituteAndAppend(&source, "      $0 total$1[$2];\n", p.type, p.output, p.share);
     absl::SubstituteAndAppend(
         &source,
@@ -73,50 +63,21 @@ $1    ForEach<$2, $3, $4>(first_c, [&](u32 own_c, bool has_c) {
         writer.Write(
             epilogue_.Scalarize(region_, tiling_.repeats, tiling_.strides, tiling_.collected), 8),
         RunsSource());
-    for (const Partials& p : partials_) {
+    for (const Partials& p : totals_.partials()) {
       for (int64_t i = 0; i < p.share; ++i) {
         absl::SubstituteAndAppend(
             &source, "      Leave<$0>(total$1[$2], $3 + (c * $4 + $2) * $5 + $6, has_c);\n",
-            tiling_.item_threads, p.output, i, PartialsOf(p, "at.image"), p.share, tiles_,
+            tiling_.item_threads, p.output, i, totals_.Source(p, "at.image"), p.share, tiles_,
             TileNumber());
       }
     }
     return source + "    });\n  };\n";
   }
 
-  // The second kernel's body. Also sets how it is launched.
-  std::string Finisher(KernelCall& call) const {
-    if (partials_.empty()) return {};
-    const int64_t rows = std::ranges::max(partials_, {}, &Partials::rows).rows;
-    const int64_t lanes =
-        std::min<int64_t>(PowerOfTwoAtLeast(CeilDiv(partials_[0].channels * tiles_, 4 * rows)),
-                          KernelCall::kFinisherThreads);
-    call.scratch_bytes = 16 * scratch_ * layout_.batch;
-    call.finisher_blocks = CeilDiv(rows * layout_.batch, KernelCall::kFinisherThreads / lanes);
-    std::string source = absl::Substitute("  using Rows = RowLayout<$0, $1, 1, false>;\n", lanes,
-                                          KernelCall::kFinisherThreads / lanes);
-    for (const Partials& p : partials_) {
-      const int64_t count = p.channels * tiles_ / p.rows;
-      absl::SubstituteAndAppend(&source, R"(  {
-    const bool exists = Rows::Row<i64>() < wide_extent * $0;
-    const Index row = exists ? Rows::Row<Index>() : 0;
-    const f32 total = $1::Finish<Rows, $2, $3>($4 + row % $0 * $5, $5);
-    if (exists && Rows::Lane() == 0) Store(out$6 + row, total);
-  }
-)",
-                                p.rows, p.type, 3 * p.output, lanes,
-                                PartialsOf(p, absl::StrCat("row / ", p.rows)), count, p.output);
-    }
-    return source;
-  }
+  std::string Finisher(KernelCall& call) const { return totals_.Finisher(call); }
 
  private:
   int64_t BoxSize(int axis) const { return epilogue_.window[axis] * tiling_.repeats[axis]; }
-
-  std::string PartialsOf(const Partials& p, std::string_view image) const {
-    return absl::Substitute("reinterpret_cast<$0*>(scratch + i64{$1} * $2 + $3)", p.type, image,
-                            scratch_, p.first);
-  }
 
   // Within its image.
   std::string TileNumber() const {
@@ -225,11 +186,30 @@ $1    ForEach<$2, $3, $4>(first_c, [&](u32 own_c, bool has_c) {
   const ConvEpilogue& epilogue_;
   const ConvTiling& tiling_;
   const int64_t tiles_;  // That share a channel of an image.
-  std::vector<Partials> partials_;
-  int64_t scratch_ = 0;
+  const PlaneTotals totals_;
 };
 
 }  // namespace
+
+std::string WriteStaging(const Region& region, const ConvEpilogue& epilogue, KernelCall& call) {
+  std::string source = "  const auto stage = [&](u8* staged) {\n";
+  for (const auto& [input, place] : epilogue.staged_inputs) {
+    absl::SubstituteAndAppend(&source, "    StageInput<$0, $1>(in$2, staged + $3);\n",
+                              region.inputs[input]->type.bytes(), call.threads, input, place);
+    call.guards.push_back({Guard::Kind::kAligned, 4, input});
+  }
+  return source + "  };\n";
+}
+
+std::string StagedPointers(const Region& region, const ConvEpilogue& epilogue) {
+  std::string source;
+  for (const auto& [input, place] : epilogue.staged_inputs) {
+    absl::SubstituteAndAppend(&source,
+                              "    const auto* in$0 = reinterpret_cast<const $1*>(staged + $2);\n",
+                              input, region.inputs[input]->dtype(), place);
+  }
+  return source;
+}
 
 EpilogueSource WriteEpilogue(const Region& region, const ConvProblem& problem,
                              const ConvTiling& tiling, KernelWriter& writer, KernelCall& call) {

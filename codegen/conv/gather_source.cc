@@ -11,19 +11,21 @@ namespace {
 
 class GatherWriter {
  public:
-  GatherWriter(const Region& region, const ConvSchedule& schedule, const ConvTiling& tiling)
+  GatherWriter(const Region& region, const ConvSchedule& schedule, const PatchLayout& layout,
+               const PatchTile& tiling)
       : region_(region),
         image_(schedule.conv->operands[0]),
-        layout_(schedule.problem.layout),
+        layout_(layout),
         tiling_(tiling),
         bundles_(tiling.round_blocks * layout_.block_bundles),
         together_(schedule.problem.loads_channels_last ? std::gcd(bundles_, 8) : 1),
         vector_(std::gcd(layout_.axes[2].input, tiling.run * layout_.axes[2].stride)) {}
 
-  std::string Write(KernelWriter& writer) && {
+  std::string Write(std::string_view while_loading, KernelWriter& writer) && {
+    if (!while_loading.empty()) program_.HandOver(std::string(while_loading), DType::kF32, {});
     for (int64_t i = 0; i < tiling_.runs_per_call; ++i) {
       absl::SubstituteAndAppend(&definitions_,
-                                "    const u32 item$0 = (call * $1 + $0) * $2 + threadIdx.x;\n"
+                                "    const u32 item$0 = (call * $1 + $0) * $2 + thread;\n"
                                 "    const bool exists$0 = item$0 < $3;\n",
                                 i, tiling_.runs_per_call, tiling_.threads(), tiling_.gathered);
       AddItem(absl::StrCat(i));
@@ -37,10 +39,7 @@ class GatherWriter {
         unit.push_back(lane < 0 ? zero : program_.Select(elements_[lane].mask, values[lane], zero));
       program_.HandOver(put, layout_.dtype, unit);
     }
-    return absl::StrCat(
-        "  const auto gather = [&](const Place& at, u32 round, u32 call, uint4* patch, Splitter& "
-        "splitter) {\n",
-        definitions_, writer.Write(program_, 4), "  };\n");
+    return definitions_ + writer.Write(program_, 4);
   }
 
  private:
@@ -146,7 +145,7 @@ class GatherWriter {
   const Region& region_;
   const Value* image_;
   const PatchLayout& layout_;
-  const ConvTiling& tiling_;
+  const PatchTile& tiling_;
   const int64_t bundles_;
   const int64_t together_;  // The bundles that neighbouring threads take.
   const int64_t vector_;    // The elements along the width that are aligned together.
@@ -159,8 +158,9 @@ class GatherWriter {
 }  // namespace
 
 std::string WriteGather(const Region& region, const ConvSchedule& schedule,
-                        const ConvTiling& tiling, KernelWriter& writer) {
-  return GatherWriter(region, schedule, tiling).Write(writer);
+                        const PatchLayout& layout, const PatchTile& tiling, KernelWriter& writer,
+                        std::string_view while_loading) {
+  return GatherWriter(region, schedule, layout, tiling).Write(while_loading, writer);
 }
 
 }  // namespace opf

@@ -21,9 +21,16 @@ struct NamedDigit {
 std::string DigitsSource(std::string_view number, const std::vector<NamedDigit>& digits,
                          int indent);
 
-// The lambda `gather`.
+// The statements that fill a patch. They read `at`, `round`, `call`, `thread`, `patch` and
+// `splitter`, and call `while_loading` between their loads and their stores.
 std::string WriteGather(const Region& region, const ConvSchedule& schedule,
-                        const ConvTiling& tiling, KernelWriter& writer);
+                        const PatchLayout& layout, const PatchTile& tiling, KernelWriter& writer,
+                        std::string_view while_loading = {});
+
+// The lambda `stage`, which copies the epilogue's small inputs to where it is told. And the
+// statements by which the epilogue finds them at `staged`.
+std::string WriteStaging(const Region& region, const ConvEpilogue& epilogue, KernelCall& call);
+std::string StagedPointers(const Region& region, const ConvEpilogue& epilogue);
 
 struct EpilogueSource {
   std::string lambda;    // `epilogue`
@@ -33,6 +40,6 @@ EpilogueSource WriteEpilogue(const Region& region, const ConvProblem& problem,
                              const ConvTiling& tiling, KernelWriter& writer, KernelCall& call);
 
 // The struct `Tile`, and its tables.
-std::string WriteConvTile(const PatchLayout& layout, const ConvTiling& tiling, bool has_weights);
+std::string WriteConvTile(const ConvProblem& problem, const ConvTiling& tiling, bool has_weights);
 
 }  // namespace opf

@@ -41,34 +41,6 @@ Expr TapsByFilters(Expr weights, const PatchLayout& layout, bool transposed) {
                  {in * layout.taps, layout.groups * out});
 }
 
-// Where each element of a packed row lies among the parts. A zero comes after them.
-Ints PackingOrder(const PatchLayout& layout, int64_t parts) {
-  const int64_t per_part = layout.input_channels * layout.taps;
-  const int64_t per_block = layout.block_bundles * layout.bundle_channels * layout.taps;
-  Ints order;
-  for (const auto& of_phase : layout.slices) {
-    for (int64_t block = 0; block < layout.blocks; ++block) {
-      for (const auto& [first, second, term] : of_phase) {
-        Ints lanes = first.weights;
-        if (second) lanes.insert(lanes.end(), second->weights.begin(), second->weights.end());
-        lanes.resize(2 * layout.lanes(), PatchLayout::kZero);
-        const int64_t part = term == PatchLayout::Term::kLowWeights ? 1 : 0;
-        for (const int64_t lane : lanes) {
-          const int64_t weight = block * per_block + lane;
-          const bool is_zero = lane == PatchLayout::kZero || weight >= per_part;
-          order.push_back(is_zero ? parts * per_part : part * per_part + weight);
-        }
-      }
-    }
-    order.resize(RoundUp(std::ssize(order), PatchLayout::kStepSlices * 2 * layout.lanes()),
-                 parts * per_part);
-  }
-  // The last step of a round may begin anywhere.
-  if (layout.blocks > 1)
-    order.resize(order.size() + PatchLayout::kStepSlices * 2 * layout.lanes(), parts * per_part);
-  return order;
-}
-
 // In front of a change of layout, where the kernel that computes the image can do it.
 Expr ConvertImage(Expr image, DType dtype) {
   const Node& view = *image->producer;
@@ -95,7 +67,7 @@ Replacement ConvAsTiles(Rewriter& r) {
   } else if (*dtype == DType::kF32) {
     parts = {AsTf32(matrix, Op::kRound)};
   }
-  const Ints order = PackingOrder(layout, std::ssize(parts));
+  const Ints order = layout.PackingOrder(std::ssize(parts));
   const Expr columns = Take(Pad(Concat(parts, 0), {0, 0}, {1, 0}, matrix.Literal(0)),
                             {r.Constant(Tensor::Of(DType::kI64, {std::ssize(order)}, order))});
   std::vector<Value*> operands = {ConvertImage(r.operand(0), *dtype), weights,
@@ -180,7 +152,9 @@ ConvAsMatMul ChooseMatMulForConv(const Node& conv, const PassOptions& options) {
     if (!SuitsWindowMatrix(conv, options)) return nullptr;
     return [&conv, &options](Expr image) { return MultiplyWindows(conv, image, options); };
   }
-  if (!FeedsDepthwise(conv, options) && IsPointwiseFasterAsConv(conv, options)) return nullptr;
+  if (!FeedsDepthwise(conv, options) && !ProjectsDepthwise(conv, options) &&
+      IsPointwiseFasterAsConv(conv, options))
+    return nullptr;
   return [&conv](Expr image) {
     const Expr weights = image.builder().Wrap(conv.operands[1]);
     return image.builder().Emit(Op::kMatMul,

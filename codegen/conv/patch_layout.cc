@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 namespace opf {
 namespace {
@@ -9,21 +10,38 @@ namespace {
 using Chunk = PatchLayout::Chunk;
 
 struct AxisTap {
-  int64_t index, phase, shift, residue;
+  int64_t index, phase;
+  int64_t offset;  // Of its input, from the cell's first.
+  int64_t shift = 0, residue = 0;
 };
 
-// Fills in how `axis` is laid out, and tells where each tap reads.
-std::vector<AxisTap> PlaceTaps(const ConvShape& conv, size_t spatial, PatchAxis& axis) {
+int64_t Modulo(int64_t number, int64_t divisor) { return (number % divisor + divisor) % divisor; }
+
+// Fills in how `axis` is laid out, and tells where each tap of each phase reads.
+std::vector<AxisTap> PlaceTaps(const ConvShape& conv, size_t spatial, int64_t multiple,
+                               PatchAxis& axis) {
   const int64_t stride = conv.strides[spatial];
   axis.input = (conv.transposed ? conv.narrow : conv.wide)[spatial];
   axis.output = (conv.transposed ? conv.wide : conv.narrow)[spatial];
-  (conv.transposed ? axis.phases : axis.stride) = stride;
+  axis.phases = axis.stride = multiple;
+  (conv.transposed ? axis.phases : axis.stride) *= stride;
   std::vector<AxisTap> taps;
-  for (int64_t tap = 0; tap < conv.kernel[spatial]; ++tap) {
-    const int64_t offset = tap * conv.dilations[spatial] - conv.pads[spatial];
-    const int64_t rest = (offset % stride + stride) % stride;
-    const int64_t whole = (offset - rest) / stride;
-    taps.push_back(conv.transposed ? AxisTap{tap, rest, -whole, 0} : AxisTap{tap, 0, whole, rest});
+  for (int64_t least = 0; least < multiple; ++least) {
+    for (int64_t tap = 0; tap < conv.kernel[spatial]; ++tap) {
+      const int64_t offset = tap * conv.dilations[spatial] - conv.pads[spatial];
+      const int64_t rest = Modulo(offset, stride);
+      taps.push_back(conv.transposed
+                         ? AxisTap{tap, least * stride + rest, least - (offset - rest) / stride}
+                         : AxisTap{tap, least, least * stride + offset});
+    }
+  }
+  // Counted from the first tap, the halo is least. But the vectors of a row must stay aligned.
+  const int64_t origin = multiple > 1 && spatial + 1 < conv.kernel.size()
+                             ? std::ranges::min(taps, {}, &AxisTap::offset).offset
+                             : 0;
+  for (AxisTap& tap : taps) {
+    tap.residue = origin + Modulo(tap.offset - origin, axis.stride);
+    tap.shift = (tap.offset - tap.residue) / axis.stride;
   }
   axis.first_shift = std::ranges::min(taps, {}, &AxisTap::shift).shift;
   axis.first_residue = std::ranges::min(taps, {}, &AxisTap::residue).residue;
@@ -42,7 +60,7 @@ std::vector<AxisTap> PlaceTaps(const ConvShape& conv, size_t spatial, PatchAxis&
 // A plane, read at a shift along the width. `weights` count the taps of one row.
 struct RowChunk {
   int64_t phase, plane, shift;
-  std::vector<std::pair<int64_t, int64_t>> channel_and_tap;  // For each lane that is not zero.
+  std::vector<std::pair<int64_t, int64_t>> channel_and_tap;  // A tap may be kZero.
 };
 
 std::vector<RowChunk> OneTapInEachChunk(const std::vector<AxisTap>& taps, PatchLayout& layout) {
@@ -62,21 +80,33 @@ std::vector<RowChunk> OneTapInEachChunk(const std::vector<AxisTap>& taps, PatchL
   return chunks;
 }
 
+Ints DistinctOffsets(const std::vector<AxisTap>& taps) {
+  std::set<int64_t> offsets;
+  for (const AxisTap& tap : taps) offsets.insert(tap.offset);
+  return {offsets.begin(), offsets.end()};
+}
+
 // The taps of a row lie side by side in the planes, so that few channels fill the lanes.
-std::vector<RowChunk> PackTaps(const ConvShape& conv, PatchLayout& layout) {
+std::vector<RowChunk> PackTaps(const std::vector<AxisTap>& taps, PatchLayout& layout) {
   layout.axes[2].first_shift = layout.axes[2].halo = 0;
   layout.bundle_channels = layout.input_channels;
+  const Ints offsets = DistinctOffsets(taps);
+  for (int64_t lane = 0; lane < layout.input_channels * std::ssize(offsets); ++lane) {
+    if (lane % layout.lanes() == 0) layout.planes.emplace_back();
+    layout.planes.back().push_back({lane / std::ssize(offsets), offsets[lane % offsets.size()]});
+  }
   std::vector<RowChunk> chunks;
-  for (int64_t lane = 0; lane < layout.input_channels * conv.kernel.back(); ++lane) {
-    if (lane % layout.lanes() == 0) {
-      chunks.push_back({0, std::ssize(layout.planes), 0});
-      layout.planes.emplace_back();
+  for (int64_t phase = 0; phase < layout.axes[2].phases; ++phase) {
+    for (int64_t plane = 0; plane < std::ssize(layout.planes); ++plane) {
+      RowChunk& chunk = chunks.emplace_back(RowChunk{phase, plane, 0});
+      for (const PatchLayout::Lane& lane : layout.planes[plane]) {
+        const auto tap = std::ranges::find_if(taps, [&](const AxisTap& own) {
+          return own.phase == phase && own.offset == lane.residue;
+        });
+        chunk.channel_and_tap.emplace_back(lane.channel,
+                                           tap == taps.end() ? PatchLayout::kZero : tap->index);
+      }
     }
-    const int64_t channel = lane / conv.kernel.back();
-    const int64_t tap = lane % conv.kernel.back();
-    const int64_t offset = tap * conv.dilations.back() - conv.pads.back();
-    layout.planes.back().push_back({channel, conv.transposed ? -offset : offset});
-    chunks.back().channel_and_tap.emplace_back(channel, tap);
   }
   return chunks;
 }
@@ -97,12 +127,11 @@ std::vector<PatchLayout::Slice> PairUp(std::vector<Chunk> chunks, bool is_split)
   return slices;
 }
 
-}  // namespace
-
-PatchLayout PatchLayout::Of(const ConvShape& conv, DType dtype, const PassOptions& options) {
+PatchLayout LayOut(const ConvShape& conv, DType dtype, bool is_split,
+                   const std::array<int64_t, 3>& multiples, bool phases_share_planes) {
   constexpr int64_t kMostPackedPlanes = 8;
   PatchLayout layout{.dtype = dtype,
-                     .is_split = dtype == DType::kF32 && options.precision == Precision::kModel,
+                     .is_split = is_split,
                      .batch = conv.batch,
                      .groups = conv.groups,
                      .input_channels = conv.input_channels(),
@@ -110,42 +139,84 @@ PatchLayout PatchLayout::Of(const ConvShape& conv, DType dtype, const PassOption
                      .taps = Product(conv.kernel)};
   std::array<std::vector<AxisTap>, 3> taps = {{{{}}, {{}}, {{}}}};
   for (size_t i = 0, axis = 3 - conv.kernel.size(); axis < 3; ++i, ++axis)
-    taps[axis] = PlaceTaps(conv, i, layout.axes[axis]);
+    taps[axis] = PlaceTaps(conv, i, multiples[axis], layout.axes[axis]);
 
-  const int64_t packed = CeilDiv(layout.input_channels * conv.kernel.back(), layout.lanes());
-  const int64_t unpacked = CeilDiv(layout.input_channels, layout.lanes()) * conv.kernel.back();
-  const bool packs =
-      layout.axes[2].phases == 1 && packed <= kMostPackedPlanes && packed * 4 <= unpacked * 3;
+  const int64_t offsets = std::ssize(DistinctOffsets(taps[2]));
+  const int64_t packed = CeilDiv(layout.input_channels * offsets, layout.lanes());
+  const int64_t unpacked = CeilDiv(layout.input_channels, layout.lanes()) * offsets;
+  const bool packs = (phases_share_planes || layout.axes[2].phases == 1) &&
+                     packed <= kMostPackedPlanes && packed * 4 <= unpacked * 3;
   const std::vector<RowChunk> row =
-      packs ? PackTaps(conv, layout) : OneTapInEachChunk(taps[2], layout);
-  for (auto& plane : layout.planes) plane.resize(layout.lanes(), {kZero, 0});
+      packs ? PackTaps(taps[2], layout) : OneTapInEachChunk(taps[2], layout);
+  for (auto& plane : layout.planes) plane.resize(layout.lanes(), {PatchLayout::kZero, 0});
 
   const int64_t bundles = CeilDiv(layout.input_channels, layout.bundle_channels);
   layout.block_bundles = bundles <= 3 ? bundles : 2;
   layout.blocks = CeilDiv(bundles, layout.block_bundles);
 
   const auto& [depth, height, width] = layout.axes;
+  const int64_t rows = conv.kernel.size() > 1 ? conv.kernel.end()[-2] : 1;
   std::vector<std::vector<Chunk>> chunks(depth.phases * height.phases * width.phases);
-  for (int64_t i = 0; i < layout.block_bundles * layout.taps / conv.kernel.back(); ++i) {
+  for (int64_t i = 0; i < layout.block_bundles * std::ssize(taps[0]) * std::ssize(taps[1]); ++i) {
     const AxisTap& d = taps[0][i / std::ssize(taps[1]) % std::ssize(taps[0])];
     const AxisTap& h = taps[1][i % std::ssize(taps[1])];
     const int64_t bundle = i / std::ssize(taps[1]) / std::ssize(taps[0]);
-    const int64_t first_tap = (d.index * std::ssize(taps[1]) + h.index) * conv.kernel.back();
+    const int64_t first_tap = (d.index * rows + h.index) * conv.kernel.back();
     for (const RowChunk& w : row) {
       Chunk chunk{bundle,
                   (d.residue * height.residues + h.residue) * std::ssize(layout.planes) + w.plane,
                   {d.shift, h.shift, w.shift}};
+      chunk.weights.reserve(layout.lanes());
       for (const auto& [channel, tap] : w.channel_and_tap) {
-        chunk.weights.push_back((bundle * layout.bundle_channels + channel) * layout.taps +
-                                first_tap + tap);
+        const int64_t in_block = bundle * layout.bundle_channels + channel;
+        chunk.weights.push_back(
+            tap == PatchLayout::kZero ? tap : in_block * layout.taps + first_tap + tap);
       }
-      chunk.weights.resize(layout.lanes(), kZero);
-      chunks[(d.phase * height.phases + h.phase) * width.phases + w.phase].push_back(chunk);
+      chunk.weights.resize(layout.lanes(), PatchLayout::kZero);
+      chunks[(d.phase * height.phases + h.phase) * width.phases + w.phase].push_back(
+          std::move(chunk));
     }
   }
   for (auto& of_phase : chunks)
     layout.slices.push_back(PairUp(std::move(of_phase), layout.is_split));
   return layout;
+}
+
+}  // namespace
+
+PatchLayout PatchLayout::Of(const ConvShape& conv, DType dtype, const PassOptions& options) {
+  return LayOut(conv, dtype, dtype == DType::kF32 && options.precision == Precision::kModel,
+                {1, 1, 1}, /*phases_share_planes=*/false);
+}
+
+PatchLayout PatchLayout::WithCells(const ConvShape& conv,
+                                   const std::array<int64_t, 3>& multiples) const {
+  return LayOut(conv, dtype, is_split, multiples, /*phases_share_planes=*/true);
+}
+
+Ints PatchLayout::PackingOrder(int64_t parts) const {
+  const int64_t per_part = input_channels * taps;
+  const int64_t per_block = block_bundles * bundle_channels * taps;
+  Ints order;
+  for (const auto& of_phase : slices) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      for (const auto& [first, second, term] : of_phase) {
+        Ints both = first.weights;
+        if (second) both.insert(both.end(), second->weights.begin(), second->weights.end());
+        both.resize(2 * lanes(), kZero);
+        const int64_t part = term == Term::kLowWeights ? 1 : 0;
+        for (const int64_t lane : both) {
+          const int64_t weight = block * per_block + lane;
+          const bool is_zero = lane == kZero || weight >= per_part;
+          order.push_back(is_zero ? parts * per_part : part * per_part + weight);
+        }
+      }
+    }
+    order.resize(RoundUp(std::ssize(order), kStepSlices * 2 * lanes()), parts * per_part);
+  }
+  // The last step of a round may begin anywhere.
+  if (blocks > 1) order.resize(order.size() + kStepSlices * 2 * lanes(), parts * per_part);
+  return order;
 }
 
 int64_t PatchLayout::block_slices() const {

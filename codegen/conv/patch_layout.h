@@ -1,9 +1,10 @@
 // A convolution as matmuls of packed weights with a patch of its input in shared memory.
 //
-// The result is a grid of cells. A cell is one position, or for a transposed convolution one of
-// each phase of its stride. The patch is a stack of planes over that grid, with 16 bytes at each
-// place. Every tap of every cell then reads one plane at a fixed shift, which tensor cores take as
-// an address. So the input is gathered once, however many taps there are.
+// The result is a grid of cells. The least cell is one position, or for a transposed convolution
+// one of each phase of its stride. The positions in a larger cell count as phases too. The patch is
+// a stack of planes over that grid, with 16 bytes at each place. Every tap of every cell then reads
+// one plane at a fixed shift, which tensor cores take as an address. So the input is gathered once,
+// however many taps there are.
 #pragma once
 
 #include <array>
@@ -55,6 +56,9 @@ struct PatchLayout {
 
   // `dtype` is that of the operands, where fp32 stands for tf32.
   static PatchLayout Of(const ConvShape& conv, DType dtype, const PassOptions& options);
+  // The same with cells of this many least ones, along depth, height and width. Phases may then
+  // share a plane of which each uses only some lanes.
+  PatchLayout WithCells(const ConvShape& conv, const std::array<int64_t, 3>& multiples) const;
 
   DType dtype = DType::kF16;
   bool is_split = false;
@@ -72,6 +76,9 @@ struct PatchLayout {
   int64_t lanes() const { return 16 / ByteWidth(dtype); }
   int64_t bundle_planes() const { return axes[0].residues * axes[1].residues * std::ssize(planes); }
   int64_t block_slices() const;
+  // Where each element of a packed row lies among the parts of the weights. A zero comes after
+  // them.
+  Ints PackingOrder(int64_t parts) const;
 };
 
 }  // namespace opf

@@ -13,6 +13,8 @@ constexpr int64_t kMostPhases = 64;
 constexpr int64_t kMostWeightsInRow = int64_t{1} << 20;
 constexpr int64_t kMostExtent = int64_t{1} << 28;
 constexpr int64_t kMostConvBlocks = int64_t{1} << 30;
+// A shorter convolution has about one tile for each worker.
+constexpr double kLeastPersistentUs = 8;
 
 // Looks at the first load behind the first two channels of the image.
 std::optional<Refusal> DescribeLoads(const Region& region, const Value* image,
@@ -102,6 +104,11 @@ OrRefusal<ConvProblem> DescribeConvProblem(const Region& region, const Node& con
   if (std::optional<Refusal> refusal = DescribeLoads(region, conv.operands[0], problem))
     return *refusal;
   problem.stored_bytes = region.stored_bytes();
+  for (int i = 0; i < std::ssize(region.inputs); ++i) {
+    const Type& type = region.inputs[i]->type;
+    if (i != problem.image_input && type.elements() == conv.result()->type.elements())
+      problem.epilogue_bytes += type.bytes();
+  }
   return problem;
 }
 
@@ -115,7 +122,16 @@ OrRefusal<ConvSchedule> ScheduleConv(const Region& region, const Node& conv,
   const PatchLayout& layout = problem->layout;
   Cost& cost = schedule.cost = Traffic(
       region, device.matmul_flops_per_us(layout.dtype, true) / (layout.is_split ? 3 : 1), device);
-  cost.time_us = device.rates().launch_us + std::max(cost.time_us, schedule.tilings[0].time_us);
+  double time_us = schedule.tilings[0].time_us;
+  if (time_us >= kLeastPersistentUs || options.persistent_conv_blocks > 0) {
+    schedule.persistent_tilings =
+        ChoosePersistentTilings(region, ConvShape::Of(conv), *problem, options);
+  }
+  if (!schedule.persistent_tilings.empty()) {
+    time_us = std::min(time_us, schedule.persistent_tilings[0].time_us);
+    if (options.persistent_conv_blocks > 0) schedule.tilings.clear();
+  }
+  cost.time_us = device.rates().launch_us + std::max(cost.time_us, time_us);
   return schedule;
 }
 

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "codegen/conv/persistent/tilings.h"
 #include "codegen/conv/tilings.h"
 #include "ir/plan/plan.h"
 #include "passes/fusion/region.h"
@@ -19,6 +20,7 @@ struct ConvSchedule {
   const Node* conv;
   ConvProblem problem;
   std::vector<ConvTiling> tilings;
+  std::vector<PersistentTiling> persistent_tilings;
   Cost cost;
 };
 

@@ -4,6 +4,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
 #include "codegen/conv/kernel.h"
+#include "codegen/conv/table_sources.h"
 #include "codegen/matmul/tensor_cores.h"
 
 namespace opf {
@@ -12,19 +13,6 @@ namespace {
 constexpr int64_t kStepSlices = PatchLayout::kStepSlices;
 // More take long to compile.
 constexpr int64_t kMostUnrolledProducts = 64;
-
-// A table in constant memory, and the member of `Tile` that reads it.
-struct TableSources {
-  std::string tables, members;
-
-  template <class Entries>
-  void Add(std::string_view type, std::string_view name, const Entries& entries) {
-    absl::SubstituteAndAppend(&tables, "__constant__ const $0 k$1[] = {$2};\n", type, name,
-                              absl::StrJoin(entries, ", "));
-    absl::SubstituteAndAppend(&members, "  static const $0& $1(u32 i) { return k$1[i]; }\n", type,
-                              name);
-  }
-};
 
 // The slices and steps of one round of each pass.
 class MatMulTables {
@@ -55,11 +43,8 @@ class MatMulTables {
 
  private:
   int64_t PlaceOf(const PatchLayout::Chunk& chunk, int64_t block, PatchLayout::Term term) const {
-    const Box& patch = tiling_.patch;
     return (term == PatchLayout::Term::kLowImage ? tiling_.part_units : 0) +
-           (block * layout_.block_bundles + chunk.bundle) * tiling_.bundle_units +
-           chunk.plane * Volume(patch) + (chunk.shift[0] * patch[2] + chunk.shift[1]) * patch[3] +
-           chunk.shift[2] + tiling_.lead;
+           block * layout_.block_bundles * tiling_.bundle_units + tiling_.PlaceOf(chunk);
   }
 
   // `k` counts slices.
@@ -167,7 +152,8 @@ std::string DigitsSource(std::string_view number, const std::vector<NamedDigit>&
   return absl::StrCat(std::string(indent, ' '), "const u32 ", absl::StrJoin(parts, ", "), ";\n");
 }
 
-std::string WriteConvTile(const PatchLayout& layout, const ConvTiling& tiling, bool has_weights) {
+std::string WriteConvTile(const ConvProblem& problem, const ConvTiling& tiling, bool has_weights) {
+  const PatchLayout& layout = problem.layout;
   TableSources sources;
   MatMulTables(layout, tiling).AddTo(sources);
   AddBricks(tiling, sources);
@@ -180,12 +166,13 @@ std::string WriteConvTile(const PatchLayout& layout, const ConvTiling& tiling, b
                                         layout.dtype, OperandsName(layout.dtype), layout.is_split,
                                         tiling.promotes, tiling.groups, tiling.phases,
                                         tiling.columns, layout.output_channels, has_weights);
-  absl::SubstituteAndAppend(&source,
-                            R"(  static constexpr int kRounds = $0, kGathers = $1, kStages = $2;
-  static constexpr int kPartUnits = $3, kSharedBytes = $4;
+  absl::SubstituteAndAppend(
+      &source,
+      R"(  static constexpr int kRounds = $0, kGathers = $1, kStages = $2;
+  static constexpr int kPartUnits = $3, kSharedBytes = $4, kStagedInputs = $5;
 )",
-                            layout.blocks / tiling.round_blocks, tiling.gather_calls, tiling.stages,
-                            tiling.part_units, tiling.shared_bytes);
+      layout.blocks / tiling.round_blocks, tiling.gather_calls, tiling.stages, tiling.part_units,
+      tiling.shared_bytes, tiling.shared_bytes - kConvBarrierBytes - problem.epilogue.staged_bytes);
   return absl::StrCat(
       sources.tables, "\n", source, sources.members, PlaceSource(layout, tiling),
       tiling.wgmma ? WgmmaSource(layout.dtype, static_cast<int>(tiling.columns)) : "", "};\n");

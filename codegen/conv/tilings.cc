@@ -38,13 +38,7 @@ bool PlaceTile(const ConvProblem& problem, ConvTiling& tiling) {
   std::ranges::transform(tiling.bricks, tiling.brick_cells(), tiling.cells.begin(),
                          std::multiplies<>());
   if (wraps) tiling.cells[3] = width.cells();
-  // A warp loads whole lines, and 4 bytes in each thread are the most that it can store to the
-  // patch without bank conflicts.
-  const bool pairs = IsHalf(layout.dtype) && !problem.loads_channels_last && width.input % 2 == 0 &&
-                     width.stride % 2 != 0;
-  tiling.run = pairs ? 2 : 1;
-  tiling.lead = (width.first_shift % tiling.run + tiling.run) % tiling.run;
-  tiling.patch[3] = RoundUp(tiling.lead + tiling.cells[3] + width.halo, tiling.run);
+  tiling.SizeRows(layout, problem.loads_channels_last);
   if (wraps) tiling.cells[2] = WrappedRows(problem, tiling);
   if (tiling.cells[2] == 0) return false;
 
@@ -64,8 +58,7 @@ bool PlaceTile(const ConvProblem& problem, ConvTiling& tiling) {
   }
   tiling.column_tiles = CeilDiv(layout.output_channels, tiling.columns);
 
-  // Bundles lie one bank apart, for when neighbouring threads store to neighbouring bundles.
-  tiling.bundle_units = RoundUp(layout.bundle_planes() * Volume(tiling.patch) - 1, 8) + 1;
+  tiling.SizeBundles(layout);
   // The last wrapped brick also reads into these, for sums that nothing uses.
   tiling.zero_units = 7 * tiling.brick_pitch() + 8;
   return tiling.bricks[0] == 1 || !epilogue.has_totals();
@@ -163,14 +156,13 @@ bool ShareGather(const ConvProblem& problem, int64_t kept, int64_t block_registe
   const int64_t room = std::min(registers - kept - kOtherRegisters, kMostLoadedRegisters);
   // Bundles share the arithmetic that finds a run.
   const int64_t bundles = tiling.round_blocks * layout.block_bundles;
-  tiling.run_bundles =
+  int64_t together =
       problem.loads_channels_last
           ? 1
           : std::clamp<int64_t>(std::min<int64_t>(room, 16) / per_bundle, 1, bundles);
-  while (bundles % tiling.run_bundles != 0) --tiling.run_bundles;
-  const int64_t per_run = per_bundle * tiling.run_bundles;
-  tiling.gathered = bundles / tiling.run_bundles * layout.axes[0].residues *
-                    layout.axes[1].residues * Volume(tiling.patch) / tiling.run;
+  while (bundles % together != 0) --together;
+  tiling.GatherInRuns(layout, together);
+  const int64_t per_run = per_bundle * together;
   const int64_t per_thread = CeilDiv(tiling.gathered, tiling.threads());
   tiling.gather_calls = CeilDiv(per_thread, std::max<int64_t>(room / per_run, 1));
   tiling.runs_per_call = CeilDiv(per_thread, tiling.gather_calls);
@@ -180,22 +172,21 @@ bool ShareGather(const ConvProblem& problem, int64_t kept, int64_t block_registe
 // Whether `held` blocks of channels fit `room` bytes of shared memory, beside enough stages.
 bool FitRound(const ConvProblem& problem, int64_t held, int64_t room,
               const Architecture& architecture, ConvTiling& tiling) {
-  constexpr int64_t kBarrierBytes = 256;
+  const int64_t reserved = kConvBarrierBytes + problem.epilogue.staged_bytes;
   const PatchLayout& layout = problem.layout;
   const int64_t stage = tiling.columns * 128;
   tiling.round_blocks = held;
   tiling.steps = CountSteps(layout, tiling, held);
   tiling.part_units = held * layout.block_bundles * tiling.bundle_units;
   const int64_t patch = 16 * (tiling.part_units * (layout.is_split ? 2 : 1) + tiling.zero_units);
-  const int64_t most_stages = (room - kBarrierBytes - patch) / stage;
+  const int64_t most_stages = (room - reserved - patch) / stage;
   const int64_t least_stages =
       std::min(tiling.steps, std::clamp<int64_t>((24 << 10) / stage, 3, 8));
   if (most_stages < least_stages || held * layout.block_slices() > kMostSlices) return false;
   tiling.stages =
       std::max<int64_t>(std::min({most_stages, tiling.steps, int64_t{tiling.wgmma ? 32 : 8}}), 2);
   const int64_t staged = 4 * tiling.staged_floats + CollectedBytes(problem, tiling);
-  tiling.shared_bytes =
-      RoundUp(std::max(staged, patch + tiling.stages * stage), 16) + kBarrierBytes;
+  tiling.shared_bytes = RoundUp(std::max(staged, patch + tiling.stages * stage), 16) + reserved;
   const int64_t sums = Volume(tiling.bricks) / tiling.groups * tiling.phases * tiling.columns / 2;
   if (tiling.shared_bytes > room) return false;
   // compute-sanitizer takes wgmma's strided operand for this many contiguous bytes.
@@ -237,7 +228,8 @@ class TilingSearch {
   TilingSearch(const ConvProblem& problem, const PassOptions& options)
       : problem_(problem), device_(options.device) {
     const PatchLayout& layout = problem.layout;
-    ConvTiling tiling{.wgmma = options.uses_wgmma()};
+    ConvTiling tiling;
+    tiling.wgmma = options.uses_wgmma();
     // In a single block, the small terms are added before the sums are large.
     const int64_t chained =
         layout.blocks == 1 ? LongestPhase(layout) / 3 : LongestPhase(layout) * layout.blocks;

@@ -1,5 +1,5 @@
-// A narrow 16-bit GEMM whose rows are pixels, with a depthwise convolution in its epilogue.
-// Elementwise work may lie between the two, and behind them.
+// A depthwise convolution behind a narrow 16-bit GEMM whose rows are pixels, in front of one,
+// between two, or alone. Elementwise work may lie between them, and behind the last.
 #pragma once
 
 #include <vector>
@@ -12,23 +12,25 @@
 namespace opf {
 
 struct DepthwiseSchedule {
-  const Value* sums;  // The GEMM's.
+  const Value* sums;  // A GEMM's, if there is one.
   DepthwiseProblem problem;
-  std::vector<TensorMap> operands;
+  TensorMap pixels;
+  std::optional<TensorMap> expansion, projection;
   // Of the functions that kernels/matmul/depthwise.cuh takes.
-  ScalarProgram taps, activate, finish;
+  ScalarProgram taps, activate, finish, project;
   std::vector<DepthwiseTiling> tilings;
   Cost cost;
 };
 
 // Whether a pointwise convolution would get one into its epilogue, if it ran as a GEMM.
 bool FeedsDepthwise(const Node& pointwise, const PassOptions& options);
+// Likewise into its kernel, in front of it.
+bool ProjectsDepthwise(const Node& pointwise, const PassOptions& options);
 
 bool HasDepthwise(const Region& region);
-OrRefusal<DepthwiseSchedule> ScheduleDepthwise(const Region& region, const Node& gemm,
-                                               const PassOptions& options);
+OrRefusal<DepthwiseSchedule> ScheduleDepthwise(const Region& region, const PassOptions& options);
 
 std::vector<KernelCall> EmitDepthwise(const Region& region, const DepthwiseSchedule& schedule,
-                                      const PassOptions& options);
+                                      EmitterKind emitter, const PassOptions& options);
 
 }  // namespace opf

@@ -1,4 +1,4 @@
-// The tiles that are worth trying for a pointwise and a depthwise convolution in one kernel.
+// The tiles that are worth trying for a depthwise convolution with pointwise ones in one kernel.
 // kernels/matmul/depthwise.cuh says what their numbers mean.
 #pragma once
 
@@ -13,8 +13,9 @@ namespace opf {
 
 struct DepthwiseProblem {
   ConvShape conv;  // The depthwise one, with two axes.
-  int64_t depth = 0;
-  int activation_instructions = 0, finish_instructions = 0;  // For each element.
+  int64_t depth = 0, projected = 0;
+  int activation_instructions = 0, finish_instructions = 0,
+      projection_instructions = 0;  // For each element.
 };
 
 struct DepthwiseTiling {
@@ -22,10 +23,10 @@ struct DepthwiseTiling {
   std::array<int64_t, 2> outputs = {}, strip = {};
   // The rest follows from the above.
   std::array<int64_t, 2> tiles = {};
-  int64_t pitch = 0, shared_bytes = 0, resident_blocks = 0, blocks = 0;
+  int64_t shared_bytes = 0, resident_blocks = 0, blocks = 0;
   double time_us = 0;
 
-  std::string ToString() const;
+  std::string ToString(const DepthwiseProblem& problem) const;
 };
 
 // The fastest by the cost model come first. None if no tile fits.

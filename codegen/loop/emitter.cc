@@ -1,8 +1,27 @@
+#include "codegen/depthwise/schedule.h"
 #include "codegen/emitters.h"
 #include "codegen/loop/kernels.h"
 
 namespace opf {
 namespace {
+
+// With many taps, loading the pixels once for a block beats each thread loading its own.
+void AddStagedDepthwise(const Region& region, const PassOptions& options,
+                        std::vector<KernelCall>& candidates) {
+  constexpr int64_t kLeastTaps = 16;
+  constexpr int64_t kPreferredTaps = 36;
+  constexpr size_t kMostOfEachKind = 3;
+  const OrRefusal<DepthwiseSchedule> staged = ScheduleDepthwise(region, options);
+  if (!staged) return;
+  const int64_t taps = Product(staged->problem.conv.kernel);
+  const bool is_preferred = taps >= kPreferredTaps;
+  if (taps < kLeastTaps || (!is_preferred && candidates.size() == 1)) return;
+  candidates.resize(is_preferred ? std::min<size_t>(candidates.size() - 1, 1)
+                                 : std::min(candidates.size(), kMostOfEachKind));
+  const std::vector<KernelCall> calls = EmitDepthwise(region, *staged, EmitterKind::kLoop, options);
+  candidates.insert(is_preferred ? candidates.begin() : candidates.end(), calls.begin(),
+                    calls.end());
+}
 
 class LoopEmitter final : public Emitter {
  public:
@@ -18,7 +37,11 @@ class LoopEmitter final : public Emitter {
   std::vector<Call> Emit(const Region& region, const Node* /*anchor*/,
                          const PassOptions& options) const override {
     const LoopSchedule schedule = *ScheduleLoop(region, options.device);
-    return AsCalls((schedule.transposed ? EmitTransposed : EmitVectors)(region, schedule, options));
+    std::vector<KernelCall> candidates =
+        (schedule.transposed ? EmitTransposed : EmitVectors)(region, schedule, options);
+    if (!schedule.transposed && options.device.architecture().has_mma && HasDepthwise(region))
+      AddStagedDepthwise(region, options, candidates);
+    return AsCalls(candidates);
   }
 };
 

@@ -1,5 +1,7 @@
 // Each thread stores a few vectors of neighbouring elements. What is left after the last whole
 // block takes one thread for each element, so one kernel serves every size.
+#include <algorithm>
+
 #include "absl/strings/substitute.h"
 #include "codegen/loop/kernels.h"
 #include "codegen/scalar/kernel_writer.h"
@@ -55,6 +57,16 @@ $3)",
   return writer.Finish(std::move(call), EmitterKind::kLoop, body);
 }
 
+// The loads are then single elements, and a warp's lie closest if each thread has one window.
+bool PoolsUnalignedRows(const Region& region) {
+  return std::ranges::any_of(region.nodes, [&](const Node* node) {
+    if (node->op != Op::kWindow || region.InputIndex(node->operands[0]) < 0) return false;
+    const Type& image = node->operands[0]->type;
+    return node->window().axes.back() == image.rank() - 1 && node->window().steps.back() > 1 &&
+           image.sizes().back() % 2 != 0;
+  });
+}
+
 }  // namespace
 
 std::vector<KernelCall> EmitVectors(const Region& region, const LoopSchedule& schedule,
@@ -66,6 +78,7 @@ std::vector<KernelCall> EmitVectors(const Region& region, const LoopSchedule& sc
                        lanes * schedule.loaded_bytes > 256)) {
     lanes /= 2;
   }
+  if (PoolsUnalignedRows(region)) lanes = 1;
   constexpr double kLeastTunedUs = 4;
   if (schedule.cost.bytes < kMinTunedBytes && schedule.throughput_us < kLeastTunedUs)
     return {LoopKernel(region, elements, {128, lanes, 1}, options)};

@@ -68,7 +68,8 @@ double StepCycles(const GemmProblem& problem, const GemmTiling& tiling,
       (tiling.inner_steps > 0 ? 64.0 * tiling.inner_steps / (tiling.pairing == kStacked ? 2 : 1)
        : tiling.pairing == kSideBySide ? rows / 2
                                        : rows) +
-      (tiling.pairing == kStacked ? columns / 2 : columns) * (tiling.has_low_b ? 2 : 1);
+      (tiling.pairing == kStacked ? columns / 2 : columns) * (tiling.has_low_b ? 2 : 1) +
+      rows * problem.chain_trips;
   const double unloaded_rows = std::max(rows - Counted(RoundUp(problem.m, 8)), 0.0);
   const double busy_share =
       std::min(1.0, Counted(CountTiles(problem, tiling)) / device.multiprocessors);
@@ -82,7 +83,8 @@ double StepCycles(const GemmProblem& problem, const GemmTiling& tiling,
            rates.shared_bytes_per_cycle,
        (loaded_rows - unloaded_rows / (tiling.pairing == kNone ? 1 : 2)) * kStepBytes * busy_share /
            rates.l2_bytes_per_cycle,
-       (tiling.stage_bytes() - unloaded_rows * kStepBytes) / rates.intake_bytes_per_cycle,
+       (tiling.stage_bytes() + (rows * problem.chain_trips - unloaded_rows) * kStepBytes) /
+           rates.intake_bytes_per_cycle,
        rates.load_latency_cycles / std::max(tiling.stages() - 1, 1)});
 }
 
@@ -92,16 +94,18 @@ double BareCycles(const GemmProblem& any, const PassOptions& options) {
   const DeviceDescription& device = options.device;
   const GemmRates& rates = device.rates().gemm;
   // Layers repeat, and each asks about many variants of its problem.
-  const auto key = std::tuple(
-      any.form, any.batch, any.m, any.n, any.k, device.capability, device.multiprocessors,
-      options.uses_wgmma(), any.patches, any.prologue_instructions, any.inner_depth, any.moments,
-      any.has_run_squares, any.part_columns, any.patches && options.takes_sizes);
+  const auto key =
+      std::tuple(any.form, any.batch, any.m, any.n, any.k, device.capability,
+                 device.multiprocessors, options.uses_wgmma(), any.patches,
+                 any.prologue_instructions, any.inner_depth, any.chain_trips, any.moments,
+                 any.has_run_squares, any.part_columns, any.patches && options.takes_sizes);
   thread_local absl::flat_hash_map<std::remove_const_t<decltype(key)>, double> known;
   if (const auto found = known.find(key); found != known.end()) return found->second;
   if (known.size() >= kMostKnown) known.clear();
   GemmProblem problem = GemmProblem::Bare(any.form, any.batch, any.m, any.n, any.k);
   problem.patches = any.patches;
   problem.inner_depth = any.inner_depth;
+  problem.chain_trips = any.chain_trips;
   problem.moments = any.moments;
   problem.has_run_squares = any.has_run_squares;
   problem.part_columns = any.part_columns;

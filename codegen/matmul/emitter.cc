@@ -32,14 +32,14 @@ class GemmEmitter final : public Emitter {
 
   OrRefusal<Cost> Weigh(const Region& region, const Node* anchor,
                         const PassOptions& options) const override {
-    if (HasDepthwise(region)) return CostOf(ScheduleDepthwise(region, *anchor, options));
+    if (HasDepthwise(region)) return CostOf(ScheduleDepthwise(region, options));
     return CostOf(ScheduleGemm(region, OuterGemm(region, *anchor), options));
   }
 
   std::vector<Call> Emit(const Region& region, const Node* anchor,
                          const PassOptions& options) const override {
     if (HasDepthwise(region))
-      return AsCalls(EmitDepthwise(region, *ScheduleDepthwise(region, *anchor, options), options));
+      return AsCalls(EmitDepthwise(region, *ScheduleDepthwise(region, options), kind(), options));
     return AsCalls(
         EmitGemm(region, *ScheduleGemm(region, OuterGemm(region, *anchor), options), options));
   }

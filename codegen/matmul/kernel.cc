@@ -80,6 +80,13 @@ std::string OperandMembersSource(const GemmSchedule& gemm, const GemmTiling& til
         gemm.problem.inner_depth, kStepBytes * tiling.inner_steps * tiling.rows,
         WgmmaSource(a.dtype, 64));
   }
+  if (tiling.chain_boxes > 0) {
+    absl::SubstituteAndAppend(&source,
+                              "  static constexpr int kChainBoxes = $0;\n  static constexpr bool "
+                              "kLoadsResidualOfA = $1, kStoresA = $2;\n",
+                              tiling.chain_boxes, gemm.operands.residual_of_a.has_value(),
+                              gemm.operands.stored_a.has_value());
+  }
   if (!tiling.patch) return source;
   const auto list = [](const Ints& sizes, int64_t depth) {
     return absl::StrJoin(WithDepth(sizes, depth), ", ");
@@ -307,7 +314,7 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
   } else {
     body += SubtileEpilogueSource(gemm, writer);
   }
-  if (tiling.wgmma) body += OperandCodeSource(gemm, tiling.patch.has_value(), writer);
+  if (tiling.wgmma) body += OperandCodeSource(region, gemm, tiling.patch.has_value(), writer, call);
   absl::SubstituteAndAppend(&body, R"(  $0Gemm<Tile>::Run(
       {$1},
       {$2, $3},

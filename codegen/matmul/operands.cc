@@ -56,6 +56,12 @@ bool SkipGaps(RowSpacing spacing, TensorMap& map) {
   return true;
 }
 
+bool SkipGapsOfInput(const Region& region, OperandMap& mapped) {
+  const auto gaps = region.input_spacings.find(mapped.map.argument);
+  return gaps == region.input_spacings.end() ||
+         (!mapped.is_scattered && SkipGaps(gaps->second, mapped.map));
+}
+
 // The operands that are matrices, in the order of GemmOperands::maps.
 Ints MatrixOperands(const Node& gemm) {
   if (gemm.op == Op::kSplitFp16Gemm) return {2, 3, 0, 1};
@@ -78,6 +84,13 @@ struct Source {
   std::vector<IndexMap> views;
 };
 
+bool FollowsGemm(const Region& region, const Value* value) {
+  return WalkProducers(value, INT32_MAX, [&](const Node& node) {
+           if (std::ranges::count(region.nodes, &node) == 0) return Visit::kStop;
+           return IsGemm(node.op) ? Visit::kFound : Visit::kFollow;
+         }).found != nullptr;
+}
+
 std::optional<Source> SourceOfA(const Region& region, const Node& gemm,
                                 const PassOptions& options) {
   Source source{gemm.operands[0]};
@@ -88,8 +101,10 @@ std::optional<Source> SourceOfA(const Region& region, const Node& gemm,
     const Node& node = *source.value->producer;
     if (IsView(node.op)) source.views.push_back(ViewMap(node));
     if (!IsView(node.op) && !IsElementwise(node.op)) return std::nullopt;
+    // Beside a GEMM's result, an input of the same size is a residual.
     source.value = std::ranges::max(node.operands, {}, [&](const Value* any) {
-      return region.BeforeViews(any)->type.elements();
+      const Value* whole = region.BeforeViews(any);
+      return std::pair(whole->type.elements(), FollowsGemm(region, whole));
     });
     if (!IsView(node.op) && source.value->type.elements() != node.result()->type.elements())
       return std::nullopt;
@@ -159,6 +174,50 @@ std::vector<std::optional<OperandMap>> MapMatrices(const Region& region, const N
   return all;
 }
 
+// An input like A that the work in front of `gemm` reads.
+std::optional<int> FindResidualOfA(const Region& region, const Node& gemm) {
+  const Value* a = gemm.operands[0];
+  std::optional<int> found;
+  WalkProducers(a, INT32_MAX, [&](const Node& node) {
+    if (IsGemm(node.op) || std::ranges::count(region.nodes, &node) == 0) return Visit::kStop;
+    for (const Value* operand : node.operands) {
+      const int input = region.InputIndex(operand);
+      if (input >= 0 && operand->dtype() == a->dtype() &&
+          operand->type.elements() == a->type.elements())
+        found = input;
+    }
+    return Visit::kFollow;
+  });
+  return found;
+}
+
+// False if gaps lie within their rows, or if shared memory would have no room for the boxes.
+bool MapChainBoxes(const Region& region, const Node& gemm, GemmOperands& operands) {
+  constexpr int64_t kMostInnerDepth = 128;
+  const Value* a = gemm.operands[0];
+  const Ints sizes = a->type.sizes();
+  const auto like_a = [&](size_t argument, std::optional<int64_t> pitch) {
+    return TensorMap{.argument = static_cast<int>(argument),
+                     .dtype = a->dtype(),
+                     .matrices = 1,
+                     .rows = sizes[1],
+                     .columns = sizes[2],
+                     .matrix_stride = sizes[1] * pitch.value_or(0),
+                     .pitch = pitch.value_or(0),
+                     .box_rows = 16};
+  };
+  if (const std::optional<int> input = FindResidualOfA(region, gemm))
+    operands.residual_of_a = like_a(*input, PitchOfRows(region.input_spacings, *input, sizes[2]));
+  if (const size_t last = region.outputs.size() - 1;
+      last > 0 && BeforeReshapes(region.outputs[last]) == BeforeReshapes(a))
+    operands.stored_a =
+        like_a(region.inputs.size() + last, PitchOfRows(region.spacings, last, sizes[2]));
+  const auto fits = [&](const std::optional<TensorMap>& map) {
+    return !map || (map->pitch > 0 && operands.maps[0].columns <= kMostInnerDepth);
+  };
+  return fits(operands.residual_of_a) && fits(operands.stored_a);
+}
+
 // Those besides the matrices. False unless all are stored, and without gaps.
 bool FindSideInputs(const Region& region, const Node& gemm, GemmOperands& operands) {
   const auto is_dense = [&](int input) {
@@ -206,21 +265,25 @@ std::optional<int64_t> PitchOfRows(const std::map<size_t, RowSpacing>& spacings,
   return found->second.width == columns ? std::optional(found->second.pitch) : std::nullopt;
 }
 
+std::optional<TensorMap> MapStoredOperand(const Region& region, const Node& gemm, int operand,
+                                          const PassOptions& options) {
+  std::optional<OperandMap> mapped = MapStored(region, gemm, operand, options);
+  if (!mapped || mapped->is_scattered || !SkipGapsOfInput(region, *mapped)) return std::nullopt;
+  return mapped->map;
+}
+
 std::optional<GemmOperands> MapOperands(const Region& region, const Node& gemm,
                                         const PassOptions& options) {
   GemmOperands operands;
   for (std::optional<OperandMap>& mapped : MapMatrices(region, gemm, options, operands)) {
-    if (!mapped) return std::nullopt;
-    const auto gaps = region.input_spacings.find(mapped->map.argument);
-    if (gaps != region.input_spacings.end() &&
-        (mapped->is_scattered || !SkipGaps(gaps->second, mapped->map)))
-      return std::nullopt;
+    if (!mapped || !SkipGapsOfInput(region, *mapped)) return std::nullopt;
     if (const size_t side = operands.maps.size(); side < operands.views.size()) {
       operands.views[side] = std::move(mapped->views);
       operands.is_scattered[side] = mapped->is_scattered;
     }
     operands.maps.push_back(mapped->map);
   }
+  if (operands.inner != nullptr && !MapChainBoxes(region, gemm, operands)) return std::nullopt;
   if (gemm.op == Op::kPartsGemm) operands.parts = &gemm.parts();
   return FindSideInputs(region, gemm, operands) ? std::optional(operands) : std::nullopt;
 }

@@ -30,6 +30,8 @@ struct GemmOperands {
   std::array<bool, 2> is_scattered{};  // See Strides.
   bool is_a_computed = false;   // Element for element, from what its map loads or from `inner`.
   const Node* inner = nullptr;  // A narrow GEMM. The first map is its A, and the third its B.
+  // Of a chain: an input like A that it follows from too, and the output that A is.
+  std::optional<TensorMap> residual_of_a, stored_a;
   const attr::Parts* parts = nullptr;  // The first map then has the windows of one of them.
   // Of the rows that the first map loads, if they are to be standardized.
   const Node* statistics = nullptr;
@@ -40,6 +42,10 @@ struct GemmOperands {
 // Of an argument with rows of `columns`. None if it has gaps elsewhere than between those.
 std::optional<int64_t> PitchOfRows(const std::map<size_t, RowSpacing>& spacings, size_t number,
                                    int64_t columns);
+
+// One operand, through its views. None unless an input of the region holds its evenly spaced rows.
+std::optional<TensorMap> MapStoredOperand(const Region& region, const Node& gemm, int operand,
+                                          const PassOptions& options);
 
 // None if the region computes one of them in another way.
 std::optional<GemmOperands> MapOperands(const Region& region, const Node& gemm,

@@ -59,6 +59,7 @@ struct GemmProblem {
   std::optional<PatchProblem> patches;
   int prologue_instructions = 0;  // For each element of A.
   int64_t inner_depth = 0;        // K of the matmul that A follows from, if it does.
+  int chain_trips = 0;            // To or from memory, of tensors like such an A.
   int moments = 0;                // Of each row of A, which a norm needs.
   bool has_run_squares = false;   // An earlier kernel has left those of each run of a row.
   int64_t part_columns = 0;       // If runs of so many each have an A of their own.

@@ -58,20 +58,37 @@ std::string NormSource(const GemmSchedule& gemm) {
       input(operands.run_squares));
 }
 
-// Whether all in front of A is elementwise work, which only the GEMM needs.
-bool IsPlainWork(const Region& region, const Node& gemm, const Node* inner) {
+std::string ChainMapsSource(const GemmOperands& operands, KernelCall& call) {
+  if (!operands.residual_of_a && !operands.stored_a) return "0";
+  const auto add = [&](const std::optional<TensorMap>& map) {
+    // Any map stands in for one that is not used.
+    if (!map) return size_t{0};
+    call.tensor_maps.push_back(*map);
+    call.guards.push_back({Guard::Kind::kAligned, kTileAlignment, map->argument});
+    return call.tensor_maps.size() - 1;
+  };
+  const size_t residual = add(operands.residual_of_a);
+  return absl::Substitute("ChainMaps{map$0, map$1}", residual, add(operands.stored_a));
+}
+
+// Whether all in front of A is elementwise work, which only the GEMM needs. Other kernels may read
+// A itself if it is stored.
+bool IsPlainWork(const Region& region, const Node& gemm, const GemmOperands& operands) {
+  const auto is_inside = [&](const Node* node) {
+    return std::ranges::count(region.nodes, node) > 0;
+  };
   Walked work = WalkProducers(gemm.operands[0], INT32_MAX, [&](const Node& node) {
-    if (&node == inner || std::ranges::count(region.nodes, &node) == 0) return Visit::kStop;
+    if (&node == operands.inner || !is_inside(&node)) return Visit::kStop;
     return IsElementwise(node.op) || IsView(node.op) ? Visit::kFollow : Visit::kFound;
   });
   std::vector<const Node*> nodes(work.followed.begin(), work.followed.end());
-  if (inner != nullptr) nodes.push_back(inner);
-  const auto is_for_gemm = [&](const Node* user) {
-    return user == &gemm || std::ranges::count(nodes, user) > 0;
-  };
+  if (operands.inner != nullptr) nodes.push_back(operands.inner);
+  const Value* stored = operands.stored_a ? region.outputs.back() : nullptr;
   return work.found == nullptr && std::ranges::all_of(nodes, [&](const Node* node) {
-           return std::ranges::count(region.outputs, node->result()) == 0 &&
-                  std::ranges::all_of(node->result()->users, is_for_gemm);
+           return std::ranges::all_of(node->result()->users, [&](const Node* user) {
+             return user == &gemm || std::ranges::count(nodes, user) > 0 ||
+                    (node->result() == stored && !is_inside(user));
+           });
          });
 }
 
@@ -86,7 +103,7 @@ ScalarProgram ScalarizePrologue(const Region& region, const Node& gemm,
   const Value* source = operands.inner != nullptr ? operands.inner->result()
                                                   : region.inputs[operands.maps[0].argument];
   ScalarProgram program;
-  if (!IsPlainWork(region, gemm, operands.inner)) {
+  if (!IsPlainWork(region, gemm, operands)) {
     program.Refuse(Refusal::Kind::kOperand, GemmReadsFromMemory().reason);
     return program;
   }
@@ -95,11 +112,14 @@ ScalarProgram ScalarizePrologue(const Region& region, const Node& gemm,
       program.Variable("pair", depth / 2, Varies::kWithinBlock) * 2;
   const Index own =
       operands.inner != nullptr ? first : program.ApplyInTurn(operands.views[0], first);
-  const auto read = [&](size_t /*which*/, const Index& position) {
+  const auto read = [&](size_t which, const Index& position) {
     const std::optional<Scalar> held = ReadPair({own, own + 1}, position, source->dtype(), program);
-    return held ? *held : program.Refuse(Refusal::Kind::kOperand, GemmReadsFromMemory().reason);
+    if (!held) return program.Refuse(Refusal::Kind::kOperand, GemmReadsFromMemory().reason);
+    return which == 0 ? *held : program.Held("residual", position == own ? 0 : 1);
   };
-  const OnChip on_chip{.staged = {source}, .read_staged = read};
+  OnChip on_chip{.staged = {source}, .read_staged = read};
+  if (operands.residual_of_a)
+    on_chip.staged.push_back(region.inputs[operands.residual_of_a->argument]);
   program.HandOver("give", a->dtype(),
                    ScalarizeValues(region, {{a, first}, {a, first + 1}}, program, on_chip));
   bool suits = true;
@@ -112,7 +132,8 @@ ScalarProgram ScalarizePrologue(const Region& region, const Node& gemm,
   return program;
 }
 
-std::string OperandCodeSource(const GemmSchedule& gemm, bool has_patches, KernelWriter& writer) {
+std::string OperandCodeSource(const Region& region, const GemmSchedule& gemm, bool has_patches,
+                              KernelWriter& writer, KernelCall& call) {
   const GemmOperands& operands = gemm.operands;
   const std::optional<TensorMap::Windows>& windows = operands.maps[0].windows;
   std::string source = "  const OperandCode code{";
@@ -120,14 +141,15 @@ std::string OperandCodeSource(const GemmSchedule& gemm, bool has_patches, Kernel
   source +=
       operands.is_a_computed
           ? absl::StrCat(
-                ", [&](f32 first, f32 second, Index row, Index pair, auto give) {\n",
-                writer.Write(ScalarizePrologue(gemm.region, *gemm.accumulators->producer, operands),
-                             4),
+                ", [&](f32 first, f32 second, const f32* residual, Index row, Index pair, auto "
+                "give) {\n",
+                writer.Write(ScalarizePrologue(region, *gemm.accumulators->producer, operands), 4),
                 "  }")
           : ", 0";
   for (const size_t side : {0, 1})
     absl::StrAppend(&source, ", ", PlaceSource(operands, side, writer));
-  return absl::StrCat(source, ", ", NormSource(gemm), "};\n");
+  return absl::StrCat(source, ", ", NormSource(gemm), ", ", ChainMapsSource(operands, call),
+                      "};\n");
 }
 
 }  // namespace opf

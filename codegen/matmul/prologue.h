@@ -11,7 +11,9 @@ namespace opf {
 ScalarProgram ScalarizePrologue(const Region& region, const Node& gemm,
                                 const GemmOperands& operands);
 
-// Defines `code`. Windows that come from patches need none.
-std::string OperandCodeSource(const GemmSchedule& gemm, bool has_patches, KernelWriter& writer);
+// Defines `code`, and adds the maps that it needs to `call`. Windows that come from patches need
+// none.
+std::string OperandCodeSource(const Region& region, const GemmSchedule& gemm, bool has_patches,
+                              KernelWriter& writer, KernelCall& call);
 
 }  // namespace opf

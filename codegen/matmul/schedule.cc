@@ -67,6 +67,7 @@ std::optional<int> FindResidual(const GemmSchedule& schedule) {
         type.dtype == result.dtype || (IsByte(type.dtype) && IsByte(result.dtype));
     if (is_alike && type.elements() == result.elements() &&
         PitchOfRows(region.input_spacings, input, schedule.results[0].columns) &&
+        (!schedule.operands.residual_of_a || schedule.operands.residual_of_a->argument != input) &&
         std::ranges::count(schedule.operands.maps, input, &TensorMap::argument) == 0 &&
         !ScalarizePair(schedule, input).refusal()) {
       return input;
@@ -207,7 +208,10 @@ void DescribeEpilogue(GemmSchedule& schedule) {
 Cost GemmCost(const GemmSchedule& schedule, const PassOptions& options) {
   const DeviceDescription& device = options.device;
   const GemmProblem& problem = schedule.problem;
-  Cost cost = Traffic(schedule.region, PeakFlopsPerUs(problem.form, device), device);
+  Region with_a = schedule.region;
+  if (schedule.operands.stored_a)
+    with_a.outputs.push_back(schedule.accumulators->producer->operands[0]);
+  Cost cost = Traffic(with_a, PeakFlopsPerUs(problem.form, device), device);
   cost.arithmetic_us =
       std::max(cost.arithmetic_us,
                static_cast<double>(problem.instructions * schedule.sums->type.elements()) /
@@ -234,6 +238,20 @@ OrRefusal<GemmSchedule> WithEpilogue(GemmSchedule schedule, const PassOptions& o
   return schedule;
 }
 
+std::optional<Refusal> AddPrologue(const Region& region, const Node& gemm, GemmSchedule& schedule) {
+  const GemmOperands& operands = schedule.operands;
+  const ScalarProgram prologue = ScalarizePrologue(region, gemm, operands);
+  if (prologue.refusal()) return prologue.refusal();
+  schedule.problem.prologue_instructions = std::max(CountRoundedWork(prologue) / 2, 1);
+  if (operands.inner != nullptr) schedule.problem.inner_depth = ReductionLength(*operands.inner);
+  schedule.problem.chain_trips = (operands.residual_of_a ? 1 : 0) + (operands.stored_a ? 1 : 0);
+  if (!operands.stored_a) return std::nullopt;
+  if (std::ranges::any_of(region.nodes, IsBound, &Node::op) || region.outputs.size() > 2)
+    return GemmReadsFromMemory();
+  schedule.region.outputs.pop_back();
+  return std::nullopt;
+}
+
 }  // namespace
 
 OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
@@ -258,11 +276,7 @@ OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
                         .sums = gemm.result(),
                         .operands = std::move(*operands)};
   if (schedule.operands.is_a_computed) {
-    const ScalarProgram prologue = ScalarizePrologue(region, gemm, schedule.operands);
-    if (prologue.refusal()) return *prologue.refusal();
-    schedule.problem.prologue_instructions = std::max(CountRoundedWork(prologue) / 2, 1);
-    if (const Node* inner = schedule.operands.inner)
-      schedule.problem.inner_depth = ReductionLength(*inner);
+    if (std::optional<Refusal> refusal = AddPrologue(region, gemm, schedule)) return *refusal;
   }
   if (const TensorMap& a = schedule.operands.maps[0]; a.windows && a.matrices == 1)
     schedule.problem.patches = PatchesOf(*a.windows, schedule.problem.form);

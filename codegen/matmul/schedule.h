@@ -16,7 +16,7 @@ inline constexpr int64_t kMaxTransformWidth = 128;
 
 struct GemmSchedule {
   GemmProblem problem;
-  Region region;  // Without a bound of its result, its squares, or the statistics of A.
+  Region region;  // Without a bound of its result, its squares, A itself, or the statistics of A.
   bool stores_statistics = false;
   std::optional<Op> bound;  // That bound's.
   Value* accumulators;

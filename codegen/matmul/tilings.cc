@@ -22,7 +22,7 @@ int HopperReservedBytes(const GemmTiling& tiling) {
   return 4 * tiling.consumers() * (tiling.boxes > 0 ? tiling.boxes * kBoxBytes : kPieceBytes) +
          (tiling.patch ? tiling.patch->stages * tiling.patch->bytes + kBarrierBytes : 0) +
          tiling.inner_steps * tiling.rows * static_cast<int>(kStepBytes) + tiling.received_bytes() +
-         kBarrierBytes;
+         4 * tiling.consumers() * tiling.chain_boxes * (kBoxBytes + 8) + kBarrierBytes;
 }
 
 // Two for each warp, or four where that costs no stage which is needed. A residual needs one for
@@ -107,6 +107,11 @@ std::vector<GemmTiling> WidestTilings(const GemmProblem& problem, const DeviceDe
   return widest;
 }
 
+int ChainBoxes(const GemmProblem& problem, const GemmTiling& tiling) {
+  if (problem.chain_trips == 0) return 0;
+  return tiling.is_light ? 3 : 4;
+}
+
 std::vector<GemmTiling> HopperTilings(const GemmProblem& problem, const PassOptions& options) {
   const DeviceDescription& device = options.device;
   const auto cycles = [&](const GemmTiling& tiling) {
@@ -124,6 +129,7 @@ std::vector<GemmTiling> HopperTilings(const GemmProblem& problem, const PassOpti
   if (problem.patches && problem.patches->is_required) kinds.clear();
   for (GemmTiling tiling : kinds) {
     tiling.inner_steps = static_cast<int>(problem.inner_steps());
+    tiling.chain_boxes = ChainBoxes(problem, tiling);
     std::vector<GemmTiling> widths;
     for (tiling.columns -= tiling.columns % grain; tiling.columns >= (tiling.is_light ? 16 : 32);
          tiling.columns -= grain) {

@@ -36,6 +36,7 @@ struct GemmTiling {
   std::optional<Patch> patch;
   int slices = 1;       // Of K, in a cluster.
   int inner_steps = 0;  // Of a matmul that A follows from.
+  int chain_boxes = 0;  // Of each warp.
 
   bool operator==(const GemmTiling&) const = default;
   bool is_ping_pong() const { return wgmma && groups == 1 && !is_light; }

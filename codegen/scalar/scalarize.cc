@@ -325,6 +325,8 @@ class Scalarizer {
         (length > kMaxUnrolledReduction || length == share_->maps.reduced.extent())) {
       return FoldAcrossThreads(reduce, dtype, share_->columns(length), term);
     }
+    if (length == on_chip_.shared_length && IsReduce(node.op))
+      return FoldAcrossThreads(reduce, dtype, on_chip_.own_steps, term);
     if (length > on_chip_.longest_reduction && !is_depthwise) {
       return program_.Refuse(Refusal::Kind::kShapes,
                              absl::StrCat("a reduction over ", length,

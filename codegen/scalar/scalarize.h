@@ -33,6 +33,11 @@ struct Element {
   Scalar mask = kAlways;  // Where it fails, nothing is read, and the result is of no use.
 };
 
+struct Column {
+  Index index;  // Always in range.
+  Scalar valid = kAlways;
+};
+
 // A value that a hand-written kernel has already computed.
 struct OnChip {
   const Value* value = nullptr;
@@ -41,6 +46,9 @@ struct OnChip {
   // Inputs that the kernel has already loaded.
   std::vector<const Value*> staged;
   std::function<Scalar(size_t which, const Index& position)> read_staged;
+  // A few threads do each reduction of this length together, and this one takes these steps of it.
+  int64_t shared_length = 0;
+  std::vector<Column> own_steps;
 };
 
 // A thread holds the elements at two places, as the variables `first` and `second`, and no other.
@@ -61,11 +69,6 @@ struct Permuted {
 
 // Where the element at this position of an output lies in its buffer.
 Index StoredAt(const Region& region, size_t output, const Index& position, ScalarProgram& program);
-
-struct Column {
-  Index index;  // Always in range.
-  Scalar valid = kAlways;
-};
 
 // The share of one row that a thread holds.
 struct RowShare {

@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "codegen/scalar/byte_results.h"
+#include "codegen/scalar/gate_match.h"
 
 namespace opf {
 namespace {
@@ -31,9 +32,15 @@ std::string LiteralText(const Instruction& literal, SizeArguments& sizes) {
 }
 
 // Whether the last bit of an operand can move the result by a whole step.
-bool IsDiscontinuous(const Instruction& instruction) {
+bool IsDiscontinuous(const ScalarProgram& program, const Instruction& instruction) {
   const Op op = instruction.op;
   if (instruction.kind != Kind::kCompute) return false;
+  if (op == Op::kLess) {
+    const Instruction& bound = program[instruction.operands[1]];
+    if (bound.kind == Kind::kLiteral && IsFloat(bound.dtype) &&
+        std::isinf(std::bit_cast<double>(bound.number)))
+      return false;
+  }
   return Info(op).predicate || op == Op::kFloor || op == Op::kCeil || op == Op::kRound ||
          op == Op::kFMod || op == Op::kToE4m3 || (op == Op::kCast && !IsFloat(instruction.dtype));
 }
@@ -41,8 +48,8 @@ bool IsDiscontinuous(const Instruction& instruction) {
 bool HasFastForm(Op op, Accuracy needed) {
   if (op == Op::kDiv || op == Op::kReciprocal) return needed <= Accuracy::kFewUlps;
   return needed == Accuracy::kRounded &&
-         (op == Op::kExp || op == Op::kSigmoid || op == Op::kTanh || op == Op::kTanhSoftplus ||
-          op == Op::kGeluTanh || op == Op::kErf);
+         (op == Op::kExp || op == Op::kLog || op == Op::kSigmoid || op == Op::kTanh ||
+          op == Op::kTanhSoftplus || op == Op::kGeluTanh || op == Op::kErf);
 }
 
 class StatementWriter {
@@ -180,7 +187,7 @@ class StatementWriter {
       if (!live_[scalar]) continue;
       const Instruction& instruction = program_[scalar];
       Accuracy needed = needed_[scalar];
-      if (IsDiscontinuous(instruction)) needed = std::max(needed, Accuracy::kLastBit);
+      if (IsDiscontinuous(program_, instruction)) needed = std::max(needed, Accuracy::kLastBit);
       if (instruction.is_result() && !IsHalf(instruction.dtype)) needed = accuracy_;
       if (IsQuantizerInput(scalar)) needed = Accuracy::kRounded;
       if (IsRoundingError(instruction)) needed = std::max(needed, accuracy_);
@@ -244,7 +251,12 @@ class StatementWriter {
     const bool loads = first.kind == Kind::kLoad;
     int& alignment = result_.alignments[first.number + (loads ? 0 : region_.inputs.size())];
     alignment = std::max(alignment, static_cast<int>(lanes.size()) * ByteWidth(first.dtype));
-    return absl::StrCat(loads ? "in" : "out", first.number, " + ", IndexText(first.index));
+    const std::string buffer = absl::StrCat(loads ? "in" : "out", first.number, " + ");
+    if (first.index.terms.empty() || first.index.constant == 0)
+      return buffer + IndexText(first.index);
+    // Added to the pointer, the constant becomes part of the instruction.
+    const std::string varying = IndexText({0, first.index.terms});
+    return absl::StrCat(buffer, varying, " + ", sizes_.Offset(first.index.constant));
   }
 
   template <class Scalars>
@@ -454,7 +466,12 @@ class StatementWriter {
   bool IsContractible(Scalar scalar) const {
     const Instruction& product = program_[scalar];
     return accuracy_ != Accuracy::kStrict && product.kind == Kind::kCompute &&
-           product.op == Op::kMul && IsFloat(product.dtype) && uses_[scalar] == 1;
+           product.op == Op::kMul && IsFloat(product.dtype) && uses_[scalar] == 1 &&
+           !AsFastGelu(scalar) && !AsHardGate(program_, scalar);
+  }
+
+  std::optional<GeluMatch> AsFastGelu(Scalar scalar) const {
+    return needed_[scalar] == Accuracy::kRounded ? AsGelu(program_, scalar) : std::nullopt;
   }
 
   // The sum in a GELU is cheaper than its erf or its tanh alone.
@@ -470,6 +487,10 @@ class StatementWriter {
 
   std::string Call(Scalar scalar) {
     const Instruction& call = program_[scalar];
+    if (const std::optional<GeluMatch> gelu = AsFastGelu(scalar))
+      return absl::StrFormat("FastGelu(%s, %#.9gf)", Text(gelu->x), gelu->scale);
+    if (const std::optional<HardGateMatch> gate = AsHardGate(program_, scalar))
+      return absl::StrCat("HardGate(", List(std::array{gate->x, gate->ramp}), ")");
     if (IsGatePlusOne(scalar)) {
       const Instruction& gate = program_[call.operands[0]];
       return absl::StrCat("Fast", Info(gate.op).name, "PlusOne(", List(gate.operands), ")");

@@ -60,12 +60,40 @@ struct ConvRates {
   double tensor_share = 0.8;
 };
 
+// The same for codegen/conv/persistent/cost.cc. The median error of the fit is 11%.
+struct PersistentConvRates {
+  struct {
+    double patch_line = 0.28, load = 0.31, loaded_byte = 0.053, piece = 0.4;
+    double stored_byte = 0.063, blocking_byte = 0.083;
+  } data_path;
+  struct {
+    double arithmetic = 0.27, unit = 64, totalled_sum = 2.5;
+    double gather_instruction = 0.37, run = 13, group = 30;
+  } issue;
+  struct {
+    double byte = 0.046, partial_sector = 5.8;
+  } memory;
+  struct {
+    double unit = 74, mma = 17, finish = 1.6, moving = 1.9;
+    double collected_byte = 0.08, epilogue_byte = 0.2;
+  } latency;
+  double start = 19500, weights_byte = 0.065;
+  // With fewer registers to spare, the compiler may spill some.
+  int tight_registers = 16;
+  double tight_factor = 1.05;
+};
+
+struct DepthwiseRates {
+  double instruction_cycles = 0.36, lone_instruction_cycles = 2.5, start_cycles = 1500;
+};
+
 struct AttentionRates {
   double efficiency = 0.45;  // Of tensor cores: the softmax takes about as long as they do.
   double task_cycles = 900;
   double softmax_key_cycles = 4, softmax_tile_cycles = 160;
   double tf32_task_cycles = 2000;
   double tf32_key_cycles = 16, split_key_cycles = 20;  // All but tensor cores.
+  double share_cycles = 150;  // To take over the sums of a warpgroup that had other keys.
   double join_cycles = 4000, joined_values_per_cycle = 400;
   double vector_elements_per_cycle = 32;  // For one query, without tensor cores.
   double cluster_us = 0.4;
@@ -95,6 +123,8 @@ struct Rates {
   ChainedTime chained_cached = {1.3, 0.8}, chained_streaming = {1.3, 1};
   GemmRates gemm;
   ConvRates conv;
+  PersistentConvRates persistent_conv;
+  DepthwiseRates depthwise;
   AttentionRates attention;
 };
 

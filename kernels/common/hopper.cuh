@@ -177,8 +177,14 @@ inline void StoreBox(const TensorMap& map, int column, int row, int batch, const
       : "memory");
 }
 
-// Counts as a box that is stored at once.
-inline void SkipBox() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+inline void StoreBulk(void* to, const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to),
+               "r"(SharedAddress(from)), "r"(bytes)
+               : "memory");
+}
+
+// The stores since the last one, if any, count as one box.
+inline void CommitBulk() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Until TMA has read all but the last kPending boxes that this thread has stored.
 template <int kPending>

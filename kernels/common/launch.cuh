@@ -4,6 +4,13 @@
 
 #include "common/storage.cuh"
 
+#ifdef __CUDA_ARCH__
+inline u8* DynamicShared() {
+  extern __shared__ __align__(1024) u8 shared[];
+  return shared;
+}
+#endif
+
 // The next kernel's weights. Ranges that are not used come last, and have no bytes.
 struct Ahead {
   static constexpr int kRanges = 4;

@@ -185,7 +185,7 @@ inline f32 FastDiv(f32 a, f32 b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
-inline f32 FastExp(f32 x) { return __expf(x); }
+inline f32 Log2(f32 x) { return __log2f(x); }
 // These two are one instruction each, since they take subnormal numbers for zero.
 inline f32 NormalExp2(f32 x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -198,12 +198,26 @@ inline f32 NormalReciprocal(f32 x) {
 #else
 inline f32 FastReciprocal(f32 x) { return 1 / x; }
 inline f32 FastDiv(f32 a, f32 b) { return a / b; }
-inline f32 FastExp(f32 x) { return exp(x); }
+inline f32 Log2(f32 x) { return log2(x); }
 inline f32 NormalExp2(f32 x) { return exp2(x); }
 inline f32 NormalReciprocal(f32 x) { return 1 / x; }
 #endif
 
 inline constexpr f32 kLog2OfE = 1.44269504f;
+
+// As a square, it may still be subnormal.
+inline f32 FastExp(f32 x) {
+  const f32 root = NormalExp2(x * (kLog2OfE / 2));
+  return root * root;
+}
+
+// Within 4e-5 of its value.
+inline f32 FastLog(f32 x) {
+  const f32 rest = x - 1;
+  const f32 near_one = fma(rest * rest, -0.5f, rest);
+  const f32 elsewhere = Log2(x) * (1 / kLog2OfE);
+  return fabs(rest) < 0.01f ? near_one : elsewhere;
+}
 
 inline f32 FastSigmoid(f32 x) { return NormalReciprocal(1 + NormalExp2(x * -kLog2OfE)); }
 inline f32 Sigmoid(f32 x) { return FastReciprocal(1 + exp(-x)); }
@@ -228,12 +242,32 @@ inline f32 FastTanhSoftplus(f32 x) { return GateOfExp(NormalExp2(Min(x, 20.0f) *
 inline f32 TanhSoftplus(f32 x) { return GateOfExp(exp(Min(x, 20.0f))); }
 inline f64 TanhSoftplus(f64 x) { return tanh(log1p(exp(x))); }
 
-// Within 1e-6, for t >= 0. The polynomial is a minimax fit of log2(erfc(t)) / t.
-inline f32 FastErfc(f32 t) {
-  const f32 fit =
-      fma(fma(fma(fma(-0.00299614832f, t, 0.0297974097f), t, -0.148937086f), t, -0.918376445f), t,
-          -1.62790821f);
-  return NormalExp2(fit * t);
+// A minimax fit of log2(erfc(t * scale)) / t, for t >= 0. A constant scale folds into it.
+inline f32 ErfcSlope(f32 t, f32 scale = 1) {
+  const f32 square = scale * scale;
+  f32 fit = -0.00299614832f * square * square * scale;
+  fit = fma(fit, t, 0.0297974097f * square * square);
+  fit = fma(fit, t, -0.148937086f * square * scale);
+  fit = fma(fit, t, -0.918376445f * square);
+  return fma(fit, t, -1.62790821f * scale);
+}
+
+// Within 1e-6.
+inline f32 FastErfc(f32 t) { return NormalExp2(ErfcSlope(t) * t); }
+
+// x * (1 + erf(x * scale)) / 2. The limit keeps an infinity from meeting the tail's zero.
+inline f32 FastGelu(f32 x, f32 scale) {
+  const f32 t = fabs(Min(x, 64.0f));
+  return fma(-t, NormalExp2(fma(ErfcSlope(t, scale), t, -1.0f)), Relu(x));
+}
+
+// Saturating costs nothing. It makes 0 of NaN, but then x is NaN too.
+inline f32 HardGate(f32 x, f32 ramp) {
+#ifdef __CUDA_ARCH__
+  return x * __saturatef(ramp);
+#else
+  return x * fminf(fmaxf(ramp, 0), 1);
+#endif
 }
 
 // Also within 4e-5 of its value. Both sides are computed first, or a choice becomes a branch.

@@ -15,16 +15,17 @@
 template <class Tile, class Weights>
 class Convolution {
  public:
-  // gather(place, round, call, patch, splitter), prefetch(place) and epilogue(place, sums).
-  template <class Gather, class Prefetch, class Epilogue>
-  static void Run(const Weights& weights, PlainWeights plain, Gather gather, Prefetch prefetch,
-                  Epilogue epilogue) {
+  // gather(place, round, call, patch, splitter), stage(staged) and epilogue(place, sums, staged).
+  template <class Gather, class StageInputs, class Epilogue>
+  static void Run(const Weights& weights, PlainWeights plain, Gather gather,
+                  StageInputs stage_inputs, Epilogue epilogue) {
     extern __shared__ __align__(1024) u8 shared[];
     Convolution tile(weights, shared);
     if constexpr (!Tile::kHasWeights) AwaitEarlierKernels();
     tile.Start();
     const f32 input_limit = Tile::kIsSplit ? Tf32Range::At(plain.tf32_range).input_limit : 0;
     if constexpr (Tile::kHasWeights) AwaitEarlierKernels();
+    stage_inputs(shared + Tile::kStagedInputs);
     Sums sums[Tile::kPhases] = {};
     Splitter splitter;
     const auto fill = [&](u32 round) {
@@ -63,10 +64,10 @@ class Convolution {
         }
       }
     }
-    prefetch(tile.at_);
     tile.Stage(sums);
+    AwaitStagedInputs();
     __syncthreads();
-    epilogue(tile.at_, reinterpret_cast<f32*>(shared));
+    epilogue(tile.at_, reinterpret_cast<f32*>(shared), shared + Tile::kStagedInputs);
   }
 
  private:

@@ -16,9 +16,11 @@
 //   Leftover(p)            The slices in its last step, or 0 if that is whole.
 //   kUnrolledSteps         1, unless there are few.
 //   kStaged..., StagedPlace  Where each sum lies in shared memory for the epilogue.
+//   kStagedInputs          Where the epilogue's small inputs lie there, in bytes.
 //   At(block)              The tile that a block takes.
 #pragma once
 
+#include "conv/staged_inputs.cuh"
 #include "matmul/problem.cuh"
 
 // Its first channel within the group, and its first cell.
@@ -169,17 +171,6 @@ inline void PrefetchShare(const void* images, u32 block, i64 count) {
     if (exists && at < count * kPlanes * kPlaneBytes)
       asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(images) + at));
   });
-#endif
-}
-
-// An epilogue's first instructions would otherwise wait for the numbers of their channels.
-template <class Tile, class T>
-inline void PrefetchChannels(const T* numbers, const Place& at) {
-#ifdef __CUDA_ARCH__
-  const u32 column = threadIdx.x * (32 / sizeof(T));
-  if (column < Tile::kColumns && at.channel + column < Tile::kGroupChannels)
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(numbers + at.group * Tile::kGroupChannels +
-                                                  at.channel + column));
 #endif
 }
 

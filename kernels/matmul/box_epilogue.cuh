@@ -239,6 +239,6 @@ inline void StoreBoxes(const Problem& problem, Corner corner, const Sums<Tile>& 
       return SendBox<Result>(values[0], box, epilogue.map, to);
     store_vectors(values[0], epilogue.first);
     if constexpr (Tile::kStagesResidual) PublishShared();
-    if constexpr (Tile::kBoxes > 0) SkipBox();
+    if constexpr (Tile::kBoxes > 0) CommitBulk();
   });
 }

@@ -19,6 +19,7 @@
 
 #include "common/launch.cuh"
 #include "matmul/box_epilogue.cuh"
+#include "matmul/chain_boxes.cuh"
 #include "matmul/main_loops.cuh"
 #include "matmul/slices.cuh"
 
@@ -28,7 +29,7 @@ struct OperandMaps {
 };
 
 // Generated code that finds or computes the operands. Each that is not needed is an int.
-template <class Window, class Prologue, class PlaceOfA, class PlaceOfB, class Norm>
+template <class Window, class Prologue, class PlaceOfA, class PlaceOfB, class Norm, class Chain>
 struct OperandCode {
   Window window;      // (row, k) says where A's rows lie in an image, if they are its windows.
   Prologue prologue;  // See ComputedA.
@@ -36,7 +37,8 @@ struct OperandCode {
   // coordinate of such a map counts units of 16 bytes.
   PlaceOfA place_of_a;
   PlaceOfB place_of_b;
-  Norm norm;  // A RowNorm.
+  Norm norm;    // A RowNorm.
+  Chain chain;  // ChainMaps.
 };
 template <class... Code>
 OperandCode(Code...) -> OperandCode<Code...>;
@@ -107,12 +109,19 @@ class HopperGemm {
   using Order = TileOrder<Tile::kRows*(kStacked ? 2 : 1), Tile::kColumns*(kSideBySide ? 2 : 1)>;
   using Slot = ::Slot<Tile::kStages>;
 
-  struct Memory : GemmStages<Tile> {
+  static constexpr int kChainBarriers = [] {
+    if constexpr (kHasChainBoxes<Tile>) return Tile::kChainBoxes;
+    return 0;
+  }();
+
+  struct Memory : GemmStages<Tile>, ChainMemory<Tile, 4 * kConsumers> {
     u8 of_warps[4 * kConsumers][Tile::kBoxes > 0 ? Tile::kBoxes* kBoxBytes : kPieceBytes];
     SliceSums<Tile> slices;
     Ring<Tile::kStages> ring;
     Ring<Tile::kPatchStages> patch_ring;
     Barrier turn[2], residual[4 * kConsumers];
+    Barrier chain_loaded[kChainBarriers > 0 ? 4 * kConsumers : 1]
+                        [kChainBarriers > 0 ? kChainBarriers : 1];
   };
   static_assert(sizeof(Memory) <= Tile::kSharedBytes);
 
@@ -127,6 +136,11 @@ class HopperGemm {
       for (Barrier& barrier : memory_.turn) barrier.Init(4);
       if constexpr (Tile::kStagesResidual) {
         for (Barrier& barrier : memory_.residual) barrier.Init(1);
+      }
+      if constexpr (kHasChainBoxes<Tile>) {
+        for (auto& of_warp : memory_.chain_loaded) {
+          for (Barrier& barrier : of_warp) barrier.Init(1);
+        }
       }
       PublishBarriers();
     }
@@ -251,6 +265,20 @@ class HopperGemm {
     }
   }
 
+  auto ChainBoxesOf(int warp, auto maps) const {
+    if constexpr (kHasChainBoxes<Tile>) {
+      const auto corner_of = [this, warp](u32 nth) {
+        Corner corner = CornerOf(nth);
+        corner.row = TileNumber(nth) < order_.count ? corner.row + warp * 16 : -1;
+        return corner;
+      };
+      return ChainBoxes<Tile, decltype(corner_of)>(problem_, maps, memory_.chain_boxes[warp],
+                                                   memory_.chain_loaded[warp], corner_of);
+    } else {
+      return NoChainBoxes{};
+    }
+  }
+
   template <class Code, class Transform, class Epilogue, class Prefetch>
   void Consume(int warp, bool is_plain, Code code, Transform transform, Epilogue epilogue,
                Prefetch prefetch) {
@@ -261,6 +289,7 @@ class HopperGemm {
     Barrier& residual = memory_.residual[warp];
     MainLoops<Tile> loops{problem_, memory_.stages, memory_.ring, input_limit_};
     u32 boxes_stored = 0;
+    auto chain_boxes = ChainBoxesOf(warp, code.chain);
     for (u32 nth = kTakesTurns ? group : 0; TileNumber(nth) < order_.count;
          nth += kTakesTurns ? 2 : 1) {
       Corner corner = CornerOf(nth);
@@ -288,7 +317,8 @@ class HopperGemm {
         loops.MultiplyPatches(first_row, nth, patches(), sums, issued);
       } else if constexpr (kIsChained) {
         static_assert(kBlocks<Tile> == 1);
-        loops.MultiplyChained(first_row, corner, nth, patches(), sums[0], code, issued);
+        loops.MultiplyChained(first_row, corner, nth, patches(), sums[0], code, chain_boxes,
+                              issued);
       } else if constexpr (!kIsSame<decltype(code.norm), int>) {
         RowMoments<Tile> moments;
         if constexpr (Tile::kHasRunSquares) moments.AddRuns(problem_, corner, code.norm);
@@ -314,7 +344,7 @@ class HopperGemm {
         Finish<Tile>(problem_, corner, sums, reinterpret_cast<Sum<Tile>*>(own), epilogue);
       }
     }
-    if constexpr (Tile::kBoxes > 0) AwaitBoxes<0>();
+    if constexpr (Tile::kBoxes > 0 || kHasChainBoxes<Tile>) AwaitBoxes<0>();
   }
 
   const Problem& problem_;

@@ -12,8 +12,8 @@ enum class Pairing { kNone, kStacked, kSideBySide };
 template <class Tile>
 inline constexpr int kSharers = Tile::kPairing == Pairing::kNone ? 1 : 2;
 
-// prologue(first, second, row, pair along K, give) calls give with the two elements of A that
-// follow from those. `Tile` also has their type Operand, and kDepth, which is K.
+// prologue(first, second, the residual's pair, row, pair along K, give) calls give with the two
+// elements of A that follow from those. `Tile` also has their type Operand, and kDepth, which is K.
 template <class Tile, class Prologue>
 class ComputedA {
  public:
@@ -23,11 +23,12 @@ class ComputedA {
     for (int half = 0; half < 2; ++half)
       rows_[half] = RowAt<Tile>(problem, corner, lane / 4 + 8 * half).number;
     const int end = min(kPairs, (problem.first_step + problem.steps) * 32);
+    constexpr f32 kAnyResidual[2] = {};
     f32 any = 0;
 #pragma unroll 4
     for (int pair = problem.first_step * 32 + lane * 4; pair < end; pair += 128) {
       for (int down = 0; down < 16; down += 15) {
-        prologue(1, 1, RowAt<Tile>(problem, corner, down).number, pair,
+        prologue(1, 1, kAnyResidual, RowAt<Tile>(problem, corner, down).number, pair,
                  [&](auto first, auto /*second*/) { any += Widen(first); });
       }
     }
@@ -36,9 +37,10 @@ class ComputedA {
   }
 
   // In place, for `values` that lie as sums do.
-  void Compute(int step, f32 (&values)[32]) const {
-    if (kPairs % 32 != 0 && step == kPairs / 32) return ComputePairs<kPairs % 32>(step, values);
-    ComputePairs<32>(step, values);
+  void Compute(int step, f32 (&values)[32], const f32 (&residual)[32] = {}) const {
+    if (kPairs % 32 != 0 && step == kPairs / 32)
+      return ComputePairs<kPairs % 32>(step, values, residual);
+    ComputePairs<32>(step, values, residual);
   }
 
  private:
@@ -46,15 +48,15 @@ class ComputedA {
   static constexpr u32 kNoSum = 0xffffffff;
 
   template <int kCount>
-  void ComputePairs(int step, f32 (&values)[32]) const {
+  void ComputePairs(int step, f32 (&values)[32], const f32 (&residual)[32]) const {
 #pragma unroll
     for (int i = 0; i < 32; i += 2) {
       if (i / 4 * 4 >= kCount) {
         values[i] = values[i + 1] = 0;
         continue;
       }
-      prologue_(values[i], values[i + 1], rows_[i / 2 % 2], step * 32 + i / 4 * 4 + threadIdx.x % 4,
-                [&](auto first, auto second) {
+      prologue_(values[i], values[i + 1], residual + i, rows_[i / 2 % 2],
+                step * 32 + i / 4 * 4 + threadIdx.x % 4, [&](auto first, auto second) {
                   values[i] = Widen(first);
                   values[i + 1] = Widen(second);
                 });
@@ -190,7 +192,7 @@ struct MainLoops {
   // stage has that matmul's weights in place of A, and its input lies in the ring of patches.
   template <class Input, class Code, class Issued>
   void MultiplyChained(int first_row, Corner corner, u32 nth, Input input,
-                       f32 (&sums)[Tile::kColumns / 2], Code code, Issued issued) {
+                       f32 (&sums)[Tile::kColumns / 2], Code code, auto& boxes, Issued issued) {
     const ComputedA<Tile, decltype(code.prologue)> a(problem_, corner, code.prologue);
     const ::Slot<Tile::kPatchStages> own(nth);
     const u64 rows = Descriptor(SharedAddress(input.stages[own.stage]) + first_row * kStepBytes);
@@ -214,11 +216,14 @@ struct MainLoops {
         Tile::Wgmma(values, rows + offset(Tile::kRows), weights + offset(64), slice > 0);
       }
       CommitWgmma();
+      f32 residual[32] = {};
+      boxes.ReadResidual(residual);
       AwaitWgmma<0>();
       Pin(values);
       if (step > 0) Release(previous);
       if (step == problem_.steps - 1 && threadIdx.x % 32 == 0) input.ring.empty[own.stage].Arrive();
-      a.Compute(problem_.first_step + step, values);
+      a.Compute(problem_.first_step + step, values, residual);
+      boxes.StoreA(values, corner, step);
       MultiplyValues(values, previous = slot.stage, step > 0, sums);
       issued(problem_.steps - 1 - step);
     }

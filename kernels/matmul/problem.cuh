@@ -34,6 +34,10 @@ using Sum = typename Accumulator<Tile::kOperands <= Operands::kU8>::Type;
 
 // Both operands have K along their rows. One step along K takes this much of each row.
 inline constexpr int kStepBytes = 128;
+// One instruction takes this much of each row.
+inline constexpr int kSliceBytes = 32;
+
+inline constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
 
 struct Extents {
   int depth, height, width;

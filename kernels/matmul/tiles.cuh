@@ -12,8 +12,6 @@
 
 #include "matmul/problem.cuh"
 
-// One instruction takes this much of each row.
-inline constexpr int kSliceBytes = 32;
 // Tensor cores truncate as they add, so fp32 sums move to ordinary registers this often.
 // Of fp8 products they keep only 14 bits.
 template <class Tile>
@@ -47,8 +45,6 @@ using Sums = Sum<Tile>[kBlocks<Tile>][Tile::kColumns / 2];
 struct Corner {
   int batch, row, column;
 };
-
-inline constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
 
 // Where the windows of a run of columns begin, in a grouped or a transposed convolution.
 struct PartOrigin {

@@ -128,7 +128,12 @@ struct alignas(16) DeviationsIn {
     pivot = new_pivot;
   }
 
-  void Merge(DeviationsIn other) {
+  void Merge(const DeviationsIn& other) {
+    pivot = count == 0 ? other.pivot : pivot;
+    AddAtPivot(other);
+  }
+
+  void AddAtPivot(DeviationsIn other) {
     other.MoveTo(pivot);
     count += other.count;
     sum += other.sum;
@@ -151,7 +156,7 @@ struct alignas(16) DeviationsIn {
     DeviationsIn<f64> total{0, partials[0].pivot};
     for (int i = Rows::Lane(); i < count; i += kLanes) {
       const DeviationsIn one = partials[i];
-      total.Merge({one.count, one.pivot, one.sum, one.squares});
+      total.AddAtPivot({one.count, one.pivot, one.sum, one.squares});
     }
     const f64 values = Rows::template Reduce<kSite>(total.count, Add<f64>);
     const f64 sum = Rows::template Reduce<kSite + 1>(total.sum, Add<f64>);

@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "ir/graph/walk.h"
 
 namespace opf {
 
@@ -27,9 +28,14 @@ Region Region::Of(std::vector<const Node*> nodes, Literals literals) {
       if (!std::ranges::all_of(result->users, is_member)) region.outputs.push_back(result.get());
     }
   }
-  // They come last, as a bound does, so that an epilogue's results keep their numbers.
-  std::ranges::stable_partition(region.outputs, [](const Value* output) {
-    return output->producer->op != Op::kRowStatistics;
+  // A GEMM's statistics and its own A come last, as a bound does, so that an epilogue's results
+  // keep their numbers.
+  std::ranges::stable_partition(region.outputs, [&](const Value* output) {
+    const auto multiplies = [&](const Node* node) {
+      return node->op == Op::kGemm && BeforeReshapes(node->operands[0]) == BeforeReshapes(output);
+    };
+    return output->producer->op != Op::kRowStatistics &&
+           std::ranges::none_of(region.nodes, multiplies);
   });
   return region;
 }

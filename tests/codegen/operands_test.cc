@@ -62,6 +62,33 @@ TEST(Operands, ADepthwiseConvolutionFollowsANarrowPointwiseOne) {
       SizeIs(2));
 }
 
+TEST(Operands, AnInvertedResidualIsOneKernel) {
+  for (const bool large : {false, true}) {
+    for (const Case& test : ProjectedDepthwiseCases(large))
+      EXPECT_THAT(HopperKernels(test), ElementsAre(HasSubstr("depthwise and"))) << test.graph;
+  }
+  EXPECT_THAT(HopperKernels(
+                  ExpandedLayer{.image = {8, 14, 14}, .in = 112, .channels = 672, .projected = 112}
+                      .ToCase()),
+              SizeIs(2));
+}
+
+TEST(Operands, ABottlenecksTailJoinsTheNextBlocksHead) {
+  for (const Case& test : BottleneckCases())
+    EXPECT_THAT(HopperKernels(test).back(), HasSubstr("two matmuls")) << test.graph;
+}
+
+TEST(Operands, AProjectedShortcutJoinsTheProductThatItIsAddedTo) {
+  const Case test = ProjectedShortcut(30001);
+  int64_t bytes = 0;
+  for (const Plan plan = PlanFor(test, DescribeTarget("h100"));
+       const Launch* launch : plan.launches())
+    bytes += launch->cost.bytes;
+  // The wide result takes 512 bytes a row, and a stored shortcut would take twice that more.
+  EXPECT_LT(bytes, 30001 * 3 * 512);
+  ExpectSameOnHopper(ProjectedShortcut(70));
+}
+
 TEST(Operands, AGatedActivationIsStoredOnceForAConvolution) {
   const Case test{R"(graph(%x: f16[2,16,40,40]) { %s = sigmoid(%x) %a = mul(%x, %s)
       %w = constant() : f16[8,16,3,3]

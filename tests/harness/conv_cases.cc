@@ -166,6 +166,53 @@ class ConvWriter {
   Ints sizes_;
 };
 
+// What random cases seldom reach in the persistent kernel.
+std::vector<Case> PersistentPaths(int height, int width, int row) {
+  const auto few_channels = [&](std::string_view before, std::string_view after) {
+    return absl::Substitute(
+        R"(graph(%x: f16[2,3,$2,$3]) { %w = constant() : f16[16,3,3,3] %image = $4(%x)
+    %sums = conv(%image, %w) pads=[0,0] strides=[1,1] dilations=[1,1] : f16[2,16,$0,$1]
+    %c = convert(%sums) : f32[] $5 %y = convert(%z) : f16[] return %y })",
+        height, width, height + 2, width + 2, before, after);
+  };
+  // A quad reduces the channels, and each of its threads stores its own, or all store the same.
+  const std::string shared = few_channels("neg", "%m = reducemax(%c) axes=[1] %z = sub(%c, %m)");
+  const std::string reduced = few_channels("neg", "%z = reducemin(%c) axes=[1]");
+  // The zeros of merged phases must not spread an infinity.
+  const std::string infinite = few_channels("reciprocal", "%z = tanh(%c)");
+  const std::string along_rows =
+      absl::Substitute(R"(graph(%x: f16[2,16,9,$0]) { %w = constant() : f16[16,8,3,3]
+    %sums = convtranspose(%x, %w) pads=[1,1] strides=[2,2] dilations=[1,1] : f16[2,8,18,$1]
+    %c = convert(%sums) : f32[] %m = reducemax(%c) axes=[3] %z = sub(%c, %m)
+    %y = convert(%z) : f16[] return %y, %m })",
+                       row / 2, row);
+  const std::string by_rows =
+      absl::Substitute(R"(graph(%x: f16[2,3,3,9,$0]) { %w = constant() : f16[3,16,3,3,3]
+    %sums = convtranspose(%x, %w) pads=[1,1,1] strides=[2,2,2] dilations=[1,1,1] : f16[2,16,5,17,$1]
+    %c = convert(%sums) : f32[] %m = reducemax(%c) axes=[1] %z = tanh(%m)
+    %y = convert(%z) : f16[] return %y })",
+                       row, 2 * row - 1);
+  // Runs of odd lengths go on from tile to tile.
+  const std::string odd_runs =
+      absl::Substitute(R"(graph(%x: f16[1,8,$0,$1]) { %w = constant() : f16[16,8,3,3]
+    %y = conv(%x, %w) pads=[1,1] strides=[1,1] dilations=[1,1] : f16[1,16,$0,$1] return %y })",
+                       4 * height + 1, width + 13);
+  // A variance has many partial results, each around a value of its own.
+  const std::string variance = R"(graph(%x: f16[1,2,192,256]) { %w = constant() : f16[16,2,1,3]
+    %y = conv(%x, %w) pads=[0,1] strides=[1,1] dilations=[1,1] : f16[1,16,192,256] %c = convert(%y) : f32[]
+    %g = reshape(%c) : f32[1,2,393216] %total = reducesum(%g) axes=[2] %count = constant() values=[393216] : f32[]
+    %mean = div(%total, %count) %d = sub(%g, %mean) %squares = mul(%d, %d)
+    %spread = reducesum(%squares) axes=[2] return %spread })";
+  std::vector<Case> cases;
+  for (const std::string& graph :
+       {shared, reduced, infinite, along_rows, by_rows, odd_runs, variance}) {
+    cases.push_back({graph,
+                     graph == infinite ? Data::kWhole : Data::kRandom,
+                     {.precision = Precision::kFp16, .matmul_backend = MatMulBackend::kGenerated}});
+  }
+  return cases;
+}
+
 }  // namespace
 
 std::vector<Case> RandomConvolutions(int first_seed, int count, bool large) {
@@ -177,6 +224,18 @@ std::vector<Case> RandomConvolutions(int first_seed, int count, bool large) {
       cases.push_back(test);
     }
   }
+  return cases;
+}
+
+std::vector<Case> PersistentConvolutions(int first_seed, int count, bool large) {
+  std::vector<Case> cases = PersistentPaths(large ? 70 : 10, large ? 158 : 22, large ? 64 : 16);
+  for (int seed = first_seed; count > 0; ++seed) {
+    Case test = ConvWriter(seed, large).Write();
+    if (test.options.precision == Precision::kModel) continue;
+    cases.push_back(std::move(test));
+    --count;
+  }
+  for (Case& test : cases) test.options.persistent_conv_blocks = 2;
   return cases;
 }
 

@@ -302,8 +302,8 @@ void StoreRuns(T* collected, T* out, RunAt run_at) {
 template <class Tile, class Weights>
 class Convolution {
  public:
-  template <class Gather, class Prefetch, class Epilogue>
-  static void Run(const Matrix& weights, PlainWeights plain, Gather gather, Prefetch /*prefetch*/,
+  template <class Gather, class Stage, class Epilogue>
+  static void Run(const Matrix& weights, PlainWeights plain, Gather gather, Stage stage,
                   Epilogue epilogue) {
     const Place at = Tile::At(blockIdx.x);
     if (!BricksBeginInThePatch()) launch->violation = "a brick beyond the patch";
@@ -342,7 +342,10 @@ class Convolution {
       };
       if (splitter.largest >= range.input_limit) multiply(plain_sum);
     }
-    for (threadIdx.x = 0; threadIdx.x < 128 * Tile::kGroups; ++threadIdx.x) epilogue(at, tile_sums);
+    u8* staged = reinterpret_cast<u8*>(tile_sums) + Tile::kStagedInputs;
+    for (threadIdx.x = 0; threadIdx.x < 128 * Tile::kGroups; ++threadIdx.x) stage(staged);
+    for (threadIdx.x = 0; threadIdx.x < 128 * Tile::kGroups; ++threadIdx.x)
+      epilogue(at, tile_sums, staged);
   }
 
  private:

@@ -16,9 +16,15 @@
 namespace opf {
 namespace {
 
-// Only a GPU has TMA and wgmma.
+bool NeedsFibers(const KernelCall& call) {
+  return absl::StrContains(call.source, "PersistentConvolution") ||
+         absl::StrContains(call.source, "PointwiseDepthwise");
+}
+
+// Only a GPU has TMA, and wgmma on swizzled operands.
 bool IsPlainCpp(const KernelCall& call) {
-  return call.tensor_maps.empty() && !absl::StrContains(call.source, "wgmma");
+  return NeedsFibers(call) ||
+         (call.tensor_maps.empty() && !absl::StrContains(call.source, "wgmma"));
 }
 
 std::vector<const Call*> RunnableCalls(const Launch& launch) {
@@ -109,7 +115,8 @@ void RunConv(const ConvCall& call, const std::vector<GuardedBytes*>& arguments) 
 
 void HostMachine::Load(const std::vector<const Launch*>& launches) {
   std::string source =
-      "#include \"cuda_shim.cuh\"\n#include \"indexing_shim.cuh\"\n#include "
+      "#include \"cuda_shim.cuh\"\n#include \"fiber_shim.cuh\"\n#include "
+      "\"indexing_shim.cuh\"\n#include "
       "\"scalar/philox.cuh\"\n#include \"scalar/packed.cuh\"\n";
   std::vector<std::string> added;
   for (const KernelCall* call : KernelsOf(launches)) {
@@ -119,14 +126,15 @@ void HostMachine::Load(const std::vector<const Launch*>& launches) {
 #define $3 finisher$0
 $2
 extern "C" [[gnu::visibility("default")]] void entry$0(HostLaunch* grid, bool finishes) {
-  RunGrid(grid, finishes ? +[] { CallKernel($4); } : +[] { CallKernel($1); });
+  finishes ? RunGrid(grid, [] { CallKernel($4); }) : $5(grid, [] { CallKernel($1); });
 }
 #undef $1
 #undef $3
 }
 )",
                               added.size(), call->name, call->source, call->finisher_name(),
-                              call->finisher_blocks > 0 ? call->finisher_name() : call->name);
+                              call->finisher_blocks > 0 ? call->finisher_name() : call->name,
+                              NeedsFibers(*call) ? "RunGridOnFibers" : "RunGrid");
     added.push_back(call->source);
   }
   if (added.empty()) return;
@@ -191,7 +199,8 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
   // The stand-ins for the main loops run the threads themselves, and a product's the blocks too.
   const bool attends = call.name.starts_with("attention_");
   const bool has_phases = call.name.starts_with("indexing_");
-  if (attends || has_phases || call.name.starts_with("tile_")) launch.threads = 1;
+  if (attends || has_phases || (call.name.starts_with("tile_") && !NeedsFibers(call)))
+    launch.threads = 1;
   if (attends || absl::StrContains(call.source, "Gemm<Tile>")) launch.blocks = launch.cluster = 1;
   entries_.at(call.source)(&launch, false);
   launch.blocks = static_cast<unsigned>(call.finisher_blocks);

@@ -33,22 +33,26 @@ Case ExpandedLayer::ToCase() const {
   const int64_t halo = (taps - 1) * dilation;
   Ints result(image.begin() + 1, image.end());
   for (int64_t& size : result) size = (size - (is_padded ? 0 : halo) - 1) / stride + 1;
-  const std::string text = absl::Substitute(
-      R"(graph(%x: T[IMAGE,IN], %m: T[BATCH,1,PIXELS], %r: T[BATCH,RESULT,OUT],
-      %k: T[OUT,1,TAPS]) {
-      %image = transpose(%x) order=[0,LAST,FIRST_AXES] %w = constant() : T[OUT,IN,ONES]
+  const std::string expansion = absl::StrCat(R"(%w = constant() : T[OUT,IN,ONES]
       %p = conv(%image, %w) pads=[ZEROS] strides=[ONES] dilations=[ONES] : T[BATCH,OUT,PIXELS]
-      %b = constant() : T[OUT,ONES] %q = add(%p, %b) %s = sigmoid(%q) %a = mul(%s, $0)
-      %f = $3
-      %d = conv(%a, %f) pads=[PADS] strides=[STRIDES] dilations=[DILATIONS] : T[BATCH,OUT,RESULT]
-      %last = transpose(%d) order=[0,LATER_AXES,1] %c = constant() : T[OUT] %z = add(%last, $1)
+      %b = constant() : T[OUT,ONES] %q = add(%p, %b) %s = sigmoid(%q) %a = mul(%s, )",
+                                             has_extras ? "%m)" : "%q)");
+  constexpr std::string_view kProjection = R"(%g = relu(%d) %v = constant() : T[END,OUT,ONES]
+      %e = conv(%g, %v) pads=[ZEROS] strides=[ONES] dilations=[ONES] : T[BATCH,END,RESULT])";
+  const std::string text = absl::Substitute(
+      R"(graph(%x: T[IMAGE,IN], %m: T[BATCH,1,PIXELS], %r: T[BATCH,RESULT,END],
+      %k: T[OUT,1,TAPS]) { %$4 = transpose(%x) order=[0,LAST,FIRST_AXES] $0 %f = $3
+      %d = conv(%a, %f) pads=[PADS] strides=[STRIDES] dilations=[DILATIONS] : T[BATCH,OUT,RESULT] $5
+      %last = transpose(%$6) order=[0,LATER_AXES,1] %c = constant() : T[END] %z = add(%last, $1)
       %y = relu(%z) return %y$2 })",
-      has_extras ? "%m" : "%q", has_extras ? "%r" : "%c", has_extras ? ", %z" : "",
-      has_extras ? "neg(%k)" : "constant() : T[OUT,1,TAPS]");
+      in > 0 ? expansion : "", has_extras ? "%r" : "%c", has_extras ? ", %z" : "",
+      has_extras ? "neg(%k)" : "constant() : T[OUT,1,TAPS]", in > 0 ? "image" : "a",
+      projected > 0 ? kProjection : "", projected > 0 ? "e" : "d");
   return OnGeneratedKernels(
       absl::StrReplaceAll(text, {{"T[", dtype + "["},
                                  {"IMAGE", WithCommas(image)},
-                                 {"IN", absl::StrCat(in)},
+                                 {"IN", absl::StrCat(in > 0 ? in : channels)},
+                                 {"END", absl::StrCat(projected > 0 ? projected : channels)},
                                  {"OUT", absl::StrCat(channels)},
                                  {"BATCH", absl::StrCat(image[0])},
                                  {"PIXELS", WithCommas({image.begin() + 1, image.end()})},
@@ -143,6 +147,39 @@ std::vector<Case> DepthwiseCases() {
            {.image = {3, 1001}, .in = 64, .channels = 128, .taps = 15}})
     cases.push_back(layer.ToCase());
   cases[1].options.takes_sizes = cases[4].options.takes_sizes = true;
+  return cases;
+}
+
+std::vector<Case> ProjectedDepthwiseCases(bool large) {
+  const std::vector<ExpandedLayer> small = {
+      {.image = {1, 5, 9}, .in = 16, .channels = 24, .projected = 20},
+      {.image = {2, 7, 6},
+       .in = 0,
+       .channels = 16,
+       .stride = 2,
+       .has_extras = true,
+       .projected = 8}};
+  const std::vector<ExpandedLayer> tiled = {
+      {.image = {5, 57, 61}, .in = 16, .channels = 64, .stride = 2, .projected = 24},
+      {.image = {6, 30, 45}, .in = 24, .channels = 72, .has_extras = true, .projected = 24},
+      {.dtype = "bf16",
+       .image = {9, 28, 27},
+       .in = 40,
+       .channels = 120,
+       .taps = 5,
+       .projected = 44},
+      {.image = {30, 14, 14}, .in = 80, .channels = 184, .projected = 80},
+      {.image = {3, 111, 90}, .in = 0, .channels = 16, .projected = 16},
+      {.image = {4, 40, 23},
+       .in = 0,
+       .channels = 136,
+       .dilation = 2,
+       .is_padded = false,
+       .projected = 132},
+      {.image = {3, 1001}, .in = 0, .channels = 64, .taps = 15, .projected = 64}};
+  std::vector<Case> cases;
+  for (const ExpandedLayer& layer : large ? tiled : small) cases.push_back(layer.ToCase());
+  cases[1].options.takes_sizes = true;
   return cases;
 }
 

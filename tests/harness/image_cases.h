@@ -16,6 +16,7 @@ struct ExpandedLayer {
   bool is_padded = true;
   // A factor for each pixel, computed taps, and a residual and a second output at the end.
   bool has_extras = false;
+  int64_t projected = 0;  // By one more pointwise convolution. Without `in`, that is the only one.
 
   Case ToCase() const;
 };
@@ -31,6 +32,7 @@ Case MixedTokens();
 Case CrossStageBlock(int side, int half, int stride_of_last);
 
 std::vector<Case> DepthwiseCases();
+std::vector<Case> ProjectedDepthwiseCases(bool large);
 std::vector<Case> ChunkedNormCases();
 std::vector<Case> LayoutCases();
 

@@ -69,7 +69,7 @@ Cases ElementwiseOps() {
 Cases FastFunctions() {
   Cases cases;
   for (const char* op :
-       {"exp", "sigmoid", "tanh", "tanhsoftplus", "gelutanh", "erf", "reciprocal"}) {
+       {"exp", "log", "sigmoid", "tanh", "tanhsoftplus", "gelutanh", "erf", "reciprocal"}) {
     for (const DType dtype : {kF16, kBF16})
       cases.push_back(
           Of(Substitute("%x: $0[65536]", dtype), Substitute("%y = $0(%x)", op), Data::kEvery));
@@ -79,6 +79,14 @@ Cases FastFunctions() {
   cases.push_back(Of("%x: f16[65536]",
                      "%e = erf(%x) %one = constant() values=[1] : f16[] %y = add(%e, %one)",
                      Data::kEvery));
+  constexpr std::string_view kGelu = R"(%k = constant() values=[0.7071] : $0[]
+      %one = constant() values=[1] : $0[] %half = constant() values=[0.5] : $0[]
+      %s = mul(%x, %k) %e = erf(%s) %g = add(%e, %one) %p = mul(%x, %g) %y = mul(%p, %half))";
+  constexpr std::string_view kHardSwish = R"(%k = constant() values=[0.1666] : $0[]
+      %one = constant() values=[1] : $0[] %half = constant() values=[0.5] : $0[]
+      %s = mul(%x, %k) %a = add(%s, %half) %r = relu(%a) %g = min(%r, %one) %y = mul(%x, %g))";
+  for (const std::string_view gate : {kGelu, kHardSwish})
+    cases.push_back(Of("%x: f16[65536]", Substitute(gate, kF16), Data::kEvery));
   return cases;
 }
 
@@ -650,6 +658,11 @@ Cases TileConvolutions() {
   return RandomConvolutions(GTEST_FLAG_GET(random_seed) * kCount, kCount, kLarge);
 }
 
+template <int kCount, bool kLarge>
+Cases PersistentTiles() {
+  return PersistentConvolutions(GTEST_FLAG_GET(random_seed) * kCount * 2, kCount, kLarge);
+}
+
 // --gtest_random_seed=N gives other graphs.
 Cases RandomGraphs() {
   constexpr int kGraphs = 100;
@@ -851,6 +864,8 @@ std::vector<Family> SmallFamilies() {
           {"GatheredWeights", [] { return GatheredWeights(150, 72, 24); }},
           {"Stencils", Stencils},
           {"StencilsOfAnySize", [] { return WithSizesAsArguments({Stencils}); }},
+          {"PersistentConvolutions", PersistentTiles<16, false>},
+          {"ProjectedDepthwise", [] { return ProjectedDepthwiseCases(false); }},
           {"BarelyTuned", BarelyTuned}};
 }
 
@@ -861,6 +876,7 @@ std::vector<Family> LargeFamilies() {
           {"TunedTiles", TunedTiles},
           {"TunedEpilogues", TunedEpilogues},
           {"TunedConvolutions", TileConvolutions<16, true>},
+          {"TunedPersistentConvolutions", PersistentTiles<16, true>},
           {"TunedNetworks", [] { return Networks(true); }},
           {"TunedAttention", [] { return AttentionCases(true); }},
           {"TunedJoinedMatMuls", [] { return JoinedMatMuls(true); }},
@@ -869,6 +885,8 @@ std::vector<Family> LargeFamilies() {
           {"TunedParts", PartsCases},
           {"TunedNorms", NormCases},
           {"TunedDepthwise", DepthwiseCases},
+          {"TunedProjectedDepthwise", [] { return ProjectedDepthwiseCases(true); }},
+          {"TunedBottlenecks", BottleneckCases},
           {"TunedLayouts", LayoutCases},
           {"TunedGatheredWeights", [] { return GatheredWeights(700, 72, 136); }},
           {"TunedMatVecs", [] { return MatVecCases(true); }},

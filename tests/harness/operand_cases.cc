@@ -307,6 +307,37 @@ std::vector<Case> PartsCases() {
   return cases;
 }
 
+Case ProjectedShortcut(int rows) {
+  return OnOwnKernels(
+      absl::Substitute(R"(graph(%x: f16[$0,64]) { %a = relu(%x) %u = constant() : f16[64,32]
+      %p = matmul(%a, %u) %b = tanh(%p) %v = constant() : f16[32,256] %w = constant() : f16[64,256]
+      %c = constant() : f16[256] %d = constant() : f16[256] %long = matmul(%b, %v, %c)
+      %short = matmul(%a, %w, %d) %sum = add(%long, %short) %y = relu(%sum)
+      %next = constant() : f16[256,64] %z = matmul(%y, %next) return %y, %z })",
+                       rows),
+      2);
+}
+
+std::vector<Case> BottleneckCases() {
+  const auto tail = [](std::string_view dtype, int rows, int in, int wide, int out,
+                       bool has_residual, bool is_stored) {
+    return OnOwnKernels(
+        absl::Substitute(R"(graph(%x: $0[$1,$2], %r: $0[$1,$3]) { %u = constant() : $0[$2,$3]
+      %bias = constant() : $0[$3] %p = matmul(%x, %u, %bias) alpha=0.125 %sum = $5 %a = relu(%sum)
+      %v = constant() : $0[$3,$4] %q = matmul(%a, %v) %y = relu(%q) return $6%y })",
+                         dtype, rows, in, wide, out, has_residual ? "add(%r, %p)" : "neg(%p)",
+                         is_stored ? "%a, " : ""),
+        2);
+  };
+  std::vector<Case> cases = {
+      tail("f16", 40001, 64, 256, 64, true, true),  tail("f16", 20000, 128, 512, 128, true, true),
+      tail("bf16", 19001, 40, 168, 56, true, true), tail("f16", 30000, 128, 320, 256, false, true),
+      tail("f16", 25000, 32, 64, 32, true, false),  tail("f16", 3136, 64, 256, 64, true, true),
+      tail("f16", 784, 128, 512, 128, true, true),  ProjectedShortcut(30001)};
+  cases[2].options.takes_sizes = true;
+  return cases;
+}
+
 std::vector<Case> NormCases() {
   using enum NormedLayer::Ending;
   std::vector<Case> cases;

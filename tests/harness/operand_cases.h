@@ -68,6 +68,10 @@ Case RelativePositions();
 // With `large`, they have several tiles, and those that only Hopper's kernels take are among them.
 std::vector<Case> OperandCases(bool large);
 std::vector<Case> PartsCases();
+// The end of a residual block and the start of the next, as one kernel.
+std::vector<Case> BottleneckCases();
+// The same, where the shortcut is a layer too.
+Case ProjectedShortcut(int rows);
 std::vector<Case> NormCases();
 
 }  // namespace opf
