@@ -187,10 +187,16 @@ class EarlyFuser {
   double RestUs(const std::vector<Node*>& followers, size_t cut, int64_t stored) const {
     if (cut == followers.size()) return 0;
     int64_t bytes = stored + followers.back()->result()->type.bytes();
+    bool follows_rows = false;
     for (const Node* node : std::span(followers).subspan(cut)) {
-      if (IsPlaneReduction(*node) &&
-          node->operands[0]->type.elements() > kLongRow * node->result()->type.elements())
-        bytes += stored / 2;
+      if (IsPlaneReduction(*node)) {
+        follows_rows =
+            node->operands[0]->type.elements() <= kLongRow * node->result()->type.elements();
+        if (!follows_rows) bytes += stored / 2;
+      } else if (IsReduce(node->op) && std::exchange(follows_rows, false)) {
+        // The row kernel must store its result for a reduction across the rows.
+        bytes += 2 * std::min(stored, node->operands[0]->type.bytes());
+      }
     }
     // Pools and strided rows reach about two thirds of the speed of memory, and less if they must
     // change the layout too.

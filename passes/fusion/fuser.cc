@@ -5,8 +5,10 @@
 #include <queue>
 
 #include "absl/strings/str_format.h"
+#include "ir/graph/walk.h"
 #include "passes/fusion/clusters.h"
 #include "passes/fusion/refusal_remarks.h"
+#include "passes/layout/placed_concats.h"
 #include "support/error.h"
 #include "support/interrupt.h"
 #include "support/option_spelling.h"
@@ -231,6 +233,9 @@ class Fuser {
     }
     if (Grows(producer) || Grows(consumer))
       return Refusal{Why::kStep, "a Concat that grows takes its parts in place"};
+    if (producer.has_anchor() && producer.anchor.emitter->StoresWithGaps() &&
+        OnlyJoinsParts(consumer))
+      return Refusal{Why::kStep, "the Concat takes its parts in place"};
     if (consumer.kind == kClosed || (consumer.has_anchor() && producer.has_anchor() &&
                                      !producer.anchor.emitter->MayHold(*consumer.anchor.node))) {
       return consumer.anchor.emitter->RefusePrologue();
@@ -244,6 +249,21 @@ class Fuser {
                      absl::StrCat("a kernel holds at most ", kMaxClusterNodes, " operations")};
     }
     return std::nullopt;
+  }
+
+  // An epilogue that took such a Concat would have to copy the other parts.
+  static bool OnlyJoinsParts(const Cluster& cluster) {
+    const auto is_concat = [](const Node* node) { return node->op == Op::kConcat; };
+    const auto concat = std::ranges::find_if(cluster.nodes, is_concat);
+    const auto is_computed = [](const Value* part) {
+      const Value* source = BeforeReshapes(part);
+      return source->producer->op != Op::kInput && source->constant() == nullptr;
+    };
+    return concat != cluster.nodes.end() && (*concat)->role != Role::kColumnSections &&
+           std::ranges::all_of(
+               cluster.nodes,
+               [&](const Node* node) { return node == *concat || node->op == Op::kReshape; }) &&
+           std::ranges::all_of((*concat)->operands, is_computed) && HasPlaceableParts(**concat);
   }
 
   static Refusal StoredReshape() {

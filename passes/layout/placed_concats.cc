@@ -51,15 +51,6 @@ const Node* PlacedWithGapsIn(const Value* part) {
   return nullptr;
 }
 
-bool HasWholeVectors(const Node& concat) {
-  const int64_t rows = RowsOf(concat);
-  return std::ranges::all_of(concat.operands, [&](const Value* part) {
-    const int64_t bytes = part->type.bytes();
-    return bytes > 0 && bytes % (rows * kTileAlignment) == 0 && !IsLiteral(part) &&
-           (rows == 1 || bytes >= rows * kLeastPartRowBytes);
-  });
-}
-
 class ConcatPlacer {
  public:
   ConcatPlacer(Graph& graph, PassContext& context, Emitters emitters)
@@ -70,8 +61,8 @@ class ConcatPlacer {
       if (fusion.op != Op::kFusion || fusion.fusion().emitter != EmitterKind::kLoop) continue;
       for (size_t result = 0; result < fusion.results.size(); ++result) {
         const Node& concat = *BeforeReshapes(fusion.body()->outputs()[result])->producer;
-        if (concat.op != Op::kConcat || !HasWholeVectors(concat) || !PaysToPlace(fusion, concat) ||
-            !context_.Decide(step::kStoreIntoPlace, concat.origins))
+        if (concat.op != Op::kConcat || !HasPlaceableParts(concat) ||
+            !PaysToPlace(fusion, concat) || !context_.Decide(step::kStoreIntoPlace, concat.origins))
           continue;
         Place(fusion, concat);
         break;
@@ -227,6 +218,15 @@ class ConcatPlacer {
 };
 
 }  // namespace
+
+bool HasPlaceableParts(const Node& concat) {
+  const int64_t rows = RowsOf(concat);
+  return std::ranges::all_of(concat.operands, [&](const Value* part) {
+    const int64_t bytes = part->type.bytes();
+    return bytes > 0 && bytes % (rows * kTileAlignment) == 0 && !IsLiteral(part) &&
+           (rows == 1 || bytes >= rows * kLeastPartRowBytes);
+  });
+}
 
 Pass PlaceConcatsPass(Emitters emitters) {
   return {"place-concats", [emitters](Graph& graph, PassContext& context) {

@@ -17,6 +17,9 @@ std::optional<RowSpacing> SpacingOfPart(const Value* value);
 // The body of a fusion, with the gaps of its operands and its results.
 Region RegionWithGaps(const Node& fusion);
 
+// Whether kernels could store all its parts into their places, as far as their sizes go.
+bool HasPlaceableParts(const Node& concat);
+
 // Kernels would share the sectors of shorter rows.
 inline constexpr int64_t kLeastPartRowBytes = 64;
 

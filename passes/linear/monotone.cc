@@ -1,10 +1,12 @@
 // max(f(x)) = f(max(x)) if f rises, and f(min(x)) if it falls. Then f runs on far fewer elements.
+// Where it does either, as the signs s of a scale say, that is f(s * max(s * x)).
 #include <algorithm>
 #include <cmath>
 #include <ranges>
 
 #include "frontend/import/spell.h"
 #include "ir/eval/evaluator.h"
+#include "passes/rewrite/pattern.h"
 #include "passes/rules/rules.h"
 
 namespace opf {
@@ -93,7 +95,38 @@ struct MonotoneStep {
   const Node* node;
   size_t side;  // The operand that varies.
   bool falls;
+  bool has_both_signs = false;  // It is a scale, which rises in some places and falls in others.
+
+  Value* input() const { return node->operands[side]; }
+  // A leaky ReLU also compares and scales it.
+  size_t reads() const { return node->op == Op::kWhere ? 3 : 1; }
+
+  Expr Of(Expr x) const {
+    std::vector<Value*> operands = node->operands;
+    operands[side] = x;
+    for (size_t i = 0; node->op == Op::kWhere && i < side; ++i) {
+      const Node& part = *operands[i]->producer;
+      operands[i] = Apply(part.op, x, x.builder().Wrap(part.operands[1]));
+    }
+    return x.builder().Emit(node->op, operands, {}, {node->result()->dtype()});
+  }
 };
+
+// where(x < 0, x * slope, x), with a positive slope.
+bool IsLeakyRelu(const Node& node) {
+  using namespace pattern;
+  const auto takes_x = [&](Op op, size_t operand, double& number) {
+    const Value* part = node.operands[operand];
+    return part->producer->op == op && part->users.size() == 1 &&
+           part->producer->operands[0] == node.operands[2] &&
+           part->shape() == node.operands[2]->shape() &&
+           Number(number)(part->producer->operands[1]);
+  };
+  double limit = 0;
+  double slope = 0;
+  return node.op == Op::kWhere && takes_x(Op::kLess, 0, limit) && takes_x(Op::kMul, 1, slope) &&
+         limit == 0 && slope > 0 && std::isfinite(slope);
+}
 
 std::optional<MonotoneStep> AsMonotone(const Node& node, const Extreme& extreme) {
   using enum Op;
@@ -101,6 +134,7 @@ std::optional<MonotoneStep> AsMonotone(const Node& node, const Extreme& extreme)
                       kCeil, kRound, kConvert, kNeg}) {
     if (node.op == op) return MonotoneStep{&node, 0, op == kNeg};
   }
+  if (IsLeakyRelu(node)) return MonotoneStep{&node, 2, false};
   const bool scales = node.op == kMul || node.op == kDiv;
   if (!scales && node.op != kAdd && node.op != kSub && node.op != kMax && node.op != kMin)
     return std::nullopt;
@@ -111,9 +145,11 @@ std::optional<MonotoneStep> AsMonotone(const Node& node, const Extreme& extreme)
     return std::nullopt;
   const std::vector<double> numbers = constant->constant()->ToVector<double>();
   const auto is_usable = [&](double number) {
-    return std::isfinite(number) && (!scales || number * numbers[0] > 0);
+    return std::isfinite(number) && (!scales || number != 0);
   };
   if (!std::ranges::all_of(numbers, is_usable)) return std::nullopt;
+  const auto [least, largest] = std::ranges::minmax(numbers);
+  if (scales && least < 0 && largest > 0) return MonotoneStep{&node, side, false, true};
   return MonotoneStep{&node, side, scales ? numbers[0] < 0 : node.op == kSub && side == 1};
 }
 
@@ -127,15 +163,22 @@ std::vector<MonotoneStep> StepsWorthMoving(const Value* x, const Extreme& extrem
   constexpr size_t kMostSteps = 16;
   constexpr int kCheap = 3;
   std::vector<MonotoneStep> steps;
-  while (x->users.size() == 1 && steps.size() < kMostSteps) {
+  while (x->users.size() == (steps.empty() ? 1 : steps.back().reads()) &&
+         steps.size() < kMostSteps) {
     const std::optional<MonotoneStep> step = AsMonotone(*x->producer, extreme);
     if (!step || (in_file && step->node->op == Op::kConvert)) break;
     steps.push_back(*step);
-    x = step->node->operands[step->side];
+    x = step->input();
   }
   // A convolution's epilogue takes the pool too, and so is shorter with the steps behind that.
-  const bool has_epilogue = in_file ? HoldsMatMul(*x->producer)
-                                    : !IsConv(x->producer->op) || !extreme.HasDisjointWindows();
+  const bool pools_conv = !in_file && IsConv(x->producer->op) && extreme.HasDisjointWindows() &&
+                          x->users.size() == (steps.empty() ? 1 : steps.back().reads());
+  const bool has_epilogue = in_file ? HoldsMatMul(*x->producer) : !pools_conv;
+  // Only there do the signs cost nothing, as they fold into the weights.
+  if (!pools_conv)
+    steps.erase(std::ranges::find_if(steps, &MonotoneStep::has_both_signs), steps.end());
+  // Moving those that follow the convolution directly would leave their signs there, without end.
+  while (!steps.empty() && steps.back().has_both_signs) steps.pop_back();
   const auto is_cheap = [](const Node& node) {
     return Info(node.op).cost <= kCheap || node.op == Op::kDiv;
   };
@@ -175,17 +218,21 @@ Replacement MonotoneAfterExtreme(Rewriter& r) {
     return r.Decline("the function falls, and ONNX has no pooling by the minimum");
 
   std::vector<Value*> operands = node.operands;
-  operands[0] = steps.back().node->operands[steps.back().side];
+  const auto directed = [&](Expr x) {
+    for (const MonotoneStep& step : steps) {
+      if (step.has_both_signs)
+        x = x * Convert(Apply(Op::kSign, r.Wrap(step.node->operands[1 - step.side])), x.dtype());
+    }
+    return x;
+  };
+  operands[0] = directed(r.Wrap(steps.back().input()));
   Expr y = !is_closed ? extreme->Of(r.Wrap(operands[0]), op)
                       : Respell(r, r.options().opset, node, operands, {},
                                 falls ? Info(op).name : node.composite().name);
   // The positions in a window are trailing axes, which constants do not have.
   if (y.rank() > rank) y = Reshape(y, Shape(y.shape().begin(), y.shape().begin() + rank));
-  for (const MonotoneStep& step : steps | std::views::reverse) {
-    operands = step.node->operands;
-    operands[step.side] = y;
-    y = r.Emit(step.node->op, operands, {}, {step.node->result()->dtype()});
-  }
+  y = directed(y);
+  for (const MonotoneStep& step : steps | std::views::reverse) y = step.Of(y);
   return Reshape(y, r.root().shape());
 }
 

@@ -86,6 +86,12 @@ TEST(ConvTiles, ACheapConvolutionRunsTwiceRatherThanStoreForANorm) {
   EXPECT_LT(bytes, 3 * plan.compiled.plan.output_types[0].bytes() / 2);
 }
 
+TEST(ConvTiles, TakeTheStatisticsOfShortRowsThatAreThenReducedAcross) {
+  const ConvPlan plan = AfterConv(
+      "%m = reducesum(%c) axes=[2,3] %d = sub(%c, %m) %t = tanh(%d) %y = reducemax(%t) axes=[1]");
+  EXPECT_THAT(plan.kernels.front(), HasSubstr("reducesum"));
+}
+
 TEST(ChannelsLast, NoKernelOnlyTransposes) {
   const ConvPlan plan = PlanConv(Networks(/*large=*/true)[0]);
   EXPECT_THAT(plan.kernels, Contains(HasSubstr("tile_pad_window")));

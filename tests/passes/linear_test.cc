@@ -179,10 +179,29 @@ TEST(MonotoneAfterExtreme, MovesEvenAReluBehindAPoolThatAConvolutionTakes) {
   EXPECT_FALSE(moves(1));
 }
 
+TEST(MonotoneAfterExtreme, PassesScalesOfBothSignsBehindAConvolution) {
+  constexpr int kCases = 20;
+  for (int seed = 0; seed < kCases; ++seed) {
+    EXPECT_TRUE(LinearCase(seed).Check(
+        R"(g (double[2,3,10,10] x, double[4,3,3,3] w) => (double[] y)
+          <double[4,1,1] s = {1,-2,3,-4}, double[4,1,1] t = {-1,-2,2,1}> {
+          a = Conv(x, w) b = LeakyRelu(a) c = Mul(b, s) d = Neg(c) e = Div(d, t)
+          y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(e) })",
+        "monotone-after-extreme"));
+  }
+}
+
 TEST(MonotoneAfterExtreme, RespectsSignsAndPadding) {
   constexpr int kCases = 200;
-  const std::vector<std::string> steps = {"Tanh($0)",   "Neg($0)",     "Mul($0, s)", "Sub(t, $0)",
-                                          "Mul($0, t)", "Sigmoid($0)", "Abs($0)"};
+  const std::vector<std::string> steps = {"Tanh($0)",
+                                          "Neg($0)",
+                                          "Mul($0, s)",
+                                          "Sub(t, $0)",
+                                          "Mul($0, t)",
+                                          "Sigmoid($0)",
+                                          "Abs($0)",
+                                          "LeakyRelu<alpha=0.25>($0)",
+                                          "LeakyRelu<alpha=-0.25>($0)"};
   int moved = 0;
   for (int seed = 0; seed < kCases; ++seed) {
     LinearCase test(seed);

@@ -28,6 +28,14 @@ TEST(PlacedConcats, GemmsStoreSideBySide) {
   EXPECT_THAT(JoiningOf(JoinedLayers("f16", 9001, 256, 72)), testing::FieldsAre(0, 2, 3));
 }
 
+TEST(PlacedConcats, AnEpilogueDoesNotCopyAPartOfItsOwnWidth) {
+  const Case test{R"(graph(%x: f16[90000,64]) { %a = tanh(%x) %w = constant() : f16[64,64]
+      %p = matmul(%a, %w) %y = concat(%p, %a) axis=1 return %y })",
+                  Data::kRandom,
+                  {.matmul_backend = MatMulBackend::kGenerated}};
+  EXPECT_THAT(JoiningOf(test), testing::FieldsAre(0, 2, 2));
+}
+
 TEST(PlacedConcats, TmaStoresWithThePitchOfTheWholeAndLoadsAResidualWithItsOwn) {
   const Plan plan = PlanFor(JoinedLayers("f16", 9001, 256, 80), DescribeTarget("h100"));
   std::set<std::pair<bool, int64_t>> seen;
