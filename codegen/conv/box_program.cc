@@ -47,14 +47,14 @@ ScalarProgram BoxProgram::Build(const Region& region) && {
   std::vector<Element> elements;
   for (const ConvEpilogue::Sink& sink : epilogue_.sinks) {
     const Box share = ShareOf(sink.per_window);
-    BoxIndex number = number_;
+    BoxIndex own_number = number_;
     // All sharers then have the one result.
     for (int axis = 0; axis < 4; ++axis) {
-      if (sink.per_window[axis] < sharers_[axis]) number[axis] = {};
+      if (sink.per_window[axis] < sharers_[axis]) own_number[axis] = {};
     }
     for (int64_t i = 0; i < Volume(share); ++i) {
       elements.push_back(
-          {sink.stored.source, Position(image_, Within(number, share, Coordinates(i, share)),
+          {sink.stored.source, Position(image_, Within(own_number, share, Coordinates(i, share)),
                                         epilogue_.SizesOf(sink), sink.channels_last)});
     }
   }

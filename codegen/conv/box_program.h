@@ -35,13 +35,13 @@ class BoxProgram {
   static BoxIndex Within(BoxIndex number, const Box& extents, const Box& offset);
   Index StoredPlace(const Region& region, size_t output, const Element& element);
 
-  const ConvEpilogue& epilogue_;
-  const Box repeats_;
-  const Box sharers_;
-  const Box box_;
-  ScalarProgram program_;
-  Index image_;
-  BoxIndex number_, in_tile_;
+  const ConvEpilogue& epilogue() const { return epilogue_; }
+  const Box& sharers() const { return sharers_; }
+  const Box& box() const { return box_; }
+  ScalarProgram& program() { return program_; }
+  const Index& image() const { return image_; }
+  const BoxIndex& number() const { return number_; }
+  const BoxIndex& in_tile() const { return in_tile_; }
 
  private:
   virtual Scalar Sum(const Region& region, const Box& in_box) = 0;
@@ -51,6 +51,13 @@ class BoxProgram {
 
   Scalar ReadSum(const Region& region, const Index& position);
 
+  const ConvEpilogue& epilogue_;
+  const Box repeats_;
+  const Box sharers_;
+  const Box box_;
+  ScalarProgram program_;
+  Index image_;
+  BoxIndex number_, in_tile_;
   Index first_sum_;
 };
 

@@ -105,58 +105,58 @@ class StagedBoxProgram final : public BoxProgram {
       : BoxProgram(epilogue, repeats),
         strides_(strides),
         collected_(collected),
-        in_tile_image_(program_.Variable("in_tile_image", epilogue.batch, Varies::kWithinBlock)) {}
+        in_tile_image_(program().Variable("in_tile_image", epilogue.batch, Varies::kWithinBlock)) {}
 
  private:
   Scalar Sum(const Region& region, const Box& in_box) override {
-    const BoxIndex at = Within(in_tile_, box_, in_box);
-    return program_.Add({.kind = Instruction::Kind::kLoad,
-                         .dtype = DType::kF32,
-                         .index = std::inner_product(at.begin(), at.end(), strides_.begin() + 1,
-                                                     in_tile_image_ * strides_[0]),
-                         .number = std::ssize(region.inputs)});
+    const BoxIndex at = Within(in_tile(), box(), in_box);
+    return program().Add({.kind = Instruction::Kind::kLoad,
+                          .dtype = DType::kF32,
+                          .index = std::inner_product(at.begin(), at.end(), strides_.begin() + 1,
+                                                      in_tile_image_ * strides_[0]),
+                          .number = std::ssize(region.inputs)});
   }
 
   void Deliver(const Region& region, size_t output, std::span<const Element> elements,
                std::span<const Scalar> values) override {
-    const Sink& sink = epilogue_.sinks[output];
+    const Sink& sink = epilogue().sinks[output];
     const Box share = ShareOf(sink.per_window);
     if (sink.total != nullptr) {
       const int64_t each = Volume(share) / share[0];
       for (int64_t channel = 0; channel < share[0]; ++channel) {
         const std::span own = values.subspan(channel * each, each);
-        program_.HandOver(absl::StrCat("total", output, "[", channel, "]"), DType::kF32,
-                          {own.begin(), own.end()});
+        program().HandOver(absl::StrCat("total", output, "[", channel, "]"), DType::kF32,
+                           {own.begin(), own.end()});
       }
       return;
     }
     for (int64_t i = 0; i < Volume(share); ++i) {
-      program_.Store(output, sink.stored.source->dtype(), values[i],
-                     std::cmp_equal(output, collected_.sink)
-                         ? AmongRuns(sink, Coordinates(i, share))
-                         : StoredPlace(region, output, elements[i]));
+      program().Store(output, sink.stored.source->dtype(), values[i],
+                      std::cmp_equal(output, collected_.sink)
+                          ? AmongRuns(sink, Coordinates(i, share))
+                          : StoredPlace(region, output, elements[i]));
     }
   }
 
   Index AmongRuns(const Sink& sink, const Box& offset) {
-    const Box sizes = epilogue_.SizesOf(sink);
+    const Box sizes = epilogue().SizesOf(sink);
     const Box share = ShareOf(sink.per_window);
-    const BoxIndex local = Within(in_tile_, share, offset);
-    BoxIndex start = Within(number_, share, offset);
+    const BoxIndex local = Within(in_tile(), share, offset);
+    BoxIndex start = Within(number(), share, offset);
     Index run =
         (in_tile_image_ + offset[0] * collected_.extents[0]) * collected_.extents[1] + local[1];
     Index in_run = local[3];
     if (collected_.joins_rows) {
-      start[2] = program_.Variable("first_h", sizes[2], Varies::kWithinBlock) * share[2];
+      start[2] = program().Variable("first_h", sizes[2], Varies::kWithinBlock) * share[2];
       start[3] = {};
       in_run = in_run + local[2] * sizes[3];
     } else {
-      start[3] = program_.Variable("first_w", sizes[3], Varies::kWithinBlock) * share[3];
+      start[3] = program().Variable("first_w", sizes[3], Varies::kWithinBlock) * share[3];
       run = run * collected_.extents[2] + local[2];
     }
     const int64_t sector = kSectorBytes / ByteWidth(sink.stored.source->dtype());
     return run * collected_.pitch +
-           program_.Remainder(Position(image_, start, sizes, false), sector) + in_run;
+           program().Remainder(Position(image(), start, sizes, false), sector) + in_run;
   }
 
   const std::array<int64_t, 5>& strides_;

@@ -15,39 +15,40 @@ class HeldBoxProgram final : public BoxProgram {
 
  private:
   Scalar Sum(const Region& /*region*/, const Box& at) override {
-    return program_.Held("sums", ((at[0] * box_[1] + at[1]) * box_[2] + at[2]) * box_[3] + at[3]);
+    return program().Held("sums",
+                          ((at[0] * box()[1] + at[1]) * box()[2] + at[2]) * box()[3] + at[3]);
   }
 
   void Deliver(const Region& region, size_t output, std::span<const Element> elements,
                std::span<const Scalar> values) override {
-    const ConvEpilogue::Sink& sink = epilogue_.sinks[output];
+    const ConvEpilogue::Sink& sink = epilogue().sinks[output];
     const Box share = ShareOf(sink.per_window);
     if (sink.total != nullptr) {
-      const int64_t each = Volume(share) / share[0] * form_.JoinedChannels(epilogue_, sink);
+      const int64_t each = Volume(share) / share[0] * form_.JoinedChannels(epilogue(), sink);
       for (int64_t part = 0; part < Volume(share) / each; ++part) {
         const std::span own = values.subspan(part * each, each);
-        program_.HandOver(absl::StrCat("if (exists) total", output, "[held][", part, "]"),
-                          DType::kF32, {own.begin(), own.end()});
+        program().HandOver(absl::StrCat("if (exists) total", output, "[held][", part, "]"),
+                           DType::kF32, {own.begin(), own.end()});
       }
       return;
     }
-    const Scalar exists = program_.MaskVariable("exists", Varies::kWithinBlock);
+    const Scalar exists = program().MaskVariable("exists", Varies::kWithinBlock);
     for (int64_t i = 0; i < Volume(share); ++i) {
-      program_.Store(output, sink.stored.source->dtype(), values[i],
-                     std::cmp_equal(output, collected_.sink)
-                         ? CollectedPlace(sink, Coordinates(i, share))
-                         : StoredPlace(region, output, elements[i]),
-                     exists);
+      program().Store(output, sink.stored.source->dtype(), values[i],
+                      std::cmp_equal(output, collected_.sink)
+                          ? CollectedPlace(sink, Coordinates(i, share))
+                          : StoredPlace(region, output, elements[i]),
+                      exists);
     }
   }
 
   Index CollectedPlace(const ConvEpilogue::Sink& sink, const Box& offset) {
-    BoxIndex at = Within(in_tile_, ShareOf(sink.per_window), offset);
+    BoxIndex at = Within(in_tile(), ShareOf(sink.per_window), offset);
     at[0] = {offset[0]};
-    const Index lead = program_.Variable("lead", 16, Varies::kWithinBlock) * collected_.alignment;
+    const Index lead = program().Variable("lead", 16, Varies::kWithinBlock) * collected_.alignment;
     return std::inner_product(
         at.begin(), at.end(), collected_.strides.begin(),
-        sink.per_window[0] < sharers_[0] ? lead : lead + in_tile_[0] * collected_.box_stride);
+        sink.per_window[0] < sharers()[0] ? lead : lead + in_tile()[0] * collected_.box_stride);
   }
 
   const CellForm& form_;
