@@ -92,6 +92,7 @@ class AttentionWriter {
         tiling_.wgmma() ? "wgmma, " : "mma.sync, ", tiling_.rows, " queries by ", tiling_.keys,
         " keys", parts_ > 1 ? absl::StrCat(", in ", parts_, " parts") : "",
         tiling_.shares > 1 ? absl::StrCat(", in turns of ", tiling_.shares, " groups") : "",
+        tiling_.awaits_sum ? ", sums awaited" : "", tiling_.takes_turns ? ", ping-pong" : "",
         tiling_.biases > 0 ? ", bias by TMA" : "",
         attention_.key_range[3] != nullptr ? ", masked tiles skipped" : "");
   }
@@ -192,12 +193,13 @@ struct Tile {
         is_split_ ? "Split" : OperandsName(dtype), kZeroes[static_cast<int>(attention_.zeroes)],
         absl::StrFormat("%#.9gf", attention_.scale), attention_.keys.columns,
         attention_.values.columns, tiling_.rows, tiling_.keys);
-    absl::SubstituteAndAppend(
-        &source, R"(  static constexpr int kSharedBytes = $0, kBiases = $4;
-  static constexpr bool kMaySplit = $1, kHasMasks = $2, kIsNarrow = $3;
+    absl::SubstituteAndAppend(&source, R"(  static constexpr int kSharedBytes = $0, kBiases = $4;
+  static constexpr bool kMaySplit = $1, kHasMasks = $2, kIsNarrow = $3, kComparesPositions = $5;
 )",
-        SharedBytes(attention_, tiling_, is_split_), may_split_, attention_.key_range[0] != nullptr,
-        dtype == DType::kF16 && options_.precision != Precision::kFp16, tiling_.biases);
+                              SharedBytes(attention_, tiling_, is_split_), may_split_,
+                              attention_.key_range[0] != nullptr,
+                              dtype == DType::kF16 && options_.precision != Precision::kFp16,
+                              tiling_.biases, ComparesPositions());
     if (tiling_.uses_vectors()) {
       absl::SubstituteAndAppend(&source, "  static constexpr int kThreads = $0, kCluster = $1;\n",
                                 tiling_.threads(), tiling_.cluster);
@@ -208,7 +210,7 @@ struct Tile {
         &source,
         R"(  static constexpr int kStages = $0, kQueryStages = $1, kBoxes = $2, kPanelBytes = $6;
   static constexpr int kShares = $7;
-  static constexpr bool kIsLight = $3;
+  static constexpr bool kIsLight = $3, kAwaitsSum = $8, kTakesTurns = $9;
 $4$5};
 )",
         tiling_.stages, tiling_.query_stages, tiling_.boxes, tiling_.is_light(),
@@ -216,8 +218,13 @@ $4$5};
         RegisterWgmmaSource(
             dtype, static_cast<int>(RoundUp(attention_.values.columns, PanelBytes(attention_) / 2)),
             DepthOfB::kDownColumns),
-        PanelBytes(attention_), tiling_.shares);
+        PanelBytes(attention_), tiling_.shares, tiling_.awaits_sum, tiling_.takes_turns);
     return source;
+  }
+
+  bool ComparesPositions() const {
+    return attention_.key_range[0] != nullptr && tiling_.biases == 0 &&
+           std::ranges::count(region_.inputs, DType::kI64, &Value::dtype) > 0;
   }
 
   std::string Tf32Source() const {

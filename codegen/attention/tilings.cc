@@ -84,6 +84,22 @@ std::optional<AttentionTiling> WithSharedRows(const AttentionSchedule& attention
   return std::nullopt;
 }
 
+// The model does not tell which order of the steps is faster, so the best tilings come in several.
+std::vector<AttentionTiling> WithOrders(std::vector<AttentionTiling> tilings) {
+  constexpr size_t kMostTilings = 8;
+  for (size_t i = 0, best = std::min<size_t>(tilings.size(), 2); i < best; ++i) {
+    for (const auto& [takes_turns, awaits_sum] :
+         {std::pair(false, true), {true, false}, {true, true}}) {
+      AttentionTiling other = tilings[i];
+      other.takes_turns = takes_turns;
+      other.awaits_sum = awaits_sum;
+      if (tilings.size() < kMostTilings && (!takes_turns || other.rows > 64))
+        tilings.push_back(other);
+    }
+  }
+  return tilings;
+}
+
 std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& attention,
                                                     const PassOptions& options) {
   const DeviceDescription& device = options.device;
@@ -106,9 +122,9 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
     }
   }
   if (const auto shared = WithSharedRows(attention, biases, options)) tilings.push_back(*shared);
-  return Fastest(std::move(tilings), 1.5, [&](const AttentionTiling& tiling) {
+  return WithOrders(Fastest(std::move(tilings), 1.5, [&](const AttentionTiling& tiling) {
     return PredictCycles(attention, tiling, device);
-  });
+  }));
 }
 
 std::vector<AttentionTiling> PortableAttentionTilings(const AttentionSchedule& attention, int sms) {
@@ -168,7 +184,9 @@ int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tilin
   };
   const int keys = tiling.stages * tiling.keys * (is_split && tiling.wgmma() ? 2 : 1);
   const int share_bytes = 128 * (row_bytes(attention.values) + kVectorBytes);
-  return (tiling.shares - 1) * share_bytes +
+  const int brief_bytes =
+      tiling.uses_tma() ? 48 + (attention.key_range[0] != nullptr ? 8 * tiling.rows : 0) : 0;
+  return (tiling.shares - 1) * share_bytes + tiling.query_stages * brief_bytes +
          tiling.query_stages * tiling.rows * row_bytes(attention.queries) +
          keys * (row_bytes(attention.keys) + row_bytes(attention.values)) +
          tiling.stages * tiling.biases * tiling.rows *

@@ -18,6 +18,7 @@ struct AttentionTiling {
   int64_t parts = 1;
   int cluster = 1;
   int shares = 1;
+  bool takes_turns = false, awaits_sum = false;
 
   bool wgmma() const { return loop == Loop::kHopper || loop == Loop::kTf32; }
   bool uses_tma() const { return loop == Loop::kHopper; }

@@ -110,7 +110,8 @@ KernelCall DepthwiseKernel(const Region& region, const DepthwiseSchedule& schedu
                schedule.activate);
   add_function("finish", "f32 first, f32 second, Index y, Index x, Index pair, auto give",
                schedule.finish);
-  add_function("project", "const f32* sums, Index y, Index x, Index quad", schedule.project);
+  add_function("project", "const f32* sums, Index y, Index x, Index quad, bool exists",
+               schedule.project);
   absl::SubstituteAndAppend(
       &body, "  PointwiseDepthwise<Tile>::Run(at, {$0}, taps, activate, finish, project);\n",
       absl::StrJoin(matrices, ",\n      "));

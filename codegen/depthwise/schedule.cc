@@ -125,7 +125,7 @@ ScalarProgram ScalarizeActivation(const Region& region, const Layers& layers,
 
 // `sums` is the last layer's, and each output is stored at these of its positions.
 void StoreOutputs(const Region& region, std::span<const Index> positions, const OnChip& sums,
-                  ScalarProgram& program) {
+                  ScalarProgram& program, Scalar mask = kAlways) {
   std::vector<Element> elements;
   for (const Value* output : region.outputs) {
     if (output->type.elements() != sums.value->type.elements()) {
@@ -138,7 +138,7 @@ void StoreOutputs(const Region& region, std::span<const Index> positions, const 
   for (size_t i = 0; i < elements.size(); ++i) {
     const size_t output = i / positions.size();
     program.Store(output, elements[i].value->dtype(), values[i],
-                  StoredAt(region, output, elements[i].position, program));
+                  StoredAt(region, output, elements[i].position, program), mask);
   }
 }
 
@@ -173,7 +173,7 @@ ScalarProgram ScalarizeProjection(const Region& region, const Layers& layers,
                : program.Refuse(Refusal::Kind::kOtherThread, "it reads another thread's sums");
   };
   StoreOutputs(region, positions, SumsOf(layers.projection->result(), read, layers, program),
-               program);
+               program, program.MaskVariable("exists", Varies::kWithinBlock));
   return program;
 }
 

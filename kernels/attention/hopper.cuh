@@ -9,6 +9,9 @@
 //   kShares                So many groups have the same 64 rows, and take their key tiles in turn.
 //                          Each has its own stages, and the first one joins their results.
 //   kIsLight               Two blocks fit a multiprocessor. Its warps store their boxes themselves.
+//   kTakesTurns            The groups start their multiplications in a fixed order.
+//   kAwaitsSum             A tile's exponentials wait for the sum of the tile before, so that they
+//                          can hide its correction.
 //   Wgmma                  One for queries and keys, and one for weights and values.
 #pragma once
 
@@ -32,10 +35,13 @@ class HopperAttention {
   static void Run(const AttentionProblem& problem, AttentionMaps maps,
                   typename Tile::Result* result, Locate locate, RangeOf range_of, Logits logits) {
     extern __shared__ __align__(1024) u8 shared[];
-    HopperAttention attention(problem, maps, *reinterpret_cast<Memory*>(shared));
+    // The assembler would find the address anew at each use, which is slow.
+    const u32 address = Uniform(SharedAddress(shared));
+    HopperAttention attention(problem, maps,
+                              *static_cast<Memory*>(__cvta_shared_to_generic(address)));
     attention.Start();
     AwaitEarlierKernels();
-    const int group = __shfl_sync(~0U, threadIdx.x / 128, 0);
+    const int group = Uniform(threadIdx.x / 128);
     if (group == kGroups) {
       if constexpr (!Tile::kIsLight)
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 40 : 32));
@@ -43,7 +49,7 @@ class HopperAttention {
     } else {
       if constexpr (!Tile::kIsLight)
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 232 : 160));
-      attention.Consume(group, result, locate, range_of, logits);
+      attention.Consume(group, result, range_of, logits);
     }
   }
 
@@ -52,6 +58,8 @@ class HopperAttention {
   static constexpr int kShares = Tile::kShares;
   static constexpr int kGroups = Tile::kRows / 64 * kShares;
   static_assert(kShares == 1 || (Tile::kRows == 64 && Tile::kStages == 2 * kShares));
+  static constexpr bool kMayBeEmpty = Tile::kHasMasks || Tile::kMaySplit || kShares > 1;
+  static constexpr int kResultUnit = 16 / sizeof(Result);
   static constexpr int kPanelBytes = Tile::kPanelBytes;
   static constexpr int kPanel = kPanelBytes / 2;
   static constexpr int kBiasPanel = kStepBytes / 2;
@@ -61,9 +69,20 @@ class HopperAttention {
   static constexpr int kBiasPanels = CeilDiv(Tile::kKeys, kBiasPanel);
   static constexpr int kBiasBytes = Tile::kBiases * kBiasPanels * Tile::kRows * kStepBytes;
   using Values = f32[kValuePanels * kPanel / 2];
+  using Softmax = RunningSoftmax<Tile>;
+  using Scores = f32[Tile::kKeys / 2];
   using Weights = u32[Tile::kKeys / 16][4];
 
   using Share = float4[sizeof(Values) / sizeof(float4) + 1][128];
+
+  // What the producer has found out about a task. Few warps cannot hide the time that this takes.
+  struct alignas(16) Brief {
+    Task task;
+    KeyTiles tiles;
+    int result;  // In 16 bytes.
+    // Their sign bits say whether a range is plain, and whether it is trusted.
+    int2 ranges[Tile::kHasMasks ? Tile::kRows : 1];
+  };
 
   struct Memory {
     u8 queries[Tile::kQueryStages][kKeyPanels][Tile::kRows * kPanelBytes];
@@ -72,7 +91,7 @@ class HopperAttention {
     u8 boxes[4 * kGroups][Tile::kBoxes * kBoxBytes];
     u8 biases[Tile::kStages][kBiasBytes + (kBiasBytes == 0)];
     float4 shares[kShares > 1 ? (kShares - 1) * sizeof(Share) / sizeof(float4) : 1];
-    KeyTiles key_tiles[Tile::kQueryStages];
+    Brief briefs[Tile::kQueryStages];
     Ring<Tile::kQueryStages> query_ring;
     Ring<Tile::kStages> key_ring, value_ring;
   };
@@ -121,6 +140,30 @@ class HopperAttention {
     }
   }
 
+  template <class RangeOf>
+  void WriteBrief(u32 stage, Task task, KeyTiles tiles, i64 result, RangeOf range_of) {
+    Brief& brief = memory_.briefs[stage];
+    if constexpr (Tile::kHasMasks) {
+      KeyRange ranges[Tile::kRows / 32];
+#pragma unroll
+      for (int i = 0; i < Tile::kRows / 32; ++i) {
+        const int row = min(task.row + i * 32 + int(threadIdx.x % 32), problem_.queries - 1);
+        ranges[i] = KeyRangeOfRow(task.head, row, range_of);
+      }
+#pragma unroll
+      for (int i = 0; i < Tile::kRows / 32; ++i) {
+        const auto [begin, end, is_plain, is_trusted] = ranges[i];
+        brief.ranges[i * 32 + threadIdx.x % 32] = {begin | is_plain << 31, end | is_trusted << 31};
+      }
+      __syncwarp();
+    }
+    if (!ElectOne()) return;
+    brief.task = task;
+    brief.tiles = tiles;
+    brief.result = result / kResultUnit;
+    memory_.query_ring.full[stage].Arrive();
+  }
+
   template <class Locate, class RangeOf>
   void Produce(Locate locate, RangeOf range_of) {
     Slot<Tile::kStages> slot(0);
@@ -130,10 +173,6 @@ class HopperAttention {
       const Slot<Tile::kQueryStages> own(nth);
       LoadStage(maps_.queries, task.row, starts.queries, memory_.query_ring, own, memory_.queries);
       const KeyTiles tiles = KeyTilesOf<Tile>(problem_, task, range_of);
-      if (ElectOne()) {
-        memory_.key_tiles[own.stage] = tiles;
-        memory_.query_ring.full[own.stage].Arrive();
-      }
       // Keys are needed one tile before values.
       Slot<Tile::kStages> before = slot;
 #pragma unroll 1
@@ -144,7 +183,10 @@ class HopperAttention {
           LoadBiases(starts, task.row, key, slot.stage);
           ++slot;
         }
-        if (tile == 0) continue;
+        if (tile == 0) {
+          WriteBrief(own.stage, task, tiles, starts.result, range_of);
+          continue;
+        }
         LoadStage(maps_.values, key - Tile::kKeys, starts.values, memory_.value_ring, before,
                   memory_.values);
         ++before;
@@ -153,86 +195,143 @@ class HopperAttention {
   }
 
   static void Release(Barrier& empty) {
-    if (threadIdx.x % 32 == 0) empty.Arrive();
+    if (ElectOne()) empty.Arrive();
   }
 
-  void StartScores(u32 queries, Slot<Tile::kStages> slot, f32 (&scores)[Tile::kKeys / 2]) {
-    memory_.key_ring.full[slot.stage].Wait(slot.lap);
-    const u64 a = Descriptor<kPanelBytes>(queries);
-    const u64 b = Descriptor<kPanelBytes>(SharedAddress(memory_.keys[slot.stage]));
+  // Sums of 32 bits are quicker than those of whole descriptors.
+  static u64 Operand(const void* first, u32 units, u32 panel_bytes = 16) {
+    return Descriptor<kPanelBytes>(0, 0) | SharedAddress(first) / 16 + (panel_bytes << 12) + units;
+  }
+
+  void StartScores(const u8* queries, u32 stage, Scores& scores) const {
     FenceWgmma();
 #pragma unroll
     for (int slice = 0; slice < CeilDiv(Tile::kDepth, 16); ++slice) {
       const auto offset = [&](int rows) {
         return (slice / 4 * rows * kStepBytes + slice % 4 * kSliceBytes) / 16;
       };
-      Tile::Wgmma(scores, a + offset(Tile::kRows), b + offset(Tile::kKeys), slice > 0);
+      Tile::Wgmma(
+          scores, Operand(queries, offset(Tile::kRows)),
+          Operand(memory_.keys, stage * (sizeof(memory_.keys[0]) / 16) + offset(Tile::kKeys)),
+          slice > 0);
     }
     CommitWgmma();
   }
 
-  void StartSum(const Weights& weights, Slot<Tile::kStages> slot, Values& values) {
-    const u64 b = Descriptor<kPanelBytes>(SharedAddress(memory_.values[slot.stage]),
-                                          Tile::kKeys * kPanelBytes);
+  void StartSum(const Weights& weights, u32 stage, Values& values) const {
     Pin(values);
     FenceWgmma();
 #pragma unroll
-    for (int slice = 0; slice < Tile::kKeys / 16; ++slice)
-      Tile::Wgmma(values, weights[slice], b + slice * kPanelBytes, true);
+    for (int slice = 0; slice < Tile::kKeys / 16; ++slice) {
+      const u32 units = stage * (sizeof(memory_.values[0]) / 16) + slice * kPanelBytes;
+      Tile::Wgmma(values, weights[slice], Operand(memory_.values, units, Tile::kKeys * kPanelBytes),
+                  true);
+    }
     CommitWgmma();
   }
 
-  // `tiles` are the group's own, and `slot` is that of the first.
-  template <class Logits>
-  void Attend(int group, u32 query_stage, KeyTiles tiles, Slot<Tile::kStages>& slot,
-              RunningSoftmax<Tile>& softmax, Values& values, Logits logits) {
-    const u32 queries =
-        SharedAddress(memory_.queries[query_stage]) + (kShares > 1 ? 0 : group * 64 * kPanelBytes);
-    const u32 warp = kShares > 1 ? threadIdx.x / 32 % 4 : threadIdx.x / 32;
-    const auto advance = [&] {
-#pragma unroll
-      for (int i = 0; i < kShares; ++i) ++slot;
+  // A warp's part in a task.
+  struct Assignment {
+    Softmax softmax;
+    KeyTiles tiles;  // The group's own.
+    u32 turn, next_turn;
+    const u8* queries;
+    int result;
+  };
+
+  // Beyond the last task it has no tiles.
+  template <class RangeOf>
+  Assignment Assign(u32 nth, u32 turn, RangeOf range_of) {
+    const bool exists = TaskNumber(nth) < order_.count;
+    const Slot<Tile::kQueryStages> own(exists ? nth : nth - 1);
+    if (exists) memory_.query_ring.full[own.stage].Wait(own.lap);
+    const Brief& brief = memory_.briefs[own.stage];
+    const int warp = kShares > 1 ? warp_ % 4 : warp_;
+    const Task task = {Uniform(brief.task.head), Uniform(brief.task.row), Uniform(brief.task.part)};
+    const auto briefed = [&](int head, int row, auto give) {
+      if constexpr (Tile::kHasMasks) {
+        const auto [begin, end] = brief.ranges[row - task.row];
+        give(begin & 0x7fffffff, end & 0x7fffffff, begin < 0, end < 0);
+      } else {
+        range_of(head, row, give);
+      }
     };
-    f32 scores[Tile::kKeys / 2];
-    Weights weights;
-    const auto weigh = [&](int first_key) {
+    const int first_key = Uniform(brief.tiles.first_key);
+    const int count = exists ? Uniform(brief.tiles.count) : 0;
+    return {Softmax(problem_, {task.head, task.row + warp * 16, task.part}, briefed),
+            {first_key + int(turn) * Tile::kKeys, CeilDiv(count - int(turn), kShares)},
+            turn,
+            (turn + (kShares - 1) * count) % kShares,
+            memory_.queries[own.stage][0] + warp / 4 * 64 * kPanelBytes,
+            Uniform(brief.result)};
+  }
+
+  // The groups multiply in turn, so that one's softmax falls between another's.
+  void InTurn(auto multiply) {
+    const int group = warp_ / 4;
+    if (Tile::kTakesTurns) asm volatile("bar.sync %0, 256;" ::"r"(2 + group) : "memory");
+    multiply();
+    if (Tile::kTakesTurns) PassTurn(group);
+  }
+  static void PassTurn(int group) {
+    asm volatile("bar.arrive %0, 256;" ::"r"(2 + (group + 1) % kGroups) : "memory");
+  }
+
+  // `slot` is that of the first tile, which has its scores. The last one's weights are left to sum.
+  template <class Logits>
+  void Attend(Assignment& own, Slot<Tile::kStages>& slot, Scores& scores, Weights& weights,
+              Values& values, Logits logits) {
+    const auto find_tops = [&](int first_key) {
+      const u8* biases =
+          memory_.biases[slot.stage] + (kShares > 1 ? warp_ % 4 : warp_) * 16 * kStepBytes;
       Pin(scores);
       if constexpr (Tile::kBiases == 0) Release(memory_.key_ring.empty[slot.stage]);
-      softmax.Weigh(scores, first_key, logits, memory_.biases[slot.stage] + warp * 16 * kStepBytes);
+      const bool has_weights = own.softmax.FindTops(scores, first_key, logits, biases);
       if constexpr (Tile::kBiases > 0) Release(memory_.key_ring.empty[slot.stage]);
+      return has_weights;
     };
-    StartScores(queries, slot, scores);
-    AwaitWgmma<0>();
-    weigh(tiles.first_key);
-    NarrowWeights<Tile>(scores, weights);
+    if (find_tops(own.tiles.first_key)) {
+      own.softmax.Raise(scores);
+      NarrowWeights<Tile>(scores, weights);
+    } else {
+      NarrowWeights<Tile>({}, weights);
+    }
     memory_.value_ring.full[slot.stage].Wait(slot.lap);
 #pragma unroll 1
-    for (int tile = 1; tile < tiles.count; ++tile) {
-      const Slot<Tile::kStages> before = slot;
-      advance();
-      StartScores(queries, slot, scores);
-      StartSum(weights, before, values);
+    for (int tile = 1; tile < own.tiles.count; ++tile) {
+      const u32 before = slot.stage;
+      Advance(slot);
+      memory_.key_ring.full[slot.stage].Wait(slot.lap);
+      InTurn([&] {
+        StartScores(own.queries, slot.stage, scores);
+        StartSum(weights, before, values);
+      });
       AwaitWgmma<1>();
-      weigh(tiles.first_key + tile * (kShares * Tile::kKeys));
+      const bool has_weights = find_tops(own.tiles.first_key + tile * (kShares * Tile::kKeys));
+      if (!Tile::kAwaitsSum && has_weights) own.softmax.Raise(scores);
       Pin(scores);
       // This loop also keeps the assembler from moving the next wait above the softmax.
       memory_.value_ring.full[slot.stage].Wait(slot.lap);
       AwaitWgmma<0>();
       Pin(values);
-      Release(memory_.value_ring.empty[before.stage]);
-      NarrowWeights<Tile>(scores, weights);
-      softmax.Correct(values);
+      Release(memory_.value_ring.empty[before]);
+      if (has_weights) {
+        if (Tile::kAwaitsSum) own.softmax.Raise(scores);
+        NarrowWeights<Tile>(scores, weights);
+        own.softmax.Correct(values);
+      } else {
+        NarrowWeights<Tile>({}, weights);
+      }
     }
-    Release(memory_.query_ring.empty[query_stage]);
-    StartSum(weights, slot, values);
-    AwaitWgmma<0>();
-    Pin(values);
-    Release(memory_.value_ring.empty[slot.stage]);
-    advance();
+  }
+
+  static void Advance(Slot<Tile::kStages>& slot) {
+#pragma unroll
+    for (int i = 0; i < kShares; ++i) ++slot;
   }
 
   // Says whether the group now has the whole result. `turn` is that of its first tile.
-  bool JoinShares(u32 nth, u32 turn, RunningSoftmax<Tile>& softmax, Values& values) {
+  bool JoinShares(u32 nth, u32 turn, Softmax& softmax, Values& values) {
     const auto meet = [] { asm volatile("bar.sync 1, %0;" ::"n"(128 * kShares) : "memory"); };
     auto* shares = reinterpret_cast<Share*>(memory_.shares);
     if (nth > 0) meet();  // Those of the task before have been read.
@@ -244,7 +343,7 @@ class HopperAttention {
     return true;
   }
 
-  void StoreResult(const Values& values, int warp, int row, Result* result, i64 start,
+  void StoreResult(const Values& values, int warp, int row, Result* result, int start,
                    u32& stored) {
     constexpr int kColumns = kStepBytes / sizeof(Result);
 #pragma unroll
@@ -254,49 +353,62 @@ class HopperAttention {
       for (int i = 0; i < min(kColumns, kValuePanels * kPanel) / 2; ++i)
         own[i] = values[left / 2 + i];
       if constexpr (Tile::kIsLight) {
-        StoreVectors<Result>(
-            own, min(kColumns, Tile::kWidth - left), memory_.boxes[warp],
-            [&](int down, int across, auto store) {
-              if (row + down >= problem_.queries) return;
-              store(result + start + i64{row + down} * problem_.result_pitch + left + across);
-            });
+        StoreVectors<Result>(own, min(kColumns, Tile::kWidth - left), memory_.boxes[warp],
+                             [&](int down, int across, auto store) {
+                               if (row + down >= problem_.queries) return;
+                               store(result + i64{start} * kResultUnit +
+                                     i64{row + down} * problem_.result_pitch + left + across);
+                             });
       } else {
         SendBox<Result>(own, TakeBox<Tile::kBoxes>(memory_.boxes[warp], stored), maps_.result,
-                        {int(start / (16 / sizeof(Result))), row, left});
+                        {start, row, left});
       }
     }
   }
 
-  template <class Locate, class RangeOf, class Logits>
-  void Consume(int group, Result* result, Locate locate, RangeOf range_of, Logits logits) {
+  // A task's first scores are computed while the task before it stores its result. That is so even
+  // if it has no tile: with a wgmma on only one path, the assembler would run them all one by one.
+  template <class RangeOf, class Logits>
+  void Consume(int group, Result* result, RangeOf range_of, Logits logits) {
     Slot<Tile::kStages> slot(kShares > 1 ? group : 0);
-    u32 turn = group % kShares;
     u32 stored = 0;
-    const int warp = WarpNumber();
+    Scores scores;
+    Assignment next = Assign(0, group % kShares, range_of);
+    const auto start_next = [&] {
+      if (next.tiles.count > 0) memory_.key_ring.full[slot.stage].Wait(slot.lap);
+      InTurn([&] { StartScores(next.queries, slot.stage, scores); });
+    };
+    if (Tile::kTakesTurns && group == kGroups - 1) PassTurn(group);
+    start_next();
+    AwaitWgmma<0>();
+    Pin(scores);
+#pragma unroll 1
     for (u32 nth = 0; TaskNumber(nth) < order_.count; ++nth) {
-      Task task = order_[TaskNumber(nth)];
-      task.row += (kShares > 1 ? warp % 4 : warp) * 16;
-      RunningSoftmax<Tile> softmax(problem_, task, range_of);
-      const Slot<Tile::kQueryStages> own(nth);
-      memory_.query_ring.full[own.stage].Wait(own.lap);
-      KeyTiles tiles = memory_.key_tiles[own.stage];
-      tiles.count = __shfl_sync(~0U, tiles.count, 0);
-      const u32 own_turn = turn;
-      turn = (turn + (kShares - 1) * tiles.count) % kShares;
-      tiles = {tiles.first_key + int(own_turn) * Tile::kKeys,
-               CeilDiv(tiles.count - int(own_turn), kShares)};
+      Assignment own = next;
       Values values = {};
-      if (tiles.count > 0) {
-        Attend(group, own.stage, tiles, slot, softmax, values, logits);
+      const auto assign_next = [&] {
+        Release(memory_.query_ring.empty[nth % Tile::kQueryStages]);
+        next = Assign(nth + 1, own.next_turn, range_of);
+      };
+      if (!kMayBeEmpty || own.tiles.count > 0) {
+        Weights weights;
+        Attend(own, slot, scores, weights, values, logits);
+        StartSum(weights, slot.stage, values);
+        assign_next();
+        AwaitWgmma<0>();
+        Pin(values);
+        Release(memory_.value_ring.empty[slot.stage]);
+        Advance(slot);
       } else {
-        Release(memory_.query_ring.empty[own.stage]);
+        assign_next();
       }
-      if constexpr (kShares > 1) {
-        if (!JoinShares(nth, own_turn, softmax, values)) continue;
-      }
+      start_next();
       const auto column_of = [](int i) { return ColumnOfSum(i); };
-      if (!softmax.Normalize(values, column_of)) continue;
-      StoreResult(values, warp, task.row, result, StartsOf(task.head, locate).result, stored);
+      if ((kShares == 1 || JoinShares(nth, own.turn, own.softmax, values)) &&
+          own.softmax.Normalize(values, column_of))
+        StoreResult(values, warp_, own.softmax.task().row, result, own.result, stored);
+      AwaitWgmma<0>();
+      Pin(scores);
     }
     AwaitBoxes<0>();
   }
@@ -305,4 +417,5 @@ class HopperAttention {
   const AttentionMaps maps_;
   const TaskOrder<Tile> order_;
   Memory& memory_;
+  const int warp_ = WarpNumber();
 };

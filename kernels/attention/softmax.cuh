@@ -71,6 +71,7 @@ inline KeyTiles KeyTilesOf(const AttentionProblem& problem, Task task, RangeOf r
 // `Tile` also has:
 //   kIsNarrow         Logits are within fp16's range, so scaling and shifting may share a rounding.
 //   kHasMasks         Ranges differ from row to row.
+//   kComparesPositions  The logits load 64-bit numbers. Ranges seldom leave any tile to them.
 //   kBiases           So many inputs of the logits come through shared memory. `logits` then takes
 //                     one more argument, with its two elements of each.
 template <class Tile>
@@ -78,40 +79,53 @@ class RunningSoftmax {
  public:
   using Scores = f32[Tile::kKeys / 2];
 
-  // `task.row` is the warp's.
+  // `task.row` is the warp's. What all its rows have in common is found here, once for all tiles.
   template <class RangeOf>
   RunningSoftmax(const AttentionProblem& problem, Task task, RangeOf range_of)
-      : problem_(problem), task_(task) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      ranges_[half] = KeyRangeOfRow(task.head, Row(half), range_of);
+      : problem_(&problem), task_(task) {
+    const KeyRange upper = KeyRangeOfRow(task.head, Row(0), range_of);
+    const KeyRange lower = KeyRangeOfRow(task.head, Row(1), range_of);
+    ranges_[0] = {upper.begin, upper.end};
+    ranges_[1] = {lower.begin, lower.end};
+    common_ = ranges_[0];
+    is_plain_ = upper.is_plain;
+    is_trusted_ = false;
+    if constexpr (Tile::kHasMasks) {
+      common_ = {__reduce_max_sync(~0U, max(upper.begin, lower.begin)),
+                 __reduce_min_sync(~0U, min(upper.end, lower.end))};
+      is_plain_ = __all_sync(~0U, upper.is_plain & lower.is_plain);
+      is_trusted_ = __all_sync(~0U, upper.is_trusted & lower.is_trusted);
+    }
   }
+
+  const Task& task() const { return task_; }
 
   // Turns scores into weights, against the largest logit so far. `biases` are the warp's rows of
   // those that TMA has loaded.
   template <class Logits>
   void Weigh(Scores& scores, int first_key, Logits logits, const u8* biases = nullptr) {
-    const bool is_plain = IsPlain();
-    const int key = first_key + threadIdx.x % 4 * 2;
-    const int end_key = first_key + Tile::kKeys;
-    const auto cuts = [&](KeyRange range) {
-      return range.begin > first_key || range.end < end_key;
-    };
-    const bool is_cut = __any_sync(~0U, cuts(ranges_[0]) || cuts(ranges_[1]));
-    const bool has_logits =
-        !is_plain || (Tile::kHasMasks && is_cut && !MasksHold(scores, first_key));
-    if (has_logits) {
-      ComputeLogits(scores, key, is_plain ? 1 / Tile::kScale : 1, logits, biases);
-    } else if (Tile::kHasMasks && is_cut && IsHidden(first_key)) {
+    if (FindTops(scores, first_key, logits, biases)) return Raise(scores);
 #pragma unroll
-      for (f32& score : scores) score = 0;
-      corrections_[0] = corrections_[1] = 1;
-      return;
-    }
-    if (has_logits ? end_key > problem_.keys : is_cut) Mask(scores, key, has_logits);
+    for (int i = 0; i < Tile::kKeys / 2; ++i) scores[i] = 0;
+  }
 
-    const f32 rate = is_plain ? Tile::kScale * kLog2OfE : kLog2OfE;
-    f32 shifts[2];
+  // The two halves of that. The first returns false if no key of the tile has any weight.
+  template <class Logits>
+  bool FindTops(Scores& scores, int first_key, Logits logits, const u8* biases) {
+    const int end_key = first_key + Tile::kKeys;
+    bool has_logits = false;
+    if (!is_plain_ | (common_.begin > first_key) | (common_.end < end_key)) {
+      const int key = first_key + threadIdx.x % 4 * 2;
+      has_logits = !is_plain_ || (Tile::kHasMasks && !is_trusted_ && !MasksHold(scores, first_key));
+      if (has_logits) {
+        ComputeLogits(scores, key, is_plain_ ? 1 / Tile::kScale : 1, logits, biases);
+      } else if (Tile::kHasMasks && IsHidden(first_key)) {
+        corrections_[0] = corrections_[1] = 1;
+        return false;
+      }
+      if (!has_logits || end_key > problem_->keys) Mask(scores, key, has_logits);
+    }
+
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       f32 top = tops_[half], other = scores[half * 2];
@@ -123,19 +137,23 @@ class RunningSoftmax {
       top = fmaxf(top, other);
       top = fmaxf(top, __shfl_xor_sync(~0U, top, 1));
       top = fmaxf(top, __shfl_xor_sync(~0U, top, 2));
-      shifts[half] = ShiftFor(top);
-      corrections_[half] = NormalExp2((tops_[half] - shifts[half]) * rate);
+      shifts_[half] = ShiftFor(top);
+      corrections_[half] = NormalExp2((tops_[half] - shifts_[half]) * rate());
       tops_[half] = top;
       sums_[half] *= corrections_[half];
     }
     if (!Tile::kIsNarrow || has_logits) {
 #pragma unroll
-      for (int i = 0; i < Tile::kKeys / 2; ++i) scores[i] -= shifts[i / 2 % 2];
-      shifts[0] = shifts[1] = 0;
+      for (int i = 0; i < Tile::kKeys / 2; ++i) scores[i] -= shifts_[i / 2 % 2];
+      shifts_[0] = shifts_[1] = 0;
     }
+    return true;
+  }
+
+  void Raise(Scores& scores) {
 #pragma unroll
     for (int i = 0; i < Tile::kKeys / 2; ++i) {
-      scores[i] = NormalExp2(fma(scores[i], rate, -shifts[i / 2 % 2] * rate));
+      scores[i] = NormalExp2(fma(scores[i], rate(), -shifts_[i / 2 % 2] * rate()));
       sums_[i / 2 % 2] += scores[i];
     }
   }
@@ -163,13 +181,12 @@ class RunningSoftmax {
     const auto other = [&](int i) {
       return BitCast<Vector<f32, 4>>(from[i / 4][threadIdx.x % 128])[i % 4];
     };
-    const f32 rate = IsPlain() ? Tile::kScale * kLog2OfE : kLog2OfE;
     f32 factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const f32 top = fmaxf(tops_[half], other(kCount + half));
-      corrections_[half] = NormalExp2((tops_[half] - ShiftFor(top)) * rate);
-      factors[half] = NormalExp2((other(kCount + half) - ShiftFor(top)) * rate);
+      corrections_[half] = NormalExp2((tops_[half] - ShiftFor(top)) * rate());
+      factors[half] = NormalExp2((other(kCount + half) - ShiftFor(top)) * rate());
       tops_[half] = top;
       sums_[half] = fma(other(kCount + 2 + half), factors[half], sums_[half] * corrections_[half]);
     }
@@ -187,12 +204,12 @@ class RunningSoftmax {
       sum += __shfl_xor_sync(~0U, sum, 1);
       sum += __shfl_xor_sync(~0U, sum, 2);
     }
-    if (Tile::kMaySplit && problem_.parts > 1) {
+    if (Tile::kMaySplit && problem_->parts > 1) {
       const auto partial = [&](int row) {
-        return PartialOf<Tile>(problem_, task_.head, row, task_.part);
+        return PartialOf<Tile>(*problem_, task_.head, row, task_.part);
       };
       StoreRows(values, column_of, partial);
-      const f32 scale = IsPlain() ? Tile::kScale : 1;
+      const f32 scale = is_plain_ ? Tile::kScale : 1;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (HasRow(half) && threadIdx.x % 4 == 0)
@@ -201,9 +218,13 @@ class RunningSoftmax {
       return false;
     }
     const f32 normalizers[] = {Normalizer<Tile>(sums_[0]), Normalizer<Tile>(sums_[1])};
+    if (Tile::kZeroes == Zeroes::kNaNRows &&
+        __any_sync(~0U, normalizers[0] == 0 | normalizers[1] == 0)) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      values[i] = Normalized<Tile>(values[i], normalizers[i / 2 % 2]);
+      for (int i = 0; i < kCount; ++i) values[i] = normalizers[i / 2 % 2] == 0 ? 0 : values[i];
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] *= normalizers[i / 2 % 2];
     return true;
   }
 
@@ -223,48 +244,51 @@ class RunningSoftmax {
   }
 
  private:
+  struct Keys {
+    int begin, end;
+  };
+
+  f32 rate() const { return is_plain_ ? Tile::kScale * kLog2OfE : kLog2OfE; }
   bool HasRow(int half) const {
-    return task_.row + half * 8 + int(threadIdx.x % 32 / 4) < problem_.queries;
+    return task_.row + half * 8 + int(threadIdx.x % 32 / 4) < problem_->queries;
   }
   int Row(int half) const {
-    return min(task_.row + half * 8 + int(threadIdx.x % 32 / 4), problem_.queries - 1);
-  }
-  bool IsPlain() const {
-    const bool own = ranges_[0].is_plain && ranges_[1].is_plain;
-    return Tile::kHasMasks ? __all_sync(~0U, own) : own;
+    return min(task_.row + half * 8 + int(threadIdx.x % 32 / 4), problem_->queries - 1);
   }
 
   // Whether the hidden keys of this tile certainly have no weight. That takes a visible key whose
   // score is known, and no score that is huge or NaN.
   bool MasksHold(const Scores& scores, int first_key) const {
-    if (__all_sync(~0U, ranges_[0].is_trusted && ranges_[1].is_trusted)) return true;
-    f32 largest[4] = {};
+    f32 largest[8] = {};
 #pragma unroll
     for (int i = 0; i < Tile::kKeys / 2; ++i) {
-      asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest[i % 4]) : "f"(fabsf(scores[i])));
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest[i % 8]) : "f"(fabsf(scores[i])));
     }
     const auto holds = [&](int half) {
       const auto is_modest = [](f32 score) { return score * Tile::kScale < kLargestTrustedLogit; };
-      return is_modest(largest[2 * half]) && is_modest(largest[2 * half + 1]) &&
-             (is_modest(-tops_[half]) || Overlaps(ranges_[half], first_key));
+      const f32* own = largest + 2 * half;
+      return is_modest(own[0]) & is_modest(own[1]) & is_modest(own[4]) & is_modest(own[5]) &
+             (is_modest(-tops_[half]) | Overlaps(ranges_[half], first_key));
     };
-    return __all_sync(~0U, holds(0) && holds(1));
+    return __all_sync(~0U, holds(0) & holds(1));
   }
 
-  static bool Overlaps(KeyRange range, int first_key) {
-    return range.begin < first_key + Tile::kKeys && range.end > first_key;
+  static bool Overlaps(Keys range, int first_key) {
+    return range.begin<first_key + Tile::kKeys & range.end> first_key;
   }
   bool IsHidden(int first_key) const {
-    return !__any_sync(~0U, Overlaps(ranges_[0], first_key) || Overlaps(ranges_[1], first_key));
+    return !__any_sync(~0U, Overlaps(ranges_[0], first_key) | Overlaps(ranges_[1], first_key));
   }
 
   template <class Logits>
   void ComputeLogits(Scores& scores, int key, f32 factor, Logits logits, const u8* biases) const {
-    const int last = problem_.keys - 1;
+    const int last = problem_->keys - 1;
     u32 fragments[Tile::kBiases + 1][4];
 #pragma unroll
     for (int i = 0; i < Tile::kKeys / 2; i += 2) {
       const int own = key + i / 4 * 8;
+      // The branch keeps the assembler from starting so many loads that registers would spill.
+      if (Tile::kComparesPositions && i > 0 && i % 4 == 0 && own > last) return;
       const auto compute = [&](auto... staged) {
         logits(
             scores[i], scores[i + 1], task_.head, Row(i / 2 % 2), min(own, last & ~1),
@@ -294,21 +318,33 @@ class RunningSoftmax {
     }
   }
 
+  // A bit for each of a thread's keys in a row that lies less than `further` behind its first.
+  static u32 BitsBefore(int further) {
+    const int ahead = max(further, 0);
+    return __funnelshift_lc(~0U, 0, ahead / 8 * 2 + min(ahead % 8, 2));
+  }
+
+  // One instruction turns several bits into predicates, where each comparison would take its own.
   void Mask(Scores& scores, int key, bool only_beyond_keys) const {
+    static_assert(Tile::kKeys <= 128);
 #pragma unroll
-    for (int i = 0; i < Tile::kKeys / 2; ++i) {
-      const KeyRange range = only_beyond_keys ? KeyRange{0, problem_.keys} : ranges_[i / 2 % 2];
-      const int further = i / 4 * 8 + i % 2;
-      if (further < range.begin - key || further >= range.end - key) scores[i] = MinusInfinity();
+    for (int half = 0; half < 2; ++half) {
+      const Keys range = only_beyond_keys ? Keys{0, problem_->keys} : ranges_[half];
+      const u32 visible = BitsBefore(range.end - key) & ~BitsBefore(range.begin - key);
+#pragma unroll
+      for (int own = 0; own < Tile::kKeys / 4; ++own) {
+        if ((visible & 1U << own) == 0) scores[own / 2 * 4 + half * 2 + own % 2] = MinusInfinity();
+      }
     }
   }
 
-  const AttentionProblem& problem_;
-  const Task task_;
-  KeyRange ranges_[2];
+  const AttentionProblem* problem_;
+  Task task_;
+  Keys ranges_[2], common_;
+  int is_plain_, is_trusted_;
   f32 tops_[2] = {MinusInfinity(), MinusInfinity()};
   f32 sums_[2] = {0, 0};
-  f32 corrections_[2];
+  f32 corrections_[2], shifts_[2];
 };
 
 // Weights as the first operand of a 16-bit matmul, for each 16 keys.

@@ -203,8 +203,9 @@ inline bool ElectOne() {
   return is_elected != 0;
 }
 
-// The same in all threads of the warp, which the compiler then knows.
-inline int WarpNumber() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
+// The number is the same in all threads of the warp, which the compiler then knows.
+inline int Uniform(int number) { return __shfl_sync(~0U, number, 0); }
+inline int WarpNumber() { return Uniform(threadIdx.x / 32); }
 
 inline void PrefetchMap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
@@ -222,7 +223,7 @@ inline u64 Descriptor(u32 address, u32 panel_bytes = 16) {
 template <int kCount>
 inline void Pin(f32 (&sums)[kCount]) {
 #pragma unroll
-  for (f32& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 template <int kCount>

@@ -40,7 +40,8 @@ class PointwiseDepthwise {
   // The first three take a pair of channels. taps(pair, give) gives the two weights of each tap.
   // activate(first, second, y, x, pair, give) gives what follows from two sums of the expansion.
   // finish(first, second, y, x, pair, give) stores what follows from two of the depthwise
-  // convolution, or gives it to the projection. project(sums, y, x, quad) stores from four of that.
+  // convolution, or gives it to the projection. project(sums, y, x, quad, exists) stores from four
+  // of that.
   template <class Taps, class Activate, class Finish, class Project>
   static void Run(const DepthwiseTile& at, const DepthwiseMatrices& matrices, Taps taps,
                   Activate activate, Finish finish, Project project) {
@@ -95,11 +96,16 @@ class PointwiseDepthwise {
     }
     if constexpr (kProjects) {
       __syncthreads();
-#pragma unroll 1
-      for (u32 item = threadIdx.x / 32; item < kCells / 16 * (kProjections / 16);
-           item += Tile::kThreads / 32)
+      // Without branches, the loads of several items wait for memory together.
+      constexpr int kItems = kCells / 16 * (kProjections / 16), kWarps = Tile::kThreads / 32;
+      if (threadIdx.x / 32 >= kItems) return;
+      constexpr int kUnroll = kWideSlices > 8 ? 2 : 4;
+#pragma unroll kUnroll
+      for (int first = 0; first < kItems; first += kWarps) {
+        const u32 own = first + threadIdx.x / 32, item = min(own, kItems - 1U);
         ProjectCells(at, item / (kProjections / 16) * 16, item % (kProjections / 16) * 16,
-                     convolved, projection, project);
+                     own < kItems, convolved, projection, project);
+      }
     }
   }
 
@@ -262,8 +268,8 @@ class PointwiseDepthwise {
 
   // A warp takes 16 cells of the tile, and 16 channels of the result.
   template <class Project>
-  static void ProjectCells(const DepthwiseTile& at, u32 first, u32 left, const u8* convolved,
-                           const u8* projection, Project project) {
+  static void ProjectCells(const DepthwiseTile& at, u32 first, u32 left, bool has_item,
+                           const u8* convolved, const u8* projection, Project project) {
     f32 sums[8] = {};
 #pragma unroll
     for (int slice = 0; slice < kWideSlices; ++slice) {
@@ -279,9 +285,10 @@ class PointwiseDepthwise {
       const int y = at.top + down, x = at.left + cell % Tile::kOutputs.width;
       const f32 own[] = {sums[2 * half], sums[2 * half + 1], sums[2 * half + 4],
                          sums[2 * half + 5]};
-      if (down < Tile::kOutputs.height && y < at.output.height && x < at.output.width &&
-          quad < Tile::kProjected / 4)
-        project(own, y, x, quad);
+      project(own, min(y, at.output.height - 1), min(x, at.output.width - 1),
+              min(quad, Tile::kProjected / 4 - 1),
+              has_item & (down < Tile::kOutputs.height) & (y < at.output.height) &
+                  (x < at.output.width) & (quad < Tile::kProjected / 4));
     }
   }
 };

@@ -177,16 +177,22 @@ inline void StandardizeInPlace(u8* input, int first_row, f32 epsilon) {
   using Eight = Vector<typename Tile::Operand, 8>;
   const int lane = threadIdx.x % 32;
   const int row = first_row + threadIdx.x / 32 % 4 * 16 + lane % 16;
+  constexpr int kVectors = Tile::kInnerDepth / 8;
+  uint4 held[CeilDiv(kVectors, 2)];
   const auto for_each_vector = [&](auto visit) {
-#pragma unroll 4
-    for (int vector = lane / 16; vector < Tile::kInnerDepth / 8; vector += 2) {
-      u8* place = input + vector / 8 * Tile::kRows * kStepBytes + Swizzled(row, vector % 8);
-      visit(BitCast<Eight>(*reinterpret_cast<uint4*>(place)), *reinterpret_cast<uint4*>(place));
+#pragma unroll
+    for (int i = 0; i < CeilDiv(kVectors, 2); ++i) {
+      const int vector = 2 * i + lane / 16;
+      u8* place = input + i / 4 * Tile::kRows * kStepBytes + Swizzled(row, vector % 8);
+      if (2 * i + 1 < kVectors || vector < kVectors)
+        visit(held[i], *reinterpret_cast<uint4*>(place));
     }
   };
+  for_each_vector([](uint4& own, const uint4& place) { own = place; });
   const auto mean_of = [&](auto term) {
     f32 parts[2] = {};
-    for_each_vector([&](Eight x, uint4& /*place*/) {
+    for_each_vector([&](uint4 own, uint4& /*place*/) {
+      const auto x = BitCast<Eight>(own);
 #pragma unroll
       for (int i = 0; i < 8; ++i) parts[i % 2] += term(x[i]);
     });
@@ -195,7 +201,8 @@ inline void StandardizeInPlace(u8* input, int first_row, f32 epsilon) {
   };
   const f32 mean = Tile::kCenters ? mean_of([](f32 x) { return x; }) : 0;
   const f32 scale = rsqrtf(mean_of([&](f32 x) { return (x - mean) * (x - mean); }) + epsilon);
-  for_each_vector([&](Eight x, uint4& place) {
+  for_each_vector([&](uint4 own, uint4& place) {
+    const auto x = BitCast<Eight>(own);
     const auto pair = [&](int i) {
       return NarrowPair<typename Tile::Operand>((x[i] - mean) * scale, (x[i + 1] - mean) * scale);
     };
