@@ -17,13 +17,6 @@
 namespace opf {
 namespace {
 
-// Whether a chain's inner matmul runs a step ahead. That takes a stage, and 32 registers.
-bool InnerLeads(const GemmSchedule& gemm, const GemmTiling& tiling) {
-  const int held = tiling.columns / 2 + 64 + (gemm.operands.residual_of_a ? 32 : 0);
-  return tiling.stages() > 2 && CountSliceSteps(gemm.problem, tiling) > 1 &&
-         held <= (tiling.is_light ? 128 : 192);
-}
-
 // Few rows are loaded as such. It is a power of two, so that kernels serve many sizes.
 int RowsOfA(const GemmSchedule& gemm, const GemmTiling& tiling) {
   if (tiling.patch || tiling.inner_steps > 0) return 64 * tiling.inner_steps;
@@ -82,12 +75,10 @@ std::string OperandMembersSource(const GemmSchedule& gemm, const GemmTiling& til
   absl::SubstituteAndAppend(&source, "  static constexpr int kSlices = $0, kSliceSteps = $1;\n",
                             tiling.slices, CountSliceSteps(gemm.problem, tiling));
   if (tiling.inner_steps > 0) {
-    absl::SubstituteAndAppend(&source,
-                              "  static constexpr int kInnerDepth = $0, kPatchBytes = $1;\n"
-                              "  static constexpr bool kLeads = $3;\n$2",
-                              gemm.problem.inner_depth,
-                              kStepBytes * tiling.inner_steps * tiling.rows,
-                              WgmmaSource(a.dtype, 64), InnerLeads(gemm, tiling));
+    absl::SubstituteAndAppend(
+        &source, "  static constexpr int kInnerDepth = $0, kPatchBytes = $1;\n$2",
+        gemm.problem.inner_depth, kStepBytes * tiling.inner_steps * tiling.rows,
+        WgmmaSource(a.dtype, 64));
   }
   if (tiling.chain_boxes > 0) {
     absl::SubstituteAndAppend(&source,

@@ -37,21 +37,20 @@ class ComputedA {
   }
 
   // In place, for `values` that lie as sums do.
-  template <int kBegin = 0, int kEnd = 32>
   void Compute(int step, f32 (&values)[32], const f32 (&residual)[32] = {}) const {
     if (kPairs % 32 != 0 && step == kPairs / 32)
-      return ComputePairs<kBegin, kEnd, kPairs % 32>(step, values, residual);
-    ComputePairs<kBegin, kEnd, 32>(step, values, residual);
+      return ComputePairs<kPairs % 32>(step, values, residual);
+    ComputePairs<32>(step, values, residual);
   }
 
  private:
   static constexpr int kPairs = Tile::kDepth / 2;
   static constexpr u32 kNoSum = 0xffffffff;
 
-  template <int kBegin, int kEnd, int kCount>
+  template <int kCount>
   void ComputePairs(int step, f32 (&values)[32], const f32 (&residual)[32]) const {
 #pragma unroll
-    for (int i = kBegin; i < kEnd; i += 2) {
+    for (int i = 0; i < 32; i += 2) {
       if (i / 4 * 4 >= kCount) {
         values[i] = values[i + 1] = 0;
         continue;
@@ -209,82 +208,50 @@ struct MainLoops {
     input.ring.full[own.stage].Wait(own.lap);
     if constexpr (!kIsSame<decltype(code.norm), int>)
       StandardizeInPlace<Tile>(input.stages[own.stage], first_row, code.norm.epsilon);
-    const auto release_input = [&] {
-      if (threadIdx.x % 32 == 0) input.ring.empty[own.stage].Arrive();
-    };
-    f32 inner[32];
     Pin(sums);
-    if constexpr (Tile::kLeads) {
-      StartInner(rows, slot, inner);
-      AwaitWgmma<0>();
-    }
 #pragma unroll 1
-    for (int step = 0; step < problem_.steps; ++step) {
-      const Slot now = slot;
-      const bool is_last = step == problem_.steps - 1;
-      ++slot;
-      if constexpr (!Tile::kLeads) StartInner(rows, now, inner);
-      f32 values[32], residual[32] = {};
-      boxes.ReadResidual(residual);
-      if constexpr (!Tile::kLeads) AwaitWgmma<0>();
-      Pin(inner);
+    for (int step = 0; step < problem_.steps; ++step, ++slot) {
+      ring_.full[slot.stage].Wait(slot.lap);
+      const u64 weights = Descriptor(SharedAddress(stages_[slot.stage]));
+      f32 values[32];
+      FenceWgmma();
 #pragma unroll
-      for (int i = 0; i < 32; ++i) values[i] = inner[i];
-      if constexpr (Tile::kLeads) {
-        // Each half of the work hides the multiplications before it. The last inner matmul is for
-        // nothing, since a branch would make the assembler wait for each instruction.
-        a.template Compute<0, 16>(problem_.first_step + step, values, residual);
-        Pin(values);
-        StartInner(rows, is_last ? now : slot, inner);
-        MultiplyValues<0, 2>(values, now.stage, step > 0, sums);
-        AwaitWgmma<2>();
-        if (step > 0) Release(previous);
-        Pin(values);
-        a.template Compute<16, 32>(problem_.first_step + step, values, residual);
-      } else {
-        if (step > 0) Release(previous);
-        if (is_last) release_input();
-        a.Compute(problem_.first_step + step, values, residual);
+      for (int slice = 0; slice < CeilDiv(Tile::kInnerDepth, 16); ++slice) {
+        const auto offset = [&](int count) {
+          return (slice / 4 * count * kStepBytes + slice % 4 * kSliceBytes) / 16;
+        };
+        Tile::Wgmma(values, rows + offset(Tile::kRows), weights + offset(64), slice > 0);
       }
+      CommitWgmma();
+      f32 residual[32] = {};
+      boxes.ReadResidual(residual);
+      AwaitWgmma<0>();
+      Pin(values);
+      if (step > 0) Release(previous);
+      if (step == problem_.steps - 1 && threadIdx.x % 32 == 0) input.ring.empty[own.stage].Arrive();
+      a.Compute(problem_.first_step + step, values, residual);
       boxes.StoreA(values, corner, step);
-      MultiplyValues<Tile::kLeads ? 2 : 0>(values, previous = now.stage, step > 0, sums);
+      MultiplyValues(values, previous = slot.stage, step > 0, sums);
       issued(problem_.steps - 1 - step);
-      if constexpr (Tile::kLeads) AwaitWgmma<1>();
     }
     AwaitWgmma<0>();
     Pin(sums);
     Release(previous);
-    if constexpr (Tile::kLeads) release_input();
   }
 
-  void StartInner(u64 rows, Slot slot, f32 (&inner)[32]) const {
-    ring_.full[slot.stage].Wait(slot.lap);
-    const u64 weights = Descriptor(SharedAddress(stages_[slot.stage]));
-    FenceWgmma();
-#pragma unroll
-    for (int slice = 0; slice < CeilDiv(Tile::kInnerDepth, 16); ++slice) {
-      const auto offset = [&](int count) {
-        return (slice / 4 * count * kStepBytes + slice % 4 * kSliceBytes) / 16;
-      };
-      Tile::Wgmma(inner, rows + offset(Tile::kRows), weights + offset(64), slice > 0);
-    }
-    CommitWgmma();
-  }
-
-  // Starts these slices of one step, whose A lies in `values` as sums do.
-  template <int kBegin = 0, int kEnd = 4>
+  // Starts one step, whose A lies in `values` as sums do.
   void MultiplyValues(const f32 (&values)[32], u32 stage, bool adds,
                       f32 (&sums)[Tile::kColumns / 2]) const {
     u32 a[4][4];
 #pragma unroll
-    for (int i = 4 * kBegin; i < 4 * kEnd; ++i) {
+    for (int i = 0; i < 16; ++i) {
       a[i / 4][i % 4] = NarrowPair<typename Tile::Operand>(values[2 * i], values[2 * i + 1]);
       asm volatile("" : "+r"(a[i / 4][i % 4]));
     }
     const u64 b = Descriptor(SharedAddress(stages_[stage]) + kStagedRows<Tile> * kStepBytes);
     FenceWgmma();
 #pragma unroll
-    for (int slice = kBegin; slice < kEnd; ++slice)
+    for (int slice = 0; slice < 4; ++slice)
       Tile::Wgmma(sums, a[slice], b + slice * kSliceBytes / 16, adds || slice > 0);
     CommitWgmma();
   }
