@@ -6,6 +6,7 @@
 #include "frontend/export/model_files.h"
 #include "frontend/export/node_writer.h"
 #include "frontend/export/written_model.h"
+#include "frontend/model/inference.h"
 #include "frontend/model/value_types.h"
 #include "support/error.h"
 

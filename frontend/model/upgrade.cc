@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 
+#include "frontend/model/inference.h"
 #include "frontend/model/upgrade_steps.h"
 #include "frontend/model/value_types.h"
 #include "frontend/tensors/tensor_proto.h"

@@ -2,44 +2,15 @@
 
 #include <set>
 
+#include "frontend/model/inference.h"
 #include "frontend/tensors/tensor_proto.h"
 #include "onnx/defs/schema.h"
-#include "onnx/shape_inference/implementation.h"
 #include "support/error.h"
 
 namespace opf {
 namespace {
 
 using ValueNames = std::set<std::string>;
-
-class CorrectedSchemas : public pb::ISchemaRegistry {
- public:
-  const pb::OpSchema* GetSchema(const std::string& op_type, int version,
-                                const std::string& domain) const override {
-    const bool pools = op_type == "MaxPool" || op_type == "AveragePool" || op_type == "LpPool";
-    const pb::OpSchema* schema = pb::OpSchemaRegistry::Schema(
-        op_type, pools ? std::max(version, kFirstOpsetWithRightPools) : version, domain);
-    // These crash on an input of unknown type, such as a custom operator's result.
-    const bool needs_types =
-        domain == "ai.onnx.ml" || op_type == "EyeLike" || op_type == "RegexFullMatch";
-    return schema != nullptr && needs_types ? &OnlyWithTypes(*schema) : schema;
-  }
-
- private:
-  const pb::OpSchema& OnlyWithTypes(const pb::OpSchema& schema) const {
-    const auto [entry, is_new] = guarded_.try_emplace(&schema, schema);
-    if (!is_new) return entry->second;
-    return entry->second.TypeAndShapeInferenceFunction(
-        [infer = schema.GetTypeAndShapeInferenceFunction()](pb::InferenceContext& context) {
-          for (size_t i = 0; i < context.getNumInputs(); ++i) {
-            if (context.getInputType(i) == nullptr) return;
-          }
-          infer(context);
-        });
-  }
-
-  mutable std::map<const pb::OpSchema*, pb::OpSchema> guarded_;
-};
 
 void ForEachDeclaration(const pb::GraphProto& graph,
                         const std::function<void(const pb::ValueInfoProto&)>& visit) {
@@ -194,11 +165,6 @@ pb::ValueInfoProto SizeLabels::Declare(const std::string& name, const Type& type
     }
   }
   return info;
-}
-
-void InferValueInfo(pb::ModelProto& model) {
-  const CorrectedSchemas schemas;
-  pb::shape_inference::InferShapes(model, &schemas);
 }
 
 std::map<std::string, Type> InferValueTypes(const pb::ModelProto& model) {

@@ -9,9 +9,6 @@
 
 namespace opf {
 
-// Before it, ONNX's inference counts a last window that `ceil_mode` drops.
-inline constexpr int kFirstOpsetWithRightPools = 22;
-
 // Whether the two have different numbers on some axis.
 bool Contradicts(const Type& stated, const Type& inferred);
 
@@ -26,9 +23,6 @@ class SizeLabels {
  private:
   std::vector<std::pair<Dim, std::string>> formulas_;
 };
-
-// ONNX's inference, without its known faults.
-void InferValueInfo(pb::ModelProto& model);
 
 // By ONNX's inference from the inputs, for subgraphs too. `model` holds the data of its small
 // constants. A file's `value_info` is often older than its inputs' shapes, so the sizes there count

@@ -106,6 +106,55 @@ def test_windows_are_counted_right_on_a_kept_pool(opfuse, tmp_path):
     assert_same_tensors(run_onnxruntime(optimized, {"x": normal(1, 1, 5, 5)}), {"y": np.int64([3])})
 
 
+MISINFERRED = {
+    "free width of values": (
+        "float[1,3,w] q, float[1,5,w] k, float[1,5,w] v",
+        "Attention <q_num_heads = 2, kv_num_heads = 2> (q, k, v)",
+        {"q": (1, 3, 8), "k": (1, 5, 8), "v": (1, 5, 8)},
+        (1, 3, 8),
+    ),
+    "ellipsis that broadcasts": (
+        "float[1,4] a, float[n,4] b",
+        'Einsum <equation = "...i,...i->..."> (a, b)',
+        {"a": (1, 4), "b": (3, 4)},
+        (3,),
+    ),
+    "output padding within SAME": (
+        "float[1,1,3] x, float[1,1,3] w",
+        'ConvTranspose <auto_pad = "SAME_UPPER", strides = [2], output_padding = [1]> (x, w)',
+        {"x": (1, 1, 3), "w": (1, 1, 3)},
+        (1, 1, 6),
+    ),
+}
+
+
+@pytest.mark.parametrize("measured", ["r", "chosen"])
+@pytest.mark.parametrize("case", MISINFERRED)
+def test_sizes_that_onnx_infers_wrongly_are_not_folded(opfuse, tmp_path, case, measured):
+    declared, node, shapes, expected = MISINFERRED[case]
+    branch = f"g () => (float[{','.join('?' * len(expected))}] t)"
+    text = f"""g (bool c, {declared}) => (int64[?] y) {{ r = {node}
+        chosen = If(c) <then_branch = {branch} {{ t = Relu(r) }},
+                        else_branch = {branch} {{ t = Abs(r) }}>
+        y = Shape({measured}) }}"""
+    opset = 23 if "Attention" in node else 17
+    optimized = optimize(opfuse, save(parse(text, opset), tmp_path), tmp_path)
+    inputs = {"c": np.array(True), **{name: normal(*shape) for name, shape in shapes.items()}}
+    # ONNX Runtime believes the same inference, and cannot run the If.
+    assert_same_tensors(opfuse.run(optimized, inputs, *CPU), {"y": np.int64(expected)})
+
+
+@pytest.mark.parametrize("length", ["3", "m"])
+def test_the_scores_of_a_kept_attention_have_all_its_keys(opfuse, tmp_path, length):
+    text = f"""g (float[1,3,w] q, float[1,{length},w] k, float[1,2,p,d] past) => (int64[1] y) {{
+        r, keys, values, scores = Attention <q_num_heads = 2, kv_num_heads = 2>
+            (q, k, k, "", past, past)
+        y = Shape <start = 3> (scores) }}"""
+    optimized = optimize(opfuse, save(parse(text, 23), tmp_path), tmp_path)
+    inputs = {"q": normal(1, 3, 8), "k": normal(1, 3, 8), "past": normal(1, 2, 2, 4)}
+    assert_same_tensors(run_onnxruntime(optimized, inputs), {"y": np.int64([5])})
+
+
 @pytest.mark.parametrize(
     ("opset", "rank", "nodes"),
     [
