@@ -69,11 +69,11 @@ inline KeyTiles KeyTilesOf(const AttentionProblem& problem, Task task, RangeOf r
 }
 
 // `Tile` also has:
-//   kIsNarrow         Logits are within fp16's range, so scaling and shifting may share a rounding.
-//   kHasMasks         Ranges differ from row to row.
+//   kIsNarrow           Logits are within fp16's range, so scaling and shifting may round as one.
+//   kHasMasks           Ranges differ from row to row.
 //   kComparesPositions  The logits load 64-bit numbers. Ranges seldom leave any tile to them.
-//   kBiases           So many inputs of the logits come through shared memory. `logits` then takes
-//                     one more argument, with its two elements of each.
+//   kBiases             So many inputs of the logits come through shared memory. `logits` then
+//                       takes one more argument, with its two elements of each.
 template <class Tile>
 class RunningSoftmax {
  public:
@@ -274,7 +274,7 @@ class RunningSoftmax {
   }
 
   static bool Overlaps(Keys range, int first_key) {
-    return range.begin<first_key + Tile::kKeys & range.end> first_key;
+    return (range.begin < first_key + Tile::kKeys) & (range.end > first_key);
   }
   bool IsHidden(int first_key) const {
     return !__any_sync(~0U, Overlaps(ranges_[0], first_key) | Overlaps(ranges_[1], first_key));
