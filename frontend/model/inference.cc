@@ -32,7 +32,8 @@ void InferOnlyWithTypes(const pb::InferenceFunction& infer, pb::InferenceContext
 
 // ONNX takes an unknown size for 0, and may leave the past out of the scores.
 void InferAttention(const pb::InferenceFunction& infer, pb::InferenceContext& context) {
-  constexpr int kScores = 3, kRankOfScores = 4;
+  constexpr int kScores = 3;
+  constexpr int kRankOfScores = 4;
   infer(context);
   ForgetInferredSizes(context, [](int /*axis*/, int64_t size) { return size == 0; });
   if (!context.hasOutput(kScores)) return;
