@@ -5,6 +5,7 @@
 #include "codegen/attention/cost.h"
 #include "codegen/matmul/tilings.h"
 #include "codegen/scalar/kernel_writer.h"
+#include "codegen/tiling_search.h"
 
 namespace opf {
 namespace {
@@ -57,7 +58,7 @@ int FittedKeys(const AttentionSchedule& attention, int most, const PassOptions& 
   const int64_t keys = attention.keys.rows;
   if (options.takes_sizes || (attention.key_range[0] != nullptr && keys > most))
     return keys <= 64 ? 64 : most;
-  return static_cast<int>(RoundUp(CeilDiv(keys, CeilDiv(keys, most)), 16));
+  return static_cast<int>(EvenPart(keys, most, 16));
 }
 
 // A thread has the sums of its values, its scores, and its weights.
@@ -167,7 +168,7 @@ AttentionTiling VectorAttentionTiling(const AttentionSchedule& attention) {
   const int64_t at_once = 2 * int64_t{kVectorAttentionThreads} / lanes * attention.vector_blocks;
   // A cache of 2,048 and one new key must not take a second pass.
   const int64_t all = CeilDiv(attention.keys.rows, at_once);
-  const int64_t pairs = CeilDiv(all, CeilDiv(all, attention.queries.rows <= 2 ? 5 : 2));
+  const int64_t pairs = EvenPart(all, attention.queries.rows <= 2 ? 5 : 2);
   return {.loop = kVectors,
           .rows = static_cast<int>(attention.queries.rows),
           .keys = static_cast<int>(pairs * at_once),

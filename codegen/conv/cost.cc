@@ -4,11 +4,10 @@
 #include <numeric>
 
 #include "codegen/conv/tilings.h"
+#include "codegen/tiling_search.h"
 
 namespace opf {
 namespace {
-
-double Real(int64_t number) { return static_cast<double>(number); }
 
 // How much there is of each thing in one tile.
 struct TileWork {

@@ -114,7 +114,7 @@ class GatherWriter {
           if (channel == PatchLayout::kZero) continue;
           // Offsets count whole vectors, so that the lanes of one have the same mask.
           const int64_t offset = place * width.stride + residue;
-          const int64_t in_vector = (offset % vector_ + vector_) % vector_;
+          const int64_t in_vector = FloorMod(offset, vector_);
           const Coordinate w = Checked(absl::StrCat("w", i, " + ", (offset - in_vector) / vector_),
                                        width.input / vector_);
           const Coordinate c = Channel(i, bundle, channel);

@@ -9,7 +9,6 @@ namespace {
 // An input with the image's size is taken to be read in the tiles' order.
 std::string ImagePrefetch(const ConvProblem& problem, const ConvTiling& tiling,
                           const DeviceDescription& device) {
-  constexpr int64_t kLeastPrefetchedBytes = 8 << 20;
   constexpr int64_t kMostAheadBytes = 5 << 20;  // More would leave L2 again before they are read.
   const auto& [depth, height, width] = problem.layout.axes;
   const int64_t channels = problem.layout.groups * problem.layout.input_channels;

@@ -10,6 +10,9 @@
 
 namespace opf {
 
+// Neither kernel prefetches smaller images.
+inline constexpr int64_t kLeastPrefetchedBytes = 8 << 20;
+
 std::vector<KernelCall> EmitConv(const Region& region, const ConvSchedule& conv,
                                  const PassOptions& options);
 

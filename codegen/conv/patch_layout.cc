@@ -15,8 +15,6 @@ struct AxisTap {
   int64_t shift = 0, residue = 0;
 };
 
-int64_t Modulo(int64_t number, int64_t divisor) { return (number % divisor + divisor) % divisor; }
-
 // Fills in how `axis` is laid out, and tells where each tap of each phase reads.
 std::vector<AxisTap> PlaceTaps(const ConvShape& conv, size_t spatial, int64_t multiple,
                                PatchAxis& axis) {
@@ -29,7 +27,7 @@ std::vector<AxisTap> PlaceTaps(const ConvShape& conv, size_t spatial, int64_t mu
   for (int64_t least = 0; least < multiple; ++least) {
     for (int64_t tap = 0; tap < conv.kernel[spatial]; ++tap) {
       const int64_t offset = tap * conv.dilations[spatial] - conv.pads[spatial];
-      const int64_t rest = Modulo(offset, stride);
+      const int64_t rest = FloorMod(offset, stride);
       taps.push_back(conv.transposed
                          ? AxisTap{tap, least * stride + rest, least - (offset - rest) / stride}
                          : AxisTap{tap, least, least * stride + offset});
@@ -40,7 +38,7 @@ std::vector<AxisTap> PlaceTaps(const ConvShape& conv, size_t spatial, int64_t mu
                              ? std::ranges::min(taps, {}, &AxisTap::offset).offset
                              : 0;
   for (AxisTap& tap : taps) {
-    tap.residue = origin + Modulo(tap.offset - origin, axis.stride);
+    tap.residue = origin + FloorMod(tap.offset - origin, axis.stride);
     tap.shift = (tap.offset - tap.residue) / axis.stride;
   }
   axis.first_shift = std::ranges::min(taps, {}, &AxisTap::shift).shift;

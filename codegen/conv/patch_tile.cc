@@ -9,7 +9,7 @@ void PatchTile::SizeRows(const PatchLayout& layout, bool loads_channels_last) {
   const bool pairs =
       IsHalf(layout.dtype) && !loads_channels_last && width.input % 2 == 0 && width.stride % 2 != 0;
   run = pairs ? 2 : 1;
-  lead = (width.first_shift % run + run) % run;
+  lead = FloorMod(width.first_shift, run);
   patch[3] = RoundUp(lead + cells[3] + width.halo, run);
 }
 

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
+#include "codegen/tiling_search.h"
 
 namespace opf {
 namespace {
@@ -244,14 +245,7 @@ class TilingSearch {
     }
   }
 
-  std::vector<ConvTiling> Best() const {
-    std::vector<ConvTiling> tilings;
-    tilings.reserve(best_.size());
-    for (const auto& [kind, tiling] : best_) tilings.push_back(tiling);
-    std::ranges::stable_sort(tilings, {}, &ConvTiling::time_us);
-    tilings.resize(std::min(tilings.size(), kMostTilings));
-    return tilings;
-  }
+  std::vector<ConvTiling> Best() const { return FastestFirst(best_, kMostTilings); }
 
  private:
   void TryPhases(ConvTiling tiling) {

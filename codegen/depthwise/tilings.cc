@@ -5,6 +5,7 @@
 #include <map>
 
 #include "absl/strings/substitute.h"
+#include "codegen/tiling_search.h"
 
 namespace opf {
 namespace {
@@ -98,7 +99,7 @@ bool Complete(const DepthwiseProblem& problem, const DeviceDescription& device,
 Ints EvenParts(int64_t size, int64_t grain, std::initializer_list<int64_t> limits) {
   Ints parts;
   for (const int64_t most : limits) {
-    const int64_t part = RoundUp(CeilDiv(size, CeilDiv(size, most)), grain);
+    const int64_t part = EvenPart(size, most, grain);
     if (std::ranges::count(parts, part) == 0) parts.push_back(part);
   }
   return parts;
@@ -142,11 +143,7 @@ std::vector<DepthwiseTiling> ChooseDepthwiseTilings(const DepthwiseProblem& prob
       }
     }
   }
-  std::vector<DepthwiseTiling> tilings;
-  tilings.reserve(best.size());
-  for (const auto& [kind, tiling] : best) tilings.push_back(tiling);
-  std::ranges::stable_sort(tilings, {}, &DepthwiseTiling::time_us);
-  return tilings;
+  return FastestFirst(best);
 }
 
 }  // namespace opf

@@ -9,6 +9,7 @@
 #include "codegen/scalar/access.h"
 #include "codegen/scalar/kernel_writer.h"
 #include "codegen/scalar/scalarize.h"
+#include "codegen/tiling_search.h"
 
 namespace opf {
 namespace {
@@ -59,7 +60,7 @@ ScalarProgram StencilProgram(const Region& region, const Stencil& stencil) {
 // Bands that divide the size, unless they are much lower than those that do not.
 Band BandOf(int64_t size, int64_t most) {
   int64_t even = std::clamp<int64_t>(most, 1, size);
-  const int64_t ragged = CeilDiv(size, CeilDiv(size, even));
+  const int64_t ragged = EvenPart(size, even);
   while (size % even != 0) --even;
   return {size, even * 2 > ragged ? even : ragged};
 }

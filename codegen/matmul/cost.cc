@@ -4,11 +4,10 @@
 #include <cmath>
 
 #include "absl/container/flat_hash_map.h"
+#include "codegen/tiling_search.h"
 
 namespace opf {
 namespace {
-
-double Counted(int64_t count) { return static_cast<double>(count); }
 
 // The 16-bit instructions of the same size that one step is worth.
 int InstructionsPerStep(GemmForm form) {
@@ -26,9 +25,9 @@ double ComputedStepCycles(const GemmProblem& problem, const GemmTiling& tiling,
                           const DeviceDescription& device) {
   if (problem.prologue_instructions == 0) return 0;
   const GemmRates& rates = device.rates().gemm;
-  const double issue = Counted(64 * problem.step_elements() * problem.prologue_instructions) /
+  const double issue = Real(64 * problem.step_elements() * problem.prologue_instructions) /
                        rates.epilogue_instructions_per_cycle;
-  const double inner = Counted(CeilDiv(problem.inner_depth, 16)) * MmaCycles(64, device);
+  const double inner = Real(CeilDiv(problem.inner_depth, 16)) * MmaCycles(64, device);
   const double tensor = inner + 4 * MmaCycles(tiling.columns, device);
   return std::max({tiling.groups * issue, tiling.groups * tensor,
                    rates.least_step_cycles + issue + (inner > 0 ? tensor : 0)});
@@ -40,12 +39,11 @@ double PatchStepCycles(const GemmProblem& problem, const GemmTiling& tiling,
   const GemmRates& rates = device.rates().gemm;
   const GemmTiling::Patch& patch = *tiling.patch;
   const int64_t tiles = CountTiles(problem, tiling);
-  const double mmas =
-      Counted(tiling.rows / 64 * problem.k) / Counted(16 * CountSteps(problem, tiling));
+  const double mmas = Real(tiling.rows / 64 * problem.k) / Real(16 * CountSteps(problem, tiling));
   const double loaded =
-      Counted(kStepBytes * patch.height * patch.width) / Counted(problem.patches->taps) +
+      Real(kStepBytes * patch.height * patch.width) / Real(problem.patches->taps) +
       (tiling.kept_steps > 0 && tiles > device.multiprocessors ? 0 : tiling.stage_bytes());
-  const double busy_share = std::min(1.0, Counted(tiles) / device.multiprocessors);
+  const double busy_share = std::min(1.0, Real(tiles) / device.multiprocessors);
   return std::max(
       {mmas * MmaCycles(tiling.columns, device),
        (mmas * (64 + tiling.columns) * 32 + loaded) / rates.shared_bytes_per_cycle,
@@ -70,9 +68,9 @@ double StepCycles(const GemmProblem& problem, const GemmTiling& tiling,
                                        : rows) +
       (tiling.pairing == kStacked ? columns / 2 : columns) * (tiling.has_low_b ? 2 : 1) +
       rows * problem.chain_trips;
-  const double unloaded_rows = std::max(rows - Counted(RoundUp(problem.m, 8)), 0.0);
+  const double unloaded_rows = std::max(rows - Real(RoundUp(problem.m, 8)), 0.0);
   const double busy_share =
-      std::min(1.0, Counted(CountTiles(problem, tiling)) / device.multiprocessors);
+      std::min(1.0, Real(CountTiles(problem, tiling)) / device.multiprocessors);
   return std::max(
       {tensor, tiling.has_low_b ? rates.split_tf32_step_cycles : 0,
        ComputedStepCycles(problem, tiling, device), tiling.wgmma ? rates.least_step_cycles : 0,
@@ -119,12 +117,12 @@ double BareCycles(const GemmProblem& any, const PassOptions& options) {
   const double first_loads =
       rates.load_latency_cycles + (has_short_rows ? rates.tile_row_cycles * tiling.rows / 2 : 0);
   return known[key] = first_loads + PredictCycles(problem, tiling, device) +
-                      Counted(last_stores) / rates.intake_bytes_per_cycle;
+                      Real(last_stores) / rates.intake_bytes_per_cycle;
 }
 
 // About half of an epilogue overlaps with the main loop.
 double ExposedEpilogueUs(const GemmProblem& problem, const DeviceDescription& device) {
-  return Counted(problem.instructions) * Counted(problem.batch * problem.m * problem.n) /
+  return Real(problem.instructions) * Real(problem.batch * problem.m * problem.n) /
          (2 * device.instructions_per_us() * device.rates().arithmetic_efficiency);
 }
 
@@ -138,8 +136,7 @@ int64_t OperandAndResultBytes(const GemmProblem& problem, bool has_low_b) {
 }
 
 double GemmFlops(const GemmProblem& problem) {
-  return 2 * Counted(problem.batch * problem.m) *
-         Counted((problem.n + problem.inner_depth) * problem.k);
+  return 2 * Real(problem.batch * problem.m) * Real((problem.n + problem.inner_depth) * problem.k);
 }
 
 double TensorCoresUs(const GemmProblem& problem, const DeviceDescription& device) {
@@ -154,14 +151,13 @@ double PredictCycles(const GemmProblem& problem, const GemmTiling& tiling,
   // For each accumulator: a way through shared memory, or a load that TMA does not make.
   constexpr int kDetourInstructions = 8;
   const GemmRates& rates = device.rates().gemm;
-  const double loop =
-      StepCycles(problem, tiling, device) * Counted(CountSliceSteps(problem, tiling));
+  const double loop = StepCycles(problem, tiling, device) * Real(CountSliceSteps(problem, tiling));
   const bool loads_residual = problem.has_residual && !tiling.stages_residual;
   const int detours = (tiling.has_pieces ? 1 : 0) + (loads_residual ? 1 : 0);
-  const double epilogue = Counted(int64_t{tiling.rows} * tiling.columns) *
+  const double epilogue = Real(int64_t{tiling.rows} * tiling.columns) *
                           (problem.instructions + detours * kDetourInstructions) /
                           rates.epilogue_instructions_per_cycle;
-  const double waves = Counted(CeilDiv(CountTiles(problem, tiling), device.multiprocessors));
+  const double waves = Real(CeilDiv(CountTiles(problem, tiling), device.multiprocessors));
   // Nothing is multiplied before a whole patch is there.
   const double start = (tiling.is_light ? 0 : device.rates().heavy_start_cycles) +
                        (tiling.patch ? tiling.patch->bytes / rates.intake_bytes_per_cycle : 0) +
@@ -229,13 +225,13 @@ SplitK ChooseSplitK(const GemmProblem& problem, RowKernelsAround around,
     // A thread loads its slices one after another.
     const double adding_us =
         (around.behind ? rates.slices_in_row_kernel_us : rates.extra_kernel_us) +
-        rates.slice_us * Counted(slices) +
-        Counted(4 * slices * problem.m * problem.n) / rates.l2_bytes_per_us;
+        rates.slice_us * Real(slices) +
+        Real(4 * slices * problem.m * problem.n) / rates.l2_bytes_per_us;
     const double time_us = PredictGemmUs(sliced, memory_us, options) + adding_us;
     if (time_us < best.time_us) best = {slices, time_us};
   }
   if (problem.form != GemmForm::kSplitFp16) return best;
-  const double pass_us = 4 * Counted(problem.batch * problem.m * problem.k) / device.bytes_per_us;
+  const double pass_us = 4 * Real(problem.batch * problem.m * problem.k) / device.bytes_per_us;
   best.time_us +=
       around.before ? rates.extra_kernel_us + pass_us : rates.splitting_kernel_us + 2 * pass_us;
   return best;

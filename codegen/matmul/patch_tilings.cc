@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codegen/matmul/cost.h"
+#include "codegen/tiling_search.h"
 
 namespace opf {
 namespace {
@@ -14,7 +15,7 @@ GemmTiling::Patch PatchOf(const PatchProblem& problem, int64_t rows, int64_t acr
   constexpr int64_t kSwizzledRows = 8;
   const int64_t width = across + problem.halo_width;
   int64_t down = problem.height == 1 ? 1 : (rows - across) / width + 1;
-  if (is_even) down = CeilDiv(problem.height, CeilDiv(problem.height, down));
+  if (is_even) down = EvenPart(problem.height, down);
   // The last tap reads as many places as the first.
   const int64_t places = rows + problem.halo_height * width + problem.halo_width;
   return {.cells_down = static_cast<int>(down),
@@ -96,8 +97,7 @@ std::vector<GemmTiling> PatchTilings(const GemmProblem& problem, const PassOptio
         .slices = slices};
     std::vector<GemmTiling> widths;
     for (int64_t most = most_columns; most >= grain; most /= 2) {
-      tiling.columns =
-          static_cast<int>(RoundUp(CeilDiv(problem.n, CeilDiv(problem.n, most)), grain));
+      tiling.columns = static_cast<int>(EvenPart(problem.n, most, grain));
       if (problem.part_columns > 0) {
         tiling.columns = static_cast<int>(most / grain * grain);
         while (!problem.AllowsWidth(tiling.columns)) tiling.columns -= static_cast<int>(grain);

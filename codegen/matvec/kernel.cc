@@ -6,6 +6,7 @@
 #include "absl/strings/substitute.h"
 #include "codegen/matvec/schedule.h"
 #include "codegen/row/column_dealer.h"
+#include "codegen/tiling_search.h"
 
 namespace opf {
 namespace {
@@ -105,9 +106,8 @@ std::vector<MatVecTiling> ChoosePackedTilings(const MatVecSchedule& schedule,
   const bool is_large = schedule.cost.bytes >= kMinTunedBytes;
   const int64_t lanes = std::gcd(schedule.k, is_large && schedule.rows == 1 ? 4 * per_word : 8);
   const int64_t runs = schedule.k / lanes;
-  const int64_t threads = runs <= kWarp
-                              ? PowerOfTwoAtLeast(runs)
-                              : RoundUp(CeilDiv(runs, CeilDiv(runs, kMostThreads)), kWarp);
+  const int64_t threads =
+      runs <= kWarp ? PowerOfTwoAtLeast(runs) : EvenPart(runs, kMostThreads, kWarp);
   const int64_t to_fill = words.sizes()[0] * threads / (kLeastThreadsOfSm * device.multiprocessors);
   const int64_t room = 8 / (schedule.rows * CeilDiv(runs, threads));
   const auto dots =

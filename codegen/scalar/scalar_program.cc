@@ -13,7 +13,7 @@ using Kind = Instruction::Kind;
 
 // index = divisor * first + second, where `second` keeps the terms that are no multiples.
 std::pair<Index, Index> SplitMultiples(const Index& index, int64_t divisor) {
-  const int64_t rest = (index.constant % divisor + divisor) % divisor;
+  const int64_t rest = FloorMod(index.constant, divisor);
   std::pair<Index, Index> parts{{(index.constant - rest) / divisor, {}}, {rest, {}}};
   for (const auto& [scalar, coefficient] : index.terms) {
     if (coefficient % divisor == 0) {

@@ -81,5 +81,7 @@ int64_t CheckedMul(int64_t a, int64_t b);
 
 inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t RoundUp(int64_t a, int64_t multiple) { return CeilDiv(a, multiple) * multiple; }
+// Never negative, for a positive `b`.
+inline int64_t FloorMod(int64_t a, int64_t b) { return (a % b + b) % b; }
 
 }  // namespace opf

@@ -269,13 +269,11 @@ class HopperAttention {
   // The groups multiply in turn, so that one's softmax falls between another's.
   void InTurn(auto multiply) {
     const int group = warp_ / 4;
-    if (Tile::kTakesTurns) asm volatile("bar.sync %0, 256;" ::"r"(2 + group) : "memory");
+    if (Tile::kTakesTurns) SyncThreadsOf(2 + group, 256);
     multiply();
     if (Tile::kTakesTurns) PassTurn(group);
   }
-  static void PassTurn(int group) {
-    asm volatile("bar.arrive %0, 256;" ::"r"(2 + (group + 1) % kGroups) : "memory");
-  }
+  static void PassTurn(int group) { ArriveAt(2 + (group + 1) % kGroups, 256); }
 
   // `slot` is that of the first tile, which has its scores. The last one's weights are left to sum.
   template <class Logits>
@@ -332,7 +330,7 @@ class HopperAttention {
 
   // Says whether the group now has the whole result. `turn` is that of its first tile.
   bool JoinShares(u32 nth, u32 turn, Softmax& softmax, Values& values) {
-    const auto meet = [] { asm volatile("bar.sync 1, %0;" ::"n"(128 * kShares) : "memory"); };
+    const auto meet = [] { SyncThreadsOf(1, 128 * kShares); };
     auto* shares = reinterpret_cast<Share*>(memory_.shares);
     if (nth > 0) meet();  // Those of the task before have been read.
     if (turn > 0) softmax.Leave(values, shares[turn - 1]);

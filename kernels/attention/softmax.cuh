@@ -100,16 +100,16 @@ class RunningSoftmax {
 
   const Task& task() const { return task_; }
 
-  // Turns scores into weights, against the largest logit so far. `biases` are the warp's rows of
-  // those that TMA has loaded.
+  // Turns scores into weights, against the largest logit so far.
   template <class Logits>
-  void Weigh(Scores& scores, int first_key, Logits logits, const u8* biases = nullptr) {
-    if (FindTops(scores, first_key, logits, biases)) return Raise(scores);
+  void Weigh(Scores& scores, int first_key, Logits logits) {
+    if (FindTops(scores, first_key, logits, nullptr)) return Raise(scores);
 #pragma unroll
     for (int i = 0; i < Tile::kKeys / 2; ++i) scores[i] = 0;
   }
 
-  // The two halves of that. The first returns false if no key of the tile has any weight.
+  // The two halves of that. The first returns false if no key of the tile has any weight. `biases`
+  // are the warp's rows of those that TMA has loaded.
   template <class Logits>
   bool FindTops(Scores& scores, int first_key, Logits logits, const u8* biases) {
     const int end_key = first_key + Tile::kKeys;

@@ -207,6 +207,14 @@ inline bool ElectOne() {
 inline int Uniform(int number) { return __shfl_sync(~0U, number, 0); }
 inline int WarpNumber() { return Uniform(threadIdx.x / 32); }
 
+inline void SyncThreadsOf(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+inline void ArriveAt(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 inline void PrefetchMap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

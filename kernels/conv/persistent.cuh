@@ -29,14 +29,6 @@
 #ifdef __CUDA_ARCH__
 #include "common/hopper.cuh"
 
-inline void SyncThreadsOf(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-inline void ArriveAt(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
 inline void PrefetchLine(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // The compiler would keep all that follows from it in registers throughout a loop.

@@ -209,5 +209,5 @@ inline void StandardizeInPlace(u8* input, int first_row, f32 epsilon) {
     place = {pair(0), pair(2), pair(4), pair(6)};
   });
   PublishShared();
-  asm volatile("bar.sync %0, 128;" ::"r"(1 + first_row / 64) : "memory");
+  SyncThreadsOf(1 + first_row / 64, 128);
 }

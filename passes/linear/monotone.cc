@@ -163,16 +163,18 @@ std::vector<MonotoneStep> StepsWorthMoving(const Value* x, const Extreme& extrem
   constexpr size_t kMostSteps = 16;
   constexpr int kCheap = 3;
   std::vector<MonotoneStep> steps;
-  while (x->users.size() == (steps.empty() ? 1 : steps.back().reads()) &&
-         steps.size() < kMostSteps) {
+  const auto has_no_other_reader = [&] {
+    return x->users.size() == (steps.empty() ? 1 : steps.back().reads());
+  };
+  while (has_no_other_reader() && steps.size() < kMostSteps) {
     const std::optional<MonotoneStep> step = AsMonotone(*x->producer, extreme);
     if (!step || (in_file && step->node->op == Op::kConvert)) break;
     steps.push_back(*step);
     x = step->input();
   }
   // A convolution's epilogue takes the pool too, and so is shorter with the steps behind that.
-  const bool pools_conv = !in_file && IsConv(x->producer->op) && extreme.HasDisjointWindows() &&
-                          x->users.size() == (steps.empty() ? 1 : steps.back().reads());
+  const bool pools_conv =
+      !in_file && IsConv(x->producer->op) && extreme.HasDisjointWindows() && has_no_other_reader();
   const bool has_epilogue = in_file ? HoldsMatMul(*x->producer) : !pools_conv;
   // Only there do the signs cost nothing, as they fold into the weights.
   if (!pools_conv)

@@ -4,45 +4,43 @@
 #include <numeric>
 
 #include "codegen/conv/tilings.h"
+#include "codegen/tiling_search.h"
 
 namespace opf {
 namespace {
-
-double AsReal(int64_t number) { return static_cast<double>(number); }
 
 // How much there is of each thing in one tile. Instructions are those of warps.
 struct WorkerTile {
   WorkerTile(const ConvProblem& problem, const PersistentTiling& tiling) {
     const CellForm& form = tiling.form;
     const PatchLayout& layout = form.layout();
-    units = AsReal(tiling.units());
-    mmas = AsReal(Volume(tiling.bricks) * form.parts * layout.blocks * form.products->count);
-    operand_lines = mmas * AsReal(16 + form.width() / 4);
-    tensor_cycles = std::max(mmas * AsReal(form.width() / 2), operand_lines);
-    arithmetic = 4 * units * AsReal(form.instructions);
+    units = Real(tiling.units());
+    mmas = Real(Volume(tiling.bricks) * form.parts * layout.blocks * form.products->count);
+    operand_lines = mmas * Real(16 + form.width() / 4);
+    tensor_cycles = std::max(mmas * Real(form.width() / 2), operand_lines);
+    arithmetic = 4 * units * Real(form.instructions);
 
-    const double runs = AsReal(4 * tiling.groups * tiling.runs_per_call);
+    const double runs = Real(4 * tiling.groups * tiling.runs_per_call);
     const int64_t run_units = tiling.run_bundles * tiling.run * std::ssize(layout.planes);
-    loads = runs * AsReal(tiling.run_bundles * form.of_bundle.loads);
+    loads = runs * Real(tiling.run_bundles * form.of_bundle.loads);
     gather_instructions =
-        loads + runs * AsReal(20 + run_units * (problem.loads_channels_last ? 1 : 7));
-    patch_lines = AsReal(tiling.gathered * run_units) / 8;
+        loads + runs * Real(20 + run_units * (problem.loads_channels_last ? 1 : 7));
+    patch_lines = Real(tiling.gathered * run_units) / 8;
     const int64_t row_bytes = tiling.patch[3] * layout.axes[2].stride * problem.loaded_bytes;
     // Short rows waste part of the sectors at their ends.
     const int64_t waste = problem.loads_channels_last || tiling.tiles[3] == 1 ? 0 : kSectorBytes;
-    loaded_bytes =
-        AsReal((row_bytes + waste) * tiling.patch[1] * tiling.patch[2] * layout.input_channels *
-               layout.axes[0].residues * layout.axes[1].residues);
+    loaded_bytes = Real((row_bytes + waste) * tiling.patch[1] * tiling.patch[2] *
+                        layout.input_channels * layout.axes[0].residues * layout.axes[1].residues);
 
-    const double tiles = AsReal(Volume(tiling.tiles) * form.panels());
-    stored_bytes = AsReal(problem.stored_bytes) / tiles;
+    const double tiles = Real(Volume(tiling.tiles) * form.panels());
+    stored_bytes = Real(problem.stored_bytes) / tiles;
     const auto& [depth, height, width] = layout.axes;
-    epilogue_bytes = AsReal(problem.epilogue_bytes) / tiles;
+    epilogue_bytes = Real(problem.epilogue_bytes) / tiles;
     memory_bytes = stored_bytes + epilogue_bytes +
-                   AsReal(layout.batch * layout.groups * layout.input_channels * depth.input *
-                          height.input * width.input * problem.loaded_bytes) /
+                   Real(layout.batch * layout.groups * layout.input_channels * depth.input *
+                        height.input * width.input * problem.loaded_bytes) /
                        tiles;
-    totalled_sums = form.total_registers > 0 ? units * AsReal(form.sums()) : 0;
+    totalled_sums = form.total_registers > 0 ? units * Real(form.sums()) : 0;
     CountStores(problem, tiling);
   }
 
@@ -54,15 +52,15 @@ struct WorkerTile {
     const int64_t width = ByteWidth(sink.stored.source->dtype());
     const int64_t row_bytes = problem.epilogue.SizesOf(sink)[3] * width;
     const int64_t aligned = std::gcd(std::gcd(row_bytes, runs.extents[3] * width), kSectorBytes);
-    const double misaligned = 1 - AsReal(aligned) / kSectorBytes;
+    const double misaligned = 1 - Real(aligned) / kSectorBytes;
     const int64_t own = std::gcd(form.BoxOf(sink.per_window)[3] * width, int64_t{16});
-    const double stores = AsReal(Volume(runs.extents) * width) / AsReal(32 * own);
+    const double stores = Real(Volume(runs.extents) * width) / Real(32 * own);
     if (tiling.collected.sink >= 0) {
       collected_stores = stores;
-      collected_bytes = AsReal(Volume(runs.extents) * width);
-      collected_runs = AsReal(runs.runs());
-      partial_sectors = 2 * collected_runs * (1 - AsReal(runs.word * width) / kSectorBytes) /
-                        AsReal(std::min(tiling.strip, tiling.joined_tiles));
+      collected_bytes = Real(Volume(runs.extents) * width);
+      collected_runs = Real(runs.runs());
+      partial_sectors = 2 * collected_runs * (1 - Real(runs.word * width) / kSectorBytes) /
+                        Real(std::min(tiling.strip, tiling.joined_tiles));
       return;
     }
     // Each instruction stores a piece of eight cells for each of four channels.
@@ -71,7 +69,7 @@ struct WorkerTile {
     pieces = 4 * stores;
     const bool has_gaps = 8 * own < std::max(piece, kSectorBytes);
     partial_sectors =
-        pieces * (has_gaps ? AsReal(CeilDiv(piece, kSectorBytes)) + misaligned : 2 * misaligned);
+        pieces * (has_gaps ? Real(CeilDiv(piece, kSectorBytes)) + misaligned : 2 * misaligned);
   }
 
   double units, mmas, operand_lines, tensor_cycles, arithmetic;
@@ -88,7 +86,7 @@ double PredictUs(const ConvProblem& problem, const PersistentTiling& tiling,
   const WorkerTile work(problem, tiling);
   const PersistentConvRates& rates = device.rates().persistent_conv;
   const auto& per_path = rates.data_path;
-  const double groups = AsReal(tiling.groups);
+  const double groups = Real(tiling.groups);
   // A patch's loads wait behind the threads' own stores, unless they are issued ahead of them.
   const bool loads_wait = work.pieces > 0 && !tiling.holds_next_patch;
   const double data_path =
@@ -107,18 +105,18 @@ double PredictUs(const ConvProblem& problem, const PersistentTiling& tiling,
       (work.tensor_cycles + rates.latency.mma * work.mmas + rates.latency.finish * finish) /
           work.units;
   const double latency =
-      AsReal(CeilDiv(tiling.units(), tiling.groups)) *
+      Real(CeilDiv(tiling.units(), tiling.groups)) *
           std::max(unit_alone, (work.tensor_cycles * groups + finish) / work.units) +
       rates.latency.moving * moving / groups + rates.latency.collected_byte * work.collected_bytes +
       rates.latency.epilogue_byte * work.epilogue_bytes;
   const int64_t strips =
       CeilDiv(tiling.tiles[0] * tiling.image_strips() * tiling.form.panels(), tiling.blocks);
-  const double in_turn = AsReal(CeilDiv(strips, tiling.workers)) / AsReal(strips);
+  const double in_turn = Real(CeilDiv(strips, tiling.workers)) / Real(strips);
   const double tile =
       SoftMaximum({work.tensor_cycles, data_path, finish + moving, memory, latency * in_turn}) *
       (tiling.spare_registers < rates.tight_registers ? rates.tight_factor : 1);
-  return device.CyclesToUs(rates.start + rates.weights_byte * AsReal(tiling.form.weights_bytes()) +
-                           AsReal(strips * tiling.strip) * tile);
+  return device.CyclesToUs(rates.start + rates.weights_byte * Real(tiling.form.weights_bytes()) +
+                           Real(strips * tiling.strip) * tile);
 }
 
 }  // namespace opf

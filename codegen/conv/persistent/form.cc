@@ -7,6 +7,7 @@
 
 #include "codegen/conv/persistent/held_box.h"
 #include "codegen/scalar/roofline.h"
+#include "codegen/tiling_search.h"
 
 namespace opf {
 namespace {
@@ -230,7 +231,7 @@ class FormSearch {
     form.passes = form.quad_takes_rows ? 1 : Volume(form.cell) / Volume(form.unit_cell);
     form.apart = Volume(form.cell) / form.passes / form.products->merged;
     for (int64_t most = 256; most >= 8; most /= 2) {
-      const int64_t columns = RoundUp(CeilDiv(channels, CeilDiv(channels, most)), 8);
+      const int64_t columns = EvenPart(channels, most, 8);
       if (std::exchange(form.columns, columns) == columns || form.sums() > kMostSums ||
           !SizeBox(form))
         continue;

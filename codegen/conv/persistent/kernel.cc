@@ -31,7 +31,6 @@ bool LoadsAlong(const ScalarProgram& program, std::string_view variable) {
 // in L2. An input with the image's size is taken to be read as it lies.
 std::string PrefetchSource(const Region& region, const ConvProblem& problem,
                            const PersistentTiling& tiling) {
-  constexpr int64_t kLeastPrefetchedBytes = 8 << 20;
   if (problem.image_input < 0 ||
       region.inputs[problem.image_input]->type.bytes() < kLeastPrefetchedBytes ||
       tiling.holds_next_patch)

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "codegen/conv/persistent/cost.h"
+#include "codegen/tiling_search.h"
 
 namespace opf {
 namespace {
@@ -17,7 +18,7 @@ constexpr size_t kMostPersistentTilings = 4;
 
 // The least number from `least` on that leaves the same remainder as `like`.
 int64_t CongruentFrom(int64_t least, int64_t like, int64_t modulus) {
-  return least + ((like - least) % modulus + modulus) % modulus;
+  return least + FloorMod(like - least, modulus);
 }
 
 class PersistentSearch {
@@ -46,20 +47,12 @@ class PersistentSearch {
       TryRows(kWrapped, EvenShare(cells_[3], CeilDiv(cells_[3], count), 2));
   }
 
-  std::vector<PersistentTiling> Best() const {
-    std::vector<PersistentTiling> tilings;
-    tilings.reserve(best_.size());
-    for (const auto& [kind, tiling] : best_) tilings.push_back(tiling);
-    std::ranges::stable_sort(tilings, {}, &PersistentTiling::time_us);
-    tilings.resize(std::min(tilings.size(), kMostPersistentTilings));
-    return tilings;
-  }
+  std::vector<PersistentTiling> Best() const { return FastestFirst(best_, kMostPersistentTilings); }
 
  private:
   // Of as few parts as `most` allows. A lone part need not be a multiple of `step`.
   static int64_t EvenShare(int64_t count, int64_t most, int64_t step) {
-    const int64_t parts = CeilDiv(count, most);
-    return parts == 1 ? count : RoundUp(CeilDiv(count, parts), step);
+    return count <= most ? count : EvenPart(count, most, step);
   }
 
   int64_t RowsIn(int64_t bricks) const {
