@@ -48,6 +48,7 @@ class KernelWriter {
     style_.early_weights = weights;
   }
   void LoadFirst() { style_.loads_first = true; }
+  void ReturnStores() { style_.returns_stores = true; }
   // For the body's own numbers.
   SizeArguments& sizes() { return sizes_; }
 

@@ -46,7 +46,8 @@ bool IsDiscontinuous(const ScalarProgram& program, const Instruction& instructio
 }
 
 bool HasFastForm(Op op, Accuracy needed) {
-  if (op == Op::kDiv || op == Op::kReciprocal) return needed <= Accuracy::kFewUlps;
+  if (op == Op::kDiv || op == Op::kReciprocal || op == Op::kSqrt)
+    return needed <= Accuracy::kFewUlps;
   return needed == Accuracy::kRounded &&
          (op == Op::kExp || op == Op::kLog || op == Op::kSigmoid || op == Op::kTanh ||
           op == Op::kTanhSoftplus || op == Op::kGeluTanh || op == Op::kErf);
@@ -61,6 +62,7 @@ class StatementWriter {
         accuracy_(style.accuracy),
         checks_fp16_range_(style.checks_fp16_range),
         loads_first_(style.loads_first),
+        returns_stores_(style.returns_stores),
         waits_in_program_(style.early_weights.has_value()),
         early_weights_(style.early_weights),
         sizes_(sizes),
@@ -96,6 +98,11 @@ class StatementWriter {
       for (Scalar scalar = first; scalar < last; ++scalar) {
         if (live_[scalar]) WriteEffect(scalar);
       }
+    }
+    if (returns_stores_) {
+      result_.lines.emplace_back("return [=] {");
+      result_.lines.insert(result_.lines.end(), returned_.begin(), returned_.end());
+      result_.lines.emplace_back("};");
     }
     return std::move(result_);
   }
@@ -303,7 +310,16 @@ class StatementWriter {
     const std::string condition = mask == kAlways ? "" : absl::StrCat("if (", Text(mask), ") ");
     const std::string address = Address(lanes);
     CheckRange(program_[scalar].dtype, condition, values);
-    result_.lines.push_back(absl::StrCat(condition, "Store(", address, ", ", list, ");"));
+    if (returns_stores_ && mask != kAlways) {
+      // What is held may be gone by then.
+      const auto copy = [&](std::string* out, Scalar value) {
+        *out += program_[value].kind == Kind::kVariable ? Define("auto", Text(value)) : Text(value);
+      };
+      returned_.push_back(absl::StrCat("  StoreIf(", Text(mask), ", ", address, ", ",
+                                       absl::StrJoin(values, ", ", copy), ");"));
+    } else {
+      result_.lines.push_back(absl::StrCat(condition, "Store(", address, ", ", list, ");"));
+    }
   }
 
   // A value that was loaded in the type that is wanted keeps its bits.
@@ -520,7 +536,7 @@ class StatementWriter {
   const Region& region_;
   Accuracy accuracy_;
   bool checks_fp16_range_;
-  bool loads_first_, waits_in_program_;
+  bool loads_first_, returns_stores_, waits_in_program_;
   std::optional<int> early_weights_;  // Until the wait is written.
   SizeArguments& sizes_;
   std::vector<bool> live_;
@@ -533,6 +549,7 @@ class StatementWriter {
   std::map<std::string, std::string> chosen_loads_;
   int definitions_ = 0;
   int reductions_ = 0;
+  std::vector<std::string> returned_;
   Statements result_;
 };
 

@@ -174,7 +174,7 @@ inline auto Cast(From value) {
   }
 }
 
-// The special function unit's forms. The first two are within two ulps. A kernel uses the others
+// The special function unit's forms. The first three are within two ulps. A kernel uses the others
 // that are named Fast only where 16 bits, or tf32's 11, are all that a value has.
 #ifdef __CUDA_ARCH__
 inline f32 FastReciprocal(f32 x) {
@@ -184,6 +184,10 @@ inline f32 FastReciprocal(f32 x) {
 inline f32 FastDiv(f32 a, f32 b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+}
+inline f32 FastSqrt(f32 x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 inline f32 Log2(f32 x) { return __log2f(x); }
 // These two are one instruction each, since they take subnormal numbers for zero.
@@ -198,6 +202,7 @@ inline f32 NormalReciprocal(f32 x) {
 #else
 inline f32 FastReciprocal(f32 x) { return 1 / x; }
 inline f32 FastDiv(f32 a, f32 b) { return a / b; }
+inline f32 FastSqrt(f32 x) { return sqrt(x); }
 inline f32 Log2(f32 x) { return log2(x); }
 inline f32 NormalExp2(f32 x) { return exp2(x); }
 inline f32 NormalReciprocal(f32 x) { return 1 / x; }

@@ -203,6 +203,18 @@ inline void Store(T* to, Values... values) {
   }
 }
 
+// Behind an `if`, the compiler would compute the values there too, one store's at a time.
+template <class T, class... Values>
+inline void StoreIf(bool mask, T* to, Values... values) {
+#ifdef __CUDA_ARCH__
+  const auto keep = [](auto& value) {
+    if constexpr (kIsSame<decltype(+value), f32>) asm volatile("" : "+f"(value));
+  };
+  (keep(values), ...);
+#endif
+  if (mask) Store(to, values...);
+}
+
 // An index into an axis of `extent`, counted from the end if negative. One that is out of range
 // sets the fault flag and reads element 0: a trap would cost the process its GPU.
 template <class Index>

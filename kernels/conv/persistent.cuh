@@ -59,6 +59,22 @@ struct BoxInTile {
   bool exists;
 };
 
+// compute(number) returns what stores its results. With no store between them, the boxes share
+// their loads, and their instructions interleave.
+template <int kCount, int kFirst = 0>
+inline auto ComputeEach(auto compute) {
+  if constexpr (kCount == 1) {
+    return compute(kFirst);
+  } else {
+    const auto first = ComputeEach<kCount / 2, kFirst>(compute);
+    const auto second = ComputeEach<kCount - kCount / 2, kFirst + kCount / 2>(compute);
+    return [=] {
+      first();
+      second();
+    };
+  }
+}
+
 // The four threads that have the channels of a cell, or the eight that have a run of cells.
 template <int kFirstDistance, int kThreads>
 struct Sharers {
@@ -119,17 +135,21 @@ class PersistentConvolution {
  public:
   // The members of `code` are stage(staged), prefetch(place, thread), gather(place, thread, patch,
   // while_loading), finish(place, box, sums, collected, staged), leave(place, part, held, box along
-  // the channels) and run_at(place, number). `out` is the output that is collected.
+  // the channels) and run_at(place, number). `out` is the output that is collected. finish returns
+  // what stores the box.
   template <class Code>
   static void Run(const typename Tile::Operand* packed, u32 images, auto* out, Code code) {
     const PersistentConvolution worker;
+    const u32 strips = images * kStrips;
+    Cursor now = {strips};
+    Cursor next = {worker.number() * (gridDim.x / Tile::kPanels) + blockIdx.x / Tile::kPanels};
+    // The trips to memory for the first patch, the weights and their table overlap.
+    code.prefetch(worker.PlaceOf(next), thread());
+    worker.PrefetchWeights(packed);
     if constexpr (!Tile::kHasWeights) AwaitEarlierKernels();
     worker.LoadWeights(packed);
     if constexpr (Tile::kHasWeights) AwaitEarlierKernels();
     code.stage(staged());
-    const u32 strips = images * kStrips;
-    Cursor now = {strips};
-    Cursor next = {worker.number() * (gridDim.x / Tile::kPanels) + blockIdx.x / Tile::kPanels};
     const auto runs_of = [&](Cursor cursor) {
       return [&code, at = worker.PlaceOf(cursor)](u32 number) { return code.run_at(at, number); };
     };
@@ -148,9 +168,9 @@ class PersistentConvolution {
     };
     // The first turn only gathers. All workers take it, and meet at its end for the weights.
     for (bool has_tile = false;; has_tile = true) {
-      if constexpr (!Tile::kHoldsNextPatch) {
+      if (!Tile::kHoldsNextPatch && has_tile) {
         code.prefetch(worker.PlaceOf(next), thread());
-        if (has_tile) compute();
+        compute();
       }
       code.gather(worker.PlaceOf(next), thread(), worker.patch(), [&] {
         if (!has_tile) return AwaitStagedInputs();
@@ -185,6 +205,9 @@ class PersistentConvolution {
   static constexpr int kStrips = (Tile::kTiles + Tile::kStrip - 1) / Tile::kStrip;
   static constexpr int kUnits = Tile::kParts * Tile::kBricks.volume() * Tile::kPasses;
   static constexpr int kFirstTurnBarrier = 1 + Tile::kWorkers;
+  static constexpr Spatial kBoxes = {Tile::kUnitCell.d / Tile::kBox.d,
+                                     Tile::kUnitCell.h / Tile::kBox.h,
+                                     Tile::kUnitCell.w / Tile::kBox.w};
   using Sums = f32[Tile::kApart][kWidth / 2];
 
   struct Cursor {
@@ -248,19 +271,30 @@ class PersistentConvolution {
                          lane / Tile::kPiece);
   }
 
+  const Operand* PackedRow(const Operand* packed, u32 channel) const {
+    return packed + i64{panel_.group * Tile::kGroupChannels + channel} * Tile::kPackedRow;
+  }
+
+  // The blocks of a panel share them out.
+  void PrefetchWeights(const Operand* packed) const {
+    const u32 rows = min(u32{Tile::kParts * Tile::kColumns}, Tile::kGroupChannels - panel_.channel);
+    const u32 first = (threadIdx.x * (gridDim.x / Tile::kPanels) + blockIdx.x / Tile::kPanels) *
+                      (128 / sizeof(Operand));
+    if (first < rows * Tile::kPackedRow) PrefetchLine(PackedRow(packed, panel_.channel) + first);
+  }
+
   // In shared memory they are [part][chunk][column], 16 bytes each. Their columns are so ordered
   // that a thread gets the sums of neighbouring channels, in every merged phase.
   void LoadWeights(const Operand* packed) const {
     using Piece = Vector<Operand, Tile::kPiece>;
-    constexpr int kUnroll = Tile::kPiece == 1 ? 2 : 8;
+    constexpr int kUnroll = Tile::kPiece == 1 ? 4 : 8;
     ForEach<kWeightsUnits, kThreads * Tile::kWorkers, kUnroll>(
         threadIdx.x, [&](u32 unit, bool exists) {
           const u32 column = unit % kWidth, own = column / 8 * 2 + column % 2;
           const u32 box = BoxAlongChannels(unit / kWidth / kChunks,
                                            own % kHeld / Tile::kBoxChannels, column % 8 / 2);
           const u32 channel = panel_.channel + box * Tile::kBoxChannels + own % Tile::kBoxChannels;
-          const Operand* row =
-              packed + i64{panel_.group * Tile::kGroupChannels + channel} * Tile::kPackedRow;
+          const Operand* row = PackedRow(packed, channel);
           Piece pieces[kLanes / Tile::kPiece];
 #pragma unroll
           for (int lane = 0; lane < kLanes; lane += Tile::kPiece) {
@@ -299,7 +333,7 @@ class PersistentConvolution {
   }
 
   void Compute(const Place& at, auto make_room, auto finish) const {
-    constexpr Spatial kBricks = Tile::kBricks;
+    constexpr Spatial kBricks = Tile::kBricks, kBoxes = PersistentConvolution::kBoxes;
 #pragma unroll 1
     for (u32 unit = group(); unit < kUnits; unit += Tile::kGroups) {
       const u32 part = unit % Tile::kParts,
@@ -319,8 +353,13 @@ class PersistentConvolution {
       if (Tile::kHasZeros && MetNoNumber(both, sums)) MultiplyPlainly(pass, cells, columns, sums);
       if (unit < Tile::kGroups) make_room();
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        FinishCell(at, part, pass, both[half], half, sums, finish);
+      for (int held = 0; held < kHeld / Tile::kBoxChannels; ++held) {
+        ComputeEach<2 * kBoxes.volume()>([&](int number) {
+          const int half = number / kBoxes.volume();
+          return FinishBox(at, part, pass, both[half], half, held,
+                           kBoxes.At(number % kBoxes.volume()), sums, finish);
+        })();
+      }
     }
   }
 
@@ -403,35 +442,29 @@ class PersistentConvolution {
   }
 
   template <class Finish>
-  void FinishCell(const Place& at, u32 part, u32 pass, Cell cell, int half, const Sums& sums,
-                  Finish finish) const {
+  auto FinishBox(const Place& at, u32 part, u32 pass, Cell cell, int half, int held, Spatial box,
+                 const Sums& sums, Finish finish) const {
     constexpr Spatial kCell = Tile::kCell, kUnit = Tile::kUnitCell, kBox = Tile::kBox;
-    constexpr Spatial kBoxes = {kUnit.d / kBox.d, kUnit.h / kBox.h, kUnit.w / kBox.w};
     const u32 in_quad = threadIdx.x % 4;
     const Spatial row =
         Spatial{kCell.d / kUnit.d, kCell.h / kUnit.h, 1}.At(Tile::kQuadTakesRows ? in_quad : pass);
+    f32 own[Tile::kBoxChannels * kBox.volume()];
 #pragma unroll
-    for (int number = 0; number < kHeld / Tile::kBoxChannels * kBoxes.volume(); ++number) {
-      const int held = number / kBoxes.volume();
-      const Spatial box = kBoxes.At(number % kBoxes.volume());
-      f32 own[Tile::kBoxChannels * kBox.volume()];
-#pragma unroll
-      for (int i = 0; i < Tile::kBoxChannels * kBox.volume(); ++i) {
-        const Spatial in_box = kBox.At(i % kBox.volume());
-        const int phase =
-            ((box.d * kBox.d + in_box.d) * kUnit.h + box.h * kBox.h + in_box.h) * kUnit.w +
-            box.w * kBox.w + in_box.w;
-        const int column =
-            phase % kHeldPhases * kHeld + held * Tile::kBoxChannels + i / kBox.volume();
-        own[i] = sums[phase / kHeldPhases][column / 2 * 4 + half * 2 + column % 2];
-      }
-      finish(at,
-             BoxInTile{held, BoxAlongChannels(part, held, in_quad),
-                       cell.d * (kCell.d / kBox.d) + row.d + box.d,
-                       cell.h * (kCell.h / kBox.h) + row.h + box.h,
-                       cell.w * (kCell.w / kBox.w) + box.w, cell.exists},
-             own, collected(), staged());
+    for (int i = 0; i < Tile::kBoxChannels * kBox.volume(); ++i) {
+      const Spatial in_box = kBox.At(i % kBox.volume());
+      const int phase =
+          ((box.d * kBox.d + in_box.d) * kUnit.h + box.h * kBox.h + in_box.h) * kUnit.w +
+          box.w * kBox.w + in_box.w;
+      const int column =
+          phase % kHeldPhases * kHeld + held * Tile::kBoxChannels + i / kBox.volume();
+      own[i] = sums[phase / kHeldPhases][column / 2 * 4 + half * 2 + column % 2];
     }
+    return finish(at,
+                  BoxInTile{held, BoxAlongChannels(part, held, in_quad),
+                            cell.d * (kCell.d / kBox.d) + row.d + box.d,
+                            cell.h * (kCell.h / kBox.h) + row.h + box.h,
+                            cell.w * (kCell.w / kBox.w) + box.w, cell.exists},
+                  own, collected(), staged());
   }
 
   // A group then always has the same part of the channels, and each of its warps leaves its own.

@@ -19,6 +19,21 @@ inline void Leave(Total total, Total* partial, bool exists) {
 }
 #endif
 
+// Behind an `if`, the compiler would compute the terms there too, one call's at a time.
+template <class Total>
+inline auto AdderTo(Total& total, bool exists) {
+  return [&total, exists](auto... terms) {
+    using Words = Vector<f32, sizeof(Total) / 4>;
+    Words kept = BitCast<Words>(total);
+    total(terms...);
+    const Words added = BitCast<Words>(total);
+#pragma unroll
+    for (int i = 0; i < int{sizeof(Total) / 4}; ++i)
+      kept.lanes[i] = Where(exists, added[i], kept[i]);
+    total = BitCast<Total>(kept);
+  };
+}
+
 template <Combining kHow>
 struct Total {
   f32 value = BitCast<f32>(kHow == Combining::kAdd   ? 0

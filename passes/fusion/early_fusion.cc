@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "ir/graph/convolution.h"
 #include "ir/sizes/index_map.h"
+#include "passes/fusion/affine_steps.h"
 #include "support/error.h"
 
 namespace opf {
@@ -75,6 +76,12 @@ class EarlyFuser {
     for (const Node* member : members) graph_.EraseIfDead(*member->position);
     if (second == nullptr) return;
     graph_.EraseDeadNodes();
+    // In fp32, the mean times the scale might overflow.
+    if (!options_.strict && second->operands[0]->dtype() == DType::kF16) {
+      MergeAffineSteps(graph_, Followers(*second, /*own_only=*/false));
+      graph_.EraseDeadNodes();
+      Number();
+    }
     Fuse(*second, /*may_repeat=*/false);
   }
 

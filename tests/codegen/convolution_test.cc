@@ -86,6 +86,24 @@ TEST(ConvTiles, ACheapConvolutionRunsTwiceRatherThanStoreForANorm) {
   EXPECT_LT(bytes, 3 * plan.compiled.plan.output_types[0].bytes() / 2);
 }
 
+TEST(ConvTiles, TheSecondRunAppliesANormInOneStep) {
+  EXPECT_THAT(PlanConv(RepeatedHalfConvolution("%y = tanh(%normed)")).kernels,
+              ElementsAre(HasSubstr("take"), HasSubstr("reducesum"), HasSubstr("loop_"),
+                          "tile_conv_mul_add_tanh"));
+}
+
+TEST(ConvTiles, AScaleThatMayBeInfiniteKeepsItsOwnStep) {
+  Case test = RepeatedHalfConvolution("%y = mul(%normed, %last)");
+  absl::StrReplaceAll({{"graph(", "graph(%last: f16[12,1,1], "}}, &test.graph);
+  const ConvPlan plan = PlanConv(test);
+  EXPECT_THAT(plan.rules, Contains("convolve-twice"));
+  const Plan& launches = plan.compiled.plan;
+  const auto is_input = [&](int buffer) {
+    return launches.buffers[buffer].kind == Buffer::Kind::kInput;
+  };
+  EXPECT_EQ(std::ranges::count_if(launches.launches().back()->inputs, is_input), 3);
+}
+
 TEST(ConvTiles, TakeTheStatisticsOfShortRowsThatAreThenReducedAcross) {
   const ConvPlan plan = AfterConv(
       "%m = reducesum(%c) axes=[2,3] %d = sub(%c, %m) %t = tanh(%d) %y = reducemax(%t) axes=[1]");

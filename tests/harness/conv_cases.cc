@@ -316,7 +316,26 @@ std::vector<Case> RepeatedConvolutions() {
   const PassOptions options = {.matmul_backend = MatMulBackend::kGenerated};
   return {
       {.graph = absl::Substitute(kNorm, 1, "%y = div(%d, %spread) return %y"), .options = options},
-      {.graph = absl::Substitute(kNorm, 2500, "return %spread"), .options = options}};
+      {.graph = absl::Substitute(kNorm, 2500, "return %spread"), .options = options},
+      RepeatedHalfConvolution("%y = tanh(%normed)"),
+      RepeatedHalfConvolution("%y = add(%normed, %biased)")};
+}
+
+Case RepeatedHalfConvolution(std::string_view after) {
+  return {.graph = absl::Substitute(R"(graph(%x: f16[29,2,202,191], %w: f16[12,2,3,1]) {
+    %sums = conv(%x, %w) pads=[0,0] strides=[1,1] dilations=[1,1] : f16[29,12,200,191]
+    %bias = constant() values=[1,2,3,4,-5,6,0,8,9,-1,-2,3] : f16[12,1,1]
+    %gain = constant() values=[2,-1,0.5,3,1,0,-2,1,0.25,4,-3,1] : f16[12,1,1]
+    %count = constant() values=[152800] : f32[]
+    %biased = add(%sums, %bias) %groups = reshape(%biased) : f16[29,3,152800]
+    %g = convert(%groups) : f32[29,3,152800]
+    %total = reducesum(%g) axes=[2] %mean = div(%total, %count) %d = sub(%g, %mean)
+    %squares = mul(%d, %d) %spread = reducesum(%squares) axes=[2] %variance = div(%spread, %count)
+    %deviation = sqrt(%variance) %scale = reciprocal(%deviation) %standard = mul(%d, %scale)
+    %narrow = convert(%standard) : f16[29,3,152800] %image = reshape(%narrow) : f16[29,12,200,191]
+    %gained = mul(%gain, %image) %normed = sub(%gained, %bias) $0 return %y })",
+                                    after),
+          .options = {.matmul_backend = MatMulBackend::kGenerated}};
 }
 
 }  // namespace opf

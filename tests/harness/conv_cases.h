@@ -26,5 +26,7 @@ Case SequenceConvolution(std::string_view dtype);
 
 // Cheap convolutions of large images, which run twice rather than store their result for a norm.
 std::vector<Case> RepeatedConvolutions();
+// A group norm in fp16, whose result is %normed. `after` defines %y.
+Case RepeatedHalfConvolution(std::string_view after);
 
 }  // namespace opf

@@ -13,6 +13,7 @@
 
 #define __global__
 #define __constant__
+#define __device__
 #define __grid_constant__
 #define __shared__ [[gnu::section("shared_memory")]] static
 #define __launch_bounds__(...)

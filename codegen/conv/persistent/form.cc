@@ -16,7 +16,7 @@ using Chunk = PatchLayout::Chunk;
 
 constexpr int64_t kMostSums = 128;  // In one thread.
 constexpr int64_t kMostCellOutputs = 64;
-// They are all unrolled, and their tables must fit constant memory.
+// They are all unrolled, and their tables are part of the source.
 constexpr int64_t kMostProducts = 512;
 constexpr int64_t kMostPieces = 4096;
 constexpr int64_t kLeastPatchBytes = 24 << 10;

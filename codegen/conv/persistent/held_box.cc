@@ -27,7 +27,7 @@ class HeldBoxProgram final : public BoxProgram {
       const int64_t each = Volume(share) / share[0] * form_.JoinedChannels(epilogue(), sink);
       for (int64_t part = 0; part < Volume(share) / each; ++part) {
         const std::span own = values.subspan(part * each, each);
-        program().HandOver(absl::StrCat("if (exists) total", output, "[held][", part, "]"),
+        program().HandOver(absl::StrCat("AdderTo(total", output, "[held][", part, "], exists)"),
                            DType::kF32, {own.begin(), own.end()});
       }
       return;

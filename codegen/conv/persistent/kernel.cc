@@ -32,8 +32,7 @@ bool LoadsAlong(const ScalarProgram& program, std::string_view variable) {
 std::string PrefetchSource(const Region& region, const ConvProblem& problem,
                            const PersistentTiling& tiling) {
   if (problem.image_input < 0 ||
-      region.inputs[problem.image_input]->type.bytes() < kLeastPrefetchedBytes ||
-      tiling.holds_next_patch)
+      region.inputs[problem.image_input]->type.bytes() < kLeastPrefetchedBytes)
     return {};
   const PatchLayout& layout = tiling.form.layout();
   const auto& [depth, height, width] = layout.axes;
@@ -244,6 +243,7 @@ KernelCall PersistentConvKernel(const Region& region, const ConvSchedule& schedu
   writer.LeaveWaitToBody();
   writer.LoadFirst();
   const std::string gather = WriteGather(region, schedule, layout, tiling, writer, "while_loading");
+  writer.ReturnStores();
   const EpilogueSource epilogue =
       HeldEpilogueWriter(region, schedule.problem.epilogue, tiling).Write(writer, call);
   const std::string body = absl::Substitute(

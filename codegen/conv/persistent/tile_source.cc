@@ -82,7 +82,8 @@ void AddWeights(const PatchLayout& packed, const CellProducts& products, TableSo
   absl::SubstituteAndAppend(&sources.members,
                             "  static constexpr int kPiece = $0, kPackedRow = $1;\n",
                             are_whole ? lanes : 1, order.size());
-  sources.Add("int", "Sources", are_whole ? of_chunks : places);
+  // Constant memory would serve a warp's different entries one after another.
+  sources.Add("int", "Sources", are_whole ? of_chunks : places, "alignas(16) __device__");
 }
 
 std::string PlacesSource(const PersistentTiling& tiling) {
