@@ -184,7 +184,7 @@ int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tilin
                                     tiling.uses_tma() ? PanelBytes(attention) : kStepBytes));
   };
   const int keys = tiling.stages * tiling.keys * (is_split && tiling.wgmma() ? 2 : 1);
-  const int share_bytes = 128 * (row_bytes(attention.values) + kVectorBytes);
+  const int share_bytes = 128 * (row_bytes(attention.values) + kVectorBytes + 8);
   const int brief_bytes =
       tiling.uses_tma() ? 48 + (attention.key_range[0] != nullptr ? 8 * tiling.rows : 0) : 0;
   return (tiling.shares - 1) * share_bytes + tiling.query_stages * brief_bytes +

@@ -57,8 +57,10 @@ class HopperAttention {
   using Result = typename Tile::Result;
   static constexpr int kShares = Tile::kShares;
   static constexpr int kGroups = Tile::kRows / 64 * kShares;
-  static_assert(kShares == 1 || (Tile::kRows == 64 && Tile::kStages == 2 * kShares));
+  static_assert(kShares == 1 || (kShares == 2 && Tile::kRows == 64 && Tile::kStages == 4));
   static constexpr bool kMayBeEmpty = Tile::kHasMasks || Tile::kMaySplit || kShares > 1;
+  // A group may have hidden keys only, and needs a visible one's score to see that masks hold.
+  static constexpr bool kLendsTops = kShares > 1 && Tile::kHasMasks;
   static constexpr int kResultUnit = 16 / sizeof(Result);
   static constexpr int kPanelBytes = Tile::kPanelBytes;
   static constexpr int kPanel = kPanelBytes / 2;
@@ -91,6 +93,7 @@ class HopperAttention {
     u8 boxes[4 * kGroups][Tile::kBoxes * kBoxBytes];
     u8 biases[Tile::kStages][kBiasBytes + (kBiasBytes == 0)];
     float4 shares[kShares > 1 ? (kShares - 1) * sizeof(Share) / sizeof(float4) : 1];
+    float2 first_tops[kLendsTops ? 128 : 1];
     Brief briefs[Tile::kQueryStages];
     Ring<Tile::kQueryStages> query_ring;
     Ring<Tile::kStages> key_ring, value_ring;
@@ -235,6 +238,7 @@ class HopperAttention {
     Softmax softmax;
     KeyTiles tiles;  // The group's own.
     u32 turn, next_turn;
+    bool is_shared;
     const u8* queries;
     int result;
   };
@@ -262,6 +266,7 @@ class HopperAttention {
             {first_key + int(turn) * Tile::kKeys, CeilDiv(count - int(turn), kShares)},
             turn,
             (turn + (kShares - 1) * count) % kShares,
+            count > 1,
             memory_.queries[own.stage][0] + warp / 4 * 64 * kPanelBytes,
             Uniform(brief.result)};
   }
@@ -288,7 +293,17 @@ class HopperAttention {
       if constexpr (Tile::kBiases > 0) Release(memory_.key_ring.empty[slot.stage]);
       return has_weights;
     };
-    if (find_tops(own.tiles.first_key)) {
+    float2& first_tops = memory_.first_tops[kLendsTops ? threadIdx.x % 128 : 0];
+    if (kLendsTops && own.turn > 0) {
+      SyncThreadsOf(2, 128 * kShares);
+      own.softmax.StartFrom(first_tops);
+    }
+    const bool starts_with_weights = find_tops(own.tiles.first_key);
+    if (kLendsTops && own.turn == 0 && own.is_shared) {
+      first_tops = own.softmax.tops();
+      ArriveAt(2, 128 * kShares);
+    }
+    if (starts_with_weights) {
       own.softmax.Raise(scores);
       NarrowWeights<Tile>(scores, weights);
     } else {

@@ -100,6 +100,13 @@ class RunningSoftmax {
 
   const Task& task() const { return task_; }
 
+  // The largest logits so far. Another group with the same rows may start from them.
+  float2 tops() const { return {tops_[0], tops_[1]}; }
+  void StartFrom(float2 tops) {
+    tops_[0] = tops.x;
+    tops_[1] = tops.y;
+  }
+
   // Turns scores into weights, against the largest logit so far.
   template <class Logits>
   void Weigh(Scores& scores, int first_key, Logits logits) {
