@@ -257,7 +257,10 @@ class PointwiseDepthwise {
 #pragma unroll
     for (int i = 0; i < kHeight * kWidth; ++i) {
       const int y = at.top + down + i / kWidth, x = at.left + across + i % kWidth;
-      if (y >= at.output.height || x >= at.output.width) continue;
+      // Where the strips divide constant sizes, no branch is left between the outputs.
+      if ((at.output.height % kHeight != 0 && y >= at.output.height) ||
+          (at.output.width % kWidth != 0 && x >= at.output.width))
+        continue;
       finish(sums[i][0], sums[i][1], y, x, pair, [&](auto low, auto high) {
         const int cell = (down + i / kWidth) * Tile::kOutputs.width + across + i % kWidth;
         reinterpret_cast<u32*>(convolved + cell * kWidePitch)[pair] =
