@@ -282,6 +282,7 @@ std::vector<Executable::RecordedLaunch> Executable::Record(const Segment& segmen
   std::vector<RecordedLaunch> recorded;
   recorded.reserve(needed.size());
   bool has_reserved = false;
+  bool was_backward = true;
   for (const std::vector<size_t>& waits : ChooseWaits(uses, gpu_.description().rates())) {
     const size_t index = needed[recorded.size()];
     GraphNodes before;
@@ -290,6 +291,9 @@ std::vector<Executable::RecordedLaunch> Executable::Record(const Segment& segmen
     Arguments arguments = ArgumentsInRun(segment, launchers, index);
     // Two that reserve SMs would not fit side by side.
     arguments.reserves_sms = has_reserved = !has_reserved && launchers[index]->MayReserveSms();
+    // A large launch leaves only the last part of its tensors in L2, so the next begins there.
+    if (segment.launches[index].cost.bytes > gpu_.description().architecture().cached_bytes / 2)
+      arguments.is_backward = was_backward = !was_backward && launchers[index]->IsReversible();
     const LaunchRange range(segment.launches[index]);
     GraphNodes ends = launchers[index]->AddTo(graph, before, arguments);
     recorded.push_back({index, std::move(arguments), std::move(ends)});

@@ -87,6 +87,7 @@ class KernelLauncher : public Launcher {
   }
 
   bool MayReserveSms() const override { return call_.is_one_light_wave; }
+  bool IsReversible() const override { return call_.is_reversible; }
   int64_t scratch_bytes() const override { return call_.scratch_bytes; }
 
  private:
@@ -128,10 +129,11 @@ class KernelLauncher : public Launcher {
     std::vector<void*> parameters;
     std::vector<CUtensorMap> maps;
     maps.reserve(call_.tensor_maps.size());
-    parameters.reserve(values.buffers.size() + call_.tensor_maps.size() + 5);
+    parameters.reserve(values.buffers.size() + call_.tensor_maps.size() + 6);
     for (void*& buffer : values.buffers) parameters.push_back(static_cast<void*>(&buffer));
     parameters.push_back(&extent);
     parameters.push_back(&values.ahead);
+    parameters.push_back(&values.is_backward);
     if (!call_.sizes.empty()) parameters.push_back(const_cast<int64_t*>(call_.sizes.data()));
     if (scratch != nullptr) parameters.push_back(static_cast<void*>(&scratch));
     for (const TensorMap& map : call_.tensor_maps)

@@ -28,6 +28,7 @@ struct Arguments {
   // Its blocks claim over half of a multiprocessor's shared memory, so that no two share one. They
   // otherwise would, where the kernel before them leaves some multiprocessors first.
   bool reserves_sms = false;
+  bool is_backward = false;  // It goes through its tensors from their ends, if it is reversible.
 };
 
 // What every buffer that a launcher sees is aligned to, at least.
@@ -42,6 +43,7 @@ class Launcher {
     return graph.AddCaptured(before, [&](cudaStream_t stream) { Enqueue(arguments, stream); });
   }
   virtual bool MayReserveSms() const { return false; }
+  virtual bool IsReversible() const { return false; }
   virtual int64_t scratch_bytes() const { return 0; }
   // Gives other addresses to the nodes that it added to `graph`, which end in `last`. False
   // if they must be recorded again, as a library's must.

@@ -39,6 +39,7 @@ class AttentionWriter {
         .resident_blocks = tiling_.wgmma() ? (tiling_.is_light() ? 2 : 1) : 0,
         .shared_bytes = SharedBytes(attention_, tiling_, is_split_),
         .is_one_light_wave = tiling_.is_light() && tasks <= sms_,
+        .is_reversible = !tiling_.uses_vectors(),
         .tf32 = tf32,
         .splits_fp32 = is_split_};
     for (const HeadTensor* tensor : tensors()) {
@@ -135,6 +136,7 @@ class AttentionWriter {
       absl::StrAppend(
           &source, ", int(",
           writer_.sizes().Stride(PitchOf(*tensor), absl::StrCat("pitch", tensor->argument)), ")");
+    source += ", is_backward";
     if (may_split_) source += ", reinterpret_cast<f32*>(scratch)";
     return absl::Substitute("$0};\n  const auto locate = [&](Index head, auto give) {\n$1  };\n",
                             source,

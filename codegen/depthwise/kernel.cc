@@ -55,7 +55,8 @@ struct Tile {
 std::string DepthwisePlaceSource(const ConvShape& conv, const DepthwiseTiling& tiling,
                                  SizeArguments& sizes) {
   std::string source = absl::Substitute(
-      R"(  const Index channel = blockIdx.x % $0 * Tile::kColumns, tile = blockIdx.x / $0;
+      R"(  const u32 block = BlockNumber(is_backward);
+  const Index channel = block % $0 * Tile::kColumns, tile = block / $0;
   const Index left = $1 * Tile::kOutputs.width, band = $2;
 )",
       CeilDiv(conv.groups, tiling.columns), sizes.Remainder("tile", tiling.tiles[1]),
@@ -80,7 +81,8 @@ KernelCall DepthwiseKernel(const Region& region, const DepthwiseSchedule& schedu
                   .blocks = tiling.blocks,
                   .threads = static_cast<int>(tiling.threads),
                   .resident_blocks = static_cast<int>(tiling.resident_blocks),
-                  .shared_bytes = static_cast<int>(tiling.shared_bytes)};
+                  .shared_bytes = static_cast<int>(tiling.shared_bytes),
+                  .is_reversible = true};
   std::vector<std::string> matrices;
   for (const std::optional<TensorMap>& map :
        {std::optional(schedule.pixels), schedule.expansion, schedule.projection}) {

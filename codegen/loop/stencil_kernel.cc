@@ -84,11 +84,11 @@ KernelCall StencilKernel(const Region& region, const Stencil& stencil, const Pas
   const int64_t elements = region.outputs[0]->type.elements();
   const int64_t image = tiers.size * rows.size * width;
   KernelWriter writer(region, options);
-  std::string body =
-      absl::Substitute(R"(  const Unsigned thread = Unsigned(blockIdx.x) * $0 + threadIdx.x;
+  std::string body = absl::Substitute(
+      R"(  const Unsigned thread = Unsigned(BlockNumber(is_backward)) * $0 + threadIdx.x;
   const Index band = thread / $1, vector = thread % $1;
 )",
-                       kStencilThreads, width / lanes);
+      kStencilThreads, width / lanes);
   body += BandSource(rows, "row", "band", "line", writer.sizes());
   body += BandSource(tiers, "tier", "line", "image", writer.sizes());
   absl::StrAppend(&body, "  if (i64{image} * ", writer.sizes().Size(image),
@@ -100,7 +100,8 @@ KernelCall StencilKernel(const Region& region, const Stencil& stencil, const Pas
                             tiers.own > 1 ? absl::StrCat(tiers.own, " x ") : "", rows.own, lanes),
                         .extent = elements,
                         .blocks = CeilDiv(threads, kStencilThreads),
-                        .threads = kStencilThreads},
+                        .threads = kStencilThreads,
+                        .is_reversible = true},
                        EmitterKind::kLoop, body);
 }
 

@@ -34,8 +34,8 @@ KernelCall LoopKernel(const Region& region, int64_t elements, LoopTiling tiling,
         positions.push_back((first + vector * threads) * lanes + lane);
     }
     ScalarizeElements(region, positions, program);
-    body = absl::Substitute(R"(  if (blockIdx.x < whole_blocks) {
-    const Index first = Index(blockIdx.x) * $0 + threadIdx.x;
+    body = absl::Substitute(R"(  if (block < whole_blocks) {
+    const Index first = Index(block) * $0 + threadIdx.x;
 $1    return;
   }
 )",
@@ -43,8 +43,9 @@ $1    return;
   }
   ScalarProgram tail;
   ScalarizeElements(region, {tail.Variable("i", elements, Varies::kWithExtent)}, tail);
-  body = absl::Substitute(R"(  const Index whole_blocks = Unsigned(extent) / $0;
-$1  const Index i = whole_blocks * $0 + (blockIdx.x - whole_blocks) * $2 + threadIdx.x;
+  body = absl::Substitute(R"(  const u32 block = BlockNumber(is_backward);
+  const Index whole_blocks = Unsigned(extent) / $0;
+$1  const Index i = whole_blocks * $0 + (block - whole_blocks) * $2 + threadIdx.x;
   if (i >= extent) return;
 $3)",
                           per_block, body, threads, writer.Write(tail, 2));
@@ -52,7 +53,8 @@ $3)",
       .variant = absl::Substitute("$0 threads, $1 x $2 elements each", threads, vectors, lanes),
       .extent = elements,
       .blocks = whole_blocks + CeilDiv(elements % per_block, threads),
-      .threads = threads};
+      .threads = threads,
+      .is_reversible = true};
   if (whole_blocks == 0) call.guards.push_back({Guard::Kind::kExtentAtMost, per_block - 1});
   return writer.Finish(std::move(call), EmitterKind::kLoop, body);
 }

@@ -298,6 +298,7 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
                   .shared_bytes = tiling.shared_bytes(),
                   .is_one_light_wave = tiling.is_light && tiling.slices == 1 &&
                                        tiles <= options.device.multiprocessors,
+                  .is_reversible = true,
                   .tf32 = gemm.problem.form == GemmForm::kTf32,
                   .splits_fp32 = gemm.problem.is_split()};
   const std::vector<std::string> operands = AddOperands(gemm, tiling, call);
@@ -315,8 +316,10 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
     body += SubtileEpilogueSource(gemm, writer);
   }
   if (tiling.wgmma) body += OperandCodeSource(region, gemm, tiling.patch.has_value(), writer, call);
-  absl::SubstituteAndAppend(&body, R"(  $0Gemm<Tile>::Run(
-      {$1},
+  absl::SubstituteAndAppend(&body, R"(  Problem whole = {$1};
+  whole.is_backward = is_backward;
+  $0Gemm<Tile>::Run(
+      whole,
       {$2, $3},
       {$4, $5}, transform, epilogue$6);
 )",

@@ -55,8 +55,9 @@ KernelCall RowKernel(const Region& region, const RowSchedule& schedule, const Ro
   // Spare threads repeat the last row, because every thread must reach the barriers.
   const std::string body = absl::Substitute(R"(  using Rows = RowLayout<$0, $1, $2, $3>;
   Rows::Start();
-  const bool has_row = Rows::Row<Index>() < extent;
-  const Index row = has_row ? Rows::Row<Index>() : extent - 1;
+  const Index own_row = Rows::Row<Index>(BlockNumber(is_backward));
+  const bool has_row = own_row < extent;
+  const Index row = has_row ? own_row : extent - 1;
   const Index lane = Rows::Lane();
 $4$5)",
                                             tiling.threads, tiling.rows, tiling.cluster,
@@ -68,7 +69,8 @@ $4$5)",
        .extent = rows,
        .blocks = CeilDiv(rows, tiling.rows) * tiling.cluster,
        .threads = static_cast<int>(tiling.threads * tiling.rows),
-       .cluster = static_cast<int>(tiling.cluster)},
+       .cluster = static_cast<int>(tiling.cluster),
+       .is_reversible = true},
       EmitterKind::kRow, body);
 }
 

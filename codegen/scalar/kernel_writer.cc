@@ -114,6 +114,7 @@ KernelCall KernelWriter::Finish(KernelCall call, EmitterKind emitter, const std:
   }
   parameters.emplace_back("i64 wide_extent");
   parameters.emplace_back("const Ahead ahead");
+  parameters.emplace_back("const bool is_backward");
   call.sizes = sizes_.values();
   if (!call.sizes.empty())
     parameters.push_back(absl::StrCat("const Vector<i64, ", call.sizes.size(), "> sizes"));

@@ -33,7 +33,7 @@ inline constexpr int kSharedWeights = -1;
 struct StatementStyle {
   Accuracy accuracy = Accuracy::kLastBit;  // Of fp32 results.
   bool checks_fp16_range = false;
-  bool loads_first = false;  // Small loads too come before anything is stored or handed over.
+  bool loads_first = false;     // Small loads too come before anything is stored or handed over.
   bool returns_stores = false;  // The statements end by returning a lambda that does them all.
   // If set, the statements load weights, above all these, and then wait for the earlier kernels.
   // They are ordered for latency: all other loads, and then independent reductions together.

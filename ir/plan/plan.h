@@ -75,6 +75,7 @@ struct KernelCall {
   int64_t scratch_bytes = 0;
   int64_t finisher_blocks = 0;
   bool is_one_light_wave = false;  // Two blocks fit a multiprocessor, and none needs to take two.
+  bool is_reversible = false;      // It can go through its tensors from their ends.
   bool checks_indices = false;     // Or the range of the fp16 values that it stores.
   bool tf32 = false;               // It rounds fp32 operands.
   bool splits_fp32 = false;        // It adds up several products of their parts.

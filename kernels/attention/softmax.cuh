@@ -20,20 +20,23 @@ struct Task {
 template <class Tile>
 struct TaskOrder {
   u32 heads, heads_at_once, parts, per_head, count;
+  bool is_backward;
 
   explicit TaskOrder(const AttentionProblem& problem)
       : heads(problem.heads),
         heads_at_once(problem.heads_at_once),
         parts(Tile::kMaySplit ? problem.parts : 1),
         per_head(CeilDiv(problem.queries, Tile::kRows) * parts),
-        count(heads * per_head) {}
+        count(heads * per_head),
+        is_backward(problem.is_backward) {}
 
   Task operator[](u32 number) const {
     const u32 first_head = number / (heads_at_once * per_head) * heads_at_once;
     const u32 together = min(heads_at_once, heads - first_head);
     const u32 among_them = number - first_head * per_head;
     const u32 in_head = per_head - 1 - among_them / together;
-    return {int(first_head + among_them % together), int(in_head / parts) * Tile::kRows,
+    const u32 head = first_head + among_them % together;
+    return {int(is_backward ? heads - 1 - head : head), int(in_head / parts) * Tile::kRows,
             int(in_head % parts)};
   }
 };

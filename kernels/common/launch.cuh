@@ -11,6 +11,11 @@ inline u8* DynamicShared() {
 }
 #endif
 
+// A kernel that runs backward begins with what the one before it has left in L2.
+inline u32 BlockNumber(bool is_backward) {
+  return is_backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+}
+
 // The next kernel's weights. Ranges that are not used come last, and have no bytes.
 struct Ahead {
   static constexpr int kRanges = 4;

@@ -60,7 +60,8 @@ struct Problem {
   u32 last_of_b = 0;
   // With patches, each tile of it counts as a matrix of the batch.
   Image image = {};
-  int first_step = 0;  // Of the block's slice. See slices.cuh.
+  int first_step = 0;        // Of the block's slice. See slices.cuh.
+  bool is_backward = false;  // The tiles begin with the last rows.
 
   int MatrixOfB(int matrix) const {
     if (matrices_of_b == nullptr) return b_has_batch ? matrix : 0;

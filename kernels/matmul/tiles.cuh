@@ -98,20 +98,24 @@ inline ResultRow RowAt(const Problem& problem, Corner corner, int down) {
 template <int kRows, int kColumns>
 struct TileOrder {
   static constexpr u32 kBand = 2048 / kRows;
-  u32 down, across, count;
+  u32 batch, down, across, count;
+  bool is_backward;
 
   explicit TileOrder(const Problem& problem)
-      : down(CeilDiv(problem.m, kRows)),
+      : batch(problem.batch),
+        down(CeilDiv(problem.m, kRows)),
         across(CeilDiv(problem.n, kColumns)),
-        count(down * across * problem.batch) {}
+        count(down * across * batch),
+        is_backward(problem.is_backward) {}
 
   Corner operator[](u32 tile) const {
     const u32 in_matrix = tile % (down * across);
     const u32 top = in_matrix / (kBand * across) * kBand;
     const u32 height = min(kBand, down - top);
     const u32 in_band = in_matrix - top * across;
-    return {int(tile / (down * across)), int(top + in_band % height) * kRows,
-            int(in_band / height) * kColumns};
+    const u32 matrix = tile / (down * across), row = top + in_band % height;
+    return {int(is_backward ? batch - 1 - matrix : matrix),
+            int(is_backward ? down - 1 - row : row) * kRows, int(in_band / height) * kColumns};
   }
 };
 

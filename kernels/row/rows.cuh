@@ -11,9 +11,9 @@ struct RowLayout {
   static_assert(kStrided || kLanes % 32 == 0 || 32 % kLanes == 0, "rows must not straddle warps");
 
   template <class Index>
-  static Index Row() {
+  static Index Row(u32 block = blockIdx.x) {
     const int in_block = kStrided ? threadIdx.x % kRows : threadIdx.x / kLanes;
-    return static_cast<Index>(blockIdx.x / kBlocks) * kRows + in_block;
+    return static_cast<Index>(block / kBlocks) * kRows + in_block;
   }
 
   static int Lane() {

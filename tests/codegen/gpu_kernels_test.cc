@@ -38,7 +38,8 @@ class GpuMachine : public Machine {
       Copy(start, bytes.data(), std::ssize(bytes), gpu_.stream());
       buffers.push_back(static_cast<std::byte*>(start) + GuardedBytes::kGuard);
     }
-    const Arguments on_gpu = gpu_.ArgumentsFor(buffers);
+    Arguments on_gpu = gpu_.ArgumentsFor(buffers);
+    on_gpu.is_backward = RunsBackward(launch, candidate);
     launchers_.at(&launch)[candidate]->Enqueue(on_gpu, gpu_.stream());
     for (size_t i = 0; i < arguments.size(); ++i) {
       const std::span<std::byte> bytes = arguments[i]->with_guards();

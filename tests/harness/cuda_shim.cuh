@@ -29,7 +29,7 @@ struct float4 {
 };
 static struct {
   unsigned x;
-} threadIdx, blockIdx;
+} threadIdx, blockIdx, gridDim;
 
 static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
   unsigned result = 0;
@@ -149,6 +149,7 @@ static unsigned RunCluster(unsigned first_block, void (*thread)()) {
 
 static void RunGrid(HostLaunch* grid, void (*thread)()) {
   launch = grid;
+  gridDim.x = grid->blocks;
   for (unsigned block = 0; block < grid->blocks; block += grid->cluster) {
     for (open_barriers = 0; const unsigned stopped = RunCluster(block, thread);) {
       if (stopped != grid->threads * grid->cluster) grid->violation = "a barrier that some skip";

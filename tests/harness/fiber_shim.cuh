@@ -72,10 +72,6 @@ static void RunBlock() {
 
 }  // namespace fibers
 
-static struct {
-  unsigned x;
-} gridDim;
-
 static void RunGridOnFibers(HostLaunch* grid, void (*thread)()) {
   launch = grid;
   fibers::body = thread;

@@ -153,7 +153,8 @@ bool HostMachine::Run(const Launch& launch, int candidate,
                       const std::vector<GuardedBytes*>& arguments) {
   const Call& call = *RunnableCalls(launch)[candidate];
   if (const auto* kernel = std::get_if<KernelCall>(&call)) {
-    return RunKernel(*kernel, static_cast<int>(launch.inputs.size()), arguments);
+    return RunKernel(*kernel, static_cast<int>(launch.inputs.size()), arguments,
+                     RunsBackward(launch, candidate));
   }
   if (const auto* conv = std::get_if<ConvCall>(&call)) {
     RunConv(*conv, arguments);
@@ -164,7 +165,7 @@ bool HostMachine::Run(const Launch& launch, int candidate,
 }
 
 bool HostMachine::RunKernel(const KernelCall& call, int inputs,
-                            const std::vector<GuardedBytes*>& arguments) {
+                            const std::vector<GuardedBytes*>& arguments, bool is_backward) {
   for (const Guard& guard : call.guards) {
     if (guard.kind == Guard::Kind::kExtentAtMost && call.extent > guard.value) {
       throw InternalError(call.name, " needs ", ToString(guard));
@@ -185,6 +186,7 @@ bool HostMachine::RunKernel(const KernelCall& call, int inputs,
   Ahead ahead;
   parameters.push_back(&extent);
   parameters.push_back(&ahead);
+  parameters.push_back(&is_backward);
   Ints sizes = call.sizes;
   if (!sizes.empty()) parameters.push_back(sizes.data());
   if (call.scratch_bytes > 0) parameters.push_back(static_cast<void*>(&buffers.back().first));

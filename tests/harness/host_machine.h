@@ -21,7 +21,8 @@ class HostMachine : public Machine {
            const std::vector<GuardedBytes*>& arguments) override;
 
  private:
-  bool RunKernel(const KernelCall& call, int inputs, const std::vector<GuardedBytes*>& arguments);
+  bool RunKernel(const KernelCall& call, int inputs, const std::vector<GuardedBytes*>& arguments,
+                 bool is_backward);
 
   DeviceDescription device_;
   std::map<std::string, void (*)(HostLaunch*, bool)> entries_;  // By source.

@@ -61,6 +61,11 @@ class Machine {
                    const std::vector<GuardedBytes*>& arguments) = 0;
 };
 
+// Either direction must give the same result, so half of the runs take each.
+inline bool RunsBackward(const Launch& launch, int candidate) {
+  return (launch.inputs.size() + candidate) % 2 == 0;
+}
+
 Plan PlanFor(const Case& test, const DeviceDescription& device);
 // The preparation, then the launches of a run.
 std::vector<const Launch*> AllLaunches(const Plan& plan);
