@@ -1,6 +1,5 @@
 #include "passes/fusion/affine_steps.h"
 
-#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <ranges>
@@ -9,6 +8,8 @@
 #include "absl/container/flat_hash_set.h"
 #include "ir/graph/builder.h"
 #include "ir/graph/walk.h"
+#include "passes/linear/constant_checks.h"
+#include "passes/rewrite/pattern.h"
 
 namespace opf {
 namespace {
@@ -76,7 +77,7 @@ class AffineMerger {
         node.op == Op::kSub || followers_.contains(node.operands[0]->producer) ? 0 : 1;
     AffineStep step = {&node, node.operands[side], node.operands[1 - side], type.shape};
     if (step.input->type != type || followers_.contains(step.other->producer) ||
-        !IsFinite(step.other))
+        !IsStatistic(step.other) || (node.op == Op::kMul && !IsNeverInfinite(step.other)))
       return std::nullopt;
     int64_t alike = 1;
     const Shape& other = step.other->shape();
@@ -87,21 +88,27 @@ class AffineMerger {
     return alike % (elements_ / planes_) == 0 ? std::optional(step) : std::nullopt;
   }
 
-  // A finite constant, or a statistic, which is finite unless the norm gives NaN anyway.
-  static bool IsFinite(const Value* value) {
+  // Or a constant.
+  static bool IsStatistic(const Value* value) {
     constexpr int kMostSteps = 8;
-    const auto is_finite = [](double number) { return std::isfinite(number); };
     return WalkProducers(value, kMostSteps,
-                         [&](const Node& node) {
-                           if (node.op == Op::kFusion) return Visit::kStop;
-                           if (node.op != Op::kConstant)
-                             return IsElementwise(node.op) ? Visit::kFollow : Visit::kFound;
-                           return std::ranges::all_of(node.result()->constant()->ToVector<double>(),
-                                                      is_finite)
-                                      ? Visit::kStop
-                                      : Visit::kFound;
+                         [](const Node& node) {
+                           if (node.op == Op::kFusion || node.op == Op::kConstant)
+                             return Visit::kStop;
+                           return IsElementwise(node.op) ? Visit::kFollow : Visit::kFound;
                          })
         .found_none();
+  }
+
+  // An infinite scale would give terms of both signs, whose sum is NaN. A shift may be anything.
+  static bool IsNeverInfinite(Value* scale) {
+    using namespace pattern;
+    if (scale->constant() != nullptr) return std::isfinite(LargestMagnitude(*scale->constant()));
+    Value* variance = nullptr;
+    double epsilon = 0;
+    return Is(Op::kReciprocal,
+              Is(Op::kSqrt, Is(Op::kAdd, Any(variance), Number(epsilon))))(scale) &&
+           epsilon > 0;
   }
 
   // The work on a statistic is repeated for each plane, so that one kernel does all of it.

@@ -203,9 +203,15 @@ std::vector<Case> PersistentPaths(int height, int width, int row) {
     %g = reshape(%c) : f32[1,2,393216] %total = reducesum(%g) axes=[2] %count = constant() values=[393216] : f32[]
     %mean = div(%total, %count) %d = sub(%g, %mean) %squares = mul(%d, %d)
     %spread = reducesum(%squares) axes=[2] return %spread })";
+  // The totals are of the results as they are stored.
+  const std::string stored_totals =
+      absl::Substitute(R"(graph(%x: f16[2,8,$0,$1]) { %w = constant() : f16[16,8,3,3]
+    %sums = conv(%x, %w) pads=[1,1] strides=[1,1] dilations=[1,1] : f16[2,16,$0,$1] %y = relu(%sums)
+    %c = convert(%y) : f32[] %total = reducesum(%c) axes=[2,3] return %y, %total })",
+                       height, width);
   std::vector<Case> cases;
   for (const std::string& graph :
-       {shared, reduced, infinite, along_rows, by_rows, odd_runs, variance}) {
+       {shared, reduced, infinite, along_rows, by_rows, odd_runs, variance, stored_totals}) {
     cases.push_back({graph,
                      graph == infinite ? Data::kWhole : Data::kRandom,
                      {.precision = Precision::kFp16, .matmul_backend = MatMulBackend::kGenerated}});
@@ -331,7 +337,8 @@ Case RepeatedHalfConvolution(std::string_view after) {
     %g = convert(%groups) : f32[29,3,152800]
     %total = reducesum(%g) axes=[2] %mean = div(%total, %count) %d = sub(%g, %mean)
     %squares = mul(%d, %d) %spread = reducesum(%squares) axes=[2] %variance = div(%spread, %count)
-    %deviation = sqrt(%variance) %scale = reciprocal(%deviation) %standard = mul(%d, %scale)
+    %epsilon = constant() values=[1e-5] : f32[] %positive = add(%variance, %epsilon)
+    %deviation = sqrt(%positive) %scale = reciprocal(%deviation) %standard = mul(%d, %scale)
     %narrow = convert(%standard) : f16[29,3,152800] %image = reshape(%narrow) : f16[29,12,200,191]
     %gained = mul(%gain, %image) %normed = sub(%gained, %bias) $0 return %y })",
                                     after),
