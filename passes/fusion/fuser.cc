@@ -8,6 +8,7 @@
 #include "ir/graph/walk.h"
 #include "passes/fusion/clusters.h"
 #include "passes/fusion/refusal_remarks.h"
+#include "passes/fusion/stored_statistics.h"
 #include "passes/layout/placed_concats.h"
 #include "support/error.h"
 #include "support/interrupt.h"
@@ -352,6 +353,7 @@ class Fuser {
 Pass FusePass(Emitters emitters, std::shared_ptr<KnownEstimates> known) {
   return {"fuse", [emitters, known = std::move(known)](Graph& graph, PassContext& context) {
             Fuser(graph, context, emitters, *known).Run();
+            TakeStatisticsAsStored(graph);
           }};
 }
 
