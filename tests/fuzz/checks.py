@@ -36,6 +36,8 @@ class Check:
     def ways(self):
         """Each by its name."""
         ways = {"run": self.run, "unfused": functools.partial(self.run, fuse=False)}
+        # Without this, the CPU would skip the passes that prepare opfuse's own kernels.
+        ways["generated"] = functools.partial(self.run, products="generated")
         ways["buckets"] = functools.partial(self.run, has_examples=False)
         if self.can_be_counted():
             ways["counts"] = self.run_counted
