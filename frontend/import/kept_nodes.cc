@@ -22,6 +22,8 @@ std::string KeyOfKeptNode(const Origin& origin, const std::vector<Value*>& opera
   if (origin.signature.empty() || !IsStandardDomain(origin.proto->domain()) ||
       !IsKnownOperator(*origin.proto) || MayDraw(origin.op_type) || IsQuantizer(origin.op_type))
     return {};
+  // Export writes one for each further name of an output, so merging two would only chain them.
+  if (origin.op_type == "Identity") return {};
   std::string key = origin.signature;
   for (const Value* operand : operands) {
     const Tensor* tensor = operand->constant();

@@ -103,6 +103,21 @@ g (float[2,4] x) => (float[2,4] y) <float[2,4] p = {0.5, 0.5, 0.5, 0.5, 0.5, 0.5
     assert count_operators(optimized(opfuse, model, tmp_path))["Bernoulli"] == 2
 
 
+def test_equal_outputs_of_unknown_rank_keep_their_names(opfuse, tmp_path):
+    model = parse("""
+g (float[n,2] x) => (float[?,?] a, float[?,?] b, float[?,?] c) {
+  a = Squeeze(x)
+  b = Squeeze(x)
+  c = Squeeze(x)
+}""")
+    once = onnx.load(optimize(opfuse, save(model, tmp_path), tmp_path))
+    assert [(node.op_type, *node.input, *node.output) for node in once.graph.node] == [
+        ("Squeeze", "x", "a"),
+        ("Identity", "a", "b"),
+        ("Identity", "a", "c"),
+    ]
+
+
 def test_values_that_subgraphs_read(opfuse, tmp_path):
     model = parse("""
 g (float[batch,4] x, bool c) => (float[batch,4] y) <float one = {1}, float two = {2}> {
