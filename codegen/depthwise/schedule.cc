@@ -256,9 +256,10 @@ bool ProjectsDepthwise(const Node& pointwise, const PassOptions& options) {
          SuitsProjection(conv.input_channels(), conv.output_channels());
 }
 
-bool HasDepthwise(const Region& region) {
-  return std::ranges::any_of(region.nodes,
-                             [](const Node* node) { return IsShortDepthwise(*node); });
+const Node* FindDepthwise(const Region& region) {
+  const auto found =
+      std::ranges::find_if(region.nodes, [](const Node* node) { return IsShortDepthwise(*node); });
+  return found == region.nodes.end() ? nullptr : *found;
 }
 
 OrRefusal<DepthwiseSchedule> ScheduleDepthwise(const Region& region, const PassOptions& options) {

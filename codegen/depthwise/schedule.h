@@ -27,7 +27,7 @@ bool FeedsDepthwise(const Node& pointwise, const PassOptions& options);
 // Likewise into its kernel, in front of it.
 bool ProjectsDepthwise(const Node& pointwise, const PassOptions& options);
 
-bool HasDepthwise(const Region& region);
+const Node* FindDepthwise(const Region& region);  // Null if it has none.
 OrRefusal<DepthwiseSchedule> ScheduleDepthwise(const Region& region, const PassOptions& options);
 
 std::vector<KernelCall> EmitDepthwise(const Region& region, const DepthwiseSchedule& schedule,

@@ -11,11 +11,12 @@ void AddStagedDepthwise(const Region& region, const PassOptions& options,
   constexpr int64_t kLeastTaps = 16;
   constexpr int64_t kPreferredTaps = 36;
   constexpr size_t kMostOfEachKind = 3;
-  const OrRefusal<DepthwiseSchedule> staged = ScheduleDepthwise(region, options);
-  if (!staged) return;
-  const int64_t taps = Product(staged->problem.conv.kernel);
+  const Node* depthwise = FindDepthwise(region);
+  const int64_t taps = depthwise == nullptr ? 0 : Product(ConvShape::Of(*depthwise).kernel);
   const bool is_preferred = taps >= kPreferredTaps;
   if (taps < kLeastTaps || (!is_preferred && candidates.size() == 1)) return;
+  const OrRefusal<DepthwiseSchedule> staged = ScheduleDepthwise(region, options);
+  if (!staged) return;
   candidates.resize(is_preferred ? std::min<size_t>(candidates.size() - 1, 1)
                                  : std::min(candidates.size(), kMostOfEachKind));
   const std::vector<KernelCall> calls = EmitDepthwise(region, *staged, EmitterKind::kLoop, options);
@@ -39,7 +40,7 @@ class LoopEmitter final : public Emitter {
     const LoopSchedule schedule = *ScheduleLoop(region, options.device);
     std::vector<KernelCall> candidates =
         (schedule.transposed ? EmitTransposed : EmitVectors)(region, schedule, options);
-    if (!schedule.transposed && options.device.architecture().has_mma && HasDepthwise(region))
+    if (!schedule.transposed && options.device.architecture().has_mma)
       AddStagedDepthwise(region, options, candidates);
     return AsCalls(candidates);
   }

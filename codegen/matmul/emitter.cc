@@ -32,13 +32,13 @@ class GemmEmitter final : public Emitter {
 
   OrRefusal<Cost> Weigh(const Region& region, const Node* anchor,
                         const PassOptions& options) const override {
-    if (HasDepthwise(region)) return CostOf(ScheduleDepthwise(region, options));
+    if (FindDepthwise(region) != nullptr) return CostOf(ScheduleDepthwise(region, options));
     return CostOf(ScheduleGemm(region, OuterGemm(region, *anchor), options));
   }
 
   std::vector<Call> Emit(const Region& region, const Node* anchor,
                          const PassOptions& options) const override {
-    if (HasDepthwise(region))
+    if (FindDepthwise(region) != nullptr)
       return AsCalls(EmitDepthwise(region, *ScheduleDepthwise(region, options), kind(), options));
     return AsCalls(
         EmitGemm(region, *ScheduleGemm(region, OuterGemm(region, *anchor), options), options));

@@ -172,23 +172,34 @@ bool SuitsWindowMatrix(const Node& conv, const PassOptions& options) {
   return FitsIm2col(WindowsOf(shape), ByteWidth(dtype));
 }
 
-Expr WindowRows(Expr image, const ConvShape& shape) {
+Expr WithMargins(Expr image, const ConvShape& shape, int first_axis, Expr fill) {
   Shape before(image.rank(), 0);
   Shape after(image.rank(), 0);
-  Shape rows = {shape.batch};
-  std::vector<WindowAxis> axes;
   for (int axis = 0; axis < std::ssize(shape.kernel); ++axis) {
     const int64_t reach = (shape.narrow[axis] - 1) * shape.strides[axis] + shape.span(axis);
-    before[axis + 1] = shape.pads[axis];
-    after[axis + 1] = std::max<int64_t>(reach - shape.pads[axis] - shape.wide[axis], 0);
-    axes.push_back({axis + 1, shape.narrow[axis], shape.kernel[axis], shape.strides[axis],
-                    shape.dilations[axis]});
-    rows.emplace_back(shape.narrow[axis]);
+    before[first_axis + axis] = shape.pads[axis];
+    after[first_axis + axis] = std::max<int64_t>(reach - shape.pads[axis] - shape.wide[axis], 0);
   }
+  return Pad(image, before, after, fill);
+}
+
+Expr PaddedWindows(Expr image, const ConvShape& shape, int first_axis) {
+  std::vector<WindowAxis> axes;
+  axes.reserve(shape.kernel.size());
+  for (int axis = 0; axis < std::ssize(shape.kernel); ++axis) {
+    axes.push_back({first_axis + axis, shape.narrow[axis], shape.kernel[axis], shape.strides[axis],
+                    shape.dilations[axis]});
+  }
+  return Window(WithMargins(image, shape, first_axis, image.Literal(0)), axes);
+}
+
+Expr WindowRows(Expr image, const ConvShape& shape) {
+  Shape rows = {shape.batch};
+  rows.insert(rows.end(), shape.narrow.begin(), shape.narrow.end());
   rows.emplace_back(Product(shape.kernel) * shape.wide_channels);
-  return Reshape(Transpose(Window(Pad(image, before, after, image.Literal(0)), axes),
-                           TapsBeforeChannels(std::ssize(axes))),
-                 rows);
+  return Reshape(
+      Transpose(PaddedWindows(image, shape, 1), TapsBeforeChannels(std::ssize(shape.kernel))),
+      rows);
 }
 
 Expr FilterRows(Expr filters) {

@@ -21,6 +21,10 @@ bool IsPointwise(const ConvShape& shape);
 bool FitsWindowMatrix(const ConvShape& shape, DType dtype);
 bool FitsTma(const TensorMap::Windows& windows, DType dtype);
 std::optional<PatchProblem> PatchesOf(const TensorMap::Windows& windows, GemmForm form);
+// With all that the windows of `shape` reach beyond it. Its spatial axes begin at `first_axis`.
+Expr WithMargins(Expr image, const ConvShape& shape, int first_axis, Expr fill);
+// Those windows, with zeros in the margins.
+Expr PaddedWindows(Expr image, const ConvShape& shape, int first_axis);
 // The two operands, with K last. `image` has its channels last, and `filters` are as in ONNX.
 Expr WindowRows(Expr image, const ConvShape& shape);
 Expr FilterRows(Expr filters);

@@ -117,28 +117,10 @@ std::optional<Expr> ConvolveByGemm(const Node& conv, Expr image, Expr filters, b
   return Transpose(Reshape(sums, last), InverseOrder(to_last));
 }
 
-// With all that the windows of `shape` reach beyond it.
-Expr WithMargins(Expr image, const ConvShape& shape, Expr fill) {
-  Shape before(2, 0);
-  Shape after(2, 0);
-  for (size_t axis = 0; axis < shape.pads.size(); ++axis) {
-    const int64_t reach = (shape.narrow[axis] - 1) * shape.strides[axis] + shape.span(axis);
-    before.emplace_back(shape.pads[axis]);
-    after.emplace_back(std::max<int64_t>(reach - shape.pads[axis] - shape.wide[axis], 0));
-  }
-  return Pad(image, before, after, fill);
-}
-
 // As a result with one channel.
 Expr WindowSums(Expr image, const ConvShape& shape) {
   const Expr of_pixels = SumOver(image, {1});
-  std::vector<WindowAxis> axes;
-  axes.reserve(shape.kernel.size());
-  for (int64_t axis = 0; axis < std::ssize(shape.kernel); ++axis) {
-    axes.push_back({axis + 2, shape.narrow[axis], shape.kernel[axis], shape.strides[axis],
-                    shape.dilations[axis]});
-  }
-  const Expr windows = Window(WithMargins(of_pixels, shape, of_pixels.Literal(0)), axes);
+  const Expr windows = PaddedWindows(of_pixels, shape, 2);
   const Shape result(windows.shape().begin(), windows.shape().begin() + image.rank());
   return Reshape(SumOver(windows, Range(image.rank(), windows.rank())), result);
 }
@@ -156,7 +138,7 @@ std::optional<Expr> ConvAsBytes(const Node& layer, Expr x, Expr weights,
   if (image->zero) {
     // TMA pads with zeros, and not with the zero point.
     const Expr fill = Cast(Reshape(*image->zero, {}), image->bytes.dtype());
-    const Expr padded = WithMargins(image->bytes, ConvShape::Of(layer), fill);
+    const Expr padded = WithMargins(image->bytes, ConvShape::Of(layer), 2, fill);
     if (padded.shape() != x.shape()) {
       if (!may_add_passes || !FitsIn(*image->zero, fill.dtype())) return std::nullopt;
       attr::Conv unpadded = layer.conv();
