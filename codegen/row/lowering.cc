@@ -65,13 +65,29 @@ std::vector<Node*> ChainFromStatistic(const Node& reduction) {
   return {};
 }
 
+// As a mean is, or a softmax's maximum.
+bool IsSubtracted(const Value* statistic) {
+  constexpr int kMostSteps = 8;
+  return WalkUsers(statistic, kMostSteps, [&](const Node& node) {
+           if (node.op == Op::kSub) return Visit::kFound;
+           const bool finishes = IsReduce(node.op) || IsView(node.op) || node.op == Op::kConvert ||
+                                 node.op == Op::kDiv || node.op == Op::kMul;
+           return FollowIf(finishes &&
+                           node.result()->type.elements() <= statistic->type.elements());
+         }).found != nullptr;
+}
+
 }  // namespace
 
 void UnshareCenteredValues(Graph& graph) {
   for (Node& reduction : graph.nodes()) {
     if (!IsFirstOfTwoReductions(reduction)) continue;
+    const std::vector<Node*> chain = ChainFromStatistic(reduction);
+    // A copy would not be rounded where the original is stored. See stored_statistics.h.
+    const auto is_half = [](const Node* node) { return IsHalf(node->result()->dtype()); };
+    if (std::ranges::any_of(chain, is_half) && IsSubtracted(reduction.result())) continue;
     Node* reader = &reduction;
-    for (Node* node : ChainFromStatistic(reduction)) {
+    for (Node* node : chain) {
       Node& copy = graph.InsertCopy(*reader, *node, node->operands);
       for (size_t i = 0; i < reader->operands.size(); ++i) {
         if (reader->operands[i] == node->result()) Graph::SetOperand(*reader, i, copy.result());

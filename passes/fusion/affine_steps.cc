@@ -88,7 +88,7 @@ class AffineMerger {
     return alike % (elements_ / planes_) == 0 ? std::optional(step) : std::nullopt;
   }
 
-  // Or a constant.
+  // Whether a few elementwise steps make it of constants and earlier kernels' results.
   static bool IsStatistic(const Value* value) {
     constexpr int kMostSteps = 8;
     return WalkProducers(value, kMostSteps,

@@ -27,7 +27,9 @@ bool HasWideStatistic(const Value* value) {
   return WalkUsers(value, kMostStatisticSteps, [](const Node& node) {
            if (IsReduce(node.op) || node.role == Role::kSquaredDeviations)
              return LeavesWide(node.result()) ? Visit::kFound : Visit::kStop;
-           return FollowIf(IsView(node.op) || node.op == Op::kConvert || node.op == Op::kPad);
+           // A bucket masks its padding by a Where.
+           return FollowIf(IsView(node.op) || node.op == Op::kConvert || node.op == Op::kPad ||
+                           node.op == Op::kWhere);
          }).found != nullptr;
 }
 

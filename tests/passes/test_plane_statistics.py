@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from c_api import run
+from c_api import Model
 from graphs import parse, save
+from harness import read_tensors, write_tensors
 
 CHANNELS = 24
 
@@ -25,11 +26,17 @@ CONSTANTS = {
 }
 
 
-def run_planes(folder, device, nodes, **inputs):
-    ports = ", ".join(f"float16{list(array.shape)} {name}" for name, array in inputs.items())
+def run_planes(folder, device, nodes, in_bucket=False, **inputs):
+    def sizes(array):
+        return ",".join(map(str, [*array.shape[:2], "H", "W"] if in_bucket else array.shape))
+
+    ports = ", ".join(f"float16[{sizes(array)}] {name}" for name, array in inputs.items())
     model = parse(f"g ({ports}) => (float16[?,?,?,?] y) {{ {nodes} }}", 20)
     model.graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in CONSTANTS.items())
-    return run(save(model, folder), inputs, device=device, products="generated", tune=False)["y"]
+    write_tensors(folder, inputs)
+    with Model(save(model, folder), device=device, products="generated", tune=False) as loaded:
+        loaded.run(folder, folder, has_examples=not in_bucket)
+    return read_tensors(folder, "output")["y"]
 
 
 @pytest.mark.parametrize(
@@ -53,6 +60,17 @@ def test_a_norm_of_a_blank_image_leaves_only_its_shift(tmp_path, device, shape, 
     nodes = f"channels = Constant <value_ints = [1]> () {nodes}"
     y = run_planes(tmp_path, device, nodes, x=np.zeros(shape, np.float16))
     np.testing.assert_allclose(y, SHIFT.max(), rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "in_bucket"), [((3, 2, 97, 613), False), ((1, 2, 381, 359), True)]
+)
+def test_a_second_norm_of_a_blank_image_centres_every_channel(tmp_path, device, shape, in_bucket):
+    nodes = """c = Conv(x, w, bias) t = Tanh(c) n = InstanceNormalization(t, gain, bias)
+        h = Mul(n, plane_gain) zero = Sub(shift, shift) m = InstanceNormalization(h, gain, zero)
+        a = Abs(m) channels = Constant <value_ints = [1]> () y = ReduceMax(a, channels)"""
+    y = run_planes(tmp_path, device, nodes, in_bucket, x=np.zeros(shape, np.float16))
+    np.testing.assert_allclose(y, 0, atol=2e-3)
 
 
 def test_an_infinite_gain_keeps_the_sign_of_each_element(tmp_path, device):
