@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "ir/graph/convolution.h"
+#include "ir/graph/walk.h"
 #include "ir/sizes/index_map.h"
 #include "passes/fusion/affine_steps.h"
 #include "support/error.h"
@@ -140,9 +141,7 @@ class EarlyFuser {
     const DeviceDescription& device = options_.device;
     const double storing_us = time_us() + device.StreamingUs(2 * stored->type.bytes());
     std::erase(region.outputs, stored);
-    if (2 * time_us() + device.MemoryUs(stored->type.bytes() / 2) >= storing_us ||
-        !context_.Decide(step::kConvolveTwice, followers[0]->origins))
-      return nullptr;
+    if (2 * time_us() + device.MemoryUs(stored->type.bytes() / 2) >= storing_us) return nullptr;
 
     Node& first_reader =
         *std::ranges::min(readers, {}, [&](const Node* reader) { return PlaceOf(*reader); });
@@ -158,8 +157,28 @@ class EarlyFuser {
                         std::ranges::find(reader->operands, stored) - reader->operands.begin(),
                         copies[stored]);
     Node* second = copies[followers[0]->result()]->producer;
+    std::vector<const Node*> prologue;
+    for (const Node* node : std::span(members).first(members.size() - followers.size()))
+      prologue.push_back(copies[node->result()]->producer);
+    for (const Value* total : region.outputs) graph_.EraseIfDead(*copies[total]->producer);
     Number();
-    return second;
+    // Stored after all, the values would also be rounded, unlike those of the statistics.
+    if (!WouldStore(std::move(prologue), *second, copies[stored]) &&
+        context_.Decide(step::kConvolveTwice, followers[0]->origins))
+      return second;
+    Graph::ReplaceUses(copies[stored], stored);
+    graph_.EraseIfDead(*copies[stored]->producer);
+    Number();
+    return nullptr;
+  }
+
+  bool WouldStore(std::vector<const Node*> members, Node& anchor, const Value* value) {
+    const std::vector<Node*> followers = Followers(anchor, /*own_only=*/false);
+    const auto taken = std::span(followers).first(BestCut(members, followers).count);
+    members.insert(members.end(), taken.begin(), taken.end());
+    return std::ranges::count(taken, value->producer) == 0 ||
+           std::ranges::count(Region::Of(members, Region::Literals::kInside).outputs,
+                              BeforeViews(value), BeforeViews<const Value>) > 0;
   }
 
   // A copy that was made since they were numbered lies in front of the node that it was made for.
