@@ -69,8 +69,10 @@ ScalarProgram BoxProgram::Build(const Region& region) && {
   const std::vector<Scalar> values = ScalarizeValues(region, elements, program_, sums);
   for (size_t output = 0, first = 0; output < epilogue_.sinks.size(); ++output) {
     const size_t count = Volume(ShareOf(epilogue_.sinks[output].per_window));
-    Deliver(region, output, std::span(elements).subspan(first, count),
-            std::span(values).subspan(first, count));
+    if (epilogue_.sinks[output].given_by < 0) {
+      Deliver(region, output, std::span(elements).subspan(first, count),
+              std::span(values).subspan(first, count));
+    }
     first += count;
   }
   return std::move(program_);

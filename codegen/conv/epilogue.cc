@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "codegen/conv/box_program.h"
+#include "codegen/conv/plane_reductions.h"
 #include "codegen/scalar/roofline.h"
 #include "passes/fusion/early_fusion.h"
 
@@ -94,6 +95,23 @@ void ChooseStagedInputs(const Region& region, const ScalarProgram& program,
     if (type.bytes() % 4 != 0 || epilogue.staged_bytes + type.bytes() > kMostStagedBytes) continue;
     if (epilogue.staged_inputs.emplace(input, epilogue.staged_bytes).second)
       epilogue.staged_bytes += RoundUp(type.bytes(), 16);
+  }
+}
+
+// A sum around a pivot is less accurate than a plain one if that is an outlier, and overflows
+// sooner. Neither shows in fp16.
+void ShareDeviations(std::vector<Sink>& sinks) {
+  for (Sink& sum : sinks) {
+    if (sum.total == nullptr || sum.total->op != Op::kReduceSum) continue;
+    const Value* values = BeforeReinterpreting(sum.total->operands[0]);
+    const auto same = std::ranges::find_if(sinks, [&](const Sink& other) {
+      return other.total != nullptr && other.total->op == Op::kComposite &&
+             other.total->result()->type == sum.total->result()->type &&
+             other.per_window == sum.per_window &&
+             BeforeReinterpreting(other.total->operands[0]) == values;
+    });
+    if (same != sinks.end() && values->dtype() == DType::kF16)
+      sum.given_by = static_cast<int>(same - sinks.begin());
   }
 }
 
@@ -217,6 +235,7 @@ OrRefusal<ConvEpilogue> ConvEpilogue::Of(const Region& region, const Node& conv,
     epilogue.stores_channels_last |= StoresChannelsLast(sink, epilogue);
     if (Volume(sink.per_window) > 1 || reductions > 1) epilogue.held = Volume(epilogue.window);
   }
+  ShareDeviations(epilogue.sinks);
   epilogue.stores_with_gaps = !region.spacings.empty();
   // The threads of a total lie side by side in a warp.
   epilogue.stores_channels_last &= !epilogue.has_totals();

@@ -37,6 +37,10 @@ struct ConvEpilogue {
     const Node* total = nullptr;
     Box per_window = {1, 1, 1, 1};
     bool channels_last = false;  // The order of the source's elements.
+    // Of a sum: the sink of the same values' deviations, whose partial results give it too.
+    int given_by = -1;
+
+    bool leaves_partials() const { return total != nullptr && given_by < 0; }
   };
 
   static OrRefusal<ConvEpilogue> Of(const Region& region, const Node& conv,

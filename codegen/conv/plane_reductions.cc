@@ -24,18 +24,25 @@ Value* Deviations(Builder& builder, Expr x, const Ints& axes, int64_t length) {
   return node.result();
 }
 
-bool OnlyReinterprets(const Node& node) {
-  return node.op == Op::kReshape || (node.op == Op::kConvert && IsHalf(node.operands[0]->dtype()));
+// The exponentials of 16-bit values, which are only summed and scaled.
+bool AreWideSoftmaxTerms(const Value* terms) {
+  const auto sums_or_scales = [](Op op) { return op == Op::kReduceSum || op == Op::kMul; };
+  return terms->producer->op == Op::kExp && !IsHalf(terms->dtype()) &&
+         IsHalf(BeforeReinterpreting(terms->producer->operands[0])->dtype()) &&
+         std::ranges::all_of(terms->users, sums_or_scales, &Node::op);
 }
 
-// With its own Reshape and Convert, so that what the kernel stores for other readers stays narrow.
+// With its own Reshape, Convert and a softmax's Exp, so that what the kernel stores for other
+// readers stays narrow.
 void Hoist(Graph& graph, Node& total) {
   Value* deviations_of = DeviationsOperand(total);
   Value* operand = deviations_of != nullptr ? deviations_of : total.operands[0];
-  Value* source = operand;
-  while (OnlyReinterprets(*source->producer)) source = source->producer->operands[0];
+  Value* source = BeforeReinterpreting(operand);
+  const bool of_exponentials = AreWideSoftmaxTerms(source);
+  if (of_exponentials) source = BeforeReinterpreting(source->producer->operands[0]);
   Builder builder(graph, *std::next(source->producer->position), total.origins);
-  const Expr x = Reshape(Convert(builder.Wrap(source), operand->dtype()), operand->shape());
+  Expr x = Reshape(Convert(builder.Wrap(source), operand->dtype()), operand->shape());
+  if (of_exponentials) x = Apply(Op::kExp, x);
   const Ints& axes = total.reduce().axes;
   Graph::ReplaceUses(total.result(), deviations_of != nullptr
                                          ? Deviations(builder, x, axes, ReductionLength(total))
@@ -43,6 +50,13 @@ void Hoist(Graph& graph, Node& total) {
 }
 
 }  // namespace
+
+Value* BeforeReinterpreting(Value* value) {
+  while (value->producer->op == Op::kReshape ||
+         (value->producer->op == Op::kConvert && IsHalf(value->producer->operands[0]->dtype())))
+    value = value->producer->operands[0];
+  return value;
+}
 
 void HoistPlaneReductions(Graph& graph, PassContext& context) {
   absl::flat_hash_set<const Node*> after_conv;

@@ -15,9 +15,10 @@ class PlaneTotals {
   struct Partials {
     size_t output;
     std::string type;
-    int64_t first;            // In the scratch memory's 16 bytes, for each image.
-    int64_t channels, share;  // In all, and in one box. Those that share a partial count as one.
-    int64_t rows;             // Of the output, for each image.
+    int64_t first;             // In the scratch memory's 16 bytes, for each image.
+    int64_t channels, share;   // In all, and in one box. Those that share a partial count as one.
+    int64_t rows;              // Of the output, for each image.
+    std::vector<size_t> sums;  // The outputs that deviations also give.
   };
 
   // `joined` has the neighbouring channels that share a partial, and `shares` those in a box, for

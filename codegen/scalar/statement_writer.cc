@@ -486,6 +486,12 @@ class StatementWriter {
            !AsFastGelu(scalar) && !AsHardGate(program_, scalar);
   }
 
+  bool IsLoneFastExp(Scalar scalar) const {
+    const Instruction& own = program_[scalar];
+    return own.kind == Kind::kCompute && own.op == Op::kExp && own.dtype == DType::kF32 &&
+           uses_[scalar] == 1 && HasFastForm(own.op, needed_[scalar]);
+  }
+
   std::optional<GeluMatch> AsFastGelu(Scalar scalar) const {
     return needed_[scalar] == Accuracy::kRounded ? AsGelu(program_, scalar) : std::nullopt;
   }
@@ -527,6 +533,12 @@ class StatementWriter {
       auto operands = program_[call.operands[side]].operands;
       operands.push_back(call.operands[1 - side]);
       return absl::StrCat("MulAdd(", List(operands), ")");
+    }
+    for (const int side : {1, 0}) {
+      if (call.op != Op::kAdd || !IsLoneFastExp(call.operands[side])) continue;
+      const std::array operands = {program_[call.operands[side]].operands[0],
+                                   call.operands[1 - side]};
+      return absl::StrCat("FastExpAdd(", List(operands), ")");
     }
     const bool fast = call.dtype == DType::kF32 && HasFastForm(call.op, needed_[scalar]);
     return absl::StrCat(fast ? "Fast" : "", Info(call.op).name, "(", List(call.operands), ")");

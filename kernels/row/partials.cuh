@@ -19,21 +19,6 @@ inline void Leave(Total total, Total* partial, bool exists) {
 }
 #endif
 
-// Behind an `if`, the compiler would compute the terms there too, one call's at a time.
-template <class Total>
-inline auto AdderTo(Total& total, bool exists) {
-  return [&total, exists](auto... terms) {
-    using Words = Vector<f32, sizeof(Total) / 4>;
-    Words kept = BitCast<Words>(total);
-    total(terms...);
-    const Words added = BitCast<Words>(total);
-#pragma unroll
-    for (int i = 0; i < int{sizeof(Total) / 4}; ++i)
-      kept.lanes[i] = Where(exists, added[i], kept[i]);
-    total = BitCast<Total>(kept);
-  };
-}
-
 template <Combining kHow>
 struct Total {
   f32 value = BitCast<f32>(kHow == Combining::kAdd   ? 0
@@ -45,6 +30,12 @@ struct Total {
   }
 
   void operator()(auto... terms) { ((value = Combine(value, terms)), ...); }
+  // Behind an `if`, the compiler would compute the terms there too, one call's at a time.
+  void AddIf(bool exists, auto... terms) {
+    Total added = *this;
+    added(terms...);
+    value = Where(exists, added.value, value);
+  }
   void Merge(const Total& other) { value = Combine(value, other.value); }
 
 #ifdef __CUDA_ARCH__
@@ -125,15 +116,21 @@ template <class T>
 struct alignas(16) DeviationsIn {
   T count = 0, pivot = 0, sum = 0, squares = 0;
 
-  void operator()(f32 first, auto... others) {
-    pivot = count == 0 ? first : pivot;
-    count += 1 + sizeof...(others);
+  void operator()(auto... terms) { AddIf(true, terms...); }
+
+  // The pivot means nothing while the count is zero. An infinite one would make the sum NaN.
+  void AddIf(bool exists, f32 first, auto... others) {
+    pivot = (count == 0) & isfinite(first) ? first : pivot;
+    count += exists ? 1.0f + sizeof...(others) : 0.0f;
+    f32 new_sum = sum, new_squares = squares;
     const auto add = [&](f32 distance) {
-      sum += distance;
-      squares = fma(distance, distance, squares);
+      new_sum += distance;
+      new_squares = fma(distance, distance, new_squares);
     };
     add(first - pivot);
     (add(others - pivot), ...);
+    sum = Where(exists, new_sum, sum);
+    squares = Where(exists, new_squares, squares);
   }
 
   void MoveTo(T new_pivot) {
@@ -165,9 +162,13 @@ struct alignas(16) DeviationsIn {
   }
 #endif
 
+  struct Finished {
+    f32 squares, sum;
+  };
+
   // In fp64, since among so many values the pivot may be an outlier.
   template <class Rows, int kSite, int kLanes>
-  static f32 Finish(const DeviationsIn* partials, int count) {
+  static Finished Finish(const DeviationsIn* partials, int count) {
     DeviationsIn<f64> total{0, partials[0].pivot};
     for (int i = Rows::Lane(); i < count; i += kLanes) {
       const DeviationsIn one = partials[i];
@@ -175,7 +176,8 @@ struct alignas(16) DeviationsIn {
     }
     const f64 values = Rows::template Reduce<kSite>(total.count, Add<f64>);
     const f64 sum = Rows::template Reduce<kSite + 1>(total.sum, Add<f64>);
-    return Relu(Rows::template Reduce<kSite + 2>(total.squares, Add<f64>) - sum * sum / values);
+    const f64 squares = Rows::template Reduce<kSite + 2>(total.squares, Add<f64>);
+    return {f32(Relu(squares - sum * sum / values)), f32(fma(values, total.pivot, sum))};
   }
 };
 using Deviations = DeviationsIn<f32>;

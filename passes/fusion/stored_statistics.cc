@@ -29,7 +29,7 @@ bool HasWideStatistic(const Value* value) {
              return LeavesWide(node.result()) ? Visit::kFound : Visit::kStop;
            // A bucket masks its padding by a Where.
            return FollowIf(IsView(node.op) || node.op == Op::kConvert || node.op == Op::kPad ||
-                           node.op == Op::kWhere);
+                           node.op == Op::kWhere || node.op == Op::kExp);
          }).found != nullptr;
 }
 

@@ -19,7 +19,8 @@ void Simplify(Graph& graph, PassContext& context) {
                     MatMulRules(),
                     {PadIntoConvRule(), AffineIntoConvRule()},
                     ActivationRules(),
-                    {SumThroughLayerRule(), SumThroughNormRule(), MonotoneAfterExtremeRule()}});
+                    {BoundedSoftmaxRule(), SumThroughLayerRule(), SumThroughNormRule(),
+                     MonotoneAfterExtremeRule()}});
   // A formula is raised before a layer can take one of its constants.
   static const std::vector<Rule> kForFile =
       AfterFolding({IdentityRules(),

@@ -20,6 +20,7 @@ Rule PadIntoConvRule();
 Rule AffineAfterLayerRule();
 Rule AffineIntoConvRule();
 std::vector<Rule> ActivationRules();
+Rule BoundedSoftmaxRule();
 Rule SumThroughLayerRule();
 Rule SumThroughNormRule();
 Rule MonotoneAfterExtremeRule();

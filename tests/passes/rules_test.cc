@@ -313,5 +313,25 @@ TEST(Legalizing, TheLibraryGetsOneBatchStrideAndAnAddendThatItTakes) {
   EXPECT_THAT(product("4,6", "3,1").applied, ElementsAre("fit-addend"));
 }
 
+TEST(BoundedSoftmax, NeedsNarrowBoundsOnBothSides) {
+  const auto drops_maximum = [](std::string_view logits, std::string_view reader = "neg(%p)") {
+    return !absl::StrContains(
+        Simplify("%x: f32[8,40], %v: f32[40,8]",
+                 Substitute(
+                     R"(%low = constant() values=[-6] : f32[] %high = constant() values=[6] : f32[]
+                   $0 %m = reducemax(%z) axes=[1] %d = sub(%z, %m) %e = exp(%d)
+                   %s = reducesum(%e) axes=[1] %r = reciprocal(%s) %p = mul(%e, %r) %y = $1)",
+                     logits, reader))
+            .text,
+        "reducemax");
+  };
+  EXPECT_TRUE(drops_maximum("%a = max(%x, %low) %z = min(%a, %high)"));
+  EXPECT_TRUE(drops_maximum("%a = tanh(%x) %z = mul(%a, %high)"));
+  EXPECT_FALSE(drops_maximum("%z = min(%x, %high)"));
+  EXPECT_FALSE(drops_maximum("%z = relu(%x)"));
+  EXPECT_FALSE(drops_maximum("%a = relu(%x) %b = min(%a, %high) %z = mul(%b, %high)"));
+  EXPECT_FALSE(drops_maximum("%z = tanh(%x)", "matmul(%p, %v)"));
+}
+
 }  // namespace
 }  // namespace opf

@@ -26,6 +26,11 @@ CONSTANTS = {
 }
 
 
+def convolved(x):
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(np.float64), 3, axis=2)
+    return np.einsum("nchwt,kct->nkhw", windows, CONSTANTS["w"][..., 0]) + BIAS.reshape(-1, 1, 1)
+
+
 def run_planes(folder, device, nodes, in_bucket=False, **inputs):
     def sizes(array):
         return ",".join(map(str, [*array.shape[:2], "H", "W"] if in_bucket else array.shape))
@@ -53,8 +58,15 @@ def run_planes(folder, device, nodes, in_bucket=False, **inputs):
             """s = Sigmoid(x) h = Mul(s, plane_gain) e = Exp(h)
             n = InstanceNormalization(e, gain, shift) y = ReduceMax(n, channels)""",
         ),
+        (
+            (7, 2, 206, 192),
+            """c = Conv(x, w, bias) r = Abs(c) h = Mul(r, plane_gain)
+            p = MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (h) zero = Sub(p, p)
+            n = InstanceNormalization(h, gain, shift) s = Add(n, zero)
+            y = ReduceMax(s, channels)""",
+        ),
     ],
-    ids=["behind a convolution", "in chunks"],
+    ids=["behind a convolution", "in chunks", "beside another reader"],
 )
 def test_a_norm_of_a_blank_image_leaves_only_its_shift(tmp_path, device, shape, nodes):
     nodes = f"channels = Constant <value_ints = [1]> () {nodes}"
@@ -90,3 +102,32 @@ def test_an_infinite_mean_scales_a_plane_to_infinities(tmp_path, device):
     x[0, 0, 0, 0] = np.inf
     y = run_planes(tmp_path, device, nodes, x=x)[0, :, 1:]
     np.testing.assert_array_equal(y[finite != 0], np.copysign(np.inf, finite[finite != 0]))
+
+
+@pytest.mark.parametrize("where", [(0, 0), (100, 7)], ids=["first", "inner"])
+def test_a_mean_beside_a_variance_keeps_an_infinity(tmp_path, device, where):
+    nodes = """c = Conv(x, w, bias) r = Abs(c) f = Cast <to = 1> (r) m = GlobalAveragePool(f)
+        d = Sub(f, m) s = Mul(d, d) v = GlobalAveragePool(s) both = Concat <axis = 2> (m, v)
+        y = Cast <to = 10> (both)"""
+    x = normal(2, 2, 206, 192)
+    x[0, 0, *where] = np.inf
+    y = run_planes(tmp_path, device, nodes, x=x)
+    assert np.isposinf(y[0, :, 0]).all()
+    assert np.isnan(y[0, :, 1]).all()
+    planes = np.abs(convolved(x[1:]))[0]
+    np.testing.assert_allclose(y[1, :, 0, 0], planes.mean((1, 2)), rtol=1e-3)
+    np.testing.assert_allclose(y[1, :, 1, 0], planes.var((1, 2)), rtol=1e-3)
+
+
+@pytest.mark.parametrize("limit", [30.0, 3000.0])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_softmax_over_clipped_planes_sums_to_one(tmp_path, device, limit, is_stored):
+    nodes = f"""c = Conv(x, w, bias) most = Constant <value_float = {limit}> ()
+        high = Cast <to = 10> (most) low = Neg(high) b = Clip(c, low, high)
+        rows = Constant <value_ints = [0, 0, 1, -1]> () r = Reshape(b, rows) p = Softmax(r)
+        {"y = Concat <axis = 0> (p, r)" if is_stored else "y = Identity(p)"}"""
+    x = normal(7, 2, 206, 192)
+    x[:, 0, 50, 60] = 25
+    y = run_planes(tmp_path, device, nodes, x=x)[:7]
+    # Those that fp16 flushes to zero add up to less than this.
+    np.testing.assert_allclose(y.sum(-1, dtype=np.float64), 1, atol=2e-3)

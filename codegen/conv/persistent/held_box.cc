@@ -23,16 +23,18 @@ class HeldBoxProgram final : public BoxProgram {
                std::span<const Scalar> values) override {
     const ConvEpilogue::Sink& sink = epilogue().sinks[output];
     const Box share = ShareOf(sink.per_window);
+    const Scalar exists = program().MaskVariable("exists", Varies::kWithinBlock);
     if (sink.total != nullptr) {
       const int64_t each = Volume(share) / share[0] * form_.JoinedChannels(epilogue(), sink);
       for (int64_t part = 0; part < Volume(share) / each; ++part) {
         const std::span own = values.subspan(part * each, each);
-        program().HandOver(absl::StrCat("AdderTo(total", output, "[held][", part, "], exists)"),
-                           DType::kF32, {own.begin(), own.end()});
+        std::vector<Scalar> arguments = {exists};
+        arguments.insert(arguments.end(), own.begin(), own.end());
+        program().HandOver(absl::StrCat("total", output, "[held][", part, "].AddIf"), DType::kF32,
+                           arguments);
       }
       return;
     }
-    const Scalar exists = program().MaskVariable("exists", Varies::kWithinBlock);
     for (int64_t i = 0; i < Volume(share); ++i) {
       program().Store(output, sink.stored.source->dtype(), values[i],
                       std::cmp_equal(output, collected_.sink)
