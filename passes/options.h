@@ -37,7 +37,8 @@ struct PassOptions {
   bool checks_fp16_range = false;  // A kernel that stores a finite value as infinite says so.
   bool mma_sync = false;           // Tiles take sm_80's main loop on any GPU.
   bool always_skips_hidden_keys = false;  // Otherwise attention does where the cost model gains.
-  // If set, a convolution of any size takes the persistent kernel if it can, on this many blocks.
+  // If set, a convolution of any size takes the persistent kernel if it can, on this many blocks,
+  // in up to four ways.
   int persistent_conv_blocks = 0;
   Fp32Parts fp32_parts = Fp32Parts::kAuto;
   DeviceDescription device;

@@ -61,7 +61,7 @@ class GatherWriter {
     definitions_ += DigitsSource("item" + i,
                                  {{"near" + i, together_},
                                   {"run" + i, patch[3] / tiling_.run},
-                                  {"row" + i, patch[2]},
+                                  {"row" + i, tiling_.gathered_rows()},
                                   {"layer" + i, patch[1]},
                                   {"own_image" + i, patch[0]},
                                   {"row_residue" + i, height.residues},

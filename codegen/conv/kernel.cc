@@ -86,16 +86,19 @@ std::vector<KernelCall> EmitConv(const Region& region, const ConvSchedule& conv,
                                  const PassOptions& options) {
   // Both models are rough, so the tuner gets tilings of both kernels unless one is far ahead.
   constexpr double kFarAhead = 1.5;
+  constexpr double kClearlyAhead = 1.1;
   constexpr double kMinTunedUs = 4;
   constexpr double kLongUs = 40;
-  const size_t most = conv.cost.time_us < kLongUs ? 6 : 8;
+  const size_t most = conv.cost.time_us < kLongUs ? 6 : 12;
   std::span plain = conv.tilings;
   std::span persistent = conv.persistent_tilings;
   bool prefers_persistent = plain.empty();
   if (!plain.empty() && !persistent.empty()) {
-    prefers_persistent = persistent[0].time_us < plain[0].time_us;
-    if (persistent[0].time_us > kFarAhead * plain[0].time_us) persistent = {};
-    persistent = persistent.first(std::min(persistent.size(), most / 2));
+    const double persistent_us = persistent[0].time_us;
+    prefers_persistent = persistent_us < plain[0].time_us;
+    if (persistent_us > kFarAhead * plain[0].time_us) persistent = {};
+    const bool is_clear = kClearlyAhead * persistent_us < plain[0].time_us;
+    persistent = persistent.first(std::min(persistent.size(), is_clear ? most - 1 : most / 2));
     plain = plain.first(std::min(plain.size(), most - persistent.size()));
   }
   if (!options.tunes || (conv.cost.time_us < kMinTunedUs && !plain.empty())) {

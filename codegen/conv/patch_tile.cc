@@ -21,7 +21,7 @@ void PatchTile::SizeBundles(const PatchLayout& layout) {
 void PatchTile::GatherInRuns(const PatchLayout& layout, int64_t bundles) {
   run_bundles = bundles;
   gathered = round_blocks * layout.block_bundles / bundles * layout.axes[0].residues *
-             layout.axes[1].residues * Volume(patch) / run;
+             layout.axes[1].residues * Volume(patch) / patch[2] * gathered_rows() / run;
 }
 
 int64_t PatchTile::PlaceOf(const PatchLayout::Chunk& chunk) const {

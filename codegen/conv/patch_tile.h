@@ -33,12 +33,14 @@ struct PatchTile {
   int64_t run = 1, run_bundles = 1;  // The neighbouring places and bundles that a thread gathers.
   int64_t lead = 0;                  // Unused places in front of each row, which align the runs.
   Box patch = {};
+  bool is_ring = false;       // Of rows. A tile then adds one to those of the tile above.
   int64_t round_blocks = 1;   // The blocks of channels that the patch holds.
   int64_t bundle_units = 0;   // Of 16 bytes.
   int64_t gathered = 0;       // Runs in a round.
   int64_t runs_per_call = 0;  // The loads of one call are in flight together.
 
   int64_t threads() const { return 128 * groups; }
+  int64_t gathered_rows() const { return is_ring ? 1 : patch[2]; }
   Box brick_cells() const { return brick == Brick::kSquare ? Box{1, 1, 8, 8} : Box{1, 1, 1, 64}; }
   int64_t brick_pitch() const { return brick == Brick::kSquare ? patch[3] : 8; }
 

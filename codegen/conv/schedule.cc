@@ -129,7 +129,10 @@ OrRefusal<ConvSchedule> ScheduleConv(const Region& region, const Node& conv,
   }
   if (!schedule.persistent_tilings.empty()) {
     time_us = std::min(time_us, schedule.persistent_tilings[0].time_us);
-    if (options.persistent_conv_blocks > 0) schedule.tilings.clear();
+    if (options.persistent_conv_blocks > 0) {
+      schedule.tilings.clear();
+      schedule.persistent_tilings.resize(std::min<size_t>(schedule.persistent_tilings.size(), 4));
+    }
   }
   cost.time_us = device.rates().launch_us + std::max(cost.time_us, time_us);
   return schedule;

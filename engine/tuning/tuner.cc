@@ -15,7 +15,7 @@
 namespace opf {
 namespace {
 
-constexpr size_t kMaxCandidates = 8;
+constexpr size_t kMaxCandidates = 12;
 // Shorter launches take as long as launching does, whichever candidate runs.
 constexpr double kMinTunedUs = 2.5;
 // A smaller gain is noise.

@@ -77,6 +77,9 @@ struct PersistentConvRates {
     double unit = 74, mma = 17, finish = 1.6, moving = 1.9;
     double collected_byte = 0.08, epilogue_byte = 0.2;
   } latency;
+  struct {
+    double issue = 2.5, unit = 700;
+  } turns;
   double start = 19500, weights_byte = 0.065;
   // With fewer registers to spare, the compiler may spill some.
   int tight_registers = 16;

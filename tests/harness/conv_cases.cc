@@ -14,7 +14,8 @@ std::string Listed(const Ints& values) { return absl::StrJoin(values, ","); }
 
 class ConvWriter {
  public:
-  ConvWriter(int seed, bool large) : random_(seed), large_(large) {}
+  // A `wide` one has many channels, and long rows.
+  ConvWriter(int seed, bool large, bool wide = false) : random_(seed), large_(large), wide_(wide) {}
 
   Case Write() && {
     dtype_ = Pick({0, 1, 2}) == 0 ? "f16" : Pick({0, 1, 2, 3}) == 0 ? "bf16" : "f32";
@@ -68,8 +69,12 @@ class ConvWriter {
     const bool transposed = Pick({0, 1, 2}) == 0;
     const int64_t rank = Pick({1, 2, 2, 2, 3});
     const int64_t groups = Pick({1, 1, 1, 2});
-    const int64_t in = large_ ? Pick({3, 8, 16, 40, 64, 100}) : Pick({2, 3, 8, 20, 36});
-    const int64_t out = large_ ? Pick({8, 16, 24, 64, 130}) : Pick({2, 6, 16, 20});
+    const int64_t in = wide_    ? Pick({16, 28, 48, 64})
+                       : large_ ? Pick({3, 8, 16, 40, 64, 100})
+                                : Pick({2, 3, 8, 20, 36});
+    const int64_t out = wide_    ? Pick({50, 64, 128, 128})
+                        : large_ ? Pick({8, 16, 24, 64, 130})
+                                 : Pick({2, 6, 16, 20});
     Ints image = {Pick({1, 2, 3}), groups * in};
     Ints weights = transposed ? Ints{groups * in, out} : Ints{groups * out, in};
     sizes_ = {image[0], groups * out};
@@ -83,7 +88,8 @@ class ConvWriter {
       const int64_t span = (weights.back() - 1) * dilations.back() + 1;
       pads.push_back(Pick({0, span / 2}));
       const int64_t most = Ints{100, 12, 5}[rank - 1] * (large_ ? 3 : 1);
-      const int64_t narrow = Pick(Range(2, most));
+      const int64_t narrow =
+          Pick(wide_ && axis + 1 == rank ? Range(40, large_ ? 200 : 130) : Range(2, most));
       const int64_t wide = std::max<int64_t>(
           (narrow - 1) * strides.back() + span - 2 * pads.back() + Pick({0, 1}), 1);
       image.push_back(transposed ? narrow : wide);
@@ -160,7 +166,7 @@ class ConvWriter {
   }
 
   std::mt19937 random_;
-  bool large_;
+  bool large_, wide_;
   int names_ = 0;
   std::string dtype_, narrow_, inputs_, body_, value_, other_outputs_;
   Ints sizes_;
@@ -202,16 +208,22 @@ std::vector<Case> PersistentPaths(int height, int width, int row) {
     %y = conv(%x, %w) pads=[0,1] strides=[1,1] dilations=[1,1] : f16[1,16,192,256] %c = convert(%y) : f32[]
     %g = reshape(%c) : f32[1,2,393216] %total = reducesum(%g) axes=[2] %count = constant() values=[393216] : f32[]
     %mean = div(%total, %count) %d = sub(%g, %mean) %squares = mul(%d, %d)
-    %spread = reducesum(%squares) axes=[2] return %spread })";
+    %spread = reducesum(%squares) axes=[2] return %mean, %spread })";
   // The totals are of the results as they are stored.
   const std::string stored_totals =
       absl::Substitute(R"(graph(%x: f16[2,8,$0,$1]) { %w = constant() : f16[16,8,3,3]
     %sums = conv(%x, %w) pads=[1,1] strides=[1,1] dilations=[1,1] : f16[2,16,$0,$1] %y = relu(%sums)
     %c = convert(%y) : f32[] %total = reducesum(%c) axes=[2,3] return %y, %total })",
                        height, width);
+  // So many sums of a thread leave it three channels.
+  const std::string deep_window =
+      absl::Substitute(R"(graph(%x: f16[2,3,24,5,$0]) { %w = constant() : f16[24,3,3,3,3]
+    %sums = conv(%x, %w) pads=[0,0,1] strides=[1,1,1] dilations=[1,1,1] : f16[2,24,22,3,$0]
+    %y = reducemin(%sums) axes=[2] return %y })",
+                       row);
   std::vector<Case> cases;
-  for (const std::string& graph :
-       {shared, reduced, infinite, along_rows, by_rows, odd_runs, variance, stored_totals}) {
+  for (const std::string& graph : {shared, reduced, infinite, along_rows, by_rows, odd_runs,
+                                   variance, stored_totals, deep_window}) {
     cases.push_back({graph,
                      graph == infinite ? Data::kWhole : Data::kRandom,
                      {.precision = Precision::kFp16, .matmul_backend = MatMulBackend::kGenerated}});
@@ -229,6 +241,21 @@ std::vector<Case> RandomConvolutions(int first_seed, int count, bool large) {
       test.options.mma_sync = mma_sync;
       cases.push_back(test);
     }
+  }
+  return cases;
+}
+
+std::vector<Case> HeldWeightsConvolutions(int first_seed, int count, bool large) {
+  const auto holds_weights = [](const KernelCall* kernel) {
+    return kernel->variant.find("weights in registers") != std::string::npos;
+  };
+  std::vector<Case> cases;
+  for (int seed = first_seed; std::ssize(cases) < count; ++seed) {
+    Case test = ConvWriter(seed, large, /*wide=*/true).Write();
+    test.options.persistent_conv_blocks = 2;
+    const Plan plan = PlanFor(test, DescribeTarget("h100"));
+    if (std::ranges::any_of(KernelsOf(plan.launches()), holds_weights))
+      cases.push_back(std::move(test));
   }
   return cases;
 }

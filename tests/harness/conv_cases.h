@@ -14,6 +14,8 @@ std::vector<Case> RandomConvolutions(int first_seed, int count, bool large);
 // The same kind of cases on the persistent kernel, with few blocks, and some that it alone has
 // paths for.
 std::vector<Case> PersistentConvolutions(int first_seed, int count, bool large);
+// Only those for which it may keep the weights in registers.
+std::vector<Case> HeldWeightsConvolutions(int first_seed, int count, bool large);
 
 // Images with their channels last through several layers, as in a residual network. With `large`,
 // there are channels enough for TMA to load windows, and rows enough for stencils.

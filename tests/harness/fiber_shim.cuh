@@ -103,25 +103,40 @@ static u32 SharedAddress(const void* shared) {
   return static_cast<const u8*>(shared) - DynamicShared();
 }
 
-// One thread's share of an instruction whose operands are not swizzled.
-template <class Tile, int kSums>
-[[gnu::optimize("O2")]] static void EmulateWgmma(f32 (&sums)[kSums], u64 a, u64 b, bool adds) {
+// A row of an operand that is not swizzled.
+template <class Tile>
+[[gnu::optimize("O2")]] static void ReadRow(u64 descriptor, int row, f32* to) {
   using Operand = typename Tile::Operand;
-  constexpr int kLanes = 16 / sizeof(Operand);
-  const auto read = [](u64 descriptor, int row, f32* to) {
-    for (int chunk = 0; chunk < 2; ++chunk) {
-      const u32 unit = descriptor % 0x4000 + chunk * (descriptor >> 16) % 0x4000 +
-                       row / 8 * (descriptor >> 32) + row % 8;
-      if (unit * 16 >= Tile::kSharedBytes) launch->violation = "an operand beyond shared memory";
-      for (int lane = 0; lane < kLanes; ++lane)
-        *to++ = Widen(reinterpret_cast<const Operand*>(DynamicShared() + unit * 16)[lane]);
-    }
-  };
+  for (int chunk = 0; chunk < 2; ++chunk) {
+    const u32 unit = descriptor % 0x4000 + chunk * (descriptor >> 16) % 0x4000 +
+                     row / 8 * (descriptor >> 32) + row % 8;
+    if (unit * 16 >= Tile::kSharedBytes) launch->violation = "an operand beyond shared memory";
+    for (u32 lane = 0; lane < 16 / sizeof(Operand); ++lane)
+      *to++ = Widen(reinterpret_cast<const Operand*>(DynamicShared() + unit * 16)[lane]);
+  }
+}
+
+// The thread's own row of an operand in registers.
+template <class Tile>
+static void ReadRow(const u32 (&fragment)[4], int row, f32* to) {
+  using Word = Vector<typename Tile::Operand, 4 / sizeof(typename Tile::Operand)>;
+  const Vector<Word, 4>* quad = FromWarp(BitCast<Vector<Word, 4>>(fragment)) + row % 8 * 4;
+  for (int word = 0; word < 8; ++word) {
+    for (const auto lane : quad[word % 4].lanes[word / 4 * 2 + row / 8 % 2].lanes)
+      *to++ = Widen(lane);
+  }
+}
+
+// One thread's share of an instruction.
+template <class Tile, int kSums>
+[[gnu::optimize("O2")]] static void EmulateWgmma(f32 (&sums)[kSums], const auto& a, u64 b,
+                                                 bool adds) {
+  constexpr int kLanes = 16 / sizeof(typename Tile::Operand);
   f32 rows[2][2 * kLanes], column[2 * kLanes];
   for (int half = 0; half < 2; ++half)
-    read(a, threadIdx.x / 32 % 4 * 16 + half * 8 + threadIdx.x % 32 / 4, rows[half]);
+    ReadRow<Tile>(a, threadIdx.x / 32 % 4 * 16 + half * 8 + threadIdx.x % 32 / 4, rows[half]);
   for (int i = 0; i < kSums / 2; ++i) {
-    read(b, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, column);
+    ReadRow<Tile>(b, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, column);
     for (int half = 0; half < 2; ++half) {
       f32& sum = sums[i / 2 * 4 + half * 2 + i % 2];
       if (!adds) sum = 0;
@@ -190,6 +205,7 @@ static void Mma(const u32 (&a)[4], const u32 (&b)[4], f32* sums) {
 }
 
 #define __syncthreads() SyncThreadsOf(0, launch->threads)
+#include "conv/held_weights.cuh"
 #include "conv/persistent.cuh"
 #include "matmul/depthwise.cuh"
 #undef __syncthreads

@@ -17,7 +17,7 @@ namespace opf {
 namespace {
 
 bool NeedsFibers(const KernelCall& call) {
-  return absl::StrContains(call.source, "PersistentConvolution") ||
+  return absl::StrContains(call.source, "GeneratedCode{") ||
          absl::StrContains(call.source, "PointwiseDepthwise");
 }
 

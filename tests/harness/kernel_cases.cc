@@ -663,6 +663,11 @@ Cases PersistentTiles() {
   return PersistentConvolutions(GTEST_FLAG_GET(random_seed) * kCount * 2, kCount, kLarge);
 }
 
+template <int kCount, bool kLarge>
+Cases HeldWeights() {
+  return HeldWeightsConvolutions(GTEST_FLAG_GET(random_seed) * kCount * 20, kCount, kLarge);
+}
+
 // --gtest_random_seed=N gives other graphs.
 Cases RandomGraphs() {
   constexpr int kGraphs = 100;
@@ -865,6 +870,7 @@ std::vector<Family> SmallFamilies() {
           {"Stencils", Stencils},
           {"StencilsOfAnySize", [] { return WithSizesAsArguments({Stencils}); }},
           {"PersistentConvolutions", PersistentTiles<16, false>},
+          {"HeldWeights", HeldWeights<8, false>},
           {"ProjectedDepthwise", [] { return ProjectedDepthwiseCases(false); }},
           {"BarelyTuned", BarelyTuned}};
 }
@@ -877,6 +883,7 @@ std::vector<Family> LargeFamilies() {
           {"TunedEpilogues", TunedEpilogues},
           {"TunedConvolutions", TileConvolutions<16, true>},
           {"TunedPersistentConvolutions", PersistentTiles<16, true>},
+          {"TunedHeldWeights", HeldWeights<12, true>},
           {"TunedNetworks", [] { return Networks(true); }},
           {"TunedAttention", [] { return AttentionCases(true); }},
           {"TunedJoinedMatMuls", [] { return JoinedMatMuls(true); }},

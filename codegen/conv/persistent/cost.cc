@@ -16,11 +16,11 @@ struct WorkerTile {
     const PatchLayout& layout = form.layout();
     units = Real(tiling.units());
     mmas = Real(Volume(tiling.bricks) * form.parts * layout.blocks * form.products->count);
-    operand_lines = mmas * Real(16 + form.width() / 4);
+    operand_lines = mmas * Real(16 + (form.holds_weights ? 0 : form.width() / 4));
     tensor_cycles = std::max(mmas * Real(form.width() / 2), operand_lines);
     arithmetic = 4 * units * Real(form.instructions);
 
-    const double runs = Real(4 * tiling.groups * tiling.runs_per_call);
+    const double runs = Real(4 * tiling.groups * tiling.runs_per_call * tiling.gather_calls());
     const int64_t run_units = tiling.run_bundles * tiling.run * std::ssize(layout.planes);
     loads = runs * Real(tiling.run_bundles * form.of_bundle.loads);
     gather_instructions =
@@ -29,7 +29,7 @@ struct WorkerTile {
     const int64_t row_bytes = tiling.patch[3] * layout.axes[2].stride * problem.loaded_bytes;
     // Short rows waste part of the sectors at their ends.
     const int64_t waste = problem.loads_channels_last || tiling.tiles[3] == 1 ? 0 : kSectorBytes;
-    loaded_bytes = Real((row_bytes + waste) * tiling.patch[1] * tiling.patch[2] *
+    loaded_bytes = Real((row_bytes + waste) * tiling.patch[1] * tiling.gathered_rows() *
                         layout.input_channels * layout.axes[0].residues * layout.axes[1].residues);
 
     const double tiles = Real(Volume(tiling.tiles) * form.panels());
@@ -66,8 +66,8 @@ struct WorkerTile {
     // Each instruction stores a piece of eight cells for each of four channels.
     const int64_t piece =
         8 * form.cell[3] * sink.per_window[3] / problem.epilogue.window[3] * width;
-    pieces = 4 * stores;
-    const bool has_gaps = 8 * own < std::max(piece, kSectorBytes);
+    pieces = (form.holds_weights ? 8 : 4) * stores;
+    const bool has_gaps = 8 / form.held_cells() * own < std::max(piece, kSectorBytes);
     partial_sectors =
         pieces * (has_gaps ? Real(CeilDiv(piece, kSectorBytes)) + misaligned : 2 * misaligned);
   }
@@ -78,6 +78,26 @@ struct WorkerTile {
   double collected_stores = 0, collected_bytes = 0, collected_runs = 0, pieces = 0,
          partial_sectors = 0;
 };
+
+double LatencyOfWorker(const WorkerTile& work, const PersistentTiling& tiling, double finish,
+                       double moving, const PersistentConvRates& rates) {
+  const double groups = Real(tiling.groups);
+  const double unit_alone =
+      rates.latency.unit +
+      (work.tensor_cycles + rates.latency.mma * work.mmas + rates.latency.finish * finish) /
+          work.units;
+  return Real(CeilDiv(tiling.units(), tiling.groups)) *
+             std::max(unit_alone, (work.tensor_cycles * groups + finish) / work.units) +
+         rates.latency.moving * moving / groups +
+         rates.latency.collected_byte * work.collected_bytes +
+         rates.latency.epilogue_byte * work.epilogue_bytes;
+}
+
+// Each of two groups does half of the tile, one step after another.
+double LatencyInTurns(const WorkerTile& work, double issue, const PersistentConvRates& rates) {
+  return (work.tensor_cycles + rates.turns.issue * issue + rates.turns.unit * work.units) / 2 +
+         rates.latency.epilogue_byte * work.epilogue_bytes;
+}
 
 }  // namespace
 
@@ -100,15 +120,9 @@ double PredictUs(const ConvProblem& problem, const PersistentTiling& tiling,
                         rates.issue.run * work.collected_runs + rates.issue.group * groups;
   const double memory =
       rates.memory.byte * work.memory_bytes + rates.memory.partial_sector * work.partial_sectors;
-  const double unit_alone =
-      rates.latency.unit +
-      (work.tensor_cycles + rates.latency.mma * work.mmas + rates.latency.finish * finish) /
-          work.units;
-  const double latency =
-      Real(CeilDiv(tiling.units(), tiling.groups)) *
-          std::max(unit_alone, (work.tensor_cycles * groups + finish) / work.units) +
-      rates.latency.moving * moving / groups + rates.latency.collected_byte * work.collected_bytes +
-      rates.latency.epilogue_byte * work.epilogue_bytes;
+  const double latency = tiling.form.holds_weights
+                             ? LatencyInTurns(work, finish + moving, rates)
+                             : LatencyOfWorker(work, tiling, finish, moving, rates);
   const int64_t strips =
       CeilDiv(tiling.tiles[0] * tiling.image_strips() * tiling.form.panels(), tiling.blocks);
   const double in_turn = Real(CeilDiv(strips, tiling.workers)) / Real(strips);
@@ -116,7 +130,7 @@ double PredictUs(const ConvProblem& problem, const PersistentTiling& tiling,
       SoftMaximum({work.tensor_cycles, data_path, finish + moving, memory, latency * in_turn}) *
       (tiling.spare_registers < rates.tight_registers ? rates.tight_factor : 1);
   return device.CyclesToUs(rates.start + rates.weights_byte * Real(tiling.form.weights_bytes()) +
-                           Real(strips * tiling.strip) * tile);
+                           Real(strips * (tiling.strip + tiling.lead_rows())) * tile);
 }
 
 }  // namespace opf

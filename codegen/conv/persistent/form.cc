@@ -14,7 +14,7 @@ namespace {
 
 using Chunk = PatchLayout::Chunk;
 
-constexpr int64_t kMostSums = 128;  // In one thread.
+constexpr int64_t kMostSums = 136;  // In one thread, which leaves three groups 32 other registers.
 constexpr int64_t kMostCellOutputs = 64;
 // They are all unrolled, and their tables are part of the source.
 constexpr int64_t kMostProducts = 512;
@@ -159,6 +159,7 @@ class FormSearch {
           outputs * least.block_slices() <= 16 * kMostProducts * std::ssize(least.slices))
         TryMerging(std::make_shared<const PatchLayout>(least.WithCells(conv, multiples)));
     }
+    TryHoldingWeights(conv);
   }
 
   std::vector<CellForm> Best(const Region& region) && {
@@ -175,8 +176,8 @@ class FormSearch {
       if (of_box->second < 0) continue;
       form.instructions = of_box->second * form.sums() / Volume(form.BoxOf(epilogue_.window));
       for (const ConvEpilogue::Sink& sink : epilogue_.sinks) {
-        if (sink.total == nullptr) continue;
-        const int64_t boxes = form.columns / 4 / form.BoxOf(epilogue_.window)[0];
+        if (!sink.leaves_partials()) continue;
+        const int64_t boxes = form.held_channels() / form.BoxOf(epilogue_.window)[0];
         form.total_registers += (sink.total->op == Op::kComposite ? 4 : 1) * boxes *
                                 form.BoxOf(sink.per_window)[0] /
                                 form.JoinedChannels(epilogue_, sink);
@@ -220,6 +221,41 @@ class FormSearch {
     }
   }
 
+  // For a plane whose result is stored by rows. A thread has two channels of pairs of cells.
+  void TryHoldingWeights(const ConvShape& conv) {
+    constexpr int64_t kChannels = 64;
+    constexpr int64_t kMostRegisters = 208;  // For the weights and the sums.
+    const PatchLayout& least = problem_.layout;
+    const auto& [depth, height, width] = least.axes;
+    const Box& window = epilogue_.window;
+    const int64_t channels = least.output_channels;
+    if (window[0] > 1 || epilogue_.stores_channels_last || channels % 2 != 0 ||
+        2 * channels <= kChannels || depth.output > 1 || depth.halo > 0)
+      return;
+    CellForm form{.columns = kChannels,
+                  .parts = channels % (2 * kChannels) == 0 ? 2 : 1,
+                  .holds_weights = true};
+    // A turn of two rows hides more of the other group's work.
+    const int64_t rows =
+        std::max(std::lcm(window[2], height.phases), std::min<int64_t>(height.output, 2));
+    form.cell =
+        form.unit_cell = {1, 1, rows, std::lcm(window[3] / std::gcd(window[3], 2), width.phases)};
+    if (Volume(form.cell) > 2 && window[2] == 1) form.unit_cell[2] = 1;
+    form.apart = Volume(form.unit_cell);
+    form.passes = Volume(form.cell) / form.apart;
+    if (depth.phases > 1 || form.apart * kChannels / 2 > kMostSums) return;
+    const auto layout = std::make_shared<const PatchLayout>(
+        least.WithCells(conv, {1, rows / height.phases, form.cell[3] / width.phases}));
+    form.products = std::make_shared<const CellProducts>(PairChunks(layout, 1));
+    if (layout->block_bundles != 2 || form.products->has_zeros ||
+        form.weights_registers() + form.sums() > kMostRegisters ||
+        std::ranges::any_of(form.products->of_phases, std::ranges::empty))
+      return;
+    form.of_bundle = LoadsOfBundle(problem_, *layout);
+    form.repeats = {2, 1, 1, std::gcd(2 * form.cell[3] / window[3], epilogue_.windows(3))};
+    forms_.emplace_back(0, form);
+  }
+
   // Threads that share those would each repeat all that follows from the reduction.
   bool ReducesOnlyChannels() const {
     return epilogue_.window[0] > 1 && Volume(epilogue_.window) == epilogue_.window[0] &&
@@ -231,7 +267,8 @@ class FormSearch {
     form.passes = form.quad_takes_rows ? 1 : Volume(form.cell) / Volume(form.unit_cell);
     form.apart = Volume(form.cell) / form.passes / form.products->merged;
     for (int64_t most = 256; most >= 8; most /= 2) {
-      const int64_t columns = EvenPart(channels, most, 8);
+      const int64_t columns =
+          EvenPart(channels, most, form.products->merged % 2 == 0 && !form.quad_takes_rows ? 4 : 8);
       if (std::exchange(form.columns, columns) == columns || form.sums() > kMostSums ||
           !SizeBox(form))
         continue;

@@ -45,6 +45,7 @@ struct CellForm {
   int64_t passes = 1, apart = 1;
   Box cell = {}, unit_cell = {};  // In outputs, after a 1.
   bool quad_takes_rows = false;   // Each of its threads has all channels of one row of the cell.
+  bool holds_weights = false;     // In registers. Rows are then channels, and columns cells.
   Box repeats = {1, 1, 1, 1};     // The windows in a box.
   Box sharers = {1, 1, 1, 1};     // The threads that share a window.
 
@@ -54,13 +55,17 @@ struct CellForm {
 
   const PatchLayout& layout() const { return *products->layout; }
   int64_t width() const { return columns * products->merged; }
-  int64_t held_channels() const { return columns / (quad_takes_rows ? 1 : 4); }
+  int64_t held_channels() const { return holds_weights ? 2 : columns / (quad_takes_rows ? 1 : 4); }
+  // The neighbouring cells of a row whose sums a thread has.
+  int64_t held_cells() const { return holds_weights ? 2 : 1; }
   int64_t sums() const { return apart * width() / 2; }
   int64_t column_tiles() const { return CeilDiv(layout().output_channels, columns * parts); }
   int64_t panels() const { return column_tiles() * layout().groups; }
   int64_t weights_bytes() const {
     return 16 * parts * width() * layout().blocks * std::ssize(products->weights);
   }
+  int64_t weights_registers() const { return holds_weights ? weights_bytes() / parts / 512 : 0; }
+  int64_t shared_weights_bytes() const { return holds_weights ? 0 : weights_bytes(); }
   Box BoxOf(const Box& per_window) const { return ShareOfBox(per_window, repeats, sharers); }
   // The neighbouring channels of a total that a thread adds up together.
   int64_t JoinedChannels(const ConvEpilogue& epilogue, const ConvEpilogue::Sink& sink) const;

@@ -48,7 +48,7 @@ std::string PrefetchSource(const Region& region, const ConvProblem& problem,
     PrefetchPatch<$0, $1, $2, $3, $4>(thread, in$5 + (i64{at.image} * $6 + $7) * $8,
         $9);
 )",
-      planes, tiling.patch[1] * depth.stride, tiling.patch[2] * height.stride,
+      planes, tiling.patch[1] * depth.stride, tiling.gathered_rows() * height.stride,
       tiling.patch[3] * width.stride * pixel_bytes, tiling.threads(), problem.image_input, channels,
       problem.loads_channels_last ? "0" : absl::StrCat("at.group * ", planes),
       depth.input * height.input * width.input,
@@ -64,7 +64,10 @@ PlaneTotals TotalsOf(const ConvEpilogue& epilogue, const PersistentTiling& tilin
     shares.push_back(tiling.form.BoxOf(sink.per_window)[0]);
     joined.push_back(tiling.form.JoinedChannels(epilogue, sink));
   }
-  return {epilogue, tiling.image_strips() * 4 * tiling.groups / tiling.form.parts, shares, joined};
+  return {epilogue,
+          tiling.image_strips() * (tiling.form.holds_weights ? 1 : 4) * tiling.groups /
+              tiling.form.parts,
+          shares, joined};
 }
 
 // The lambdas `finish`, `leave` and `run_at`.
@@ -85,7 +88,7 @@ class HeldEpilogueWriter {
                                               : "  using Rows = Sharers<1, 4>;\n";
     for (const PlaneTotals::Partials& p : totals_.partials()) {
       absl::SubstituteAndAppend(&source, "  $0 total$1[$2][$3];\n", p.type, p.output,
-                                form_.columns / 4 / box_[0], p.share);
+                                form_.held_channels() / box_[0], p.share);
     }
     absl::StrAppend(&source, CollectedPlaceSource(), FinishSource(writer), LeaveSource(),
                     RunAtSource());
@@ -119,9 +122,8 @@ class HeldEpilogueWriter {
                              : "";
     for (int i = 1; i < 4; ++i) {
       const std::string name(1, "cdhw"[i]);
-      absl::SubstituteAndAppend(&source,
-                                "    Index in_tile_$0 = box.$0, $0 = at.$0 * $1 + box.$0;\n", name,
-                                form_.cell[i] / box_[i]);
+      absl::SubstituteAndAppend(&source, "    Index in_tile_$0 = box.$0, $0 = $1 + box.$0;\n", name,
+                                FirstIn(i, box_[i]));
       const int64_t count = epilogue_.sizes[i] / box_[i];
       if (tiling_.tiles[i] * tiling_.outputs[i] / box_[i] > count)
         absl::SubstituteAndAppend(&exists, " & ($0 < $1)", name, count);
@@ -147,9 +149,10 @@ class HeldEpilogueWriter {
     for (const PlaneTotals::Partials& p : totals_.partials()) {
       for (int64_t i = 0; i < p.share; ++i) {
         absl::SubstituteAndAppend(
-            &source, "    LeaveOfCells(total$0[held][$1], $2 + (c * $3 + $1) * $4 + part, $5);\n",
+            &source,
+            "    LeaveOfCells<$6>(total$0[held][$1], $2 + (c * $3 + $1) * $4 + part, $5);\n",
             p.output, i, totals_.Source(p, "at.image"), p.channels == p.share ? 0 : p.share,
-            totals_.parts(), has_channel);
+            totals_.parts(), has_channel, form_.holds_weights ? "1, 4" : "4, 8");
       }
     }
     return source + "  };\n";
@@ -163,8 +166,15 @@ class HeldEpilogueWriter {
     if (axis == 0)
       return absl::Substitute("Index(at.channel / $0 * $1)", epilogue_.window[0],
                               sink().per_window[0]);
-    return absl::Substitute("Index(at.$0 * $1)", std::string(1, "cdhw"[axis]),
-                            form_.cell[axis] / epilogue_.window[axis] * sink().per_window[axis]);
+    return absl::Substitute("Index($0 * $1)", FirstIn(axis, epilogue_.window[axis]),
+                            sink().per_window[axis]);
+  }
+
+  // The tile's first output along a spatial axis, counted in `unit`s, which may span two cells.
+  std::string FirstIn(int axis, int64_t unit) const {
+    const int64_t common = std::gcd(unit, form_.cell[axis]);
+    return absl::Substitute("at.$0 / $1 * $2", std::string(1, "cdhw"[axis]), unit / common,
+                            form_.cell[axis] / common);
   }
 
   std::string CollectedPlaceSource() const {
@@ -249,16 +259,18 @@ KernelCall PersistentConvKernel(const Region& region, const ConvSchedule& schedu
   const std::string body = absl::Substitute(
       R"(  const auto prefetch = [&](const Place& at, u32 thread) {
 $3  };
-  const auto gather = [&](const Place& at, u32 thread, uint4* patch, auto while_loading) {
-    constexpr u32 round = 0, call = 0;
+  const auto gather = [&](const Place& at, u32 call, u32 thread, uint4* patch, auto while_loading) {
+    constexpr u32 round = 0;
     Splitter splitter;
 $0  };
-$4$1  PersistentConvolution<Tile>::Run(in$2, extent, out$5, GeneratedCode{stage, prefetch, gather, finish, leave, run_at});
+$4$1  $6Convolution<Tile>::Run(in$2, extent, out$5, GeneratedCode{stage, prefetch, gather, finish, leave, run_at});
 )",
       gather, epilogue.lambda, packed, PrefetchSource(region, schedule.problem, tiling),
-      WriteStaging(region, schedule.problem.epilogue, call), std::max(tiling.collected.sink, 0));
+      WriteStaging(region, schedule.problem.epilogue, call), std::max(tiling.collected.sink, 0),
+      tiling.form.holds_weights ? "HeldWeights" : "Persistent");
   return writer.Finish(std::move(call), EmitterKind::kConv, body,
-                       "#include \"conv/persistent.cuh\"\n\n" +
+                       absl::Substitute("#include \"conv/$0.cuh\"\n\n",
+                                        tiling.form.holds_weights ? "held_weights" : "persistent") +
                            WritePersistentTile(schedule.problem, tiling, region.IsWeight(packed)),
                        epilogue.finisher);
 }

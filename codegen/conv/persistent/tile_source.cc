@@ -152,15 +152,20 @@ std::string WritePersistentTile(const ConvProblem& problem, const PersistentTili
       tiling.patch_units, tiling.worker_units, tiling.shared_bytes,
       RoundUp(problem.epilogue.staged_bytes, 128), tiling.joined_tiles);
   if (const CollectedTile& runs = tiling.collected; runs.sink >= 0) {
-    absl::SubstituteAndAppend(&members, "  using Collected = Runs<$0, $1, $2, $3>;\n",
-                              problem.epilogue.sinks[runs.sink].stored.source->dtype(), runs.runs(),
-                              runs.word, tiling.threads());
+    const int64_t copiers = form.holds_weights ? tiling.groups : 1;
+    absl::SubstituteAndAppend(
+        &members,
+        "  static constexpr int kOwnRuns = $1;\n  using Collected = Runs<$0, kOwnRuns, $2, $3>;\n",
+        problem.epilogue.sinks[runs.sink].stored.source->dtype(), runs.runs() / copiers, runs.word,
+        tiling.threads() / copiers);
   }
   AddProducts(tiling, sources);
   AddWeights(problem.layout, *form.products, sources);
-  return absl::StrCat(sources.tables, "\nstruct Tile {\n", members, PlacesSource(tiling),
-                      "#ifdef __CUDA_ARCH__\n",
-                      WgmmaSource(layout.dtype, static_cast<int>(form.width())), "#endif\n};\n");
+  return absl::StrCat(
+      sources.tables, "\nstruct Tile {\n", members, PlacesSource(tiling), "#ifdef __CUDA_ARCH__\n",
+      form.holds_weights ? RegisterWgmmaSource(layout.dtype, 64)
+                         : WgmmaSource(layout.dtype, static_cast<int>(form.width())),
+      "#endif\n};\n");
 }
 
 }  // namespace opf

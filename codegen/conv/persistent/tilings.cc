@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kMostBricks = 32;
 constexpr int64_t kMostGroups = 6;  // In a block.
 constexpr int64_t kMostStrip = 64;
-constexpr size_t kMostPersistentTilings = 4;
+constexpr size_t kMostPersistentTilings = 11;
 
 // The least number from `least` on that leaves the same remainder as `like`.
 int64_t CongruentFrom(int64_t least, int64_t like, int64_t modulus) {
@@ -33,6 +33,7 @@ class PersistentSearch {
     tiling_.round_blocks = form.layout().blocks;
     for (int i = 1; i < 4; ++i)
       cells_[i] = CeilDiv(problem_.epilogue.windows(i) * problem_.epilogue.window[i], form.cell[i]);
+    if (form.holds_weights) return TryRing();
     if (form.sharers[3] > 1) {
       cells_[3] = form.sharers[3];
       return TryRows(kSquare, cells_[3]);
@@ -82,6 +83,16 @@ class PersistentSearch {
     }
   }
 
+  // A tile is a whole row of cells.
+  void TryRing() {
+    tiling_.is_ring = true;
+    tiling_.brick = PatchTile::Brick::kRow;
+    tiling_.cells = {1, 1, 1, RoundUp(cells_[3], tiling_.form.held_cells())};
+    tiling_.bricks[3] = CeilDiv(cells_[3], tiling_.brick_cells()[3]);
+    tiling_.SizeRows(tiling_.form.layout(), problem_.loads_channels_last);
+    if (tiling_.units() % 2 == 0) TryTile();
+  }
+
   // Whether any fits.
   bool TryLayers() {
     int64_t tried = 0;
@@ -104,6 +115,7 @@ class PersistentSearch {
       tiling.tiles[i] = CeilDiv(cells_[i], tiling.cells[i]);
       if (i < 3) tiling.patch[i] = tiling.cells[i] + layout.axes[i - 1].halo;
     }
+    if (tiling.is_ring) ++tiling.patch[2];
     tiling.SizeBundles(layout);
     tiling.patch_units = RoundUp(layout.blocks * layout.block_bundles * tiling.bundle_units, 8);
     tiling.collected = {};
@@ -128,6 +140,7 @@ class PersistentSearch {
 
   bool TryWorkers() {
     PersistentTiling& tiling = tiling_;
+    if (tiling.form.holds_weights) return TryTurns();
     bool fits = false;
     for (tiling.groups = 1; tiling.groups <= std::min(kMostGroups, tiling.units());
          ++tiling.groups) {
@@ -148,6 +161,16 @@ class PersistentSearch {
     return fits || tiling.units() < 4;
   }
 
+  // Each of two groups stores the runs of its own channels.
+  bool TryTurns() {
+    PersistentTiling& tiling = tiling_;
+    tiling.groups = 2;
+    if (!FitSharedMemory()) return false;
+    if (tiling.collected.sink >= 0 && tiling.form.parts == 1) return true;
+    if (FitsRegisters(ShareGather())) Rate();
+    return true;
+  }
+
   // Returns the registers that a thread needs for its share of a patch.
   int64_t ShareGather() {
     constexpr int64_t kRunRegisters = 3;
@@ -156,7 +179,7 @@ class PersistentSearch {
     const int64_t bundles = layout.blocks * layout.block_bundles;
     const auto registers = [&](int64_t together) {
       tiling.GatherInRuns(layout, together);
-      tiling.runs_per_call = CeilDiv(tiling.gathered, tiling.threads());
+      tiling.runs_per_call = CeilDiv(tiling.gathered, tiling.threads() * tiling.gather_calls());
       return tiling.runs_per_call * (together * tiling.form.of_bundle.registers + kRunRegisters);
     };
     int64_t best = 1;
@@ -173,7 +196,7 @@ class PersistentSearch {
         device_.architecture().registers / (tiling.threads() * tiling.workers) / 8 * 8, 255);
     const int64_t sums = tiling.form.sums();
     tiling.spare_registers =
-        all - tiling.form.total_registers - kOtherRegisters -
+        all - tiling.form.total_registers - tiling.form.weights_registers() - kOtherRegisters -
         (tiling.holds_next_patch ? sums + gather_registers : std::max(sums, gather_registers));
     return tiling.spare_registers >= 0;
   }
@@ -189,7 +212,7 @@ class PersistentSearch {
                            tiling.bricks[3] * covered[3] - tiling.cells[3];
     tiling.worker_units = tiling.patch_units + RoundUp(tiling.collected.bytes, 128) / 16;
     tiling.shared_bytes = RoundUp(problem_.epilogue.staged_bytes, 128) +
-                          tiling.form.weights_bytes() +
+                          tiling.form.shared_weights_bytes() +
                           16 * (tiling.workers * tiling.worker_units + beyond + kOperandUnits);
     return tiling.shared_bytes <= architecture.shared_bytes - architecture.system_shared_bytes;
   }
@@ -199,10 +222,10 @@ class PersistentSearch {
     PersistentTiling& tiling = tiling_;
     const auto length = [&](int64_t strip) {
       const int64_t strips = tiling.tiles[0] * CeilDiv(tiling.image_tiles(), strip);
-      return CeilDiv(strips, blocks * tiling.workers) * (3 * strip + 1);
+      return CeilDiv(strips, blocks * tiling.workers) * (3 * (strip + tiling.lead_rows()) + 1);
     };
     tiling.strip = 1;
-    if (!problem_.epilogue.has_totals() && tiling.joined_tiles == 1) return;
+    if (!problem_.epilogue.has_totals() && tiling.joined_tiles == 1 && !tiling.is_ring) return;
     for (int64_t most = 2; most <= kMostStrip; most += CeilDiv(most, 4)) {
       const int64_t strip = EvenShare(tiling.image_tiles(), most, 1);
       if (length(strip) < length(tiling.strip)) tiling.strip = strip;
@@ -217,9 +240,9 @@ class PersistentSearch {
     ChooseStrip(of_panel);
     tiling.blocks = form.panels() * std::min(of_panel, tiling.tiles[0] * tiling.image_strips());
     tiling.time_us = PredictUs(problem_, tiling, device_);
-    PersistentTiling& known =
-        best_[{form.width(), form.sums(), tiling.groups, tiling.workers, tiling.collected.sink,
-               tiling.holds_next_patch ? 1 : 0, form.quad_takes_rows ? 1 : 0}];
+    PersistentTiling& known = best_[{form.width(), form.sums(), tiling.groups, tiling.workers,
+                                     tiling.collected.sink, tiling.holds_next_patch ? 1 : 0,
+                                     form.quad_takes_rows ? 1 : 0, form.holds_weights ? 1 : 0}];
     if (known.time_us == 0 || tiling.time_us < known.time_us) known = tiling;
   }
 
@@ -228,7 +251,7 @@ class PersistentSearch {
   Box cells_ = {};  // Of an image.
   PersistentTiling tiling_;
   // The model is rough, so the tuner gets the best of each kind.
-  std::map<std::array<int64_t, 7>, PersistentTiling> best_;
+  std::map<std::array<int64_t, 8>, PersistentTiling> best_;
 };
 
 }  // namespace
@@ -243,6 +266,7 @@ std::string PersistentTiling::ToString() const {
       form.columns, " channels, ", form.sums(), " sums, ",
       form.products->merged > 1 ? absl::StrCat(form.products->merged, " phases merged, ") : "",
       workers, " x ", threads(), " threads", form.quad_takes_rows ? ", by rows" : "",
+      form.holds_weights ? ", weights in registers" : "",
       brick == Brick::kWrapped ? ", wrapped" : "", collected.sink >= 0 ? ", collected" : "",
       holds_next_patch ? ", loading ahead" : "");
 }
@@ -281,7 +305,9 @@ CollectedTile CollectTile(const ConvProblem& problem, const PersistentTiling& ti
   }
   const int64_t share = form.BoxOf(sink.per_window)[0];
   const int64_t dense = share * collected.strides[0];
-  collected.box_stride = CongruentFrom(dense, 2 * vector + dense % vector, 8 * vector);
+  // A warp stores to four boxes of channels at once, or to eight if it holds their weights.
+  const int64_t apart = form.holds_weights ? vector : 2 * vector;
+  collected.box_stride = CongruentFrom(dense, apart + dense % vector, 8 * vector);
   collected.bytes =
       (CeilDiv(collected.extents[0], share) * collected.box_stride + 3 * vector) * width;
   return collected;

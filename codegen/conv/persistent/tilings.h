@@ -22,6 +22,10 @@ struct PersistentTiling : PatchTile {
   double time_us = 0;
 
   int64_t units() const { return Volume(bricks) * form.parts * form.passes; }
+  // One in each turn, if two groups take turns.
+  int64_t gather_calls() const { return form.holds_weights ? units() / 2 : 1; }
+  // Those that a ring gathers before a strip's first tile.
+  int64_t lead_rows() const { return is_ring ? form.layout().axes[1].halo : 0; }
   bool staggers() const { return workers == 1 && groups == units() && collected.sink < 0; }
   int64_t image_tiles() const { return tiles[1] * tiles[2] * tiles[3]; }
   int64_t image_strips() const { return CeilDiv(image_tiles(), strip); }
