@@ -86,7 +86,7 @@ std::vector<KernelCall> EmitConv(const Region& region, const ConvSchedule& conv,
                                  const PassOptions& options) {
   // Both models are rough, so the tuner gets tilings of both kernels unless one is far ahead.
   constexpr double kFarAhead = 1.5;
-  constexpr double kClearlyAhead = 1.1;
+  constexpr double kClearlyAhead = 1.1;  // The first kernel then keeps one candidate.
   constexpr double kMinTunedUs = 4;
   constexpr double kLongUs = 40;
   const size_t most = conv.cost.time_us < kLongUs ? 6 : 12;

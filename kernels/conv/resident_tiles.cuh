@@ -17,8 +17,8 @@
 //   kHoldsNextPatch          Otherwise it waits in L2, which leaves the registers to the sums.
 //   kStaggers                The groups multiply in turn, where no other work would overlap theirs.
 //   kSavesRegisters          What follows from a thread's number is computed anew at each use.
-//   kOwnRuns                 Those that the threads who copy together have.
 //   kCollects, Collected     An output is stored in runs. They go on through kJoinedTiles tiles.
+//   kOwnRuns                 Those of a worker, or of a group that holds weights.
 #pragma once
 
 #include "common/launch.cuh"

@@ -51,7 +51,10 @@ bool WeighsValues(const Value* probabilities) {
 Replacement DropMaximum(Rewriter& r) {
   // The sum of any row then stays far from the ends of fp32's range.
   constexpr double kMostMagnitude = 32;
-  Value *x = nullptr, *terms = nullptr, *maximum = nullptr, *sum = nullptr;
+  Value* x = nullptr;
+  Value* terms = nullptr;
+  Value* maximum = nullptr;
+  Value* sum = nullptr;
   const auto exponential = Is(Op::kExp, Is(Op::kSub, Any(x), From(Op::kReduceMax, maximum)));
   if (r.root().dtype() != DType::kF32 ||
       !Is(Op::kMul, Named(terms, exponential),

@@ -1,6 +1,7 @@
 #include "harness/conv_cases.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <random>
 
@@ -65,16 +66,17 @@ class ConvWriter {
     return Define("transpose", Input(sizes), absl::StrCat("order=[", Listed(order), "]"));
   }
 
+  std::array<int64_t, 2> Channels() {
+    if (wide_) return {Pick({16, 28, 48, 64}), Pick({50, 64, 128, 128})};
+    if (large_) return {Pick({3, 8, 16, 40, 64, 100}), Pick({8, 16, 24, 64, 130})};
+    return {Pick({2, 3, 8, 20, 36}), Pick({2, 6, 16, 20})};
+  }
+
   void Convolve() {
     const bool transposed = Pick({0, 1, 2}) == 0;
     const int64_t rank = Pick({1, 2, 2, 2, 3});
     const int64_t groups = Pick({1, 1, 1, 2});
-    const int64_t in = wide_    ? Pick({16, 28, 48, 64})
-                       : large_ ? Pick({3, 8, 16, 40, 64, 100})
-                                : Pick({2, 3, 8, 20, 36});
-    const int64_t out = wide_    ? Pick({50, 64, 128, 128})
-                        : large_ ? Pick({8, 16, 24, 64, 130})
-                                 : Pick({2, 6, 16, 20});
+    const auto [in, out] = Channels();
     Ints image = {Pick({1, 2, 3}), groups * in};
     Ints weights = transposed ? Ints{groups * in, out} : Ints{groups * out, in};
     sizes_ = {image[0], groups * out};

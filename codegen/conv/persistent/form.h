@@ -4,7 +4,7 @@
 // The phases along the last axes may be merged: they are then columns of one instruction, whose
 // weights are zero where a phase has no tap. That fills the instruction where channels are few. A
 // unit is what a group of four warps multiplies at once: one brick of cells, one part of the
-// channels, and the phases of one pass.
+// channels, and the phases of one pass. With weights in registers, a window may span two cells.
 #pragma once
 
 #include <memory>
