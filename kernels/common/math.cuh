@@ -210,7 +210,7 @@ inline f32 NormalReciprocal(f32 x) { return 1 / x; }
 
 inline constexpr f32 kLog2OfE = 1.44269504f;
 
-// As a square, it may still be subnormal.
+// Its square may still be subnormal.
 inline f32 RootOfExp(f32 x) { return NormalExp2(x * (kLog2OfE / 2)); }
 inline f32 FastExp(f32 x) {
   const f32 root = RootOfExp(x);

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
+#include "support/error.h"
 
 namespace opf {
 namespace {
@@ -253,6 +254,7 @@ std::vector<Case> HeldWeightsConvolutions(int first_seed, int count, bool large)
   };
   std::vector<Case> cases;
   for (int seed = first_seed; std::ssize(cases) < count; ++seed) {
+    if (seed > first_seed + 200 * count) throw InternalError("too few kernels hold their weights");
     Case test = ConvWriter(seed, large, /*wide=*/true).Write();
     test.options.persistent_conv_blocks = 2;
     const Plan plan = PlanFor(test, DescribeTarget("h100"));

@@ -161,11 +161,12 @@ std::string WritePersistentTile(const ConvProblem& problem, const PersistentTili
   }
   AddProducts(tiling, sources);
   AddWeights(problem.layout, *form.products, sources);
-  return absl::StrCat(
-      sources.tables, "\nstruct Tile {\n", members, PlacesSource(tiling), "#ifdef __CUDA_ARCH__\n",
-      form.holds_weights ? RegisterWgmmaSource(layout.dtype, 64)
-                         : WgmmaSource(layout.dtype, static_cast<int>(form.width())),
-      "#endif\n};\n");
+  const int width = static_cast<int>(form.width());
+  return absl::StrCat(sources.tables, "\nstruct Tile {\n", members, PlacesSource(tiling),
+                      "#ifdef __CUDA_ARCH__\n",
+                      form.holds_weights ? RegisterWgmmaSource(layout.dtype, width)
+                                         : WgmmaSource(layout.dtype, width),
+                      "#endif\n};\n");
 }
 
 }  // namespace opf
