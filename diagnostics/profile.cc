@@ -28,7 +28,9 @@ void MeasureOnGpu(const std::vector<TensorView>& inputs, bool tune, Gpu& gpu, Pr
   }
   for (const Type& type : profile.plan.output_types)
     ports.outputs.push_back(memory.emplace_back(Allocate(type.bytes(), "an output")).get());
-  if (tune) Tune(executable, ports, gpu, gpu.shows_progress());
+  if (tune)
+    Tune(executable, ports, gpu,
+         {.shows_progress = gpu.shows_progress(), .times_whole_runs = true});
 
   Stopwatch stopwatch(gpu.stream());
   const auto run = [&] { executable.Enqueue(ports, gpu.stream()); };

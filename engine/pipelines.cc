@@ -7,6 +7,7 @@
 #include "codegen/plan_builder.h"
 #include "codegen/quantized/quantized.h"
 #include "codegen/recurrent/lowering.h"
+#include "engine/tuning/candidate_budget.h"
 #include "frontend/import/runnable.h"
 #include "passes/layout/placed_concats.h"
 #include "passes/layout/placed_slices.h"
@@ -75,6 +76,7 @@ Compiled Compile(Graph graph, const Options& options, const DeviceDescription& d
   // An unfused plan is offered few of the rules.
   if (options.passes.fuse) CheckRuleNames(options.passes.switches, context.offered_rules);
   Plan plan = BuildPlan(graph, context.options, *memory.launches);
+  DropLongShots(plan);
   Compiled compiled{std::move(graph), std::move(plan), std::move(context.remarks)};
   if (options.on_compiled) options.on_compiled(compiled, context.options);
   return compiled;

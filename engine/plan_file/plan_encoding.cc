@@ -25,7 +25,7 @@ OPFUSE_FIELDS(TensorMap, argument, dtype, matrices, rows, columns, offset, matri
               box_rows, box_bytes, rounds_to_tf32, windows)
 OPFUSE_FIELDS(KernelCall, name, source, sizes, variant, extent, blocks, threads, cluster,
               resident_blocks, shared_bytes, scratch_bytes, finisher_blocks, is_one_light_wave,
-              is_reversible, checks_indices, tf32, splits_fp32, tensor_maps, guards)
+              is_reversible, checks_indices, tf32, splits_fp32, is_long_shot, tensor_maps, guards)
 OPFUSE_FIELDS(MatrixLayout, argument, offset, batch_stride, pitch, transposed)
 OPFUSE_FIELDS(CublasLtCall, batch, m, n, k, a, b, operand_type, result_type, tf32, alpha, addend,
               addend_argument, activation)

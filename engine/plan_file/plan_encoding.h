@@ -14,7 +14,7 @@
 namespace opf {
 
 // Raise it with any change to the structs of a plan, or to what the runtime makes of them.
-inline constexpr int kPlanEncoding = 3;
+inline constexpr int kPlanEncoding = 4;
 
 std::string ContentName(std::string_view bytes);
 

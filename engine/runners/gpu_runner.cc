@@ -99,7 +99,8 @@ void GpuRunner::Tune(const std::vector<TensorView>& inputs) {
   const PortBuffers ports = staging_->CopyIn(plan(), inputs, {}, gpu_->memory(), gpu_->stream());
   const auto lock = gpu_->LockForLoading();
   if (recompile_) RaceMatMuls(executable_, std::exchange(recompile_, {}), ports, *gpu_);
-  opf::Tune(*executable_, ports, *gpu_, gpu_->shows_progress());
+  opf::Tune(*executable_, ports, *gpu_,
+            {.shows_progress = gpu_->shows_progress(), .times_whole_runs = true});
 }
 
 void GpuRunner::TuneOnMadeUpInputs(const Ints& sizes) {
@@ -112,8 +113,7 @@ void GpuRunner::TuneOnMadeUpInputs(const Ints& sizes) {
   // Its runs may never need any, so they are not kept.
   StagingBuffers staging;
   opf::Tune(*executable_,
-            staging.CopyIn(plan(), ViewsOf(inputs), {}, gpu_->memory(), gpu_->stream()), *gpu_,
-            /*shows_progress=*/false);
+            staging.CopyIn(plan(), ViewsOf(inputs), {}, gpu_->memory(), gpu_->stream()), *gpu_, {});
 }
 
 }  // namespace opf

@@ -1,6 +1,7 @@
 #include "engine/tuning/candidate_budget.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <set>
@@ -25,6 +26,21 @@ std::vector<Launch*> KernelLaunches(std::span<Plan* const> plans) {
 
 std::string_view SourceOf(const Call& call) { return std::get<KernelCall>(call).source; }
 
+void EraseCandidates(const std::vector<Launch*>& launches,
+                     absl::FunctionRef<bool(const Launch&, const Call&)> is_erased) {
+  // Equal launches go on sharing theirs. The old ones hold the sources until all are chosen.
+  std::map<const Call*, Candidates> left;
+  for (const Launch* launch : launches) {
+    const auto [own, is_new] = left.try_emplace(&launch->candidates.front(), launch->candidates);
+    const auto erases = [&](const Call& call) { return is_erased(*launch, call); };
+    if (!is_new || std::ranges::none_of(launch->candidates, erases)) continue;
+    std::vector<Call> calls;
+    std::ranges::remove_copy_if(launch->candidates, std::back_inserter(calls), erases);
+    own->second = Candidates(std::move(calls));
+  }
+  for (Launch* launch : launches) launch->candidates = left.at(&launch->candidates.front());
+}
+
 }  // namespace
 
 void LimitCandidates(std::span<Plan* const> plans, size_t most) {
@@ -41,17 +57,25 @@ void LimitCandidates(std::span<Plan* const> plans, size_t most) {
   for (const auto& [source, time_us] : std::span(ranked).subspan(most)) {
     if (time_us != HUGE_VAL) dropped.insert(source);
   }
-  // Equal launches go on sharing theirs. The old ones hold the sources until all are chosen.
-  std::map<const Call*, Candidates> limited;
-  for (const Launch* launch : launches) {
-    const auto [own, is_new] = limited.try_emplace(&launch->candidates.front());
-    if (!is_new) continue;
-    std::vector<Call> calls;
-    std::ranges::copy_if(launch->candidates, std::back_inserter(calls),
-                         [&](const Call& call) { return !dropped.contains(SourceOf(call)); });
-    own->second = Candidates(std::move(calls));
+  EraseCandidates(launches, [&](const Launch& /*launch*/, const Call& call) {
+    return dropped.contains(SourceOf(call));
+  });
+}
+
+void DropLongShots(Plan& plan) {
+  constexpr double kLeastShare = 0.04;
+  constexpr double kLeastTotalUs = 15;
+  double run_us = 0;
+  std::map<const Call*, double> total_us;
+  for (const Launch* launch : plan.launches()) {
+    run_us += launch->cost.time_us;
+    total_us[&launch->candidates.front()] += launch->cost.time_us;
   }
-  for (Launch* launch : launches) launch->candidates = limited.at(&launch->candidates.front());
+  const double least_us = std::max(kLeastShare * run_us, kLeastTotalUs);
+  EraseCandidates(KernelLaunches(std::array{&plan}), [&](const Launch& launch, const Call& call) {
+    return std::get<KernelCall>(call).is_long_shot &&
+           total_us[&launch.candidates.front()] < least_us;
+  });
 }
 
 }  // namespace opf

@@ -104,8 +104,8 @@ std::set<int> ParsePositions(std::string_view text) {
 std::set<int> Winners(Executable& predicted, Plan other, const PortBuffers& ports, Gpu& gpu) {
   try {
     Executable rival(std::move(other), gpu);
-    Tune(predicted, ports, gpu, gpu.shows_progress());
-    Tune(rival, ports, gpu, gpu.shows_progress());
+    Tune(predicted, ports, gpu, {.shows_progress = gpu.shows_progress()});
+    Tune(rival, ports, gpu, {.shows_progress = gpu.shows_progress()});
     if (!GiveTheSame(predicted, rival, ports, gpu)) return {};
     const auto times = Stopwatch(gpu.stream())
                            .MedianPartsUs({predicted.LaunchTimer(ports), rival.LaunchTimer(ports)},

@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "engine/tuning/judge.h"
+#include "engine/tuning/whole_runs.h"
 #include "runtime/cuda/timing.h"
 #include "support/error.h"
 #include "support/progress.h"
@@ -15,12 +16,14 @@
 namespace opf {
 namespace {
 
-constexpr size_t kMaxCandidates = 12;
+constexpr int kMostAlgorithms = 8;  // Of a library.
 // Shorter launches take as long as launching does, whichever candidate runs.
 constexpr double kMinTunedUs = 2.5;
 // A smaller gain is noise.
 constexpr double kMinGain = 0.005;
 constexpr int64_t kSampleElements = int64_t{1} << 15;
+
+bool LogsTuning() { return std::getenv("OPFUSE_LOG_TUNING") != nullptr; }
 
 void Log(const Launch& launch, const std::vector<double>& times) {
   const bool generated = std::holds_alternative<KernelCall>(launch.candidates.front());
@@ -65,6 +68,13 @@ bool Agree(const std::vector<Tensor>& expected, const std::vector<Tensor>& actua
   });
 }
 
+// Each is about a tolerance away from the truth.
+bool AgreeAsCandidates(const Launch& launch, const std::vector<Tensor>& expected,
+                       const std::vector<Tensor>& actual) {
+  return Agree(expected, actual,
+               UsesTf32(launch.candidates.front()) ? Precision::kTf32 : Precision::kModel, 4);
+}
+
 class Tuner {
  public:
   Tuner(const Plan& plan, Gpu& gpu) : plan_(plan), gpu_(gpu) {
@@ -79,8 +89,7 @@ class Tuner {
       if (common.empty()) common = TuningKey(*launch, gpu);
       const std::string& key = keys_[launch] = common + (IsShort(*launch) ? "short" : "");
       if (!choices_.contains(key)) choices_[key] = StoredChoice(key);
-      for (size_t i = 0; is_generated && i < std::min(launch->candidates.size(), kMaxCandidates);
-           ++i) {
+      for (size_t i = 0; is_generated && i < launch->candidates.size(); ++i) {
         if (choices_[key].value_or(i) == i)
           kernels_.push_back(&std::get<KernelCall>(launch->candidates[i]));
       }
@@ -95,15 +104,11 @@ class Tuner {
     if (!keys_.contains(&launch)) return nullptr;
     std::optional<size_t>& choice = choices_[keys_[&launch]];
     if (choice == 0) return nullptr;
-    if (choice && *choice < launch.candidates.size() &&
-        std::holds_alternative<KernelCall>(launch.candidates.front())) {
-      // Equal layers share one, and so their partial sums.
-      std::shared_ptr<const Launcher>& launcher = launchers_[&launch.candidates[*choice]];
-      if (!launcher)
-        launcher = gpu_.kernels().LauncherFor(std::get<KernelCall>(launch.candidates[*choice]));
-      return launcher;
-    }
-    const Launchers launchers = gpu_.LaunchersFor(launch, kMaxCandidates);
+    const bool is_generated = std::holds_alternative<KernelCall>(launch.candidates.front());
+    if (choice && *choice < launch.candidates.size() && is_generated)
+      return SharedLauncher(launch.candidates[*choice]);
+    const Launchers launchers =
+        gpu_.LaunchersFor(launch, is_generated ? INT32_MAX : kMostAlgorithms);
     if (launchers.size() == 1) return nullptr;
     if (!choice || *choice >= launchers.size()) {
       lacks_choices_ = arguments == nullptr;
@@ -114,7 +119,78 @@ class Tuner {
     return launchers[*choice];
   }
 
+  // After each launch has its own choice. Without ports it times nothing.
+  void ChooseInPlace(Executable& executable, const PortBuffers* ports) {
+    std::vector<LaunchGroup> groups = GroupsWorthWholeRuns(plan_);
+    std::erase_if(groups, [&](const LaunchGroup& own) { return !keys_.contains(own.launches[0]); });
+    if (groups.empty()) return;
+    std::string key = "whole runs\n";
+    for (const Launch* launch : plan_.launches())
+      absl::StrAppend(&key, keys_.contains(launch) ? std::hash<std::string>()(keys_[launch]) : 0,
+                      " ");
+    for (LaunchGroup& group : groups)
+      group.choice = choices_[keys_[group.launches.back()]].value_or(0);
+    if (!ReadChoices(gpu_.artifacts().FindChoice(key).value_or(""), groups)) {
+      if (ports == nullptr) return;
+      RaceInPlace(groups, executable, *ports);
+      gpu_.artifacts().KeepChoice(key, WriteChoices(groups));
+    }
+    Take(groups, executable);
+  }
+
  private:
+  // Equal layers share one, and so their partial sums.
+  std::shared_ptr<const Launcher> SharedLauncher(const Call& call) {
+    std::shared_ptr<const Launcher>& launcher = launchers_[&call];
+    if (!launcher) launcher = gpu_.kernels().LauncherFor(std::get<KernelCall>(call));
+    return launcher;
+  }
+
+  void Take(std::span<const LaunchGroup> groups, Executable& executable) {
+    executable.Choose([&](const Launch& launch) -> std::shared_ptr<const Launcher> {
+      for (const LaunchGroup& group : groups) {
+        if (&group.candidates().front() == &launch.candidates.front())
+          return SharedLauncher(launch.candidates[group.choice]);
+      }
+      return nullptr;
+    });
+  }
+
+  void RaceInPlace(std::span<LaunchGroup> groups, Executable& executable,
+                   const PortBuffers& ports) {
+    std::vector<const KernelCall*> kernels;
+    for (const LaunchGroup& group : groups) {
+      for (const Call& call : group.candidates()) kernels.push_back(&std::get<KernelCall>(call));
+    }
+    gpu_.kernels().Load(kernels);
+    const std::vector<LaunchGroup> before(groups.begin(), groups.end());
+    const auto run = [&] { executable.Enqueue(ports, gpu_.stream()); };
+    ChooseByWholeRuns(groups, [&] {
+      Take(groups, executable);
+      run();
+      const double time_us =
+          stopwatch().MedianUs({run}, {.least = kTimedWholeRuns, .most = kTimedWholeRuns})[0];
+      if (LogsTuning())
+        absl::FPrintF(stderr, "opfuse: %9.1f us  whole run with candidates %s\n", time_us,
+                      WriteChoices(groups));
+      return time_us;
+    });
+    Take(before, executable);
+    executable.Tune(ports, [&](const Launch& launch, const Arguments& arguments) {
+      for (size_t i = 0; i < groups.size(); ++i) {
+        if (groups[i].launches[0] != &launch || groups[i].choice == before[i].choice) continue;
+        const auto sample = [&](size_t candidate) {
+          return Sample(launch, *SharedLauncher(launch.candidates[candidate]), arguments);
+        };
+        if (!AgreeAsCandidates(launch, sample(0), sample(groups[i].choice)))
+          groups[i].choice = before[i].choice;
+      }
+      return nullptr;
+    });
+  }
+
+  Stopwatch& stopwatch() { return stopwatch_ ? *stopwatch_ : stopwatch_.emplace(gpu_.stream()); }
+
   std::optional<size_t> StoredChoice(const std::string& key) {
     size_t choice = 0;
     if (!absl::SimpleAtoi(gpu_.artifacts().FindChoice(key).value_or(""), &choice))
@@ -144,8 +220,7 @@ class Tuner {
       graphs[i] = GraphOf(*launchers[i], arguments, repeats);
       contenders.emplace_back([&, i] { LaunchGraph(graphs[i], gpu_.stream()); });
     }
-    if (!stopwatch_) stopwatch_.emplace(gpu_.stream());
-    std::vector<double> times = stopwatch_->MedianUs(
+    std::vector<double> times = stopwatch().MedianUs(
         contenders, {.least = 3, .most = repeats > 1 ? 5 : 11, .budget_us = 3e3});
     for (double& time : times) time /= repeats;
     return times;
@@ -167,15 +242,12 @@ class Tuner {
   size_t Race(const Launch& launch, const Launchers& launchers, const Arguments& arguments) {
     const std::vector<Tensor> expected = Sample(launch, *launchers[0], arguments);
     const std::vector<double> times = Time(launch, launchers, arguments);
-    if (std::getenv("OPFUSE_LOG_TUNING") != nullptr) Log(launch, times);
-    const Precision precision =
-        UsesTf32(launch.candidates.front()) ? Precision::kTf32 : Precision::kModel;
+    if (LogsTuning()) Log(launch, times);
     Ints ranking = Range(0, std::ssize(times));
     std::ranges::sort(ranking, {}, [&](int64_t i) { return times[i]; });
     for (const int64_t candidate : ranking) {
       if (times[candidate] > times[0] * (1 - kMinGain)) break;
-      // Each is about a tolerance away from the truth.
-      if (Agree(expected, Sample(launch, *launchers[candidate], arguments), precision, 4))
+      if (AgreeAsCandidates(launch, expected, Sample(launch, *launchers[candidate], arguments)))
         return candidate;
     }
     return 0;
@@ -230,14 +302,15 @@ bool GiveTheSame(Executable& a, Executable& b, const PortBuffers& ports, Gpu& gp
   return agree;
 }
 
-void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu, bool shows_progress) {
+void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu, TuningSteps steps) {
   Tuner tuner(executable.plan(), gpu);
   gpu.kernels().Load(tuner.kernels());
-  Progress progress(shows_progress, "tuning", std::ssize(executable.plan().launches()));
+  Progress progress(steps.shows_progress, "tuning", std::ssize(executable.plan().launches()));
   executable.Tune(ports, [&](const Launch& launch, const Arguments& arguments) {
     progress.Advance();
     return tuner.Choose(launch, &arguments);
   });
+  tuner.ChooseInPlace(executable, steps.times_whole_runs ? &ports : nullptr);
 }
 
 bool TakeStoredChoices(Executable& executable, Gpu& gpu) {
@@ -245,6 +318,7 @@ bool TakeStoredChoices(Executable& executable, Gpu& gpu) {
   executable.Choose([&](const Launch& launch) {
     return tuner.lacks_choices() ? nullptr : tuner.Choose(launch, nullptr);
   });
+  if (!tuner.lacks_choices()) tuner.ChooseInPlace(executable, nullptr);
   return !tuner.lacks_choices();
 }
 

@@ -5,8 +5,13 @@
 
 namespace opf {
 
+struct TuningSteps {
+  bool shows_progress = false;
+  bool times_whole_runs = false;  // See whole_runs.h.
+};
+
 // A candidate may win only if it agrees with the first. Choices are kept as artifacts.
-void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu, bool shows_progress);
+void Tune(Executable& executable, const PortBuffers& ports, Gpu& gpu, TuningSteps steps);
 // The same without a run. False if a launch has candidates that were never timed.
 bool TakeStoredChoices(Executable& executable, Gpu& gpu);
 // Those that tuning the plan will load.

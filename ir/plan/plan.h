@@ -79,6 +79,7 @@ struct KernelCall {
   bool checks_indices = false;     // Or the range of the fp16 values that it stores.
   bool tf32 = false;               // It rounds fp32 operands.
   bool splits_fp32 = false;        // It adds up several products of their parts.
+  bool is_long_shot = false;       // As a candidate, it is worth compiling only for a costly layer.
   std::vector<TensorMap> tensor_maps;
   std::vector<Guard> guards;
 

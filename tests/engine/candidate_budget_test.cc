@@ -36,5 +36,22 @@ TEST(CandidateBudget, KeepsTheFirstsAndThenThoseThatServeLongest) {
   EXPECT_THAT(SourcesWithin(1), ElementsAre("a", "d", "fa"));
 }
 
+TEST(CandidateBudget, KeepsLongShotsOnlyForCostlyLayers) {
+  const auto launch_of = [](double time_us) {
+    return Launch{.cost = {.time_us = time_us},
+                  .candidates = Candidates({KernelCall{}, KernelCall{.is_long_shot = true}})};
+  };
+  Segment segment{{launch_of(900), launch_of(20)}};
+  segment.launches.insert(segment.launches.end(), 12, launch_of(5));
+  Plan plan;
+  plan.steps.emplace_back(std::move(segment));
+  DropLongShots(plan);
+  const std::vector<const Launch*> launches = plan.launches();
+  EXPECT_EQ(launches[0]->candidates.size(), 2);
+  EXPECT_EQ(launches[1]->candidates.size(), 1);
+  EXPECT_EQ(launches[2]->candidates.size(), 2);
+  EXPECT_EQ(&launches[2]->candidates.front(), &launches[3]->candidates.front());
+}
+
 }  // namespace
 }  // namespace opf

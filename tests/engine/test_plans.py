@@ -297,6 +297,32 @@ def test_contexts_keep_the_tuning_without_a_cache(products, monkeypatch, capfd, 
 
 
 @pytest.mark.gpu
+def test_the_choices_of_whole_runs_reach_contexts_and_plan_files(monkeypatch, capfd, tmp_path):
+    monkeypatch.setenv("OPFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("OPFUSE_LOG_TUNING", "1")
+    layers = " ".join(f"p{i} = MatMul(x{i}, w) x{i + 1} = Tanh(p{i})" for i in range(12))
+    path = tmp_path / "model.onnx"
+    model = onnx.load(
+        save_text(path, f"g (float16[200, 768] x0) => (float16[200, 768] x12) {{ {layers} }}")
+    )
+    weights = (normal(768, 768) / 28).astype(np.float16)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, path)
+    x = normal(200, 768).astype(np.float16)
+    engine = opfuse.compile(path, x, device="cuda")
+    assert "whole run" in capfd.readouterr().err
+    expected = engine.run(x)["x12"]
+    np.testing.assert_array_equal(engine.new_context().run(x)["x12"], expected)
+    assert "whole run" not in capfd.readouterr().err
+
+    command_line("compile", path, "-o", tmp_path / "model.plan", "--device", "cuda")
+    monkeypatch.setenv("OPFUSE_CACHE_DIR", str(tmp_path / "empty"))
+    (loaded,) = command_line.run(tmp_path / "model.plan", {"x0": x}).values()
+    np.testing.assert_array_equal(loaded, expected)
+    assert not (tmp_path / "empty").exists()
+
+
+@pytest.mark.gpu
 def test_a_plan_whose_data_decides_a_shape_compiles_and_tunes_nothing(tmp_path):
     model = save_text(
         tmp_path / "model.onnx",
