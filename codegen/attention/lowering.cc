@@ -212,10 +212,13 @@ class AttentionLowering {
     if (options_.always_skips_hidden_keys) return true;
     const DeviceDescription& device = options_.device;
     double bounding_us = 0;
+    bool has_projections = false;
     for (const Value* source : DistinctSources()) {
-      bounding_us += device.rates().launch_us;
-      if (!IsStoredByGemm(source, options_))
-        bounding_us += device.StreamingUs(source->type.bytes());
+      const bool is_projected = IsStoredByGemm(source, options_);
+      if (!is_projected) bounding_us += device.StreamingUs(source->type.bytes());
+      // The projections become one GEMM, with one bound.
+      if (!is_projected || !std::exchange(has_projections, true))
+        bounding_us += device.rates().launch_us;
     }
     const AttentionSizes sizes{heads_, queries_, keys_, MeasureMatMul(*match_.scores).k.constant(),
                                matmul_.result()->shape().back().constant()};
