@@ -110,7 +110,6 @@ class HeldWeightsConvolution : ResidentTiles<Tile> {
   void TakeTurn(Row row, u32 turn, bool has_next_row, auto& code) const {
     const auto unit = Base::UnitAt(2 * turn + group());
     const bool is_last = turn + 1 == kTurns;
-    const bool passes = !is_last || has_next_row || group() == 0;
     AwaitTurn();
     if (row.missing > 0) return PassTurn();
     Sums sums;
@@ -123,7 +122,7 @@ class HeldWeightsConvolution : ResidentTiles<Tile> {
     AwaitWgmma<0>();
 #pragma unroll
     for (auto& of_phase : sums) Pin(of_phase);
-    if (is_last && passes) PassTurn();
+    if (is_last && (has_next_row || group() == 0)) PassTurn();
     if (turn == 0) MakeRoom(row.tile, code);
     Finish(this->PlaceOf(row.tile), unit.brick, unit.pass, sums, code.finish);
   }
