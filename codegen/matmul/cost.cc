@@ -20,6 +20,13 @@ double MmaCycles(int columns, const DeviceDescription& device) {
                   device.rates().gemm.least_mma_cycles);
 }
 
+double CountWaves(const GemmProblem& problem, const GemmTiling& tiling,
+                  const DeviceDescription& device) {
+  const int64_t at_once = tiling.kept_steps > 0 ? CountResidentBlocks(problem, tiling, 1, device)
+                                                : device.multiprocessors;
+  return Real(CeilDiv(CountTiles(problem, tiling), at_once));
+}
+
 // A group's own instructions wait for each other, and those of all groups share the schedulers.
 double ComputedStepCycles(const GemmProblem& problem, const GemmTiling& tiling,
                           const DeviceDescription& device) {
@@ -62,28 +69,33 @@ double StepCycles(const GemmProblem& problem, const GemmTiling& tiling,
   const double columns = tiling.columns;
   const double mmas = rows / 64 * InstructionsPerStep(problem.form);
   const double tensor = mmas * MmaCycles(tiling.columns, device);
+  // A B that stays is loaded with the first tile.
+  const double share_of_b = tiling.kept_steps > 0 ? 1 / CountWaves(problem, tiling, device) : 1;
+  const double written =
+      tiling.stage_bytes() - (1 - share_of_b) * (tiling.stage_bytes() - rows * kStepBytes);
   const double loaded_rows =
       (tiling.inner_steps > 0 ? 64.0 * tiling.inner_steps / (tiling.pairing == kStacked ? 2 : 1)
        : tiling.pairing == kSideBySide ? rows / 2
                                        : rows) +
-      (tiling.pairing == kStacked ? columns / 2 : columns) * (tiling.has_low_b ? 2 : 1) +
+      (tiling.pairing == kStacked ? columns / 2 : columns) * (tiling.has_low_b ? 2 : 1) *
+          share_of_b +
       rows * problem.chain_trips;
   const double unloaded_rows = std::max(rows - Real(RoundUp(problem.m, 8)), 0.0);
   const double busy_share =
       std::min(1.0, Real(CountTiles(problem, tiling)) / device.multiprocessors);
-  return std::max(
-      {tensor, tiling.has_low_b ? rates.split_tf32_step_cycles : 0,
-       ComputedStepCycles(problem, tiling, device), tiling.wgmma ? rates.least_step_cycles : 0,
-       problem.moments == 0 || problem.has_run_squares
-           ? 0
-           : rows * 64 * (problem.moments + 1) / rates.epilogue_instructions_per_cycle,
-       (mmas * ((tiling.has_low_b ? 22 : 64) + columns) * 32 + tiling.stage_bytes()) /
-           rates.shared_bytes_per_cycle,
-       (loaded_rows - unloaded_rows / (tiling.pairing == kNone ? 1 : 2)) * kStepBytes * busy_share /
-           rates.l2_bytes_per_cycle,
-       (tiling.stage_bytes() + (rows * problem.chain_trips - unloaded_rows) * kStepBytes) /
-           rates.intake_bytes_per_cycle,
-       rates.load_latency_cycles / std::max(tiling.stages() - 1, 1)});
+  return std::max({tensor, tiling.has_low_b ? rates.split_tf32_step_cycles : 0,
+                   ComputedStepCycles(problem, tiling, device),
+                   tiling.wgmma ? rates.least_step_cycles : 0,
+                   problem.moments == 0 || problem.has_run_sums
+                       ? 0
+                       : rows * 64 * (problem.moments + 1) / rates.epilogue_instructions_per_cycle,
+                   (mmas * ((tiling.has_low_b ? 22 : 64) + columns) * 32 + written) /
+                       rates.shared_bytes_per_cycle,
+                   (loaded_rows - unloaded_rows / (tiling.pairing == kNone ? 1 : 2)) * kStepBytes *
+                       busy_share / rates.l2_bytes_per_cycle,
+                   (written + (rows * problem.chain_trips - unloaded_rows) * kStepBytes) /
+                       rates.intake_bytes_per_cycle,
+                   rates.load_latency_cycles / std::max(tiling.stages() - 1, 1)});
 }
 
 // From the first load to the last store, with the best tiling and no epilogue.
@@ -96,7 +108,7 @@ double BareCycles(const GemmProblem& any, const PassOptions& options) {
       std::tuple(any.form, any.batch, any.m, any.n, any.k, device.capability,
                  device.multiprocessors, options.uses_wgmma(), any.patches,
                  any.prologue_instructions, any.inner_depth, any.chain_trips, any.moments,
-                 any.has_run_squares, any.part_columns, any.patches && options.takes_sizes);
+                 any.has_run_sums, any.part_columns, any.patches && options.takes_sizes);
   thread_local absl::flat_hash_map<std::remove_const_t<decltype(key)>, double> known;
   if (const auto found = known.find(key); found != known.end()) return found->second;
   if (known.size() >= kMostKnown) known.clear();
@@ -105,7 +117,7 @@ double BareCycles(const GemmProblem& any, const PassOptions& options) {
   problem.inner_depth = any.inner_depth;
   problem.chain_trips = any.chain_trips;
   problem.moments = any.moments;
-  problem.has_run_squares = any.has_run_squares;
+  problem.has_run_sums = any.has_run_sums;
   problem.part_columns = any.part_columns;
   problem.prologue_instructions = any.prologue_instructions;
   const GemmTiling tiling = ChooseGemmTilings(problem, options).front();
@@ -150,6 +162,9 @@ double PredictCycles(const GemmProblem& problem, const GemmTiling& tiling,
                      const DeviceDescription& device) {
   // For each accumulator: a way through shared memory, or a load that TMA does not make.
   constexpr int kDetourInstructions = 8;
+  // For each accumulator whose store no other tile's loop hides, and for a row that TMA leaves.
+  constexpr double kStoreCycles = 0.12;
+  constexpr double kPartialBoxRowCycles = 4;
   const GemmRates& rates = device.rates().gemm;
   const double loop = StepCycles(problem, tiling, device) * Real(CountSliceSteps(problem, tiling));
   const bool loads_residual = problem.has_residual && !tiling.stages_residual;
@@ -157,7 +172,7 @@ double PredictCycles(const GemmProblem& problem, const GemmTiling& tiling,
   const double epilogue = Real(int64_t{tiling.rows} * tiling.columns) *
                           (problem.instructions + detours * kDetourInstructions) /
                           rates.epilogue_instructions_per_cycle;
-  const double waves = Real(CeilDiv(CountTiles(problem, tiling), device.multiprocessors));
+  const double waves = CountWaves(problem, tiling, device);
   // Nothing is multiplied before a whole patch is there.
   const double start = (tiling.is_light ? 0 : device.rates().heavy_start_cycles) +
                        (tiling.patch ? tiling.patch->bytes / rates.intake_bytes_per_cycle : 0) +
@@ -166,12 +181,29 @@ double PredictCycles(const GemmProblem& problem, const GemmTiling& tiling,
                                           : 0);
   // One group alone has half the threads for its epilogue. Two light blocks alternate by chance.
   const bool overlaps = tiling.groups == 1 || tiling.is_light;
-  double further_tile = overlaps ? std::max(loop, loop / 2 + epilogue) : loop + epilogue;
+  // A third group's epilogue shares its schedulers with another.
+  const double overlapping = tiling.turns() > 2 ? 2.4 : 2;
+  double further_tile = overlaps ? std::max(loop, (loop + 2 * epilogue) / overlapping)
+                                 : loop + epilogue + kStoreCycles * tiling.rows * tiling.columns;
+  if (tiling.boxes > 0 &&
+      tiling.columns * problem.result_width / problem.accumulators_per_result % kStepBytes != 0)
+    further_tile += kPartialBoxRowCycles * tiling.rows;
   // So short a loop hides neither a tile's start nor TMA's time for each row.
   if (problem.steps() <= 2)
     further_tile =
         std::hypot(further_tile, rates.tile_cycles + rates.tile_row_cycles * tiling.rows);
-  return start + (waves - 1) * further_tile + loop + 2 * epilogue / tiling.groups;
+  return start + (waves - 1) * further_tile + loop + 2 * epilogue / std::min(tiling.groups, 2);
+}
+
+double CrowdingCycles(const GemmProblem& problem, const GemmTiling& tiling,
+                      const DeviceDescription& device) {
+  constexpr double kPartialLineCycles = 900;
+  constexpr double kClustersOnAllSmsCycles = 1000;
+  if (problem.form != GemmForm::k16Bit || !tiling.wgmma) return 0;
+  const double busy_share =
+      std::min(Real(CountTiles(problem, tiling)) / device.multiprocessors, 1.0);
+  return (tiling.columns % problem.step_elements() != 0 ? kPartialLineCycles : 0) +
+         (tiling.slices > 1 ? kClustersOnAllSmsCycles * busy_share : 0);
 }
 
 double PeakFlopsPerUs(GemmForm form, const DeviceDescription& device) {
@@ -195,8 +227,7 @@ double PredictGemmUs(const GemmProblem& problem, double memory_us, const PassOpt
          (problem.prologue_instructions > 0
               ? rates.prologue_latency_us + rates.prologue_share * main_loop_us
               : 0) +
-         (problem.moments > 0 && !problem.has_run_squares ? rates.moments_share * main_loop_us
-                                                          : 0) +
+         (problem.moments > 0 && !problem.has_run_sums ? rates.moments_share * main_loop_us : 0) +
          (problem.has_residual ? rates.residual_latency_us : 0);
 }
 

@@ -9,6 +9,9 @@ namespace opf {
 // Of the SM that has most to do.
 double PredictCycles(const GemmProblem& problem, const GemmTiling& tiling,
                      const DeviceDescription& device);
+// What a single wave loses beyond that between other kernels, as whole runs of networks showed.
+double CrowdingCycles(const GemmProblem& problem, const GemmTiling& tiling,
+                      const DeviceDescription& device);
 
 double PeakFlopsPerUs(GemmForm form, const DeviceDescription& device);
 // What no tiling can beat, where its bytes take `memory_us`.

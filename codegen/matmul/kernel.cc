@@ -63,9 +63,10 @@ std::string OperandMembersSource(const GemmSchedule& gemm, const GemmTiling& til
       tiling.patch ? tiling.patch->stages : 1, a.windows && a.windows->taps.size() == 3);
   if (gemm.operands.parts != nullptr) source += PartOriginSource(gemm);
   if (const Node* statistics = gemm.operands.statistics) {
-    absl::SubstituteAndAppend(&source,
-                              "  static constexpr bool kCenters = $0, kHasRunSquares = $1;\n",
-                              statistics->norm().centers, gemm.problem.has_run_squares);
+    absl::SubstituteAndAppend(
+        &source, "  static constexpr bool kCenters = $0;\n  static constexpr int kRuns = $1;\n",
+        statistics->norm().centers,
+        gemm.problem.has_run_sums ? statistics->operands[1]->shape()[1].constant() : 0);
   }
   if (gemm.operands.is_a_computed || gemm.operands.statistics != nullptr) {
     absl::SubstituteAndAppend(&source,
@@ -136,17 +137,20 @@ $6)",
                              gemm.operands.maps[0].matrices == gemm.problem.batch)));
     absl::SubstituteAndAppend(
         &source,
-        "  static constexpr bool kIsLight = $0, kHasWeights = $1, kStagesResidual = $3;\n"
-        "  static constexpr int kSumsPerResult = $2;\n  static constexpr bool kKeepsB = $4, "
-        "kPromotes = $5;\n",
+        R"(  static constexpr bool kIsLight = $0, kHasWeights = $1, kStagesResidual = $3;
+  static constexpr int kSumsPerResult = $2, kTurns = $6;
+  static constexpr bool kKeepsB = $4, kPromotes = $5;
+)",
         tiling.is_light, has_weights, gemm.problem.accumulators_per_result, tiling.stages_residual,
-        tiling.kept_steps > 0, gemm.problem.promotes());
-    absl::SubstituteAndAppend(&source,
-                              "  static constexpr int kResults = $0;\n  static constexpr bool "
-                              "kClearsSpareRows = $1, kLeavesRunSquares = $3;\n$2",
-                              gemm.results.size(),
-                              watches_results && RowsOfA(gemm, tiling) < tiling.rows,
-                              OperandMembersSource(gemm, tiling), gemm.problem.leaves_run_squares);
+        tiling.kept_steps > 0, gemm.problem.promotes(), tiling.turns());
+    absl::SubstituteAndAppend(
+        &source,
+        R"(  static constexpr int kResults = $0;
+  static constexpr bool kClearsSpareRows = $1;
+  static constexpr int kLeftMoments = $3, kLeftRun = $4;
+$2)",
+        gemm.results.size(), watches_results && RowsOfA(gemm, tiling) < tiling.rows,
+        OperandMembersSource(gemm, tiling), gemm.problem.left_moments, gemm.problem.left_run);
   }
   return source + "};\n";
 }
@@ -241,14 +245,17 @@ std::string BoxEpilogueSource(const GemmSchedule& gemm, const GemmTiling& tiling
         "ResultMatrix<Tile::Result>{out$0, $1}", matrices.size(),
         map.pitch == map.columns ? absl::StrCat(map.pitch) : writer.sizes().Size(map.pitch)));
   }
+  const std::string run_sums =
+      gemm.problem.left_moments == 0
+          ? ""
+          : "out1, " + writer.sizes().Size(gemm.problem.batch * gemm.problem.m);
   return absl::Substitute(R"(  const BoxEpilogue epilogue{$0, $1,
-      $2, $3, $5,
+      $2, $3, ResultMatrix<f32>{$5},
       [&](const auto* own, const auto* staged, Index row, Index pair, bool in_range, auto give) {
 $4  }};
 )",
                           result, residual, matrices.front(), matrices.back(),
-                          writer.Write(Watched(gemm, ScalarizePair(gemm, staged)), 4),
-                          gemm.problem.leaves_run_squares ? "out1" : "nullptr");
+                          writer.Write(Watched(gemm, ScalarizePair(gemm, staged)), 4), run_sums);
 }
 
 std::string TileVariant(const GemmSchedule& gemm, const GemmTiling& tiling) {
@@ -286,8 +293,7 @@ KernelCall GemmKernel(const Region& region, const GemmSchedule& gemm, const Gemm
                       const PassOptions& options) {
   const int64_t tiles = CountTiles(gemm.problem, tiling);
   const int at_once = tiling.is_light ? 2 : 1;
-  const int64_t resident =
-      int64_t{options.device.multiprocessors} * at_once / tiling.cluster() * tiling.cluster();
+  const int64_t resident = CountResidentBlocks(gemm.problem, tiling, at_once, options.device);
   KernelCall call{.variant = TileVariant(gemm, tiling),
                   .extent = gemm.problem.batch == 1 ? gemm.problem.m : gemm.problem.batch,
                   .blocks = tiling.wgmma ? std::min(tiles, resident) : tiles,
@@ -345,15 +351,29 @@ std::vector<KernelCall> EmitGemm(const Region& region, const GemmSchedule& sched
   if (schedule.problem.is_packed()) return EmitPackedGemm(region, schedule, options);
   const DeviceDescription& device = options.device;
   std::vector<GemmTiling> tilings = ChooseGemmTilings(schedule.problem, options);
+  if (tilings.front().wgmma &&
+      CountTiles(schedule.problem, tilings.front()) <= device.multiprocessors) {
+    std::ranges::stable_sort(tilings, {}, [&](const GemmTiling& tiling) {
+      return PredictCycles(schedule.problem, tiling, device) +
+             CrowdingCycles(schedule.problem, tiling, device);
+    });
+  }
   // Kernels with little work differ little, and a model has many to compile.
   const double work_us =
       GemmRooflineUs(schedule.problem, device.MemoryUs(schedule.cost.bytes), device);
-  const size_t most = !options.tunes ? 6 : work_us < 1 ? 1 : work_us < 13 ? 3 : 6;
-  tilings.resize(std::min(tilings.size(), most));
+  const size_t usual = !options.tunes ? 6
+                       : work_us < 1  ? 1
+                       : work_us < 5  ? 3
+                       : work_us < 13 ? 4
+                                      : 8;
+  tilings.resize(
+      std::min(tilings.size(), options.takes_sizes ? usual : std::max<size_t>(usual, 6)));
   std::vector<KernelCall> candidates;
   candidates.reserve(tilings.size());
-  for (const GemmTiling& tiling : tilings)
+  for (const GemmTiling& tiling : tilings) {
     candidates.push_back(GemmKernel(region, schedule, tiling, options));
+    candidates.back().is_long_shot = candidates.size() > usual;
+  }
   return candidates;
 }
 

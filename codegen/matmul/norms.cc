@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "codegen/matmul/choice.h"
 #include "codegen/matmul/norm_match.h"
+#include "codegen/matmul/tilings.h"
 #include "ir/graph/builder.h"
 #include "ir/graph/infer.h"
 #include "ir/graph/walk.h"
@@ -15,6 +16,7 @@ namespace opf {
 namespace {
 
 constexpr int kMostSteps = 8;
+constexpr int64_t kShortRun = 32;
 
 Expr RowMean(Expr x) {
   return Reduce(Op::kReduceSum, x, {x.rank() - 1}) / static_cast<double>(x.dim(-1).constant());
@@ -78,6 +80,14 @@ std::vector<Node*> LayersBehind(const Value* y, const PassOptions& options) {
   return readers.found_none() ? layers : std::vector<Node*>();
 }
 
+bool FeedsResidual(const Value* y) {
+  return WalkUsers(y, kMostSteps, [](const Node& node) {
+           return IsResidualSum(node)
+                      ? Visit::kFound
+                      : FollowIf(node.op == Op::kReshape || node.op == Op::kConvert);
+         }).found != nullptr;
+}
+
 // The new weights are in a unit that puts the largest near the end of fp16's range. So none
 // overflows, and a small gain makes none subnormal.
 Expr UnitOfWeights(Expr weights, const NormMatch& match) {
@@ -136,17 +146,44 @@ bool HasShortRows(const Value* x) {
   return x->shape().back().constant() <= kShortRow;
 }
 
-// Long rows need the squares that the matmul in front leaves. That saves a launch, and slows both
+double NormKernelUs(const Value* x, const DeviceDescription& device) {
+  return 2 * static_cast<double>(x->type.bytes()) / device.rates().gemm.l2_bytes_per_us;
+}
+
+// Each tile of a large matmul loads the sums of all runs again, so there must be few. The tiles
+// that store `x` then hold whole runs, which may cost half of what the norm's kernel would.
+std::optional<int64_t> LongRunOf(const Value* x, const Node& producer, const PassOptions& options) {
+  constexpr int64_t kLeastElementsOfSm = 128 << 7;
+  const DeviceDescription& device = options.device;
+  const int64_t length = x->shape().back().constant();
+  if (length <= kMostChainedColumns || producer.result()->shape().back() != length ||
+      x->type.elements() < kLeastElementsOfSm * device.multiprocessors)
+    return std::nullopt;
+  GemmProblem problem = GemmProblem::Bare(GemmForm::k16Bit, 1, x->type.elements() / length, length,
+                                          ReductionLength(producer));
+  const auto time_us = [&] {
+    return device.CyclesToUs(
+        PredictCycles(problem, ChooseGemmTilings(problem, options)[0], device));
+  };
+  const double most_us = time_us() + NormKernelUs(x, device) / 2;
+  for (const int64_t run : {192, 128}) {
+    problem.column_grain = run;
+    if (length % run == 0 && time_us() <= most_us) return run;
+  }
+  return std::nullopt;
+}
+
+// Long rows need the sums that the matmul in front leaves. That saves a launch, and slows both
 // matmuls by a share of their time. So the choice depends on the sizes, and plans that share their
-// weights cannot make it. With a mean as well, it takes longer than the norm's kernel at any size.
-bool PaysToFold(const NormMatch& match, const std::vector<Node*>& layers,
+// weights cannot make it. Small matmuls lose more to a mean than the norm's kernel takes, and large
+// ones to a residual that needs the norm's result.
+bool PaysToFold(const NormMatch& match, const std::vector<Node*>& layers, bool has_residual,
                 const PassOptions& options) {
   if (HasShortRows(match.x)) return true;
   const int64_t length = match.x->shape().back().constant();
   const Node* producer = WhatStores(match.x);
-  if (options.shares_weights || length % kSquaredRun != 0 || match.norm.centers ||
-      producer == nullptr || !WantsGemm(*producer, options) ||
-      producer->result()->shape().back() != length)
+  if (options.shares_weights || length % kShortRun != 0 || producer == nullptr ||
+      !WantsGemm(*producer, options) || producer->result()->shape().back() != length)
     return false;
   if (ChooseGemm(*producer, producer->operands[0], options).split_k.slices > 1) return false;
   double time_us = 0;
@@ -155,7 +192,10 @@ bool PaysToFold(const NormMatch& match, const std::vector<Node*>& layers,
     const SplitK split_k = ChooseGemm(*layer, layer->operands[0], options).split_k;
     time_us += split_k.slices == 1 ? split_k.time_us : INFINITY;
   }
-  return time_us < options.device.rates().gemm.longest_with_norm_us;
+  if (LongRunOf(match.x, *producer, options))
+    return !has_residual && options.device.rates().gemm.long_runs_share * time_us <
+                                NormKernelUs(match.x, options.device) / 2;
+  return !match.norm.centers && time_us < options.device.rates().gemm.longest_with_norm_us;
 }
 
 void FoldNorm(Graph& graph, Value* y, PassContext& context) {
@@ -172,7 +212,7 @@ void FoldNorm(Graph& graph, Value* y, PassContext& context) {
     Merge(origins, node->op == Op::kConstant ? Origins() : node->origins);
   Origins involved = origins;
   for (const Node* layer : layers) Merge(involved, layer->origins);
-  if (layers.empty() || !PaysToFold(*match, layers, context.options) ||
+  if (layers.empty() || !PaysToFold(*match, layers, FeedsResidual(y), context.options) ||
       !context.Decide(step::kNormIntoWeights, std::move(involved)))
     return;
   Builder builder(graph, *y->producer, std::move(origins));
@@ -184,16 +224,21 @@ void FoldNorm(Graph& graph, Value* y, PassContext& context) {
   Graph::ReplaceUses(y, Convert(residual, y->dtype()));
 }
 
-Value* RunSquaresOf(Graph& graph, const NormMatch& match, const Origins& origins) {
+// Rows are innermost, so that a warp's stores and loads fill whole sectors.
+Value* RunSumsOf(Graph& graph, const NormMatch& match, int64_t run, const Origins& origins) {
   Value* x = BeforeReshapes(match.x);
   Builder builder(graph, *std::next(x->producer->position), origins);
   const int64_t length = match.x->shape().back().constant();
-  const Expr runs = Convert(
-      Reshape(builder.Wrap(x), {x->type.elements() / length, length / kSquaredRun, kSquaredRun}),
-      DType::kF32);
-  const Expr squares = Reduce(Op::kReduceSum, runs * runs, {2});
-  squares->producer->role = Role::kRunSquares;
-  return squares;
+  const Shape shape = {1, x->type.elements() / length, length / run, run};
+  const Expr runs = Convert(Transpose(Reshape(builder.Wrap(x), shape), {0, 2, 1, 3}), DType::kF32);
+  Expr factors = runs;
+  if (match.norm.centers) {
+    const Tensor squares = Tensor::Of(DType::kBool, {2, 1, 1, 1}, std::vector<double>{1, 0});
+    factors = Where(builder.Constant(squares), runs, runs.Literal(1));
+  }
+  const Expr sums = Reduce(Op::kReduceSum, runs * factors, {3});
+  sums->producer->role = Role::kRunSums;
+  return sums;
 }
 
 // It is a kernel of its own, so that the weights are prepared alike in plans that do not need it.
@@ -208,10 +253,10 @@ Value* TotalsOf(Builder& builder, Node& gemm) {
 }
 
 // Gives the statistics.
-Expr TakeIntoGemm(Builder& builder, Node& gemm, const NormMatch& match, Value* run_squares) {
+Expr TakeIntoGemm(Builder& builder, Node& gemm, const NormMatch& match, Value* run_sums) {
   const Expr a = Reshape(builder.Wrap(match.x), gemm.operands[0]->shape());
   std::vector<Value*> known = {a};
-  if (run_squares != nullptr) known.push_back(run_squares);
+  if (run_sums != nullptr) known.push_back(run_sums);
   const Expr statistics = builder.Emit(Op::kRowStatistics, std::move(known), match.norm);
   std::vector<Value*> operands = {a, gemm.operands[1], statistics};
   if (match.norm.centers) operands.push_back(TotalsOf(builder, gemm));
@@ -219,9 +264,9 @@ Expr TakeIntoGemm(Builder& builder, Node& gemm, const NormMatch& match, Value* r
   return statistics;
 }
 
-using KnownSquares = absl::flat_hash_map<const Value*, Value*>;
+using KnownRunSums = absl::flat_hash_map<const Value*, Value*>;
 
-void StandardizeInGemm(Graph& graph, Node& gemm, PassContext& context, KnownSquares& known) {
+void StandardizeInGemm(Graph& graph, Node& gemm, PassContext& context, KnownRunSums& known) {
   Value* rows = BeforeReshapes(gemm.operands[0]);
   if (rows->producer->role != Role::kStandardized || gemm.operands[0]->shape()[0] != 1) return;
   const std::optional<NormMatch> match = MatchNorm(rows);
@@ -230,10 +275,14 @@ void StandardizeInGemm(Graph& graph, Node& gemm, PassContext& context, KnownSqua
   const Node* producer = match ? WhatStores(match->x) : nullptr;
   if (producer == nullptr || !context.Decide(step::kNormInGemm, involved)) return;
   Builder builder(graph, gemm, std::move(involved));
-  Value*& squares = known[rows];
-  if (!HasShortRows(match->x) && squares == nullptr)
-    squares = RunSquaresOf(graph, *match, rows->producer->origins);
-  const Expr statistics = TakeIntoGemm(builder, gemm, *match, squares);
+  const auto [sums, is_new] = known.try_emplace(rows);
+  if (is_new) {
+    const std::optional<int64_t> run =
+        producer->op == Op::kGemm ? LongRunOf(match->x, *producer, context.options) : std::nullopt;
+    if (run || !HasShortRows(match->x))
+      sums->second = RunSumsOf(graph, *match, run.value_or(kShortRun), rows->producer->origins);
+  }
+  const Expr statistics = TakeIntoGemm(builder, gemm, *match, sums->second);
   const auto residual = std::ranges::find(rows->users, Op::kConvert, &Node::op);
   if (residual == rows->users.end()) return;
   builder.set_origins(rows->producer->origins);
@@ -267,7 +316,7 @@ void StandardizeInGemms(Graph& graph, PassContext& context) {
     if (node.op == Op::kGemm && node.operands.size() == 2) gemms.push_back(&node);
   }
   const int decisions = context.decisions;
-  KnownSquares known;
+  KnownRunSums known;
   for (Node* gemm : gemms) StandardizeInGemm(graph, *gemm, context, known);
   if (context.decisions == decisions) return;
   graph.Sort();

@@ -137,7 +137,6 @@ std::optional<OperandMap> MapStored(const Region& region, const Node& gemm, int 
 
 // A block holds whole rows of the first one's input and of the second one's result.
 bool SuitsChain(const Node& inner, const Node& outer, const std::vector<IndexMap>& views) {
-  constexpr int64_t kMostWidth = 256;
   const Value* a = outer.operands[0];
   const std::optional<Strides> strides = StridesThrough(a, views);
   const Ints sizes = a->type.sizes();
@@ -145,8 +144,8 @@ bool SuitsChain(const Node& inner, const Node& outer, const std::vector<IndexMap
          outer.operands.size() == 2 && sizes[0] == 1 && inner.operands[0]->dtype() == a->dtype() &&
          inner.result()->shape() == a->shape() && strides && strides->offset == 0 &&
          strides->row == sizes[2] && strides->column == 1 &&
-         inner.operands[0]->type.sizes()[2] <= kMostWidth &&
-         outer.result()->type.sizes()[2] <= kMostWidth;
+         inner.operands[0]->type.sizes()[2] <= kMostChainedColumns &&
+         outer.result()->type.sizes()[2] <= kMostChainedColumns;
 }
 
 // In the order of GemmOperands::maps.
@@ -227,10 +226,10 @@ bool FindSideInputs(const Region& region, const Node& gemm, GemmOperands& operan
       first.op == Op::kNormedGemm) {
     operands.statistics = first.operands[2]->producer;
     if (operands.statistics->operands.size() == 2)
-      operands.run_squares = region.InputIndex(operands.statistics->operands[1]);
+      operands.run_sums = region.InputIndex(operands.statistics->operands[1]);
     if (first.operands.size() == 4) operands.totals = region.InputIndex(first.operands[3]);
-    const std::optional<int> own = operands.totals ? operands.totals : operands.run_squares;
-    return !own || is_dense(*own);
+    return (!operands.totals || is_dense(*operands.totals)) &&
+           (!operands.run_sums || is_dense(*operands.run_sums));
   }
   if (gemm.op == Op::kGemm && gemm.operands.size() == 3) {
     operands.matrices_of_b = region.InputIndex(gemm.operands[2]);

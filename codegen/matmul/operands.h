@@ -35,7 +35,7 @@ struct GemmOperands {
   const attr::Parts* parts = nullptr;  // The first map then has the windows of one of them.
   // Of the rows that the first map loads, if they are to be standardized.
   const Node* statistics = nullptr;
-  std::optional<int> run_squares;  // The argument with the sum of squares of each of their runs.
+  std::optional<int> run_sums;  // The argument with the moments of each of their runs.
   std::optional<int> totals;       // The argument with the sum of each row of their B.
 };
 

@@ -81,7 +81,7 @@ std::vector<GemmTiling> PatchTilings(const GemmProblem& problem, const PassOptio
   for (const auto [rows, most_columns, groups, is_light, slices] : {Kind{256, 64, 1, false},
                                                                     {128, 128, 1, false},
                                                                     {256, 128, 2, false},
-                                                                    {128, 256, 2, false},
+                                                                    {128, 256, 2, false}, {192, 192, 3, false},
                                                                     {128, 64, 2, true},
                                                                     {64, 128, 1, true},
                                                                     {64, 128, 1, true, 2},

@@ -14,8 +14,8 @@ inline constexpr int64_t kStepBytes = 128;
 // Rows, columns and tiles are counted in 32 bits.
 inline constexpr int64_t kMaxGemmExtent = int64_t{1} << 28;
 
-// A norm's sums are begun over runs of so many columns.
-inline constexpr int64_t kSquaredRun = 32;
+// Of the input and of the result of two matmuls in one kernel.
+inline constexpr int64_t kMostChainedColumns = 256;
 
 // The encoding in which tensor cores get the operands. The split ones are fp32: see split_fp32.h.
 // The packed ones are fp16 rows by weights of 4 or 8 bits.
@@ -61,7 +61,7 @@ struct GemmProblem {
   int64_t inner_depth = 0;        // K of the matmul that A follows from, if it does.
   int chain_trips = 0;            // To or from memory, of tensors like such an A.
   int moments = 0;                // Of each row of A, which a norm needs.
-  bool has_run_squares = false;   // An earlier kernel has left those of each run of a row.
+  bool has_run_sums = false;      // An earlier kernel has left those of each run of a row.
   int64_t part_columns = 0;       // If runs of so many each have an A of their own.
   // Of the epilogue.
   int instructions = 1;         // For each accumulator.
@@ -69,8 +69,9 @@ struct GemmProblem {
   int result_width = 0;         // In bytes, if the results leave in boxes.
   bool has_sector_rows = true;  // The first result's begin at sectors, as TMA needs to be fast.
   int64_t accumulators_per_result = 1;
-  bool leaves_run_squares = false;  // Those of the result, for a later norm.
-  bool has_residual = false;        // An input like the result, which TMA can load.
+  int left_moments = 0;       // Of each run of a row of the result, for a later norm.
+  int64_t left_run = 1;       // In columns.
+  bool has_residual = false;  // An input like the result, which TMA can load.
 
   bool is_split() const { return form == GemmForm::kSplitFp16 || form == GemmForm::kSplitTf32; }
   // Its sums move from the tensor cores to other registers, and so take twice as many.

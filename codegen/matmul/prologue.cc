@@ -55,7 +55,7 @@ std::string NormSource(const GemmSchedule& gemm) {
       MatrixSource(operands.maps[1]), static_cast<float>(operands.statistics->norm().epsilon),
       input(operands.totals),
       gemm.stores_statistics ? absl::StrCat("out", gemm.region.outputs.size()) : "nullptr",
-      input(operands.run_squares));
+      input(operands.run_sums));
 }
 
 std::string ChainMapsSource(const GemmOperands& operands, KernelCall& call) {

@@ -9,6 +9,7 @@
 #include "codegen/matmul/im2col.h"
 #include "codegen/matmul/packed_tilings.h"
 #include "codegen/matmul/prologue.h"
+#include "codegen/matmul/tilings.h"
 #include "codegen/scalar/roofline.h"
 #include "codegen/scalar/scalarize.h"
 #include "ir/graph/infer.h"
@@ -145,7 +146,7 @@ bool TakeOutStatistics(GemmSchedule& schedule) {
   Region& region = schedule.region;
   std::erase(region.nodes, statistics);
   schedule.stores_statistics = std::erase(region.outputs, statistics->result()) > 0;
-  schedule.problem.has_run_squares = schedule.operands.run_squares.has_value();
+  schedule.problem.has_run_sums = schedule.operands.run_sums.has_value();
   if (schedule.operands.inner == nullptr)
     schedule.problem.moments = statistics->norm().centers ? 2 : 1;
   return (!schedule.stores_statistics ||
@@ -155,23 +156,28 @@ bool TakeOutStatistics(GemmSchedule& schedule) {
          });
 }
 
-// An epilogue in boxes adds up the squares of its one result in its registers.
-bool TakeOutRunSquares(GemmSchedule& schedule) {
+// An epilogue in boxes adds up the runs of its one result in its registers.
+bool TakeOutRunSums(GemmSchedule& schedule) {
   Region& region = schedule.region;
   const Value* result = region.outputs[0];
   const Node* sum = region.outputs.back()->producer;
-  if (region.outputs.size() != 2 || sum->role != Role::kRunSquares || schedule.stores_statistics ||
-      result->type.elements() != schedule.sums->type.elements() ||
-      schedule.problem.n % kSquaredRun != 0)
+  if (region.outputs.size() != 2 || sum->role != Role::kRunSums || schedule.stores_statistics ||
+      result->type.elements() != schedule.sums->type.elements())
     return false;
+  const Ints sizes = sum->operands[0]->type.sizes();
+  if (sizes[1] * sizes[3] != schedule.problem.n) return false;
+  // One Transpose puts the runs in front. A second would make other rows of the result.
+  const Node* transpose = nullptr;
   const Walked squared = WalkProducers(sum->operands[0], INT32_MAX, [&](const Node& node) {
     if (node.result() == result) return Visit::kFound;
+    if (node.op == Op::kTranspose && transpose == nullptr) transpose = &node;
     return FollowIf(node.result() == sum->operands[0] || node.op == Op::kReshape ||
-                    node.op == Op::kConvert);
+                    &node == transpose || node.op == Op::kConvert);
   });
   region.outputs.pop_back();
   std::erase(region.nodes, sum);
-  schedule.problem.leaves_run_squares = true;
+  schedule.problem.left_moments = static_cast<int>(sizes[0]);
+  schedule.problem.left_run = sizes[3];
   return squared.found != nullptr;
 }
 
@@ -193,10 +199,10 @@ void DescribeEpilogue(GemmSchedule& schedule) {
   if (schedule.transform_width > 0)
     instructions += CountWork(ScalarizeTransforms(schedule)[0].program).per_row /
                     (schedule.transform_width / 4);
-  problem.instructions = static_cast<int>(instructions) + (schedule.bound ? 1 : 0) +
-                         (problem.leaves_run_squares ? 2 : 0);
-  problem.column_grain = std::max(
-      {schedule.subtile, schedule.transform_width, problem.leaves_run_squares ? kSquaredRun : 1});
+  problem.instructions =
+      static_cast<int>(instructions) + (schedule.bound ? 1 : 0) + problem.left_moments;
+  problem.column_grain =
+      std::lcm(std::max(schedule.subtile, schedule.transform_width), problem.left_run);
   if (schedule.results.empty()) return;
   const TensorMap& result = schedule.results[0];
   problem.result_width = ByteWidth(result.dtype);
@@ -286,9 +292,10 @@ OrRefusal<GemmSchedule> ScheduleGemm(const Region& region, const Node& gemm,
     return GemmEpilogueRefusal("only later kernels can read the statistics of a GEMM's rows");
   if (!TakeOutBound(schedule) || (schedule.bound && schedule.problem.is_packed()))
     return GemmEpilogueRefusal("a GEMM bounds only its one result");
-  if (GemmSchedule boxed = schedule; options.uses_wgmma() && TakeOutRunSquares(boxed)) {
+  if (GemmSchedule boxed = schedule; options.uses_wgmma() && TakeOutRunSums(boxed)) {
     OrRefusal<GemmSchedule> whole = WithEpilogue(std::move(boxed), options);
-    if (whole && !whole->results.empty()) return whole;
+    if (whole && !whole->results.empty() && !ChooseGemmTilings(whole->problem, options).empty())
+      return whole;
   }
   return WithEpilogue(std::move(schedule), options);
 }

@@ -13,6 +13,7 @@ namespace {
 using enum GemmTiling::Pairing;
 
 constexpr int kPieceBytes = 2304;
+constexpr int kGroupBarrierBytes = 64;
 constexpr int kHopperMostStages = 16;
 constexpr int kPatchMostStages = 36;
 constexpr int kPortableMostStages = 4;
@@ -22,7 +23,8 @@ int HopperReservedBytes(const GemmTiling& tiling) {
   return 4 * tiling.consumers() * (tiling.boxes > 0 ? tiling.boxes * kBoxBytes : kPieceBytes) +
          (tiling.patch ? tiling.patch->stages * tiling.patch->bytes + kBarrierBytes : 0) +
          tiling.inner_steps * tiling.rows * static_cast<int>(kStepBytes) + tiling.received_bytes() +
-         4 * tiling.consumers() * tiling.chain_boxes * (kBoxBytes + 8) + kBarrierBytes;
+         4 * tiling.consumers() * tiling.chain_boxes * (kBoxBytes + 8) + kBarrierBytes +
+         std::max(tiling.consumers() - 2, 0) * kGroupBarrierBytes;
 }
 
 // Two for each warp, or four where that costs no stage which is needed. A residual needs one for
@@ -55,8 +57,10 @@ GemmTiling WithBoxes(GemmTiling tiling, const GemmProblem& problem, int multipro
   return roomy.stages() >= std::min(tiling.stages(), kEnoughStages) ? roomy : tiling;
 }
 
-// Tiles come in pairs unless that leaves one of a pair idle.
-GemmTiling Paired(GemmTiling tiling, const GemmProblem& problem) {
+// Tiles come in pairs unless that leaves one of a pair idle. A long column of them may end so, if
+// that takes no further wave.
+GemmTiling Paired(GemmTiling tiling, const GemmProblem& problem, int multiprocessors) {
+  constexpr int64_t kLongColumn = 32;
   if (tiling.is_light) return tiling;
   if (CeilDiv(problem.n, tiling.columns) % 2 == 0 &&
       problem.AllowsWidth(int64_t{2} * tiling.columns))
@@ -65,17 +69,32 @@ GemmTiling Paired(GemmTiling tiling, const GemmProblem& problem) {
       (tiling.pairing == kNone || tiling.columns >= tiling.rows)) {
     tiling.pairing = kStacked;
   }
+  if (tiling.pairing != kNone || problem.m < kLongColumn * tiling.rows) return tiling;
+  const auto waves = [&] { return CeilDiv(CountTiles(problem, tiling), multiprocessors); };
+  const int64_t alone = waves();
+  tiling.pairing = kStacked;
+  if (waves() > alone) tiling.pairing = kNone;
   return tiling;
 }
 
-// All blocks would otherwise ask the same few slices of L2 for a small B, again and again.
-GemmTiling KeepingB(GemmTiling tiling, const GemmProblem& problem, int multiprocessors) {
-  const int64_t stages = tiling.stages() - tiling.stages() % problem.steps();
-  if (problem.n <= int64_t{tiling.columns} * (tiling.pairing == kSideBySide ? 2 : 1) &&
-      tiling.inner_steps == 0 && problem.has_one_b && stages >= std::min(tiling.stages(), 4) &&
-      CountTiles(problem, tiling) > int64_t{multiprocessors} * (tiling.is_light ? 2 : 1)) {
-    tiling.kept_steps = static_cast<int>(problem.steps());
-  }
+// Where a block's tiles can all have the same columns, it loads their B only once. That may cost
+// store buffers and some multiprocessors.
+std::optional<GemmTiling> KeepingB(GemmTiling tiling, const GemmProblem& problem,
+                                   const DeviceDescription& device) {
+  const bool is_narrow = problem.n <= 2 * int64_t{tiling.columns};
+  const int least_waves = is_narrow && !tiling.is_light && tiling.turns() <= 2 ? 2 : 3;
+  if (tiling.inner_steps > 0 || !problem.has_one_b ||
+      CeilDiv(CountTiles(problem, tiling), device.multiprocessors) < least_waves)
+    return std::nullopt;
+  const int least_stages = std::min(tiling.stages(), 4);
+  tiling.kept_steps = static_cast<int>(problem.steps());
+  while (tiling.stages() < least_stages && tiling.boxes > 1 && !tiling.stages_residual)
+    tiling.boxes /= 2;
+  if (const int64_t across = CeilDiv(problem.n, tiling.columns); !tiling.is_light && across > 1)
+    tiling.pairing =
+        across % 2 == 0 && problem.AllowsWidth(int64_t{2} * tiling.columns) ? kSideBySide : kNone;
+  if (tiling.stages() < least_stages || CountResidentBlocks(problem, tiling, 1, device) == 0)
+    return std::nullopt;
   return tiling;
 }
 
@@ -95,21 +114,42 @@ std::vector<GemmTiling> WidestTilings(const GemmProblem& problem, const DeviceDe
   if (has_low_b)
     return {heavy(128, 160, 2), heavy(128, 128, 2), heavy(128, 96, 2), light(64, 64),
             light(128, 32)};
-  if (problem.inner_depth > 0) return {heavy(128, 256, 2), light(64, 128)};
+  if (problem.inner_depth > 0) return {heavy(128, 256, 2), heavy(192, 192, 3), light(64, 128)};
   if (problem.promotes()) return {heavy(128, 192, 2), heavy(128, 128, 2), light(64, 96)};
   // A thread has room for the parts of one block of rows.
   if (problem.prologue_instructions > 0)
-    return {heavy(128, 256, 2), heavy(128, 128, 2), light(64, 128), light(128, 48)};
-  std::vector<GemmTiling> widest = {heavy(128, 256, 2), heavy(256, 128, 2), heavy(128, 128, 1),
-                                    heavy(64, 256, 1),  light(64, 128),     light(128, 64)};
-  if (problem.result_width != 1 && WithBoxes(widest[0], problem, device.multiprocessors).boxes > 0)
-    widest.insert(widest.end(), {heavy(128, 192, 1), heavy(256, 192, 2)});
+    return {heavy(128, 256, 2), heavy(128, 128, 2), heavy(192, 128, 3), light(64, 128),
+            light(128, 48)};
+  std::vector<GemmTiling> widest = {heavy(128, 256, 2), heavy(256, 128, 2), heavy(192, 192, 3),
+                                    heavy(128, 128, 1), heavy(64, 256, 1),  light(64, 128),
+                                    light(128, 64)};
+  if (problem.result_width == 1 || WithBoxes(widest[0], problem, device.multiprocessors).boxes == 0)
+    return widest;
+  widest.emplace_back(heavy(64, 192, 1)).most_turns = 3;
+  widest.insert(widest.end(), {heavy(128, 192, 1), heavy(256, 192, 2), heavy(192, 128, 1)});
   return widest;
 }
 
 int ChainBoxes(const GemmProblem& problem, const GemmTiling& tiling) {
   if (problem.chain_trips == 0) return 0;
   return tiling.is_light ? 3 : 4;
+}
+
+// Among the widths of one kind of tile, of which the first is the widest.
+std::vector<GemmTiling> WorthTrying(std::vector<GemmTiling> widths, const GemmProblem& problem,
+                                    const DeviceDescription& device) {
+  if (widths.empty()) return {};
+  const auto cycles = [&](const GemmTiling& any) { return PredictCycles(problem, any, device); };
+  const GemmTiling widest = widths.front();
+  std::ranges::stable_sort(widths, {}, cycles);
+  const GemmTiling& best = widths.front();
+  const bool is_one_wave = CountTiles(problem, best) <= device.multiprocessors;
+  // How such blocks share the GPU with their neighbours is beyond the model.
+  const size_t count = std::min<size_t>(widths.size(), is_one_wave && best.is_light ? 3 : 1);
+  const bool tries_widest = best.slices == 1 && cycles(widest) < 1.15 * cycles(best);
+  widths.resize(count);
+  if (tries_widest && std::ranges::count(widths, widest) == 0) widths.push_back(widest);
+  return widths;
 }
 
 std::vector<GemmTiling> HopperTilings(const GemmProblem& problem, const PassOptions& options) {
@@ -130,25 +170,33 @@ std::vector<GemmTiling> HopperTilings(const GemmProblem& problem, const PassOpti
   for (GemmTiling tiling : kinds) {
     tiling.inner_steps = static_cast<int>(problem.inner_steps());
     tiling.chain_boxes = ChainBoxes(problem, tiling);
+    tiling.columns = static_cast<int>(
+        std::min<int64_t>(tiling.columns, RoundUp(problem.n, std::max(grain, 64))));
     std::vector<GemmTiling> widths;
     for (tiling.columns -= tiling.columns % grain; tiling.columns >= (tiling.is_light ? 16 : 32);
          tiling.columns -= grain) {
-      const GemmTiling own = WithBoxes(Paired(tiling, problem), problem, device.multiprocessors);
-      if (own.stages() >= 2 && problem.AllowsWidth(own.columns) &&
-          !(own.has_pieces && problem.leaves_run_squares) && FitsSlices(problem, own, device))
+      const GemmTiling own = WithBoxes(Paired(tiling, problem, device.multiprocessors), problem,
+                                       device.multiprocessors);
+      if (own.stages() < 2 || !problem.AllowsWidth(own.columns) ||
+          (own.has_pieces && problem.left_moments > 0) || !FitsSlices(problem, own, device))
+        continue;
+      // All blocks would otherwise ask the same few slices of L2 for a narrow B, again and again.
+      const double favour = problem.n <= 2 * int64_t{own.columns} ? 1.1 : 1;
+      const std::optional<GemmTiling> kept = KeepingB(own, problem, device);
+      if (kept && cycles(*kept) < favour * cycles(own)) {
+        widths.push_back(*kept);
+      } else if (own.turns() <= 2) {  // Three have tiles too small to load B for each.
         widths.push_back(own);
+      }
     }
-    if (widths.empty()) continue;
-    tilings.push_back(std::ranges::min(widths, {}, cycles));
-    if (tiling.slices == 1 && cycles(widths.front()) < 1.15 * cycles(tilings.back()))
-      tilings.push_back(widths.front());
+    std::ranges::copy(WorthTrying(std::move(widths), problem, device), std::back_inserter(tilings));
   }
-  for (GemmTiling& tiling : tilings) tiling = KeepingB(tiling, problem, device.multiprocessors);
   for (const GemmTiling& tiling : PatchTilings(problem, options))
     tilings.push_back(WithBoxes(tiling, problem, device.multiprocessors));
+  if (tilings.empty()) return {};
   std::ranges::stable_sort(tilings, {}, cycles);
-  const auto [first, last] = std::ranges::unique(tilings);
-  tilings.erase(first, last);
+  for (auto own = tilings.begin(); own != tilings.end(); ++own)
+    tilings.erase(std::remove(own + 1, tilings.end(), *own), tilings.end());
   const double hopeless = 1.4 * cycles(tilings[0]);
   std::erase_if(tilings, [&](const GemmTiling& tiling) { return cycles(tiling) > hopeless; });
   return tilings;
@@ -179,7 +227,8 @@ std::string GemmTiling::ToString() const {
       patch ? absl::StrCat(" from patches of ", patch->height, " x ", patch->width) : "",
       inner_steps > 0 ? ", two matmuls" : "",
       slices > 1 ? absl::StrCat(", split-K in clusters of ", slices) : "",
-      is_ping_pong() ? ", ping-pong" : "", is_light ? ", 2 blocks per SM" : "",
+      is_ping_pong() ? ", ping-pong" : "", turns() > 2 ? " of 3" : "",
+      kept_steps > 0 ? ", B kept" : "", is_light ? ", 2 blocks per SM" : "",
       pairing == kStacked ? ", multicast of B" : "",
       pairing == kSideBySide ? ", multicast of A" : "", ", ", stages(), " stages",
       boxes > 0 ? absl::StrCat(", ", boxes, " TMA store buffers") : "");
@@ -211,6 +260,14 @@ int64_t CountTiles(const GemmProblem& problem, const GemmTiling& tiling) {
   return tiling.slices * problem.batch *
          RoundUp(CeilDiv(problem.m, tiling.rows), tiling.pairing == kStacked ? 2 : 1) *
          RoundUp(CeilDiv(problem.n, tiling.columns), tiling.pairing == kSideBySide ? 2 : 1);
+}
+
+int64_t CountResidentBlocks(const GemmProblem& problem, const GemmTiling& tiling, int each,
+                            const DeviceDescription& device) {
+  const int64_t across =
+      CeilDiv(problem.n, tiling.columns * (tiling.pairing == kSideBySide ? 2 : 1));
+  const int64_t together = tiling.cluster() * (tiling.kept_steps > 0 ? across : 1);
+  return int64_t{device.multiprocessors} * each / together * together;
 }
 
 std::vector<GemmTiling> ChooseGemmTilings(const GemmProblem& problem, const PassOptions& options) {

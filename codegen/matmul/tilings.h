@@ -37,10 +37,12 @@ struct GemmTiling {
   int slices = 1;       // Of K, in a cluster.
   int inner_steps = 0;  // Of a matmul that A follows from.
   int chain_boxes = 0;  // Of each warp.
+  int most_turns = 2;   // The groups of a ping-pong.
 
   bool operator==(const GemmTiling&) const = default;
   bool is_ping_pong() const { return wgmma && groups == 1 && !is_light; }
-  int consumers() const { return is_ping_pong() ? 2 : groups; }
+  int turns() const { return is_ping_pong() ? most_turns : 1; }
+  int consumers() const { return turns() * groups; }
   int threads() const { return 128 * consumers() + (wgmma ? (is_light ? 32 : 128) : 0); }
   int cluster() const { return pairing == Pairing::kNone ? slices : 2; }
   // Of the sums that a block gets from the other slices.
@@ -59,8 +61,12 @@ bool FitsSlices(const GemmProblem& problem, const GemmTiling& tiling,
                 const DeviceDescription& device);
 // Each slice counts. With pairs, these include tiles that lie wholly beyond the result.
 int64_t CountTiles(const GemmProblem& problem, const GemmTiling& tiling);
+// Those that fit the GPU at once, with `each` on a multiprocessor. Where B stays, they hold whole
+// rows of tiles.
+int64_t CountResidentBlocks(const GemmProblem& problem, const GemmTiling& tiling, int each,
+                            const DeviceDescription& device);
 
-// The fastest by the cost model come first.
+// The fastest by the cost model come first. There may be none for a coarse column grain.
 std::vector<GemmTiling> ChooseGemmTilings(const GemmProblem& problem, const PassOptions& options);
 
 }  // namespace opf

@@ -124,7 +124,7 @@ enum class Op {
   kPartsGemm,      // (an image with its channels last, b). See attr::Parts.
   // (a, b, a's RowStatistics[, the sum of each row of b]) first standardizes the rows of a.
   kNormedGemm,
-  // (a[, the sum of squares of each run of a row]) is a mean and a scale for each row. Only that
+  // (a[, the moments of each run of a row]) is a mean and a scale for each row. Only that
   // GEMM's kernel computes them.
   kRowStatistics,
   // (words, scales, zero points) is (codes - zero points) * scales, in every run. Each row of u32

@@ -24,6 +24,7 @@ struct GemmRates {
   // Computing A: its first loads, and the share by which the main loop takes longer.
   double prologue_latency_us = 0.7, prologue_share = 0.15;
   double moments_share = 0.24;      // The same for adding up A's rows for a norm.
+  double long_runs_share = 0.035;   // The same where an earlier kernel has added up long runs.
   double longest_with_norm_us = 6;  // A longer one loses more to a norm than that kernel takes.
   // Split-K: a kernel that adds the slices, and its time for each slice.
   double extra_kernel_us = 1.5;

@@ -43,12 +43,10 @@ class HopperAttention {
     AwaitEarlierKernels();
     const int group = Uniform(threadIdx.x / 128);
     if (group == kGroups) {
-      if constexpr (!Tile::kIsLight)
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 40 : 32));
+      if constexpr (!Tile::kIsLight) YieldRegisters<kGroups>();
       if (threadIdx.x % 128 < 32) attention.Produce(locate, range_of);
     } else {
-      if constexpr (!Tile::kIsLight)
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 232 : 160));
+      if constexpr (!Tile::kIsLight) ClaimRegisters<kGroups>();
       attention.Consume(group, result, range_of, logits);
     }
   }

@@ -251,3 +251,13 @@ inline void AwaitWgmma() {
 inline void SyncCluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
+
+// The producer's group leaves most of its registers to two or three groups of consumers.
+template <int kConsumers>
+inline void YieldRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kConsumers == 2 ? 40 : 32));
+}
+template <int kConsumers>
+inline void ClaimRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumers == 2 ? 232 : 160));
+}

@@ -9,7 +9,8 @@
 //   kSumsPerResult  1, or 2 where each 8 columns of the result follow from 16 sums.
 //   kStagesResidual  TMA first fills the boxes with an input of the result's type and size.
 //   kIsRagged  Tiles reach beyond the last column.
-//   kLeavesRunSquares  It also stores the sum of squares of each run, for a later matmul's norm.
+//   kLeftMoments  For a later matmul's norm, it also stores the sum of squares of each kLeftRun
+//              columns, and with 2 the plain sum. They lie as [moment, run, row].
 #pragma once
 
 #include "common/ampere.cuh"
@@ -28,8 +29,6 @@ struct ResultMatrix {
   i64 pitch;
 };
 
-inline constexpr int kSquaredRun = 32;
-
 // compute(the thread's sums from this pair's on, the residual's pair, row, pair of columns,
 // whether those exist, give) calls give with the two elements of each result.
 template <class T, class Compute>
@@ -37,12 +36,12 @@ struct BoxEpilogue {
   const TensorMap& map;
   const TensorMap& residual;
   ResultMatrix<T> first, second;
-  f32* run_squares;
+  ResultMatrix<f32> run_sums;
   Compute compute;
 };
 template <class T, class Compute>
-BoxEpilogue(const TensorMap&, const TensorMap&, ResultMatrix<T>, ResultMatrix<T>, f32*, Compute)
-    -> BoxEpilogue<T, Compute>;
+BoxEpilogue(const TensorMap&, const TensorMap&, ResultMatrix<T>, ResultMatrix<T>, ResultMatrix<f32>,
+            Compute) -> BoxEpilogue<T, Compute>;
 
 // A box of a tile: its block of rows, and its columns.
 struct BoxPlace {
@@ -74,27 +73,45 @@ inline void ComputePairs(const Problem& problem, Corner corner, const Sums<Tile>
   }
 }
 
-// Of the four threads that share two rows, the first two end up with one each.
-template <class Tile, int kCount>
-inline void StoreRunSquares(const Problem& problem, Corner box, int width,
-                            const f32 (&values)[kCount], f32* to) {
-  const int lane = threadIdx.x % 32;
-  const bool is_odd = lane % 2 != 0;
-  const ResultRow row = RowAt<Tile>(problem, box, lane / 4 + is_odd * 8);
+// Of a thread's part of a run in two rows. A run may lie in several boxes.
+template <class Tile>
+class RunSums {
+ public:
+  template <int kCount>
+  void Add(const Problem& problem, Corner box, BoxPlace place, const f32 (&values)[kCount],
+           ResultMatrix<f32> to) {
 #pragma unroll
-  for (int left = 0; left < 2 * kCount; left += kSquaredRun) {
-    if (left >= width) break;
-    f32 squares[2] = {};
-#pragma unroll
-    for (int i = left / 2; i < (left + kSquaredRun) / 2; ++i)
-      squares[i / 2 % 2] = fma(values[i], values[i], squares[i / 2 % 2]);
-    f32 own = (is_odd ? squares[1] : squares[0]) +
-              __shfl_xor_sync(~0U, is_odd ? squares[0] : squares[1], 1);
-    own += __shfl_xor_sync(~0U, own, 2);
-    if (lane % 4 < 2 && row.exists && (!Tile::kIsRagged || box.column + left < problem.n))
-      to[i64{row.number} * (problem.n / kSquaredRun) + (box.column + left) / kSquaredRun] = own;
+    for (int i = 0; i < kCount; ++i) {
+      if (i >= place.width / 2) break;
+      const int half = i / 2 % 2;
+      const int in_run = (place.left / 2 + i) % (Tile::kLeftRun / 2);
+      const bool is_first = in_run == 2 * half;
+      squares_[half] = is_first ? values[i] * values[i] : fma(values[i], values[i], squares_[half]);
+      sums_[half] = is_first ? values[i] : sums_[half] + values[i];
+      if (in_run == Tile::kLeftRun / 2 - 1) Leave(problem, box, box.column + 2 * i, to);
+    }
   }
-}
+
+ private:
+  // Of the four threads that share the rows, each ends up with one moment of one row.
+  void Leave(const Problem& problem, Corner box, int column, ResultMatrix<f32> to) const {
+    const int lane = threadIdx.x % 32;
+    const auto keep_one = [lane](int partner, f32 first, f32 second) {
+      const bool is_second = (lane & partner) != 0;
+      return (is_second ? second : first) +
+             __shfl_xor_sync(~0U, is_second ? first : second, partner);
+    };
+    const f32 square = keep_one(1, squares_[0], squares_[1]);
+    const f32 own =
+        keep_one(2, square, Tile::kLeftMoments == 2 ? keep_one(1, sums_[0], sums_[1]) : square);
+    const int moment = lane / 2 % 2;
+    const ResultRow row = RowAt<Tile>(problem, box, lane / 4 + lane % 2 * 8);
+    if (moment < Tile::kLeftMoments && row.exists && (!Tile::kIsRagged || column < problem.n))
+      to.first[u32(moment * problem.n + column) / Tile::kLeftRun * to.pitch + row.number] = own;
+  }
+
+  f32 squares_[2] = {}, sums_[2] = {};
+};
 
 // The byte at which a thread's values `i` and `i + 1` lie.
 template <class T>
@@ -219,12 +236,13 @@ inline void StoreBoxes(const Problem& problem, Corner corner, const Sums<Tile>& 
                        u32& stored, const Epilogue& epilogue) {
   using Result = typename Tile::Result;
   if constexpr (Tile::kStagesResidual) stored = 0;
+  RunSums<Tile> run_sums;
   ForEachBox<Tile>(corner, [&](int number, BoxPlace place, Corner to) {
     Held<Result> values[Tile::kResults][kBoxWidth<Tile> / 2] = {};
     if constexpr (Tile::kStagesResidual) ReadBox<Result>(boxes + number * kBoxBytes, values[0]);
     ComputePairs<Tile>(problem, corner, sums, place, epilogue, values);
-    if constexpr (Tile::kLeavesRunSquares)
-      StoreRunSquares<Tile>(problem, to, place.width, values[0], epilogue.run_squares);
+    if constexpr (Tile::kLeftMoments > 0)
+      run_sums.Add(problem, to, place, values[0], epilogue.run_sums);
     u8* const box = TakeBox<Tile::kBoxes>(boxes, stored);
     const auto store_vectors = [&](const auto& own, ResultMatrix<Result> matrix) {
       StoreVectors<Result>(own, place.width, box, [&](int down, int across, auto store) {

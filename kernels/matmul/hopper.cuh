@@ -1,20 +1,19 @@
 // A matmul by TMA and wgmma. Each block stays on its multiprocessor and takes tile after tile: one
-// thread keeps a ring of stages full, and one or two groups of four warps multiply.
+// thread keeps a ring of stages full, and up to three groups of four warps multiply.
 //
 // `Tile` also has:
 //   kPairing   Which tiles the two blocks of a cluster take. They load their common operand once.
 //   kRowsOfA   Those that are loaded. A few rows need no whole tile of zeros.
 //   kStreamsA, kStreamsB  No later tile reads the same part of that operand.
+//   kTurns     So many groups take tiles in turn, so that one's loop hides the others' epilogues.
 //   kIsLight   Two blocks fit a multiprocessor, so one can start beside the kernel before it.
 //   kHasWeights  No earlier kernel writes or chooses B.
-//   kKeepsB    Every lap of the ring would load the same B.
+//   kKeepsB    Every lap of the ring would load the same B, as a block's tiles share their columns.
 //   kPromotes  The sums move to other registers every few steps.
 //   kBoxes     See box_epilogue.cuh.
 //   kHasDepth  A's windows have three axes.
 //   kClearsSpareRows  The epilogue watches the size of what it computes, also beyond the result.
 //   Wgmma      The instruction for 64 rows of the tile.
-// With kGroups of 1, a block that is not light has two groups that take tiles in turn, so that
-// one's epilogue overlaps the other's loop.
 #pragma once
 
 #include "common/launch.cuh"
@@ -79,13 +78,13 @@ class HopperGemm {
     if constexpr (!Tile::kHasWeights) gemm.LoadInputLimit();
     const bool is_plain = NeedsPlainFp32<Tile>(problem);
     if (warp >= kProducer) {
-      if constexpr (!Tile::kIsLight) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      if constexpr (!Tile::kIsLight) YieldRegisters<kConsumers>();
       if (warp == kProducer && ElectOne()) gemm.Produce(is_plain ? plain : maps, is_plain, code);
       __syncwarp();
       // A block must outlive its partner's arrivals on its barriers.
       if constexpr (kSharers<Tile> > 1) SyncCluster();
     } else {
-      if constexpr (!Tile::kIsLight) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      if constexpr (!Tile::kIsLight) ClaimRegisters<kConsumers>();
       gemm.Consume(warp, is_plain, code, transform, epilogue, prefetch);
       if constexpr (kSharers<Tile> > 1) SyncCluster();
     }
@@ -96,8 +95,8 @@ class HopperGemm {
   static constexpr bool kSideBySide = Tile::kPairing == Pairing::kSideBySide;
   static constexpr int kCluster = kSharers<Tile> * Tile::kSlices;
   static constexpr bool kIsChained = kInnerSteps<Tile> > 0;
-  static constexpr bool kTakesTurns = Tile::kGroups == 1 && !Tile::kIsLight;
-  static constexpr int kConsumers = kTakesTurns ? 2 : Tile::kGroups;
+  static constexpr bool kTakesTurns = Tile::kTurns > 1;
+  static constexpr int kConsumers = Tile::kTurns * Tile::kGroups;
   static constexpr int kProducer = 4 * kConsumers;  // Its warp.
   static constexpr bool kIsSplit = Tile::kOperands == Operands::kSplit;
   static constexpr bool kHasParts = Tile::kOperands == Operands::kTf32Parts;
@@ -106,7 +105,8 @@ class HopperGemm {
   // matmul's halves will do.
   static constexpr int kEarlySteps = Tile::kHasWeights && !kIsSplit ? Tile::kStages : 0;
   static constexpr int kPrefetchSteps = 6;
-  using Order = TileOrder<Tile::kRows*(kStacked ? 2 : 1), Tile::kColumns*(kSideBySide ? 2 : 1)>;
+  using Order = TileOrder<Tile::kRows*(kStacked ? 2 : 1), Tile::kColumns*(kSideBySide ? 2 : 1),
+                          Tile::kKeepsB>;
   using Slot = ::Slot<Tile::kStages>;
 
   static constexpr int kChainBarriers = [] {
@@ -119,7 +119,7 @@ class HopperGemm {
     SliceSums<Tile> slices;
     Ring<Tile::kStages> ring;
     Ring<Tile::kPatchStages> patch_ring;
-    Barrier turn[2], residual[4 * kConsumers];
+    Barrier turn[Tile::kTurns], residual[4 * kConsumers];
     Barrier chain_loaded[kChainBarriers > 0 ? 4 * kConsumers : 1]
                         [kChainBarriers > 0 ? kChainBarriers : 1];
   };
@@ -290,8 +290,7 @@ class HopperGemm {
     MainLoops<Tile> loops{problem_, memory_.stages, memory_.ring, input_limit_};
     u32 boxes_stored = 0;
     auto chain_boxes = ChainBoxesOf(warp, code.chain);
-    for (u32 nth = kTakesTurns ? group : 0; TileNumber(nth) < order_.count;
-         nth += kTakesTurns ? 2 : 1) {
+    for (u32 nth = kTakesTurns ? group : 0; TileNumber(nth) < order_.count; nth += Tile::kTurns) {
       Corner corner = CornerOf(nth);
       corner.row += first_row + warp % 4 * 16;
       Slot slot(nth * problem_.steps);
@@ -303,10 +302,14 @@ class HopperGemm {
             LoadResidual<Tile>(epilogue.residual, corner, own, residual);
           if constexpr (kIsSplit) PrefetchRow<Tile>(problem_.b_units, problem_, corner);
         }
-        if (kTakesTurns && left == 0 && threadIdx.x % 32 == 0) memory_.turn[1 - group].Arrive();
+        if (kTakesTurns && left == 0 && threadIdx.x % 32 == 0)
+          memory_.turn[(group + 1) % Tile::kTurns].Arrive();
       };
       if constexpr (kHasPatches<Tile>) prefetch(problem_, corner);
-      if constexpr (kTakesTurns) memory_.turn[group].Wait((nth + 1) / 2 - 1);
+      RowMoments<Tile> moments;
+      if constexpr (kHasRunSums<Tile>) moments.AddRuns(problem_, corner, code.norm);
+      if constexpr (kTakesTurns)
+        memory_.turn[group].Wait((nth + Tile::kTurns - 1) / Tile::kTurns - 1);
       if constexpr (Tile::kPromotes && !kHasParts) {
         loops.MultiplyInRuns(first_row, is_plain, slot, sums, issued);
         if (kIsSplit && !is_plain) Unscale<Tile>(problem_, corner, sums);
@@ -320,13 +323,14 @@ class HopperGemm {
         loops.MultiplyChained(first_row, corner, nth, patches(), sums[0], code, chain_boxes,
                               issued);
       } else if constexpr (!kIsSame<decltype(code.norm), int>) {
-        RowMoments<Tile> moments;
-        if constexpr (Tile::kHasRunSquares) moments.AddRuns(problem_, corner, code.norm);
-        loops.MultiplyStages(first_row, problem_.steps, slot, sums, [&](int left) {
-          issued(left);
-          if constexpr (!Tile::kHasRunSquares)
-            moments.AddStage(memory_.stages[slot.stage], first_row + warp % 4 * 16);
-        });
+        loops.MultiplyStages(
+            first_row, problem_.steps, slot, sums,
+            [&](int left) {
+              issued(left);
+              if constexpr (!kHasRunSums<Tile>)
+                moments.AddStage(memory_.stages[slot.stage], first_row + warp % 4 * 16);
+            },
+            [&] { moments.FindScales(problem_, corner, code.norm); });
         moments.Standardize(problem_, corner, code.norm, sums);
       } else if constexpr (!kIsSame<decltype(code.prologue), int>) {
         static_assert(kBlocks<Tile> == 1);
@@ -335,7 +339,7 @@ class HopperGemm {
         loops.MultiplyStages(first_row, problem_.steps, slot, sums, issued);
       }
       if (!memory_.slices.Join(warp, sums)) break;
-      if constexpr (Tile::kStagesResidual) residual.Wait(kTakesTurns ? nth / 2 : nth);
+      if constexpr (Tile::kStagesResidual) residual.Wait(nth / Tile::kTurns);
       if constexpr (Tile::kClearsSpareRows) ClearSpareRows<Tile>(problem_, corner, sums);
       TransformFragments<Tile>(problem_, corner, sums, transform);
       if constexpr (requires { epilogue.compute; }) {

@@ -87,9 +87,11 @@ struct MainLoops {
   }
 
   // Sets `sums` to the matmul over the next `steps` stages. `issued` is called with the number of
-  // steps that are left, each time that the tensor cores have been given one.
-  template <class Issued>
-  void MultiplyStages(int first_row, int steps, Slot& slot, Sums<Tile>& sums, Issued issued) {
+  // steps that are left, each time that the tensor cores have been given one, and `meanwhile`
+  // while they take the last.
+  template <class Issued, class... Meanwhile>
+  void MultiplyStages(int first_row, int steps, Slot& slot, Sums<Tile>& sums, Issued issued,
+                      Meanwhile... meanwhile) {
     const auto start_step = [&](bool adds) {
       ring_.full[slot.stage].Wait(slot.lap);
       const u32 stage = SharedAddress(stages_[slot.stage]);
@@ -120,6 +122,7 @@ struct MainLoops {
       if (step + 1 >= steps) break;
       start_step(true);
     }
+    (meanwhile(), ...);
     AwaitWgmma<0>();
     PinAll(sums);
     Release(previous);
@@ -270,7 +273,7 @@ struct MainLoops {
     PinAll(sums);
 #pragma unroll 1
     for (int patch = 0; patch < count; ++patch, ++own) {
-      if (Tile::kKeepsB && nth < 2) {
+      if (Tile::kKeepsB && nth < Tile::kTurns) {
         for (int tap = 0; tap < Shape::kTaps; ++tap) ring_.full[slot.stage + tap].Wait(0);
       }
       patches.ring.full[own.stage].Wait(own.lap);

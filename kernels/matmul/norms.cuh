@@ -1,8 +1,9 @@
 // A matmul of standardized rows that reads the plain ones, and then scales its sums. The matmul
-// that stored the rows may have left the sums of squares of their runs. Else the warps add up each
+// that stored the rows may have left the moments of their runs. Else the warps add up each
 // row while the tensor cores multiply it. With a mean, the rows of B add up to about 0.
 //
-// `Tile` also has A's type Operand, kDepth, which is K, kCenters and kHasRunSquares.
+// `Tile` also has A's type Operand, kDepth, which is K, kCenters, and kRuns, which is 0 if
+// none were left.
 #pragma once
 
 #include "common/ampere.cuh"
@@ -13,8 +14,11 @@ struct RowNorm {
   f32 epsilon;
   const f32* totals;  // Of each row of B.
   f32* statistics;    // If not null, it gets each row's mean and scale.
-  const f32* run_squares;
+  const f32* run_sums;
 };
+
+template <class Tile>
+inline constexpr bool kHasRunSums = requires { requires Tile::kRuns > 0; };
 
 template <class Tile>
 using OperandPair = Vector<typename Tile::Operand, 2>;
@@ -29,19 +33,19 @@ template <class Tile>
 class RowMoments {
  public:
   void AddRuns(const Problem& problem, Corner corner, const RowNorm& norm) {
-    static_assert(!Tile::kCenters);
-    constexpr int kRuns = Tile::kDepth / kSquaredRun;
-    constexpr int kLanes = kRuns % 2 == 0 ? 2 : 1;
+    constexpr int kRuns = Tile::kRuns;
     const int lane = threadIdx.x % 32;
-#pragma unroll 4
-    for (int first = 0; first < kRuns; first += 4 * kLanes) {
-      const int run = first + lane % 4 * kLanes;
+#pragma unroll 8
+    for (int first = 0; first < kRuns; first += 4) {
+      const int run = first + lane % 4;
+      const bool exists = kRuns % 4 == 0 || run < kRuns;
+      const f32* squares = norm.run_sums + i64{run} * problem.m;
+      const f32* sums = squares + i64{kRuns} * problem.m;
 #pragma unroll
       for (int i = 0; i < 2 * kBlocks<Tile>; ++i) {
         const int row = RowAt<Tile>(problem, corner, i / 2 * 64 + i % 2 * 8 + lane / 4).number;
-        const auto own = Load<kLanes>(norm.run_squares + i64{row} * kRuns + run,
-                                      kRuns % (4 * kLanes) == 0 || run < kRuns);
-        squares_[i / 2][i % 2] += kLanes == 2 ? own[0] + own[kLanes - 1] : own[0];
+        squares_[i / 2][i % 2] += Load<1>(squares + row, exists)[0];
+        if constexpr (Tile::kCenters) sums_[i / 2][i % 2] += Load<1>(sums + row, exists)[0];
       }
     }
   }
@@ -63,44 +67,68 @@ class RowMoments {
     }
   }
 
-  // `corner` is the warp's.
-  void Standardize(const Problem& problem, Corner corner, const RowNorm& norm,
-                   Sums<Tile>& sums) const {
+  // It needs no sums, so it can run while the last step does. `corner` is the warp's.
+  void FindScales(const Problem& problem, Corner corner, const RowNorm& norm) {
+    u32 found = 0;
 #pragma unroll
-    for (int block = 0; block < kBlocks<Tile>; ++block, corner.row += 64) {
-      const int first = corner.row + threadIdx.x % 32 / 4;
-      f32 means[2] = {}, scales[2];
-      bool is_shifted = false, cancels = false;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if constexpr (Tile::kCenters) means[half] = SumOverQuad(sums_[block][half]) * kShare;
-        const f32 mean_square = means[half] * means[half];
-        const f32 variance = SumOverQuad(squares_[block][half]) * kShare - mean_square;
-        scales[half] = rsqrtf(variance + norm.epsilon);
-        if (first + 8 * half >= problem.m) continue;
-        is_shifted |= 4 * mean_square >= variance;
-        cancels |=
-            isfinite(means[half]) && !(isfinite(variance) && mean_square <= kMostShift * variance);
-      }
-      cancels = Tile::kCenters && __any_sync(~0U, cancels);
-      if (Tile::kCenters && __any_sync(~0U, is_shifted))
-        SubtractMeans(problem, corner, norm, means, sums[block]);
-#pragma unroll
-      for (int i = 0; i < Tile::kColumns / 2; ++i) sums[block][i] *= scales[i / 2 % 2];
-      if (cancels) MultiplyCentered(problem, corner, norm, means, scales, sums[block]);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = first + 8 * half;
-        if (norm.statistics != nullptr && corner.column + threadIdx.x % 4 == 0 && row < problem.m)
-          Store(norm.statistics + 2 * row, means[half], scales[half]);
-      }
+    for (int i = 0; i < 2 * kBlocks<Tile>; ++i) {
+      const int block = i / 2, half = i % 2;
+      const f32 mean = means_[block][half] = Tile::kCenters ? MeanOf(sums_[block][half]) : 0;
+      const f32 variance = MeanOf(squares_[block][half]) - mean * mean;
+      scales_[block][half] = rsqrtf(variance + norm.epsilon);
+      const bool is_shifted = 4 * mean * mean >= variance;
+      const bool cancels =
+          isfinite(mean) & !(isfinite(variance) & mean * mean <= kMostShift * variance);
+      if (RowOf(corner, block, half) < problem.m)
+        found |= ((is_shifted ? kIsShifted : 0) | (cancels ? kCancels : 0)) << 2 * block;
     }
+    if constexpr (Tile::kCenters) troubles_ = __reduce_or_sync(~0U, found);
+    StoreStatistics(problem, corner, norm);
+  }
+
+  void Standardize(const Problem& problem, Corner corner, const RowNorm& norm, Sums<Tile>& sums) {
+    if (Tile::kCenters && __builtin_expect(troubles_ != 0, false))
+      Mend(problem, corner, norm, sums);
+    ForEachSum<Tile>([&](int block, int i) { sums[block][i] *= scales_[block][i / 2 % 2]; });
   }
 
  private:
-  static constexpr f32 kShare = 1.0f / Tile::kDepth;
+  static f32 MeanOf(f32 quarter) { return SumOverQuad(quarter) * (1.0f / Tile::kDepth); }
   // A mean of 16 standard deviations takes 8 of the variance's 24 bits.
   static constexpr f32 kMostShift = 16 * 16;
+
+  // Two bits for each block.
+  static constexpr u32 kIsShifted = 1, kCancels = 2;
+
+  static int RowOf(Corner corner, int block, int half) {
+    return corner.row + block * 64 + half * 8 + threadIdx.x % 32 / 4;
+  }
+
+  void StoreStatistics(const Problem& problem, Corner corner, const RowNorm& norm) const {
+    if (norm.statistics == nullptr || corner.column + threadIdx.x % 4 != 0) return;
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks<Tile>; ++i) {
+      if (const int row = RowOf(corner, i / 2, i % 2); row < problem.m)
+        Store(norm.statistics + 2 * row, means_[i / 2][i % 2], scales_[i / 2][i % 2]);
+    }
+  }
+
+  void Mend(const Problem& problem, Corner corner, const RowNorm& norm, Sums<Tile>& sums) {
+#pragma unroll
+    for (int block = 0; block < kBlocks<Tile>; ++block) {
+      const Corner own = {corner.batch, corner.row + block * 64, corner.column};
+      if (troubles_ >> 2 * block & kCancels) {
+        MultiplyCentered(problem, own, norm, means_[block], scales_[block], sums[block]);
+      } else if (troubles_ >> 2 * block & kIsShifted) {
+        SubtractMeans(problem, own, norm, means_[block], sums[block]);
+      }
+    }
+    StoreStatistics(problem, corner, norm);
+#pragma unroll
+    for (int block = 0; block < kBlocks<Tile>; ++block) {
+      if (troubles_ >> 2 * block & kCancels) scales_[block][0] = scales_[block][1] = 1;
+    }
+  }
 
   // B's rounding leaves this much of them in the sums.
   static void SubtractMeans(const Problem& problem, Corner corner, const RowNorm& norm,
@@ -143,11 +171,12 @@ class RowMoments {
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if (pass == 0) means[half] += SumOverQuad(rests[half]) * kShare;
-        scales[half] = rsqrtf(SumOverQuad(squares[half]) * kShare + norm.epsilon);
+        if (pass == 0) means[half] += MeanOf(rests[half]);
+        scales[half] = rsqrtf(MeanOf(squares[half]) + norm.epsilon);
       }
     }
-    // A few columns at a time, since the other sums leave few registers.
+    // A few columns at a time, into local memory. In registers they would crowd the usual path.
+    volatile f32 spilled[Tile::kColumns / 2];
 #pragma unroll 1
     for (int left = 0; left < Tile::kColumns; left += 16) {
       f32 part[8] = {};
@@ -163,12 +192,15 @@ class RowMoments {
         Mma<Tile::kOperands>(a, b, part);
       }
 #pragma unroll
-      for (int i = 0; i < Tile::kColumns / 2; ++i)
-        sums[i] = i / 8 * 16 == left ? part[i % 8] : sums[i];
+      for (int i = 0; i < 8; ++i) spilled[left / 2 + i] = part[i];
     }
+#pragma unroll
+    for (int i = 0; i < Tile::kColumns / 2; ++i) sums[i] = spilled[i];
   }
 
   f32 sums_[kBlocks<Tile>][2] = {}, squares_[kBlocks<Tile>][2] = {};
+  f32 means_[kBlocks<Tile>][2], scales_[kBlocks<Tile>][2];
+  u32 troubles_ = 0;
 };
 
 // The input of an inner matmul lies whole in shared memory, where its group standardizes it.

@@ -95,9 +95,9 @@ inline ResultRow RowAt(const Problem& problem, Corner corner, int down) {
 }
 
 // Tiles that run at the same time lie in a band of rows, so that they share operands in L2.
-template <int kRows, int kColumns>
+template <int kRows, int kColumns, bool kIsRowMajor = false>
 struct TileOrder {
-  static constexpr u32 kBand = 2048 / kRows;
+  static constexpr u32 kBand = kIsRowMajor ? 1 : 2048 / kRows;
   u32 batch, down, across, count;
   bool is_backward;
 

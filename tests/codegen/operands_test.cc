@@ -190,6 +190,26 @@ TEST(Norms, NeedNoKernelInFrontOfAMatMul) {
   }
 }
 
+TEST(Norms, ALargeMatMulLeavesTheSumsOfLongRuns) {
+  for (const Case& test : LongRunNormCases()) {
+    const Plan plan = PlanFor(test, DescribeTarget("h100"));
+    EXPECT_THAT(HopperKernels(test), testing::Each(StartsWith("tile"))) << test.graph;
+    for (const Call& call : plan.launches()[0]->candidates)
+      EXPECT_THAT(std::get<KernelCall>(call).source,
+                  testing::ContainsRegex("kLeftRun = (128|192)"));
+  }
+  ExpectSameOnHopper(LongRunNormCases()[0]);
+}
+
+TEST(Norms, AnEpilogueTooLongForWideTilesLeavesTheRunsToAnotherKernel) {
+  Case test = LongRunNormCases()[1];
+  std::string steps = "%o0 = matmul(%none, %u)";
+  for (int i = 0; i < 12; ++i) absl::SubstituteAndAppend(&steps, " %o$1 = sin(%o$0)", i, i + 1);
+  test.graph =
+      absl::StrReplaceAll(test.graph, {{"%o = matmul(%none, %u)", steps + " %o = neg(%o12)"}});
+  EXPECT_THAT(HopperKernels(test), testing::Contains(StartsWith("row")));
+}
+
 TEST(Norms, KeepTheirKernelWhereThatIsFasterOrAskedFor) {
   const auto has_own_kernel = testing::Contains(StartsWith("row"));
   NormedLayer layer{.rows = 70, .depth = 416, .columns = 64, .follows_layer = true};
@@ -201,6 +221,14 @@ TEST(Norms, KeepTheirKernelWhereThatIsFasterOrAskedFor) {
   test = NormedLayer{.rows = 300, .depth = 136, .columns = 72}.ToCase();
   test.options.strict = true;
   EXPECT_THAT(HopperKernels(test), has_own_kernel);
+  layer = {.rows = 4001,
+           .depth = 768,
+           .columns = 200,
+           .ending = NormedLayer::Ending::kPostNorm,
+           .follows_layer = true};
+  EXPECT_THAT(HopperKernels(layer.ToCase()), has_own_kernel);
+  layer = {.rows = 4001, .depth = 768, .columns = 16384, .follows_layer = true};
+  EXPECT_THAT(HopperKernels(layer.ToCase()), has_own_kernel);
 }
 
 TEST(Norms, AGainFarFromOneNeitherOverflowsNorLosesWeights) {

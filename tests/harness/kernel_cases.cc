@@ -618,6 +618,18 @@ Cases TunedTiles() {
   return OnTiles(forms);
 }
 
+// Tiles of 192 rows, and a B of several tiles that stays.
+Cases TunedTallMatMuls() {
+  return OnTiles({
+      WithEpilogue("f16", 6300, 768, 200, "%y = add(%p, %z)"),
+      WithEpilogue("bf16", 25000, 128, 456, "%y = relu(%p)"),
+      WithEpilogue("f16", 9001, 760, 328, "%y = gelutanh(%p)"),
+      WithEpilogue("f16", 9001, 1024, 136, "%y = add(%p, %z)"),
+      With(WithEpilogue("f32", 12001, 520, 96, "%y = relu(%p)"), {.precision = Precision::kTf32}),
+      Gated("f16", 12001, 384, 200),
+  });
+}
+
 Cases TunedEpilogues() { return OnTiles(Epilogues("f32", 700, 1088, 900)); }
 
 Case Convolution(std::string_view op, std::string_view dtype, std::string_view x,
@@ -880,6 +892,7 @@ std::vector<Family> LargeFamilies() {
           {"TunedRows", TunedRows},
           {"LargeMatMuls", LargeMatMuls},
           {"TunedTiles", TunedTiles},
+          {"TunedTallMatMuls", TunedTallMatMuls},
           {"TunedEpilogues", TunedEpilogues},
           {"TunedConvolutions", TileConvolutions<16, true>},
           {"TunedPersistentConvolutions", PersistentTiles<16, true>},
@@ -891,6 +904,7 @@ std::vector<Family> LargeFamilies() {
           {"TunedOperands", [] { return OperandCases(true); }},
           {"TunedParts", PartsCases},
           {"TunedNorms", NormCases},
+          {"TunedNormsOfLongRuns", LongRunNormCases},
           {"TunedDepthwise", DepthwiseCases},
           {"TunedProjectedDepthwise", [] { return ProjectedDepthwiseCases(true); }},
           {"TunedBottlenecks", BottleneckCases},

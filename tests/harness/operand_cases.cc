@@ -370,4 +370,21 @@ std::vector<Case> NormCases() {
   return cases;
 }
 
+std::vector<Case> LongRunNormCases() {
+  std::vector<Case> cases;
+  for (NormedLayer layer : std::vector<NormedLayer>{
+           {.rows = 7001, .depth = 384, .columns = 384},
+           {.rows = 4001, .depth = 768, .columns = 200},
+           {.dtype = "bf16", .rows = 4300, .depth = 512, .columns = 264, .centers = false},
+           {.rows = 7001,
+            .depth = 384,
+            .columns = 136,
+            .ending = NormedLayer::Ending::kPostNorm}}) {
+    layer.follows_layer = true;
+    cases.push_back(layer.ToCase());
+  }
+  cases[0].options.takes_sizes = true;
+  return cases;
+}
+
 }  // namespace opf

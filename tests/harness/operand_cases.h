@@ -73,5 +73,7 @@ std::vector<Case> BottleneckCases();
 // The same, where the shortcut is a layer too.
 Case ProjectedShortcut(int rows);
 std::vector<Case> NormCases();
+// Behind a large matmul, which adds up a few long runs of each row.
+std::vector<Case> LongRunNormCases();
 
 }  // namespace opf
