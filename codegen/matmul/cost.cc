@@ -165,6 +165,7 @@ double PredictCycles(const GemmProblem& problem, const GemmTiling& tiling,
   // For each accumulator whose store no other tile's loop hides, and for a row that TMA leaves.
   constexpr double kStoreCycles = 0.12;
   constexpr double kPartialBoxRowCycles = 4;
+  constexpr int64_t kMostStepsOfShortLoop = 48;
   const GemmRates& rates = device.rates().gemm;
   const double loop = StepCycles(problem, tiling, device) * Real(CountSliceSteps(problem, tiling));
   const bool loads_residual = problem.has_residual && !tiling.stages_residual;
@@ -183,10 +184,14 @@ double PredictCycles(const GemmProblem& problem, const GemmTiling& tiling,
   const bool overlaps = tiling.groups == 1 || tiling.is_light;
   // A third group's epilogue shares its schedulers with another.
   const double overlapping = tiling.turns() > 2 ? 2.4 : 2;
-  double further_tile = overlaps ? std::max(loop, (loop + 2 * epilogue) / overlapping)
-                                 : loop + epilogue + kStoreCycles * tiling.rows * tiling.columns;
-  if (tiling.boxes > 0 &&
-      tiling.columns * problem.result_width / problem.accumulators_per_result % kStepBytes != 0)
+  double further_tile =
+      overlaps ? std::max(loop, (loop + 2 * epilogue) / overlapping) : loop + epilogue;
+  // Over a longer loop, the power that a large tile saves makes up for its stores.
+  if (!overlaps && problem.steps() <= kMostStepsOfShortLoop)
+    further_tile += kStoreCycles * tiling.rows * tiling.columns;
+  if (tiling.boxes > 0 && int64_t{tiling.columns} * problem.result_width /
+                                  problem.accumulators_per_result % kStepBytes !=
+                              0)
     further_tile += kPartialBoxRowCycles * tiling.rows;
   // So short a loop hides neither a tile's start nor TMA's time for each row.
   if (problem.steps() <= 2)

@@ -36,7 +36,7 @@ struct GemmOperands {
   // Of the rows that the first map loads, if they are to be standardized.
   const Node* statistics = nullptr;
   std::optional<int> run_sums;  // The argument with the moments of each of their runs.
-  std::optional<int> totals;       // The argument with the sum of each row of their B.
+  std::optional<int> totals;    // The argument with the sum of each row of their B.
 };
 
 // Of an argument with rows of `columns`. None if it has gaps elsewhere than between those.

@@ -135,7 +135,38 @@ int ChainBoxes(const GemmProblem& problem, const GemmTiling& tiling) {
   return tiling.is_light ? 3 : 4;
 }
 
-// Among the widths of one kind of tile, of which the first is the widest.
+// The widest comes first.
+std::vector<GemmTiling> WidthsOf(GemmTiling tiling, const GemmProblem& problem,
+                                 const DeviceDescription& device) {
+  const auto cycles = [&](const GemmTiling& any) { return PredictCycles(problem, any, device); };
+  // Rows of the result start on whole sectors.
+  const auto grain =
+      static_cast<int>(std::max<int64_t>(problem.column_grain, problem.is_split() ? 8 : 16));
+  tiling.inner_steps = static_cast<int>(problem.inner_steps());
+  tiling.chain_boxes = ChainBoxes(problem, tiling);
+  tiling.columns =
+      static_cast<int>(std::min<int64_t>(tiling.columns, RoundUp(problem.n, std::max(grain, 64))));
+  std::vector<GemmTiling> widths;
+  for (tiling.columns -= tiling.columns % grain; tiling.columns >= (tiling.is_light ? 16 : 32);
+       tiling.columns -= grain) {
+    const GemmTiling own =
+        WithBoxes(Paired(tiling, problem, device.multiprocessors), problem, device.multiprocessors);
+    if (own.stages() < 2 || !problem.AllowsWidth(own.columns) ||
+        (own.has_pieces && problem.left_moments > 0) || !FitsSlices(problem, own, device))
+      continue;
+    // All blocks would otherwise ask the same few slices of L2 for a narrow B, again and again.
+    const double favour = problem.n <= 2 * int64_t{own.columns} ? 1.1 : 1;
+    const std::optional<GemmTiling> kept = KeepingB(own, problem, device);
+    if (kept && cycles(*kept) < favour * cycles(own)) {
+      widths.push_back(*kept);
+    } else if (own.turns() <= 2) {  // Three have tiles too small to load B for each.
+      widths.push_back(own);
+    }
+  }
+  return widths;
+}
+
+// Among the widths of one kind of tile.
 std::vector<GemmTiling> WorthTrying(std::vector<GemmTiling> widths, const GemmProblem& problem,
                                     const DeviceDescription& device) {
   if (widths.empty()) return {};
@@ -157,9 +188,6 @@ std::vector<GemmTiling> HopperTilings(const GemmProblem& problem, const PassOpti
   const auto cycles = [&](const GemmTiling& tiling) {
     return PredictCycles(problem, tiling, device);
   };
-  // Rows of the result start on whole sectors.
-  const auto grain =
-      static_cast<int>(std::max<int64_t>(problem.column_grain, problem.is_split() ? 8 : 16));
   std::vector<GemmTiling> tilings;
   std::vector<GemmTiling> kinds = WidestTilings(problem, device);
   const GemmTiling small = *std::ranges::find_if(kinds, &GemmTiling::is_light);
@@ -167,29 +195,9 @@ std::vector<GemmTiling> HopperTilings(const GemmProblem& problem, const PassOpti
     if (problem.moments == 0) kinds.emplace_back(small).slices = slices;
   }
   if (problem.patches && problem.patches->is_required) kinds.clear();
-  for (GemmTiling tiling : kinds) {
-    tiling.inner_steps = static_cast<int>(problem.inner_steps());
-    tiling.chain_boxes = ChainBoxes(problem, tiling);
-    tiling.columns = static_cast<int>(
-        std::min<int64_t>(tiling.columns, RoundUp(problem.n, std::max(grain, 64))));
-    std::vector<GemmTiling> widths;
-    for (tiling.columns -= tiling.columns % grain; tiling.columns >= (tiling.is_light ? 16 : 32);
-         tiling.columns -= grain) {
-      const GemmTiling own = WithBoxes(Paired(tiling, problem, device.multiprocessors), problem,
-                                       device.multiprocessors);
-      if (own.stages() < 2 || !problem.AllowsWidth(own.columns) ||
-          (own.has_pieces && problem.left_moments > 0) || !FitsSlices(problem, own, device))
-        continue;
-      // All blocks would otherwise ask the same few slices of L2 for a narrow B, again and again.
-      const double favour = problem.n <= 2 * int64_t{own.columns} ? 1.1 : 1;
-      const std::optional<GemmTiling> kept = KeepingB(own, problem, device);
-      if (kept && cycles(*kept) < favour * cycles(own)) {
-        widths.push_back(*kept);
-      } else if (own.turns() <= 2) {  // Three have tiles too small to load B for each.
-        widths.push_back(own);
-      }
-    }
-    std::ranges::copy(WorthTrying(std::move(widths), problem, device), std::back_inserter(tilings));
+  for (const GemmTiling& kind : kinds) {
+    std::ranges::copy(WorthTrying(WidthsOf(kind, problem, device), problem, device),
+                      std::back_inserter(tilings));
   }
   for (const GemmTiling& tiling : PatchTilings(problem, options))
     tilings.push_back(WithBoxes(tiling, problem, device.multiprocessors));
@@ -265,7 +273,7 @@ int64_t CountTiles(const GemmProblem& problem, const GemmTiling& tiling) {
 int64_t CountResidentBlocks(const GemmProblem& problem, const GemmTiling& tiling, int each,
                             const DeviceDescription& device) {
   const int64_t across =
-      CeilDiv(problem.n, tiling.columns * (tiling.pairing == kSideBySide ? 2 : 1));
+      CeilDiv(problem.n, int64_t{tiling.columns} * (tiling.pairing == kSideBySide ? 2 : 1));
   const int64_t together = tiling.cluster() * (tiling.kept_steps > 0 ? across : 1);
   return int64_t{device.multiprocessors} * each / together * together;
 }

@@ -71,8 +71,8 @@ void ChooseByWholeRuns(std::span<LaunchGroup> groups, absl::FunctionRef<double()
       return time_us();
     };
     const size_t held = group.choice;
-    std::vector<double> times;
-    for (size_t i = 0; i < group.candidates().size(); ++i) times.push_back(time_with(i));
+    std::vector<double> times(group.candidates().size());
+    for (size_t i = 0; i < times.size(); ++i) times[i] = time_with(i);
     const size_t best = std::ranges::min_element(times) - times.begin();
     // The GPU's clock drifts, so the two meet again.
     const auto wins_again = [&] {

@@ -45,7 +45,7 @@ enum class Role {
   kUndoesLayout,       // A Transpose of weights that were laid out for the kernel that reads them.
   kSquaredDeviations,  // A composite: the sum of squared distances from the mean.
   kInterleaves,        // A Transpose of a convolution's phases. See codegen/matmul/conv_parts.h.
-  kRunSums,         // A ReduceSum over runs of a norm's input: [moment, run, row, 1].
+  kRunSums,            // A ReduceSum over runs of a norm's input: [moment, run, row, 1].
   kStandardized,       // A Convert of a norm without its gain. See codegen/matmul/norms.h.
   kMatVec,             // A MatMul of a few rows. See codegen/matvec/lowering.h.
   kRecurrence,         // A Loop that is one kernel. See codegen/recurrent/schedule.h.
