@@ -135,12 +135,6 @@ void RequestSingleShapes(const SourceModel& model, const Bindings& typical,
   }
 }
 
-double PredictedUs(const Plan& plan) {
-  double time_us = 0;
-  for (const Launch* launch : plan.launches()) time_us += launch->cost.time_us;
-  return time_us;
-}
-
 }  // namespace
 
 std::map<std::string, SizePlan> PlanBuckets(
@@ -179,7 +173,7 @@ SizePlans::SizePlans(const SourceModel& model, Options options, const DeviceDesc
   LimitCandidates(all, kMostKernelsOfRanges);
   std::multimap<double, const SizePlan*, std::greater<>> by_time;
   for (const auto& [key, planned] : plans_) {
-    if (planned.bucket || planned.is_tuned) by_time.emplace(PredictedUs(planned.plan), &planned);
+    if (planned.bucket || planned.is_tuned) by_time.emplace(planned.plan.predicted_us(), &planned);
   }
   std::ranges::copy(std::views::values(by_time), std::back_inserter(to_load_));
 }

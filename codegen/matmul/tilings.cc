@@ -77,12 +77,16 @@ GemmTiling Paired(GemmTiling tiling, const GemmProblem& problem, int multiproces
   return tiling;
 }
 
+bool HasNarrowB(const GemmProblem& problem, const GemmTiling& tiling) {
+  return problem.n <= 2 * int64_t{tiling.columns};
+}
+
 // Where a block's tiles can all have the same columns, it loads their B only once. That may cost
 // store buffers and some multiprocessors.
 std::optional<GemmTiling> KeepingB(GemmTiling tiling, const GemmProblem& problem,
                                    const DeviceDescription& device) {
-  const bool is_narrow = problem.n <= 2 * int64_t{tiling.columns};
-  const int least_waves = is_narrow && !tiling.is_light && tiling.turns() <= 2 ? 2 : 3;
+  const int least_waves =
+      HasNarrowB(problem, tiling) && !tiling.is_light && tiling.turns() <= 2 ? 2 : 3;
   if (tiling.inner_steps > 0 || !problem.has_one_b ||
       CeilDiv(CountTiles(problem, tiling), device.multiprocessors) < least_waves)
     return std::nullopt;
@@ -99,7 +103,8 @@ std::optional<GemmTiling> KeepingB(GemmTiling tiling, const GemmProblem& problem
 }
 
 // A thread holds up to 192 accumulators, 96 twice over, or 80 twice beside the parts of A. Beside
-// 192, only a short epilogue has room.
+// 192, only a short epilogue has room. With three groups it holds 96, as the assembler fits each
+// wgmma into the 128 registers that a thread starts with.
 std::vector<GemmTiling> WidestTilings(const GemmProblem& problem, const DeviceDescription& device) {
   const Architecture& architecture = device.architecture();
   const bool has_low_b = problem.form == GemmForm::kSplitTf32;
@@ -155,7 +160,7 @@ std::vector<GemmTiling> WidthsOf(GemmTiling tiling, const GemmProblem& problem,
         (own.has_pieces && problem.left_moments > 0) || !FitsSlices(problem, own, device))
       continue;
     // All blocks would otherwise ask the same few slices of L2 for a narrow B, again and again.
-    const double favour = problem.n <= 2 * int64_t{own.columns} ? 1.1 : 1;
+    const double favour = HasNarrowB(problem, own) ? 1.1 : 1;
     const std::optional<GemmTiling> kept = KeepingB(own, problem, device);
     if (kept && cycles(*kept) < favour * cycles(own)) {
       widths.push_back(*kept);
@@ -179,7 +184,7 @@ std::vector<GemmTiling> WorthTrying(std::vector<GemmTiling> widths, const GemmPr
   const size_t count = std::min<size_t>(widths.size(), is_one_wave && best.is_light ? 3 : 1);
   const bool tries_widest = best.slices == 1 && cycles(widest) < 1.15 * cycles(best);
   widths.resize(count);
-  if (tries_widest && std::ranges::count(widths, widest) == 0) widths.push_back(widest);
+  if (tries_widest) widths.push_back(widest);
   return widths;
 }
 

@@ -65,13 +65,10 @@ void LimitCandidates(std::span<Plan* const> plans, size_t most) {
 void DropLongShots(Plan& plan) {
   constexpr double kLeastShare = 0.04;
   constexpr double kLeastTotalUs = 15;
-  double run_us = 0;
   std::map<const Call*, double> total_us;
-  for (const Launch* launch : plan.launches()) {
-    run_us += launch->cost.time_us;
+  for (const Launch* launch : plan.launches())
     total_us[&launch->candidates.front()] += launch->cost.time_us;
-  }
-  const double least_us = std::max(kLeastShare * run_us, kLeastTotalUs);
+  const double least_us = std::max(kLeastShare * plan.predicted_us(), kLeastTotalUs);
   EraseCandidates(KernelLaunches(std::array{&plan}), [&](const Launch& launch, const Call& call) {
     return std::get<KernelCall>(call).is_long_shot &&
            total_us[&launch.candidates.front()] < least_us;

@@ -125,8 +125,7 @@ void RaceMatMuls(std::optional<Executable>& executable, const Recompile& recompi
   // Elsewhere the cost model always picks the libraries, so the race alone can do better.
   const bool trusts_costs = gpu.description().architecture().is_measured;
   if (!gpu.description().architecture().has_mma) return;
-  double whole_us = 0;
-  for (const Launch* launch : executable->plan().launches()) whole_us += launch->cost.time_us;
+  const double whole_us = executable->plan().predicted_us();
   std::set<int> all;
   std::string key = "overruled\n";
   for (const Launch* launch : executable->plan().launches()) {

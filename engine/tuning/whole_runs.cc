@@ -31,16 +31,15 @@ std::vector<LaunchGroup> GroupsWorthWholeRuns(const Plan& plan) {
   constexpr double kLeastShare = 0.02;
   constexpr double kLeastTotalUs = 6;
   const std::vector<const Launch*> launches = plan.launches();
+  const double run_us = plan.predicted_us();
+  if (plan.has_loops() || launches.size() < 2 || run_us > kLongestRunUs) return {};
   std::vector<LaunchGroup> groups;
   absl::flat_hash_map<const Call*, size_t> group_of;
-  double run_us = 0;
   for (const Launch* launch : launches) {
-    run_us += launch->cost.time_us;
     const auto [own, is_new] = group_of.try_emplace(&launch->candidates.front(), groups.size());
     if (is_new) groups.emplace_back();
     groups[own->second].launches.push_back(launch);
   }
-  if (plan.has_loops() || launches.size() < 2 || run_us > kLongestRunUs) return {};
   std::erase_if(groups, [&](const LaunchGroup& group) {
     return group.candidates().size() < 2 ||
            !std::holds_alternative<KernelCall>(group.candidates().front()) ||
@@ -51,13 +50,12 @@ std::vector<LaunchGroup> GroupsWorthWholeRuns(const Plan& plan) {
   const double trial_us = (kTimedWholeRuns + 1) * (run_us + kFlushUs) +
                           kRecordingUsOfLaunch * static_cast<double>(launches.size());
   double left_us = kBudgetUs;
-  groups.erase(std::ranges::find_if(groups,
-                                    [&](const LaunchGroup& group) {
-                                      left_us -=
-                                          trial_us * static_cast<double>(group.candidates().size());
-                                      return left_us < 0;
-                                    }),
-               groups.end());
+  size_t count = 0;
+  for (; count < groups.size(); ++count) {
+    left_us -= trial_us * static_cast<double>(groups[count].candidates().size());
+    if (left_us < 0) break;
+  }
+  groups.resize(count);
   return groups;
 }
 

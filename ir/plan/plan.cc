@@ -81,6 +81,12 @@ std::vector<const KernelCall*> Plan::first_kernels() const {
   return kernels;
 }
 
+double Plan::predicted_us() const {
+  double time_us = 0;
+  for (const Launch* launch : launches()) time_us += launch->cost.time_us;
+  return time_us;
+}
+
 bool Plan::has_loops() const {
   return std::ranges::any_of(
       steps, [](const Step& step) { return std::holds_alternative<LoopEdge>(step); });

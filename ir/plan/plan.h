@@ -250,6 +250,8 @@ struct Plan {
   // Those that loading the plan compiles.
   std::vector<const KernelCall*> first_kernels() const;
   bool has_loops() const;
+  // Of its launches, one after another.
+  double predicted_us() const;
   // In a buffer that is no part.
   Buffer::Place PlaceOf(int buffer) const;
 };
