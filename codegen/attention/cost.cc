@@ -11,6 +11,14 @@ double PeakFlopsPerUs(DType dtype, const PassOptions& options) {
   return options.device.matmul_flops_per_us(dtype, true) / (options.Splits(dtype) ? 3 : 1);
 }
 
+double JoinCycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
+                  const AttentionRates& rates) {
+  if (tiling.parts == 1) return 0;
+  const int64_t partial_sums =
+      attention.heads * attention.queries.rows * attention.values.columns * tiling.parts;
+  return rates.join_cycles + static_cast<double>(partial_sums) / rates.joined_values_per_cycle;
+}
+
 }  // namespace
 
 Cost AttentionCost(const Region& region, const AttentionSchedule& schedule,
@@ -45,8 +53,9 @@ double SavedBySkippingUs(const AttentionSizes& sizes, DType dtype, const PassOpt
   const int64_t down = CeilDiv(sizes.queries, kTile);
   const auto tasks = static_cast<double>(sizes.heads * down);
   // The first wave of blocks takes as long as its longest one, unless keys are split among blocks.
-  const double shortened =
-      IsHalf(dtype) ? std::max(tasks - options.device.multiprocessors, 0.0) : tasks;
+  const int at_once =
+      options.device.multiprocessors / (IsLargeHead(sizes.depth, sizes.width) ? 2 : 1);
+  const double shortened = IsHalf(dtype) ? std::max(tasks - at_once, 0.0) : tasks;
   const auto hidden_flops =
       static_cast<double>((down - 1) * kTile * kTile * (sizes.depth + sizes.width));
   return shortened * hidden_flops /
@@ -77,6 +86,53 @@ double PredictCycles(const AttentionSchedule& attention, const AttentionTiling& 
          (tiling.is_light() ? 0 : device.rates().heavy_start_cycles);
 }
 
+double PredictStripCycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
+                          const DeviceDescription& device) {
+  const AttentionRates& rates = device.rates().attention;
+  const double depth = OwnDepth(attention, tiling), width = OwnWidth(attention, tiling);
+  const auto rows = static_cast<double>(std::min<int64_t>(attention.queries.rows, tiling.rows));
+  // With under 64 keys, tensor cores wait for the queries to be read again.
+  const double mma = (depth * (64 + tiling.keys) / (2 * tiling.keys) + width) / 16;
+  const double key = mma + rates.softmax_key_cycles + rates.softmax_tile_cycles / tiling.keys +
+                     (tiling.splits_depth ? rates.exchange_key_cycles * rows / tiling.rows : 0);
+  const double ends = rates.task_cycles +
+                      2 * rows * depth / device.rates().gemm.intake_bytes_per_cycle +
+                      (tiling.parts > 1 ? 4 : 2) * rows * width / rates.stored_bytes_per_cycle;
+  const int64_t keys =
+      CeilDiv(CeilDiv(attention.keys.rows, tiling.keys), tiling.parts) * tiling.keys;
+  const int64_t waves =
+      CeilDiv(CountTasks(attention, tiling) * tiling.parts, TasksAtOnce(tiling, device));
+  return (ends + key * static_cast<double>(keys)) * static_cast<double>(waves) +
+         JoinCycles(attention, tiling, rates) +
+         rates.joined_part_cycles * static_cast<double>(tiling.parts - 1);
+}
+
+bool PaysToFuseLargeHeads(const AttentionSizes& sizes, DType dtype, bool has_masks,
+                          const PassOptions& options) {
+  constexpr int64_t kMostScoreBytes = 512 << 20;
+  constexpr double kShareUnderMasks = 0.7;
+  const DeviceDescription& device = options.device;
+  const int64_t score_bytes = sizes.heads * sizes.queries * sizes.keys * ByteWidth(dtype);
+  // So few queries are those of decoding, where it also leaves a cache's padding unread.
+  if (sizes.queries <= kRowsOfStrip || score_bytes >= kMostScoreBytes) return true;
+  const auto matmul_us = [&](int64_t size) {
+    const int64_t bytes = sizes.heads * (sizes.queries + sizes.keys) * size * ByteWidth(dtype);
+    return device.rates().launch_us +
+           std::max(device.MemoryUs(bytes + score_bytes),
+                    static_cast<double>(score_bytes * size) / PeakFlopsPerUs(dtype, options) /
+                        device.rates().attention.unfused_efficiency);
+  };
+  const AttentionSchedule attention{.heads = sizes.heads,
+                                    .queries = {.rows = sizes.queries, .columns = sizes.depth},
+                                    .keys = {.rows = sizes.keys, .columns = sizes.depth},
+                                    .values = {.rows = sizes.keys, .columns = sizes.width},
+                                    .dtype = dtype};
+  const double cycles = PredictStripCycles(attention, StripTilings(attention, options)[0], device);
+  const bool skips = has_masks && SavedBySkippingUs(sizes, dtype, options) > 0;
+  return device.rates().launch_us + device.CyclesToUs(cycles) * (skips ? kShareUnderMasks : 1) <
+         matmul_us(sizes.depth) + device.StreamingUs(2 * score_bytes) + matmul_us(sizes.width);
+}
+
 double PredictTf32Cycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
                          bool is_split, const DeviceDescription& device) {
   const AttentionRates& rates = device.rates().attention;
@@ -90,12 +146,8 @@ double PredictTf32Cycles(const AttentionSchedule& attention, const AttentionTili
   const int64_t keys =
       CeilDiv(CeilDiv(attention.keys.rows, tiling.keys), tiling.parts) * tiling.keys;
   const int64_t waves = CeilDiv(CountTasks(attention, tiling) * tiling.parts, sms);
-  const int64_t partial_sums =
-      attention.heads * attention.queries.rows * attention.values.columns * tiling.parts;
   return (rates.tf32_task_cycles + key * static_cast<double>(keys)) * static_cast<double>(waves) +
-         (tiling.parts > 1 ? rates.join_cycles +
-                                 static_cast<double>(partial_sums) / rates.joined_values_per_cycle
-                           : 0);
+         JoinCycles(attention, tiling, rates);
 }
 
 }  // namespace opf

@@ -14,10 +14,15 @@ struct AttentionSizes {
 };
 // By not reading the tiles that a causal mask hides.
 double SavedBySkippingUs(const AttentionSizes& sizes, DType dtype, const PassOptions& options);
+// Two matmuls and a softmax may be faster, but they store the scores.
+bool PaysToFuseLargeHeads(const AttentionSizes& sizes, DType dtype, bool has_masks,
+                          const PassOptions& options);
 
-// Of one SM, in the 16-bit main loop and in that of tf32 and fp32.
+// Of one SM: in the 16-bit main loop, in the same for large heads, and in that of tf32 and fp32.
 double PredictCycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
                      const DeviceDescription& device);
+double PredictStripCycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
+                          const DeviceDescription& device);
 double PredictTf32Cycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
                          bool is_split, const DeviceDescription& device);
 

@@ -32,10 +32,11 @@ class AttentionWriter {
         .variant =
             absl::StrCat(is_split_ ? "fp32 as 3 x tf32, " : "", tf32 ? "tf32, " : "", Variant()),
         .extent = attention_.heads,
-        .blocks = tiling_.wgmma() ? std::min<int64_t>(tasks, tiling_.is_light() ? 2 * sms_ : sms_)
-                                  : tasks * tiling_.cluster,
+        .blocks = tiling_.wgmma()
+                      ? std::min(tasks, TasksAtOnce(tiling_, options_.device)) * tiling_.strips
+                      : tasks * tiling_.cluster,
         .threads = tiling_.threads(),
-        .cluster = tiling_.cluster,
+        .cluster = tiling_.splits_depth ? 2 : tiling_.cluster,
         .resident_blocks = tiling_.wgmma() ? (tiling_.is_light() ? 2 : 1) : 0,
         .shared_bytes = SharedBytes(attention_, tiling_, is_split_),
         .is_one_light_wave = tiling_.is_light() && tasks <= sms_,
@@ -60,9 +61,9 @@ class AttentionWriter {
     if (may_split_) {
       const int64_t rows = attention_.heads * attention_.queries.rows;
       const int64_t width = attention_.values.columns;
-      call.scratch_bytes = rows * parts_ * (width + 4) * ByteWidth(DType::kF32);
+      call.scratch_bytes = rows * parts_ * (width + 8) * ByteWidth(DType::kF32);
       if (parts_ > 1)
-        call.finisher_blocks = CeilDiv(rows * width / 2, KernelCall::kFinisherThreads);
+        call.finisher_blocks = CeilDiv(rows * width / 4, KernelCall::kFinisherThreads);
       finisher = absl::Substitute(
           "  const Index extent = wide_extent;\n"
           "$0  JoinParts<Tile>(problem, blockIdx.x * $1 + threadIdx.x, out0, locate);\n",
@@ -93,6 +94,8 @@ class AttentionWriter {
         tiling_.wgmma() ? "wgmma, " : "mma.sync, ", tiling_.rows, " queries by ", tiling_.keys,
         " keys", parts_ > 1 ? absl::StrCat(", in ", parts_, " parts") : "",
         tiling_.shares > 1 ? absl::StrCat(", in turns of ", tiling_.shares, " groups") : "",
+        tiling_.strips > 1 ? absl::StrCat(", in ", tiling_.strips, " strips") : "",
+        tiling_.splits_depth ? ", half the depth each" : "",
         tiling_.awaits_sum ? ", sums awaited" : "", tiling_.takes_turns ? ", ping-pong" : "",
         tiling_.biases > 0 ? ", bias by TMA" : "",
         attention_.key_range[3] != nullptr ? ", masked tiles skipped" : "");
@@ -208,6 +211,10 @@ struct Tile {
     }
     if (!tiling_.wgmma()) return source + "};\n";
     if (!tiling_.uses_tma()) return source + Tf32Source() + "};\n";
+    const int own_width = OwnWidth(attention_, tiling_);
+    absl::SubstituteAndAppend(
+        &source, "  static constexpr int kStrips = $0, kOwnDepth = $1, kOwnWidth = $2;\n",
+        tiling_.strips, OwnDepth(attention_, tiling_), own_width);
     absl::SubstituteAndAppend(
         &source,
         R"(  static constexpr int kStages = $0, kQueryStages = $1, kBoxes = $2, kPanelBytes = $6;
@@ -217,9 +224,8 @@ $4$5};
 )",
         tiling_.stages, tiling_.query_stages, tiling_.boxes, tiling_.is_light(),
         WgmmaSource(dtype, tiling_.keys),
-        RegisterWgmmaSource(
-            dtype, static_cast<int>(RoundUp(attention_.values.columns, PanelBytes(attention_) / 2)),
-            DepthOfB::kDownColumns),
+        RegisterWgmmaSource(dtype, static_cast<int>(RoundUp(own_width, PanelBytes(attention_) / 2)),
+                            DepthOfB::kDownColumns),
         PanelBytes(attention_), tiling_.shares, tiling_.awaits_sum, tiling_.takes_turns);
     return source;
   }

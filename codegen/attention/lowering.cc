@@ -329,6 +329,22 @@ class AttentionLowering {
   absl::flat_hash_map<const Value*, Value*> copies_;
 };
 
+std::string WhyNoLargeHeads(const Node& matmul, const AttentionMatch& match,
+                            const PassOptions& options) {
+  const std::string heads = absl::StrCat("heads of over ", kMostOfSmallHead, " elements ");
+  const DType dtype = matmul.operands[0]->dtype();
+  if (!options.uses_wgmma() || !IsHalf(dtype)) return heads + "need 16 bits and Hopper's wgmma";
+  const MatMulShape shape = MeasureMatMul(matmul);
+  const AttentionSizes sizes{Product(shape.batch).constant(), shape.m.constant(),
+                             shape.k.constant(), MeasureMatMul(*match.scores).k.constant(),
+                             shape.n.constant()};
+  if (options.matmul_backend == MatMulBackend::kGenerated ||
+      PaysToFuseLargeHeads(sizes, dtype, !PeelMasks(match).masks.empty(), options))
+    return {};
+  return absl::StrCat(heads, "are predicted to be faster unfused at this size. ",
+                      SpellOption("products", "generated"), " fuses them");
+}
+
 std::string WhyNotFused(const Node& matmul, const AttentionMatch& match,
                         const PassOptions& options) {
   constexpr int64_t kMostRows = int64_t{1} << 28;
@@ -340,13 +356,13 @@ std::string WhyNotFused(const Node& matmul, const AttentionMatch& match,
   if (Widened(matmul.operands[0]->dtype()) != DType::kF32) return "tensor cores take no fp64";
   const int64_t depth = MeasureMatMul(*match.scores).k.constant();
   const int64_t width = matmul.result()->shape().back().constant();
-  if (depth == 0 || std::max(depth, width) > kMaxHeadSize)
-    return absl::StrCat("a head has from 1 to ", kMaxHeadSize, " elements");
+  if (depth == 0 || std::max(depth, width) > kMostOfLargeHead)
+    return absl::StrCat("a head has from 1 to ", kMostOfLargeHead, " elements");
   const int64_t keys = match.logits->shape().back().constant();
   if (keys == 0) return "it has no keys";
   if (std::max(keys, match.logits->type.elements() / keys) > kMostRows)
     return absl::StrCat("a kernel takes at most ", kMostRows, " queries or keys");
-  return {};
+  return IsLargeHead(depth, width) ? WhyNoLargeHeads(matmul, match, options) : "";
 }
 
 // A mask may have become the first matmul's addend.

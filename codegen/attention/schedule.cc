@@ -195,7 +195,8 @@ OrRefusal<AttentionSchedule> ScheduleAttention(const Region& region, const PassO
   if (auto with_vectors = WithVectors(schedule, region.outputs[0]->dtype(), options)) {
     schedule = std::move(*with_vectors);
   } else {
-    JoinHeads(schedule, region.outputs[0]->dtype(), kMostJoinedQueries);
+    JoinHeads(schedule, region.outputs[0]->dtype(),
+              schedule.has_large_heads() ? kRowsOfStrip : kMostJoinedQueries);
   }
   if (schedule.vector_blocks == 0) schedule.biases = FindBiases(region, schedule);
   schedule.cost = AttentionCost(region, schedule, options);

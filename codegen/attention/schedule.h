@@ -2,6 +2,7 @@
 // evaluator can run, and their roles say what its nodes are.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 
@@ -13,7 +14,13 @@
 
 namespace opf {
 
-inline constexpr int64_t kMaxHeadSize = 256;
+// A warpgroup has the registers for a small head. For a large one, blocks each take a strip of the
+// values' columns, which only Hopper's 16-bit main loop does.
+inline constexpr int64_t kMostOfSmallHead = 256, kMostOfLargeHead = 768;
+inline constexpr int kRowsOfStrip = 128;
+inline bool IsLargeHead(int64_t depth, int64_t width) {
+  return std::max(depth, width) > kMostOfSmallHead;
+}
 
 inline constexpr int kVectorAttentionThreads = 256;
 
@@ -55,6 +62,8 @@ struct AttentionSchedule {
   // kernels/attention/vectors.cuh.
   int vector_blocks = 0;
   Cost cost;
+
+  bool has_large_heads() const { return IsLargeHead(keys.columns, values.columns); }
 };
 
 // Refuses all behind the weighted values but the permutations and changes of type that stores can

@@ -6,11 +6,15 @@
 #include "codegen/matmul/tilings.h"
 #include "codegen/scalar/kernel_writer.h"
 #include "codegen/tiling_search.h"
+#include "support/error.h"
+#include "support/option_spelling.h"
 
 namespace opf {
 namespace {
 
 using enum AttentionTiling::Loop;
+
+constexpr int64_t kMostParts = 32;
 
 // In the order of their cycles, without those that take over `slack` times the first's.
 template <class Cycles>
@@ -24,7 +28,6 @@ std::vector<AttentionTiling> Fastest(std::vector<AttentionTiling> tilings, doubl
 
 // Too few tasks to fill the GPU each take a part of the keys, and a second kernel joins the parts.
 AttentionTiling InParts(const AttentionSchedule& attention, AttentionTiling tiling, int sms) {
-  constexpr int64_t kMostParts = 32;
   // The second kernel takes about as long as this many keys do.
   const int64_t least_saved = IsHalf(attention.dtype) ? 384 : 64;
   const int64_t keys = attention.keys.rows;
@@ -33,6 +36,16 @@ AttentionTiling InParts(const AttentionSchedule& attention, AttentionTiling tili
                                             std::min(CeilDiv(keys, tiling.keys), kMostParts));
   if (keys - keys / parts >= least_saved) tiling.parts = parts;
   return tiling;
+}
+
+// Adds it, and the same with its best number of parts.
+template <class Cycles>
+void AddWithParts(AttentionTiling tiling, int64_t most_parts, Cycles cycles,
+                  std::vector<AttentionTiling>& tilings) {
+  AttentionTiling best = tilings.emplace_back(tiling);
+  for (tiling.parts = 2; tiling.parts <= most_parts; ++tiling.parts)
+    best = std::ranges::min(best, tiling, {}, cycles);
+  if (best.parts > 1) tilings.push_back(best);
 }
 
 // As deep as shared memory allows, or nothing.
@@ -48,6 +61,8 @@ std::optional<AttentionTiling> WithStages(const AttentionSchedule& attention,
     tiling.query_stages = query_stages;
     tiling.stages = tiling.shares > 1 ? 2 * tiling.shares : stages;
     tiling.boxes = tiling.is_light() ? 1 : boxes;
+    if (tiling.splits_depth && 16 * tiling.keys * ByteWidth(DType::kF32) > boxes * kBoxBytes)
+      continue;
     if (SharedBytes(attention, tiling, /*is_split=*/false) <= room) return tiling;
   }
   return std::nullopt;
@@ -63,7 +78,7 @@ int FittedKeys(const AttentionSchedule& attention, int most, const PassOptions& 
 
 // A thread has the sums of its values, its scores, and its weights.
 bool FitsRegisters(const AttentionSchedule& attention, const AttentionTiling& tiling) {
-  const int64_t sums = RoundUp(attention.values.columns, PanelBytes(attention) / 2) / 2;
+  const int64_t sums = RoundUp(OwnWidth(attention, tiling), PanelBytes(attention) / 2) / 2;
   return sums + tiling.keys / 2 + tiling.keys / 4 <=
          (tiling.rows * tiling.shares == 128 ? 176 : 128);
 }
@@ -128,6 +143,22 @@ std::vector<AttentionTiling> HopperAttentionTilings(const AttentionSchedule& att
   }));
 }
 
+// With as many keys in a tile as fit.
+std::optional<AttentionTiling> InStrips(const AttentionSchedule& attention, int strips,
+                                        bool splits_depth, const PassOptions& options) {
+  for (const int most : {64, 48, 32}) {
+    const auto staged = WithStages(attention,
+                                   {.loop = kHopper,
+                                    .rows = kRowsOfStrip,
+                                    .keys = std::min(FittedKeys(attention, most, options), most),
+                                    .strips = strips,
+                                    .splits_depth = splits_depth},
+                                   options.device.architecture());
+    if (staged && FitsRegisters(attention, *staged)) return staged;
+  }
+  return std::nullopt;
+}
+
 std::vector<AttentionTiling> PortableAttentionTilings(const AttentionSchedule& attention, int sms) {
   const int64_t row_bytes =
       std::max(attention.keys.columns, attention.values.columns) * ByteWidth(attention.dtype);
@@ -142,7 +173,7 @@ std::vector<AttentionTiling> PortableAttentionTilings(const AttentionSchedule& a
 // For each height of task, its best number of parts and none.
 std::vector<AttentionTiling> Tf32AttentionTilings(const AttentionSchedule& attention, bool is_split,
                                                   const DeviceDescription& device) {
-  constexpr int64_t kMostParts = 8;
+  constexpr int64_t kMostTf32Parts = 8;
   const auto cycles = [&](const AttentionTiling& tiling) {
     return PredictTf32Cycles(attention, tiling, is_split, device);
   };
@@ -152,10 +183,7 @@ std::vector<AttentionTiling> Tf32AttentionTilings(const AttentionSchedule& atten
     AttentionTiling tiling{.loop = kTf32, .rows = rows, .keys = keys, .stages = 3};
     if (SharedBytes(attention, tiling, is_split) > device.architecture().block_shared_bytes)
       tiling.stages = 2;
-    AttentionTiling best = tilings.emplace_back(tiling);
-    for (tiling.parts = 2; tiling.parts <= kMostParts; ++tiling.parts)
-      best = std::ranges::min(best, tiling, {}, cycles);
-    if (best.parts > 1) tilings.push_back(best);
+    AddWithParts(tiling, kMostTf32Parts, cycles, tilings);
   }
   return Fastest(std::move(tilings), 1.35, cycles);
 }
@@ -179,17 +207,18 @@ AttentionTiling VectorAttentionTiling(const AttentionSchedule& attention) {
 
 int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tiling, bool is_split) {
   if (tiling.uses_vectors()) return 0;
-  const auto row_bytes = [&](const HeadTensor& tensor) {
-    return static_cast<int>(RoundUp(tensor.columns * ByteWidth(attention.dtype),
+  const auto row_bytes = [&](int64_t columns) {
+    return static_cast<int>(RoundUp(columns * ByteWidth(attention.dtype),
                                     tiling.uses_tma() ? PanelBytes(attention) : kStepBytes));
   };
+  const int key_bytes = row_bytes(OwnDepth(attention, tiling));
+  const int value_bytes = row_bytes(OwnWidth(attention, tiling));
   const int keys = tiling.stages * tiling.keys * (is_split && tiling.wgmma() ? 2 : 1);
-  const int share_bytes = 128 * (row_bytes(attention.values) + kVectorBytes + 8);
+  const int share_bytes = 128 * (value_bytes + kVectorBytes + 8);
   const int brief_bytes =
       tiling.uses_tma() ? 48 + (attention.key_range[0] != nullptr ? 8 * tiling.rows : 0) : 0;
   return (tiling.shares - 1) * share_bytes + tiling.query_stages * brief_bytes +
-         tiling.query_stages * tiling.rows * row_bytes(attention.queries) +
-         keys * (row_bytes(attention.keys) + row_bytes(attention.values)) +
+         tiling.query_stages * tiling.rows * key_bytes + keys * (key_bytes + value_bytes) +
          tiling.stages * tiling.biases * tiling.rows *
              static_cast<int>(RoundUp(int64_t{2} * tiling.keys, kStepBytes)) +
          tiling.rows / 16 * tiling.shares * tiling.boxes * kBoxBytes +
@@ -198,6 +227,25 @@ int SharedBytes(const AttentionSchedule& attention, const AttentionTiling& tilin
 
 int64_t CountTasks(const AttentionSchedule& attention, const AttentionTiling& tiling) {
   return attention.heads * CeilDiv(attention.queries.rows, tiling.rows);
+}
+
+int64_t TasksAtOnce(const AttentionTiling& tiling, const DeviceDescription& device) {
+  return std::max(device.multiprocessors * (tiling.is_light() ? 2 : 1) / tiling.strips, 1);
+}
+
+std::vector<AttentionTiling> StripTilings(const AttentionSchedule& attention,
+                                          const PassOptions& options) {
+  const auto cycles = [&](const AttentionTiling& tiling) {
+    return PredictStripCycles(attention, tiling, options.device);
+  };
+  std::vector<AttentionTiling> tilings;
+  for (const auto& [strips, splits_depth] :
+       {std::pair(1, false), {2, false}, {4, false}, {2, true}, {4, true}}) {
+    if (splits_depth && attention.keys.columns <= kMostOfSmallHead) break;
+    if (const auto tiling = InStrips(attention, strips, splits_depth, options))
+      AddWithParts(*tiling, kMostParts, cycles, tilings);
+  }
+  return WithOrders(Fastest(std::move(tilings), 1.2, cycles));
 }
 
 std::vector<AttentionTiling> ChooseAttentionTilings(const Region& region,
@@ -211,7 +259,13 @@ std::vector<AttentionTiling> ChooseAttentionTilings(const Region& region,
   };
   if (options.uses_wgmma() && IsHalf(attention.dtype) &&
       std::ranges::all_of(region.inputs, is_in_reach) && is_in_reach(region.outputs[0])) {
-    return HopperAttentionTilings(attention, options);
+    return attention.has_large_heads() ? StripTilings(attention, options)
+                                       : HopperAttentionTilings(attention, options);
+  }
+  if (attention.has_large_heads()) {
+    throw Unsupported("attention with heads of over ", kMostOfSmallHead,
+                      " elements takes tensors of up to 32 GiB. ", SpellOption("disable-emitter"),
+                      " attention runs it unfused");
   }
   if (options.uses_wgmma() && !IsHalf(attention.dtype) && !HasFewQueries(attention) &&
       std::max(attention.keys.columns, attention.values.columns) <= kWidestTf32Head) {

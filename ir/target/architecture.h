@@ -99,6 +99,10 @@ struct AttentionRates {
   double tf32_key_cycles = 16, split_key_cycles = 20;  // All but tensor cores.
   double share_cycles = 150;  // To take over the sums of a warpgroup that had other keys.
   double join_cycles = 4000, joined_values_per_cycle = 400;
+  // Large heads. Two blocks add up their scores for one key of 128 queries, and one stores sums.
+  double exchange_key_cycles = 23, stored_bytes_per_cycle = 12;
+  double joined_part_cycles = 300;
+  double unfused_efficiency = 0.72;       // Of tensor cores, in its two matmuls.
   double vector_elements_per_cycle = 32;  // For one query, without tensor cores.
   double cluster_us = 0.4;
 };

@@ -12,9 +12,14 @@
 //   kTakesTurns            The groups start their multiplications in a fixed order.
 //   kAwaitsSum             A tile's exponentials wait for the sum of the tile before, so that they
 //                          can hide its correction.
+//   kStrips                So many blocks have the same task, and each sums kOwnWidth of the
+//                          values' columns.
+//   kOwnDepth              If that is less than kDepth, each block of a pair multiplies so much of
+//                          it. Their scores pass through the boxes.
 //   Wgmma                  One for queries and keys, and one for weights and values.
 #pragma once
 
+#include "attention/score_exchange.cuh"
 #include "attention/softmax.cuh"
 #include "common/launch.cuh"
 #include "matmul/box_epilogue.cuh"
@@ -59,12 +64,14 @@ class HopperAttention {
   static constexpr bool kMayBeEmpty = Tile::kHasMasks || Tile::kMaySplit || kShares > 1;
   // A group may have hidden keys only, and needs a visible one's score to see that masks hold.
   static constexpr bool kLendsTops = kShares > 1 && Tile::kHasMasks;
+  static constexpr bool kSplitsDepth = Tile::kOwnDepth < Tile::kDepth;
+  static_assert(Tile::kStrips == 1 || (kShares == 1 && !Tile::kIsLight));
   static constexpr int kResultUnit = 16 / sizeof(Result);
   static constexpr int kPanelBytes = Tile::kPanelBytes;
   static constexpr int kPanel = kPanelBytes / 2;
   static constexpr int kBiasPanel = kStepBytes / 2;
-  static constexpr int kKeyPanels = CeilDiv(Tile::kDepth, kPanel);
-  static constexpr int kValuePanels = CeilDiv(Tile::kWidth, kPanel);
+  static constexpr int kKeyPanels = CeilDiv(Tile::kOwnDepth, kPanel);
+  static constexpr int kValuePanels = CeilDiv(Tile::kOwnWidth, kPanel);
   // They lie in the ring of the keys.
   static constexpr int kBiasPanels = CeilDiv(Tile::kKeys, kBiasPanel);
   static constexpr int kBiasBytes = Tile::kBiases * kBiasPanels * Tile::kRows * kStepBytes;
@@ -72,6 +79,8 @@ class HopperAttention {
   using Softmax = RunningSoftmax<Tile>;
   using Scores = f32[Tile::kKeys / 2];
   using Weights = u32[Tile::kKeys / 16][4];
+  using Exchange = ScoreExchange<Tile::kKeys / 2>;
+  static_assert(!kSplitsDepth || sizeof(typename Exchange::Outbox) <= Tile::kBoxes * kBoxBytes);
 
   using Share = float4[sizeof(Values) / sizeof(float4) + 1][128];
 
@@ -95,6 +104,7 @@ class HopperAttention {
     Brief briefs[Tile::kQueryStages];
     Ring<Tile::kQueryStages> query_ring;
     Ring<Tile::kStages> key_ring, value_ring;
+    typename Exchange::Barriers exchanges[kSplitsDepth ? 4 * kGroups : 1];
   };
   static_assert(sizeof(Memory) <= Tile::kSharedBytes);
 
@@ -110,21 +120,29 @@ class HopperAttention {
       memory_.query_ring.Init(2, 4 * kGroups);
       memory_.key_ring.Init(Tile::kBiases > 0 ? 2 : 1, 4 * kGroups / kShares);
       memory_.value_ring.Init(1, 4 * kGroups / kShares);
+      if constexpr (kSplitsDepth) {
+        for (auto& barriers : memory_.exchanges) barriers.Init();
+      }
       PublishBarriers();
     }
     __syncthreads();
+    if constexpr (kSplitsDepth) SyncCluster();
   }
 
+  static u32 OwnTask(u32 nth) { return TaskNumber<Tile::kStrips>(nth); }
+  static int FirstOfDepth() { return kSplitsDepth ? blockIdx.x % 2 * Tile::kOwnDepth : 0; }
+  static int FirstColumn() { return blockIdx.x % Tile::kStrips * Tile::kOwnWidth; }
+
   template <int kStages, int kPanels, int kBytes>
-  static void LoadStage(const TensorMap& map, int row, i64 start, Ring<kStages>& ring,
+  static void LoadStage(const TensorMap& map, int row, int left, i64 start, Ring<kStages>& ring,
                         Slot<kStages> slot, u8 (&stages)[kStages][kPanels][kBytes]) {
     ring.empty[slot.stage].Wait(slot.lap - 1);
     if (!ElectOne()) return;
     ring.full[slot.stage].ArriveExpecting(kPanels * kBytes);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      LoadBox(map, panel * kPanel, row, start / 8, stages[slot.stage][panel], ring.full[slot.stage],
-              CachePolicy(false));
+      LoadBox(map, left + panel * kPanel, row, start / 8, stages[slot.stage][panel],
+              ring.full[slot.stage], CachePolicy(false));
     }
   }
 
@@ -168,11 +186,12 @@ class HopperAttention {
   template <class Locate, class RangeOf>
   void Produce(Locate locate, RangeOf range_of) {
     Slot<Tile::kStages> slot(0);
-    for (u32 nth = 0; TaskNumber(nth) < order_.count; ++nth) {
-      const Task task = order_[TaskNumber(nth)];
+    for (u32 nth = 0; OwnTask(nth) < order_.count; ++nth) {
+      const Task task = order_[OwnTask(nth)];
       const HeadStarts starts = StartsOf(task.head, locate);
       const Slot<Tile::kQueryStages> own(nth);
-      LoadStage(maps_.queries, task.row, starts.queries, memory_.query_ring, own, memory_.queries);
+      LoadStage(maps_.queries, task.row, FirstOfDepth(), starts.queries, memory_.query_ring, own,
+                memory_.queries);
       const KeyTiles tiles = KeyTilesOf<Tile>(problem_, task, range_of);
       // Keys are needed one tile before values.
       Slot<Tile::kStages> before = slot;
@@ -180,7 +199,8 @@ class HopperAttention {
       for (int tile = 0; tile <= tiles.count; ++tile) {
         const int key = tiles.first_key + tile * Tile::kKeys;
         if (tile < tiles.count) {
-          LoadStage(maps_.keys, key, starts.keys, memory_.key_ring, slot, memory_.keys);
+          LoadStage(maps_.keys, key, FirstOfDepth(), starts.keys, memory_.key_ring, slot,
+                    memory_.keys);
           LoadBiases(starts, task.row, key, slot.stage);
           ++slot;
         }
@@ -188,8 +208,8 @@ class HopperAttention {
           WriteBrief(own.stage, task, tiles, starts.result, range_of);
           continue;
         }
-        LoadStage(maps_.values, key - Tile::kKeys, starts.values, memory_.value_ring, before,
-                  memory_.values);
+        LoadStage(maps_.values, key - Tile::kKeys, FirstColumn(), starts.values, memory_.value_ring,
+                  before, memory_.values);
         ++before;
       }
     }
@@ -201,13 +221,15 @@ class HopperAttention {
 
   // Sums of 32 bits are quicker than those of whole descriptors.
   static u64 Operand(const void* first, u32 units, u32 panel_bytes = 16) {
-    return Descriptor<kPanelBytes>(0, 0) | SharedAddress(first) / 16 + (panel_bytes << 12) + units;
+    // In a cluster, its upper bits name the block.
+    const u32 address = kSplitsDepth ? SharedAddress(first) % (1 << 18) : SharedAddress(first);
+    return Descriptor<kPanelBytes>(0, 0) | address / 16 + (panel_bytes << 12) + units;
   }
 
   void StartScores(const u8* queries, u32 stage, Scores& scores) const {
     FenceWgmma();
 #pragma unroll
-    for (int slice = 0; slice < CeilDiv(Tile::kDepth, 16); ++slice) {
+    for (int slice = 0; slice < CeilDiv(Tile::kOwnDepth, 16); ++slice) {
       const auto offset = [&](int rows) {
         return (slice / 4 * rows * kStepBytes + slice % 4 * kSliceBytes) / 16;
       };
@@ -241,10 +263,14 @@ class HopperAttention {
     int result;
   };
 
+  bool Exchanges(const Assignment& own) const {
+    return kSplitsDepth && own.softmax.task().row < problem_.queries;
+  }
+
   // Beyond the last task it has no tiles.
   template <class RangeOf>
   Assignment Assign(u32 nth, u32 turn, RangeOf range_of) {
-    const bool exists = TaskNumber(nth) < order_.count;
+    const bool exists = OwnTask(nth) < order_.count;
     const Slot<Tile::kQueryStages> own(exists ? nth : nth - 1);
     if (exists) memory_.query_ring.full[own.stage].Wait(own.lap);
     const Brief& brief = memory_.briefs[own.stage];
@@ -282,11 +308,13 @@ class HopperAttention {
   template <class Logits>
   void Attend(Assignment& own, Slot<Tile::kStages>& slot, Scores& scores, Weights& weights,
               Values& values, Logits logits) {
+    const bool exchanges = Exchanges(own);
     const auto find_tops = [&](int first_key) {
       const u8* biases =
           memory_.biases[slot.stage] + (kShares > 1 ? warp_ % 4 : warp_) * 16 * kStepBytes;
       Pin(scores);
       if constexpr (Tile::kBiases == 0) Release(memory_.key_ring.empty[slot.stage]);
+      if (exchanges) exchange_.Sum(scores);
       const bool has_weights = own.softmax.FindTops(scores, first_key, logits, biases);
       if constexpr (Tile::kBiases > 0) Release(memory_.key_ring.empty[slot.stage]);
       return has_weights;
@@ -295,6 +323,10 @@ class HopperAttention {
     if (kLendsTops && own.turn > 0) {
       SyncThreadsOf(2, 128 * kShares);
       own.softmax.StartFrom(first_tops);
+    }
+    if (exchanges) {
+      AwaitBoxes<0>();
+      __syncwarp();
     }
     const bool starts_with_weights = find_tops(own.tiles.first_key);
     if (kLendsTops && own.turn == 0 && own.is_shared) {
@@ -312,6 +344,7 @@ class HopperAttention {
     for (int tile = 1; tile < own.tiles.count; ++tile) {
       const u32 before = slot.stage;
       Advance(slot);
+      if (exchanges) exchange_.FreeTwin();
       memory_.key_ring.full[slot.stage].Wait(slot.lap);
       InTurn([&] {
         StartScores(own.queries, slot.stage, scores);
@@ -358,7 +391,7 @@ class HopperAttention {
                    u32& stored) {
     constexpr int kColumns = kStepBytes / sizeof(Result);
 #pragma unroll
-    for (int left = 0; left < Tile::kWidth; left += kColumns) {
+    for (int left = 0; left < Tile::kOwnWidth; left += kColumns) {
       f32 own[kColumns / 2] = {};
 #pragma unroll
       for (int i = 0; i < min(kColumns, kValuePanels * kPanel) / 2; ++i)
@@ -372,7 +405,7 @@ class HopperAttention {
                              });
       } else {
         SendBox<Result>(own, TakeBox<Tile::kBoxes>(memory_.boxes[warp], stored), maps_.result,
-                        {start, row, left});
+                        {start, row, FirstColumn() + left});
       }
     }
   }
@@ -394,7 +427,7 @@ class HopperAttention {
     AwaitWgmma<0>();
     Pin(scores);
 #pragma unroll 1
-    for (u32 nth = 0; TaskNumber(nth) < order_.count; ++nth) {
+    for (u32 nth = 0; OwnTask(nth) < order_.count; ++nth) {
       Assignment own = next;
       Values values = {};
       const auto assign_next = [&] {
@@ -405,6 +438,7 @@ class HopperAttention {
         Weights weights;
         Attend(own, slot, scores, weights, values, logits);
         StartSum(weights, slot.stage, values);
+        if (Exchanges(own)) exchange_.FreeTwin();
         assign_next();
         AwaitWgmma<0>();
         Pin(values);
@@ -414,7 +448,8 @@ class HopperAttention {
         assign_next();
       }
       start_next();
-      const auto column_of = [](int i) { return ColumnOfSum(i); };
+      if constexpr (kSplitsDepth) exchange_.AwaitFree();
+      const auto column_of = [](int i) { return FirstColumn() + ColumnOfSum(i); };
       if ((kShares == 1 || JoinShares(nth, own.turn, own.softmax, values)) &&
           own.softmax.Normalize(values, column_of))
         StoreResult(values, warp_, own.softmax.task().row, result, own.result, stored);
@@ -429,4 +464,5 @@ class HopperAttention {
   const TaskOrder<Tile> order_;
   Memory& memory_;
   const int warp_ = WarpNumber();
+  Exchange exchange_{memory_.exchanges[kSplitsDepth ? warp_ : 0], memory_.boxes[warp_]};
 };

@@ -106,36 +106,54 @@ inline f32 MinusInfinity() { return BitCast<f32>(0xff800000U); }
 // What is subtracted from the logits of a row whose largest is `top`.
 inline f32 ShiftFor(f32 top) { return top == MinusInfinity() ? 0 : top; }
 
-// A part leaves its weighted values, its largest logit and the sum of its weights.
+// A part leaves its weighted values, its largest logit and the sum of its weights, in whole
+// sectors.
 template <class Tile>
 inline f32* PartialOf(const AttentionProblem& problem, int head, int row, int part) {
   return problem.partials +
-         ((i64{head} * problem.queries + row) * problem.parts + part) * (Tile::kWidth + 4);
+         ((i64{head} * problem.queries + row) * problem.parts + part) * (Tile::kWidth + 8);
 }
 
-// Each thread takes two columns.
+// Each thread takes four columns.
 template <class Tile, class Locate>
 inline void JoinParts(const AttentionProblem& problem, int thread, typename Tile::Result* result,
                       Locate locate) {
-  constexpr int kPairs = Tile::kWidth / 2;
-  const int column = thread % kPairs * 2;
-  const int row = thread / kPairs % problem.queries;
-  const int head = thread / kPairs / problem.queries;
+  constexpr int kAcross = Tile::kWidth / 4, kAtOnce = 8;
+  const int column = thread % kAcross * 4;
+  const int row = thread / kAcross % problem.queries;
+  const int head = thread / kAcross / problem.queries;
   if (head >= problem.heads) return;
-  f32 top = MinusInfinity(), sum = 0, first = 0, second = 0;
-#pragma unroll 8
-  for (int part = 0; part < problem.parts; ++part) {
-    const f32* partial = PartialOf<Tile>(problem, head, row, part);
-    const f32 own_top = partial[Tile::kWidth];
-    const f32 shift = ShiftFor(fmaxf(top, own_top));
-    const f32 earlier = NormalExp2((top - shift) * kLog2OfE);
-    const f32 own = NormalExp2((own_top - shift) * kLog2OfE);
-    top = fmaxf(top, own_top);
-    sum = fma(partial[Tile::kWidth + 1], own, sum * earlier);
-    first = fma(partial[column], own, first * earlier);
-    second = fma(partial[column + 1], own, second * earlier);
+  f32 top = MinusInfinity(), sum = 0, values[4] = {};
+#pragma unroll 1
+  for (int first = 0; first < problem.parts; first += kAtOnce) {
+    Vector<f32, 4> own_values[kAtOnce];
+    Vector<f32, 2> tops_and_sums[kAtOnce];
+    const f32 earlier_top = top;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const bool exists = first + i < problem.parts;
+      const f32* partial = PartialOf<Tile>(problem, head, row, first + i);
+      own_values[i] = LoadNow<4>(partial + column, exists);
+      tops_and_sums[i] = Load<2>(partial + Tile::kWidth, exists);
+      if (exists) top = fmaxf(top, tops_and_sums[i][0]);
+    }
+    const auto share_of = [&](f32 own_top) {
+      return NormalExp2((own_top - ShiftFor(top)) * kLog2OfE);
+    };
+    sum *= share_of(earlier_top);
+#pragma unroll
+    for (f32& value : values) value *= share_of(earlier_top);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const f32 share = first + i < problem.parts ? share_of(tops_and_sums[i][0]) : 0;
+      sum = fma(tops_and_sums[i][1], share, sum);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values[j] = fma(own_values[i][j], share, values[j]);
+    }
   }
   const f32 normalizer = Normalizer<Tile>(sum);
+#pragma unroll
+  for (f32& value : values) value = Normalized<Tile>(value, normalizer);
   Store(result + StartsOf(head, locate).result + i64{row} * problem.result_pitch + column,
-        Normalized<Tile>(first, normalizer), Normalized<Tile>(second, normalizer));
+        values[0], values[1], values[2], values[3]);
 }

@@ -42,9 +42,11 @@ struct TaskOrder {
 };
 
 // Of the nth task of a block that stays on its multiprocessor. Every other round runs backwards, so
-// that a block with a long task then has a short one.
+// that a block with a long task then has a short one. kTogether neighbours have the same tasks.
+template <int kTogether = 1>
 inline u32 TaskNumber(u32 nth) {
-  return nth * gridDim.x + (nth % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+  const u32 own = blockIdx.x / kTogether, all = gridDim.x / kTogether;
+  return nth * all + (nth % 2 == 0 ? own : all - 1 - own);
 }
 
 struct KeyTiles {

@@ -41,8 +41,8 @@ std::string WhyNoAttention(const Case& test) {
 }
 
 TEST(Attention, EveryCaseIsOneSuchKernel) {
-  for (const bool large : {false, true}) {
-    for (const Case& test : AttentionCases(large))
+  for (const auto& cases : {AttentionCases(false), AttentionCases(true), LargeHeadCases()}) {
+    for (const Case& test : cases)
       EXPECT_THAT(EmittersOf(test), Contains("attention").Times(1)) << test.graph;
   }
 }
@@ -98,11 +98,42 @@ TEST(Attention, AShortCacheIsOneKernelWithoutTensorCores) {
   EXPECT_THAT(KernelsOf(plan.launches()).at(0)->variant, HasSubstr("no tensor cores"));
 }
 
+TEST(Attention, LargeHeadsAreFusedWhereThatSavesTimeOrMuchMemory) {
+  const AttentionForm small{.batch = 1, .heads = 1, .queries = 1024, .keys = 1024, .depth = 512};
+  EXPECT_THAT(WhyNoAttention(small.ToCase()), HasSubstr("faster unfused"));
+  for (const AttentionForm& form : std::vector<AttentionForm>{
+           {.heads = 1, .queries = 40000, .keys = 40000, .depth = 768},
+           {.heads = 16,
+            .queries = 4096,
+            .keys = 4096,
+            .depth = 512,
+            .mask = AttentionForm::Mask::kCausal},
+           {.heads = 16, .queries = 1, .keys = 4096, .depth = 576, .width = 512, .group = 16},
+           {.queries = 4096, .keys = 4096, .depth = 64, .width = 512}})
+    EXPECT_THAT(EmittersOf(form.ToCase()), Contains("attention")) << form.depth;
+}
+
+TEST(Attention, EveryLargeHeadHasATiling) {
+  for (const int depth : {8, 256, 264, 520, 648, 768}) {
+    for (const int width : {8, 264, 520, 768}) {
+      const AttentionForm form{.queries = 300,
+                               .keys = 300,
+                               .depth = depth,
+                               .width = width,
+                               .mask = AttentionForm::Mask::kPadding,
+                               .options = {.matmul_backend = MatMulBackend::kGenerated}};
+      EXPECT_THAT(EmittersOf(form.ToCase()), Contains("attention")) << depth << " " << width;
+    }
+  }
+}
+
 TEST(Attention, NearMissesSayWhy) {
   const Case plain = AttentionForm().ToCase();
   EXPECT_THAT(WhyNoAttention(Edited(plain, "return %y", "return %y, %p")),
               HasSubstr("read elsewhere"));
-  EXPECT_THAT(WhyNoAttention(AttentionForm{.depth = 264}.ToCase()), HasSubstr("256"));
+  EXPECT_THAT(WhyNoAttention(AttentionForm{.depth = 776}.ToCase()), HasSubstr("768"));
+  EXPECT_THAT(WhyNoAttention(AttentionForm{.dtype = "f32", .depth = 264}.ToCase()),
+              HasSubstr("need 16 bits"));
   EXPECT_THAT(WhyNoAttention(AttentionForm{.options = {.strict = true}}.ToCase()),
               HasSubstr("the option strict"));
   EXPECT_THAT(

@@ -202,7 +202,9 @@ Case AttentionForm::ToCase() const {
                                     {"WIDTH", StrCat(width)},
                                     {"PAST", StrCat(keys - queries)},
                                     {"FIFTH", StrCat(keys / 5)},
-                                    {"SCALE", depth < 64 ? "0.25" : "0.125"}});
+                                    {"SCALE", depth < 64     ? "0.25"
+                                              : depth <= 256 ? "0.125"
+                                                             : "0.0625"}});
   // Exact arithmetic on operands that are rounded to tf32 is this far off already.
   return {text, Data::kRandom, options, options.precision == Precision::kTf32 ? 2.0 : 1.0};
 }
@@ -280,6 +282,60 @@ std::vector<Case> AttentionCases(bool large) {
   std::vector<Case> cases;
   cases.reserve(forms.size());
   for (const AttentionForm& form : forms) cases.push_back(form.ToCase());
+  return cases;
+}
+
+std::vector<Case> LargeHeadCases() {
+  using enum Mask;
+  using enum AttentionForm::LastKey;
+  std::vector<AttentionForm> forms;
+  // Strips may end beyond the values, and the second half of the depth beyond the keys.
+  for (const auto& [depth, width] :
+       {std::pair(512, 512), {264, 264}, {330, 290}, {64, 512}, {384, 40}, {640, 520}, {768, 768}})
+    forms.push_back({.batch = 1, .queries = 150, .keys = 210, .depth = depth, .width = width});
+  for (const Mask mask : {kCausal, kWindow, kPadding, kLowest, kRandom, kBias, kCapped}) {
+    forms.push_back({.heads = 1,
+                     .queries = 270,
+                     .keys = 300 + static_cast<int>(mask) % 2,
+                     .depth = 320,
+                     .mask = mask,
+                     .is_guarded = mask == kRandom});
+  }
+  for (const auto last_key : {kHugeScore, kNaNKey, kNaNValue}) {
+    forms.push_back({.batch = 1,
+                     .heads = 1,
+                     .queries = 200,
+                     .keys = 200,
+                     .depth = 384,
+                     .mask = kFp16Lowest,
+                     .last_key = last_key});
+  }
+  // Several tasks for each pair of blocks. Some have no keys, and in some most warps have no rows.
+  forms.push_back({.batch = 9,
+                   .heads = 5,
+                   .queries = 140,
+                   .keys = 130,
+                   .depth = 272,
+                   .mask = kPadding,
+                   .is_guarded = true});
+  forms.push_back({.dtype = "bf16", .batch = 1, .queries = 130, .keys = 40, .depth = 512});
+  forms.push_back({.dtype = "f32",
+                   .batch = 1,
+                   .queries = 130,
+                   .keys = 100,
+                   .depth = 512,
+                   .options = {.precision = Precision::kFp16}});
+  // Decoding, with one cache for all heads.
+  for (const int heads : {8, 128})
+    forms.push_back(
+        {.heads = heads, .queries = 1, .keys = 901, .depth = 576, .width = 512, .group = heads});
+  std::vector<Case> cases;
+  for (AttentionForm& form : forms) {
+    form.options.matmul_backend = MatMulBackend::kGenerated;
+    cases.push_back(form.ToCase());
+    form.options.always_skips_hidden_keys = true;
+    if (form.mask != kNone && form.mask != kBias) cases.push_back(form.ToCase());
+  }
   return cases;
 }
 

@@ -43,6 +43,8 @@ struct AttentionForm {
 
 // Each is one attention kernel, and at most a few others.
 std::vector<Case> AttentionCases(bool large);
+// The same for heads of over 256 elements, which only Hopper fuses.
+std::vector<Case> LargeHeadCases();
 
 // Three products of one input, of which two are rotated.
 Case RotaryMatMuls(const std::string& dtype, int rows, int size, bool is_interleaved);

@@ -899,6 +899,7 @@ std::vector<Family> LargeFamilies() {
           {"TunedHeldWeights", HeldWeights<12, true>},
           {"TunedNetworks", [] { return Networks(true); }},
           {"TunedAttention", [] { return AttentionCases(true); }},
+          {"TunedLargeHeads", LargeHeadCases},
           {"TunedJoinedMatMuls", [] { return JoinedMatMuls(true); }},
           {"TunedPlacedConcats", [] { return PlacedConcats(true); }},
           {"TunedOperands", [] { return OperandCases(true); }},
@@ -916,7 +917,7 @@ std::vector<Family> LargeFamilies() {
            [] {
              return WithSizesAsArguments({TunedEpilogues, TileConvolutions<16, true>,
                                           [] { return Networks(true); },
-                                          [] { return AttentionCases(true); }});
+                                          [] { return AttentionCases(true); }, LargeHeadCases});
            }},
           {"RepeatedConvolutions", RepeatedConvolutions}};
 }
