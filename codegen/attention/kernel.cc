@@ -122,19 +122,25 @@ class AttentionWriter {
                             writer_.Write(ScalarizeFilledKeys(region_, attention_), 4));
   }
 
-  std::string ProblemSource() {
+  // In groups of even size, since a small one would have too few tasks to even out their lengths.
+  int64_t HeadsAtOnce() const {
     const int64_t head_bytes = attention_.keys.rows * ByteWidth(attention_.dtype) *
                                (attention_.keys.columns + attention_.values.columns);
+    const int64_t cached =
+        std::max<int64_t>(options_.device.architecture().cached_bytes / head_bytes, 1);
+    const int64_t groups = std::max<int64_t>((attention_.heads + cached / 2) / cached, 1);
+    return std::min(CeilDiv(attention_.heads, groups),
+                    INT32_MAX / 2 / (attention_.queries.rows * parts_));
+  }
+
+  std::string ProblemSource() {
     const auto size = [&](int64_t number) {
       return absl::StrCat(", int(", writer_.sizes().Size(number), ")");
     };
     std::string source = "  const AttentionProblem problem = {int(extent)";
     source += size(attention_.queries.rows);
     source += attention_.filled_keys == nullptr ? size(attention_.keys.rows) : FilledKeysSource();
-    const int64_t at_once =
-        std::clamp<int64_t>(options_.device.architecture().cached_bytes / head_bytes, 1,
-                            INT32_MAX / 2 / (attention_.queries.rows * parts_));
-    for (const int64_t number : {parts_, at_once}) source += size(number);
+    for (const int64_t number : {parts_, HeadsAtOnce()}) source += size(number);
     for (const HeadTensor* tensor : tensors())
       absl::StrAppend(
           &source, ", int(",

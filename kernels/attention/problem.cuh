@@ -27,7 +27,7 @@ enum class Zeroes {
 struct AttentionProblem {
   int heads, queries, keys;
   int parts;          // Into which a row's keys are cut.
-  int heads_at_once;  // Their keys and values fit in L2 together.
+  int heads_at_once;  // Their keys and values about fit in L2 together.
   int query_pitch, key_pitch, value_pitch, result_pitch;
   bool is_backward;  // The tasks begin with the last heads.
   f32* partials;

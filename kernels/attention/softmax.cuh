@@ -16,7 +16,9 @@ struct Task {
   int head, row, part;
 };
 
-// Under a causal mask later rows take longer, so they go first.
+// Heads run in groups. Under a causal mask later rows take longer, so in the last group they go
+// first. The groups before it rise and fall in turn: after a jump in length, some blocks would get
+// two long tasks, and keep the others waiting at the end.
 template <class Tile>
 struct TaskOrder {
   u32 heads, heads_at_once, parts, per_head, count;
@@ -31,11 +33,14 @@ struct TaskOrder {
         is_backward(problem.is_backward) {}
 
   Task operator[](u32 number) const {
-    const u32 first_head = number / (heads_at_once * per_head) * heads_at_once;
-    const u32 together = min(heads_at_once, heads - first_head);
-    const u32 among_them = number - first_head * per_head;
-    const u32 in_head = per_head - 1 - among_them / together;
-    const u32 head = first_head + among_them % together;
+    const u32 from_end = count - 1 - number;
+    const u32 later_groups = from_end / (heads_at_once * per_head);
+    const u32 later_heads = later_groups * heads_at_once;
+    const u32 together = min(heads_at_once, heads - later_heads);
+    const u32 among_them = from_end - later_heads * per_head;
+    const u32 rising = among_them / together;
+    const u32 in_head = later_groups % 2 == 0 ? rising : per_head - 1 - rising;
+    const u32 head = heads - 1 - later_heads - among_them % together;
     return {int(is_backward ? heads - 1 - head : head), int(in_head / parts) * Tile::kRows,
             int(in_head % parts)};
   }
