@@ -65,7 +65,7 @@ bool PlaceTile(const ConvProblem& problem, ConvTiling& tiling) {
   return tiling.bricks[0] == 1 || !epilogue.has_totals();
 }
 
-// Each thread takes about 16 sums at once, of which some are neighbours in memory.
+// Each thread takes up to about 16 sums at once, of which some are neighbours in memory.
 void SizeBoxes(const ConvProblem& problem, ConvTiling& tiling) {
   const ConvEpilogue& epilogue = problem.epilogue;
   const Box& window = epilogue.window;
@@ -84,7 +84,13 @@ void SizeBoxes(const ConvProblem& problem, ConvTiling& tiling) {
     repeat(0, tiling.columns, std::min(room, 16 / problem.loaded_bytes));
   } else {
     if (tiling.single_phase_axes < 3) repeat(3, tiling.outputs[3], std::min(room, 4 / window[3]));
-    const int64_t wanted = std::min<int64_t>(room, epilogue.has_totals() ? 8 : 16) /
+    // In tf32 its stores are the bound, and those of a small box overlap with the next one's work.
+    // The loads of a residual need a large one.
+    const bool is_bound_by_stores = problem.loaded_bytes == 4 && !problem.layout.is_split &&
+                                    problem.epilogue_bytes == 0 && Volume(window) == 1;
+    const int64_t wanted = std::min<int64_t>(room, epilogue.has_totals() ? 8
+                                                   : is_bound_by_stores  ? 4
+                                                                         : 16) /
                            tiling.repeats[3] / std::min<int64_t>(Volume(window), 4);
     // At most a warp shares a total, so every warp needs channels of its own.
     repeat(0, tiling.columns,
