@@ -89,7 +89,8 @@ double PredictCycles(const AttentionSchedule& attention, const AttentionTiling& 
 double PredictStripCycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
                           const DeviceDescription& device) {
   const AttentionRates& rates = device.rates().attention;
-  const double depth = OwnDepth(attention, tiling), width = OwnWidth(attention, tiling);
+  const double depth = OwnDepth(attention, tiling);
+  const double width = OwnWidth(attention, tiling);
   const auto rows = static_cast<double>(std::min<int64_t>(attention.queries.rows, tiling.rows));
   // With under 64 keys, tensor cores wait for the queries to be read again.
   const double mma = (depth * (64 + tiling.keys) / (2 * tiling.keys) + width) / 16;

@@ -128,8 +128,9 @@ class AttentionWriter {
                                (attention_.keys.columns + attention_.values.columns);
     const int64_t cached =
         std::max<int64_t>(options_.device.architecture().cached_bytes / head_bytes, 1);
-    const int64_t groups = std::max<int64_t>((attention_.heads + cached / 2) / cached, 1);
-    return std::min(CeilDiv(attention_.heads, groups),
+    const int64_t groups = (attention_.heads + cached / 2) / cached;
+    // With one group, the source serves other batches too.
+    return std::min(groups > 1 ? CeilDiv(attention_.heads, groups) : 2 * cached,
                     INT32_MAX / 2 / (attention_.queries.rows * parts_));
   }
 

@@ -242,8 +242,11 @@ std::vector<AttentionTiling> StripTilings(const AttentionSchedule& attention,
   for (const auto& [strips, splits_depth] :
        {std::pair(1, false), {2, false}, {4, false}, {2, true}, {4, true}}) {
     if (splits_depth && attention.keys.columns <= kMostOfSmallHead) break;
-    if (const auto tiling = InStrips(attention, strips, splits_depth, options))
-      AddWithParts(*tiling, kMostParts, cycles, tilings);
+    const auto tiling = InStrips(attention, strips, splits_depth, options);
+    if (!tiling) continue;
+    // The parts of more tasks would take much memory, and save little.
+    const bool has_few = CountTasks(attention, *tiling) <= 2 * TasksAtOnce(*tiling, options.device);
+    AddWithParts(*tiling, has_few ? kMostParts : 1, cycles, tilings);
   }
   return WithOrders(Fastest(std::move(tilings), 1.2, cycles));
 }

@@ -71,6 +71,33 @@ def test_a_growing_cache_takes_few_plans(device):
     assert engine.describe()["plans"] <= 6
 
 
+@pytest.mark.parametrize("products", ["auto", "generated"])
+def test_large_heads_share_a_growing_cache(device, products):
+    new, cache = "float16[2,1,new,{}]", "float16[2,1,past,{}]"
+    present = "float16[2,1,total,{}]"
+    model = parse(f"""g (float16[2,4,new,320] q, {new.format(320)} k, {new.format(288)} v,
+            {cache.format(320)} past_key, {cache.format(288)} past_value)
+            => (float16[2,4,new,288] y, {present.format(320)} present_key,
+                {present.format(288)} present_value) {{
+        present_key = Concat <axis = 2> (past_key, k)
+        present_value = Concat <axis = 2> (past_value, v)
+        keys = Transpose <perm = [0, 1, 3, 2]> (present_key)
+        scores = MatMul(q, keys)  weights = Softmax(scores)  y = MatMul(weights, present_value)
+    }}""")
+    engine = opfuse.compile(model, device=device, state=True, products=products)
+    random = np.random.default_rng(0)
+    keys, values = np.zeros((2, 1, 0, 320)), np.zeros((2, 1, 0, 288))
+    for count in [125, 1, 1, 1, 1, 3, 1]:
+        q, k, v = (
+            random.normal(scale=scale, size=(2, heads, count, size)).astype(np.float16)
+            for scale, heads, size in [(1 / 16, 4, 320), (1, 1, 320), (1, 1, 288)]
+        )
+        keys, values = np.concatenate([keys, k], 2), np.concatenate([values, v], 2)
+        weights = np.exp(q @ keys.swapaxes(2, 3))
+        expected = weights / weights.sum(3, keepdims=True) @ values
+        np.testing.assert_allclose(engine.run({"q": q, "k": k, "v": v})["y"], expected, atol=4e-3)
+
+
 def projecting_decoder(batch):
     """Its keys and values come from matmuls, and the keys are rotated."""
     cache = f"float[{batch},2,past,16]"

@@ -327,8 +327,14 @@ std::vector<Case> LargeHeadCases() {
                    .options = {.precision = Precision::kFp16}});
   // Decoding, with one cache for all heads.
   for (const int heads : {8, 128})
-    forms.push_back(
-        {.heads = heads, .queries = 1, .keys = 901, .depth = 576, .width = 512, .group = heads});
+    forms.push_back({.heads = heads,
+                     .queries = 1,
+                     .keys = 901,
+                     .depth = 576,
+                     .width = 512,
+                     .group = heads,
+                     .mask = kPadding,
+                     .is_guarded = true});
   std::vector<Case> cases;
   for (AttentionForm& form : forms) {
     form.options.matmul_backend = MatMulBackend::kGenerated;
