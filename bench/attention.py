@@ -55,6 +55,7 @@ LARGE_HEADS = [
     Sizes(1, 16, 4096, 512, is_causal=True),
     Sizes(32, 8, 2048, 512, cache_heads=2),
 ]
+WITHOUT_ATTENTION = {"disable-emitter": "attention"}
 
 
 class Attention(nn.Module):
@@ -88,10 +89,8 @@ def measure(module: Attention, path: Path) -> dict[str, Any]:
         peer_us = peers.median_us(lambda: module(*halves))
     row = asdict(module.sizes) | in_process.measure(path, module, inputs, "fp16", step=1)
     if is_large:
-        unfused = {"disable-emitter": "attention"}
-        row["unfused_us"] = in_process.measure(path, module, inputs, "fp16", 1, **unfused)[
-            "time_us"
-        ]
+        unfused = in_process.measure(path, module, inputs, "fp16", 1, **WITHOUT_ATTENTION)
+        row["unfused_us"] = unfused["time_us"]
     return row | {"peer_us": peer_us}
 
 

@@ -11,12 +11,20 @@ double PeakFlopsPerUs(DType dtype, const PassOptions& options) {
   return options.device.matmul_flops_per_us(dtype, true) / (options.Splits(dtype) ? 3 : 1);
 }
 
-double JoinCycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
-                  const AttentionRates& rates) {
-  if (tiling.parts == 1) return 0;
+// Of all waves of tasks, and of the kernel that joins their parts.
+double CyclesInParts(const AttentionSchedule& attention, const AttentionTiling& tiling,
+                     double task_cycles, double key_cycles, const DeviceDescription& device) {
+  const AttentionRates& rates = device.rates().attention;
+  const int64_t keys =
+      CeilDiv(CeilDiv(attention.keys.rows, tiling.keys), tiling.parts) * tiling.keys;
+  const int64_t waves =
+      CeilDiv(CountTasks(attention, tiling) * tiling.parts, TasksAtOnce(tiling, device));
   const int64_t partial_sums =
       attention.heads * attention.queries.rows * attention.values.columns * tiling.parts;
-  return rates.join_cycles + static_cast<double>(partial_sums) / rates.joined_values_per_cycle;
+  const double join =
+      rates.join_cycles + static_cast<double>(partial_sums) / rates.joined_values_per_cycle;
+  return (task_cycles + key_cycles * static_cast<double>(keys)) * static_cast<double>(waves) +
+         (tiling.parts > 1 ? join : 0);
 }
 
 }  // namespace
@@ -99,12 +107,7 @@ double PredictStripCycles(const AttentionSchedule& attention, const AttentionTil
   const double ends = rates.task_cycles +
                       2 * rows * depth / device.rates().gemm.intake_bytes_per_cycle +
                       (tiling.parts > 1 ? 4 : 2) * rows * width / rates.stored_bytes_per_cycle;
-  const int64_t keys =
-      CeilDiv(CeilDiv(attention.keys.rows, tiling.keys), tiling.parts) * tiling.keys;
-  const int64_t waves =
-      CeilDiv(CountTasks(attention, tiling) * tiling.parts, TasksAtOnce(tiling, device));
-  return (ends + key * static_cast<double>(keys)) * static_cast<double>(waves) +
-         JoinCycles(attention, tiling, rates) +
+  return CyclesInParts(attention, tiling, ends, key, device) +
          rates.joined_part_cycles * static_cast<double>(tiling.parts - 1);
 }
 
@@ -137,18 +140,13 @@ bool PaysToFuseLargeHeads(const AttentionSizes& sizes, DType dtype, bool has_mas
 double PredictTf32Cycles(const AttentionSchedule& attention, const AttentionTiling& tiling,
                          bool is_split, const DeviceDescription& device) {
   const AttentionRates& rates = device.rates().attention;
-  const int sms = device.multiprocessors;
   const auto size = static_cast<double>(RoundUp(attention.keys.columns, 8) +
                                         RoundUp(attention.values.columns, 32));
   // For one group and one key: on tensor cores, and for all else.
   const double mma = size / 16 * (is_split ? 3 : 1);
   const double rest = is_split ? rates.split_key_cycles : rates.tf32_key_cycles;
   const double key = std::max(mma + rest, (mma + 5) * tiling.rows / 64);
-  const int64_t keys =
-      CeilDiv(CeilDiv(attention.keys.rows, tiling.keys), tiling.parts) * tiling.keys;
-  const int64_t waves = CeilDiv(CountTasks(attention, tiling) * tiling.parts, sms);
-  return (rates.tf32_task_cycles + key * static_cast<double>(keys)) * static_cast<double>(waves) +
-         JoinCycles(attention, tiling, rates);
+  return CyclesInParts(attention, tiling, rates.tf32_task_cycles, key, device);
 }
 
 }  // namespace opf

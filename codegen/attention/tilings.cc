@@ -267,8 +267,8 @@ std::vector<AttentionTiling> ChooseAttentionTilings(const Region& region,
   }
   if (attention.has_large_heads()) {
     throw Unsupported("attention with heads of over ", kMostOfSmallHead,
-                      " elements takes tensors of up to 32 GiB. ", SpellOption("disable-emitter"),
-                      " attention runs it unfused");
+                      " elements takes tensors of up to 32 GiB. ",
+                      SpellOption("disable-emitter", "attention"), " runs it unfused");
   }
   if (options.uses_wgmma() && !IsHalf(attention.dtype) && !HasFewQueries(attention) &&
       std::max(attention.keys.columns, attention.values.columns) <= kWidestTf32Head) {

@@ -88,9 +88,8 @@ void SizeBoxes(const ConvProblem& problem, ConvTiling& tiling) {
     // The loads of a residual need a large one.
     const bool is_bound_by_stores = problem.loaded_bytes == 4 && !problem.layout.is_split &&
                                     problem.epilogue_bytes == 0 && Volume(window) == 1;
-    const int64_t wanted = std::min<int64_t>(room, epilogue.has_totals() ? 8
-                                                   : is_bound_by_stores  ? 4
-                                                                         : 16) /
+    const int64_t plain_sums = is_bound_by_stores ? 4 : 16;
+    const int64_t wanted = std::min(room, epilogue.has_totals() ? 8 : plain_sums) /
                            tiling.repeats[3] / std::min<int64_t>(Volume(window), 4);
     // At most a warp shares a total, so every warp needs channels of its own.
     repeat(0, tiling.columns,

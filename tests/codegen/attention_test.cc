@@ -8,6 +8,7 @@
 #include "harness/attention_cases.h"
 #include "ir/eval/evaluator.h"
 #include "ir/graph/text.h"
+#include "support/error.h"
 
 namespace opf {
 namespace {
@@ -125,6 +126,15 @@ TEST(Attention, EveryLargeHeadHasATiling) {
       EXPECT_THAT(EmittersOf(form.ToCase()), Contains("attention")) << depth << " " << width;
     }
   }
+}
+
+TEST(Attention, LargeHeadsBeyondTheReachOfTmaSayWhatRunsThem) {
+  Case test =
+      AttentionForm{.batch = 64, .heads = 1, .queries = 1, .keys = 600000, .depth = 512}.ToCase();
+  EXPECT_THAT([&] { CompileCase(test); }, testing::ThrowsMessage<Error>(testing::AllOf(
+                                              HasSubstr("32 GiB"), HasSubstr("disable-emitter"))));
+  test.options.switches.disabled_emitters = {"attention"};
+  EXPECT_THAT(EmittersOf(test), Not(Contains("attention")));
 }
 
 TEST(Attention, NearMissesSayWhy) {
